@@ -1,0 +1,128 @@
+"""Action sets. Each can sample a member, project onto itself, and test membership."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.inputs import as_count, as_floats, as_numbers, check_finite, check_positive
+from jaxrl_recover.numerics.arrays import nonzero, unit_rows
+from jaxrl_recover.tracing import is_traced, pytree, static
+
+
+@pytree
+class Finite:
+    """The rows of `array`. They may be scalars or vectors, and integers stay integers."""
+
+    array: jax.Array
+
+    def __post_init__(self) -> None:
+        array = as_numbers("array", self.array)
+        if array.ndim == 0 or len(array) == 0:
+            raise ValueError(f"array must hold one action a row, got shape {array.shape}")
+        check_finite("array", array)
+        object.__setattr__(self, "array", jnp.asarray(array))
+
+    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+        """A uniformly chosen row, in the array's own type."""
+        return jax.random.choice(key, self.array)
+
+    def project(self, action: jax.Array) -> jax.Array:
+        """The nearest row."""
+        return self.array[jnp.argmin(self._distances(action))]
+
+    def contains(self, action: jax.Array) -> jax.Array:
+        return jnp.min(self._distances(action)) <= _slack(action) * jnp.max(jnp.abs(self.array))
+
+    def _distances(self, action: jax.Array) -> jax.Array:
+        differences = self.array.astype(float) - jnp.asarray(action)
+        return jnp.linalg.norm(differences.reshape(len(self.array), -1), axis=1)
+
+
+@pytree
+class Ball:
+    """The vectors of length `dim` whose Euclidean norm is at most `radius`."""
+
+    dim: int = static()
+    radius: jax.Array | float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", as_count("dim", self.dim))
+        check_positive("radius", self.radius)
+        check_finite("radius", self.radius)
+
+    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+        """A uniform point: a uniform point on a sphere, less two of its coordinates."""
+        on_sphere = unit_rows(jax.random.normal(key, (self.dim + 2,), dtype))
+        return (self.radius * on_sphere[2:]).astype(on_sphere.dtype)
+
+    def project(self, action: jax.Array) -> jax.Array:
+        action = jnp.asarray(action)
+        return action * jnp.minimum(1, self.radius / nonzero(jnp.linalg.norm(action)))
+
+    def contains(self, action: jax.Array) -> jax.Array:
+        return jnp.linalg.norm(jnp.asarray(action)) <= self.radius * (1 + _slack(action))
+
+
+@pytree
+class Box:
+    """The vectors between `low` and `high`, entry by entry. One bound may be a scalar."""
+
+    low: jax.Array
+    high: jax.Array
+
+    def __post_init__(self) -> None:
+        low, high = (jnp.atleast_1d(as_floats(name, vars(self)[name])) for name in ("low", "high"))
+        sizes = {low.size, high.size}
+        if low.ndim > 1 or high.ndim > 1 or 0 in sizes or len(sizes - {1}) > 1:
+            raise ValueError(
+                f"low and high must be vectors of one length, got {low.shape} and {high.shape}"
+            )
+        if not is_traced((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
+            raise ValueError(f"low must not exceed high, got low={low} and high={high}")
+        low, high = jnp.broadcast_arrays(low, high)
+        vars(self).update(low=low, high=high)
+
+    @property
+    def dim(self) -> int:
+        return self.low.shape[-1]
+
+    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+        """A uniform point."""
+        return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
+
+    def project(self, action: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.asarray(action), self.low, self.high)
+
+    def contains(self, action: jax.Array) -> jax.Array:
+        margin = _slack(action) * jnp.maximum(jnp.abs(self.low), jnp.abs(self.high))
+        return jnp.all(jnp.abs(jnp.asarray(action) - self.project(action)) <= margin)
+
+
+@pytree
+class Unbounded:
+    """All vectors of length `dim`."""
+
+    dim: int = static()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", as_count("dim", self.dim))
+
+    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+        """A standard Gaussian point."""
+        return jax.random.normal(key, (self.dim,), dtype)
+
+    def project(self, action: jax.Array) -> jax.Array:
+        return jnp.asarray(action)
+
+    def contains(self, action: jax.Array) -> jax.Array:
+        return jnp.isfinite(jnp.asarray(action)).all()
+
+
+ActionSet = Finite | Ball | Box | Unbounded
+
+
+def _slack(action: jax.Array) -> float:
+    """Membership is tested up to this relative round-off."""
+    return 16 * float(jnp.finfo(jnp.result_type(jnp.asarray(action), 1.0)).eps)

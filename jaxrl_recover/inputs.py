@@ -1,0 +1,124 @@
+"""Turning what users pass into arrays and settings, or into an error that names the argument."""
+
+import numbers
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.tracing import is_traced
+
+
+def as_count(name: str, value: Any, minimum: int = 1) -> int:
+    """A Python int of at least `minimum`. Whole floats such as 1e5 count."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {count}")
+    return count
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    """Refuse all but one number above zero. A traced value is checked for its shape alone."""
+    if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or np.ndim(value) != 0:
+        raise TypeError(f"{name} must be a single number, got {value!r}")
+    if not is_traced(value) and not np.asarray(value) > 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+
+
+def as_key(key: Any) -> jax.Array:
+    """One typed random key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    if isinstance(key, jax.Array | np.ndarray):
+        if key.dtype == jnp.uint32 and key.shape == (2,):
+            return jax.random.wrap_key_data(jnp.asarray(key))
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+            return jnp.asarray(key)
+    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
+
+
+def as_numbers(name: str, value: Any) -> Any:
+    """A real NumPy or JAX array, in the type that it came in."""
+    if not isinstance(value, jax.Array):
+        if np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked entries; drop or fill them first")
+        try:
+            literal = isinstance(value, list | tuple | int | float)
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+            if value.dtype == object:
+                value = value.astype(float)
+            if literal and value.dtype == np.float64:
+                value = value.astype(jnp.result_type(float))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
+    return value
+
+
+def as_floats(name: str, value: Any) -> jax.Array:
+    """A finite JAX array of floats. Integers take JAX's default float type."""
+    array = as_numbers(name, value)
+    check_finite(name, array)
+    return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+
+
+def check_finite(name: str, array: Any) -> None:
+    """Refuse NaN and infinity where the values can be seen."""
+    if is_traced(array):
+        return
+    with jax.ensure_compile_time_eval():
+        finite = (jnp if isinstance(array, jax.Array) else np).isfinite(array)
+        if is_traced(finite) or finite.all():
+            return
+    where = np.argwhere(~np.atleast_1d(finite))
+    raise ValueError(
+        f"{name} must be finite, but holds NaN or infinity in {len(where)} place(s), "
+        f"first at index {tuple(where[0].tolist())}"
+    )
+
+
+def working_dtype(*dtypes: Any, stacklevel: int = 3) -> np.dtype:
+    """The float type to compute in: the coarsest given, since it limits every digit."""
+    floats = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    default = jnp.result_type(float)
+    if not floats:
+        return default
+    if min(dtype.itemsize for dtype in floats) < 8:
+        return np.dtype(np.float32)
+    if default != np.float64:
+        warnings.warn(
+            "float64 was asked for, but the work is in float32. For float64, call "
+            'jax.config.update("jax_enable_x64", True) first.',
+            stacklevel=stacklevel,
+        )
+    return default
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """The float type that a `dtype` argument names; None is JAX's default."""
+    if dtype is None:
+        return working_dtype()
+    if not any(dtype == allowed for allowed in (np.dtype("float32"), np.dtype("float64"))):
+        raise ValueError(f"dtype must be float32, float64 or None, got {dtype!r}")
+    return working_dtype(np.dtype(dtype), stacklevel=4)

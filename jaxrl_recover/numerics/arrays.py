@@ -1,0 +1,89 @@
+"""Small array and pytree helpers that the solvers share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+Tree = TypeVar("Tree")
+
+
+def nonzero(value: jax.Array) -> jax.Array:
+    """`value` with 1 in place of 0: a divisor under which 0/0 is 0."""
+    return jnp.where(value == 0, 1, value)
+
+
+def rms(values: jax.Array, axis: int | None = None) -> jax.Array:
+    """Root mean square, safe from overflow and underflow of the squares."""
+    peak = nonzero(jnp.max(jnp.abs(values), axis, keepdims=True))
+    return jnp.squeeze(peak, axis) * jnp.sqrt(jnp.mean((values / peak) ** 2, axis))
+
+
+def unit_rows(rows: jax.Array) -> jax.Array:
+    """Each row divided by its length. Zero rows stay zero."""
+    return rows / nonzero(jnp.linalg.norm(rows, axis=-1, keepdims=True))
+
+
+def sign(values: jax.Array) -> jax.Array:
+    """-1 or +1, never 0."""
+    return jnp.where(values < 0, -1, 1).astype(values.dtype)
+
+
+def bits(codes: jax.Array, count: int) -> jax.Array:
+    """The lowest `count` binary digits of each code, as booleans on a new last axis."""
+    return (codes[..., None] >> jnp.arange(count, dtype=codes.dtype)) & 1 == 1
+
+
+def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    """`jnp.where` on whole pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """One entry along the first axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def is_float(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+
+
+def all_finite(tree: Any) -> jax.Array:
+    flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    return jnp.array(flags, bool).all()
+
+
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    """The float leaves as one vector, and the way back. Other leaves are held fixed."""
+    leaves, structure = jax.tree.flatten(tree)
+    vector, unravel = ravel_pytree([leaf if is_float(leaf) else None for leaf in leaves])
+
+    def rebuild(values: jax.Array) -> Tree:
+        pairs = zip(unravel(values), leaves, strict=True)
+        return jax.tree.unflatten(structure, [old if new is None else new for new, old in pairs])
+
+    return vector, rebuild
+
+
+def gram_inverse(gram: jax.Array, ridge: jax.Array | float = 0.0) -> jax.Array:
+    """Inverse of a semidefinite matrix, with a ridge of at least round-off on its unit diagonal."""
+    size = gram.shape[0]
+    scale = nonzero(jnp.sqrt(jnp.diag(gram)))
+    identity = jnp.eye(size, dtype=gram.dtype)
+    ridge = ridge + 8 * size * jnp.finfo(gram.dtype).eps
+    factor = jnp.linalg.cholesky(gram / scale / scale[:, None] + ridge * identity)
+    return jax.scipy.linalg.cho_solve((factor, True), identity) / scale / scale[:, None]
+
+
+def regress(features: jax.Array, target: jax.Array) -> jax.Array:
+    """Least-squares coefficients of `target` (n,) on a few `features` (n, m)."""
+    inverse = gram_inverse(features.T @ features)
+    first = inverse @ (target @ features)
+    # One correction removes the ridge's bias and the normal equations' round-off.
+    return first + inverse @ ((target - features @ first) @ features)

@@ -1,0 +1,109 @@
+"""A function's Jacobian as an operator, and linear least squares in it by conjugate gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
+
+VectorMap = Callable[[jax.Array], jax.Array]
+Preconditioner = Callable[[Any], Callable[[Any], Any]]
+"""Given parameters, a map on pytrees like them that approximates the inverse of J^T J there."""
+
+_DIAGONAL_PROBES = 16
+
+
+class Linearization(NamedTuple):
+    """A function's value (n,), and J, J^T and roughly (J^T J)^-1 on flattened parameters."""
+
+    value: jax.Array
+    forward: VectorMap
+    backward: VectorMap
+    precondition: VectorMap
+
+
+class LinearFit(NamedTuple):
+    solution: jax.Array
+    remainder: jax.Array  # target - J solution
+    converged: jax.Array
+
+
+def linearize(
+    function: Callable[[Any], jax.Array], params: Any, preconditioner: Preconditioner | None = None
+) -> Linearization:
+    """Linearize in the float leaves. The default preconditioner equalises J's columns."""
+    vector, rebuild = flatten_floats(params)
+    value, forward = jax.linearize(lambda values: function(rebuild(values)), vector)
+    transposed = jax.linear_transpose(forward, vector)
+
+    def backward(cotangent: jax.Array) -> jax.Array:
+        return transposed(cotangent)[0]
+
+    if preconditioner is None:
+        # Fixed probes: they change how fast a solve converges, and not its answer.
+        probes = jax.random.normal(jax.random.key(0), (_DIAGONAL_PROBES, *value.shape), value.dtype)
+        diagonal = nonzero(jnp.mean(jax.lax.map(backward, probes) ** 2, axis=0))
+        return Linearization(value, forward, backward, lambda gradient: gradient / diagonal)
+    apply = preconditioner(params)
+    return Linearization(
+        value, forward, backward, lambda gradient: flatten_floats(apply(rebuild(gradient)))[0]
+    )
+
+
+class _Iterate(NamedTuple):
+    solution: jax.Array
+    remainder: jax.Array
+    direction: jax.Array
+    # Their images under the preconditioner's inverse M, which is never applied directly.
+    metric_solution: jax.Array
+    metric_direction: jax.Array
+    gradient_energy: jax.Array
+    steps: jax.Array
+
+
+def solve_linear(
+    jacobian: Linearization,
+    target: jax.Array,
+    *,
+    tolerance: jax.Array | float,
+    max_steps: jax.Array | int,
+    damping: jax.Array | float = 0.0,
+) -> LinearFit:
+    """Minimise |J z - target|^2 + damping z^T M z from z = 0, by preconditioned CGLS.
+
+    It has converged when the preconditioned gradient has shrunk by the factor `tolerance`.
+    """
+    gradient = jacobian.backward(target)
+    direction = jacobian.precondition(gradient)
+    energy = gradient @ direction
+    goal = tolerance**2 * energy
+
+    def step(state: _Iterate) -> _Iterate:
+        image = jacobian.forward(state.direction)
+        curvature = image @ image + damping * (state.direction @ state.metric_direction)
+        length = state.gradient_energy / nonzero(curvature)
+        remainder = state.remainder - length * image
+        metric_solution = state.metric_solution + length * state.metric_direction
+        gradient = jacobian.backward(remainder) - damping * metric_solution
+        descent = jacobian.precondition(gradient)
+        energy = gradient @ descent
+        momentum = energy / state.gradient_energy
+        return _Iterate(
+            solution=state.solution + length * state.direction,
+            remainder=remainder,
+            direction=descent + momentum * state.direction,
+            metric_solution=metric_solution,
+            metric_direction=gradient + momentum * state.metric_direction,
+            gradient_energy=energy,
+            steps=state.steps + 1,
+        )
+
+    zero = jnp.zeros_like(gradient)
+    final = jax.lax.while_loop(
+        lambda state: (state.gradient_energy > goal) & (state.steps < max_steps),
+        step,
+        _Iterate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
+    )
+    return LinearFit(final.solution, final.remainder, final.gradient_energy <= goal)

@@ -1,0 +1,127 @@
+"""Local nonlinear least squares: Levenberg-Marquardt with matrix-free steps."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
+from jaxrl_recover.numerics.linearization import Preconditioner, linearize, solve_linear
+from jaxrl_recover.tracing import as_pytree, compiled
+
+Residual = Callable[[Any], jax.Array]
+"""Maps a pytree of parameters to the array whose norm is to be made small."""
+
+_LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
+
+
+class Solution(NamedTuple):
+    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself."""
+
+    params: Any
+    norm: jax.Array
+    steps: jax.Array
+    converged: jax.Array
+
+
+class _State(NamedTuple):
+    vector: jax.Array
+    norm: jax.Array
+    damping: jax.Array
+    backoff: jax.Array  # Multiplies the damping if the next step fails.
+    accuracy: jax.Array  # Asked of the next linear solve.
+    steps: jax.Array
+    stalled: jax.Array
+
+
+def least_squares(
+    residual: Residual,
+    start: Any,
+    *,
+    preconditioner: Preconditioner | None = None,
+    target: jax.Array | float = 0.0,
+    stall: jax.Array | float = 1e-6,
+    max_steps: jax.Array | int = 100,
+    max_linear_steps: jax.Array | int = 200,
+) -> Solution:
+    """Minimise |residual(params)| near `start`, using only products with J and J^T.
+
+    Args:
+        residual: As a `jax.tree_util.Partial`, new data need no recompilation.
+        start: Any pytree. Its float leaves are optimised and the rest are kept.
+        preconditioner: `params -> (gradient -> step)`, roughly the inverse of J^T J. It is
+            also the metric of the damping. The default scales J's columns to equal length.
+        target: Stop when the norm is this small.
+        stall: Stop when a step promises less than this fraction of the squared norm.
+        max_steps: Stop here at the latest, with `converged` false.
+        max_linear_steps: The most conjugate-gradient steps inside each step.
+    """
+    scaler = None if preconditioner is None else as_pytree(preconditioner)
+    return _minimise(as_pytree(residual), start, scaler, target, stall, max_steps, max_linear_steps)
+
+
+@compiled()
+def _minimise(
+    residual: Residual,
+    start: Any,
+    preconditioner: Preconditioner | None,
+    target: jax.Array,
+    stall: jax.Array,
+    max_steps: jax.Array,
+    max_linear_steps: jax.Array,
+) -> Solution:
+    vector, rebuild = flatten_floats(start)
+    if vector.size == 0:
+        raise TypeError("start must hold floats: integer leaves are kept fixed")
+
+    def flat_residual(params: Any) -> jax.Array:
+        return residual(params).ravel().astype(vector.dtype)
+
+    def step(state: _State) -> _State:
+        jacobian = linearize(flat_residual, rebuild(state.vector), preconditioner)
+        # A unit target keeps the solve clear of underflow as the residual vanishes.
+        goal = -jacobian.value / state.norm
+        linear = solve_linear(
+            jacobian,
+            goal,
+            tolerance=state.accuracy,
+            max_steps=max_linear_steps,
+            damping=state.damping,
+        )
+        trial = state.vector + state.norm * linear.solution
+        norm = jnp.linalg.norm(flat_residual(rebuild(trial)))
+        promised = (goal - linear.remainder) @ (goal + linear.remainder)
+        gained = 1 - (norm / state.norm) ** 2
+        quality = gained / nonzero(promised)
+        better = norm < state.norm
+        # A trusted model that gains little means that the linear solve stopped too soon.
+        undersolved = (quality > 0.75) & (gained < 0.75) & (state.accuracy > _TIGHTEST_SOLVE)
+        relief = jnp.maximum(0.1, 1 - (2 * jnp.clip(quality, 0, 1) - 1) ** 3)
+        return _State(
+            vector=jnp.where(better, trial, state.vector),
+            norm=jnp.where(better, norm, state.norm),
+            damping=jnp.where(
+                better, state.damping * relief, jnp.maximum(state.damping, 1e-6) * state.backoff
+            ),
+            backoff=jnp.where(better, 4, 2 * state.backoff),
+            accuracy=jnp.where(
+                undersolved,
+                state.accuracy / 10,
+                jnp.where(quality < 0.5, _LOOSEST_SOLVE, state.accuracy),
+            ),
+            steps=state.steps + 1,
+            stalled=(promised <= stall) & ~undersolved | (state.damping > 1e12),
+        )
+
+    def settled(state: _State) -> jax.Array:
+        return state.stalled | (state.norm <= target)
+
+    def unfinished(state: _State) -> jax.Array:
+        return ~settled(state) & (state.steps < max_steps) & jnp.isfinite(state.norm)
+
+    damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
+    norm = jnp.linalg.norm(flat_residual(start))
+    first = _State(vector, norm, damping, backoff, accuracy, jnp.int32(0), jnp.bool_(False))
+    final = jax.lax.while_loop(unfinished, step, first)
+    return Solution(rebuild(final.vector), final.norm, final.steps, settled(final))

@@ -1,0 +1,1 @@
+"""Identifying a member of a family from samples, and judging the result."""

@@ -1,0 +1,81 @@
+"""Local refinement of any model, and the fit of a family that brings none of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.numerics.arrays import cast_floats, choose, nonzero, rms
+from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.numerics.local import Solution, least_squares
+from jaxrl_recover.recovery.family import Estimate, Family, Model
+from jaxrl_recover.tracing import as_pytree
+
+_MAX_STARTS = 20
+
+
+def relative_residual(x: jax.Array, y: jax.Array, model: Model) -> jax.Array:
+    """The errors on the labels, scaled so that their norm is the relative RMS error."""
+    return (model(x) - y) / nonzero(rms(y)) / len(y) ** 0.5
+
+
+def round_off(dtype: Any) -> float:
+    """A relative residual that further steps cannot be expected to lower."""
+    return 2 * float(jnp.finfo(dtype).eps)
+
+
+def family_preconditioner(family: Family, x: jax.Array) -> Preconditioner | None:
+    return family.preconditioner(x) if hasattr(family, "preconditioner") else None
+
+
+def refine(
+    model: Model,
+    x: jax.Array,
+    y: jax.Array,
+    preconditioner: Preconditioner | None,
+    **options: Any,
+) -> Solution:
+    """The nearest least-squares fit. Its `norm` is the relative residual."""
+    if preconditioner is not None:
+        preconditioner = Partial(_rescaled, as_pytree(preconditioner), nonzero(rms(y)))
+    residual = Partial(relative_residual, x, y)
+    options = {"target": round_off(y.dtype), **options}
+    return least_squares(residual, model, preconditioner=preconditioner, **options)
+
+
+def _rescaled(preconditioner: Preconditioner, scale: jax.Array, model: Any) -> Callable[[Any], Any]:
+    def stretch(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: scale * leaf, tree)
+
+    apply = preconditioner(model)
+    return lambda gradient: stretch(apply(stretch(gradient)))
+
+
+def fit_from_starts(
+    key: jax.Array, family: Family, x: jax.Array, y: jax.Array, tolerance: jax.Array
+) -> Estimate:
+    """Refine `family.init` from new keys until the labels are matched, and keep the best."""
+    preconditioner = family_preconditioner(family, x)
+
+    def start(index: jax.Array | int) -> Model:
+        return cast_floats(family.init(jax.random.fold_in(key, index), x, y), y.dtype)
+
+    def attempt(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
+        best, count = state
+        solution = refine(start(count), x, y, preconditioner)
+        return choose(solution.norm < best.norm, solution, best), count + 1
+
+    first = start(0)
+    if not callable(first) or jax.tree_util.all_leaves([first]):
+        raise TypeError(f"family.init must return a callable pytree, got {type(first).__name__}")
+    if (shape := jnp.shape(first(x))) != y.shape:
+        raise ValueError(f"family.init's model must map inputs {x.shape} to {y.shape}, got {shape}")
+    nothing = Solution(first, jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False))
+    best, _ = jax.lax.while_loop(
+        lambda state: (state[0].norm > tolerance) & (state[1] < _MAX_STARTS),
+        attempt,
+        (nothing, jnp.int32(0)),
+    )
+    return Estimate(best.params, best.converged)

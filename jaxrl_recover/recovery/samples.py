@@ -1,0 +1,105 @@
+"""`recover`: a model from labelled samples."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.inputs import (
+    as_flag,
+    as_key,
+    as_numbers,
+    check_choice,
+    check_finite,
+    check_positive,
+    working_dtype,
+)
+from jaxrl_recover.recovery.family import Family, check_family
+from jaxrl_recover.recovery.fit import Fit, describe_failure
+from jaxrl_recover.recovery.judge import default_tolerance, judge
+from jaxrl_recover.recovery.refine import fit_from_starts
+from jaxrl_recover.status import RecoveryWarning, Status
+from jaxrl_recover.tracing import compiled, is_traced
+
+METHODS = ("auto", "paper", "moments")
+
+
+def recover(
+    key: jax.Array,
+    family: Family,
+    x: Any,
+    y: Any,
+    *,
+    noisy: bool = False,
+    method: str = "auto",
+    tolerance: float | None = None,
+) -> Fit:
+    """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
+
+    It is pure, and runs under `jit` and `vmap`, where failure shows only in `fit.status`.
+    Called eagerly, it also gives a `RecoveryWarning` when the fit is not `ok`.
+
+    Args:
+        key: A JAX random key. The same key and data give the same fit.
+        family: For example `TwoLayer(width)`.
+        x: An array, nested lists or a data frame.
+        y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
+        noisy: Whether the labels carry noise.
+        method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
+            Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
+        tolerance: The relative residual that counts as exact. The default is 1e-10 in
+            float64 and 1e-5 in float32.
+
+    Example:
+        >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
+        >>> fit.check()
+        >>> fit.model(new_inputs)
+    """
+    key, noisy = as_key(key), as_flag("noisy", noisy)
+    check_family(family)
+    check_choice("method", method, METHODS)
+    x, y = as_samples(x, y)
+    if tolerance is None:
+        tolerance = default_tolerance(y.dtype)
+    check_positive("tolerance", tolerance)
+    if not is_traced(tolerance) and tolerance >= 1:
+        raise ValueError(f"tolerance is relative to the labels and must be below 1, got {tolerance}")
+    fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), noisy, method)
+    if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
+        warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
+    return fit
+
+
+def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
+    x, y = as_numbers("x", x), as_numbers("y", y)
+    if x.ndim != 2 or 0 in x.shape:
+        raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
+    check_finite("x", x)
+    check_finite("y", y)
+    dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
+    return jnp.asarray(x, dtype), jnp.asarray(y, dtype).ravel()
+
+
+@compiled("family", "noisy", "method")
+def fit_and_judge(
+    key: jax.Array,
+    family: Family,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    noisy: bool,
+    method: str,
+) -> Fit:
+    """`recover`, on arguments that have been checked."""
+    fit_key, judge_key = jax.random.split(key)
+    if hasattr(family, "fit"):
+        estimate = family.fit(fit_key, x, y, noisy=noisy, method=method, tolerance=tolerance)
+    elif method == "auto":
+        estimate = fit_from_starts(fit_key, family, x, y, tolerance)
+    else:
+        raise ValueError(f'method must be "auto" for a family with no `fit`, got {method!r}')
+    return judge(judge_key, family, estimate, x, y, tolerance)

@@ -1,0 +1,83 @@
+"""What became of a computation, and the error and warning that explain it."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+
+
+class Status(enum.IntEnum):
+    """The verdict on a fit, or on one level of a plan. The numbers never change."""
+
+    EXACT = 0
+    NOISY = 1
+    UNREFINED = 2
+    MISFIT = 3
+    UNDERDETERMINED = 4
+    NOT_CONVERGED = 5
+    NON_FINITE = 6
+    UNBOUNDED = 7
+    BUDGET_SPENT = 8
+    BAD_SIMULATOR = 9
+
+    @property
+    def message(self) -> str:
+        """The cause and the remedy, in words."""
+        return f"{self.name}: {_MESSAGES[self]}"
+
+
+class RecoveryError(RuntimeError):
+    """Raised by `check()` on a result that is not `ok`."""
+
+
+class RecoveryWarning(UserWarning):
+    """Given by an eager call whose result is not `ok`."""
+
+
+_MESSAGES = {
+    Status.EXACT: "the labels are matched to round-off, and they determine the function.",
+    Status.NOISY: "the model explains the labels up to noise.",
+    Status.UNREFINED: (
+        "this is a moment estimate, which nothing has verified. "
+        'Use method="auto" for a refined and judged model.'
+    ),
+    Status.MISFIT: (
+        "the best model found does not explain the labels. If they are noisy, pass noisy=True "
+        "(stochastic=True for a simulator). Otherwise try a larger family (more width, "
+        "bias=True, another activation), or more samples if the search was unlucky."
+    ),
+    Status.UNDERDETERMINED: (
+        "the samples do not pin the function down: other models fit them as well and predict "
+        "differently. Give more distinct samples, spread over every input direction, "
+        "drop constant or dependent columns, or use a smaller family."
+    ),
+    Status.NOT_CONVERGED: (
+        "the solver ran out of steps before it settled. "
+        'Try more samples, another key, float64, or method="auto".'
+    ),
+    Status.NON_FINITE: (
+        "a NaN or an infinity turned up in the data or the model. "
+        "Remove such samples, or rescale data that overflow their float type."
+    ),
+    Status.UNBOUNDED: (
+        "the estimated Q has no maximum over the actions. Bound them with Ball or Box."
+    ),
+    Status.BUDGET_SPENT: "the query budget ran out before the target was met. Raise the budget.",
+    Status.BAD_SIMULATOR: (
+        "the simulator contradicts its description (locate, probe, affine or stochastic). "
+        "Call plan outside jit and vmap to be told which."
+    ),
+}
+
+
+def is_ok(status: jax.Array) -> jax.Array:
+    """Whether each status is one whose result can be trusted."""
+    return (status == int(Status.EXACT)) | (status == int(Status.NOISY))
+
+
+def first_status(*cases: tuple[jax.Array | bool, Status], otherwise: jax.Array | int) -> jax.Array:
+    """The status of the first case whose condition holds, as an int32 array."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, candidate in reversed(cases):
+        status = jnp.where(condition, jnp.int32(candidate), status)
+    return status
