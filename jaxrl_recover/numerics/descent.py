@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.numerics.arrays import choose, nonzero
 from jaxrl_recover.numerics.local import Residual, Solution
 from jaxrl_recover.tracing import as_pytree, compiled
 
@@ -47,7 +47,10 @@ def _descend(
     def step(state: _State) -> _State:
         value, gradient = jax.value_and_grad(loss)(state.params)
         here = Solution(state.params, jnp.sqrt(value), state.steps, state.best.converged)
-        updates, inner = optimizer.update(gradient, state.optimizer, state.params, value=value)
+        # optax takes no step on a gradient below 1e-8, so it sees the problem at unit scale.
+        unit_gradient = optax.tree.scale(1 / nonzero(here.norm), gradient)
+        updates, inner = optimizer.update(unit_gradient, state.optimizer, value=1.0)
+        updates = optax.tree.scale(here.norm, updates)
         best = choose(here.norm < state.best.norm, here, state.best)
         return _State(optax.apply_updates(state.params, updates), inner, best, state.steps + 1)
 

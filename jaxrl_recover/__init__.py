@@ -1,0 +1,49 @@
+"""Reinforcement learning by recovering the Q-function's parameters.
+
+import jaxrl_recover as rr
+
+fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
+plan = rr.plan(key, simulator, rr.TwoLayer(width))  # a policy from a simulator
+"""
+
+from jaxrl_recover import envs, numerics
+from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
+from jaxrl_recover.networks.activations import leaky_relu, monomial
+from jaxrl_recover.networks.family import TwoLayer
+from jaxrl_recover.networks.model import Network
+from jaxrl_recover.planning.backward import plan
+from jaxrl_recover.planning.evaluation import Value, evaluate
+from jaxrl_recover.planning.result import Plan
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.recovery.distance import parameter_error
+from jaxrl_recover.recovery.family import Estimate, Family, Maximum
+from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.samples import recover
+from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
+
+__all__ = [
+    "Ball",
+    "Box",
+    "Estimate",
+    "Family",
+    "Finite",
+    "Fit",
+    "Maximum",
+    "Network",
+    "Plan",
+    "RecoveryError",
+    "RecoveryWarning",
+    "Simulator",
+    "Status",
+    "TwoLayer",
+    "Unbounded",
+    "Value",
+    "envs",
+    "evaluate",
+    "leaky_relu",
+    "monomial",
+    "numerics",
+    "parameter_error",
+    "plan",
+    "recover",
+]

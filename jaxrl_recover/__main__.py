@@ -1,0 +1,22 @@
+"""The command line: `python -m jaxrl_recover demo`."""
+
+import sys
+
+import tyro
+
+from jaxrl_recover.demo import demo
+
+
+def main() -> int:
+    try:
+        succeeded = tyro.extras.subcommand_cli_from_dict(
+            {"demo": demo}, prog="python -m jaxrl_recover"
+        )
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0 if succeeded else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

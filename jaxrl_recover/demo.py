@@ -1,0 +1,52 @@
+"""The main job from end to end, with a printed report."""
+
+import time
+from typing import Literal
+
+import jax
+
+from jaxrl_recover import envs
+from jaxrl_recover.planning.backward import plan
+from jaxrl_recover.planning.evaluation import evaluate
+from jaxrl_recover.status import Status
+
+
+def demo(
+    dim: int = 32,
+    width: int = 3,
+    horizon: int = 5,
+    seed: int = 0,
+    samples: int | None = None,
+    problem: Literal["budget", "tanh"] = "budget",
+) -> bool:
+    """Learn an optimal policy by recovering one two-layer Q-network a level, in float64.
+
+    Args:
+        dim: The length d of the feature vector.
+        width: The number k of hidden units.
+        horizon: The number H of levels.
+        seed: Draws the problem and the queries.
+        samples: Labels a level. By default the family chooses.
+        problem: "budget" has a box of actions, and "tanh" a finite set.
+    """
+    with jax.enable_x64(True):
+        problem_key, plan_key, run_key = jax.random.split(jax.random.key(seed), 3)
+        build = envs.budget_mdp if problem == "budget" else envs.tanh_mdp
+        known = build(problem_key, dim, width, horizon)
+        print(f"The {problem} MDP with d = {dim}, k = {width}, H = {horizon}, in float64.")
+        print("The first level takes longest: it compiles the program for all.", flush=True)
+        started = time.perf_counter()
+        learned = plan(plan_key, known.simulator, known.family, samples=samples, progress=True)
+        seconds = time.perf_counter() - started
+
+        print(f"\n{'level':>5}  {'status':<15}  {'residual':>8}  {'labels':>7}  argmax")
+        for h, fit in enumerate(learned.fits):
+            status = Status(int(learned.status[h])).name
+            argmax = "exact" if learned.exact_argmax[h] else "ascent"
+            print(f"{h:>5}  {status:<15}  {fit.residual:>8.1e}  {fit.queries:>7}  {argmax}")
+        print(f"\n{learned.queries} labels from {learned.steps} steps, in {seconds:.1f} s\n")
+        value = evaluate(run_key, known.simulator, learned.policy, episodes=1)
+        print(f"learned return  {value.mean:.10g}")
+        print(f"optimal return  {known.optimal_return:.10g}")
+        print(f"myopic return   {known.myopic_return:.10g}")
+        return bool(learned.ok)

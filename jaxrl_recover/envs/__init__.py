@@ -1,0 +1,8 @@
+"""Problems with known answers."""
+
+from jaxrl_recover.envs.budget import budget_mdp
+from jaxrl_recover.envs.problem import Problem
+from jaxrl_recover.envs.tanh import tanh_mdp
+from jaxrl_recover.envs.teachers import teacher
+
+__all__ = ["Problem", "budget_mdp", "tanh_mdp", "teacher"]

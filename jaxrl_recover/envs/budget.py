@@ -1,0 +1,147 @@
+"""A deterministic MDP in which present reward is traded for a budget of future reward."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import Box
+from jaxrl_recover.envs.problem import Problem
+from jaxrl_recover.envs.teachers import orthonormal_columns
+from jaxrl_recover.inputs import as_count, as_dtype, as_key
+from jaxrl_recover.networks.family import TwoLayer
+from jaxrl_recover.numerics.arrays import nonzero, sign, take
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.tracing import compiled
+
+_DRAWS = 64
+
+
+class BudgetState(NamedTuple):
+    position: jax.Array  # z, (d - k,)
+    budget: jax.Array  # b >= 0
+
+
+class _Rates(NamedTuple):
+    reward: jax.Array  # theta, (k,)
+    budget: jax.Array  # beta, (k,)
+    carry: jax.Array  # M, (k, k), with 0 <= M_ij <= beta_j
+
+
+def budget_mdp(
+    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: Any = None
+) -> Problem:
+    """Actions in [-1, 1]^k, a state (z, b), and features x = (z, b a). It needs d >= 2k.
+
+    With y = relu(U z + b a), the reward is theta.y, and the next state is (U^T M y, beta.y).
+    Then Q*_h = c_h.y, and the best action is sign(c_h). Width 3 has fixed theta, beta and M.
+    Other widths draw them until the myopic return is at most half the optimal one, where some
+    draw allows that: none does at width 1 or horizon 1.
+    """
+    dim, width = as_count("dim", dim), as_count("width", width)
+    if dim < 2 * width:
+        raise ValueError(f"dim must be at least 2 * width = {2 * width}, got {dim}")
+    return _build(as_key(key), dim, width, as_count("horizon", horizon), as_dtype(dtype))
+
+
+@compiled("dim", "width", "horizon", "dtype")
+def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Problem:
+    basis_key, rate_key = jax.random.split(key)
+    basis = orthonormal_columns(basis_key, dim - width, width, dtype).T
+    rates = _fixed_rates(dtype) if width == 3 else _random_rates(rate_key, width, horizon, dtype)
+    coefficients, optimal, myopic = _solve(rates, horizon)
+    simulator = Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=Box(-jnp.ones(width, dtype), jnp.ones(width, dtype)),
+        features=_features,
+        step=Partial(_step, basis, rates),
+        reset=Partial(_reset, basis),
+        locate=Partial(_locate, basis),
+        affine=True,
+    )
+    return Problem(
+        simulator,
+        TwoLayer(width),
+        q=Partial(_q, basis, coefficients),
+        optimal_policy=Partial(_act, coefficients),
+        myopic_policy=Partial(_act, jnp.broadcast_to(rates.reward, coefficients.shape)),
+        optimal_return=optimal,
+        myopic_return=myopic,
+    )
+
+
+def _fixed_rates(dtype: Any) -> _Rates:
+    budget = jnp.array([0.1, 0.9, 0.2], dtype)
+    shares = jnp.array([[0.5, 0.9, 0.1], [0.2, 0.5, 0.3], [0.4, 0.1, 0.6]], dtype)
+    return _Rates(jnp.array([1, -0.3, -1], dtype), budget, shares * budget)
+
+
+def _random_rates(key: jax.Array, width: int, horizon: int, dtype: Any) -> _Rates:
+    def draw(key: jax.Array) -> _Rates:
+        size_key, sign_key, budget_key, share_key = jax.random.split(key, 4)
+        signs = jax.random.permutation(sign_key, jnp.where(jnp.arange(width) % 2, -1, 1))
+        reward = signs * jax.random.uniform(size_key, (width,), dtype, 0.3, 1)
+        # Dividing by the width keeps the growth from level to level like that of width 3.
+        budget = jax.random.uniform(budget_key, (width,), dtype, 0.3, 2.7) / width
+        return _Rates(reward, budget, jax.random.uniform(share_key, (width, width), dtype) * budget)
+
+    draws = jax.vmap(draw)(jax.random.split(key, _DRAWS))
+    _, optimal, myopic = jax.vmap(lambda rates: _solve(rates, horizon))(draws)
+    return take(draws, jnp.argmin(jnp.maximum(myopic / optimal, 0.5)))
+
+
+def _solve(rates: _Rates, horizon: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The c_h, (H, k), and the optimal and myopic returns from the start (0, 1)."""
+
+    def back(kept: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        # Row 0 keeps the units that the optimal policy turns on, and row 1 the myopic one's.
+        c = rates.reward + kept @ rates.carry + kept.sum(axis=1, keepdims=True) * rates.budget
+        return jnp.where(jnp.stack([c[0], rates.reward]) > 0, c, 0), c[0]
+
+    last = jnp.zeros((2, len(rates.reward)), rates.reward.dtype)
+    kept, coefficients = jax.lax.scan(back, last, length=horizon, reverse=True)
+    return coefficients, kept[0].sum(), kept[1].sum()
+
+
+def _features(h: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
+    return jnp.concatenate([state.position, state.budget * action])
+
+
+@compiled()
+def _units(basis: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
+    return jax.nn.relu(basis @ state.position + state.budget * action)
+
+
+@compiled()
+def _step(
+    basis: jax.Array,
+    rates: _Rates,
+    key: jax.Array,
+    h: jax.Array,
+    state: BudgetState,
+    action: jax.Array,
+) -> tuple[jax.Array, BudgetState]:
+    y = _units(basis, state, action)
+    return rates.reward @ y, BudgetState(rates.carry @ y @ basis, rates.budget @ y)
+
+
+def _reset(basis: jax.Array, key: jax.Array) -> BudgetState:
+    return BudgetState(jnp.zeros_like(basis[0]), jnp.ones((), basis.dtype))
+
+
+def _locate(basis: jax.Array, h: jax.Array, x: jax.Array) -> tuple[BudgetState, jax.Array]:
+    position, spent = jnp.split(x, [basis.shape[1]])
+    budget = jnp.max(jnp.abs(spent))
+    return BudgetState(position, budget), spent / nonzero(budget)
+
+
+def _q(
+    basis: jax.Array, coefficients: jax.Array, h: jax.Array, state: BudgetState, action: jax.Array
+) -> jax.Array:
+    return jnp.sum(coefficients[h] * _units(basis, state, action))
+
+
+def _act(coefficients: jax.Array, h: jax.Array, state: BudgetState) -> jax.Array:
+    return sign(coefficients[h])

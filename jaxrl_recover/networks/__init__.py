@@ -1,0 +1,1 @@
+"""Two-layer networks: the model, three ways to recover one, and its exact maximiser."""

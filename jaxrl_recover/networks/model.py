@@ -1,0 +1,125 @@
+"""The two-layer network."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from optax.assignment import hungarian_algorithm
+
+from jaxrl_recover.inputs import as_floats, as_numbers
+from jaxrl_recover.networks.activations import Activation, as_activation, monomial
+from jaxrl_recover.numerics.arrays import nonzero, rms, sign
+from jaxrl_recover.tracing import compiled, pytree, replace, static
+
+
+@pytree
+class Network:
+    """x -> v . act(w x + b) + c, on inputs (..., d).
+
+    Attributes:
+        v: Outer weights, (k,). A recovered network's are +1 or -1.
+        w: Inner weights, (k, d), one row a unit.
+        b: Biases (k,), or None.
+        c: A scalar offset, or None.
+        activation: "relu", "squared_relu", "abs", `leaky_relu(slope)` or `monomial(p)`.
+    """
+
+    v: jax.Array
+    w: jax.Array
+    b: jax.Array | None = None
+    c: jax.Array | None = None
+    activation: str | Activation = static(default="relu")
+
+    def __post_init__(self) -> None:
+        as_activation(self.activation)
+        w = as_floats("w", self.w)
+        if w.ndim != 2 or 0 in w.shape:
+            raise ValueError(f"w must have shape (k, d), one row a unit, got {w.shape}")
+        vars(self)["w"] = w
+        for name, shape in (("v", (len(w),)), ("b", (len(w),)), ("c", ())):
+            if name != "v" and vars(self)[name] is None:
+                continue
+            value = as_floats(name, vars(self)[name]).astype(w.dtype)
+            if value.shape not in (shape, (*shape, 1)):
+                raise ValueError(f"{name} must have shape {shape} to match w, got {value.shape}")
+            vars(self)[name] = value.reshape(shape)
+
+    @property
+    def act(self) -> Activation:
+        return as_activation(self.activation)
+
+    def preactivations(self, x: Any) -> jax.Array:
+        """w x + b, (..., k)."""
+        x = jnp.asarray(as_numbers("x", x))
+        if self.w.ndim != 2:
+            raise ValueError("this model is a batch of networks: call it under jax.vmap")
+        if x.shape[-1:] != self.w.shape[1:]:
+            raise ValueError(f"x must have shape (..., {self.w.shape[1]}), got {x.shape}")
+        z = jnp.matmul(x, self.w.T, precision="highest")
+        return z if self.b is None else z + self.b
+
+    def __call__(self, x: Any) -> jax.Array:
+        output = jnp.matmul(self.act(self.preactivations(x)), self.v, precision="highest")
+        return output if self.c is None else output + self.c
+
+    def parameter_error(self, reference: "Network") -> jax.Array:
+        """Relative distance of (w, b, c) from the reference's, after the best matching of units."""
+        if self.act != reference.act:
+            raise ValueError(f"model has activation {self.act}, but reference has {reference.act}")
+        if self.w.ndim != 2 or self.w.shape[1:] != reference.w.shape[1:]:
+            raise ValueError(
+                "model and reference must be single networks on inputs of one length, "
+                f"got w of shapes {self.w.shape} and {reference.w.shape}"
+            )
+        return _parameter_error(self, reference)
+
+
+def scale_output(network: Network, factor: jax.Array) -> Network:
+    """The network times a positive factor, with v unchanged."""
+    inner = factor ** (1 / network.act.degree)
+    b = None if network.b is None else inner * network.b
+    c = None if network.c is None else factor * network.c
+    return replace(network, w=inner * network.w, b=b, c=c)
+
+
+def signed_rows(
+    amplitudes: jax.Array, rows: jax.Array, activation: Activation
+) -> tuple[jax.Array, jax.Array]:
+    """Move the sizes of the outer weights into the rows, leaving +1 or -1."""
+    return sign(amplitudes), jnp.abs(amplitudes[:, None]) ** (1 / activation.degree) * rows
+
+
+@compiled()
+def _parameter_error(model: Network, reference: Network) -> jax.Array:
+    width = max(len(model.w), len(reference.w))
+    (v, rows, c), (true_v, true_rows, true_c) = (_padded(net, width) for net in (model, reference))
+    scale = nonzero(rms(true_rows))
+    rows, true_rows = rows / scale, true_rows / scale
+    c, true_c = c / scale**model.act.degree, true_c / scale**model.act.degree
+    if model.act == monomial(2):
+        # Only the quadratic form is unique: its rows can be rotated, and c traded with b.
+        form, true_form = (
+            ((r.T * signs) @ r).at[-1, -1].add(offset)
+            for signs, r, offset in ((v, rows, c), (true_v, true_rows, true_c))
+        )
+        return jnp.linalg.norm(form - true_form) / nonzero(jnp.linalg.norm(true_form))
+
+    def costs(signs: jax.Array, candidates: jax.Array) -> jax.Array:
+        matched = jnp.sum((candidates[:, None] - true_rows) ** 2, axis=-1)
+        unrelated = jnp.sum(candidates**2, axis=1)[:, None] + jnp.sum(true_rows**2, axis=1)
+        return jnp.where(signs[:, None] == true_v, matched, unrelated)
+
+    cost = costs(v, rows)
+    if model.act.parity:
+        cost = jnp.minimum(cost, costs(model.act.parity * v, -rows))
+    error = cost[hungarian_algorithm(jnp.nan_to_num(cost))].sum() + (c - true_c) ** 2
+    return jnp.sqrt(error / nonzero(jnp.sum(true_rows**2) + true_c**2))
+
+
+def _padded(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Signs, rows (w, b) and offset, with zero units added up to `width`."""
+    b = jnp.zeros_like(network.v) if network.b is None else network.b
+    v, rows = signed_rows(network.v, jnp.column_stack([network.w, b]), network.act)
+    missing = width - len(v)
+    c = jnp.zeros((), rows.dtype) if network.c is None else network.c
+    return jnp.pad(v, (0, missing)), jnp.pad(rows, ((0, missing), (0, 0))), c

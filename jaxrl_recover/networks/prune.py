@@ -1,0 +1,92 @@
+"""Removing units from a relaxed network, each by folding it into the unit most like it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.networks.relaxed import Relaxed, Task, refine_relaxed
+from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
+from jaxrl_recover.numerics.local import Solution
+
+# Units this well aligned are copies of one true unit, whose row lies between theirs.
+_COPY_COSINE = 0.7
+# A unit is tried for removal if that costs less than this share of the strongest unit's energy.
+_SUSPECT_SHARE = 0.03
+
+
+class _Attempt(NamedTuple):
+    start: Relaxed
+    accepted: Solution
+    go_on: jax.Array
+
+
+def prune(task: Task, model: Relaxed, width: int) -> Relaxed:
+    """Fold away the cheapest units until `width` remain. Rows must have unit length."""
+    gram = _feature_gram(task, model)
+    pruned = jax.lax.while_loop(
+        lambda it: it.active.sum() > width, lambda it: _fold_cheapest(it, gram)[0], model
+    )
+    keep = jnp.argsort(~pruned.active)[:width]
+    return Relaxed(pruned.rows[keep], pruned.amplitudes[:, keep], pruned.linear)
+
+
+def refine_and_simplify(task: Task, model: Relaxed, target: jax.Array) -> Solution:
+    """Refine, then empty the slots of units that the fit turns out not to need.
+
+    Surplus units can match every label and still be wrong between the samples.
+    """
+    count, size = len(task.y), task.whitening.size
+    spare = max(count - (len(model.rows) + 1) * size, size)
+    # How much of the squared error one useless unit can absorb by chance.
+    allowance = (1 + (3 * size + 15) / spare) ** 0.5
+
+    def attempt(state: _Attempt) -> _Attempt:
+        solution = refine_relaxed(task, state.start, target)
+        no_worse = ~(solution.norm > jnp.maximum(allowance * state.accepted.norm, target))
+        smaller, share = _fold_cheapest(solution.params, _feature_gram(task, solution.params))
+        noise_like = share * jnp.var(task.y) < solution.norm**2 * (allowance**2 - 1)
+        go_on = no_worse & ((share < _SUSPECT_SHARE) | noise_like) & solution.params.active.any()
+        return _Attempt(smaller, choose(no_worse, solution, state.accepted), go_on)
+
+    nothing = Solution(model, jnp.full_like(target, jnp.inf), jnp.int32(0), jnp.bool_(False))
+    first = _Attempt(model, nothing, jnp.bool_(True))
+    return jax.lax.while_loop(lambda state: state.go_on, attempt, first).accepted
+
+
+def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
+    """Covariances of the units' shapes, (shapes, m, m), less what the free terms can absorb."""
+    z = task.whitening.project(task.x, model.rows)
+    features = jnp.stack(task.shapes(z))
+    features = features - features.mean(axis=1, keepdims=True)
+    if task.has_linear_term:
+        z = z - z.mean(axis=0)
+        trend = jnp.sum(features * z, axis=1, keepdims=True) / nonzero(jnp.sum(z**2, axis=0))
+        features = features - trend * z
+    return jnp.einsum("sni,snj->sij", features, features) / len(z)
+
+
+def _fold_cheapest(model: Relaxed, gram: jax.Array) -> tuple[Relaxed, jax.Array]:
+    """One unit fewer, and the squared error that adds, as a share of the strongest unit's."""
+    rows, amplitudes, active = model.rows, model.amplitudes, model.active
+    energy = jnp.diagonal(gram, axis1=1, axis2=2)
+    others = active[:, None] & ~jnp.eye(len(rows), dtype=bool)
+    # transfer[s, i, j]: the amplitude that unit i takes over for each unit of j's.
+    transfer = jnp.where(others & (gram**2 > 0), gram / nonzero(energy)[:, :, None], 0)
+    transfer = jnp.where(jnp.abs(transfer) < 10, transfer, 0)
+    costs = jnp.sum(amplitudes[:, None] ** 2 * (energy[:, None] - transfer * gram), axis=0)
+    costs = jnp.where(active, jnp.nan_to_num(costs), jnp.inf)
+    heir, gone = jnp.unravel_index(jnp.argmin(costs), costs.shape)
+
+    inherited = transfer[:, heir, gone] * amplitudes[:, gone]
+    cosine = rows[heir] @ rows[gone]
+    pull = jnp.maximum(inherited @ amplitudes[:, heir], 0) * (jnp.abs(cosine) > _COPY_COSINE)
+    weight = amplitudes[:, heir] @ amplitudes[:, heir]
+    merged = unit_rows(rows[heir] + pull / nonzero(weight) * sign(cosine) * rows[gone])
+    folded = Relaxed(
+        rows.at[heir].set(merged),
+        amplitudes.at[:, heir].add(inherited).at[:, gone].set(0),
+        model.linear,
+    )
+    strongest = jnp.max(jnp.sum(amplitudes**2 * energy, axis=0))
+    return folded, costs[heir, gone] / nonzero(strongest)

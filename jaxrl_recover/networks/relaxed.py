@@ -1,0 +1,139 @@
+"""A relaxation of the network in which a unit has no orientation.
+
+Every activation is a mix of a kinked shape, sign(z) z^p, and a smooth one, z^p. Giving each
+shape its own amplitude removes the local minima in which a row points backwards. At degree 1
+the smooth shapes add up to one free linear term. A constant is always free: residuals are
+centred.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.curvature import mean_gram_inverse, slopes
+from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.local import Solution, least_squares
+from jaxrl_recover.numerics.whitening import Whitening
+from jaxrl_recover.tracing import pytree, static
+
+
+@pytree
+class Task:
+    """Inputs (n, d), labels (n,) of unit RMS, and the activation to fit them with."""
+
+    x: jax.Array
+    y: jax.Array
+    whitening: Whitening
+    activation: Activation = static()
+
+    @property
+    def has_linear_term(self) -> bool:
+        return self.activation.degree == 1 and self.activation.smooth_part != 0
+
+    @property
+    def has_bias(self) -> bool:
+        return self.whitening.mean is not None
+
+    @property
+    def shape_scale(self) -> float:
+        """Gives every shape a slope of unit RMS on a standard Gaussian."""
+        degree = self.activation.degree
+        return 1 / (degree * math.sqrt(math.prod(range(2 * degree - 3, 0, -2))))
+
+    def shapes(self, z: jax.Array, blur: jax.Array | None = None) -> list[jax.Array]:
+        """The kinked shape, then the smooth one, as far as units have them."""
+        activation = self.activation
+        shapes = []
+        if activation.kinked_part:
+            size = jnp.abs(z) if blur is None else jnp.sqrt(z**2 + blur**2)
+            shapes.append(size * z ** (activation.degree - 1) * self.shape_scale)
+        if activation.smooth_part and not self.has_linear_term:
+            shapes.append(z**activation.degree * self.shape_scale)
+        return shapes
+
+
+@pytree
+class Relaxed:
+    """Whitened `rows` (m, D), `amplitudes` (shapes, m), and `linear` (1, D) or (0, D).
+
+    A unit whose amplitudes are zero is an empty slot.
+    """
+
+    rows: jax.Array
+    amplitudes: jax.Array
+    linear: jax.Array
+
+    @property
+    def active(self) -> jax.Array:
+        return jnp.any(self.amplitudes != 0, axis=0)
+
+
+def empty_relaxed(task: Task, width: int) -> Relaxed:
+    size, dtype = task.whitening.size, task.y.dtype
+    return Relaxed(
+        jnp.zeros((width, size), dtype),
+        jnp.zeros((len(task.shapes(task.y)), width), dtype),
+        jnp.zeros((int(task.has_linear_term), size), dtype),
+    )
+
+
+def normalized(task: Task, model: Relaxed) -> Relaxed:
+    """The same function, with rows of unit length."""
+    lengths = jnp.linalg.norm(model.rows, axis=1)
+    amplitudes = model.amplitudes * lengths**task.activation.degree
+    return Relaxed(model.rows / nonzero(lengths)[:, None], amplitudes, model.linear)
+
+
+def relaxed_errors(task: Task, model: Relaxed, blur: jax.Array | None = None) -> jax.Array:
+    """Predictions less labels, centred."""
+    errors = _outputs(task, model, _preactivations(task, model), blur).sum(axis=1) - task.y
+    return errors - errors.mean()
+
+
+def refine_relaxed(task: Task, model: Relaxed, target: jax.Array) -> Solution:
+    """The nearest least-squares fit, with empty slots kept empty. `norm` is the RMS error."""
+    solution = least_squares(
+        Partial(_scaled_errors, task),
+        model,
+        preconditioner=Partial(_precondition, task),
+        target=target,
+        stall=1e-4,
+        max_steps=60,
+        max_linear_steps=100,
+    )
+    return solution._replace(params=normalized(task, solution.params))
+
+
+def _preactivations(task: Task, model: Relaxed) -> jax.Array:
+    # The linear term rides along as one more row, so that the data are read once.
+    return task.whitening.project(task.x, jnp.vstack([model.rows, model.linear]))
+
+
+def _outputs(task: Task, model: Relaxed, z: jax.Array, blur: jax.Array | None = None) -> jax.Array:
+    """What each row adds to the prediction, (n, m) or (n, m + 1)."""
+    amplitudes = jnp.pad(model.amplitudes, ((0, 0), (0, len(model.linear))))
+    units = sum(a * shape for a, shape in zip(amplitudes, task.shapes(z, blur), strict=True))
+    return jnp.where(jnp.arange(z.shape[1]) < len(model.rows), units, z)
+
+
+def _scaled_errors(task: Task, model: Relaxed) -> jax.Array:
+    return relaxed_errors(task, model) / len(task.y) ** 0.5
+
+
+def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
+    width = len(model.rows)
+    z = _preactivations(task, model)
+    row_mixing = mean_gram_inverse(slopes(lambda z: _outputs(task, model, z), z))
+    features = jnp.hstack([shape * model.active for shape in task.shapes(z[:, :width])])
+    amplitude_mixing = mean_gram_inverse(features - features.mean(axis=0))
+
+    def apply(gradient: Relaxed) -> Relaxed:
+        rows = row_mixing @ jnp.vstack([gradient.rows, gradient.linear])
+        amplitudes = amplitude_mixing @ (gradient.amplitudes * model.active).ravel()
+        return Relaxed(rows[:width], amplitudes.reshape(-1, width), rows[width:])
+
+    return apply

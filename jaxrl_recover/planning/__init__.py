@@ -1,0 +1,1 @@
+"""Backward induction on a simulator, with one recovery a level."""

@@ -1,0 +1,65 @@
+"""The best action under one model at one state, by the most exact method that applies."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.actions import Box, Finite
+from jaxrl_recover.planning.ascent import ascend
+from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.recovery.family import Family, Maximum, Model
+
+
+class AffineFeatures(NamedTuple):
+    """features(action) = offset + slope @ action."""
+
+    offset: jax.Array
+    slope: jax.Array
+
+    def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
+        """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
+        size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
+        slack = 1000 * jnp.finfo(self.slope.dtype).eps * jnp.max(size)
+        return jnp.max(jnp.abs(self.offset + self.slope @ action - features)) <= slack
+
+
+def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: Any) -> AffineFeatures:
+    """The features' expansion about the centre of a continuous action set."""
+
+    def features(action: jax.Array) -> jax.Array:
+        return sim.features(h, state, action).astype(dtype)
+
+    actions = sim.actions
+    assert not isinstance(actions, Finite)
+    centre = jnp.zeros(actions.dim, dtype)
+    if isinstance(actions, Box):
+        centre = ((actions.low + actions.high) / 2).astype(dtype)
+    slope = jax.jacfwd(features)(centre)
+    return AffineFeatures(features(centre) - slope @ centre, slope)
+
+
+def best_action(
+    key: jax.Array,
+    sim: Simulator,
+    family: Family,
+    dtype: Any,
+    model: Model,
+    h: jax.Array,
+    state: State,
+) -> Maximum:
+    def q(action: jax.Array) -> jax.Array:
+        return model(sim.features(h, state, action).astype(dtype))
+
+    if isinstance(sim.actions, Finite):
+        values = jax.vmap(q)(sim.actions.array)
+        best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
+        return Maximum(sim.actions.array[best], ~jnp.isnan(values).any(), jnp.bool_(True))
+    if sim.affine and hasattr(family, "maximize"):
+        expansion = affine_features(sim, h, state, dtype)
+        actions = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), sim.actions)
+        if (found := family.maximize(model, *expansion, actions)) is not None:
+            # The claim was tested at random states only, so test it where it is relied on.
+            holds = expansion.matches(found.action, sim.features(h, state, found.action))
+            return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
+    return ascend(key, q, sim.actions, dtype)

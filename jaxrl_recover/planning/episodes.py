@@ -1,0 +1,69 @@
+"""A batch of episodes that advance together on the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.planning.signature import Signature, conform
+from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
+
+# An argmax holds thousands of candidates for each state, so states are taken this many at a time.
+_CHUNK = 512
+
+
+class Episodes(NamedTuple):
+    states: State
+    returns: jax.Array
+    running: jax.Array  # False from the first terminal state on.
+    steps: jax.Array  # Simulator steps so far, over the whole batch.
+
+
+def begin(
+    sim: Simulator, signature: Signature, h: jax.Array, states: State, count: int
+) -> Episodes:
+    running = ~jax.vmap(partial(is_terminal, sim, h), axis_size=count)(states)
+    return Episodes(states, jnp.zeros(count, signature.dtype), running, jnp.int32(0))
+
+
+def begin_at_reset(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> Episodes:
+    keys = jax.random.split(key, count)
+    states = jax.vmap(lambda key: conform("state", sim.reset(key), signature.state))(keys)
+    return begin(sim, signature, jnp.int32(0), states, count)
+
+
+def advance(
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    h: jax.Array,
+    episodes: Episodes,
+    actions: jax.Array,
+) -> Episodes:
+    """Take level h's step. An episode that has ended keeps its state and earns nothing."""
+
+    def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> Any:
+        reward, following = sim.step(key, h, state, action)
+        following = conform("state", following, signature.state)
+        ended = is_terminal(sim, jnp.minimum(h + 1, sim.horizon - 1), following)
+        return choose(running, following, state), jnp.where(running, reward, 0), running & ~ended
+
+    keys = jax.random.split(jax.random.fold_in(key, h), len(actions))
+    states, rewards, running = jax.vmap(one)(keys, episodes.states, actions, episodes.running)
+    returns = episodes.returns + rewards.astype(signature.dtype)
+    return Episodes(states, returns, running, episodes.steps + episodes.running.sum(dtype=jnp.int32))
+
+
+def map_states(function: Callable[[State], Any], episodes: Episodes) -> Any:
+    """`vmap` over the episodes' states, in equal chunks of bounded memory."""
+    count = len(episodes.returns)
+    chunks = -(-count // _CHUNK)
+    size = -(-count // chunks)
+    # Padding, where `lax.map(batch_size=...)` would compile the function twice for a remainder.
+    rows = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
+    mapped = jax.vmap(function, axis_size=size)
+    results = jax.lax.map(lambda at: mapped(jax.tree.map(lambda s: s[at], episodes.states)), rows)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)

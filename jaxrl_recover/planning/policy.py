@@ -1,0 +1,84 @@
+"""The policy that is greedy for one recovered Q-function a level."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.argmax import best_action
+from jaxrl_recover.planning.signature import conform, find_signature
+from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
+from jaxrl_recover.recovery.family import Family, Maximum
+from jaxrl_recover.tracing import compiled, is_traced, pytree, static
+
+
+@pytree
+class GreedyPolicy:
+    """(h, state) -> the action that maximises the estimated Q. `h` may be traced.
+
+    Level h uses `families[schedule[h]]`. Each distinct family has a stack of H models, so
+    compile time grows with the number of families and not with the horizon.
+    """
+
+    sim: Simulator
+    models: tuple[Any, ...]
+    key: jax.Array  # Fixes the starts of any ascent, so that the policy is deterministic.
+    families: tuple[Family, ...] = static()
+    schedule: tuple[int, ...] = static()
+    dtype: Any = static()
+
+    def __call__(self, h: Any, state: State) -> jax.Array:
+        return _act(self, self._level(h), state)
+
+    def q(self, h: Any, state: State, action: Any) -> jax.Array:
+        """The estimated Q at one level, state and action."""
+        return _q(self, self._level(h), state, action)
+
+    def for_level(self, h: jax.Array, function: Callable[[int], Any]) -> Any:
+        """`function(index)`, with the index in `families` of level h's family."""
+        if len(self.families) == 1:
+            return function(0)
+        branches = [partial(function, index) for index in range(len(self.families))]
+        return jax.lax.switch(jnp.asarray(self.schedule)[h], branches)
+
+    def maximize(self, h: jax.Array, state: State) -> Maximum:
+        key = jax.random.wrap_key_data(self.key)
+
+        def under(index: int) -> Maximum:
+            model = take(self.models[index], h)
+            return best_action(key, self.sim, self.families[index], self.dtype, model, h, state)
+
+        return self.for_level(h, under)
+
+    def predict(self, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
+        x = self.sim.features(h, state, action).astype(self.dtype)
+        value = self.for_level(h, lambda index: take(self.models[index], h)(x))
+        return jnp.where(is_terminal(self.sim, h, state), 0, value)
+
+    def _level(self, h: Any) -> jax.Array:
+        if self.key.ndim > 1:
+            raise ValueError("this is a batch of policies: call it under jax.vmap")
+        if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
+            np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
+        ):
+            raise TypeError(f"h must be one integer level, got {h!r}")
+        if not is_traced(h) and not 0 <= int(h) < self.sim.horizon:
+            raise ValueError(f"h must be a level from 0 to {self.sim.horizon - 1}, got {h}")
+        return jnp.asarray(h, jnp.int32)
+
+
+@compiled()
+def _act(policy: GreedyPolicy, h: jax.Array, state: State) -> jax.Array:
+    signature = find_signature(policy.sim, policy.dtype)
+    return policy.maximize(h, conform("state", state, signature.state)).action
+
+
+@compiled()
+def _q(policy: GreedyPolicy, h: jax.Array, state: State, action: Any) -> jax.Array:
+    signature = find_signature(policy.sim, policy.dtype)
+    state = conform("state", state, signature.state)
+    return policy.predict(h, state, conform("action", action, signature.action))

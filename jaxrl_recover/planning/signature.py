@@ -1,0 +1,98 @@
+"""The shapes and types that a simulator works in, found and checked without running it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.inputs import working_dtype
+from jaxrl_recover.numerics.arrays import is_float
+from jaxrl_recover.planning.simulator import Simulator, State
+
+LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+class Signature(NamedTuple):
+    """Shape structs of a state and an action, and the float type that labels are good to."""
+
+    state: Any
+    action: jax.ShapeDtypeStruct
+    dtype: Any
+
+
+def find_signature(sim: Simulator, dtype: Any) -> Signature:
+    """Raises an error that names the function, if one returns the wrong thing."""
+    if not isinstance(sim, Simulator):
+        raise TypeError(f"sim must be a Simulator, got {type(sim).__name__}")
+    key = jax.eval_shape(jax.random.key, 0)
+    action = jax.eval_shape(lambda key: sim.actions.sample(key, dtype), key)
+    state = result_of("reset", sim.reset, key)
+    point = jax.ShapeDtypeStruct((sim.dim,), dtype)
+    for name, arguments in (("locate", (LEVEL, point)), ("probe", (key, LEVEL))):
+        if (function := getattr(sim, name)) is not None:
+            found, chosen = _pair(name, "(state, action)", result_of(name, function, *arguments))
+            state = _common_state(name, state, found)
+            expect_shape(name, "an action", chosen, action.shape)
+    for _ in range(2):  # A step may turn an integer state into floats, which the next one sees.
+        result = result_of("step", sim.step, key, LEVEL, state, action)
+        reward, following = _pair("step", "(reward, next_state)", result)
+        expect_shape("step", "a reward", reward, ())
+        state = _common_state("step", state, following)
+    features = result_of("features", sim.features, LEVEL, state, action)
+    expect_shape("features", "a vector", features, (sim.dim,))
+    if sim.terminal is not None:
+        expect_shape("terminal", "a bool", result_of("terminal", sim.terminal, LEVEL, state), ())
+    return Signature(state, action, working_dtype(dtype, reward.dtype, features.dtype))
+
+
+def conform(name: str, value: Any, like: Any) -> Any:
+    """`value` as arrays of the shapes in `like`. Its types too, unless that would lose digits."""
+    structs, structure = jax.tree.flatten(like)
+    try:
+        leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(value)]
+    except (TypeError, ValueError):
+        leaves = []
+    if [leaf.shape for leaf in leaves] != [struct.shape for struct in structs]:
+        raise ValueError(f"{name} must have shape {_shapes(like)}, got {_shapes(value)}")
+    return structure.unflatten(
+        leaf if is_float(leaf) and not is_float(struct) else leaf.astype(struct.dtype)
+        for leaf, struct in zip(leaves, structs, strict=True)
+    )
+
+
+def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return jax.eval_shape(lambda *values: function(*values), *arguments)
+    except Exception as error:
+        error.add_note(
+            f"Raised while tracing `{name}`. It must be a JAX function of one state, "
+            "and every argument, the level h included, is a traced array."
+        )
+        raise
+
+
+def expect_shape(name: str, what: str, value: Any, shape: tuple[int, ...]) -> None:
+    if getattr(value, "shape", None) != shape:
+        raise ValueError(f"{name} must return {what} of shape {shape}, got {_shapes(value)}")
+
+
+def _pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must return a pair {what}, got shape {_shapes(value)}")
+    return value[0], value[1]
+
+
+def _common_state(name: str, known: State, found: State) -> State:
+    if _shapes(known) != _shapes(found):
+        raise ValueError(
+            f"{name} must return a state shaped like reset's, {_shapes(known)}, "
+            f"got {_shapes(found)}"
+        )
+    return jax.tree.map(
+        lambda a, b: jax.ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), known, found
+    )
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)

@@ -1,0 +1,85 @@
+"""The description of a finite-horizon problem."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.inputs import as_count, as_flag, check_positive
+from jaxrl_recover.tracing import as_pytree, pytree, static
+
+State = Any
+"""Any pytree of arrays, with the same shapes at every level."""
+
+Features = Callable[[jax.Array, State, jax.Array], jax.Array]
+"""(h, state, action) -> (d,)"""
+Step = Callable[[jax.Array, jax.Array, State, jax.Array], tuple[jax.Array, State]]
+"""(key, h, state, action) -> (scalar reward, next state)"""
+Reset = Callable[[jax.Array], State]
+"""key -> a start state"""
+Locate = Callable[[jax.Array, jax.Array], tuple[State, jax.Array]]
+"""(h, x) -> a (state, action) whose features are x"""
+Probe = Callable[[jax.Array, jax.Array], tuple[State, jax.Array]]
+"""(key, h) -> a random (state, action)"""
+Terminal = Callable[[jax.Array, State], jax.Array]
+"""(h, state) -> scalar bool"""
+Policy = Callable[[jax.Array, State], jax.Array]
+"""(h, state) -> action"""
+
+
+@pytree
+class Simulator:
+    """A problem with levels h = 0, ..., horizon - 1, written for one state in JAX.
+
+    `h` arrives as a traced integer. A function may be a `jax.tree_util.Partial`: its arrays
+    are then leaves, and a new instance of the same shape needs no recompilation.
+
+    Attributes:
+        horizon: H, the number of steps in an episode.
+        dim: d, the length of the feature vector.
+        actions: `Finite`, `Ball`, `Box` or `Unbounded`.
+        features: (h, state, action) -> (d,), the input of the Q-function.
+        step: (key, h, state, action) -> (reward, next_state).
+        reset: key -> state.
+        locate: (h, x) -> (state, action) whose features are x, for |x| <= radius.
+        radius: How far from the origin `locate` works.
+        probe: (key, h) -> (state, action), for features with no inverse. It is used in
+            place of `locate` if both are given.
+        terminal: (h, state) -> bool. From a terminal state, reward and value are 0.
+        affine: The features are affine in the action, which allows the exact maximisers.
+        stochastic: `step` depends on its key.
+    """
+
+    horizon: int = static()
+    dim: int = static()
+    actions: ActionSet
+    features: Features
+    step: Step
+    reset: Reset
+    locate: Locate | None = None
+    radius: jax.Array | float = math.inf
+    probe: Probe | None = None
+    terminal: Terminal | None = None
+    affine: bool = static(default=False)
+    stochastic: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields.update({name: as_count(name, fields[name]) for name in ("horizon", "dim")})
+        fields.update({name: as_flag(name, fields[name]) for name in ("affine", "stochastic")})
+        if not isinstance(self.actions, ActionSet):
+            raise TypeError(f"actions must be Finite, Ball, Box or Unbounded, got {self.actions!r}")
+        check_positive("radius", self.radius)
+        for name in ("features", "step", "reset", "locate", "probe", "terminal"):
+            if fields[name] is None and name in ("locate", "probe", "terminal"):
+                continue
+            if not callable(fields[name]):
+                raise TypeError(f"{name} must be a function, got {fields[name]!r}")
+            fields[name] = as_pytree(fields[name])
+
+
+def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
+    return jnp.asarray(False if sim.terminal is None else sim.terminal(h, state), bool)
