@@ -15,7 +15,9 @@ from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.tracing import compiled
+from jaxrl_recover.tracing import compiled, replace
+
+_STARTS = 16
 
 
 class _World(NamedTuple):
@@ -38,7 +40,8 @@ def tanh_mdp(
     """Finitely many Gaussian actions, features x = s + a, and the next state tanh(F x).
 
     Each level has a standard teacher f_h, and the reward f_h(x) - max_a f_{h+1}(s' + a) makes
-    it the optimal Q-function.
+    it the optimal Q-function. The first unit of each is positive and the start is the best of
+    several, so that the optimal return is not simply the 0 of all units being off.
     """
     family = TwoLayer(width, activation, bias)
     sizes = as_count("dim", dim), as_count("horizon", horizon), as_count("num_actions", num_actions)
@@ -52,16 +55,19 @@ def _build(
     network_key, mixing_key, action_key, start_key = jax.random.split(key, 4)
 
     def network(key: jax.Array) -> Network:
-        return teacher(
+        drawn = teacher(
             key, dim, family.width, activation=family.activation, bias=family.bias, dtype=dtype
         )
+        return replace(drawn, v=drawn.v.at[0].set(1))
 
     world = _World(
         jax.vmap(network)(jax.random.split(network_key, horizon)),
         jax.random.normal(mixing_key, (dim, dim), dtype) / dim**0.5,
         jax.random.normal(action_key, (num_actions, dim), dtype),
     )
-    start = jnp.tanh(jax.random.normal(start_key, (dim,), dtype))
+    starts = jnp.tanh(jax.random.normal(start_key, (_STARTS, dim), dtype))
+    values = _q(world, 0, starts[:, None], world.actions).max(axis=1)
+    start = starts[jnp.argmax(values)]
 
     def myopic_step(state: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _step(world, key, h, state, _act_myopically(world, h, state))[::-1]
@@ -82,7 +88,7 @@ def _build(
         q=Partial(_q, world),
         optimal_policy=Partial(_act_optimally, world),
         myopic_policy=Partial(_act_myopically, world),
-        optimal_return=_q(world, 0, start, world.actions).max(),
+        optimal_return=values.max(),
         myopic_return=jax.lax.scan(myopic_step, start, jnp.arange(horizon))[1].sum(),
     )
 

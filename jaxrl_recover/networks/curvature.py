@@ -27,11 +27,16 @@ def mean_gram_inverse(columns: jax.Array) -> jax.Array:
     return gram_inverse(columns.T @ columns / len(columns), _RIDGE)
 
 
+def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
+    """The inverse of mean(g_i g_j), (k, k)."""
+    return mean_gram_inverse(network.v * slopes(network.act, network.preactivations(x)))
+
+
 def precondition_network(
     whitening: Whitening, x: jax.Array, network: Network
 ) -> Callable[[Network], Network]:
     """Gradient to step. The step in v is zero, which keeps it at +1 or -1."""
-    mixing = mean_gram_inverse(network.v * slopes(network.act, network.preactivations(x)))
+    mixing = unit_mixing(x, network)
 
     def apply(gradient: Network) -> Network:
         w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))

@@ -31,7 +31,9 @@ class _Pieces(NamedTuple):
         """The value less that at 0, so that a large offset does not round the differences away."""
         moves = points @ self.slopes.T
         on = self.offsets > 0
-        changes = jnp.where(on, jnp.maximum(moves, -self.offsets), jax.nn.relu(moves + self.offsets))
+        changes = jnp.where(
+            on, jnp.maximum(moves, -self.offsets), jax.nn.relu(moves + self.offsets)
+        )
         return points @ self.linear + changes @ self.weights
 
 

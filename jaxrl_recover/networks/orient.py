@@ -55,7 +55,10 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
     strength = jnp.abs(opposite) * rms(features, axis=0)
     order = jnp.argsort(-strength)
     wanted = strength[order] > negligible
-    extra = (jnp.where(wanted, jnp.where(sides > 0, mirror, 1)[order] * opposite[order], 0), -facing[order])
+    extra = (
+        jnp.where(wanted, jnp.where(sides > 0, mirror, 1)[order] * opposite[order], 0),
+        -facing[order],
+    )
     if task.has_linear_term:
         unexplained = rms(smooth - features @ total) > negligible
         free = jnp.sum(~model.active)

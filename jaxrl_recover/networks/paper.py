@@ -67,7 +67,7 @@ def algorithm_8(start: Network, x: jax.Array, y: jax.Array) -> Estimate:
     scale = nonzero(rms(y))
     start = scale_output(start, 1 / scale)
     residual = Partial(_residual_of_rows, x, y / scale, start)
-    solution = gradient_descent(residual, start.w, target=4 * round_off(y.dtype))
+    solution = gradient_descent(residual, start.w, target=2 * round_off(y.dtype))
     return Estimate(scale_output(replace(start, w=solution.params), scale), solution.converged)
 
 

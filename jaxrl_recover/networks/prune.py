@@ -31,10 +31,13 @@ def prune(task: Task, model: Relaxed, width: int) -> Relaxed:
     return Relaxed(pruned.rows[keep], pruned.amplitudes[:, keep], pruned.linear)
 
 
-def refine_and_simplify(task: Task, model: Relaxed, target: jax.Array) -> Solution:
+def refine_and_simplify(
+    task: Task, model: Relaxed, target: jax.Array, hurry: jax.Array
+) -> Solution:
     """Refine, then empty the slots of units that the fit turns out not to need.
 
-    Surplus units can match every label and still be wrong between the samples.
+    Surplus units can match every label and still be wrong between the samples. In a
+    `hurry`, a model whose units all look needed is returned as it is.
     """
     count, size = len(task.y), task.whitening.size
     spare = max(count - (len(model.rows) + 1) * size, size)
@@ -43,14 +46,15 @@ def refine_and_simplify(task: Task, model: Relaxed, target: jax.Array) -> Soluti
 
     def attempt(state: _Attempt) -> _Attempt:
         solution = refine_relaxed(task, state.start, target)
-        no_worse = ~(solution.norm > jnp.maximum(allowance * state.accepted.norm, target))
+        no_worse = solution.norm <= jnp.maximum(allowance * state.accepted.norm, target)
         smaller, share = _fold_cheapest(solution.params, _feature_gram(task, solution.params))
         noise_like = share * jnp.var(task.y) < solution.norm**2 * (allowance**2 - 1)
         go_on = no_worse & ((share < _SUSPECT_SHARE) | noise_like) & solution.params.active.any()
         return _Attempt(smaller, choose(no_worse, solution, state.accepted), go_on)
 
-    nothing = Solution(model, jnp.full_like(target, jnp.inf), jnp.int32(0), jnp.bool_(False))
-    first = _Attempt(model, nothing, jnp.bool_(True))
+    suspect = _fold_cheapest(model, _feature_gram(task, model))[1] < _SUSPECT_SHARE
+    unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
+    first = _Attempt(model, unrefined, suspect | ~hurry)
     return jax.lax.while_loop(lambda state: state.go_on, attempt, first).accepted
 
 

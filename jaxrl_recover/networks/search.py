@@ -15,14 +15,14 @@ from jaxrl_recover.networks.relaxed import Relaxed, Task, relaxed_errors
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, sign, unit_rows
 from jaxrl_recover.numerics.power import power_iteration
 
-_POWER_STEPS = 5
+_POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
-_START_AMPLITUDE = 0.01
-_FIRST_DECAY, _LAST_DECAY = 0.05, 0.01
-_FIRST_BLUR = 0.5
-_CURVATURE_FLOOR = 0.6
-_STEP_SIZE = 1.6
-_MOMENTUM = 0.9
+_START_AMPLITUDE = 0.04
+_FIRST_DECAY, _LAST_DECAY = 0.08, 0.007
+_FIRST_BLUR = 0.35
+_CURVATURE_FLOOR = 0.3
+_STEP_SIZE = 3.1
+_MOMENTUM = 0.76
 
 
 class _Descent(NamedTuple):

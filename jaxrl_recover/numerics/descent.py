@@ -1,4 +1,4 @@
-"""Plain gradient descent on a least-squares problem whose minimum is zero."""
+"""First-order methods, through optax, for least-squares problems whose minimum is near zero."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from jaxrl_recover.tracing import as_pytree, compiled
 class _State(NamedTuple):
     params: Any
     optimizer: Any
-    best: Solution  # Its `steps` is when it was found.
+    best: Solution
+    mark: jax.Array  # The norm when progress was last made.
+    idle: jax.Array  # Steps since then.
     steps: jax.Array
 
 
@@ -31,36 +33,64 @@ def gradient_descent(
     It has converged when the norm reaches `target`, or when `patience` steps in a row find
     nothing better. The steps are not monotone, so the best point seen is returned.
     """
-    return _descend(as_pytree(residual), start, target, max_steps, patience)
+    return _descend(as_pytree(residual), start, target, max_steps, patience, 1.0, "polyak")
 
 
-@compiled()
+def quasi_newton(residual: Residual, start: Any, *, target: jax.Array | float) -> Solution:
+    """L-BFGS with no line search, for parameters in which J^T J is near the identity.
+
+    It gives up as soon as it is slow, and returns the best point seen.
+    """
+    return _descend(as_pytree(residual), start, target, 200, 8, 0.9, "lbfgs")
+
+
+@compiled("rule")
 def _descend(
-    residual: Residual, start: Any, target: jax.Array, max_steps: jax.Array, patience: jax.Array
+    residual: Residual,
+    start: Any,
+    target: jax.Array,
+    max_steps: jax.Array,
+    patience: jax.Array,
+    progress: jax.Array,
+    rule: str,
 ) -> Solution:
     def loss(params: Any) -> jax.Array:
-        return jnp.sum(residual(params) ** 2)
+        return jnp.sum(residual(params) ** 2) / 2
 
-    norm = jnp.sqrt(loss(start))
-    optimizer = optax.polyak_sgd(max_learning_rate=float(jnp.finfo(norm.dtype).max))
+    unknown = jnp.full((), jnp.inf, jax.eval_shape(loss, start).dtype)
+    if rule == "polyak":
+        optimizer = optax.polyak_sgd(max_learning_rate=float(jnp.finfo(unknown.dtype).max))
+    else:
+        optimizer = optax.lbfgs(1.0, scale_init_precond=False, linesearch=None)
 
     def step(state: _State) -> _State:
         value, gradient = jax.value_and_grad(loss)(state.params)
-        here = Solution(state.params, jnp.sqrt(value), state.steps, state.best.converged)
-        # optax takes no step on a gradient below 1e-8, so it sees the problem at unit scale.
-        unit_gradient = optax.tree.scale(1 / nonzero(here.norm), gradient)
-        updates, inner = optimizer.update(unit_gradient, state.optimizer, value=1.0)
-        updates = optax.tree.scale(here.norm, updates)
-        best = choose(here.norm < state.best.norm, here, state.best)
-        return _State(optax.apply_updates(state.params, updates), inner, best, state.steps + 1)
+        norm = jnp.sqrt(2 * value)
+        # optax's Polyak rule takes no step on a gradient below 1e-8, so it works at unit scale.
+        scale = nonzero(norm) if rule == "polyak" else 1.0
+        updates, inner = optimizer.update(
+            optax.tree.scale(1 / scale, gradient), state.optimizer, state.params, value=0.5
+        )
+        here = state.best._replace(params=state.params, norm=norm)
+        gained = norm < progress * state.mark
+        return _State(
+            params=optax.tree.add_scale(state.params, scale, updates),
+            optimizer=inner,
+            best=choose(norm < state.best.norm, here, state.best),
+            mark=jnp.where(gained, norm, state.mark),
+            idle=jnp.where(gained, 0, state.idle + 1),
+            steps=state.steps + 1,
+        )
 
     def settled(state: _State) -> jax.Array:
-        return (state.best.norm <= target) | (state.steps - state.best.steps > patience)
+        return (state.best.norm <= target) | (state.idle >= patience)
 
-    first = Solution(start, norm, jnp.int32(0), jnp.bool_(False))
+    zero = jnp.int32(0)
+    nothing = Solution(start, unknown, zero, jnp.bool_(False))
     final = jax.lax.while_loop(
         lambda state: ~settled(state) & (state.steps < max_steps),
         step,
-        _State(start, optimizer.init(start), first, jnp.int32(0)),
+        _State(start, optimizer.init(start), nothing, unknown, zero, zero),
     )
-    return final.best._replace(steps=final.steps, converged=settled(final) & jnp.isfinite(norm))
+    converged = settled(final) & jnp.isfinite(final.best.norm)
+    return final.best._replace(steps=final.steps, converged=converged)

@@ -27,7 +27,6 @@ class Linearization(NamedTuple):
 class LinearFit(NamedTuple):
     solution: jax.Array
     remainder: jax.Array  # target - J solution
-    converged: jax.Array
 
 
 def linearize(
@@ -73,7 +72,7 @@ def solve_linear(
 ) -> LinearFit:
     """Minimise |J z - target|^2 + damping z^T M z from z = 0, by preconditioned CGLS.
 
-    It has converged when the preconditioned gradient has shrunk by the factor `tolerance`.
+    It stops when the preconditioned gradient has shrunk by the factor `tolerance`.
     """
     gradient = jacobian.backward(target)
     direction = jacobian.precondition(gradient)
@@ -106,4 +105,4 @@ def solve_linear(
         step,
         _Iterate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
     )
-    return LinearFit(final.solution, final.remainder, final.gradient_energy <= goal)
+    return LinearFit(final.solution, final.remainder)

@@ -14,6 +14,7 @@ Residual = Callable[[Any], jax.Array]
 """Maps a pytree of parameters to the array whose norm is to be made small."""
 
 _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
+_ROUND_OFF_ZONE = 4
 
 
 class Solution(NamedTuple):
@@ -52,7 +53,7 @@ def least_squares(
         start: Any pytree. Its float leaves are optimised and the rest are kept.
         preconditioner: `params -> (gradient -> step)`, roughly the inverse of J^T J. It is
             also the metric of the damping. The default scales J's columns to equal length.
-        target: Stop when the norm is this small.
+        target: Stop when the norm is this small, or is near it and has ceased to halve.
         stall: Stop when a step promises less than this fraction of the squared norm.
         max_steps: Stop here at the latest, with `converged` false.
         max_linear_steps: The most conjugate-gradient steps inside each step.
@@ -95,8 +96,11 @@ def _minimise(
         gained = 1 - (norm / state.norm) ** 2
         quality = gained / nonzero(promised)
         better = norm < state.norm
-        # A trusted model that gains little means that the linear solve stopped too soon.
-        undersolved = (quality > 0.75) & (gained < 0.75) & (state.accuracy > _TIGHTEST_SOLVE)
+        # A small gain that came just as promised suggests that the linear solve stopped too soon.
+        undersolved = (jnp.abs(quality - 1) < 0.05) & (gained < 0.3)
+        accuracy = jnp.where(undersolved, state.accuracy / 10, state.accuracy * 3)
+        at_round_off = (norm < _ROUND_OFF_ZONE * target) & (gained < 0.75)
+        exhausted = (promised <= stall) & ~(undersolved & (state.accuracy > 2 * _TIGHTEST_SOLVE))
         relief = jnp.maximum(0.1, 1 - (2 * jnp.clip(quality, 0, 1) - 1) ** 3)
         return _State(
             vector=jnp.where(better, trial, state.vector),
@@ -105,13 +109,9 @@ def _minimise(
                 better, state.damping * relief, jnp.maximum(state.damping, 1e-6) * state.backoff
             ),
             backoff=jnp.where(better, 4, 2 * state.backoff),
-            accuracy=jnp.where(
-                undersolved,
-                state.accuracy / 10,
-                jnp.where(quality < 0.5, _LOOSEST_SOLVE, state.accuracy),
-            ),
+            accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
             steps=state.steps + 1,
-            stalled=(promised <= stall) & ~undersolved | (state.damping > 1e12),
+            stalled=exhausted | at_round_off | (state.damping > 1e12),
         )
 
     def settled(state: _State) -> jax.Array:

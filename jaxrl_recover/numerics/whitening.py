@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.tracing import pytree
 
 MAX_DENSE_DIM = 512
 """Above this dimension only the columns' scales are equalised, so that no d x d array exists."""
+# Above this dimension the d x d work is worth skipping for inputs that are white already.
+_ALWAYS_DENSE_DIM = 128
 
 
 @pytree
@@ -61,19 +63,39 @@ class Whitening:
 
 def whiten(x: jax.Array, *, affine: bool) -> Whitening:
     """Whiten the rows of `x`: about their mean if `affine`, else about the origin."""
-    count, dim = x.shape
-    resolution = jnp.finfo(x.dtype).eps
-    mean = x.mean(axis=0) if affine else None
-    centred = x if mean is None else x - mean
-    scale = rms(centred, axis=0)
-    if mean is not None:
-        scale = jnp.where(scale > 8 * resolution * jnp.abs(mean), scale, jnp.abs(mean))
-    scale = nonzero(scale)
+    dim = x.shape[1]
+    mean, spread = column_moments(x)
+    scale = nonzero(
+        jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
+    )
+    scaled = Whitening(mean if affine else None, scale, None, None)
     if dim > MAX_DENSE_DIM:
-        return Whitening(mean, scale, None, None)
+        return scaled
     identity = jnp.eye(dim, dtype=x.dtype)
-    standard = centred / scale
-    # The ridge keeps dependent columns from being blown up into directions of pure round-off.
-    factor = jnp.linalg.cholesky(standard.T @ standard / count + 8 * dim * resolution * identity)
-    inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
-    return Whitening(mean, scale, factor, inverse)
+
+    def factorize() -> tuple[jax.Array, jax.Array]:
+        standard = (x - mean if affine else x) / scale
+        # The ridge keeps dependent columns from being blown up into directions of round-off.
+        ridge = 8 * dim * jnp.finfo(x.dtype).eps
+        factor = jnp.linalg.cholesky(standard.T @ standard / len(x) + ridge * identity)
+        return factor, jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+
+    if dim <= _ALWAYS_DENSE_DIM:
+        return Whitening(scaled.mean, scale, *factorize())
+    factors = jax.lax.cond(_looks_white(scaled, x), lambda: (identity, identity), factorize)
+    return Whitening(scaled.mean, scale, *factors)
+
+
+def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
+    mean = x[0] + jnp.mean(x - x[0], axis=0)
+    spread = rms(x - mean, axis=0)
+    return mean, jnp.where(spread > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean), spread, 0)
+
+
+def _looks_white(whitening: Whitening, x: jax.Array) -> jax.Array:
+    """Whether the correlations C are no larger than chance, which makes |(C - I) p|^2 = d / n."""
+    # Fixed probes: the answer changes how fast solvers converge, and not what they find.
+    probes = unit_rows(jax.random.normal(jax.random.key(0), (8, whitening.size), x.dtype))
+    excess = whitening.correlate(x, whitening.project(x, probes)) - probes
+    return jnp.sum(excess**2) / len(probes) < 1.25 * whitening.size / len(x)

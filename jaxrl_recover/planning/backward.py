@@ -114,7 +114,9 @@ def _settings(
         check_family(entry)
     families = tuple(dict.fromkeys(by_level))
     counts = tuple(
-        _default_samples(entry, sim.dim, method) if samples is None else as_count("samples", samples)
+        _default_samples(entry, sim.dim, method)
+        if samples is None
+        else as_count("samples", samples)
         for entry in families
     )
     return _Settings(families, tuple(map(families.index, by_level)), counts, method, dtype)
@@ -133,9 +135,7 @@ def _recover(
     return fit_and_judge(key, settings.families[index], x, y, tolerance, noisy, settings.method)
 
 
-def _policy(
-    key: jax.Array, sim: Simulator, state: _Progress, settings: _Settings
-) -> GreedyPolicy:
+def _policy(key: jax.Array, sim: Simulator, state: _Progress, settings: _Settings) -> GreedyPolicy:
     models = tuple(stack.model for stack in state.fits)
     key = jax.random.key_data(key)
     return GreedyPolicy(sim, models, key, settings.families, settings.schedule, settings.dtype)

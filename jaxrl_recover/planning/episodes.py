@@ -54,7 +54,9 @@ def advance(
     keys = jax.random.split(jax.random.fold_in(key, h), len(actions))
     states, rewards, running = jax.vmap(one)(keys, episodes.states, actions, episodes.running)
     returns = episodes.returns + rewards.astype(signature.dtype)
-    return Episodes(states, returns, running, episodes.steps + episodes.running.sum(dtype=jnp.int32))
+    return Episodes(
+        states, returns, running, episodes.steps + episodes.running.sum(dtype=jnp.int32)
+    )
 
 
 def map_states(function: Callable[[State], Any], episodes: Episodes) -> Any:

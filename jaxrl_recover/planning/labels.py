@@ -56,7 +56,9 @@ def label_by_rollout(
     episodes = begin(sim, signature, h, queries.state, count)
     episodes = advance(step_key, sim, signature, h, episodes, queries.action)
 
-    def follow(level: jax.Array, carry: tuple[Episodes, ArgmaxRecord]) -> tuple[Episodes, ArgmaxRecord]:
+    def follow(
+        level: jax.Array, carry: tuple[Episodes, ArgmaxRecord]
+    ) -> tuple[Episodes, ArgmaxRecord]:
         actions, record = act_greedily(policy, level, *carry)
         return advance(step_key, sim, signature, level, carry[0], actions), record
 

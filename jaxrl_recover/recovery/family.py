@@ -55,8 +55,12 @@ def check_family(family: Any) -> None:
         raise TypeError(f"family must be an instance, such as {family.__name__}(...), not a class")
     for method in ("dimension", "init"):
         if not callable(getattr(family, method, None)):
-            raise TypeError(f"family must have a `{method}` method, as TwoLayer has; got {family!r}")
+            raise TypeError(
+                f"family must have a `{method}` method, as TwoLayer has; got {family!r}"
+            )
     try:
         hash(family)
     except TypeError:
-        raise TypeError(f"family must be hashable (a frozen dataclass is); got {family!r}") from None
+        raise TypeError(
+            f"family must be hashable (a frozen dataclass is); got {family!r}"
+        ) from None

@@ -11,22 +11,23 @@ import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
+from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.recovery.family import Family, Model
 from jaxrl_recover.recovery.refine import family_preconditioner
 
-_FRESH_POINTS = 1024
-_MAX_SOLVE_STEPS = 2000
+_FRESH_POINTS = 576
+_MAX_SOLVE_STEPS = 1000
+_MAX_PASSES = 3
 # Below this many parameters, chance can leave a few of them resting on just enough samples.
 _SMALL_MODEL = 256
 
 
 class _Thresholds(NamedTuple):
-    solve: float  # Accuracy of the linear solves.
     hidden: float  # The share of a random change that may escape the data.
     spare: float  # The least share of an arbitrary label that must resist being fitted.
 
 
-_THRESHOLDS = {4: _Thresholds(1e-6, 3e-4, 1e-3), 8: _Thresholds(1e-11, 1e-7, 1e-6)}
+_THRESHOLDS = {4: _Thresholds(3e-4, 1e-3), 8: _Thresholds(1e-7, 1e-6)}
 
 
 class Evidence(NamedTuple):
@@ -43,14 +44,19 @@ class Evidence(NamedTuple):
     amplification: jax.Array
 
 
-def fresh_inputs(key: jax.Array, x: jax.Array, count: int = _FRESH_POINTS) -> jax.Array:
+class _Leftover(NamedTuple):
+    change: jax.Array
+    visible: jax.Array  # Its largest effect on a fresh prediction.
+    amplification: jax.Array
+    passes: jax.Array
+
+
+def fresh_inputs(key: jax.Array, x: jax.Array) -> jax.Array:
     """Independent Gaussian columns with the means and scales of those of `x`."""
-    mean = x.mean(axis=0)
-    spread = rms(x - mean, axis=0)
+    mean, spread = column_moments(x)
     # A constant column has no scale of its own, and must still vary.
-    varies = spread > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean)
-    spread = jnp.where(varies, spread, nonzero(jnp.maximum(jnp.abs(mean), spread.max())))
-    return mean + spread * jax.random.normal(key, (count, x.shape[1]), x.dtype)
+    spread = jnp.where(spread > 0, spread, nonzero(jnp.maximum(jnp.abs(mean), spread.max())))
+    return mean + spread * jax.random.normal(key, (_FRESH_POINTS, x.shape[1]), x.dtype)
 
 
 def model_jacobian(family: Family, model: Model, x: jax.Array) -> Linearization:
@@ -63,38 +69,56 @@ def gather_evidence(
 ) -> Evidence:
     """Test the model's Jacobian on `x`. Where not `needed`, the solves are skipped."""
     fresh_key, change_key, label_key = jax.random.split(key, 3)
-    count, dim = x.shape
-    limits = _THRESHOLDS[x.dtype.itemsize]
     fresh = fresh_inputs(fresh_key, x)
     on_data, on_fresh = model_jacobian(family, model, x), model_jacobian(family, model, fresh)
-
-    # A random change of parameters, with every direction about equally visible on fresh inputs.
-    noise = jax.random.normal(change_key, (len(fresh),), x.dtype)
-    change = on_fresh.precondition(on_fresh.backward(noise))
-    change = change / nonzero(jnp.linalg.norm(on_fresh.forward(change)))
-
-    parameters = family.dimension(dim)
-    per_sample = parameters < _SMALL_MODEL or count < 2 * parameters
-    labels = _arbitrary_labels(label_key, x, 3 if per_sample else 1) / count**0.5
-    steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
-    fits = jax.vmap(
-        lambda target: solve_linear(on_data, target, tolerance=limits.solve, max_steps=steps)
-    )(jnp.vstack([on_data.forward(change), labels]))
-
     if hasattr(family, "stress_points"):
         fresh = jnp.vstack([fresh, family.stress_points(model, fresh)])
-    hidden = linearize(lambda it: it(fresh), model).forward(change - fits.solution[0])
-    resistance = rms(fits.remainder[1:], axis=0) * count**0.5
-    return Evidence(
-        determined=jnp.max(jnp.abs(hidden)) <= limits.hidden,
-        checked=(resistance.min() if per_sample else rms(resistance)) > limits.spare,
-        amplification=jnp.linalg.norm(on_fresh.forward(fits.solution[1])),
+    effect = linearize(lambda it: it(fresh), model).forward
+    steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
+    limit = _THRESHOLDS[x.dtype.itemsize].hidden
+
+    def remove_seen_part(state: _Leftover) -> _Leftover:
+        seen = on_data.forward(state.change)
+        size = jnp.linalg.norm(seen)
+        fit = solve_linear(on_data, seen / nonzero(size), tolerance=limit / 16, max_steps=steps)
+        change = state.change - size * fit.solution
+        gain = jnp.linalg.norm(on_fresh.forward(state.change)) / nonzero(size)
+        visible = jnp.max(jnp.abs(effect(change)))
+        return _Leftover(change, visible, jnp.maximum(state.amplification, gain), state.passes + 1)
+
+    # A random change of parameters, with every direction about equally visible on fresh inputs.
+    noise = jax.random.normal(change_key, (_FRESH_POINTS,), x.dtype)
+    change = on_fresh.precondition(on_fresh.backward(noise))
+    change = change / nonzero(jnp.linalg.norm(on_fresh.forward(change)))
+    one = jnp.ones((), x.dtype)
+    leftover = jax.lax.while_loop(
+        lambda state: (state.visible > limit) & (state.passes < _MAX_PASSES) & needed,
+        remove_seen_part,
+        _Leftover(change, one, one, jnp.int32(0)),
     )
+    checked, response = _fit_arbitrary_labels(label_key, on_data, x, family, steps)
+    amplification = jnp.maximum(leftover.amplification, jnp.linalg.norm(on_fresh.forward(response)))
+    return Evidence(leftover.visible <= limit, checked, amplification)
 
 
-def _arbitrary_labels(key: jax.Array, x: jax.Array, count: int) -> jax.Array:
-    """Noise of unit RMS, (count, n), that is a function of x: a repeated input adds nothing."""
-    centred = x - x.mean(axis=0)
-    directions = jax.random.normal(key, (count, x.shape[1] + 1), x.dtype)
-    frequencies = 100 * directions[:, 1:] / nonzero(rms(centred, axis=0))
-    return 2**0.5 * jnp.sin(frequencies @ centred.T + directions[:, :1])
+def _fit_arbitrary_labels(
+    key: jax.Array, jacobian: Linearization, x: jax.Array, family: Family, steps: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Whether noise resists being fitted, and the change of parameters that tries to fit it."""
+    count, dim = x.shape
+    parameters = family.dimension(dim)
+    per_sample = parameters < _SMALL_MODEL or count < 2 * parameters
+    spare = _THRESHOLDS[x.dtype.itemsize].spare
+    mean, spread = column_moments(x)
+    directions = jax.random.normal(key, (3 if per_sample else 1, dim), x.dtype) / nonzero(spread)
+    # The noise is a function of x, so that a repeated input is no new equation.
+    phases = 100 * ((x - mean) @ directions.T).T
+    labels = jnp.sin(phases + 1) * (2 / count) ** 0.5
+    if not per_sample:
+        distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 1e3 * jnp.finfo(x.dtype).eps)
+        fit = solve_linear(jacobian, labels[0], tolerance=0.5, max_steps=steps)
+        return distinct > parameters, fit.solution
+    fits = jax.vmap(
+        lambda target: solve_linear(jacobian, target, tolerance=spare / 1000, max_steps=steps)
+    )(labels)
+    return rms(fits.remainder, axis=0).min() * count**0.5 > spare, fits.solution[0]

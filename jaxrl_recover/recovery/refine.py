@@ -23,7 +23,7 @@ def relative_residual(x: jax.Array, y: jax.Array, model: Model) -> jax.Array:
 
 def round_off(dtype: Any) -> float:
     """A relative residual that further steps cannot be expected to lower."""
-    return 2 * float(jnp.finfo(dtype).eps)
+    return 4 * float(jnp.finfo(dtype).eps)
 
 
 def family_preconditioner(family: Family, x: jax.Array) -> Preconditioner | None:

@@ -64,7 +64,9 @@ def recover(
         tolerance = default_tolerance(y.dtype)
     check_positive("tolerance", tolerance)
     if not is_traced(tolerance) and tolerance >= 1:
-        raise ValueError(f"tolerance is relative to the labels and must be below 1, got {tolerance}")
+        raise ValueError(
+            f"tolerance is relative to the labels and must be below 1, got {tolerance}"
+        )
     fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), noisy, method)
     if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)

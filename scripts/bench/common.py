@@ -1,0 +1,54 @@
+"""What the benchmarks share: seeded problems, timing and printing."""
+
+import importlib.metadata
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+import jaxrl_recover as rr
+
+# The library was tuned on seeds below this, so reported figures start here.
+FIRST_SEED = 1000
+EXACT_WEIGHT_ERROR = {"float64": 1e-8, "float32": 1e-4}
+
+
+def sample_teacher(
+    seed: int, dim: int, width: int, count: int, dtype: str, **options: Any
+) -> tuple[jax.Array, rr.Network, jax.Array, jax.Array]:
+    """A learner's key, a standard teacher, and its Gaussian samples."""
+    key, teacher_key, input_key = jax.random.split(jax.random.key(seed), 3)
+    teacher = rr.envs.teacher(teacher_key, dim, width, dtype=dtype, **options)
+    x = jax.random.normal(input_key, (count, dim), dtype)
+    return key, teacher, x, jax.block_until_ready(teacher(x))
+
+
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    result = jax.block_until_ready(function(*args, **kwargs))
+    return result, time.perf_counter() - started
+
+
+def print_setting(*packages: str) -> None:
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages)
+    )
+    device = jax.devices()[0].device_kind
+    print(f"{device}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_row(*cells: Any) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def share(flags: Sequence[Any]) -> str:
+    return f"{sum(map(bool, flags))}/{len(flags)}"
