@@ -8,7 +8,6 @@ from jax.tree_util import Partial
 
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.problem import Problem
-from jaxrl_recover.envs.teachers import orthonormal_columns
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.numerics.arrays import nonzero, sign, take
@@ -48,7 +47,7 @@ def budget_mdp(
 @compiled("dim", "width", "horizon", "dtype")
 def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Problem:
     basis_key, rate_key = jax.random.split(key)
-    basis = orthonormal_columns(basis_key, dim - width, width, dtype).T
+    basis = jax.random.orthogonal(basis_key, width, dtype=dtype, m=dim - width)
     rates = _fixed_rates(dtype) if width == 3 else _random_rates(rate_key, width, horizon, dtype)
     coefficients, optimal, myopic = _solve(rates, horizon)
     simulator = Simulator(

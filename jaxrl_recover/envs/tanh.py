@@ -1,4 +1,4 @@
-"""A deterministic MDP built backwards from any networks, so that the best action needs the state."""
+"""A deterministic MDP built backwards from any networks. Its best action needs the state."""
 
 from typing import Any, NamedTuple
 

@@ -29,17 +29,11 @@ def teacher(
     check_positive("kappa", kappa)
     left_key, right_key, sign_key, bias_key, offset_key = jax.random.split(as_key(key), 5)
     rank = min(dim, width)
-    left = orthonormal_columns(left_key, width, rank, dtype)
-    right = orthonormal_columns(right_key, dim, rank, dtype)
+    left = jax.random.orthogonal(left_key, width, dtype=dtype, m=rank)
+    right = jax.random.orthogonal(right_key, dim, dtype=dtype, m=rank)
     w = jnp.matmul(left * jnp.linspace(1, kappa, rank, dtype=dtype), right.T, precision="highest")
     v = jax.random.rademacher(sign_key, (width,), dtype)
     if not bias:
         return Network(v, w, activation=activation)
     b = jax.random.normal(bias_key, (width,), dtype) * jnp.linalg.norm(w, axis=1) / 2
     return Network(v, w, b, jax.random.normal(offset_key, (), dtype), activation)
-
-
-def orthonormal_columns(key: jax.Array, rows: int, columns: int, dtype: Any) -> jax.Array:
-    """Uniformly distributed, and without the rows x rows matrix that `random.orthogonal` may build."""
-    q, r = jnp.linalg.qr(jax.random.normal(key, (rows, columns), dtype))
-    return q * jnp.sign(jnp.diag(r))

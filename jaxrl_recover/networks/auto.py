@@ -38,8 +38,8 @@ def fit_auto(
     tolerance: jax.Array,
 ) -> Estimate:
     """A round builds on the last while that pays, and otherwise starts afresh for longer."""
-    scale = nonzero(rms(y))
-    task = Task(x, y / scale, whiten(x, affine=bias), activation)
+    scale = rms(y)
+    task = Task(x, y / nonzero(scale), whiten(x, affine=bias), activation)
     empty = empty_relaxed(task, width)
     unknown = jnp.full_like(scale, jnp.inf)
     # With the linear term, the search then has 2k rows, a size that matrix products like.

@@ -55,7 +55,7 @@ def algorithm_7(
 
     p2_times = Partial(_contract_block, moments[0], [alpha] * (j2 - 2))
     subspace = power_iteration(
-        power_key, p2_times, dim, width, shifted=True, max_steps=2000, dtype=dtype
+        power_key, p2_times, dim, width, shifted=True, max_steps=20_000, dtype=dtype
     ).vectors
     r3 = moments[1](subspace, subspace, subspace, *[alpha] * (j3 - 3))
     factors = decompose_symmetric(tensor_key, r3, width).factors

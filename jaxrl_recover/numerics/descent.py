@@ -48,10 +48,10 @@ def quasi_newton(residual: Residual, start: Any, *, target: jax.Array | float) -
 def _descend(
     residual: Residual,
     start: Any,
-    target: jax.Array,
-    max_steps: jax.Array,
-    patience: jax.Array,
-    progress: jax.Array,
+    target: jax.Array | float,
+    max_steps: int,
+    patience: int,
+    progress: float,
     rule: str,
 ) -> Solution:
     def loss(params: Any) -> jax.Array:

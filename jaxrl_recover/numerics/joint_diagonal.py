@@ -20,7 +20,7 @@ def joint_diagonalize(matrices: jax.Array, start: jax.Array) -> jax.Array:
     resolution = jnp.finfo(start.dtype).eps
     matrices = matrices / nonzero(jnp.max(jnp.abs(matrices)))
 
-    def sweep(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def sweep(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         basis, _, count = state
         rotated = basis @ matrices @ basis.T
         diagonals = jnp.diagonal(rotated, axis1=1, axis2=2)
@@ -37,8 +37,9 @@ def joint_diagonalize(matrices: jax.Array, start: jax.Array) -> jax.Array:
         update = update / jnp.maximum(1, spectral_bound / _MAX_UPDATE)
         return unit_rows(jnp.linalg.solve(identity + update, basis)), size, count + 1
 
+    first: tuple[jax.Array, ...] = (unit_rows(start), jnp.ones((), start.dtype), jnp.int32(0))
     return jax.lax.while_loop(
         lambda state: (state[1] > jnp.sqrt(resolution)) & (state[2] < _MAX_SWEEPS),
         sweep,
-        (unit_rows(start), jnp.ones((), start.dtype), jnp.int32(0)),
+        first,
     )[0]

@@ -67,10 +67,10 @@ def _minimise(
     residual: Residual,
     start: Any,
     preconditioner: Preconditioner | None,
-    target: jax.Array,
-    stall: jax.Array,
-    max_steps: jax.Array,
-    max_linear_steps: jax.Array,
+    target: jax.Array | float,
+    stall: jax.Array | float,
+    max_steps: jax.Array | int,
+    max_linear_steps: jax.Array | int,
 ) -> Solution:
     vector, rebuild = flatten_floats(start)
     if vector.size == 0:

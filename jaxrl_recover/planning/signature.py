@@ -48,7 +48,8 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
 
 def conform(name: str, value: Any, like: Any) -> Any:
     """`value` as arrays of the shapes in `like`. Its types too, unless that would lose digits."""
-    structs, structure = jax.tree.flatten(like)
+    structs = jax.tree.leaves(like)
+    structure: Any = jax.tree.structure(like)
     try:
         leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(value)]
     except (TypeError, ValueError):

@@ -70,10 +70,9 @@ def gather_evidence(
     """Test the model's Jacobian on `x`. Where not `needed`, the solves are skipped."""
     fresh_key, change_key, label_key = jax.random.split(key, 3)
     fresh = fresh_inputs(fresh_key, x)
-    on_data, on_fresh = model_jacobian(family, model, x), model_jacobian(family, model, fresh)
     if hasattr(family, "stress_points"):
         fresh = jnp.vstack([fresh, family.stress_points(model, fresh)])
-    effect = linearize(lambda it: it(fresh), model).forward
+    on_data, on_fresh = model_jacobian(family, model, x), model_jacobian(family, model, fresh)
     steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
     limit = _THRESHOLDS[x.dtype.itemsize].hidden
 
@@ -83,11 +82,11 @@ def gather_evidence(
         fit = solve_linear(on_data, seen / nonzero(size), tolerance=limit / 16, max_steps=steps)
         change = state.change - size * fit.solution
         gain = jnp.linalg.norm(on_fresh.forward(state.change)) / nonzero(size)
-        visible = jnp.max(jnp.abs(effect(change)))
+        visible = jnp.max(jnp.abs(on_fresh.forward(change))) * len(fresh) ** 0.5
         return _Leftover(change, visible, jnp.maximum(state.amplification, gain), state.passes + 1)
 
     # A random change of parameters, with every direction about equally visible on fresh inputs.
-    noise = jax.random.normal(change_key, (_FRESH_POINTS,), x.dtype)
+    noise = jax.random.normal(change_key, (len(fresh),), x.dtype)
     change = on_fresh.precondition(on_fresh.backward(noise))
     change = change / nonzero(jnp.linalg.norm(on_fresh.forward(change)))
     one = jnp.ones((), x.dtype)

@@ -59,7 +59,7 @@ def fit_from_starts(
     """Refine `family.init` from new keys until the labels are matched, and keep the best."""
     preconditioner = family_preconditioner(family, x)
 
-    def start(index: jax.Array | int) -> Model:
+    def start(index: jax.Array) -> Model:
         return cast_floats(family.init(jax.random.fold_in(key, index), x, y), y.dtype)
 
     def attempt(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
@@ -67,12 +67,12 @@ def fit_from_starts(
         solution = refine(start(count), x, y, preconditioner)
         return choose(solution.norm < best.norm, solution, best), count + 1
 
-    first = start(0)
+    first = family.init(key, x, y)
     if not callable(first) or jax.tree_util.all_leaves([first]):
         raise TypeError(f"family.init must return a callable pytree, got {type(first).__name__}")
     if (shape := jnp.shape(first(x))) != y.shape:
         raise ValueError(f"family.init's model must map inputs {x.shape} to {y.shape}, got {shape}")
-    nothing = Solution(first, jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False))
+    nothing = Solution(cast_floats(first, y.dtype), jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False))
     best, _ = jax.lax.while_loop(
         lambda state: (state[0].norm > tolerance) & (state[1] < _MAX_STARTS),
         attempt,

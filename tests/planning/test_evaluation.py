@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxrl_recover as rr
+from tests.planning.drift import drift, step
+from tests.support import KEY
+
+
+def test_mean_and_standard_error_of_a_noisy_return():
+    def noisy(key, h, state, action):
+        reward, following = step(key, h, state, action)
+        return reward + jax.random.normal(key), following
+
+    sim = drift(step=noisy, stochastic=True)
+    value = rr.evaluate(KEY, sim, lambda h, state: jnp.ones(1), episodes=10_000)
+    # Positions 0 + 1 + 2 + 3 less 4 x 1.5, with four independent unit noises.
+    assert value.stderr == pytest.approx(2 / 100, rel=0.05)
+    assert abs(value.mean) < 4 * value.stderr
+
+
+@pytest.mark.parametrize(
+    ("policy", "episodes", "error", "message"),
+    [
+        (lambda h, state: jnp.ones(2), 5, ValueError, r"policy's action must have shape \(1,\)"),
+        (None, 5, TypeError, "policy must be a function"),
+        (lambda h, state: jnp.ones(1), 0, ValueError, "episodes must be at least 1"),
+    ],
+)
+def test_bad_arguments_are_named(policy, episodes, error, message):
+    with pytest.raises(error, match=message):
+        rr.evaluate(KEY, drift(), policy, episodes)

@@ -1,0 +1,116 @@
+"""A fit that failed is never ok. One shape serves most tests, so that it compiles once."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.recovery.judge import judge
+from tests.support import KEY, Linear, fresh_error, gaussian, predict, samples, teacher
+
+FAMILY = rr.TwoLayer(3)
+TRUTH, X, Y = samples(0, 6, 3, 200)
+
+
+def failed_fit(x, y, status, family=FAMILY):
+    with pytest.warns(rr.RecoveryWarning, match=status.name):
+        fit = rr.recover(KEY, family, x, y)
+    assert fit.status == status
+    assert not fit.ok
+    with pytest.raises(rr.RecoveryError, match=status.name):
+        fit.check()
+    return fit
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        predict(teacher(0, 6, 5), X),
+        predict(teacher(0, 6, 3, "squared_relu"), X),
+        Y + 1e-3,
+        Y + 1e-7 * gaussian(1, 200),
+        Y + (np.arange(200) == 0),
+    ],
+    ids=["too narrow", "wrong activation", "offset", "faint noise", "one outlier"],
+)
+def test_labels_outside_the_family_are_a_misfit(y):
+    fit = failed_fit(X, y, rr.Status.MISFIT)
+    assert fit.residual == pytest.approx(
+        np.linalg.norm(predict(fit.model, X) - y) / np.linalg.norm(y)
+    )
+    assert fit.residual < 0.5
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.column_stack([X[:, :5], X[:, 0] - X[:, 1]]),
+        np.column_stack([X[:, :5], np.zeros(200)]),
+        np.column_stack([X[:, :5], X[:, 0] + 1e-13 * X[:, 5]]),
+        X[np.arange(200) % 12],
+        X[np.arange(200) % 18],
+    ],
+    ids=["dependent", "zero column", "all but dependent", "12 distinct", "18 distinct"],
+)
+def test_a_zero_residual_is_not_enough(x):
+    with pytest.warns(rr.RecoveryWarning):
+        fit = rr.recover(KEY, FAMILY, x, predict(TRUTH, x))
+    assert fit.residual < 1e-10
+    assert fit.status == rr.Status.UNDERDETERMINED
+
+
+@pytest.mark.parametrize("dim", [4, 300])
+def test_repeats_are_not_spare_equations(dim):
+    x = np.linalg.qr(gaussian(0, dim, dim))[0][np.arange(3 * dim) % dim]
+    fit = failed_fit(x, np.sin(9 * x[:, 0]), rr.Status.UNDERDETERMINED, Linear())
+    assert fit.residual < 1e-10
+
+
+def test_a_parameter_that_rests_on_one_sample_is_unchecked():
+    x = gaussian(0, 12, 4)
+    x[1:, 0] = 0
+    failed_fit(x, x @ np.ones(4), rr.Status.UNDERDETERMINED, Linear())
+
+
+def test_a_split_unit_that_no_sample_tells_apart_is_not_ok():
+    nudge = 1e-5 * gaussian(3, 6)
+    w = np.vstack([TRUTH.w[:2], TRUTH.w[2] / 2 + nudge, TRUTH.w[2] / 2 - nudge])
+    split = rr.Network(TRUTH.v[np.array([0, 1, 2, 2])], w)
+    estimate = rr.Estimate(split, jnp.bool_(True))
+    fit = jax.jit(lambda x, y: judge(KEY, rr.TwoLayer(4), estimate, x, y, 1e-10))(X, Y)
+    assert fit.residual < 1e-14
+    assert fit.status == rr.Status.UNDERDETERMINED
+
+
+@pytest.mark.parametrize(("inputs", "labels"), [(1, 1e9), (1, 1e-9), (1e9, 1), (1e-9, 1e9)])
+def test_scale_does_not_matter(inputs, labels):
+    fit = rr.recover(KEY, FAMILY, X * inputs, Y * labels)
+    assert fit.ok
+    assert fresh_error(fit.model, rr.Network(TRUTH.v, TRUTH.w * labels / inputs)) < 1e-12
+
+
+def test_zero_labels_give_the_zero_network():
+    fit = rr.recover(KEY, FAMILY, X, 0 * Y)
+    assert fit.ok
+    assert not fit.model.w.any()
+
+
+def test_tolerance_sets_what_counts_as_exact():
+    assert rr.recover(KEY, FAMILY, X, Y + 1e-7 * gaussian(1, 200), tolerance=1e-6).ok
+
+
+def test_same_key_same_fit_and_inputs_untouched():
+    x, y = X.copy(), Y.copy()
+    first, second = (rr.recover(KEY, FAMILY, x, y) for _ in range(2))
+    assert jax.tree.all(jax.tree.map(np.array_equal, (first, x, y), (second, X, Y)))
+
+
+def test_under_jit_and_vmap_failure_is_data():
+    labels = np.stack([Y, Y + 1, np.where(np.arange(200) == 3, np.nan, Y), -Y])
+    fits = jax.jit(jax.vmap(lambda y: rr.recover(KEY, FAMILY, X, y)))(labels)
+    expected = [rr.Status.EXACT, rr.Status.MISFIT, rr.Status.NON_FINITE, rr.Status.EXACT]
+    assert fits.status.tolist() == expected
+    assert rr.parameter_error(jax.tree.map(lambda leaf: leaf[0], fits.model), TRUTH) < 1e-10
+    with pytest.raises(rr.RecoveryError, match=r"2 of 4 fits failed, first at \(1,\). MISFIT"):
+        fits.check()

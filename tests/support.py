@@ -1,0 +1,109 @@
+"""Problems and reference answers in NumPy, which owe nothing to the code under test."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl_recover as rr
+
+KEY = jax.random.key(0)
+ACTIVATIONS = {
+    "relu": lambda z: np.maximum(z, 0),
+    "squared_relu": lambda z: np.maximum(z, 0) ** 2,
+    "abs": np.abs,
+    rr.leaky_relu(0.25): lambda z: np.where(z > 0, z, z / 4),
+    rr.monomial(2): np.square,
+    rr.monomial(3): lambda z: z**3,
+    rr.monomial(4): lambda z: z**4,
+}
+
+
+def predict(network, x):
+    b, c = (0 if part is None else np.asarray(part, float) for part in (network.b, network.c))
+    z = np.asarray(x, float) @ np.asarray(network.w, float).T + b
+    return ACTIVATIONS[network.activation](z) @ np.asarray(network.v, float) + c
+
+
+def teacher(seed, dim, width, activation="relu", bias=False, kappa=2):
+    rng = np.random.default_rng([seed, 1])
+    left, right = (np.linalg.qr(rng.normal(size=(rows, width)))[0] for rows in (width, dim))
+    w = left * np.linspace(1, kappa, width) @ right.T
+    b, c = (rng.normal(size=width) / 2, rng.normal()) if bias else (None, None)
+    return rr.Network(rng.choice([-1, 1], width), w, b, c, activation)
+
+
+def gaussian(seed, *shape):
+    return np.random.default_rng([seed, 2]).normal(size=shape)
+
+
+def samples(seed, dim, width, count, **options):
+    truth, x = teacher(seed, dim, width, **options), gaussian(seed, count, dim)
+    return truth, x, predict(truth, x)
+
+
+def relative_error(found, truth):
+    return np.linalg.norm(np.asarray(found) - truth) / np.linalg.norm(truth)
+
+
+def fresh_error(model, truth):
+    x = gaussian(12345, 5000, truth.w.shape[1])
+    return relative_error(predict(model, x), predict(truth, x))
+
+
+def largest_array(function, *arguments):
+    """The most numbers that any intermediate value of the traced function holds."""
+
+    def sizes(jaxpr):
+        for equation in jaxpr.eqns:
+            yield from (getattr(variable.aval, "size", 0) for variable in equation.outvars)
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from sizes(inner)
+
+    return max(sizes(jax.make_jaxpr(function)(*arguments).jaxpr))
+
+
+class Line(NamedTuple):
+    weights: jax.Array
+
+    def __call__(self, x):
+        return x @ self.weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """A user's family with nothing but the two required methods."""
+
+    def dimension(self, d):
+        return d
+
+    def init(self, key, x, y):
+        return Line(jnp.zeros(x.shape[1]))
+
+
+def compose(weights, factors, order):
+    axes = "abcd"[:order]
+    return np.einsum(
+        f"i,{','.join('i' + axis for axis in axes)}->{axes}", weights, *[factors] * order
+    )
+
+
+def random_tensor(seed, dim, rank, order, noise=0.0):
+    """A symmetric tensor with symmetric noise, its weights and its unit factors."""
+    rng = np.random.default_rng([seed, 3])
+    factors = rng.normal(size=(rank, dim))
+    factors /= np.linalg.norm(factors, axis=1, keepdims=True)
+    weights = rng.choice([-1, 1], rank) * rng.uniform(0.5, 2, rank)
+    errors = noise * rng.normal(size=(dim,) * order)
+    errors = np.mean([errors.transpose(axes) for axes in itertools.permutations(range(order))], 0)
+    return compose(weights, factors, order) + errors, weights, factors
+
+
+def factor_error(found, truth):
+    """The furthest that a true factor is from a found one, up to sign."""
+    found = np.concatenate([found, -np.asarray(found)])
+    return np.linalg.norm(found[:, None] - truth, axis=-1).min(axis=0).max()

@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import kstest
+
+import jaxrl_recover as rr
+from tests.support import KEY
+
+SETS = [rr.Finite([[0, 1], [2, 2], [-1, 0]]), rr.Ball(2, 1.5), rr.Box([-1, 0], 2), rr.Unbounded(2)]
+
+
+def draw(actions):
+    return np.asarray(jax.vmap(actions.sample)(jax.random.split(KEY, 2000)))
+
+
+@pytest.mark.parametrize("actions", SETS)
+@given(point=st.tuples(*[st.floats(-5, 5)] * 2))
+def test_projection_is_the_nearest_member(actions, point):
+    point = np.array(point)
+    nearest = actions.project(point)
+    distance = np.linalg.norm(nearest - point)
+    assert actions.contains(nearest)
+    assert distance <= np.linalg.norm(draw(actions) - point, axis=1).min() + 1e-12
+    assert distance < 1e-9 or not actions.contains(point)
+
+
+@pytest.mark.parametrize("actions", SETS)
+def test_samples_are_members(actions):
+    assert jax.vmap(actions.contains)(draw(actions)).all()
+
+
+def test_ball_samples_are_uniform():
+    volumes = (np.linalg.norm(draw(rr.Ball(3, 2)), axis=1) / 2) ** 3
+    assert kstest(volumes, "uniform").pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: rr.Finite([]), "array must hold"),
+        (lambda: rr.Finite([1, np.nan]), "array must be finite"),
+        (lambda: rr.Ball(0), "dim must be at least 1"),
+        (lambda: rr.Ball(2, -1), "radius must be positive"),
+        (lambda: rr.Ball(2, np.inf), "radius must be finite"),
+        (lambda: rr.Box([0, 2], [1, 1]), "low must not exceed high"),
+        (lambda: rr.Box([0, 0], [1, 1, 1]), "one length"),
+        (lambda: rr.Box(0, np.inf), "high must be finite"),
+    ],
+)
+def test_impossible_sets_are_refused(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

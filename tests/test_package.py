@@ -1,0 +1,73 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxrl_recover as rr
+from tests.support import KEY, samples
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_python(*arguments, folder):
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def test_demo_learns_the_optimal_return(tmp_path):
+    flags = ["--dim", "6", "--width", "2", "--horizon", "3", "--seed", "1"]
+    result = run_python("-m", "jaxrl_recover", "demo", *flags, folder=tmp_path)
+    assert result.returncode == 0, result.stderr
+    learned, optimal, myopic = map(float, re.findall(r"return +(\S+)", result.stdout))
+    assert learned == pytest.approx(optimal, rel=1e-8)
+    assert myopic < optimal
+    assert result.stdout.count("EXACT") == 3
+    assert "3/3" in result.stderr
+
+
+def test_demo_explains_a_bad_flag(tmp_path):
+    result = run_python("-m", "jaxrl_recover", "demo", "--dim", "2", folder=tmp_path)
+    assert result.returncode == 2
+    assert result.stderr.startswith("error: dim must be at least")
+
+
+def test_import_changes_no_setting(tmp_path):
+    code = "import jax; old = dict(jax.config.values); import jaxrl_recover; "
+    code += "assert all(jax.config.values[name] == value for name, value in old.items())"
+    assert run_python("-c", code, folder=tmp_path).returncode == 0
+
+
+def test_status_numbers_are_fixed():
+    names = "EXACT NOISY UNREFINED MISFIT UNDERDETERMINED NOT_CONVERGED NON_FINITE UNBOUNDED"
+    names += " BUDGET_SPENT BAD_SIMULATOR"
+    assert [rr.Status[name] for name in names.split()] == list(range(10))
+
+
+@pytest.mark.parametrize("job", ["plan", "paper", "moments"])
+def test_lowers_for_cuda_with_full_precision_products(job):
+    _, x, y = samples(0, 4, 2, 50)
+
+    def run(key):
+        if job == "plan":
+            problem = rr.envs.budget_mdp(key)
+            return rr.plan(key, problem.simulator, problem.family)
+        return rr.recover(key, rr.TwoLayer(2), x, y, method=job)
+
+    text = jax.jit(run).trace(KEY).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+    assert "callback" not in text
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": page.stem})
+    for target in re.findall(r"\]\(([\w./]+\.md)", text):
+        assert (page.parent / target).exists()
