@@ -15,15 +15,19 @@ from jaxrl_recover.planning.backward import plan
 from jaxrl_recover.planning.evaluation import Value, evaluate
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.recovery.decomposition import Decomposition, decompose
 from jaxrl_recover.recovery.distance import parameter_error
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.samples import recover
+from jaxrl_recover.recovery.selection import select
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
+from jaxrl_recover.storage import load, register, save
 
 __all__ = [
     "Ball",
     "Box",
+    "Decomposition",
     "Estimate",
     "Family",
     "Finite",
@@ -38,12 +42,17 @@ __all__ = [
     "TwoLayer",
     "Unbounded",
     "Value",
+    "decompose",
     "envs",
     "evaluate",
     "leaky_relu",
+    "load",
     "monomial",
     "numerics",
     "parameter_error",
     "plan",
     "recover",
+    "register",
+    "save",
+    "select",
 ]

@@ -1,7 +1,6 @@
 """Problems and reference answers in NumPy, which owe nothing to the code under test."""
 
 import dataclasses
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -83,27 +82,3 @@ class Linear:
 
     def init(self, key, x, y):
         return Line(jnp.zeros(x.shape[1]))
-
-
-def compose(weights, factors, order):
-    axes = "abcd"[:order]
-    return np.einsum(
-        f"i,{','.join('i' + axis for axis in axes)}->{axes}", weights, *[factors] * order
-    )
-
-
-def random_tensor(seed, dim, rank, order, noise=0.0):
-    """A symmetric tensor with symmetric noise, its weights and its unit factors."""
-    rng = np.random.default_rng([seed, 3])
-    factors = rng.normal(size=(rank, dim))
-    factors /= np.linalg.norm(factors, axis=1, keepdims=True)
-    weights = rng.choice([-1, 1], rank) * rng.uniform(0.5, 2, rank)
-    errors = noise * rng.normal(size=(dim,) * order)
-    errors = np.mean([errors.transpose(axes) for axes in itertools.permutations(range(order))], 0)
-    return compose(weights, factors, order) + errors, weights, factors
-
-
-def factor_error(found, truth):
-    """The furthest that a true factor is from a found one, up to sign."""
-    found = np.concatenate([found, -np.asarray(found)])
-    return np.linalg.norm(found[:, None] - truth, axis=-1).min(axis=0).max()

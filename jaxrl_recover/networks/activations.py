@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from numpy.polynomial import hermite_e
 
 from jaxrl_recover.inputs import as_count
+from jaxrl_recover.storage import register
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -86,3 +87,6 @@ def as_activation(activation: str | Activation) -> Activation:
 def _half_moment(power: int) -> float:
     """E[z^power; z > 0] for a standard Gaussian z."""
     return 2 ** (power / 2 - 1) * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
+
+
+register(Activation, "rr.Activation")

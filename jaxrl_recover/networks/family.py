@@ -13,13 +13,14 @@ from jaxrl_recover.networks.activations import Activation, as_activation
 from jaxrl_recover.networks.auto import fit_auto
 from jaxrl_recover.networks.curvature import precondition_network
 from jaxrl_recover.networks.maximize import maximize_network
-from jaxrl_recover.networks.model import Network, scale_output
+from jaxrl_recover.networks.model import Network, padded_parts, scale_output
 from jaxrl_recover.networks.moments import moment_estimate
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, split_moments
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.storage import register
 from jaxrl_recover.tracing import replace
 
 _POINTS_PER_KINK = 4
@@ -91,7 +92,7 @@ class TwoLayer:
         tolerance: jax.Array,
     ) -> Estimate:
         if method == "auto":
-            estimate = fit_auto(key, x, y, self.width, self.act, self.bias, tolerance)
+            estimate = fit_auto(key, x, y, self.width, self.act, self.bias, noisy, tolerance)
         else:
             estimate = self._fit_by_moments(key, x, y, noisy, method)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
@@ -118,6 +119,25 @@ class TwoLayer:
             return algorithm_8(network, x, y)
         return Estimate(network, converged=None)
 
+    def adopt(self, model: Network) -> Network:
+        """The same function as a member of this family: v of +1 or -1, and zeros for the rest."""
+        if not isinstance(model, Network):
+            raise TypeError(f"start must be a Network, got {type(model).__name__}")
+        has_bias = model.b is not None or model.c is not None
+        if (
+            model.act != self.act
+            or model.w.ndim != 2
+            or len(model.w) > self.width
+            or has_bias > self.bias
+        ):
+            raise ValueError(
+                f"start must fit within {self}, but has w of shape {model.w.shape}, "
+                f"activation {model.act} and bias={has_bias}"
+            )
+        v, rows, c = padded_parts(model, self.width)
+        b, offset = (rows[:, -1], c) if self.bias else (None, None)
+        return Network(v, rows[:, :-1], b, offset, self.activation)
+
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         return Partial(precondition_network, whiten(x, affine=self.bias), x)
 
@@ -141,3 +161,6 @@ class TwoLayer:
 
     def parameter_error(self, model: Network, reference: Network) -> jax.Array:
         return model.parameter_error(reference)
+
+
+register(TwoLayer, "rr.TwoLayer")

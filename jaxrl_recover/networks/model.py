@@ -9,6 +9,7 @@ from optax.assignment import hungarian_algorithm
 from jaxrl_recover.inputs import as_floats, as_numbers
 from jaxrl_recover.networks.activations import Activation, as_activation, monomial
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
+from jaxrl_recover.storage import register
 from jaxrl_recover.tracing import compiled, pytree, replace, static
 
 
@@ -92,7 +93,9 @@ def signed_rows(
 @compiled()
 def _parameter_error(model: Network, reference: Network) -> jax.Array:
     width = max(len(model.w), len(reference.w))
-    (v, rows, c), (true_v, true_rows, true_c) = (_padded(net, width) for net in (model, reference))
+    (v, rows, c), (true_v, true_rows, true_c) = (
+        padded_parts(net, width) for net in (model, reference)
+    )
     scale = nonzero(rms(true_rows))
     rows, true_rows = rows / scale, true_rows / scale
     c, true_c = c / scale**model.act.degree, true_c / scale**model.act.degree
@@ -116,10 +119,13 @@ def _parameter_error(model: Network, reference: Network) -> jax.Array:
     return jnp.sqrt(error / nonzero(jnp.sum(true_rows**2) + true_c**2))
 
 
-def _padded(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def padded_parts(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Signs, rows (w, b) and offset, with zero units added up to `width`."""
     b = jnp.zeros_like(network.v) if network.b is None else network.b
     v, rows = signed_rows(network.v, jnp.column_stack([network.w, b]), network.act)
     missing = width - len(v)
     c = jnp.zeros((), rows.dtype) if network.c is None else network.c
-    return jnp.pad(v, (0, missing)), jnp.pad(rows, ((0, missing), (0, 0))), c
+    return jnp.pad(v, (0, missing), constant_values=1), jnp.pad(rows, ((0, missing), (0, 0))), c
+
+
+register(Network, "rr.Network")

@@ -15,9 +15,16 @@ _COPY_COSINE = 0.7
 _SUSPECT_SHARE = 0.03
 
 
+class _Fold(NamedTuple):
+    model: Relaxed
+    unit: jax.Array  # The one that is gone.
+    share: jax.Array  # The squared error that this adds, over the strongest unit's energy.
+
+
 class _Attempt(NamedTuple):
-    start: Relaxed
+    fold: _Fold
     accepted: Solution
+    needed: jax.Array  # The units whose removal has been tried and undone.
     go_on: jax.Array
 
 
@@ -25,10 +32,19 @@ def prune(task: Task, model: Relaxed, width: int) -> Relaxed:
     """Fold away the cheapest units until `width` remain. Rows must have unit length."""
     gram = _feature_gram(task, model)
     pruned = jax.lax.while_loop(
-        lambda it: it.active.sum() > width, lambda it: _fold_cheapest(it, gram)[0], model
+        lambda it: it.active.sum() > width,
+        lambda it: _fold_cheapest(it, gram, it.active).model,
+        model,
     )
     keep = jnp.argsort(~pruned.active)[:width]
     return Relaxed(pruned.rows[keep], pruned.amplitudes[:, keep], pruned.linear)
+
+
+def chance_gain(task: Task, width: int) -> float:
+    """The factor by which one useless unit, of `width`, can lower the RMS error by chance."""
+    size = task.whitening.size
+    spare = max(len(task.y) - (width + 1) * size, size)
+    return (1 + (3 * size + 15) / spare) ** 0.5
 
 
 def refine_and_simplify(
@@ -39,23 +55,29 @@ def refine_and_simplify(
     Surplus units can match every label and still be wrong between the samples. In a
     `hurry`, a model whose units all look needed is returned as it is.
     """
-    count, size = len(task.y), task.whitening.size
-    spare = max(count - (len(model.rows) + 1) * size, size)
-    # How much of the squared error one useless unit can absorb by chance.
-    allowance = (1 + (3 * size + 15) / spare) ** 0.5
+    allowance = chance_gain(task, len(model.rows))
 
     def attempt(state: _Attempt) -> _Attempt:
-        solution = refine_relaxed(task, state.start, target)
+        solution = refine_relaxed(task, state.fold.model, target)
         no_worse = solution.norm <= jnp.maximum(allowance * state.accepted.norm, target)
-        smaller, share = _fold_cheapest(solution.params, _feature_gram(task, solution.params))
-        noise_like = share * jnp.var(task.y) < solution.norm**2 * (allowance**2 - 1)
-        go_on = no_worse & ((share < _SUSPECT_SHARE) | noise_like) & solution.params.active.any()
-        return _Attempt(smaller, choose(no_worse, solution, state.accepted), go_on)
+        accepted = choose(no_worse, solution, state.accepted)
+        needed = state.needed | ~no_worse & (jnp.arange(len(model.rows)) == state.fold.unit)
+        kept = accepted.params
+        fold = _fold_cheapest(kept, _feature_gram(task, kept), kept.active & ~needed)
+        noise_like = fold.share * jnp.var(task.y) < accepted.norm**2 * (allowance**2 - 1)
+        return _Attempt(fold, accepted, needed, (fold.share < _SUSPECT_SHARE) | noise_like)
 
-    suspect = _fold_cheapest(model, _feature_gram(task, model))[1] < _SUSPECT_SHARE
     unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
-    first = _Attempt(model, unrefined, suspect | ~hurry)
+    whole = _Fold(model, jnp.int32(-1), jnp.zeros_like(target))
+    first = _Attempt(
+        whole, unrefined, jnp.zeros_like(model.active), ~hurry | has_suspect(task, model)
+    )
     return jax.lax.while_loop(lambda state: state.go_on, attempt, first).accepted
+
+
+def has_suspect(task: Task, model: Relaxed) -> jax.Array:
+    """Whether some unit is so faint, or so like another, that it may be surplus."""
+    return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE
 
 
 def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
@@ -70,8 +92,8 @@ def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
     return jnp.einsum("sni,snj->sij", features, features) / len(z)
 
 
-def _fold_cheapest(model: Relaxed, gram: jax.Array) -> tuple[Relaxed, jax.Array]:
-    """One unit fewer, and the squared error that adds, as a share of the strongest unit's."""
+def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _Fold:
+    """Remove the candidate that costs least. With no candidate, the share is infinite."""
     rows, amplitudes, active = model.rows, model.amplitudes, model.active
     energy = jnp.diagonal(gram, axis1=1, axis2=2)
     others = active[:, None] & ~jnp.eye(len(rows), dtype=bool)
@@ -79,7 +101,7 @@ def _fold_cheapest(model: Relaxed, gram: jax.Array) -> tuple[Relaxed, jax.Array]
     transfer = jnp.where(others & (gram**2 > 0), gram / nonzero(energy)[:, :, None], 0)
     transfer = jnp.where(jnp.abs(transfer) < 10, transfer, 0)
     costs = jnp.sum(amplitudes[:, None] ** 2 * (energy[:, None] - transfer * gram), axis=0)
-    costs = jnp.where(active, jnp.nan_to_num(costs), jnp.inf)
+    costs = jnp.where(candidates, jnp.nan_to_num(costs), jnp.inf)
     heir, gone = jnp.unravel_index(jnp.argmin(costs), costs.shape)
 
     inherited = transfer[:, heir, gone] * amplitudes[:, gone]
@@ -93,4 +115,4 @@ def _fold_cheapest(model: Relaxed, gram: jax.Array) -> tuple[Relaxed, jax.Array]
         model.linear,
     )
     strongest = jnp.max(jnp.sum(amplitudes**2 * energy, axis=0))
-    return folded, costs[heir, gone] / nonzero(strongest)
+    return _Fold(folded, gone.astype(jnp.int32), costs[heir, gone] / nonzero(strongest))

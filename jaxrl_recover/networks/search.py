@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jaxrl_recover.networks.relaxed import Relaxed, Task, relaxed_errors
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, sign, unit_rows
 from jaxrl_recover.numerics.power import power_iteration
+from jaxrl_recover.numerics.whitening import Whitening
 
 _POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
@@ -56,7 +57,7 @@ def _widen(
     size, dtype = task.whitening.size, task.y.dtype
     # An odd function has no second moment, but its magnitude does.
     signal = jnp.tanh(jnp.abs(unexplained) if task.activation.parity < 0 else unexplained)
-    operator = Partial(_second_moment, task, signal - signal.mean())
+    operator = Partial(Whitening.second_moment, task.whitening, task.x, signal - signal.mean())
     rank = min(width, size)
     pairs = power_iteration(power_key, operator, size, rank, max_steps=_POWER_STEPS, dtype=dtype)
     rows = jax.random.normal(row_key, (width, size), dtype).at[:rank].set(pairs.vectors.T)
@@ -77,11 +78,6 @@ def _widen(
         ),
         model.linear,
     )
-
-
-def _second_moment(task: Task, signal: jax.Array, block: jax.Array) -> jax.Array:
-    projections = task.whitening.project(task.x, block.T)
-    return task.whitening.correlate(task.x, signal[:, None] * projections).T
 
 
 def _descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:

@@ -46,6 +46,22 @@ def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def zeros_like_result(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """Zeros shaped like `function(*arguments)`, which is traced and not run."""
+    shapes = jax.eval_shape(function, *arguments)
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def leaf_shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
+
+
+def same_shapes(first: Any, second: Any) -> bool:
+    """Whether two pytrees have one structure, and leaves of the same shapes."""
+    layouts = [jax.tree.flatten(leaf_shapes(tree)) for tree in (first, second)]
+    return layouts[0] == layouts[1]
+
+
 def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
 

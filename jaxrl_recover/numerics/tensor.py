@@ -31,10 +31,7 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
     The factors must be linearly independent, so `rank` is at most d. They come by falling
     magnitude of their weights.
     """
-    if tensor.ndim not in (3, 4) or len(set(tensor.shape)) != 1:
-        raise ValueError(f"tensor must be (d, d, d) or (d, d, d, d), got shape {tensor.shape}")
-    if not 1 <= rank <= len(tensor):
-        raise ValueError(f"rank must be from 1 to d = {len(tensor)}, got {rank}")
+    check_tensor(tensor, rank)
     scale = nonzero(rms(tensor))
     tensor = tensor / scale
     unfolded = tensor.reshape(len(tensor), -1)
@@ -48,6 +45,13 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
     weights, factors, residual = fit_weights(tensor, best.factors @ subspace.T)
     order = jnp.argsort(-jnp.abs(weights))
     return Components(scale * weights[order], factors[order], residual)
+
+
+def check_tensor(tensor: jax.Array, rank: int) -> None:
+    if tensor.ndim not in (3, 4) or len(set(tensor.shape)) != 1:
+        raise ValueError(f"tensor must be (d, d, d) or (d, d, d, d), got shape {tensor.shape}")
+    if not 1 <= rank <= len(tensor):
+        raise ValueError(f"rank must be from 1 to d = {len(tensor)}, got {rank}")
 
 
 def row_powers(rows: jax.Array, power: int) -> jax.Array:

@@ -60,6 +60,10 @@ class Whitening:
         biases = None if self.mean is None else values.sum(axis=0)
         return self.pull_back(values.T @ x, biases) / len(x)
 
+    def second_moment(self, x: jax.Array, signal: jax.Array, block: jax.Array) -> jax.Array:
+        """mean(signal x x^T) @ block in whitened coordinates, for a block (size, m)."""
+        return self.correlate(x, signal[:, None] * self.project(x, block.T)).T
+
 
 def whiten(x: jax.Array, *, affine: bool) -> Whitening:
     """Whiten the rows of `x`: about their mean if `affine`, else about the origin."""

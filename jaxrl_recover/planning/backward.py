@@ -18,10 +18,11 @@ from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.result import Plan, describe_failure
 from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.recovery.attempts import Options, fit_and_judge
 from jaxrl_recover.recovery.family import Family, check_family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import default_tolerance
-from jaxrl_recover.recovery.samples import METHODS, fit_and_judge
+from jaxrl_recover.recovery.samples import METHODS
 from jaxrl_recover.status import RecoveryWarning, Status, first_status, is_ok
 from jaxrl_recover.tracing import compiled, is_traced
 
@@ -132,7 +133,9 @@ def _recover(
     key: jax.Array, settings: _Settings, index: int, x: jax.Array, y: jax.Array, noisy: bool
 ) -> Fit:
     tolerance = jnp.asarray(default_tolerance(y.dtype), y.dtype)
-    return fit_and_judge(key, settings.families[index], x, y, tolerance, noisy, settings.method)
+    return fit_and_judge(
+        key, settings.families[index], x, y, tolerance, Options(settings.method, noisy)
+    )
 
 
 def _policy(key: jax.Array, sim: Simulator, state: _Progress, settings: _Settings) -> GreedyPolicy:

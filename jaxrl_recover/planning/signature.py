@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.inputs import working_dtype
-from jaxrl_recover.numerics.arrays import is_float
+from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 from jaxrl_recover.planning.simulator import Simulator, State
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
@@ -55,7 +55,7 @@ def conform(name: str, value: Any, like: Any) -> Any:
     except (TypeError, ValueError):
         leaves = []
     if [leaf.shape for leaf in leaves] != [struct.shape for struct in structs]:
-        raise ValueError(f"{name} must have shape {_shapes(like)}, got {_shapes(value)}")
+        raise ValueError(f"{name} must have shape {leaf_shapes(like)}, got {leaf_shapes(value)}")
     return structure.unflatten(
         leaf if is_float(leaf) and not is_float(struct) else leaf.astype(struct.dtype)
         for leaf, struct in zip(leaves, structs, strict=True)
@@ -75,25 +75,21 @@ def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 def expect_shape(name: str, what: str, value: Any, shape: tuple[int, ...]) -> None:
     if getattr(value, "shape", None) != shape:
-        raise ValueError(f"{name} must return {what} of shape {shape}, got {_shapes(value)}")
+        raise ValueError(f"{name} must return {what} of shape {shape}, got {leaf_shapes(value)}")
 
 
 def _pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{name} must return a pair {what}, got shape {_shapes(value)}")
+        raise ValueError(f"{name} must return a pair {what}, got shape {leaf_shapes(value)}")
     return value[0], value[1]
 
 
 def _common_state(name: str, known: State, found: State) -> State:
-    if _shapes(known) != _shapes(found):
+    if not same_shapes(known, found):
         raise ValueError(
-            f"{name} must return a state shaped like reset's, {_shapes(known)}, "
-            f"got {_shapes(found)}"
+            f"{name} must return a state shaped like reset's, {leaf_shapes(known)}, "
+            f"got {leaf_shapes(found)}"
         )
     return jax.tree.map(
         lambda a, b: jax.ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), known, found
     )
-
-
-def _shapes(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)

@@ -21,6 +21,7 @@ class Family(Protocol):
       show though it shows nowhere else, such as beside a kink.
     - `maximize(model, offset, slope, actions) -> Maximum | None` maximises
       `model(offset + slope @ action)`. None leaves it to multi-start ascent.
+    - `adopt(model) -> model` reshapes a warm start, such as a narrower network, to the family.
     - `homogeneity`: p if `model(t * x) == t**p * model(x)` for all t > 0, else None.
     - `default_samples(d) -> int`. It is given `method=` too, unless that is "auto".
     - `parameter_error(model, reference)`.

@@ -3,10 +3,19 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.inputs import as_numbers
+from jaxrl_recover.recovery.uncertainty import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, is_ok
+from jaxrl_recover.storage import register
 from jaxrl_recover.tracing import pytree
+
+_MISFIT_UNDER_NOISE = (
+    "MISFIT: the residual depends on x by more than noise explains. Try a larger family "
+    "(more width, bias=True, another activation), or robust=True if some labels are outliers."
+)
 
 
 @pytree
@@ -18,17 +27,31 @@ class Fit:
         status: An int32 array of `Status` values.
         residual: The RMS error on the labels, relative to the labels' own RMS.
         queries: How many labels were used.
+        uncertainty: What `stderr` is computed from, if the fit was refined with `noisy=True`.
     """
 
     model: Any
     status: jax.Array
     residual: jax.Array
     queries: jax.Array
+    uncertainty: Uncertainty | None = None
 
     @property
     def ok(self) -> jax.Array:
         """Whether the model can be trusted: the status is `EXACT` or `NOISY`."""
         return is_ok(self.status)
+
+    def stderr(self, x: Any) -> jax.Array:
+        """The standard error of `model(x)` as an estimate of the noise-free function, (...,).
+
+        Without `noisy=True` it is 0 for an `EXACT` fit, and NaN for any other.
+        """
+        if self.status.ndim:
+            raise ValueError("this is a batch of fits: call stderr under jax.vmap")
+        x = jnp.asarray(as_numbers("x", x))
+        if self.uncertainty is None:
+            return jnp.zeros_like(self.model(x)) + jnp.where(self.ok, 0, jnp.nan)
+        return standard_error(self.model, self.uncertainty, x)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause and the remedy, unless every fit is `ok`."""
@@ -41,7 +64,12 @@ def describe_failure(fit: Fit) -> str:
     failed = np.argwhere(~np.asarray(fit.ok))
     index = tuple(failed[0].tolist())
     prefix = f"{len(failed)} of {fit.status.size} fits failed, first at {index}. " if index else ""
+    status = Status(int(fit.status[index]))
+    under_noise = status == Status.MISFIT and fit.uncertainty is not None
     return (
-        f"{prefix}{Status(int(fit.status[index])).message} "
+        f"{prefix}{_MISFIT_UNDER_NOISE if under_noise else status.message} "
         f"(relative residual {float(fit.residual[index]):.2g}, {int(fit.queries[index])} samples)"
     )
+
+
+register(Fit, "rr.Fit")

@@ -18,6 +18,7 @@ from jaxrl_recover.recovery.refine import family_preconditioner
 _FRESH_POINTS = 576
 _MAX_SOLVE_STEPS = 1000
 _MAX_PASSES = 3
+_FAR_FROM_DATA = 8.0  # As an amplification.
 # Below this many parameters, chance can leave a few of them resting on just enough samples.
 _SMALL_MODEL = 256
 
@@ -87,7 +88,8 @@ def gather_evidence(
 
     # A random change of parameters, with every direction about equally visible on fresh inputs.
     noise = jax.random.normal(change_key, (len(fresh),), x.dtype)
-    change = on_fresh.precondition(on_fresh.backward(noise))
+    gradient = on_fresh.backward(noise)
+    change = on_fresh.precondition(gradient)
     change = change / nonzero(jnp.linalg.norm(on_fresh.forward(change)))
     one = jnp.ones((), x.dtype)
     leftover = jax.lax.while_loop(
@@ -97,7 +99,10 @@ def gather_evidence(
     )
     checked, response = _fit_arbitrary_labels(label_key, on_data, x, family, steps)
     amplification = jnp.maximum(leftover.amplification, jnp.linalg.norm(on_fresh.forward(response)))
-    return Evidence(leftover.visible <= limit, checked, amplification)
+    # Parameters at rest, such as a zeroed unit's, escape the linear tests. Where fresh inputs
+    # lie far from the data, they could do anything there.
+    could_hide = jnp.any(gradient == 0) & (amplification > _FAR_FROM_DATA)
+    return Evidence((leftover.visible <= limit) & ~could_hide, checked, amplification)
 
 
 def _fit_arbitrary_labels(

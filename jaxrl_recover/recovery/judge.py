@@ -9,13 +9,20 @@ from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.recovery.family import Estimate, Family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.identifiability import gather_evidence
+from jaxrl_recover.recovery.noise import Noise, scaled_residuals
 from jaxrl_recover.recovery.refine import relative_residual, round_off
+from jaxrl_recover.recovery.trends import has_trend, make_views
+from jaxrl_recover.recovery.uncertainty import sketch_uncertainty
 from jaxrl_recover.status import Status, first_status
 
 # By the float type's size: the residual that counts as round-off, and the error on fresh
 # inputs that a model may be expected to have. The latter is a tenth of what is promised.
 _TOLERANCE = {4: 1e-5, 8: 1e-10}
 _FRESH_ERROR = {4: 1e-4, 8: 1e-7}
+# Beyond 2D, the samples that it takes to measure the noise.
+_SAMPLES_FOR_NOISE = 10
+# Standard errors come from a linearisation and loose solves, which fail beyond this.
+_MAX_NOISE_AMPLIFICATION = 100
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -29,7 +36,9 @@ def judge(
     x: jax.Array,
     y: jax.Array,
     tolerance: jax.Array,
+    noise: Noise | None = None,
 ) -> Fit:
+    """`noise` is given if the labels may be noisy."""
     count, dim = x.shape
     model = estimate.model
     residual = jnp.linalg.norm(relative_residual(x, y, model))
@@ -38,16 +47,33 @@ def judge(
         status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
         return Fit(model, status, residual, jnp.int32(count))
 
+    evidence_key, trend_key, sketch_key = jax.random.split(key, 3)
+    parameters = family.dimension(dim)
     matched = residual <= tolerance
-    evidence = gather_evidence(key, family, model, x, matched)
+    evidence = gather_evidence(evidence_key, family, model, x, matched | (noise is not None))
+    pinned = evidence.determined & evidence.checked
     fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
     stable = fresh_error <= jnp.maximum(_FRESH_ERROR[y.dtype.itemsize], 10 * tolerance)
-    status = first_status(
+    cases = [
         (broken, Status.NON_FINITE),
-        (count <= family.dimension(dim), Status.UNDERDETERMINED),
-        (matched & evidence.determined & evidence.checked & stable, Status.EXACT),
+        (count <= parameters, Status.UNDERDETERMINED),
+        (matched & pinned & stable, Status.EXACT),
         (matched, Status.UNDERDETERMINED),
-        (estimate.converged, Status.MISFIT),
-        otherwise=Status.NOT_CONVERGED,
-    )
-    return Fit(model, status, residual, jnp.int32(count))
+    ]
+    uncertainty = None
+    if noise is None:
+        cases.append((estimate.converged, Status.MISFIT))
+    else:
+        uncertainty = sketch_uncertainty(sketch_key, family, model, x, y, noise)
+        # An outlier counts with its sign here: a model that disowns a whole region is a misfit.
+        standard = scaled_residuals(model, x, y) / jnp.sqrt(noise.variances)
+        standard = jnp.where(noise.trust < 0.5, jnp.sign(standard), standard)
+        linear_regime = (fresh_error < 1) & (evidence.amplification < _MAX_NOISE_AMPLIFICATION)
+        cases += [
+            (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
+            (has_trend(trend_key, make_views(x, model(x)), standard), Status.MISFIT),
+            (~pinned | ~linear_regime, Status.UNDERDETERMINED),
+            (estimate.converged, Status.NOISY),
+        ]
+    status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
+    return Fit(model, status, residual, jnp.int32(count), uncertainty)

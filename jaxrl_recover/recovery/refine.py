@@ -35,14 +35,19 @@ def refine(
     x: jax.Array,
     y: jax.Array,
     preconditioner: Preconditioner | None,
+    weights: jax.Array | None = None,
     **options: Any,
 ) -> Solution:
-    """The nearest least-squares fit. Its `norm` is the relative residual."""
+    """The nearest least-squares fit. Its `norm` is the relative residual, under any `weights`."""
     if preconditioner is not None:
         preconditioner = Partial(_rescaled, as_pytree(preconditioner), nonzero(rms(y)))
-    residual = Partial(relative_residual, x, y)
+    residual = Partial(_weighted_residual, x, y, 1.0 if weights is None else jnp.sqrt(weights))
     options = {"target": round_off(y.dtype), **options}
     return least_squares(residual, model, preconditioner=preconditioner, **options)
+
+
+def _weighted_residual(x: jax.Array, y: jax.Array, roots: jax.Array, model: Model) -> jax.Array:
+    return roots * relative_residual(x, y, model)
 
 
 def _rescaled(preconditioner: Preconditioner, scale: jax.Array, model: Any) -> Callable[[Any], Any]:
@@ -72,7 +77,9 @@ def fit_from_starts(
         raise TypeError(f"family.init must return a callable pytree, got {type(first).__name__}")
     if (shape := jnp.shape(first(x))) != y.shape:
         raise ValueError(f"family.init's model must map inputs {x.shape} to {y.shape}, got {shape}")
-    nothing = Solution(cast_floats(first, y.dtype), jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False))
+    nothing = Solution(
+        cast_floats(first, y.dtype), jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False)
+    )
     best, _ = jax.lax.while_loop(
         lambda state: (state[0].norm > tolerance) & (state[1] < _MAX_STARTS),
         attempt,

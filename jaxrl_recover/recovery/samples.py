@@ -15,12 +15,13 @@ from jaxrl_recover.inputs import (
     check_positive,
     working_dtype,
 )
+from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
+from jaxrl_recover.recovery.attempts import Options, fit_and_judge
 from jaxrl_recover.recovery.family import Family, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
-from jaxrl_recover.recovery.judge import default_tolerance, judge
-from jaxrl_recover.recovery.refine import fit_from_starts
+from jaxrl_recover.recovery.judge import default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
-from jaxrl_recover.tracing import compiled, is_traced
+from jaxrl_recover.tracing import is_traced
 
 METHODS = ("auto", "paper", "moments")
 
@@ -34,6 +35,8 @@ def recover(
     noisy: bool = False,
     method: str = "auto",
     tolerance: float | None = None,
+    robust: bool = False,
+    start: Any = None,
 ) -> Fit:
     """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
 
@@ -45,21 +48,28 @@ def recover(
         family: For example `TwoLayer(width)`.
         x: An array, nested lists or a data frame.
         y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
-        noisy: Whether the labels carry noise.
+        noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
+            then the standard error of a prediction.
         method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
             Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
         tolerance: The relative residual that counts as exact. The default is 1e-10 in
             float64 and 1e-5 in float32.
+        robust: Whether some labels may be gross outliers. It implies `noisy`.
+        start: A model to refine first. The usual search follows only if that is not `ok`.
 
     Example:
         >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
         >>> fit.check()
         >>> fit.model(new_inputs)
     """
-    key, noisy = as_key(key), as_flag("noisy", noisy)
+    key, noisy, robust = as_key(key), as_flag("noisy", noisy), as_flag("robust", robust)
     check_family(family)
     check_choice("method", method, METHODS)
+    if method != "auto" and (robust or start is not None):
+        raise ValueError(f'robust and start need method="auto", got method={method!r}')
     x, y = as_samples(x, y)
+    if start is not None:
+        start = _as_start(key, family, start, x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
     check_positive("tolerance", tolerance)
@@ -67,7 +77,8 @@ def recover(
         raise ValueError(
             f"tolerance is relative to the labels and must be below 1, got {tolerance}"
         )
-    fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), noisy, method)
+    options = Options(method, noisy or robust, robust)
+    fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
     if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
     return fit
@@ -86,22 +97,16 @@ def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.asarray(x, dtype), jnp.asarray(y, dtype).ravel()
 
 
-@compiled("family", "noisy", "method")
-def fit_and_judge(
-    key: jax.Array,
-    family: Family,
-    x: jax.Array,
-    y: jax.Array,
-    tolerance: jax.Array,
-    noisy: bool,
-    method: str,
-) -> Fit:
-    """`recover`, on arguments that have been checked."""
-    fit_key, judge_key = jax.random.split(key)
-    if hasattr(family, "fit"):
-        estimate = family.fit(fit_key, x, y, noisy=noisy, method=method, tolerance=tolerance)
-    elif method == "auto":
-        estimate = fit_from_starts(fit_key, family, x, y, tolerance)
-    else:
-        raise ValueError(f'method must be "auto" for a family with no `fit`, got {method!r}')
-    return judge(judge_key, family, estimate, x, y, tolerance)
+def _as_start(key: jax.Array, family: Family, start: Any, x: jax.Array, y: jax.Array) -> Any:
+    """A given model, in the shape and the float type of the family's own."""
+    if hasattr(family, "adopt"):
+        start = family.adopt(start)
+    expected = jax.eval_shape(family.init, key, x, y)
+    if not same_shapes(start, expected):
+        raise ValueError(
+            f"start must be a model of {family} on inputs of length {x.shape[1]}, with shapes "
+            f"{leaf_shapes(expected)}; got {leaf_shapes(start)}"
+        )
+    for leaf in jax.tree.leaves(start):
+        check_finite("start", leaf)
+    return cast_floats(start, y.dtype)

@@ -36,12 +36,16 @@ def q_by_search(sim, actions, h, state, action):
 def test_stated_answers_match_brute_force(index):
     problem, actions = next(itertools.islice(problems(), index, None))
     sim = problem.simulator
-    assert problem.optimal_return == pytest.approx(float(best_return(sim, actions, 0, sim.reset(KEY))))
+    assert problem.optimal_return == pytest.approx(
+        float(best_return(sim, actions, 0, sim.reset(KEY)))
+    )
     for h in range(sim.horizon):
         x = gaussian(h, sim.dim)
         pair = sim.locate(h, x)
         np.testing.assert_allclose(sim.features(h, *pair), x, atol=1e-14)
-        assert problem.q(h, *pair) == pytest.approx(float(q_by_search(sim, actions, h, *pair)), abs=1e-12)
+        assert problem.q(h, *pair) == pytest.approx(
+            float(q_by_search(sim, actions, h, *pair)), abs=1e-12
+        )
 
     for policy, stated in (
         (problem.optimal_policy, problem.optimal_return),

@@ -4,6 +4,7 @@ import pytest
 
 import jaxrl_recover as rr
 from scripts.bench.accuracy import digits_gap
+from scripts.bench.coverage import INPUTS, trial
 from tests.support import KEY, fresh_error, gaussian, predict, samples
 
 EXACT = {"float64": 1e-8, "float32": 1e-4}
@@ -71,3 +72,16 @@ def test_awkward_rows(v, mixing):
     fit = recover_width_5(truth)
     assert fit.ok
     assert fresh_error(fit.model, truth) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.parametrize("activation", ["abs", rr.monomial(2), rr.monomial(3)], ids=repr)
+def test_even_quadratic_and_odd_activations(activation):
+    assert sum(trial(seed, 6, activation=activation)[0] for seed in range(10)) >= 9
+
+
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.parametrize("kind", INPUTS)
+def test_inputs_that_are_not_standard_gaussian(kind):
+    exact, enough = np.transpose([trial(seed, 6, INPUTS[kind]) for seed in range(20)])
+    assert exact[enough].mean() >= 0.9

@@ -6,7 +6,8 @@ from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from jaxrl_recover.networks.paper import algorithm_7
-from tests.support import KEY, compose, samples, teacher
+from scripts.bench.tensors import compose
+from tests.support import KEY, samples, teacher
 
 G = 1 / np.sqrt(2 * np.pi)
 # The degree, and the Hermite constants c_1 to c_4.

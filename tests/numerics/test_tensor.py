@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_recover.numerics import decompose_symmetric
-from tests.support import KEY, factor_error, gaussian, random_tensor
+from scripts.bench.tensors import factor_error, random_tensor
+from tests.support import KEY, gaussian
 
 
 @pytest.mark.parametrize(("dim", "rank", "order"), [(6, 4, 3), (5, 5, 3), (5, 5, 4), (3, 1, 4)])

@@ -40,7 +40,9 @@ def test_a_batch_of_problems_in_float32():
         problem = rr.envs.tanh_mdp(
             key, 6, 2, 3, activation="squared_relu", bias=True, dtype="float32"
         )
-        return problem, rr.plan(key, problem.simulator, problem.family, samples=300, dtype="float32")
+        return problem, rr.plan(
+            key, problem.simulator, problem.family, samples=300, dtype="float32"
+        )
 
     problems, plans = jax.jit(jax.vmap(solve))(jax.random.split(KEY, 3))
     assert plans.status.shape == (3, 3)

@@ -1,0 +1,185 @@
+"""`decompose`: a symmetric tensor as a sum of rank-one terms, refined and judged."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.inputs import as_count, as_key, as_numbers, check_finite, working_dtype
+from jaxrl_recover.numerics.arrays import all_finite, gram_inverse, nonzero, rms, sign, unit_rows
+from jaxrl_recover.numerics.local import least_squares
+from jaxrl_recover.numerics.tensor import check_tensor, compose, decompose_symmetric
+from jaxrl_recover.recovery.judge import default_tolerance
+from jaxrl_recover.recovery.refine import round_off
+from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
+from jaxrl_recover.storage import register
+from jaxrl_recover.tracing import compiled, is_traced
+
+# In units of the residual's spectral norm: a term below the first is noise, and one that is
+# kept must stand clear of the other terms by the second.
+_NOISE_TERM, _CLEAR_TERM = 2.0, 3.0
+_MAX_ASYMMETRY = 0.7
+
+_REMEDIES = {
+    Status.MISFIT: "the residual holds another term. Raise the rank, if it is below d.",
+    Status.UNDERDETERMINED: (
+        "some term does not stand clear of the residual and of the other terms. The rank may "
+        "be too low, the noise too high, or the factors linearly dependent."
+    ),
+    Status.NOT_CONVERGED: "refinement did not settle. Try another key or another rank.",
+    Status.NON_FINITE: "the tensor or its terms hold NaN or infinity.",
+}
+
+
+class Decomposition(NamedTuple):
+    """The tensor is about sum_i weights[i] factors[i]^(x order).
+
+    Attributes:
+        weights: (rank,), signed, by falling magnitude. Surplus terms have weight 0.
+        factors: (rank, d), with unit rows.
+        status: `EXACT`, `NOISY` if every term stands clear of the residual, or a failure.
+        residual: Relative to the tensor, in the Frobenius norm.
+    """
+
+    weights: jax.Array
+    factors: jax.Array
+    status: jax.Array
+    residual: jax.Array
+
+    @property
+    def ok(self) -> jax.Array:
+        return is_ok(self.status)
+
+    def check(self) -> None:
+        """Raise `RecoveryError`, with the cause and the remedy, unless it is `ok`."""
+        if not self.ok.all():
+            raise RecoveryError(_describe_failure(self))
+
+
+def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
+    """Decompose a symmetric tensor of order 3 or 4 into at most `rank` terms, with rank <= d.
+
+    The factors need not be orthogonal, only linearly independent. Noise need not be symmetric.
+    It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
+    """
+    key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
+    check_tensor(tensor, rank)
+    check_finite("tensor", tensor)
+    parts, asymmetry = _decompose(key, jnp.asarray(tensor, working_dtype(tensor.dtype)), rank)
+    if is_traced(parts):
+        return parts
+    if asymmetry > _MAX_ASYMMETRY:
+        raise ValueError(
+            f"tensor must be symmetric up to noise, but {asymmetry:.0%} of its norm is not. "
+            "If that is noise, average it over the permutations of its axes first."
+        )
+    if not parts.ok:
+        warnings.warn(_describe_failure(parts), RecoveryWarning, stacklevel=2)
+    return parts
+
+
+def _describe_failure(parts: Decomposition) -> str:
+    first = jnp.argmin(parts.ok.ravel())
+    status = Status(int(parts.status.ravel()[first]))
+    residual = float(parts.residual.ravel()[first])
+    return f"{status.name}: {_REMEDIES[status]} (relative residual {residual:.2g})"
+
+
+class _Terms(NamedTuple):
+    weights: jax.Array
+    factors: jax.Array
+    spectral: jax.Array  # The norm of the residual, unfolded to a matrix.
+    frobenius: jax.Array
+    converged: jax.Array
+
+
+@compiled("rank")
+def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decomposition, jax.Array]:
+    scale = nonzero(rms(given)) * given.size**0.5
+    given = given / scale
+    orders = list(itertools.permutations(range(given.ndim)))
+    tensor = sum(given.transpose(axes) for axes in orders) / len(orders)
+    asymmetry = jnp.linalg.norm(given - tensor)
+    tolerance = default_tolerance(given.dtype)
+
+    def noise_terms(terms: _Terms) -> jax.Array:
+        sizes = jnp.abs(terms.weights)
+        noise = jnp.maximum(_NOISE_TERM * terms.spectral, 25 * round_off(given.dtype))
+        # Where no term stands out, they are all kept as the best that was found.
+        return (sizes > 0) & (sizes < noise) & (sizes.max() > 2 * noise)
+
+    def refit(state: tuple[_Terms, jax.Array]) -> tuple[_Terms, jax.Array]:
+        terms, count = state
+        weights = jnp.where(noise_terms(terms), 0, terms.weights)
+        return _refine(tensor, weights, terms.factors), count + 1
+
+    start = decompose_symmetric(key, tensor, rank)
+    zero = jnp.zeros((), given.dtype)
+    terms, _ = jax.lax.while_loop(
+        lambda state: (state[1] == 0) | noise_terms(state[0]).any() & (state[1] <= rank),
+        refit,
+        (_Terms(start.weights, start.factors, zero, zero, jnp.bool_(False)), jnp.int32(0)),
+    )
+
+    used = terms.weights != 0
+    overlaps = (terms.factors @ terms.factors.T) * jnp.outer(used, used) + jnp.diag(~used)
+    # Each factor's distance from the span of the others.
+    clearance = jnp.diag(gram_inverse(overlaps)) ** -0.5
+    noise = jnp.maximum(terms.spectral, round_off(given.dtype))
+    clear = (jnp.abs(terms.weights) * clearance > _CLEAR_TERM * noise) & (
+        clearance > tolerance**0.5
+    )
+    exact = terms.frobenius <= tolerance
+    # Noise spreads over all d directions of the unfolding, and a missing term fills one.
+    lopsided = terms.spectral**2 > min(0.95, 5 / len(given)) * terms.frobenius**2
+    status = first_status(
+        (~all_finite((given, terms)), Status.NON_FINITE),
+        (asymmetry > _MAX_ASYMMETRY, Status.MISFIT),
+        (~exact & lopsided, Status.MISFIT),
+        (jnp.any(used & ~clear), Status.UNDERDETERMINED),
+        (exact, Status.EXACT),
+        (terms.converged, Status.NOISY),
+        otherwise=Status.NOT_CONVERGED,
+    )
+    order = jnp.argsort(-jnp.abs(terms.weights))
+    residual = jnp.hypot(terms.frobenius, asymmetry)
+    return Decomposition(
+        scale * terms.weights[order], terms.factors[order], status, residual
+    ), asymmetry
+
+
+def _refine(tensor: jax.Array, weights: jax.Array, factors: jax.Array) -> _Terms:
+    """The nearest least-squares fit. Terms of weight 0 stay so."""
+    order, signs = tensor.ndim, sign(weights)
+    solution = least_squares(
+        Partial(_errors, tensor, signs),
+        jnp.abs(weights[:, None]) ** (1 / order) * factors,
+        preconditioner=Partial(_precondition, tensor, signs),
+        target=round_off(tensor.dtype),
+        max_steps=200,
+    )
+    lengths = jnp.linalg.norm(solution.params, axis=1)
+    unfolded = _errors(tensor, signs, solution.params).reshape(len(tensor), -1)
+    spectral = jnp.sqrt(jnp.linalg.eigvalsh(unfolded @ unfolded.T)[-1])
+    factors = jnp.where(lengths[:, None] > 0, unit_rows(solution.params), factors)
+    return _Terms(signs * lengths**order, factors, spectral, solution.norm, solution.converged)
+
+
+def _errors(tensor: jax.Array, signs: jax.Array, rows: jax.Array) -> jax.Array:
+    return compose(signs, rows, tensor.ndim) - tensor
+
+
+def _precondition(
+    tensor: jax.Array, signs: jax.Array, rows: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The normal matrix of alternating least squares, which is J^T J off the factors' span."""
+    order = tensor.ndim
+    mixing = gram_inverse(order * jnp.outer(signs, signs) * (rows @ rows.T) ** (order - 1), 1e-6)
+    return lambda gradient: mixing @ gradient
+
+
+register(Decomposition, "rr.Decomposition")

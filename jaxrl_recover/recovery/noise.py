@@ -1,0 +1,111 @@
+"""Refinement under noise: weighted by the inverse variance, and robust to outliers if asked."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.recovery.family import Estimate, Family, Model
+from jaxrl_recover.recovery.refine import family_preconditioner, refine, round_off
+from jaxrl_recover.recovery.trends import Views, make_views, noise_variances
+
+# Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
+_BIWEIGHT_REACH = 4.685
+_MAD_TO_DEVIATION = 1.4826
+_PASSES, _ROBUST_PASSES = 3, 20
+
+
+class Noise(NamedTuple):
+    """For each sample, in units of the labels' RMS.
+
+    Attributes:
+        variances: Of the noise.
+        trust: The robust loss's weight, from 1 down to 0 for an outlier.
+        stiffness: The loss's mean curvature over its mean weight: 1 for least squares.
+    """
+
+    variances: jax.Array
+    trust: jax.Array
+    stiffness: jax.Array
+
+    @property
+    def weights(self) -> jax.Array:
+        """Of mean 1."""
+        weights = self.trust * (self.variances.min() / self.variances)
+        return weights / nonzero(weights.mean())
+
+
+class _Pass(NamedTuple):
+    estimate: Estimate
+    noise: Noise
+    change: jax.Array  # How far the last pass moved the predictions, in noise deviations.
+    count: jax.Array
+
+
+def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    return (y - model(x)) / nonzero(rms(y))
+
+
+def robust_deviation(values: jax.Array) -> jax.Array:
+    return _MAD_TO_DEVIATION * jnp.median(jnp.abs(values))
+
+
+def tame_outliers(y: jax.Array, guess: jax.Array) -> jax.Array:
+    """The labels, with those far from a `guess` drawn in to it, so that a plain fit can start."""
+    offsets = y - guess
+    # A ReLU network can be exactly zero on most inputs, and its median deviation with it.
+    reach = nonzero(jnp.maximum(4 * robust_deviation(offsets), jnp.quantile(jnp.abs(offsets), 0.8)))
+    return guess + offsets / jnp.maximum(1, jnp.abs(offsets) / reach) ** 2
+
+
+def reweight(
+    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, robust: bool
+) -> tuple[Estimate, Noise]:
+    """Alternate between estimating the noise and weighted least squares."""
+    count = len(y)
+    preconditioner = family_preconditioner(family, x)
+    views = make_views(x, model(x))
+    # Stop once a step gains a small fraction of one sample's squared error.
+    stall = max(0.05 / count, round_off(y.dtype))
+
+    def one_pass(state: _Pass) -> _Pass:
+        before = scaled_residuals(state.estimate.model, x, y)
+        noise = _estimate_noise(key, views, before, state.noise, robust)
+        solution = refine(
+            state.estimate.model, x, y, preconditioner, noise.weights, stall=stall, max_steps=50
+        )
+        moved = scaled_residuals(solution.params, x, y) - before
+        change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
+        return _Pass(Estimate(solution.params, solution.converged), noise, change, state.count + 1)
+
+    def unfinished(state: _Pass) -> jax.Array:
+        standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
+        passes = _ROBUST_PASSES if robust else _PASSES
+        return (state.change > 0.1 * standard_error) & (state.count < passes)
+
+    one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
+    first = _Pass(
+        Estimate(model, jnp.bool_(False)), Noise(ones, ones, one), jnp.inf * one, jnp.int32(0)
+    )
+    final = jax.lax.while_loop(unfinished, one_pass, first)
+    return final.estimate, final.noise
+
+
+def _estimate_noise(
+    key: jax.Array, views: Views, residuals: jax.Array, previous: Noise, robust: bool
+) -> Noise:
+    # Labels can be exact in places, which must not get infinite weight.
+    floor = round_off(residuals.dtype) ** 2
+    trust, stiffness = previous.trust, previous.stiffness
+    if robust:
+        standard = residuals / jnp.sqrt(previous.variances)
+        reach = _BIWEIGHT_REACH * jnp.maximum(
+            robust_deviation(standard), jnp.sqrt(floor / previous.variances)
+        )
+        inside = jnp.maximum(1 - (standard / reach) ** 2, 0)
+        trust = inside**2
+        stiffness = jnp.sum(inside * (5 * inside - 4)) / trust.sum()
+    variances = noise_variances(key, views, residuals**2, (trust > 0).astype(trust.dtype))
+    lowest = jnp.maximum(floor, 1e-3 * jnp.mean(variances))
+    return Noise(jnp.maximum(variances, lowest), trust, stiffness)

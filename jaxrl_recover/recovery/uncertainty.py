@@ -1,0 +1,67 @@
+"""Standard errors of predictions, from a matrix-free sketch of the parameters' covariance."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
+from jaxrl_recover.numerics.linearization import linearize, solve_linear
+from jaxrl_recover.recovery.family import Family, Model
+from jaxrl_recover.recovery.noise import Noise, scaled_residuals
+from jaxrl_recover.recovery.refine import family_preconditioner
+from jaxrl_recover.storage import register
+from jaxrl_recover.tracing import compiled, pytree
+
+_DRAWS, _DRAWS_AT_ONCE = 64, 8
+
+
+@pytree
+class Uncertainty:
+    """How the parameters might have come out under other noise.
+
+    Attributes:
+        draws: Changes of the model's flattened float leaves, one a row.
+        floor: The error that parameters at rest, such as zeroed units, could hide.
+    """
+
+    draws: jax.Array
+    floor: jax.Array
+
+
+def sketch_uncertainty(
+    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+) -> Uncertainty:
+    """A linearised wild bootstrap: refit the residuals under random signs.
+
+    It stays valid where the estimated variances are wrong, since the residuals carry the truth.
+    """
+    count, parameters = len(y), family.dimension(x.shape[1])
+    roots = jnp.sqrt(noise.weights / count)
+    jacobian = linearize(lambda it: roots * it(x), model, family_preconditioner(family, x))
+    # The fit has absorbed some of the noise, and all of it at a sample that decides a parameter
+    # alone. The estimated variance speaks for such samples.
+    squares = 0.75 * scaled_residuals(model, x, y) ** 2 + 0.25 * noise.variances
+    sizes = roots * jnp.sqrt(squares * count / max(count - parameters, 1)) / noise.stiffness
+    length = nonzero(jnp.linalg.norm(sizes))
+
+    def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        target = jax.random.rademacher(key, (count,), y.dtype) * sizes / length
+        fit = solve_linear(jacobian, target, tolerance=1e-3, max_steps=300)
+        return fit.solution, jnp.sum((target - fit.remainder) ** 2)
+
+    draws, absorbed = jax.lax.map(draw, jax.random.split(key, _DRAWS), batch_size=_DRAWS_AT_ONCE)
+    at_rest = jnp.maximum(0.7 * parameters / count - absorbed.mean(), 0)
+    scale = length * nonzero(rms(y))
+    return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
+
+
+@compiled()
+def standard_error(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+    vector, rebuild = flatten_floats(model)
+    _, effect = jax.linearize(lambda values: rebuild(values)(x), vector)
+    effects = jax.lax.map(effect, uncertainty.draws, batch_size=_DRAWS_AT_ONCE)
+    return jnp.hypot(rms(effects, axis=0), uncertainty.floor)
+
+
+register(Uncertainty, "rr.Uncertainty")

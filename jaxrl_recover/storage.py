@@ -1,0 +1,178 @@
+"""Saving and loading, as safetensors with a format version. docs/saving.md gives the format."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import secrets
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+FORMAT_VERSION = 1
+_FORMAT_NAME = "jaxrl_recover"
+_Class = TypeVar("_Class", bound=type)
+_REGISTRY: dict[str, type] = {}
+Arrays = dict[str, np.ndarray]
+
+
+def register(cls: _Class, name: str) -> _Class:
+    """Let instances of a dataclass or named tuple be saved, under a name that never changes.
+
+    Its fields may hold arrays, numbers, strings, None, tuples, lists, dicts with string keys,
+    and other registered classes. Register it again before loading.
+    """
+    if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
+        raise TypeError(f"cls must be a dataclass or a named tuple class, got {cls!r}")
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"name must be a non-empty string, got {name!r}")
+    taken = _REGISTRY.get(name, cls)
+    # A notebook cell that is run again defines its class anew, which is no clash.
+    if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise ValueError(f"name {name!r} is already registered, for {taken.__qualname__}")
+    _REGISTRY[name] = cls
+    return cls
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a model, fit or family, or a container of them, atomically."""
+    arrays: Arrays = {}
+    tree = json.dumps(_encode(obj, arrays, "obj"))
+    metadata = {"format": _FORMAT_NAME, "version": str(FORMAT_VERSION), "tree": tree}
+    data = safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)})
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
+    scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with scratch.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote. No code from the file is run."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"cannot load {path}: there is no such file")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            _check_header(path, metadata)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+    if metadata.get("sha256") != _digest(metadata.get("tree", ""), arrays):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+    if not jax.config.read("jax_enable_x64") and any(
+        a.dtype == np.float64 for a in arrays.values()
+    ):
+        warnings.warn(
+            f"{path} holds float64, which is loaded as float32. To keep every digit, call "
+            'jax.config.update("jax_enable_x64", True) first.',
+            stacklevel=2,
+        )
+    return _decode(json.loads(metadata["tree"]), arrays)
+
+
+def _check_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != _FORMAT_NAME or not version.isdecimal():
+        raise ValueError(f"{path} is a safetensors file, but jaxrl_recover did not write it")
+    if int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this jaxrl_recover reads up to "
+            f"{FORMAT_VERSION}. Upgrade the package."
+        )
+
+
+def _digest(tree: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.dtype.name}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _field_names(cls: Any) -> list[str]:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(cls._fields)
+
+
+def _encode(value: Any, arrays: Arrays, where: str) -> Any:
+    """`value` as JSON, with its arrays moved to `arrays`."""
+
+    def entries(items: Any) -> dict[str, Any]:
+        return {key: _encode(item, arrays, f"{where}.{key}") for key, item in items}
+
+    names = [name for name, cls in _REGISTRY.items() if cls is type(value)]
+    if names:
+        fields = entries((field, getattr(value, field)) for field in _field_names(type(value)))
+        return {"class": names[-1], "fields": fields}
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"cannot save {where}: it is traced. Call save outside jit and vmap")
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and _is_plain(value.dtype):
+        # safetensors scrambles an array that is not in C order.
+        arrays[str(len(arrays))] = np.array(value, order="C")
+        return {"array": str(len(arrays) - 1)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if type(value) in (tuple, list):
+        return {type(value).__name__: list(entries(enumerate(value)).values())}
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"dict": entries(value.items())}
+    raise TypeError(
+        f"cannot save {where}, of type {type(value).__name__}. Models, fits and families can be "
+        "saved, and your own dataclass or named tuple after rr.register(cls, name)"
+    )
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def _decode(node: Any, arrays: Arrays) -> Any:
+    def entries(items: dict[str, Any]) -> dict[str, Any]:
+        return {key: _decode(item, arrays) for key, item in items.items()}
+
+    match node:
+        case {"array": name}:
+            return jnp.asarray(arrays[name])
+        case {"tuple": items}:
+            return tuple(_decode(item, arrays) for item in items)
+        case {"list": items}:
+            return [_decode(item, arrays) for item in items]
+        case {"dict": items}:
+            return entries(items)
+        case {"class": name, "fields": fields}:
+            return _rebuild(name, entries(fields))
+    return node
+
+
+def _rebuild(name: str, fields: dict[str, Any]) -> Any:
+    if name not in _REGISTRY:
+        raise ValueError(f"the file holds a {name!r}: call rr.register(cls, {name!r}) first")
+    cls: Any = _REGISTRY[name]
+    if sorted(fields) != sorted(_field_names(cls)):
+        raise ValueError(
+            f"the file's {name!r} has fields {list(fields)}, "
+            f"but {cls.__qualname__} has {_field_names(cls)}"
+        )
+    if not dataclasses.is_dataclass(cls):
+        return cls(**fields)
+    # The constructor's checks would refuse a batch of models, or one that holds NaN.
+    instance = object.__new__(cls)  # type: ignore[arg-type]
+    for field, value in fields.items():
+        object.__setattr__(instance, field, value)
+    return instance

@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrl_recover as rr
+from scripts.bench.tensors import compose, factor_error, ours, peer, random_tensor
+from tests.support import KEY, gaussian
+
+
+@pytest.mark.parametrize("order", [3, 4])
+@given(seed=st.integers(0, 10_000), rank=st.integers(1, 6), scale=st.sampled_from([1e-9, 1, 1e9]))
+def test_exact_up_to_full_rank_with_surplus_terms_zeroed(order, seed, rank, scale):
+    tensor, _, factors = random_tensor(seed, 6, rank, order)
+    parts = rr.decompose(jax.random.key(seed), scale * tensor, 6)
+    assert parts.status == rr.Status.EXACT
+    assert not parts.weights[rank:].any()
+    assert factor_error(parts.factors[:rank], factors) < 1e-9
+    np.testing.assert_allclose(np.linalg.norm(parts.factors, axis=1), 1)
+    np.testing.assert_allclose(
+        compose(parts.weights / scale, parts.factors, order), tensor, atol=1e-10
+    )
+
+
+def test_with_noise_it_is_as_accurate_as_parafac():
+    cases = [random_tensor(seed, 10, 5, 3, noise=1e-3) for seed in range(10)]
+    errors, _, ok = np.transpose([ours(*case) for case in cases])
+    assert ok.all()
+    assert np.median(errors) <= 1.01 * np.median([peer(*case, tol=1e-10)[0] for case in cases])
+
+
+def test_with_noise_surplus_terms_are_zeroed():
+    tensor, _, factors = random_tensor(0, 10, 3, 3)
+    parts = rr.decompose(KEY, tensor + 1e-3 * gaussian(0, 10, 10, 10), 5)
+    assert parts.status == rr.Status.NOISY
+    assert not parts.weights[3:].any()
+    assert factor_error(parts.factors[:3], factors) < 1e-2
+
+
+@pytest.mark.parametrize("true_rank", [6, 7, 10, 30])
+def test_a_rank_too_low_is_not_ok(true_rank):
+    with pytest.warns(rr.RecoveryWarning, match="rank"):
+        parts = rr.decompose(KEY, random_tensor(0, 10, true_rank, 3)[0], 5)
+    with pytest.raises(rr.RecoveryError):
+        parts.check()
+
+
+def test_under_vmap_in_float32_failure_is_data():
+    tensor, _, factors = random_tensor(0, 4, 2, 3)
+    batch = np.float32([tensor, 0 * tensor, np.nan * tensor])
+    parts = jax.vmap(lambda tensor: rr.decompose(KEY, tensor, 2))(batch)
+    assert parts.status.tolist() == [rr.Status.EXACT, rr.Status.EXACT, rr.Status.NON_FINITE]
+    assert parts.factors.dtype == np.float32
+    assert factor_error(parts.factors[0], factors) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("tensor", "rank", "message"),
+    [
+        (np.ones((3, 3, 2)), 1, "tensor must be"),
+        (np.ones((3, 3, 3)), 0, "rank must be at least 1"),
+        (np.ones((3, 3, 3)), 4, "rank must be from 1 to d"),
+        (np.full((3, 3, 3), np.nan), 1, "tensor must be finite"),
+        (gaussian(0, 10, 10, 10), 5, "tensor must be symmetric"),
+    ],
+)
+def test_bad_input_is_named(tensor, rank, message):
+    with pytest.raises(ValueError, match=message):
+        rr.decompose(KEY, tensor, rank)

@@ -1,0 +1,91 @@
+"""One shape serves most tests, so that it compiles once."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from scripts.bench.noise import UNEVEN, constant, trial
+from tests.support import KEY, Linear, gaussian, predict, samples, teacher
+
+DIM, WIDTH, COUNT = 10, 3, 4000
+TRUTH, X, Y = samples(0, DIM, WIDTH, COUNT)
+NOISE = 0.1 * gaussian(1, COUNT)
+
+
+def trials(deviation, **options):
+    rows = [trial(seed, COUNT, deviation, dim=DIM, width=WIDTH, **options) for seed in range(20)]
+    return np.transpose(rows)
+
+
+@pytest.mark.parametrize(
+    "deviation",
+    [constant(0.1), constant(0.5), UNEVEN["0.1 exp(x_1)"]],
+    ids=["0.1", "0.5", "uneven"],
+)
+def test_error_is_at_the_cramer_rao_bound_and_intervals_cover(deviation):
+    errors, bounds, covered, ok = trials(deviation)
+    assert np.median(errors / bounds) <= 1.15
+    assert 0.90 <= covered.mean() <= 0.98
+    assert ok.sum() >= 19
+
+
+def test_robust_loss_ignores_gross_outliers():
+    errors, bounds, covered, ok = trials(constant(0.1), robust=True, outliers=0.05)
+    assert np.median(errors / bounds) <= 1.3
+    assert 0.90 <= covered.mean() <= 0.98
+    assert ok.sum() >= 19
+
+
+@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize(
+    "y",
+    [predict(teacher(0, DIM, 4), X), predict(teacher(0, DIM, 3, "squared_relu"), X), Y + 0.3],
+    ids=["too narrow", "wrong activation", "offset"],
+)
+def test_structure_in_the_residual_is_a_misfit(y, robust):
+    with pytest.warns(rr.RecoveryWarning, match="more than noise explains"):
+        fit = rr.recover(KEY, rr.TwoLayer(WIDTH), X, y + NOISE, noisy=True, robust=robust)
+    assert fit.status == rr.Status.MISFIT
+
+
+def test_labels_that_turn_out_exact_are_exact():
+    fit = rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y, noisy=True)
+    assert fit.status == rr.Status.EXACT
+    assert fit.stderr(X).max() < 1e-12
+
+
+def test_no_unit_is_kept_to_fit_noise():
+    narrow = teacher(0, DIM, 1)
+    fit = rr.recover(KEY, rr.TwoLayer(WIDTH), X, predict(narrow, X) + NOISE, noisy=True)
+    assert fit.status == rr.Status.NOISY
+    assert np.count_nonzero(np.linalg.norm(fit.model.w, axis=1)) == 1
+
+
+def test_dependent_columns_are_underdetermined():
+    x = np.column_stack([X[:, 1:], X[:, 1]])
+    with pytest.warns(rr.RecoveryWarning, match="UNDERDETERMINED"):
+        assert not rr.recover(KEY, rr.TwoLayer(WIDTH), x, predict(TRUTH, x) + NOISE, noisy=True).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_stderr_matches_linear_regression_under_vmap(dtype):
+    x, fresh = (X[:, :4] * [1, 10, 0.1, 1]).astype(dtype), gaussian(2, 500, 4).astype(dtype)
+    sigmas = np.array([0.1, 3], dtype)
+
+    def stderr(sigma):
+        fit = rr.recover(KEY, Linear(), x, x[:, 0] + sigma * (10 * NOISE).astype(dtype), noisy=True)
+        return fit.status, fit.stderr(fresh)
+
+    status, found = jax.vmap(stderr)(sigmas)
+    expected = sigmas[:, None] * np.sqrt(np.sum(fresh @ np.linalg.inv(x.T @ x) * fresh, axis=1))
+    assert np.all(status == rr.Status.NOISY)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, expected, rtol=0.3)  # 64 draws scatter by 9%.
+
+
+def test_stderr_without_noise_is_zero_or_unknown():
+    x = X[:30, :3]
+    assert not rr.recover(KEY, Linear(), x, x[:, 0]).stderr(x).any()
+    with pytest.warns(rr.RecoveryWarning):
+        assert np.isnan(rr.recover(KEY, Linear(), x, Y[:30]).stderr(x)).all()

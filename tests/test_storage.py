@@ -1,0 +1,126 @@
+import dataclasses
+import os
+import pickle
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as array_strategies
+
+import jaxrl_recover as rr
+from tests.support import KEY, teacher
+
+VERSION_1 = Path(__file__).parent / "data" / "version_1.safetensors"
+
+
+def assert_same(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_a_version_1_file_always_opens():
+    saved = rr.load(VERSION_1)
+    fit = saved["fit"]
+    assert saved["family"] == rr.TwoLayer(2, rr.leaky_relu(0.25), bias=True)
+    # (1 + 4 + 0.5) - 0.25 (-2 - 1) + 3
+    assert fit.model([1, 2]) == 9.25
+    assert (fit.status, fit.residual, fit.queries) == (rr.Status.NOISY, 0.125, 100)
+    assert fit.stderr([1, 2]) == pytest.approx(np.hypot(0.375, 0.5))
+    assert saved["parts"].ok
+    np.testing.assert_array_equal(saved["parts"].weights, [2, -1])
+    assert saved["notes"] == ("text", [1, 2.5, None, True])
+
+
+def test_batched_and_non_finite_models_survive(tmp_path):
+    batch = jax.vmap(lambda key: rr.envs.teacher(key, 4, 2, dtype="float32"))(jax.random.split(KEY))
+    models = [
+        batch,
+        jax.tree.map(lambda leaf: np.nan * leaf, teacher(0, 3, 2, rr.monomial(3), True)),
+    ]
+    rr.save(tmp_path / "models", models)
+    assert_same(rr.load(str(tmp_path / "models")), models)
+
+
+@given(
+    array_strategies.arrays(
+        st.sampled_from(["float32", "float64", "int32", "bool"]),
+        array_strategies.array_shapes(min_dims=0, min_side=0),
+    )
+)
+def test_any_array_survives_in_any_layout(tmp_path_factory, array):
+    path = tmp_path_factory.mktemp("arrays") / "file"
+    rr.save(path, (array, array.T))
+    assert_same(rr.load(path), (array, array.T))
+
+
+def test_a_users_class_is_saved_once_registered(tmp_path):
+    class Pair(NamedTuple):
+        first: jax.Array
+
+    @dataclasses.dataclass(frozen=True)
+    class Holder:
+        pair: Pair
+
+    with pytest.raises(TypeError, match=r"cannot save obj, of type Holder.*rr.register"):
+        rr.save(tmp_path / "file", Holder(Pair(1.5)))
+    rr.register(Pair, "tests.Pair")
+    rr.register(Holder, "tests.Holder")
+    rr.save(tmp_path / "file", Holder(Pair(1.5)))
+    assert rr.load(tmp_path / "file") == Holder(Pair(1.5))
+    with pytest.raises(ValueError, match="already registered"):
+        rr.register(Pair, "rr.Network")
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+    path = tmp_path / "file"
+    rr.save(path, "old")
+
+    def disk_full(_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="disk full"):
+        rr.save(path, "new")
+    assert rr.load(path) == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def with_version(data, version):
+    return data.replace(b'"version":"1"', f'"version":"{version}"'.encode())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[:-5], "truncated"),
+        (lambda data: data[:30], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: pickle.dumps([1, 2]), "not a safetensors file"),
+        (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "did not write it"),
+        (lambda data: with_version(data, 2), "format version 2.*Upgrade"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error(tmp_path, spoil, message):
+    (tmp_path / "file").write_bytes(spoil(VERSION_1.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        rr.load(tmp_path / "file")
+
+
+def test_missing_paths_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        rr.load(tmp_path / "nothing")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        rr.save(tmp_path / "nowhere" / "file", 1)
+
+
+def test_losing_digits_on_loading_warns():
+    with jax.enable_x64(False), pytest.warns(UserWarning, match="jax_enable_x64"):
+        assert rr.load(VERSION_1)["fit"].model.w.dtype == np.float32
