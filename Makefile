@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARKS ?= speed accuracy coverage planning noise tensors stress
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench
@@ -16,9 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m scripts.bench.accuracy
-	$(BIN)/python -m scripts.bench.planning
-	$(BIN)/python -m scripts.bench.speed
+	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'

@@ -41,7 +41,10 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
 
 def check_positive(name: str, value: Any) -> None:
     """Refuse all but one number above zero. A traced value is checked for its shape alone."""
-    if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or getattr(value, "ndim", 0):
+    if (
+        not isinstance(value, numbers.Real | np.ndarray | jax.Array)
+        or getattr(value, "shape", ()) != ()
+    ):
         raise TypeError(f"{name} must be a single number, got {value!r}")
     if not is_traced(value) and not np.asarray(value) > 0:
         raise ValueError(f"{name} must be positive, got {value}")

@@ -63,9 +63,13 @@ def compiled(*static_names: str) -> Callable[[_Function], _Function]:
 
 
 def as_pytree(function: _Function) -> _Function:
-    """A callable that can be an argument of a jitted function."""
+    """A callable that can be an argument of a jitted function.
+
+    A plain function gets a new identity, since what it reads may have changed since it was last
+    compiled. Callables that are pytrees already, such as a `Partial`, share compilations.
+    """
     if jax.tree_util.all_leaves([function]):
-        return cast(_Function, Partial(function))
+        return cast(_Function, Partial(lambda *args, **kwargs: function(*args, **kwargs)))
     return function
 
 

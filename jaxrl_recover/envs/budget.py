@@ -54,7 +54,7 @@ def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Pr
         horizon=horizon,
         dim=dim,
         actions=Box(-jnp.ones(width, dtype), jnp.ones(width, dtype)),
-        features=_features,
+        features=Partial(_features),
         step=Partial(_step, basis, rates),
         reset=Partial(_reset, basis),
         locate=Partial(_locate, basis),

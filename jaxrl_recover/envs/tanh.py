@@ -76,7 +76,7 @@ def _build(
         horizon=horizon,
         dim=dim,
         actions=Finite(world.actions),
-        features=_features,
+        features=Partial(_features),
         step=Partial(_step, world),
         reset=Partial(_reset, start),
         locate=Partial(_locate, world.actions[0]),

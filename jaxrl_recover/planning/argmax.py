@@ -20,23 +20,26 @@ class AffineFeatures(NamedTuple):
     def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
         """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
         size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
-        slack = 1000 * jnp.finfo(self.slope.dtype).eps * jnp.max(size)
-        return jnp.max(jnp.abs(self.offset + self.slope @ action - features)) <= slack
+        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * jnp.max(size))
+        return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= slack)
 
 
 def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: Any) -> AffineFeatures:
-    """The features' expansion about the centre of a continuous action set."""
+    """The features' expansion inside a continuous action set."""
 
     def features(action: jax.Array) -> jax.Array:
         return sim.features(h, state, action).astype(dtype)
 
     actions = sim.actions
     assert not isinstance(actions, Finite)
-    centre = jnp.zeros(actions.dim, dtype)
+    # Off the centre, where a norm in the user's features would have no derivative.
     if isinstance(actions, Box):
-        centre = ((actions.low + actions.high) / 2).astype(dtype)
-    slope = jax.jacfwd(features)(centre)
-    return AffineFeatures(features(centre) - slope @ centre, slope)
+        inside = 0.4375 * actions.low + 0.5625 * actions.high
+    else:
+        inside = jnp.full(actions.dim, getattr(actions, "radius", 1) / (8 * actions.dim))
+    inside = inside.astype(dtype)
+    slope = jax.jacfwd(features)(inside)
+    return AffineFeatures(features(inside) - slope @ inside, slope)
 
 
 def best_action(
@@ -48,8 +51,11 @@ def best_action(
     h: jax.Array,
     state: State,
 ) -> Maximum:
+    def features(action: jax.Array) -> jax.Array:
+        return sim.features(h, state, action).astype(dtype)
+
     def q(action: jax.Array) -> jax.Array:
-        return model(sim.features(h, state, action).astype(dtype))
+        return model(features(action))
 
     if isinstance(sim.actions, Finite):
         values = jax.vmap(q)(sim.actions.array)
@@ -62,4 +68,8 @@ def best_action(
             # The claim was tested at random states only, so test it where it is relied on.
             holds = expansion.matches(found.action, sim.features(h, state, found.action))
             return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
-    return ascend(key, q, sim.actions, dtype)
+    # A slope this far below what the features could carry is round-off in the model.
+    first, second = (sim.actions.sample(part, dtype) for part in jax.random.split(key))
+    reach = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(first - second)
+    flat = 100 * jnp.finfo(dtype).eps * reach * jnp.linalg.norm(jax.grad(model)(features(first)))
+    return ascend(key, q, sim.actions, dtype, flat=jnp.nan_to_num(flat))

@@ -23,9 +23,13 @@ class _Climber(NamedTuple):
 
 
 def ascend(
-    key: jax.Array, objective: Callable[[jax.Array], jax.Array], actions: ActionSet, dtype: Any
+    key: jax.Array,
+    objective: Callable[[jax.Array], jax.Array],
+    actions: ActionSet,
+    dtype: Any,
+    flat: jax.Array | float = 0.0,
 ) -> Maximum:
-    """The best of several local maxima. It is never called exact."""
+    """The best of several local maxima. It is never called exact. Slopes up to `flat` are 0."""
     starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, _STARTS))
     extent = nonzero(rms(starts - starts.mean(axis=0))) * starts.shape[1] ** 0.5
     limit = _ESCAPED if isinstance(actions, Unbounded) else jnp.inf
@@ -50,7 +54,8 @@ def ascend(
     def climbing(state: tuple[_Climber, jax.Array, jax.Array]) -> jax.Array:
         here, length, count = state
         inside = jnp.linalg.norm(here.action) < limit
-        return (length > resolution * extent) & (count < _MAX_STEPS) & inside
+        sloped = jnp.linalg.norm(here.gradient) > flat
+        return sloped & (length > resolution * extent) & (count < _MAX_STEPS) & inside
 
     def climb(start: jax.Array) -> _Climber:
         return jax.lax.while_loop(climbing, step, (at(start), extent, jnp.int32(0)))[0]

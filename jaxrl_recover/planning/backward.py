@@ -10,11 +10,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_choice
-from jaxrl_recover.numerics.arrays import cast_floats, take
+from jaxrl_recover.numerics.arrays import cast_floats, take, zeros_like_result
 from jaxrl_recover.planning.claims import find_violations, raise_violation
 from jaxrl_recover.planning.episodes import begin_at_reset
 from jaxrl_recover.planning.labels import ArgmaxRecord, act_greedily, label_by_rollout
-from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.policy import Families, GreedyPolicy, typed
 from jaxrl_recover.planning.result import Plan, describe_failure
 from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator
@@ -30,7 +30,7 @@ _START_STATES = 16
 
 
 class _Settings(NamedTuple):
-    families: tuple[Family, ...]  # The distinct ones.
+    families: Families  # The distinct ones.
     schedule: tuple[int, ...]  # Each level's index into them.
     samples: tuple[int, ...]  # For each family.
     method: str
@@ -113,14 +113,16 @@ def _settings(
         raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
     for entry in by_level:
         check_family(entry)
-    families = tuple(dict.fromkeys(by_level))
+    distinct = list(dict.fromkeys(map(typed, by_level)))
+    families = Families(entry for _, entry in distinct)
+    schedule = tuple(distinct.index(typed(entry)) for entry in by_level)
     counts = tuple(
         _default_samples(entry, sim.dim, method)
         if samples is None
         else as_count("samples", samples)
         for entry in families
     )
-    return _Settings(families, tuple(map(families.index, by_level)), counts, method, dtype)
+    return _Settings(families, schedule, counts, method, dtype)
 
 
 def _default_samples(family: Family, dim: int, method: str) -> int:
@@ -140,7 +142,7 @@ def _recover(
 
 def _policy(key: jax.Array, sim: Simulator, state: _Progress, settings: _Settings) -> GreedyPolicy:
     models = tuple(stack.model for stack in state.fits)
-    key = jax.random.key_data(key)
+    key = jax.random.bits(key, (2,), jnp.uint32)
     return GreedyPolicy(sim, models, key, settings.families, settings.schedule, settings.dtype)
 
 
@@ -150,8 +152,8 @@ def _nothing_planned(key: jax.Array, settings: _Settings, dim: int, noisy: bool)
 
     def empty_stack(index: int) -> Fit:
         x = jnp.zeros((settings.samples[index], dim), settings.dtype)
-        fit = jax.eval_shape(lambda x: _recover(key, settings, index, x, x[:, 0], noisy), x)
-        return jax.tree.map(lambda leaf: jnp.zeros((horizon, *leaf.shape), leaf.dtype), fit)
+        fit = zeros_like_result(lambda x: _recover(key, settings, index, x, x[:, 0], noisy), x)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (horizon, *leaf.shape)), fit)
 
     fits = tuple(map(empty_stack, range(len(settings.families))))
     record = ArgmaxRecord(jnp.ones(horizon, bool), jnp.ones(horizon, bool))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.episodes import Episodes, advance, begin, map_states
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.probes import draw_query
+from jaxrl_recover.planning.probes import Query, draw_query
 from jaxrl_recover.planning.signature import Signature
 
 
@@ -31,10 +32,9 @@ def act_greedily(
 ) -> tuple[jax.Array, ArgmaxRecord]:
     """The greedy action of each episode, and the record with these maxima added."""
     found = map_states(partial(policy.maximize, h), episodes)
-    exact, bounded = (
-        so_far.at[h].min(jnp.all(flags | ~episodes.running))
-        for so_far, flags in zip(record, (found.exact, found.bounded), strict=True)
-    )
+    ended = ~episodes.running
+    exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
+    bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))
     return found.action, ArgmaxRecord(exact, bounded)
 
 
@@ -53,6 +53,8 @@ def label_by_rollout(
     queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, degree is not None))(
         jax.random.split(query_key, count)
     )
+    if sim.terminal is not None:
+        queries = _without_terminal(queries, begin(sim, signature, h, queries.state, count).running)
     episodes = begin(sim, signature, h, queries.state, count)
     episodes = advance(step_key, sim, signature, h, episodes, queries.action)
 
@@ -67,3 +69,10 @@ def label_by_rollout(
     x = jax.vmap(partial(sim.features, h))(queries.state, queries.action).astype(signature.dtype)
     y = episodes.returns * queries.stretch ** (degree or 0)
     return Labelled(x * queries.stretch[:, None], y, episodes.steps, record)
+
+
+def _without_terminal(queries: Query, live: jax.Array) -> Query:
+    """Repeat live queries in place of terminal ones, whose zeros the family need not hold."""
+    rows = jnp.arange(len(live))
+    substitutes = jnp.argsort(~live)[rows % jnp.maximum(live.sum(), 1)]
+    return take(queries, jnp.where(live | ~live.any(), rows, substitutes))

@@ -16,6 +16,19 @@ from jaxrl_recover.recovery.family import Family, Maximum
 from jaxrl_recover.tracing import compiled, is_traced, pytree, static
 
 
+class Families(tuple[Family, ...]):
+    """Compares types too: as tuples, two kinds of named tuple with equal fields are equal."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Families) and [*map(typed, self)] == [*map(typed, other)]
+
+    __hash__ = tuple.__hash__
+
+
+def typed(family: Family) -> tuple[type, Family]:
+    return type(family), family
+
+
 @pytree
 class GreedyPolicy:
     """(h, state) -> the action that maximises the estimated Q. `h` may be traced.
@@ -27,7 +40,7 @@ class GreedyPolicy:
     sim: Simulator
     models: tuple[Any, ...]
     key: jax.Array  # Fixes the starts of any ascent, so that the policy is deterministic.
-    families: tuple[Family, ...] = static()
+    families: Families = static()
     schedule: tuple[int, ...] = static()
     dtype: Any = static()
 
@@ -46,7 +59,7 @@ class GreedyPolicy:
         return jax.lax.switch(jnp.asarray(self.schedule)[h], branches)
 
     def maximize(self, h: jax.Array, state: State) -> Maximum:
-        key = jax.random.wrap_key_data(self.key)
+        key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
 
         def under(index: int) -> Maximum:
             model = take(self.models[index], h)

@@ -34,8 +34,12 @@ def draw_query(
         state, action = sim.probe(key, h)
     elif sim.locate is not None:
         radius = jnp.asarray(sim.radius, signature.dtype) * (1 - 8 * jnp.finfo(signature.dtype).eps)
-        x = jax.random.normal(key, (sim.dim,), signature.dtype)
-        if not homogeneous:
+        point_key, depth_key = jax.random.split(key)
+        x = jax.random.normal(point_key, (sim.dim,), signature.dtype)
+        if homogeneous:
+            # Queries all on one sphere could not show that Q is not homogeneous after all.
+            radius = radius * jax.random.uniform(depth_key, (), signature.dtype, 0.3, 1)
+        else:
             x = x * jnp.minimum(1, radius / (sim.dim**0.5 + _NORM_MARGIN))
         excess = jnp.maximum(1, jnp.linalg.norm(x) / radius)
         stretch, wanted = excess if homogeneous else stretch, x / excess

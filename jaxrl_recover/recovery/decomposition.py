@@ -1,5 +1,6 @@
 """`decompose`: a symmetric tensor as a sum of rank-one terms, refined and judged."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable
@@ -10,22 +11,31 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover.inputs import as_count, as_key, as_numbers, check_finite, working_dtype
-from jaxrl_recover.numerics.arrays import all_finite, gram_inverse, nonzero, rms, sign, unit_rows
+from jaxrl_recover.numerics.arrays import (
+    all_finite,
+    choose,
+    gram_inverse,
+    nonzero,
+    rms,
+    sign,
+    unit_rows,
+)
 from jaxrl_recover.numerics.local import least_squares
-from jaxrl_recover.numerics.tensor import check_tensor, compose, decompose_symmetric
+from jaxrl_recover.numerics.tensor import Components, check_tensor, compose, decompose_symmetric
 from jaxrl_recover.recovery.judge import default_tolerance
 from jaxrl_recover.recovery.refine import round_off
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
 from jaxrl_recover.storage import register
 from jaxrl_recover.tracing import compiled, is_traced
 
-# In units of the residual's spectral norm: a term below the first is noise, and one that is
-# kept must stand clear of the other terms by the second.
+# In units of the residual's spectral norm: what a term that only fits noise can explain, and
+# how far a term must stand clear of the others to be trusted.
 _NOISE_TERM, _CLEAR_TERM = 2.0, 3.0
+_SUSPECT_CLARITY = 5.0
 _MAX_ASYMMETRY = 0.7
 
 _REMEDIES = {
-    Status.MISFIT: "the residual holds another term. Raise the rank, if it is below d.",
+    Status.MISFIT: "the residual holds another term. Raise the rank.",
     Status.UNDERDETERMINED: (
         "some term does not stand clear of the residual and of the other terms. The rank may "
         "be too low, the noise too high, or the factors linearly dependent."
@@ -102,54 +112,64 @@ def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decompositi
     scale = nonzero(rms(given)) * given.size**0.5
     given = given / scale
     orders = list(itertools.permutations(range(given.ndim)))
-    tensor = sum(given.transpose(axes) for axes in orders) / len(orders)
+    tensor = functools.reduce(jnp.add, (given.transpose(axes) for axes in orders)) / len(orders)
     asymmetry = jnp.linalg.norm(given - tensor)
     tolerance = default_tolerance(given.dtype)
 
-    def noise_terms(terms: _Terms) -> jax.Array:
-        sizes = jnp.abs(terms.weights)
-        noise = jnp.maximum(_NOISE_TERM * terms.spectral, 25 * round_off(given.dtype))
-        # Where no term stands out, they are all kept as the best that was found.
-        return (sizes > 0) & (sizes < noise) & (sizes.max() > 2 * noise)
-
-    def refit(state: tuple[_Terms, jax.Array]) -> tuple[_Terms, jax.Array]:
-        terms, count = state
-        weights = jnp.where(noise_terms(terms), 0, terms.weights)
-        return _refine(tensor, weights, terms.factors), count + 1
-
-    start = decompose_symmetric(key, tensor, rank)
-    zero = jnp.zeros((), given.dtype)
-    terms, _ = jax.lax.while_loop(
-        lambda state: (state[1] == 0) | noise_terms(state[0]).any() & (state[1] <= rank),
-        refit,
-        (_Terms(start.weights, start.factors, zero, zero, jnp.bool_(False)), jnp.int32(0)),
-    )
-
-    used = terms.weights != 0
-    overlaps = (terms.factors @ terms.factors.T) * jnp.outer(used, used) + jnp.diag(~used)
-    # Each factor's distance from the span of the others.
-    clearance = jnp.diag(gram_inverse(overlaps)) ** -0.5
-    noise = jnp.maximum(terms.spectral, round_off(given.dtype))
-    clear = (jnp.abs(terms.weights) * clearance > _CLEAR_TERM * noise) & (
-        clearance > tolerance**0.5
-    )
+    terms = _drop_surplus(tensor, decompose_symmetric(key, tensor, rank))
+    residual = jnp.hypot(terms.frobenius, asymmetry)
     exact = terms.frobenius <= tolerance
     # Noise spreads over all d directions of the unfolding, and a missing term fills one.
-    lopsided = terms.spectral**2 > min(0.95, 5 / len(given)) * terms.frobenius**2
+    lopsided = terms.spectral**2 > min(0.95, 4 / len(given)) * terms.frobenius**2
     status = first_status(
         (~all_finite((given, terms)), Status.NON_FINITE),
         (asymmetry > _MAX_ASYMMETRY, Status.MISFIT),
-        (~exact & lopsided, Status.MISFIT),
-        (jnp.any(used & ~clear), Status.UNDERDETERMINED),
-        (exact, Status.EXACT),
+        (~exact & lopsided & (jnp.count_nonzero(terms.weights) < len(given)), Status.MISFIT),
+        (jnp.any(_clarity(terms) < 1), Status.UNDERDETERMINED),
+        (residual <= tolerance, Status.EXACT),
         (terms.converged, Status.NOISY),
         otherwise=Status.NOT_CONVERGED,
     )
     order = jnp.argsort(-jnp.abs(terms.weights))
-    residual = jnp.hypot(terms.frobenius, asymmetry)
     return Decomposition(
         scale * terms.weights[order], terms.factors[order], status, residual
     ), asymmetry
+
+
+def _clarity(terms: _Terms) -> jax.Array:
+    """At least 1 for a term that stands clear of the residual and the others, or is unused."""
+    used, dtype = terms.weights != 0, terms.weights.dtype
+    overlaps = (terms.factors @ terms.factors.T) * jnp.outer(used, used) + jnp.diag(~used)
+    # Each factor's distance from the span of the others.
+    clearance = jnp.diag(gram_inverse(overlaps)) ** -0.5
+    clarity = jnp.abs(terms.weights) * clearance / (_CLEAR_TERM * _noise_level(terms))
+    independence = clearance / default_tolerance(dtype) ** 0.5
+    return jnp.where(used, jnp.minimum(clarity, independence), jnp.inf)
+
+
+def _noise_level(terms: _Terms) -> jax.Array:
+    return jnp.maximum(terms.spectral, 25 * round_off(terms.weights.dtype))
+
+
+def _drop_surplus(tensor: jax.Array, start: Components) -> _Terms:
+    """Refine, then zero the least clear term for as long as only noise is lost by it."""
+
+    def attempt(state: tuple[_Terms, jax.Array, jax.Array]) -> tuple[_Terms, jax.Array, jax.Array]:
+        old, weights, _ = state
+        new = _refine(tensor, weights, old.factors)
+        no_worse = ~(new.frobenius > jnp.hypot(old.frobenius, _NOISE_TERM * _noise_level(old)))
+        kept = choose(no_worse, new, old)
+        clarity = _clarity(kept)
+        # Where no term stands out, they are all kept as the best that was found.
+        stands_out = jnp.abs(kept.weights).max() > 2 * _CLEAR_TERM * _noise_level(kept)
+        go_on = no_worse & stands_out & ((clarity.min() < _SUSPECT_CLARITY) | ~kept.converged)
+        return kept, kept.weights.at[jnp.argmin(clarity)].set(0), go_on
+
+    unknown = jnp.array(jnp.inf, tensor.dtype)
+    first = _Terms(start.weights, start.factors, unknown, unknown, jnp.bool_(False))
+    return jax.lax.while_loop(
+        lambda state: state[2], attempt, (first, start.weights, jnp.bool_(True))
+    )[0]
 
 
 def _refine(tensor: jax.Array, weights: jax.Array, factors: jax.Array) -> _Terms:

@@ -17,7 +17,7 @@ from jaxrl_recover.recovery.refine import family_preconditioner
 
 _FRESH_POINTS = 576
 _MAX_SOLVE_STEPS = 1000
-_MAX_PASSES = 3
+_MAX_PASSES = 5
 _FAR_FROM_DATA = 8.0  # As an amplification.
 # Below this many parameters, chance can leave a few of them resting on just enough samples.
 _SMALL_MODEL = 256
@@ -80,7 +80,8 @@ def gather_evidence(
     def remove_seen_part(state: _Leftover) -> _Leftover:
         seen = on_data.forward(state.change)
         size = jnp.linalg.norm(seen)
-        fit = solve_linear(on_data, seen / nonzero(size), tolerance=limit / 16, max_steps=steps)
+        tolerance = jnp.where(state.passes < 2, limit / (8 * state.visible), limit / 8)
+        fit = solve_linear(on_data, seen / nonzero(size), tolerance=tolerance, max_steps=steps)
         change = state.change - size * fit.solution
         gain = jnp.linalg.norm(on_fresh.forward(state.change)) / nonzero(size)
         visible = jnp.max(jnp.abs(on_fresh.forward(change))) * len(fresh) ** 0.5
@@ -116,10 +117,10 @@ def _fit_arbitrary_labels(
     mean, spread = column_moments(x)
     directions = jax.random.normal(key, (3 if per_sample else 1, dim), x.dtype) / nonzero(spread)
     # The noise is a function of x, so that a repeated input is no new equation.
-    phases = 100 * ((x - mean) @ directions.T).T
+    phases = 100 / dim**0.5 * ((x - mean) @ directions.T).T
     labels = jnp.sin(phases + 1) * (2 / count) ** 0.5
     if not per_sample:
-        distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 1e3 * jnp.finfo(x.dtype).eps)
+        distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 1600 * jnp.finfo(x.dtype).eps)
         fit = solve_linear(jacobian, labels[0], tolerance=0.5, max_steps=steps)
         return distinct > parameters, fit.solution
     fits = jax.vmap(

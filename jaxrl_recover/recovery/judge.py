@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import all_finite
-from jaxrl_recover.recovery.family import Estimate, Family
+from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.hinge import has_hinge
 from jaxrl_recover.recovery.identifiability import gather_evidence
 from jaxrl_recover.recovery.noise import Noise, scaled_residuals
 from jaxrl_recover.recovery.refine import relative_residual, round_off
@@ -21,8 +22,10 @@ _TOLERANCE = {4: 1e-5, 8: 1e-10}
 _FRESH_ERROR = {4: 1e-4, 8: 1e-7}
 # Beyond 2D, the samples that it takes to measure the noise.
 _SAMPLES_FOR_NOISE = 10
-# Standard errors come from a linearisation and loose solves, which fail beyond this.
-_MAX_NOISE_AMPLIFICATION = 100
+# Standard errors rest on a linearisation, so the noise may not be magnified beyond the labels'
+# own size. The limit stays within these: ordinary data reach the first, and the solves behind
+# the standard errors are too loose beyond the second.
+_NOISE_AMPLIFICATION_LIMITS = (8, 100)
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -54,7 +57,7 @@ def judge(
     pinned = evidence.determined & evidence.checked
     fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
     stable = fresh_error <= jnp.maximum(_FRESH_ERROR[y.dtype.itemsize], 10 * tolerance)
-    cases = [
+    cases: list[tuple[jax.Array | bool, Status]] = [
         (broken, Status.NON_FINITE),
         (count <= parameters, Status.UNDERDETERMINED),
         (matched & pinned & stable, Status.EXACT),
@@ -65,15 +68,23 @@ def judge(
         cases.append((estimate.converged, Status.MISFIT))
     else:
         uncertainty = sketch_uncertainty(sketch_key, family, model, x, y, noise)
-        # An outlier counts with its sign here: a model that disowns a whole region is a misfit.
-        standard = scaled_residuals(model, x, y) / jnp.sqrt(noise.variances)
-        standard = jnp.where(noise.trust < 0.5, jnp.sign(standard), standard)
-        linear_regime = (fresh_error < 1) & (evidence.amplification < _MAX_NOISE_AMPLIFICATION)
+        gain = evidence.amplification
+        deviation = jnp.sqrt(noise.variances.mean())
+        linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
         cases += [
             (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
-            (has_trend(trend_key, make_views(x, model(x)), standard), Status.MISFIT),
+            (_has_structure(trend_key, model, x, y, noise), Status.MISFIT),
             (~pinned | ~linear_regime, Status.UNDERDETERMINED),
             (estimate.converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
     return Fit(model, status, residual, jnp.int32(count), uncertainty)
+
+
+def _has_structure(
+    key: jax.Array, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+) -> jax.Array:
+    views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
+    # An outlier counts with its sign: a model that disowns a whole region is a misfit.
+    standard = jnp.where(noise.trust < 0.5, jnp.sign(residuals), residuals / noise.variances**0.5)
+    return has_trend(key, views, standard) | has_hinge(x, views.whitening, residuals)

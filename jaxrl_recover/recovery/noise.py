@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
     estimate: Estimate
     noise: Noise
     change: jax.Array  # How far the last pass moved the predictions, in noise deviations.
-    count: jax.Array
+    passes: jax.Array
 
 
 def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -77,12 +77,12 @@ def reweight(
         )
         moved = scaled_residuals(solution.params, x, y) - before
         change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
-        return _Pass(Estimate(solution.params, solution.converged), noise, change, state.count + 1)
+        return _Pass(Estimate(solution.params, solution.converged), noise, change, state.passes + 1)
 
     def unfinished(state: _Pass) -> jax.Array:
         standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
         passes = _ROBUST_PASSES if robust else _PASSES
-        return (state.change > 0.1 * standard_error) & (state.count < passes)
+        return (state.change > 0.1 * standard_error) & (state.passes < passes)
 
     one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
     first = _Pass(

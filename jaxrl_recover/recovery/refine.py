@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover.numerics.arrays import cast_floats, choose, nonzero, rms
+from jaxrl_recover.numerics.arrays import cast_floats, choose, is_float, nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.local import Solution, least_squares
 from jaxrl_recover.recovery.family import Estimate, Family, Model
@@ -52,7 +52,7 @@ def _weighted_residual(x: jax.Array, y: jax.Array, roots: jax.Array, model: Mode
 
 def _rescaled(preconditioner: Preconditioner, scale: jax.Array, model: Any) -> Callable[[Any], Any]:
     def stretch(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: scale * leaf, tree)
+        return jax.tree.map(lambda leaf: scale * leaf if is_float(leaf) else leaf, tree)
 
     apply = preconditioner(model)
     return lambda gradient: stretch(apply(stretch(gradient)))
@@ -65,7 +65,9 @@ def fit_from_starts(
     preconditioner = family_preconditioner(family, x)
 
     def start(index: jax.Array) -> Model:
-        return cast_floats(family.init(jax.random.fold_in(key, index), x, y), y.dtype)
+        # In the first model's structure, since `init` may wrap a new function each time.
+        leaves = jax.tree.leaves(family.init(jax.random.fold_in(key, index), x, y))
+        return cast_floats(jax.tree.unflatten(jax.tree.structure(first), leaves), y.dtype)
 
     def attempt(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
         best, count = state

@@ -109,4 +109,5 @@ def _as_start(key: jax.Array, family: Family, start: Any, x: jax.Array, y: jax.A
         )
     for leaf in jax.tree.leaves(start):
         check_finite("start", leaf)
+    start = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), start, expected)
     return cast_floats(start, y.dtype)

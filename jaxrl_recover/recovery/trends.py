@@ -31,8 +31,12 @@ class Views(NamedTuple):
 
 def make_views(x: jax.Array, predictions: jax.Array) -> Views:
     whitening = whiten(x, affine=True)
-    distances = jnp.linalg.norm((x - whitening.mean) / whitening.scale, axis=1)
+    distances = jnp.linalg.norm(_standardized(x, whitening), axis=1)
     return Views(x, whitening, jnp.stack([predictions, distances]))
+
+
+def _standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
+    return (x - x.mean(axis=0)) / whitening.scale
 
 
 def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
@@ -41,8 +45,10 @@ def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
     # An odd function of a direction has no second moment there, but its size does.
     signals = jnp.stack([residuals, jnp.abs(residuals)])
     bins, chance = _binned_views(key, views, signals)
-    # Each bin is measured against its own scatter, so that uneven noise is no trend.
-    scores = _bin_sums(bins, residuals) ** 2 / nonzero(_bin_sums(bins, residuals**2))
+    # Each bin is measured against its own scatter, so that uneven noise is no trend. It is
+    # taken to be at least the average, since a bin may have missed skewed noise's rare values.
+    scatter = jnp.maximum(_bin_sums(bins, residuals**2), _bin_sums(bins, jnp.ones_like(residuals)))
+    scores = _bin_sums(bins, residuals) ** 2 / nonzero(scatter)
     return jnp.any(scores.sum(axis=1) > chance)
 
 
@@ -62,8 +68,12 @@ def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.
         counts = _bin_sums(bins, kept)
         excess = jnp.sum(_bin_sums(bins, sizes) ** 2 / nonzero(counts), axis=1) / chance
         best = jnp.argmax(excess)
-        # A few imaginary samples at the present level steady the thin bins.
-        factors = (_bin_sums(bins[best][None], ratios)[0] + 2) / (counts[best] + 2)
+        sums, counts = _bin_sums(bins[best][None], ratios)[0], counts[best]
+        # Imaginary samples at the present level steady the thin bins. Heavy-tailed noise needs
+        # more, or a bin that missed its rare values would get a weight that biases the fit.
+        within = ratios / nonzero(sums / nonzero(counts))[bins[best]]
+        imagined = jnp.maximum(within @ within / kept.sum() - 1, 2)
+        factors = (sums + imagined) / (counts + imagined)
         return jnp.where(excess[best] > 1, variances * factors[bins[best]], variances)
 
     level = nonzero(kept @ squares / kept.sum())
@@ -89,7 +99,7 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
 
     curved = jax.lax.map(curved_direction, signals).reshape(-1, whitening.size)
     directions = jnp.vstack([whitening.correlate(x, signals.T), curved])
-    standard = (x - whitening.mean) / whitening.scale
+    standard = _standardized(x, whitening)
     strength = (signals[0] @ standard) ** 2 + (signals[0] @ standard**2) ** 2 / 2
     column = standard[:, jnp.argmax(strength)]
     values = jnp.vstack([fixed, column, whitening.project(x, directions).T])

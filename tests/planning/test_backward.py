@@ -1,4 +1,5 @@
 import dataclasses
+from typing import NamedTuple
 
 import chex
 import jax
@@ -150,3 +151,93 @@ def test_design_shrinks_to_the_radius_for_a_family_that_is_not_homogeneous():
     assert plan.ok
     assert plan.fits[0].model.weights.dtype == np.float32
     np.testing.assert_allclose(plan.fits[0].model.weights, [1, -1], rtol=1e-5)
+
+
+def one_step(reward, actions, **changes):
+    """The features are a scalar state and the action."""
+    return dataclasses.replace(
+        rr.Simulator(
+            horizon=1,
+            dim=1 + actions.dim,
+            actions=actions,
+            features=lambda h, state, action: jnp.append(state, action),
+            step=lambda key, h, state, action: (reward(state, action), state),
+            reset=lambda key: 1.0,
+            probe=lambda key, h: (jax.random.normal(jax.random.split(key)[0]), actions.sample(key)),
+        ),
+        **changes,
+    )
+
+
+def test_a_new_simulator_sees_what_its_functions_read_now():
+    gain = [1.0]
+
+    def gained_step(key, h, state, action):
+        return gain[0] * action[0], state
+
+    base = one_step(None, rr.Box(-1, 1))
+    for gain[0] in (1.0, -1.0):
+        plan = rr.plan(KEY, dataclasses.replace(base, step=gained_step), Linear())
+        assert plan.policy(0, 1.0) == gain[0]
+
+
+def test_the_family_need_not_hold_the_zeros_of_terminal_states():
+    sim = one_step(lambda s, a: s + a[0], rr.Box(-1, 1), terminal=lambda h, state: state < -1)
+    plan = rr.plan(jax.random.key(0, impl="rbg"), sim, Linear())
+    np.testing.assert_allclose(plan.fits[0].model.weights, [1, 1])
+    assert plan.q(0, -2.0, [1]) == 0
+
+
+def test_a_slope_of_round_off_is_not_unbounded():
+    assert rr.plan(KEY, one_step(lambda s, a: 2 * s, rr.Unbounded(1)), Linear()).ok
+
+
+def test_features_that_clip_the_action_to_its_ball_are_affine():
+    def clipped(h, state, action):
+        return jnp.append(state, action / jnp.maximum(1, jnp.linalg.norm(action)))
+
+    sim = one_step(
+        lambda s, a: jax.nn.relu(s + a[0] - a[1]), rr.Ball(2), features=clipped, affine=True
+    )
+    plan = rr.plan(KEY, sim, rr.TwoLayer(1))
+    assert plan.exact_argmax.all()
+    np.testing.assert_allclose(plan.policy(0, 1.0), np.array([1, -1]) / 2**0.5)
+
+
+def test_a_large_feature_does_not_hide_a_bent_one():
+    def bent(h, state, action):
+        return jnp.append(2e4 + state, action - action**3)
+
+    sim = one_step(lambda s, a: s, rr.Box(-1, 1), features=bent, affine=True)
+    with pytest.raises(ValueError, match="affine=True"):
+        rr.plan(KEY, sim, Linear(), dtype="float32")
+
+
+def test_rescaled_labels_cannot_hide_that_q_is_not_homogeneous():
+    class Homogeneous(Linear):
+        homogeneity = 1
+
+    sim = one_step(
+        lambda s, a: s * (s**2 + a @ a),  # On a sphere this is linear.
+        rr.Ball(30),
+        probe=None,
+        locate=lambda h, x: (x[0], x[1:]),
+        radius=1.0,
+    )
+    with pytest.warns(rr.RecoveryWarning, match="MISFIT"):
+        assert not rr.plan(KEY, sim, Homogeneous()).ok
+
+
+def test_named_tuple_families_with_equal_fields_stay_apart():
+    def kind(count):
+        class Sized(NamedTuple):
+            tag: int
+            dimension, init = Linear.dimension, Linear.init
+
+            def default_samples(self, d):
+                return count
+
+        return Sized(1)
+
+    plan = rr.plan(KEY, finite_drift(horizon=2), [kind(20), kind(30)])
+    assert [fit.queries for fit in plan.fits] == [20, 30]

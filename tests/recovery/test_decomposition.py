@@ -68,3 +68,9 @@ def test_under_vmap_in_float32_failure_is_data():
 def test_bad_input_is_named(tensor, rank, message):
     with pytest.raises(ValueError, match=message):
         rr.decompose(KEY, tensor, rank)
+
+
+def test_an_asymmetric_remainder_is_not_exact():
+    twist = 1e-2 * gaussian(0, 10, 10, 10)
+    tensor = random_tensor(0, 10, 5, 3)[0] + twist - twist.transpose(1, 0, 2)
+    assert rr.decompose(KEY, tensor, 5).status == rr.Status.NOISY

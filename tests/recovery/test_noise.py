@@ -89,3 +89,17 @@ def test_stderr_without_noise_is_zero_or_unknown():
     assert not rr.recover(KEY, Linear(), x, x[:, 0]).stderr(x).any()
     with pytest.warns(rr.RecoveryWarning):
         assert np.isnan(rr.recover(KEY, Linear(), x, Y[:30]).stderr(x)).all()
+
+
+def test_a_missing_unit_that_few_samples_touch_is_a_misfit():
+    direction = np.ones(DIM) / DIM**0.5
+    y = Y + 2 * np.maximum(X @ direction - 2.3, 0) + NOISE / 5  # On for about 40 samples.
+    with pytest.warns(rr.RecoveryWarning, match="MISFIT"):
+        assert not rr.recover(KEY, rr.TwoLayer(WIDTH), X, y, noisy=True).ok
+
+
+def test_skewed_and_heavy_tailed_noise_is_only_noise():
+    rng = np.random.default_rng(0)
+    rare_wins = (rng.random(COUNT) < 0.1) - 0.1
+    for noise in (rare_wins, rare_wins * np.abs(Y), 0.1 * rng.standard_t(3, COUNT)):
+        assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y + noise, noisy=True).ok

@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.support import KEY, gaussian
+from tests.support import KEY, Line, Linear, gaussian
 
 
 class Wave(NamedTuple):
@@ -41,3 +42,22 @@ def test_a_model_that_is_no_pytree_is_refused():
 
     with pytest.raises(TypeError, match="callable pytree"):
         rr.recover(KEY, Closures(), gaussian(0, 40, 4), gaussian(1, 40))
+
+
+def test_a_model_may_be_a_partial_with_integer_leaves_and_a_preconditioner():
+    class Powers(Linear):
+        def init(self, key, x, y):
+            return Partial(lambda w, power, x: x**power @ w, jnp.ones(4), jnp.int32(2))
+
+        def preconditioner(self, x):
+            return lambda model: lambda gradient: gradient
+
+    x = gaussian(0, 40, 4)
+    fit = rr.recover(KEY, Powers(), x, x**2 @ np.arange(4))
+    np.testing.assert_allclose(fit.model.args[0], np.arange(4), atol=1e-12)
+
+
+def test_a_start_of_integers_is_refined():
+    x = gaussian(0, 40, 4)
+    fit = rr.recover(KEY, Linear(), x, x[:, 0] / 2, start=Line(np.array([1, 0, 0, 0])))
+    np.testing.assert_allclose(fit.model.weights, [0.5, 0, 0, 0], atol=1e-12)
