@@ -31,7 +31,7 @@ def orient(task: Task, model: Relaxed, negligible: jax.Array) -> Network:
 
 
 def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Amplitudes and rows, given that act(-z) is act(z) with its kinked part negated."""
+    """Amplitudes and rows. Turning a unit round changes the relative sign of its two parts."""
     activation, rows = task.activation, model.rows
     z = task.whitening.project(task.x, jnp.vstack([rows, model.linear]))
     powers = z**activation.degree

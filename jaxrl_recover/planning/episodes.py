@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.planning.signature import Signature, conform
 from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
 
-# An argmax holds thousands of candidates for each state, so states are taken this many at a time.
-_CHUNK = 512
+# An argmax holds many candidates for each state, so states are taken in chunks: at most this
+# many, and fewer if the features of all their actions would hold more numbers than this.
+_CHUNK_STATES, _CHUNK_ENTRIES = 512, 2**25
 
 
 class Episodes(NamedTuple):
@@ -59,10 +61,12 @@ def advance(
     )
 
 
-def map_states(function: Callable[[State], Any], episodes: Episodes) -> Any:
+def map_states(sim: Simulator, function: Callable[[State], Any], episodes: Episodes) -> Any:
     """`vmap` over the episodes' states, in equal chunks of bounded memory."""
     count = len(episodes.returns)
-    chunks = -(-count // _CHUNK)
+    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
+    largest = min(max(_CHUNK_ENTRIES // (options * sim.dim), 1), _CHUNK_STATES)
+    chunks = -(-count // largest)
     size = -(-count // chunks)
     # Padding, where `lax.map(batch_size=...)` would compile the function twice for a remainder.
     rows = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)

@@ -41,7 +41,7 @@ def _evaluate(key: jax.Array, sim: Simulator, policy: Policy, count: int) -> Val
         def act(state: State) -> jax.Array:
             return conform("policy's action", policy(h, state), signature.action)
 
-        return advance(step_key, sim, signature, h, episodes, map_states(act, episodes))
+        return advance(step_key, sim, signature, h, episodes, map_states(sim, act, episodes))
 
     start = begin_at_reset(reset_key, sim, signature, count)
     returns = jax.lax.fori_loop(jnp.int32(0), jnp.int32(sim.horizon), follow, start).returns

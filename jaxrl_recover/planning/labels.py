@@ -31,7 +31,7 @@ def act_greedily(
     policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: ArgmaxRecord
 ) -> tuple[jax.Array, ArgmaxRecord]:
     """The greedy action of each episode, and the record with these maxima added."""
-    found = map_states(partial(policy.maximize, h), episodes)
+    found = map_states(policy.sim, partial(policy.maximize, h), episodes)
     ended = ~episodes.running
     exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
     bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))

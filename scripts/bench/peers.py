@@ -71,9 +71,9 @@ class Peer:
 def tune(optimiser: str, cost: Callable[[Peer], float]) -> Peer:
     """Coordinate search for the lowest cost, once for each honest way to get the signs."""
     _, settings, windows = OPTIMISERS[optimiser]
-    options = {"setting": settings, "window": windows, "start_scale": (0.1, 0.01, 0.4)}
+    options = {"setting": settings, "window": windows, "start_scale": (0.1, 0.01, 0.4, 1.0)}
     found = []
-    for signs in ("trained", "guessed"):
+    for signs in ("guessed", "trained"):
         best = Peer(optimiser, signs, **{name: values[0] for name, values in options.items()})
         lowest = cost(best)
         for name, values in options.items():
@@ -134,8 +134,8 @@ def _levenberg_marquardt(errors: Errors, start: jax.Array, cg_steps: float) -> S
 
 # Each with the settings and the windows to tune over, the likeliest first.
 OPTIMISERS = {
-    "optax L-BFGS": (_lbfgs, (10, 5, 20), (10, 5, 20)),
-    "optax Adam": (_adam, (0.02, 0.01, 0.04), (20, 10, 40)),
+    "optax L-BFGS": (_lbfgs, (10, 3, 5, 20), (10, 5, 20)),
+    "optax Adam": (_adam, (0.04, 0.02, 0.08), (40, 20, 80)),
     "optimistix Levenberg-Marquardt": (_levenberg_marquardt, (5, 3, 10), (6, 3, 12)),
 }
 

@@ -14,7 +14,7 @@ def main(trials: int = 10, horizon: int = 10) -> None:
     jax.config.update("jax_enable_x64", True)
     common.print_setting()
     common.print_header(
-        "MDP", "d", "k", "Labels a level", "`ok`", "Worst return error", "Worst Q error", "Seconds"
+        "MDP", "d", "k", "Labels a level", "`ok`", "Worst return error", "Worst Q error"
     )
     for build in (rr.envs.budget_mdp, rr.envs.tanh_mdp):
         for dim, width in ((8, 3), (128, 3), (32, 8)):
@@ -22,11 +22,11 @@ def main(trials: int = 10, horizon: int = 10) -> None:
             for seed in range(common.FIRST_SEED, common.FIRST_SEED + trials):
                 problem_key, plan_key, test_key = jax.random.split(jax.random.key(seed), 3)
                 problem = build(problem_key, dim, width, horizon)
-                plan, seconds = common.timed(rr.plan, plan_key, problem.simulator, problem.family)
+                plan = rr.plan(plan_key, problem.simulator, problem.family)
                 value = rr.evaluate(test_key, problem.simulator, plan.policy, episodes=1).mean
                 gap = abs(value / problem.optimal_return - 1)
-                rows.append((plan.ok, gap, worst_q_error(test_key, problem, plan), seconds))
-            ok, gaps, errors, times = np.transpose(rows)
+                rows.append((plan.ok, gap, worst_q_error(test_key, problem, plan)))
+            ok, gaps, errors = np.transpose(rows)
             common.print_row(
                 f"`{build.__name__}`",
                 dim,
@@ -35,7 +35,6 @@ def main(trials: int = 10, horizon: int = 10) -> None:
                 common.share(ok),
                 f"{gaps.max():.0e}",
                 f"{errors.max():.0e}",
-                f"{np.median(times):.2f}",
             )
 
 

@@ -39,7 +39,7 @@ def main(dim: int = 256, width: int = 8, trials: int = 40, tuning_trials: int = 
 
         def cost(peer: peers.Peer) -> float:
             nonlocal lowest
-            run(peer, [0])  # Compiles it.
+            run(dataclasses.replace(peer, window=0), [0])  # Compiles it.
             total, successes = run(peer, range(tuning_trials), lowest * tuning_trials)
             each = total / successes if successes else math.inf
             lowest = min(lowest, each)
