@@ -18,6 +18,7 @@ from jaxrl_recover.recovery.refine import family_preconditioner
 _FRESH_POINTS = 576
 _MAX_SOLVE_STEPS = 1000
 _MAX_PASSES = 5
+_PHASE = 100  # Large enough that the sine of such a phase looks random.
 _FAR_FROM_DATA = 8.0  # As an amplification.
 # Below this many parameters, chance can leave a few of them resting on just enough samples.
 _SMALL_MODEL = 256
@@ -36,13 +37,16 @@ class Evidence(NamedTuple):
 
     Attributes:
         determined: No change of parameters moves fresh predictions and spares the data's.
-        checked: There are equations to spare, so arbitrary labels would not have fitted too.
+        checked: No sample decides a parameter alone, so that any label there would have fitted.
+            It is taken as given for a large model with ample samples.
         amplification: The RMS change of fresh predictions for a unit RMS change of labels.
+        distinct: The number of different inputs.
     """
 
     determined: jax.Array
     checked: jax.Array
     amplification: jax.Array
+    distinct: jax.Array
 
 
 class _Leftover(NamedTuple):
@@ -98,31 +102,35 @@ def gather_evidence(
         remove_seen_part,
         _Leftover(change, one, one, jnp.int32(0)),
     )
-    checked, response = _fit_arbitrary_labels(label_key, on_data, x, family, steps)
+    phases = _phases(label_key, x)
+    # Equal rows can differ by round-off, here 16 units in the last place.
+    distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 16 * _PHASE * jnp.finfo(x.dtype).eps)
+    checked, response = _fit_arbitrary_labels(on_data, phases, family.dimension(x.shape[1]), steps)
     amplification = jnp.maximum(leftover.amplification, jnp.linalg.norm(on_fresh.forward(response)))
     # Parameters at rest, such as a zeroed unit's, escape the linear tests. Where fresh inputs
     # lie far from the data, they could do anything there.
     could_hide = jnp.any(gradient == 0) & (amplification > _FAR_FROM_DATA)
-    return Evidence((leftover.visible <= limit) & ~could_hide, checked, amplification)
+    return Evidence((leftover.visible <= limit) & ~could_hide, checked, amplification, distinct)
+
+
+def _phases(key: jax.Array, x: jax.Array) -> jax.Array:
+    """Three random projections of the inputs, (3, n)."""
+    mean, spread = column_moments(x)
+    directions = jax.random.normal(key, (3, x.shape[1]), x.dtype) / nonzero(spread)
+    return _PHASE / x.shape[1] ** 0.5 * ((x - mean) @ directions.T).T
 
 
 def _fit_arbitrary_labels(
-    key: jax.Array, jacobian: Linearization, x: jax.Array, family: Family, steps: jax.Array
+    jacobian: Linearization, phases: jax.Array, parameters: int, steps: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Whether noise resists being fitted, and the change of parameters that tries to fit it."""
-    count, dim = x.shape
-    parameters = family.dimension(dim)
-    per_sample = parameters < _SMALL_MODEL or count < 2 * parameters
-    spare = _THRESHOLDS[x.dtype.itemsize].spare
-    mean, spread = column_moments(x)
-    directions = jax.random.normal(key, (3 if per_sample else 1, dim), x.dtype) / nonzero(spread)
+    count = phases.shape[1]
+    spare = _THRESHOLDS[phases.dtype.itemsize].spare
     # The noise is a function of x, so that a repeated input is no new equation.
-    phases = 100 / dim**0.5 * ((x - mean) @ directions.T).T
     labels = jnp.sin(phases + 1) * (2 / count) ** 0.5
-    if not per_sample:
-        distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 1600 * jnp.finfo(x.dtype).eps)
+    if parameters >= _SMALL_MODEL and count >= 2 * parameters:
         fit = solve_linear(jacobian, labels[0], tolerance=0.5, max_steps=steps)
-        return distinct > parameters, fit.solution
+        return jnp.bool_(True), fit.solution
     fits = jax.vmap(
         lambda target: solve_linear(jacobian, target, tolerance=spare / 1000, max_steps=steps)
     )(labels)

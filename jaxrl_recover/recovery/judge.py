@@ -59,7 +59,7 @@ def judge(
     stable = fresh_error <= jnp.maximum(_FRESH_ERROR[y.dtype.itemsize], 10 * tolerance)
     cases: list[tuple[jax.Array | bool, Status]] = [
         (broken, Status.NON_FINITE),
-        (count <= parameters, Status.UNDERDETERMINED),
+        (evidence.distinct <= parameters, Status.UNDERDETERMINED),
         (matched & pinned & stable, Status.EXACT),
         (matched, Status.UNDERDETERMINED),
     ]
@@ -72,6 +72,7 @@ def judge(
         deviation = jnp.sqrt(noise.variances.mean())
         linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
         cases += [
+            (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
             (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
             (_has_structure(trend_key, model, x, y, noise), Status.MISFIT),
             (~pinned | ~linear_regime, Status.UNDERDETERMINED),

@@ -96,6 +96,10 @@ def test_zero_labels_give_the_zero_network():
     assert not fit.model.w.any()
 
 
+def test_zero_labels_at_few_inputs_prove_nothing():
+    failed_fit(X[np.arange(200) % 5], 0 * Y, rr.Status.UNDERDETERMINED)
+
+
 def test_tolerance_sets_what_counts_as_exact():
     assert rr.recover(KEY, FAMILY, X, Y + 1e-7 * gaussian(1, 200), tolerance=1e-6).ok
 

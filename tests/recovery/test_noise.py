@@ -103,3 +103,9 @@ def test_skewed_and_heavy_tailed_noise_is_only_noise():
     rare_wins = (rng.random(COUNT) < 0.1) - 0.1
     for noise in (rare_wins, rare_wins * np.abs(Y), 0.1 * rng.standard_t(3, COUNT)):
         assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y + noise, noisy=True).ok
+
+
+def test_many_repeats_of_barely_enough_inputs_are_underdetermined():
+    rows = np.arange(COUNT) % (DIM * WIDTH + 3)
+    with pytest.warns(rr.RecoveryWarning, match="UNDERDETERMINED"):
+        assert not rr.recover(KEY, rr.TwoLayer(WIDTH), X[rows], Y[rows] + NOISE, noisy=True).ok
