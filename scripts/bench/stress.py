@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
         return self.status in (rr.Status.EXACT, rr.Status.NOISY)
 
 
-def main(seeds: int = 8, first_seed: int = 2 * common.FIRST_SEED, part: str = "") -> None:
+def main(seeds: int = 10, first_seed: int = 2 * common.FIRST_SEED, part: str = "") -> None:
     """Run every kind of problem in every setting.
 
     Args:
