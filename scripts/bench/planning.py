@@ -17,7 +17,7 @@ def main(trials: int = 10, horizon: int = 10) -> None:
         "MDP", "d", "k", "Labels a level", "`ok`", "Worst return error", "Worst Q error"
     )
     for build in (rr.envs.budget_mdp, rr.envs.tanh_mdp):
-        for dim, width in ((8, 3), (128, 3), (32, 8)):
+        for dim, width in ((8, 3), (128, 3)):
             rows = []
             for seed in range(common.FIRST_SEED, common.FIRST_SEED + trials):
                 problem_key, plan_key, test_key = jax.random.split(jax.random.key(seed), 3)
