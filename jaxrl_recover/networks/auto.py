@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.model import Network, scale_output
 from jaxrl_recover.networks.orient import orient
-from jaxrl_recover.networks.polish import polish
+from jaxrl_recover.networks.polish import polish, tidy
 from jaxrl_recover.networks.prune import chance_gain, has_suspect, prune, refine_and_simplify
 from jaxrl_recover.networks.relaxed import Relaxed, Task, empty_relaxed, normalized
 from jaxrl_recover.networks.search import search
@@ -90,7 +90,8 @@ def fit_auto(
         one_round,
         _Progress(empty, unknown, nothing, jnp.bool_(False), jnp.int32(0), jnp.int32(0)),
     )
-    return Estimate(scale_output(final.best.params, scale), final.best.converged)
+    network = tidy(task, final.best.params, tolerance)
+    return Estimate(scale_output(network, scale), final.best.converged)
 
 
 def _units(task: Task, network: Network) -> Relaxed:

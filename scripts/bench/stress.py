@@ -106,21 +106,22 @@ def attempt(setting: Setting, kind: str, seed: int) -> Outcome:
     limit = WRONG_ABOVE[setting.dtype]
     if setting.noisy and status != rr.Status.EXACT:
         limit = STANDARD_ERRORS * np.linalg.norm(fit.stderr(fresh)) / size
-    return Outcome(status, bool(error <= limit), error, separates_kinks(truth, x, fresh))
+    return Outcome(status, bool(error <= limit), error, separates_kinks(truth, x))
 
 
-def separates_kinks(truth: rr.Network, x: np.ndarray, fresh: np.ndarray) -> bool:
-    """False if a kink lies beyond all samples, or two have none between them though they differ."""
-
-    def distinct_patterns(inputs: np.ndarray) -> int:
-        on = np.asarray(truth.preactivations(inputs.astype(float)) > 0)[:, np.asarray(truth.v) != 0]
-        on = np.column_stack([on ^ on[0], np.zeros(len(on), bool)])
-        return len(np.unique(on.T, axis=0))
-
+def separates_kinks(truth: rr.Network, x: np.ndarray) -> bool:
+    """False if a kink lies beyond all samples, or two that differ have none between them."""
+    used = np.asarray(truth.v) != 0
+    rows = np.column_stack([truth.w, truth.b])[used]
+    on = np.asarray(truth.preactivations(x.astype(float)) > 0)[:, used]
+    on = on ^ on[0]
+    unseen = not on.any(axis=0).all() or any(
+        np.array_equal(on[:, i], on[:, j]) and np.linalg.matrix_rank(rows[[i, j]], rtol=1e-12) == 2
+        for i, j in itertools.combinations(range(len(rows)), 2)
+    )
     # Data that do not fill the space are no excuse: that can be seen, and must be reported.
     spread = np.linalg.svd(x, compute_uv=False)
-    thin = spread[-1] < 0.01 * spread[0]
-    return thin or distinct_patterns(x) == distinct_patterns(np.vstack([x, fresh]))
+    return bool(spread[-1] < 0.01 * spread[0]) or not unseen
 
 
 def awkward_network(rng: np.random.Generator, setting: Setting, kind: str) -> rr.Network:
