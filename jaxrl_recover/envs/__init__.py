@@ -1,8 +1,20 @@
 """Problems with known answers."""
 
 from jaxrl_recover.envs.budget import budget_mdp
+from jaxrl_recover.envs.hard import hard_mdp
+from jaxrl_recover.envs.online import online_mdp
 from jaxrl_recover.envs.problem import Problem
+from jaxrl_recover.envs.regulators import laplacian, lqr
 from jaxrl_recover.envs.tanh import tanh_mdp
 from jaxrl_recover.envs.teachers import teacher
 
-__all__ = ["Problem", "budget_mdp", "tanh_mdp", "teacher"]
+__all__ = [
+    "Problem",
+    "budget_mdp",
+    "hard_mdp",
+    "laplacian",
+    "lqr",
+    "online_mdp",
+    "tanh_mdp",
+    "teacher",
+]

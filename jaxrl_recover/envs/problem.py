@@ -1,12 +1,14 @@
 """A simulator together with its answer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
+from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.planning.simulator import Policy, Simulator, State
 from jaxrl_recover.recovery.family import Family
-from jaxrl_recover.tracing import pytree, static
+from jaxrl_recover.tracing import as_pytree, compiled, pytree, static
 
 
 @pytree
@@ -30,3 +32,35 @@ class Problem:
     myopic_policy: Policy
     optimal_return: jax.Array
     myopic_return: jax.Array
+
+
+@pytree
+class StochasticProblem(Problem):
+    """A `Problem` with random transitions, in which every policy's return is known."""
+
+    policy_return: Callable[[Policy], jax.Array]
+
+    def value(self, policy: Policy) -> jax.Array:
+        """The exact expected return of `policy(h, state)` from `reset`, with no sampling.
+
+        A policy that is a pytree, as `plan.policy` is, is compiled once for all of its shape.
+        """
+        return _apply(self.policy_return, as_policy(policy))
+
+
+def as_policy(policy: Any) -> Policy:
+    if not callable(policy):
+        raise TypeError(
+            "policy must be a function (h, state) -> action, such as plan.policy; "
+            f"got {type(policy).__name__}"
+        )
+    return as_pytree(policy)
+
+
+def checked_action(policy: Policy, h: jax.Array, state: State, like: Any) -> jax.Array:
+    return conform("policy's action", policy(h, state), like)
+
+
+@compiled()
+def _apply(policy_return: Callable[[Policy], jax.Array], policy: Policy) -> jax.Array:
+    return policy_return(policy)
