@@ -15,6 +15,7 @@ from jaxrl_recover.planning.backward import plan
 from jaxrl_recover.planning.evaluation import Value, evaluate
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
 from jaxrl_recover.recovery.decomposition import Decomposition, decompose
 from jaxrl_recover.recovery.distance import parameter_error
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum
@@ -28,6 +29,7 @@ __all__ = [
     "Ball",
     "Box",
     "Decomposition",
+    "DensePolynomial",
     "Estimate",
     "Family",
     "Finite",
@@ -35,6 +37,7 @@ __all__ = [
     "Maximum",
     "Network",
     "Plan",
+    "Polynomial",
     "RecoveryError",
     "RecoveryWarning",
     "Simulator",

@@ -1,14 +1,19 @@
 """The best action under one model at one state, by the most exact method that applies."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.actions import Box, Finite
-from jaxrl_recover.planning.ascent import ascend
+from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+from jaxrl_recover.numerics.ascent import climb_from
 from jaxrl_recover.planning.simulator import Simulator, State
 from jaxrl_recover.recovery.family import Family, Maximum, Model
+
+_STARTS = 32
+# An unbounded action that has climbed this far is taken to climb for ever.
+_ESCAPED = 1e7
 
 
 class AffineFeatures(NamedTuple):
@@ -73,3 +78,25 @@ def best_action(
     reach = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(first - second)
     flat = 100 * jnp.finfo(dtype).eps * reach * jnp.linalg.norm(jax.grad(model)(features(first)))
     return ascend(key, q, sim.actions, dtype, flat=jnp.nan_to_num(flat))
+
+
+def ascend(
+    key: jax.Array,
+    objective: Callable[[jax.Array], jax.Array],
+    actions: ActionSet,
+    dtype: Any,
+    flat: jax.Array | float = 0.0,
+) -> Maximum:
+    """The best of several local maxima. It is never called exact. Slopes up to `flat` are 0."""
+    starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, _STARTS))
+    limit = jnp.inf
+    if isinstance(actions, Unbounded):
+        # A peak near the origin must not hide a rise further out. Beyond these starts, round-off
+        # in a recovered model's top degree could pass for one.
+        scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, _STARTS // 4, dtype=dtype)
+        far = starts[: len(scales)] * scales[:, None]
+        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED
+    action, escaped = climb_from(
+        starts, objective, lambda a: actions.project(a).astype(dtype), flat=flat, limit=limit
+    )
+    return Maximum(action, jnp.bool_(False), ~escaped)

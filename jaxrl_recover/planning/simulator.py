@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import as_count, as_flag, check_positive
-from jaxrl_recover.tracing import as_pytree, pytree, static
+from jaxrl_recover.inputs import as_count, as_flag, as_numbers, check_positive
+from jaxrl_recover.tracing import as_pytree, is_traced, pytree, static
 
 State = Any
 """Any pytree of arrays, with the same shapes at every level."""
@@ -51,6 +51,9 @@ class Simulator:
         terminal: (h, state) -> bool. From a terminal state, reward and value are 0.
         affine: The features are affine in the action, which allows the exact maximisers.
         stochastic: `step` depends on its key.
+        value_range: (low, high). Backup labels clip the next state's estimated value to it.
+        sequential: There is one live episode, and no way to set its state. Episodes then run
+            one after another, and only `plan_online` and `evaluate` apply.
     """
 
     horizon: int = static()
@@ -65,11 +68,16 @@ class Simulator:
     terminal: Terminal | None = None
     affine: bool = static(default=False)
     stochastic: bool = static(default=False)
+    value_range: tuple[Any, Any] | None = None
+    sequential: bool = static(default=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
         fields.update({name: as_count(name, fields[name]) for name in ("horizon", "dim")})
-        fields.update({name: as_flag(name, fields[name]) for name in ("affine", "stochastic")})
+        flags = ("affine", "stochastic", "sequential")
+        fields.update({name: as_flag(name, fields[name]) for name in flags})
+        if self.value_range is not None:
+            fields["value_range"] = _as_range(self.value_range)
         if not isinstance(self.actions, ActionSet):
             raise TypeError(f"actions must be Finite, Ball, Box or Unbounded, got {self.actions!r}")
         check_positive("radius", self.radius)
@@ -79,6 +87,13 @@ class Simulator:
             if not callable(fields[name]):
                 raise TypeError(f"{name} must be a function, got {fields[name]!r}")
             fields[name] = as_pytree(fields[name])
+
+
+def _as_range(value: Any) -> tuple[Any, Any]:
+    bounds = as_numbers("value_range", value)
+    if bounds.shape != (2,) or not (is_traced(bounds) or bounds[0] <= bounds[1]):
+        raise ValueError(f"value_range must be (low, high) with low <= high, got {value!r}")
+    return bounds[0], bounds[1]
 
 
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Polynomial families: models, solvers, and the exact maximisers of quadratics."""

@@ -1,0 +1,181 @@
+"""`Polynomial`: every monomial up to a degree, found by linear least squares."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_numbers, check_choice
+from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.polynomials.maximize import maximize_polynomial
+from jaxrl_recover.polynomials.monomials import exponents, factors, monomial_count, monomials
+from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.refine import refine
+from jaxrl_recover.storage import register
+from jaxrl_recover.tracing import pytree, replace, static
+
+MAX_COEFFICIENTS = 10_000
+"""The solver holds a few square matrices of this size, 0.8 GB each in float64."""
+_CHUNK_ENTRIES = 2**22
+
+
+@pytree
+class DensePolynomial:
+    """x -> sum_j coefficients[j] prod_i x_i ** exponents[j, i], on inputs (..., dim).
+
+    The monomials run by degree, then as x0 x0, x0 x1, ..., x1 x1, ...
+    """
+
+    coefficients: jax.Array
+    dim: int = static()
+    degree: int = static()
+    homogeneous: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        family = Polynomial(self.degree, self.homogeneous)
+        coefficients, dim = as_floats("coefficients", self.coefficients), as_count("dim", self.dim)
+        if coefficients.shape != (count := family.dimension(dim),):
+            raise ValueError(
+                f"coefficients must have shape ({count},), one a monomial, got {coefficients.shape}"
+            )
+        vars(self).update(vars(family), coefficients=coefficients, dim=dim)
+
+    @property
+    def exponents(self) -> np.ndarray:
+        return exponents(self.dim, self.degree, self.homogeneous)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = jnp.asarray(as_numbers("x", x))
+        if self.coefficients.ndim != 1:
+            raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
+        if x.shape[-1:] != (self.dim,):
+            raise ValueError(f"x must have shape (..., {self.dim}), got {x.shape}")
+        x = x.astype(jnp.result_type(x, self.coefficients))
+        # As a bilinear form in monomials of half the degree, so that no n x D array exists.
+        half = self.degree // 2
+        left, right = (monomials(x, part, self.homogeneous) for part in (self.degree - half, half))
+        slots = _slots(self.dim, self.degree, self.homogeneous)
+        form = jnp.zeros((left.shape[-1], right.shape[-1]), self.coefficients.dtype)
+        form = form.at[slots].set(self.coefficients, unique_indices=True)
+        return jnp.sum(jnp.matmul(left, form, precision="highest") * right, axis=-1)
+
+    def parameter_error(self, reference: "DensePolynomial") -> jax.Array:
+        """Relative distance of the coefficients from the reference's."""
+        kinds = [(it.dim, it.degree, it.homogeneous) for it in (self, reference)]
+        if kinds[0] != kinds[1]:
+            raise ValueError(f"model and reference differ in (dim, degree, homogeneous): {kinds}")
+        return rms(self.coefficients - reference.coefficients) / nonzero(
+            rms(reference.coefficients)
+        )
+
+
+@functools.lru_cache(maxsize=32)
+def _slots(dim: int, degree: int, homogeneous: bool) -> tuple[np.ndarray, ...]:
+    """For each monomial, the positions of its two halves among the monomials of their degrees."""
+
+    def positions(part: np.ndarray) -> np.ndarray:
+        table = factors(dim, part.shape[1], homogeneous)
+        position = {row.tobytes(): index for index, row in enumerate(table)}
+        return np.array([position[row.tobytes()] for row in part], np.int32)
+
+    halves = np.split(factors(dim, degree, homogeneous), [degree - degree // 2], axis=1)
+    return tuple(map(positions, halves))
+
+
+@dataclasses.dataclass(frozen=True)
+class Polynomial:
+    """Every polynomial of at most `degree`, or with `homogeneous` of exactly that degree."""
+
+    degree: int
+    homogeneous: bool = False
+    linear: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        homogeneous = as_flag("homogeneous", self.homogeneous)
+        vars(self).update(degree=as_count("degree", self.degree), homogeneous=homogeneous)
+
+    @property
+    def homogeneity(self) -> int | None:
+        return self.degree if self.homogeneous else None
+
+    def dimension(self, d: int) -> int:
+        """The number of coefficients on inputs of length d."""
+        return monomial_count(as_count("d", d), self.degree, self.homogeneous)
+
+    def default_samples(self, d: int, method: str = "auto") -> int:
+        """2D, as in Algorithm 4."""
+        return 2 * self._size_within_limit(d)
+
+    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DensePolynomial:
+        """The zero polynomial."""
+        zeros = jnp.zeros(self._size_within_limit(x.shape[1]), x.dtype)
+        return DensePolynomial(zeros, x.shape[1], self.degree, self.homogeneous)
+
+    def fit(
+        self,
+        key: jax.Array,
+        x: jax.Array,
+        y: jax.Array,
+        *,
+        noisy: bool,
+        method: str,
+        tolerance: jax.Array,
+    ) -> Estimate:
+        """The normal equations, corrected until the residual itself is at round-off."""
+        check_choice(f"method for {self}", method, ("auto",))
+        solution = refine(self.init(key, x, y), x, y, self.preconditioner(x), stall=1e-12)
+        return Estimate(solution.params, solution.converged)
+
+    def preconditioner(self, x: jax.Array) -> Preconditioner:
+        self._size_within_limit(x.shape[1])
+        scale = nonzero(rms(x, axis=0))
+        gram = self._gram(x / scale)
+        lengths = nonzero(jnp.sqrt(jnp.diag(gram)))
+        identity = jnp.eye(len(gram), dtype=x.dtype)
+        ridge = 8 * len(gram) * jnp.finfo(x.dtype).eps
+        factor = jnp.linalg.cholesky(gram / lengths / lengths[:, None] + ridge * identity)
+        inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+        sizes = lengths * monomials(scale, self.degree, self.homogeneous)
+        return Partial(_precondition, inverse / sizes)
+
+    def maximize(
+        self, model: DensePolynomial, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    ) -> Maximum | None:
+        return maximize_polynomial(model, self.degree, offset, slope, actions)
+
+    def _gram(self, x: jax.Array) -> jax.Array:
+        """The mean outer product of the monomials, summed over chunks of rows."""
+        count, size = len(x), self.dimension(x.shape[1])
+        rows = min(count, max(_CHUNK_ENTRIES // size, size))
+
+        def add_chunk(index: jax.Array, total: jax.Array) -> jax.Array:
+            at = index * rows + jnp.arange(rows)
+            block = monomials(x[jnp.minimum(at, count - 1)], self.degree, self.homogeneous)
+            block = jnp.where(at[:, None] < count, block, 0)
+            return total + block.T @ block
+
+        zeros = jnp.zeros((size, size), x.dtype)
+        return jax.lax.fori_loop(0, -(-count // rows), add_chunk, zeros) / count
+
+    def _size_within_limit(self, d: int) -> int:
+        if (size := self.dimension(d)) > MAX_COEFFICIENTS:
+            raise ValueError(
+                f"{self} has {size:,} coefficients on inputs of length {d}, and the limit is "
+                f"{MAX_COEFFICIENTS:,}. Use a structured family: LowRank or Ridge."
+            )
+        return size
+
+
+def _precondition(root: jax.Array, _: DensePolynomial) -> Callable[[Any], Any]:
+    return lambda gradient: replace(gradient, coefficients=(root @ gradient.coefficients) @ root)
+
+
+register(DensePolynomial, "rr.DensePolynomial")
+register(Polynomial, "rr.Polynomial")

@@ -1,0 +1,37 @@
+"""The exact maximum of a polynomial of degree 1 or 2, on features affine in the action."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
+from jaxrl_recover.numerics.box_quadratic import maximize_on_box
+from jaxrl_recover.numerics.quadratic import Quadratic, maximize_on_ball, maximize_unbounded
+from jaxrl_recover.recovery.family import Maximum, Model
+
+# By the float type's size: the share of a recovered model's size that may be round-off.
+_ROUND_OFF = {4: 4e-6, 8: 1e-12}
+
+
+def maximize_polynomial(
+    model: Model, degree: int, offset: jax.Array, slope: jax.Array, actions: ActionSet
+) -> Maximum | None:
+    """Maximise `model(offset + slope @ action)`. None for a degree that needs ascent."""
+    if degree > 2:
+        return None
+    gradient, curve = jax.linearize(jax.grad(model), offset)
+    hessian = jax.vmap(curve)(slope.T) @ slope
+    quadratic = Quadratic(gradient @ slope, (hessian + hessian.T) / 2)
+    finite = jnp.isfinite(quadratic.gradient).all() & jnp.isfinite(hessian).all()
+    if isinstance(actions, Ball):
+        return Maximum(maximize_on_ball(quadratic, actions.radius), finite, jnp.bool_(True))
+    if isinstance(actions, Box):
+        action, proved = maximize_on_box(quadratic, actions.low, actions.high)
+        return Maximum(action, proved & finite, jnp.bool_(True))
+    if not isinstance(actions, Unbounded):
+        return None
+    # Where Q ignores an action, the recovered slope and curvature are round-off of the rest.
+    reach = jnp.max(jnp.linalg.norm(slope, axis=0))
+    across = reach * jnp.cos(jnp.arange(len(offset), dtype=offset.dtype))
+    size = jnp.abs(model(0 * offset)) + reach * jnp.max(jnp.abs(gradient) + jnp.abs(curve(across)))
+    action, bounded = maximize_unbounded(quadratic, _ROUND_OFF[offset.dtype.itemsize] * size)
+    return Maximum(action, bounded & finite, bounded | ~finite)
