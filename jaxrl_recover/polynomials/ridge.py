@@ -1,0 +1,112 @@
+"""`Ridge`: polynomials of a few linear forms, as `recover` and `plan` see them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.inputs import as_count, check_choice
+from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.numerics.whitening import column_moments, whiten
+from jaxrl_recover.polynomials.curvature import precondition_ridge
+from jaxrl_recover.polynomials.maximize import maximize_polynomial
+from jaxrl_recover.polynomials.monomials import monomial_count
+from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial, enlarged
+from jaxrl_recover.polynomials.search import search
+from jaxrl_recover.polynomials.task import Task, make_task
+from jaxrl_recover.polynomials.wide_ridge import empty_ridge
+from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.storage import register
+
+MAX_LINK_COEFFICIENTS = 1000
+"""Every step of the search inverts a square matrix a few times this size."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ridge:
+    """Polynomials q(U x), the paper's Example 4.4. Its models are `RidgePolynomial`s.
+
+    Attributes:
+        rank: The number of rows of U. Rows that the data do not need come back as zeros.
+        degree: q has every monomial up to this degree, the constant included.
+    """
+
+    rank: int
+    degree: int
+
+    def __post_init__(self) -> None:
+        vars(self).update(rank=as_count("rank", self.rank), degree=as_count("degree", self.degree))
+
+    @property
+    def homogeneity(self) -> None:
+        return None
+
+    def dimension(self, d: int) -> int:
+        """The number of independent parameters on inputs of length d."""
+        d = as_count("d", d)
+        rank = 1 if self.degree == 1 else min(self.rank, d)
+        return monomial_count(rank, self.degree) + rank * (d - rank)
+
+    def default_samples(self, d: int, method: str = "auto") -> int:
+        """2D, as in Algorithm 4."""
+        return 2 * self.dimension(d)
+
+    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> RidgePolynomial:
+        """A random model of about the labels' scale."""
+        (task, mean), (row_key, link_key) = self._task(x, y), jax.random.split(key)
+        directions, _ = task.whitening.to_raw(task.random_rows(row_key, self.rank))
+        count = monomial_count(self.rank, self.degree)
+        coefficients = task.scale / count * jax.random.normal(link_key, (count,), x.dtype)
+        coefficients = coefficients.at[0].set(task.centre)
+        return RidgePolynomial(coefficients, directions, self.degree, -directions @ mean)
+
+    def fit(
+        self,
+        key: jax.Array,
+        x: jax.Array,
+        y: jax.Array,
+        *,
+        noisy: bool,
+        method: str,
+        tolerance: jax.Array,
+    ) -> Estimate:
+        check_choice(f"method for {self}", method, ("auto",))
+        task, mean = self._task(x, y)
+        empty = empty_ridge(task, self.rank, self.degree)
+        solution = search(key, task, empty, self.dimension(x.shape[1]), noisy, tolerance)
+        return Estimate(solution.params.to_model(task, mean), solution.converged)
+
+    def adopt(self, model: RidgePolynomial) -> RidgePolynomial:
+        """The same function as a member of this family, with zeros for what it lacks."""
+        if not isinstance(model, RidgePolynomial):
+            raise TypeError(f"start must be a RidgePolynomial, got {type(model).__name__}")
+        shape = model.directions.shape
+        if len(shape) != 2 or shape[0] > self.rank or model.degree > self.degree:
+            raise ValueError(
+                f"start must be one model within {self}, but has directions of shape {shape} "
+                f"and degree {model.degree}"
+            )
+        return enlarged(model, self.rank, self.degree)
+
+    def preconditioner(self, x: jax.Array) -> Preconditioner:
+        return Partial(precondition_ridge, whiten(x, affine=True), x)
+
+    def maximize(
+        self, model: RidgePolynomial, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    ) -> Maximum | None:
+        return maximize_polynomial(model, self.degree, offset, slope, actions)
+
+    def _task(self, x: jax.Array, y: jax.Array) -> tuple[Task, jax.Array]:
+        """The samples with the inputs' mean taken off, and that mean."""
+        if (count := monomial_count(self.rank, self.degree)) > MAX_LINK_COEFFICIENTS:
+            raise ValueError(
+                f"q in {self} has {count:,} coefficients, and the limit is "
+                f"{MAX_LINK_COEFFICIENTS:,}. Lower the rank or the degree, or use LowRank."
+            )
+        mean, spread = column_moments(x)
+        return make_task(jnp.where(spread > 0, x - mean, 0), y, centred=True), mean
+
+
+register(Ridge, "rr.Ridge")

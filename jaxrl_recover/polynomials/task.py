@@ -1,0 +1,57 @@
+"""Samples as the search for a structured polynomial sees them: standardised and weighted."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.whitening import Whitening, whiten
+
+# Where most labels are equal, their typical size is taken as this share of their RMS.
+_LEAST_TYPICAL_SIZE = 0.02
+
+
+class Task(NamedTuple):
+    """The labels given are `centre + scale * y`.
+
+    Attributes:
+        weights: For each residual. A polynomial's largest labels would otherwise decide the search.
+        unit: The RMS of the labels given, in units of `scale`.
+    """
+
+    x: jax.Array
+    y: jax.Array
+    whitening: Whitening
+    weights: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+    unit: jax.Array
+
+    def project(self, rows: jax.Array) -> jax.Array:
+        return self.whitening.project(self.x, rows)
+
+    def random_rows(self, key: jax.Array, count: int) -> jax.Array:
+        """Whitened rows of about unit length, in the span of the inputs."""
+        samples, dim = self.x.shape
+        noise = jax.random.normal(key, (samples, count), self.x.dtype)
+        return self.whitening.correlate(self.x, noise) * (samples / dim) ** 0.5
+
+
+def make_task(x: jax.Array, y: jax.Array, centred: bool) -> Task:
+    """`centred` is for families that have a constant."""
+    centre = jnp.median(y) if centred else jnp.zeros((), y.dtype)
+    typical = jnp.maximum(
+        2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
+    )
+    scale = nonzero(jnp.maximum(typical, jnp.finfo(y.dtype).eps * jnp.abs(centre)))
+    labels = (y - centre) / scale
+    weights = (1 + labels**2) ** -0.25
+    weights = weights / nonzero(rms(weights * labels))
+    return Task(x, labels, whiten(x, affine=False), weights, centre, scale, rms(y) / scale)
+
+
+def thinnest_direction(x: jax.Array) -> jax.Array:
+    """The linear form that is smallest on the rows of `x`, relative to the columns' own sizes."""
+    sizes = nonzero(rms(x, axis=0))
+    return jnp.linalg.eigh((x / sizes).T @ (x / sizes))[1][:, 0] / sizes

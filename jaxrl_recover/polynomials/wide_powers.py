@@ -1,0 +1,137 @@
+"""A sum of powers with spare terms of both signs, as the search holds it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms, sign, unit_rows
+from jaxrl_recover.polynomials.power_sum import Degrees, PowerSum, power_slopes, powers, slots_of
+from jaxrl_recover.polynomials.task import Task, thinnest_direction
+from jaxrl_recover.tracing import pytree, replace, static
+
+
+@pytree
+class WidePowers:
+    """sum_j signs[j] <rows[j], x>**degrees[j], plus the constant if `coefficients` holds one.
+
+    Attributes:
+        signs: Integers: +1, -1, or 0 for a term not in use.
+        wanted: The family's degrees.
+    """
+
+    rows: jax.Array
+    coefficients: jax.Array
+    signs: jax.Array
+    wanted: Degrees = static()
+    degrees: Degrees = static()
+
+    @property
+    def active(self) -> jax.Array:
+        return self.signs != 0
+
+    def output(self, z: jax.Array) -> jax.Array:
+        return powers(z, self.degrees) @ self.signs.astype(z.dtype) + self.coefficients.sum()
+
+    def features(self, z: jax.Array) -> jax.Array:
+        return jnp.ones((len(z), len(self.coefficients)), z.dtype)
+
+    def slopes(self, z: jax.Array) -> jax.Array:
+        return power_slopes(z, self.degrees) * self.signs.astype(z.dtype)
+
+    def stiffness(self, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (level / nonzero(self._roots(level))) ** 2, jnp.zeros_like(self.coefficients)
+
+    def widened(self, fresh: jax.Array, level: jax.Array) -> "WidePowers":
+        rows = jnp.where(self.active[:, None], self.rows, self._roots(level)[:, None] * fresh)
+        turns = jnp.cumsum(~self.active, dtype=jnp.int32) % 2
+        return replace(self, rows=rows, signs=jnp.where(self.active, self.signs, 2 * turns - 1))
+
+    def narrowed(self, task: Task) -> tuple["WidePowers", jax.Array]:
+        """Drop the term that the others can best stand in for, and let them."""
+        weights, directions = self._terms()
+        z = task.project(directions)
+        columns = task.weights[:, None] * jnp.hstack([powers(z, self.degrees), self.features(z)])
+        width = len(weights)
+        inverse = gram_inverse(columns.T @ columns / len(z))[:width]
+        candidates = self.active & (self._crowded() | ~self.too_wide())
+        costs = jnp.nan_to_num(weights**2 / jnp.diag(inverse), nan=0)
+        gone = jnp.argmin(jnp.where(candidates, costs, jnp.inf))
+        change = -weights[gone] * inverse[gone] / inverse[gone, gone]
+        active = self.active.at[gone].set(False)
+        weights = jnp.where(active, weights + change[:width], 0)
+        narrower = replace(
+            self,
+            rows=self._roots(jnp.abs(weights))[:, None] * directions,
+            coefficients=self.coefficients + change[width:],
+            signs=jnp.where(active, sign(weights), 0).astype(jnp.int32),
+        )
+        return narrower, costs[gone]
+
+    def too_wide(self) -> jax.Array:
+        return self._crowded().any()
+
+    def to_model(self, task: Task) -> PowerSum:
+        """The terms in use, strongest first within each degree, with unit directions."""
+        directions, _ = task.whitening.to_raw(self.rows)
+        constant = (
+            task.centre + task.scale * self.coefficients[0] if len(self.coefficients) else None
+        )
+        wide = PowerSum(task.scale * self.signs.astype(task.y.dtype), directions, self.degrees)
+        wide = wide.normalized()
+        weights, directions = _diagonalized(
+            wide.weights, wide.directions, self.degrees, self.active
+        )
+        chosen = jnp.zeros(len(self.wanted), jnp.int32)
+        for degree in set(self.wanted):
+            slots, places = slots_of(self.degrees, degree), slots_of(self.wanted, degree)
+            order = jnp.argsort(-jnp.abs(weights[slots]))[: len(places)]
+            chosen = chosen.at[places].set(jnp.asarray(slots, jnp.int32)[order])
+        weights, directions = weights[chosen], directions[chosen]
+        # A model with no terms would tell the judge nothing about inputs that miss a direction.
+        probe = thinnest_direction(task.x if constant is None else task.x - task.x.mean(axis=0))
+        probe = unit_rows(probe / rms(probe))
+        directions = directions.at[0].set(jnp.where(self.active.any(), directions[0], probe))
+        return PowerSum(weights, directions, self.wanted, constant)
+
+    def _terms(self) -> tuple[jax.Array, jax.Array]:
+        """Weights and unit directions."""
+        weights = powers(jnp.linalg.norm(self.rows, axis=1), self.degrees)
+        weights = weights * self.signs.astype(weights.dtype)
+        return _diagonalized(weights, unit_rows(self.rows), self.degrees, self.active)
+
+    def _roots(self, values: jax.Array) -> jax.Array:
+        return values ** jnp.array(1 / np.array(self.degrees), self.rows.dtype)
+
+    def _crowded(self) -> jax.Array:
+        """For each term, whether its degree has more terms in use than the family allows."""
+        same = np.equal.outer(self.degrees, self.degrees)
+        return jnp.sum(same & self.active, axis=1) > np.array(
+            list(map(self.wanted.count, self.degrees))
+        )
+
+
+def empty_powers(task: Task, wanted: Degrees, constant: bool) -> WidePowers:
+    """No terms in use, and room for all of `wanted` to have either sign."""
+    degrees: Degrees = ()
+    for degree in sorted(set(wanted)):
+        count = wanted.count(degree)
+        degrees += (degree,) * {1: count, 2: 2 * count + 2}.get(degree, 2 * count + 4)
+    rows = jnp.zeros((len(degrees), task.x.shape[1]), task.x.dtype)
+    signs = jnp.zeros(len(degrees), jnp.int32)
+    return WidePowers(rows, jnp.zeros(int(constant), rows.dtype), signs, wanted, degrees)
+
+
+def _diagonalized(
+    weights: jax.Array, directions: jax.Array, degrees: Degrees, active: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The same sum, with its quadratic terms as eigenvectors, in the slots that are in use."""
+    slots = slots_of(degrees, 2)
+    if not len(slots):
+        return weights, directions
+    basis, coordinates = jnp.linalg.qr(directions[slots].T)
+    values, vectors = jnp.linalg.eigh(coordinates * weights[slots] @ coordinates.T)
+    order = jnp.argsort(-jnp.abs(values))
+    places = jnp.asarray(slots)[jnp.argsort(~active[slots])[: len(values)]]
+    weights = weights.at[slots].set(0).at[places].set(values[order])
+    directions = directions.at[slots].set(0).at[places].set((basis @ vectors).T[order])
+    return weights * active, directions * active[:, None]
