@@ -1,8 +1,11 @@
 """Problems with known answers."""
 
+from jaxrl_recover.envs.bellman_complete import bellman_complete_mdp
 from jaxrl_recover.envs.budget import budget_mdp
+from jaxrl_recover.envs.gap import gap_mdp
 from jaxrl_recover.envs.hard import hard_mdp
 from jaxrl_recover.envs.online import online_mdp
+from jaxrl_recover.envs.policy_complete import policy_complete_mdp
 from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.envs.regulators import laplacian, lqr
 from jaxrl_recover.envs.tanh import tanh_mdp
@@ -10,11 +13,14 @@ from jaxrl_recover.envs.teachers import teacher
 
 __all__ = [
     "Problem",
+    "bellman_complete_mdp",
     "budget_mdp",
+    "gap_mdp",
     "hard_mdp",
     "laplacian",
     "lqr",
     "online_mdp",
+    "policy_complete_mdp",
     "tanh_mdp",
     "teacher",
 ]

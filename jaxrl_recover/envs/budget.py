@@ -54,7 +54,7 @@ def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Pr
         horizon=horizon,
         dim=dim,
         actions=Box(-jnp.ones(width, dtype), jnp.ones(width, dtype)),
-        features=Partial(_features),
+        features=Partial(budget_features),
         step=Partial(_step, basis, rates),
         reset=Partial(_reset, basis),
         locate=Partial(_locate, basis),
@@ -104,7 +104,7 @@ def _solve(rates: _Rates, horizon: int) -> tuple[jax.Array, jax.Array, jax.Array
     return coefficients, kept[0].sum(), kept[1].sum()
 
 
-def _features(h: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
+def budget_features(h: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
     return jnp.concatenate([state.position, state.budget * action])
 
 
