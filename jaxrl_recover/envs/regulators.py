@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import Ball, Box, Unbounded
-from jaxrl_recover.envs.pending import Polynomial
 from jaxrl_recover.envs.riccati import Regulator, System, build_regulator
 from jaxrl_recover.inputs import as_count, as_dtype, as_floats, check_positive
 from jaxrl_recover.numerics.arrays import all_finite, cast_floats
+from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.tracing import is_traced
 
 
