@@ -6,16 +6,18 @@ fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
 plan = rr.plan(key, simulator, rr.TwoLayer(width))  # a policy from a simulator
 """
 
-from jaxrl_recover import envs, numerics
+from jaxrl_recover import baselines, envs, numerics
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
 from jaxrl_recover.networks.activations import leaky_relu, monomial
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
-from jaxrl_recover.planning.backward import plan
 from jaxrl_recover.planning.evaluation import Value, evaluate
+from jaxrl_recover.planning.planners import plan, plan_online
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
+from jaxrl_recover.polynomials.low_rank import LowRank
+from jaxrl_recover.polynomials.ridge import Ridge
 from jaxrl_recover.recovery.decomposition import Decomposition, decompose
 from jaxrl_recover.recovery.distance import parameter_error
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum
@@ -34,17 +36,20 @@ __all__ = [
     "Family",
     "Finite",
     "Fit",
+    "LowRank",
     "Maximum",
     "Network",
     "Plan",
     "Polynomial",
     "RecoveryError",
     "RecoveryWarning",
+    "Ridge",
     "Simulator",
     "Status",
     "TwoLayer",
     "Unbounded",
     "Value",
+    "baselines",
     "decompose",
     "envs",
     "evaluate",
@@ -54,6 +59,7 @@ __all__ = [
     "numerics",
     "parameter_error",
     "plan",
+    "plan_online",
     "recover",
     "register",
     "save",

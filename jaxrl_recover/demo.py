@@ -6,8 +6,8 @@ from typing import Literal
 import jax
 
 from jaxrl_recover import envs
-from jaxrl_recover.planning.backward import plan
 from jaxrl_recover.planning.evaluation import evaluate
+from jaxrl_recover.planning.planners import plan
 from jaxrl_recover.status import Status
 
 

@@ -6,8 +6,9 @@ import json
 import os
 import secrets
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,17 @@ _REGISTRY: dict[str, type] = {}
 Arrays = dict[str, np.ndarray]
 
 
+class Codec(NamedTuple):
+    """For a class that holds a simulator, which is code and so is given again to `load`."""
+
+    cls: type
+    to_fields: Callable[[Any], dict[str, Any]]
+    from_fields: Callable[[dict[str, Any], Any], Any]
+
+
+CODECS: dict[str, Codec] = {}
+
+
 def register(cls: _Class, name: str) -> _Class:
     """Let instances of a dataclass or named tuple be saved, under a name that never changes.
 
@@ -32,7 +44,7 @@ def register(cls: _Class, name: str) -> _Class:
         raise TypeError(f"cls must be a dataclass or a named tuple class, got {cls!r}")
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, got {name!r}")
-    taken = _REGISTRY.get(name, cls)
+    taken = CODECS[name].cls if name in CODECS else _REGISTRY.get(name, cls)
     # A notebook cell that is run again defines its class anew, which is no clash.
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
         raise ValueError(f"name {name!r} is already registered, for {taken.__qualname__}")
@@ -41,7 +53,7 @@ def register(cls: _Class, name: str) -> _Class:
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
-    """Write a model, fit or family, or a container of them, atomically."""
+    """Write a model, fit, family or plan, or a container of them, atomically."""
     arrays: Arrays = {}
     tree = json.dumps(_encode(obj, arrays, "obj"))
     metadata = {"format": _FORMAT_NAME, "version": str(FORMAT_VERSION), "tree": tree}
@@ -62,8 +74,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote. No code from the file is run."""
+def load(path: str | os.PathLike[str], *, simulator: Any = None) -> Any:
+    """Read what `save` wrote. No code from the file is run. A plan needs its `simulator`."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"cannot load {path}: there is no such file")
     try:
@@ -83,7 +95,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             'jax.config.update("jax_enable_x64", True) first.',
             stacklevel=2,
         )
-    return _decode(json.loads(metadata["tree"]), arrays)
+    return _decode(json.loads(metadata["tree"]), arrays, simulator)
 
 
 def _check_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
@@ -116,6 +128,9 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Any:
     def entries(items: Any) -> dict[str, Any]:
         return {key: _encode(item, arrays, f"{where}.{key}") for key, item in items}
 
+    for name, codec in CODECS.items():
+        if codec.cls is type(value):
+            return {"class": name, "fields": entries(codec.to_fields(value).items())}
     names = [name for name, cls in _REGISTRY.items() if cls is type(value)]
     if names:
         fields = entries((field, getattr(value, field)) for field in _field_names(type(value)))
@@ -133,8 +148,8 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Any:
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": entries(value.items())}
     raise TypeError(
-        f"cannot save {where}, of type {type(value).__name__}. Models, fits and families can be "
-        "saved, and your own dataclass or named tuple after rr.register(cls, name)"
+        f"cannot save {where}, of type {type(value).__name__}. Models, fits, families and "
+        "plans can be saved, and your own dataclass or named tuple after rr.register(cls, name)"
     )
 
 
@@ -142,19 +157,21 @@ def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def _decode(node: Any, arrays: Arrays) -> Any:
+def _decode(node: Any, arrays: Arrays, simulator: Any) -> Any:
     def entries(items: dict[str, Any]) -> dict[str, Any]:
-        return {key: _decode(item, arrays) for key, item in items.items()}
+        return {key: _decode(item, arrays, simulator) for key, item in items.items()}
 
     match node:
         case {"array": name}:
             return jnp.asarray(arrays[name])
         case {"tuple": items}:
-            return tuple(_decode(item, arrays) for item in items)
+            return tuple(_decode(item, arrays, simulator) for item in items)
         case {"list": items}:
-            return [_decode(item, arrays) for item in items]
+            return [_decode(item, arrays, simulator) for item in items]
         case {"dict": items}:
             return entries(items)
+        case {"class": name, "fields": fields} if name in CODECS:
+            return CODECS[name].from_fields(entries(fields), simulator)
         case {"class": name, "fields": fields}:
             return _rebuild(name, entries(fields))
     return node

@@ -83,7 +83,7 @@ def _newton_finish(
     extent: jax.Array,
     wanted: jax.Array,
 ) -> jax.Array:
-    """Solve a = project(a + t grad(a)). Comparing values finds only half of a maximiser's digits."""
+    """Solve a = project(a + t grad(a)). Values alone give half of a maximiser's digits."""
     resolution = jnp.finfo(start.dtype).eps
     identity = jnp.eye(len(start), dtype=start.dtype)
 

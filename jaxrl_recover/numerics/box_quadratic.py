@@ -25,7 +25,9 @@ def maximize_on_box(
         return _by_faces(quadratic, low, high, point, ~proved), jnp.bool_(True)
     # Fixed starts, so that the answer is a function of the problem.
     starts = jax.random.uniform(jax.random.key(0), (_STARTS, dim), low.dtype, low, high)
-    climbed, _ = climb_from(starts, quadratic, lambda a: jnp.clip(a, low, high), wanted=~proved)
+    climbed, _ = climb_from(
+        starts, quadratic.__call__, lambda a: jnp.clip(a, low, high), wanted=~proved
+    )
     return jnp.where(proved, point, climbed), proved
 
 

@@ -11,7 +11,7 @@ from jaxrl_recover.numerics.arrays import is_float
 from jaxrl_recover.planning.argmax import affine_features
 from jaxrl_recover.planning.probes import draw_query
 from jaxrl_recover.planning.signature import Signature, find_signature
-from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.planning.simulator import Simulator, State
 from jaxrl_recover.tracing import compiled
 
 _QUERIES, _MIN_QUERIES_A_LEVEL = 1024, 16
@@ -58,21 +58,26 @@ def raise_violation(violations: Violations, sim: Simulator) -> None:
             raise ValueError(message.format(np.argmax(levels)))
 
 
+def falsely_affine(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
+    if not sim.affine or isinstance(sim.actions, Finite):
+        return jnp.bool_(False)
+    expansion = affine_features(sim, h, state, action.dtype)
+    return ~expansion.matches(action, sim.features(h, state, action))
+
+
 def _at_one_query(key: jax.Array, sim: Simulator, signature: Signature, h: jax.Array) -> Violations:
     query_key, action_key, *step_keys = jax.random.split(key, 4)
     state, action, _, wanted = draw_query(query_key, sim, signature, h, homogeneous=True)
     other = sim.actions.sample(action_key, signature.dtype)
-    inverse = affine = random = jnp.bool_(False)
+    inverse = random = jnp.bool_(False)
     if wanted is not None:
         slack = jnp.finfo(wanted.dtype).eps ** 0.5 * jnp.linalg.norm(wanted)
         inverse = ~(jnp.linalg.norm(sim.features(h, state, action) - wanted) <= slack)
-    if sim.affine and not isinstance(sim.actions, Finite):
-        expansion = affine_features(sim, h, state, signature.dtype)
-        affine = ~expansion.matches(other, sim.features(h, state, other))
     if not sim.stochastic:
         for tried in (action, other):
             outcomes = [jax.tree.leaves(sim.step(key, h, state, tried)) for key in step_keys]
             random |= jnp.stack([_differ(*pair) for pair in zip(*outcomes, strict=True)]).any()
+    affine = falsely_affine(sim, h, state, other)
     return Violations(inverse, ~sim.actions.contains(action), affine, random)
 
 

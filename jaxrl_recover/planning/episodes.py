@@ -61,6 +61,30 @@ def advance(
     )
 
 
+def in_batches(
+    key: jax.Array, sim: Simulator, count: int, run: Callable[[jax.Array, jax.Array], Any]
+) -> Any:
+    """`run(key, episode numbers)`, on all episodes at once or, if sequential, on each in turn.
+
+    The result has a new first axis over those batches.
+    """
+    if not sim.sequential:
+        return jax.tree.map(lambda leaf: leaf[None], run(key, jnp.arange(count)))
+    return jax.lax.map(lambda at: run(jax.random.fold_in(key, at), at[None]), jnp.arange(count))
+
+
+def live_rows(live: jax.Array) -> jax.Array:
+    """Row numbers that repeat live rows in place of the others, if there are any."""
+    rows = jnp.arange(len(live))
+    substitutes = jnp.argsort(~live)[rows % jnp.maximum(live.sum(), 1)]
+    return jnp.where(live | ~live.any(), rows, substitutes)
+
+
+def random_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
+    keys = jax.random.split(key, count)
+    return jax.vmap(lambda key: sim.actions.sample(key, signature.dtype))(keys)
+
+
 def map_states(sim: Simulator, function: Callable[[State], Any], episodes: Episodes) -> Any:
     """`vmap` over the episodes' states, in equal chunks of bounded memory."""
     count = len(episodes.returns)

@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
-from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset, map_states
+from jaxrl_recover.planning.episodes import (
+    Episodes,
+    advance,
+    begin_at_reset,
+    in_batches,
+    map_states,
+)
+from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import LEVEL, conform, find_signature, result_of
-from jaxrl_recover.planning.simulator import Policy, Simulator, State
+from jaxrl_recover.planning.simulator import Policy, Simulator, State, check_simulator
 from jaxrl_recover.tracing import as_pytree, compiled
 
 
@@ -19,10 +26,10 @@ class Value(NamedTuple):
     stderr: jax.Array
 
 
+@raises_host_errors
 def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 1000) -> Value:
-    """Run `policy(h, state)` from `sim.reset`, with all episodes in one batch."""
-    if not isinstance(sim, Simulator):
-        raise TypeError(f"sim must be a Simulator, got {type(sim).__name__}")
+    """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential."""
+    check_simulator(sim)
     if not callable(policy):
         raise TypeError(
             f"policy must be a function (h, state) -> action, such as plan.policy; "
@@ -33,18 +40,22 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
 
 @compiled("count")
 def _evaluate(key: jax.Array, sim: Simulator, policy: Policy, count: int) -> Value:
-    reset_key, step_key = jax.random.split(key)
     signature = find_signature(sim, as_dtype(None))
     result_of("policy", policy, LEVEL, signature.state)
 
-    def follow(h: jax.Array, episodes: Episodes) -> Episodes:
-        def act(state: State) -> jax.Array:
-            return conform("policy's action", policy(h, state), signature.action)
+    def run(key: jax.Array, numbers: jax.Array) -> jax.Array:
+        reset_key, step_key = jax.random.split(key)
 
-        return advance(step_key, sim, signature, h, episodes, map_states(sim, act, episodes))
+        def follow(h: jax.Array, episodes: Episodes) -> Episodes:
+            def act(state: State) -> jax.Array:
+                return conform("policy's action", policy(h, state), signature.action)
 
-    start = begin_at_reset(reset_key, sim, signature, count)
-    returns = jax.lax.fori_loop(jnp.int32(0), jnp.int32(sim.horizon), follow, start).returns
+            return advance(step_key, sim, signature, h, episodes, map_states(sim, act, episodes))
+
+        start = begin_at_reset(reset_key, sim, signature, len(numbers))
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(sim.horizon), follow, start).returns
+
+    returns = in_batches(key, sim, count, run).ravel()
     # Measured from one episode, equal returns have a mean and an error free of round-off.
     spread = returns - returns[0]
     return Value(returns[0] + spread.mean(), spread.std(ddof=1) / count**0.5)

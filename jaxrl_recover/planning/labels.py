@@ -1,41 +1,72 @@
-"""One level's samples: features of random queries, labelled with the value that follows them."""
+"""A query's label: its reward, plus the return (rollout) or the estimate (backup) that follows."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.episodes import Episodes, advance, begin, map_states
+from jaxrl_recover.planning.episodes import Episodes, advance, map_states
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.probes import Query, draw_query
 from jaxrl_recover.planning.signature import Signature
+from jaxrl_recover.planning.simulator import State
+
+TRAIL_EPISODES = 96
 
 
-class ArgmaxRecord(NamedTuple):
-    """For each level, whether every argmax taken there was exact, and was bounded."""
+class Record(NamedTuple):
+    """For each level, whether every argmax was exact, and bounded, and every reward finite."""
 
     exact: jax.Array
     bounded: jax.Array
+    finite: jax.Array
 
 
-class Labelled(NamedTuple):
+class Trail(NamedTuple):
+    """Where some episodes were on each level, (H, episodes, ...)."""
+
+    states: State
+    running: jax.Array
+
+
+class Successors(NamedTuple):
+    """Each backup label is a reward plus `weights` times the next level's model at `x`."""
+
     x: jax.Array
-    y: jax.Array
+    weights: jax.Array
+
+
+class Labels(NamedTuple):
+    values: jax.Array
     steps: jax.Array
-    record: ArgmaxRecord
+    record: Record
+    trail: Trail | None = None
+    successors: Successors | None = None
+
+
+class Witness(NamedTuple):
+    """One state and action, and their features. It tells whether a simulator fits a saved plan."""
+
+    state: list[jax.Array]
+    action: jax.Array
+    x: jax.Array
+
+
+class Samples(NamedTuple):
+    x: jax.Array
+    labels: Labels
+    witness: Witness
 
 
 def act_greedily(
-    policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: ArgmaxRecord
-) -> tuple[jax.Array, ArgmaxRecord]:
+    policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: Record
+) -> tuple[jax.Array, Record]:
     """The greedy action of each episode, and the record with these maxima added."""
     found = map_states(policy.sim, partial(policy.maximize, h), episodes)
     ended = ~episodes.running
     exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
     bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))
-    return found.action, ArgmaxRecord(exact, bounded)
+    return found.action, record._replace(exact=exact, bounded=bounded)
 
 
 def label_by_rollout(
@@ -43,36 +74,80 @@ def label_by_rollout(
     policy: GreedyPolicy,
     signature: Signature,
     h: jax.Array,
-    count: int,
-    degree: int | None,
-    record: ArgmaxRecord,
-) -> Labelled:
-    """Lines 2 to 11 of Algorithm 1. `degree` is the family's homogeneity, if it has one."""
+    start: Episodes,
+    actions: jax.Array,
+    record: Record,
+) -> Labels:
+    """Algorithms 1, 2, 5 and 6: take the actions, then follow the policy to the end."""
+
+    def follow(level: jax.Array, carry: tuple[Episodes, Record, Trail]) -> Any:
+        episodes, record, trail = carry
+        trail = jax.tree.map(
+            lambda stack, leaf: stack.at[level].set(leaf), trail, _whereabouts(episodes)
+        )
+        actions, record = act_greedily(policy, level, episodes, record)
+        return *_step(key, policy, signature, level, episodes, actions, record), trail
+
+    horizon = policy.sim.horizon
+    trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
+    first = *_step(key, policy, signature, h, start, actions, record), trail
+    episodes, record, trail = jax.lax.fori_loop(h + 1, jnp.int32(horizon), follow, first)
+    return Labels(episodes.returns, episodes.steps, record, trail)
+
+
+def label_by_backup(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    h: jax.Array,
+    start: Episodes,
+    actions: jax.Array,
+    record: Record,
+) -> Labels:
+    """Algorithms 3 and 4: take the actions, then add the next level's estimated value."""
     sim = policy.sim
-    query_key, step_key = jax.random.split(key)
-    queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, degree is not None))(
-        jax.random.split(query_key, count)
-    )
-    if sim.terminal is not None:
-        queries = _without_terminal(queries, begin(sim, signature, h, queries.state, count).running)
-    episodes = begin(sim, signature, h, queries.state, count)
-    episodes = advance(step_key, sim, signature, h, episodes, queries.action)
+    episodes, record = _step(key, policy, signature, h, start, actions, record)
 
-    def follow(
-        level: jax.Array, carry: tuple[Episodes, ArgmaxRecord]
-    ) -> tuple[Episodes, ArgmaxRecord]:
-        actions, record = act_greedily(policy, level, *carry)
-        return advance(step_key, sim, signature, level, carry[0], actions), record
+    def add_value(level: jax.Array, labels: Labels) -> Labels:
+        actions, record = act_greedily(policy, level, episodes, labels.record)
+        x = features_of(policy, level, episodes.states, actions)
+        estimates = policy.for_level(level, lambda index: policy.model(index, level)(x))
+        values = estimates if sim.value_range is None else jnp.clip(estimates, *sim.value_range)
+        counted = episodes.running & (values == estimates)
+        total = labels.values + jnp.where(episodes.running, values, 0).astype(x.dtype)
+        successors = Successors(jnp.where(counted[:, None], x, 0), counted.astype(x.dtype))
+        return Labels(total, labels.steps, record, None, successors)
 
-    episodes, record = jax.lax.fori_loop(h + 1, jnp.int32(sim.horizon), follow, (episodes, record))
-    # The features that were reached, so that round-off in `locate` does not spoil the labels.
-    x = jax.vmap(partial(sim.features, h))(queries.state, queries.action).astype(signature.dtype)
-    y = episodes.returns * queries.stretch ** (degree or 0)
-    return Labelled(x * queries.stretch[:, None], y, episodes.steps, record)
+    zeros = jnp.zeros_like(episodes.returns)
+    nothing = Successors(jnp.zeros((len(zeros), sim.dim), zeros.dtype), zeros)
+    rewards = Labels(episodes.returns, episodes.steps, record, None, nothing)
+    # A loop of one turn, or of none on the last level.
+    return jax.lax.fori_loop(h + 1, jnp.minimum(h + 2, sim.horizon), add_value, rewards)
 
 
-def _without_terminal(queries: Query, live: jax.Array) -> Query:
-    """Repeat live queries in place of terminal ones, whose zeros the family need not hold."""
-    rows = jnp.arange(len(live))
-    substitutes = jnp.argsort(~live)[rows % jnp.maximum(live.sum(), 1)]
-    return take(queries, jnp.where(live | ~live.any(), rows, substitutes))
+def features_of(policy: GreedyPolicy, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
+    return jax.vmap(partial(policy.sim.features, h))(states, actions).astype(policy.dtype)
+
+
+def first_witness(states: State, actions: jax.Array, x: jax.Array) -> Witness:
+    return Witness([leaf[0] for leaf in jax.tree.leaves(states)], actions[0], x[0])
+
+
+def _whereabouts(episodes: Episodes) -> Trail:
+    return jax.tree.map(lambda it: it[:TRAIL_EPISODES], Trail(episodes.states, episodes.running))
+
+
+def _step(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    h: jax.Array,
+    episodes: Episodes,
+    actions: jax.Array,
+    record: Record,
+) -> tuple[Episodes, Record]:
+    """Advance, and note a reward that is the first thing in its episode not to be finite."""
+    after = advance(key, policy.sim, signature, h, episodes, actions)
+    sound = jnp.isfinite(episodes.returns) & jnp.isfinite(actions).reshape(len(actions), -1).all(1)
+    finite = record.finite.at[h].min(jnp.all(jnp.isfinite(after.returns) | ~sound))
+    return after, record._replace(finite=finite)

@@ -1,15 +1,26 @@
 """Where a level is queried: Gaussian features through `locate`, or the user's own `probe`."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.episodes import begin, live_rows
+from jaxrl_recover.planning.labels import (
+    Record,
+    Samples,
+    features_of,
+    first_witness,
+    label_by_backup,
+    label_by_rollout,
+)
+from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.signature import Signature, conform
 from jaxrl_recover.planning.simulator import Simulator, State
 
-# A standard Gaussian's norm exceeds sqrt(d) by this much about once in 3,000 draws at most.
-_NORM_MARGIN = 4.0
+_LENGTH_GRID = 4096
 
 
 class Query(NamedTuple):
@@ -21,13 +32,44 @@ class Query(NamedTuple):
     wanted: jax.Array | None  # The features that `locate` was asked for.
 
 
+def sample_by_probes(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    h: jax.Array,
+    count: int,
+    degree: int | None,
+    kind: str,
+    record: Record,
+) -> Samples:
+    """Level h's labelled queries. `degree` is the family's homogeneity, if it has one."""
+    sim = policy.sim
+    query_key, step_key = jax.random.split(key)
+    queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, degree is not None))(
+        jax.random.split(query_key, count)
+    )
+    if sim.terminal is not None:  # The family need not hold a terminal state's zeros.
+        queries = take(queries, live_rows(begin(sim, signature, h, queries.state, count).running))
+    start = begin(sim, signature, h, queries.state, count)
+    label = label_by_backup if kind == "backup" else label_by_rollout
+    labels = label(step_key, policy, signature, h, start, queries.action, record)
+    growth = queries.stretch ** (degree or 0)
+    labels = labels._replace(values=labels.values * growth)
+    if (after := labels.successors) is not None:
+        labels = labels._replace(successors=after._replace(weights=after.weights * growth))
+    # The features that were reached, so that round-off in `locate` does not spoil the labels.
+    x = features_of(policy, h, queries.state, queries.action)
+    witness = first_witness(queries.state, queries.action, x)
+    return Samples(x * queries.stretch[:, None], labels, witness)
+
+
 def draw_query(
     key: jax.Array, sim: Simulator, signature: Signature, h: jax.Array, homogeneous: bool
 ) -> Query:
     """One query. Dropping or zeroing those beyond `sim.radius` would bias the moments.
 
     For a homogeneous family, a point too far out is queried nearer in, and its label scaled
-    back up. For any other, the whole design is shrunk to fit.
+    back up. For any other, queries follow the Gaussian restricted to the ball.
     """
     stretch, wanted = jnp.ones((), signature.dtype), None
     if sim.probe is not None:
@@ -38,9 +80,11 @@ def draw_query(
         x = jax.random.normal(point_key, (sim.dim,), signature.dtype)
         if homogeneous:
             # Queries all on one sphere could not show that Q is not homogeneous after all.
-            radius = radius * jax.random.uniform(depth_key, (), signature.dtype, 0.3, 1)
+            radius = radius * (1 - 0.7 * jax.random.uniform(depth_key, (), signature.dtype) ** 3)
         else:
-            x = x * jnp.minimum(1, radius / (sim.dim**0.5 + _NORM_MARGIN))
+            length = jnp.linalg.norm(x)
+            shorter = _restricted_length(depth_key, sim.dim, radius)
+            x = x * jnp.where(length > radius, shorter / length, 1)
         excess = jnp.maximum(1, jnp.linalg.norm(x) / radius)
         stretch, wanted = excess if homogeneous else stretch, x / excess
         state, action = sim.locate(h, wanted)
@@ -48,3 +92,14 @@ def draw_query(
         raise ValueError("sim needs locate or probe, so that plan can choose where to query it")
     state = conform("state", state, signature.state)
     return Query(state, conform("action", action, signature.action), stretch, wanted)
+
+
+def _restricted_length(key: jax.Array, dim: int, radius: jax.Array) -> jax.Array:
+    """A Gaussian's norm, given that it is at most `radius`. Rejection could stall."""
+    top = jnp.minimum(radius, dim**0.5 + 9)
+    bottom = jnp.minimum(top, dim**0.5) * math.exp(-max(30 / dim, 8 / dim**0.5))
+    edges = jnp.linspace(bottom, top, _LENGTH_GRID + 1, dtype=radius.dtype)
+    centres = (edges[1:] + edges[:-1]) / 2
+    masses = jax.nn.softmax((dim - 1) * jnp.log(centres / top) - centres**2 / 2)
+    below = jnp.cumulative_sum(masses, include_initial=True)
+    return jnp.interp(jax.random.uniform(key, (), radius.dtype), below, edges)

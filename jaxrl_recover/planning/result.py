@@ -1,35 +1,64 @@
-"""The result of planning."""
+"""The result of planning, and how it explains itself."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.status import RecoveryError, Status, is_ok
-from jaxrl_recover.tracing import is_traced, pytree
+from jaxrl_recover.tracing import is_traced, pytree, static
+
+_NAN_REWARD = (
+    "NON_FINITE: step returned a reward that is NaN or infinite at this level. "
+    "Correct it, or keep the queries away from there with probe or radius."
+)
+_UNREACHED = {
+    "fixed": (
+        "UNDERDETERMINED: the episodes that reach this level by one fixed sequence of actions do "
+        "not pin Q down at the other states and actions that can be met there. Pass "
+        "explore_prefix=True, give more samples, or use plan if the simulator can be probed."
+    ),
+    "random": (
+        "UNDERDETERMINED: the episodes that reach this level by random actions do not pin Q down "
+        "at the other states and actions that can be met there. Give more samples, use a smaller "
+        "family, or use plan if the simulator can be probed."
+    ),
+}
 
 
 @pytree
 class Plan:
     """A policy, and the verdict on each level. Under `vmap`, every array has the batch axis.
 
+    Printing it gives a table of the levels.
+
     Attributes:
         policy: (h, state) -> action.
         fits: One `Fit` a level.
-        status: (H,). The fit's status, unless the level's argmax or the simulator failed.
+        status: (H,). The fit's status, unless the argmax, the simulator or the budget failed.
         exact_argmax: (H,). False where actions come from ascent and may not be the best.
-        level_steps: (H,). Simulator steps spent on each level's labels.
+        finite_rewards: (H,). False where `step` returned a reward that is not finite.
+        level_queries: (H,). Labels drawn for each level.
+        level_steps: (H,). Simulator steps spent on each level's labels and error estimate.
+        witnesses: A query from each level, by which `load` recognises the simulator.
+        error_estimate: With `epsilon`, the bound on the suboptimality. With `gap`, on the Q error.
+        prefix: For an online plan, how levels were reached: by "fixed" or "random" actions.
     """
 
     policy: GreedyPolicy
     fits: tuple[Fit, ...]
     status: jax.Array
     exact_argmax: jax.Array
+    finite_rewards: jax.Array
+    level_queries: jax.Array
     level_steps: jax.Array
+    witnesses: Witness
+    error_estimate: jax.Array | None = None
+    prefix: str | None = static(default=None)
 
     def q(self, h: Any, state: State, action: Any) -> jax.Array:
         """The estimated Q at one level, state and action."""
@@ -43,7 +72,7 @@ class Plan:
     @property
     def queries(self) -> Any:
         """Labels, over all levels."""
-        return _total(jnp.stack([fit.queries for fit in self.fits], axis=-1))
+        return _total(self.level_queries)
 
     @property
     def steps(self) -> Any:
@@ -55,18 +84,62 @@ class Plan:
         if not np.all(self.ok):
             raise RecoveryError(describe_failure(self))
 
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self.status):
+            return f"Plan of {len(self.fits)} levels"
+        if self.status.ndim > 1:
+            return f"Batch of {self.ok.size} plans, {int(self.ok.sum())} ok"
+        return "\n".join(
+            [_headline(self), *_table(self), *([] if self.ok else [describe_failure(self)])]
+        )
+
 
 def describe_failure(plan: Plan) -> str:
     """The last level that failed: it was planned first, and the earlier ones build on it."""
     index = tuple(np.argwhere(~np.asarray(plan.ok))[0].tolist())
-    status = plan.status[index]
-    levels = np.flatnonzero(~np.asarray(is_ok(status))).tolist()
-    h = levels[-1]
-    return (
-        f"{f'Plan {index} of the batch' if index else 'The plan'} failed at level(s) {levels}. "
-        f"Level {h} is {Status(int(status[h])).message} "
-        f"(relative residual {float(plan.fits[h].residual[index]):.2g})"
+    statuses, finite = np.asarray(plan.status[index]), np.asarray(plan.finite_rewards[index])
+    if np.all(statuses == Status.BUDGET_SPENT):
+        error = float(np.asarray(plan.error_estimate)[index])
+        return f"{Status.BUDGET_SPENT.message} The error estimate stands at {error:.3g}."
+    levels = np.flatnonzero(~np.asarray(is_ok(plan.status[index]))).tolist()
+    h = levels[-1] if finite.all() else int(np.flatnonzero(~finite)[-1])
+    status = Status(statuses[h])
+    cause = explain(status, noisy=plan.fits[h].uncertainty is not None)
+    if not finite[h]:
+        cause = _NAN_REWARD
+    elif status == Status.UNDERDETERMINED and plan.prefix is not None:
+        cause = _UNREACHED[plan.prefix]
+    listed = (
+        levels if len(levels) <= 10 else f"[{levels[0]}, ..., {levels[-1]}] ({len(levels)} in all)"
     )
+    spent = "" if plan.error_estimate is None else " The target was not met within the budget."
+    return (
+        f"{f'Plan {index} of the batch' if index else 'The plan'} failed at level(s) {listed}. "
+        f"Level {h} is {cause} (relative residual {float(plan.fits[h].residual[index]):.2g}){spent}"
+    )
+
+
+def _headline(plan: Plan) -> str:
+    error = plan.error_estimate
+    return (
+        f"Plan, {'ok' if plan.ok else 'not ok'}: {plan.queries:,} labels, "
+        f"{plan.steps:,} simulator steps"
+        + ("" if error is None else f", error estimate {float(error):.3g}")
+    )
+
+
+def _table(plan: Plan) -> list[str]:
+    columns = {
+        "level": range(len(plan.fits)),
+        "status": [Status(status).name for status in plan.status.tolist()],
+        "residual": [f"{float(fit.residual):.1e}" for fit in plan.fits],
+        "labels": [f"{count:,}" for count in plan.level_queries.tolist()],
+        "steps": [f"{count:,}" for count in plan.level_steps.tolist()],
+        "argmax": ["exact" if exact else "inexact" for exact in plan.exact_argmax.tolist()],
+    }
+    cells = [[title, *map(str, values)] for title, values in columns.items()]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    return ["  ".join(row) for row in zip(*padded, strict=True)]
 
 
 def _total(counts: jax.Array) -> Any:

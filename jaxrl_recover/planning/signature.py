@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.inputs import working_dtype
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
-from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.planning.simulator import Simulator, State, check_simulator
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -23,8 +23,7 @@ class Signature(NamedTuple):
 
 def find_signature(sim: Simulator, dtype: Any) -> Signature:
     """Raises an error that names the function, if one returns the wrong thing."""
-    if not isinstance(sim, Simulator):
-        raise TypeError(f"sim must be a Simulator, got {type(sim).__name__}")
+    check_simulator(sim)
     key = jax.eval_shape(jax.random.key, 0)
     action = jax.eval_shape(lambda key: sim.actions.sample(key, dtype), key)
     state = result_of("reset", sim.reset, key)

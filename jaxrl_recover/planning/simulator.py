@@ -96,5 +96,10 @@ def _as_range(value: Any) -> tuple[Any, Any]:
     return bounds[0], bounds[1]
 
 
+def check_simulator(sim: Any, name: str = "sim") -> None:
+    if not isinstance(sim, Simulator):
+        raise TypeError(f"{name} must be a Simulator, got {type(sim).__name__}")
+
+
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
     return jnp.asarray(False if sim.terminal is None else sim.terminal(h, state), bool)

@@ -9,7 +9,7 @@ from jaxrl_recover.numerics.arrays import choose, zeros_like_result
 from jaxrl_recover.recovery.family import Estimate, Family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import judge
-from jaxrl_recover.recovery.noise import reweight, robust_deviation, tame_outliers
+from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import family_preconditioner, fit_from_starts, refine
 from jaxrl_recover.tracing import compiled
 
@@ -50,9 +50,7 @@ def fit_and_judge(
             return Estimate(solution.params, solution.converged)
 
         estimate = searched() if start is None else jax.lax.cond(index == 0, warmed, searched)
-        noise = None
-        if options.noisy and estimate.converged is not None:
-            estimate, noise = reweight(noise_key, family, estimate.model, x, y, options.robust)
+        estimate, noise = _weigh(noise_key, family, estimate, x, y, options)
         return judge(judge_key, family, estimate, x, y, tolerance, noise)
 
     if attempts == 1:
@@ -73,6 +71,28 @@ def fit_and_judge(
         try_again,
         (zeros_like_result(attempt, jnp.int32(0), y), jnp.int32(0)),
     )[0]
+
+
+def fit_unjudged(
+    key: jax.Array,
+    family: Family,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    options: Options,
+) -> tuple[Estimate, Noise | None]:
+    """One attempt, for a caller that learns only later where the model will be used."""
+    fit_key, noise_key = jax.random.split(key)
+    estimate = _search(fit_key, family, x, y, tolerance, options)
+    return _weigh(noise_key, family, estimate, x, y, options)
+
+
+def _weigh(
+    key: jax.Array, family: Family, estimate: Estimate, x: jax.Array, y: jax.Array, options: Options
+) -> tuple[Estimate, Noise | None]:
+    if not options.noisy or estimate.converged is None:
+        return estimate, None
+    return reweight(key, family, estimate.model, x, y, options.robust)
 
 
 def _search(

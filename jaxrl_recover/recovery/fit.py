@@ -59,15 +59,18 @@ class Fit:
             raise RecoveryError(describe_failure(self))
 
 
+def explain(status: Status, *, noisy: bool) -> str:
+    return _MISFIT_UNDER_NOISE if noisy and status == Status.MISFIT else status.message
+
+
 def describe_failure(fit: Fit) -> str:
     """Why a fit, or the first failed fit of a batch, is not `ok`."""
     failed = np.argwhere(~np.asarray(fit.ok))
     index = tuple(failed[0].tolist())
     prefix = f"{len(failed)} of {fit.status.size} fits failed, first at {index}. " if index else ""
     status = Status(int(fit.status[index]))
-    under_noise = status == Status.MISFIT and fit.uncertainty is not None
     return (
-        f"{prefix}{_MISFIT_UNDER_NOISE if under_noise else status.message} "
+        f"{prefix}{explain(status, noisy=fit.uncertainty is not None)} "
         f"(relative residual {float(fit.residual[index]):.2g}, {int(fit.queries[index])} samples)"
     )
 

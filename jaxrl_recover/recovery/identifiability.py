@@ -70,13 +70,22 @@ def model_jacobian(family: Family, model: Model, x: jax.Array) -> Linearization:
 
 
 def gather_evidence(
-    key: jax.Array, family: Family, model: Any, x: jax.Array, needed: jax.Array
+    key: jax.Array,
+    family: Family,
+    model: Any,
+    x: jax.Array,
+    needed: jax.Array,
+    fresh: jax.Array | None = None,
 ) -> Evidence:
     """Test the model's Jacobian on `x`. Where not `needed`, the solves are skipped."""
     fresh_key, change_key, label_key = jax.random.split(key, 3)
-    fresh = fresh_inputs(fresh_key, x)
-    if hasattr(family, "stress_points"):
-        fresh = jnp.vstack([fresh, family.stress_points(model, fresh)])
+    growth = jnp.ones((), x.dtype)
+    if fresh is None:
+        fresh = fresh_inputs(fresh_key, x)
+        if hasattr(family, "stress_points"):
+            fresh = jnp.vstack([fresh, family.stress_points(model, fresh)])
+    else:  # Given inputs can be of another scale, and errors count relative to the values there.
+        growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))
     on_data, on_fresh = model_jacobian(family, model, x), model_jacobian(family, model, fresh)
     steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
     limit = _THRESHOLDS[x.dtype.itemsize].hidden
@@ -107,6 +116,7 @@ def gather_evidence(
     distinct = 1 + jnp.sum(jnp.diff(jnp.sort(phases[0])) > 16 * _PHASE * jnp.finfo(x.dtype).eps)
     checked, response = _fit_arbitrary_labels(on_data, phases, family.dimension(x.shape[1]), steps)
     amplification = jnp.maximum(leftover.amplification, jnp.linalg.norm(on_fresh.forward(response)))
+    amplification = amplification / growth
     # Parameters at rest, such as a zeroed unit's, escape the linear tests. Where fresh inputs
     # lie far from the data, they could do anything there.
     could_hide = jnp.any(gradient == 0) & (amplification > _FAR_FROM_DATA)

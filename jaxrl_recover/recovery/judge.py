@@ -1,6 +1,6 @@
 """The verdict on an estimate. It is reached the same way for every family."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,20 @@ _SAMPLES_FOR_NOISE = 10
 _NOISE_AMPLIFICATION_LIMITS = (8, 100)
 
 
+class Domain(NamedTuple):
+    """The inputs on which a model has to be right, in place of all of them.
+
+    Attributes:
+        inputs: A spread of them, (m, d).
+        sampled: There are no others, and each is among the samples.
+        generic: The samples are such that, if they fix the model locally, they fix it outright.
+    """
+
+    inputs: jax.Array
+    sampled: jax.Array
+    generic: jax.Array
+
+
 def default_tolerance(dtype: Any) -> float:
     return _TOLERANCE[jnp.dtype(dtype).itemsize]
 
@@ -40,8 +54,9 @@ def judge(
     y: jax.Array,
     tolerance: jax.Array,
     noise: Noise | None = None,
+    domain: Domain | None = None,
 ) -> Fit:
-    """`noise` is given if the labels may be noisy."""
+    """`noise` is given if the labels may be noisy, and `domain` if only some inputs matter."""
     count, dim = x.shape
     model = estimate.model
     residual = jnp.linalg.norm(relative_residual(x, y, model))
@@ -53,8 +68,14 @@ def judge(
     evidence_key, trend_key, sketch_key = jax.random.split(key, 3)
     parameters = family.dimension(dim)
     matched = residual <= tolerance
-    evidence = gather_evidence(evidence_key, family, model, x, matched | (noise is not None))
+    needed, inputs = matched | (noise is not None), None if domain is None else domain.inputs
+    evidence = gather_evidence(evidence_key, family, model, x, needed, inputs)
     pinned = evidence.determined & evidence.checked
+    if domain is not None:
+        pinned = domain.sampled | pinned & domain.generic
+        evidence = evidence._replace(
+            distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
+        )
     fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
     stable = fresh_error <= jnp.maximum(_FRESH_ERROR[y.dtype.itemsize], 10 * tolerance)
     cases: list[tuple[jax.Array | bool, Status]] = [

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.linearization import linearize, solve_linear
 from jaxrl_recover.recovery.family import Family, Model
+from jaxrl_recover.recovery.identifiability import model_jacobian
 from jaxrl_recover.recovery.noise import Noise, scaled_residuals
 from jaxrl_recover.recovery.refine import family_preconditioner
 from jaxrl_recover.storage import register
@@ -56,12 +57,31 @@ def sketch_uncertainty(
     return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
 
 
-@compiled()
-def standard_error(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+def draw_effects(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+    """How each draw moves the predictions, (draws, ...)."""
     vector, rebuild = flatten_floats(model)
     _, effect = jax.linearize(lambda values: rebuild(values)(x), vector)
-    effects = jax.lax.map(effect, uncertainty.draws, batch_size=_DRAWS_AT_ONCE)
-    return jnp.hypot(rms(effects, axis=0), uncertainty.floor)
+    return jax.lax.map(effect, uncertainty.draws, batch_size=_DRAWS_AT_ONCE)
+
+
+def add_label_errors(
+    family: Family, model: Model, uncertainty: Uncertainty, x: jax.Array, errors: jax.Array
+) -> Uncertainty:
+    """Add errors (draws, n) that the labels share, and that the residuals therefore hide."""
+    jacobian = model_jacobian(family, model, x)
+
+    def response(error: jax.Array) -> jax.Array:
+        size = nonzero(rms(error))
+        target = error / size / len(x) ** 0.5
+        return size * solve_linear(jacobian, target, tolerance=1e-2, max_steps=100).solution
+
+    responses = jax.lax.map(response, errors, batch_size=_DRAWS_AT_ONCE)
+    return Uncertainty(uncertainty.draws + responses, uncertainty.floor)
+
+
+@compiled()
+def standard_error(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+    return jnp.hypot(rms(draw_effects(model, uncertainty, x), axis=0), uncertainty.floor)
 
 
 register(Uncertainty, "rr.Uncertainty")

@@ -1,0 +1,116 @@
+"""A run's progress on disk, with enough about the run to refuse another's."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_recover.planning.fingerprint import (
+    as_plain_array,
+    fixed_answers,
+    restore_like,
+    same_answers,
+)
+from jaxrl_recover.planning.level import Progress
+from jaxrl_recover.planning.settings import Settings
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.planning.targets import Target
+from jaxrl_recover.storage import load, save
+
+_KIND = "planning checkpoint"
+
+
+class Position(NamedTuple):
+    """How far a run has come."""
+
+    rounds: int  # Finished ones.
+    samples: tuple[int, ...]  # Of the present round.
+    done: int  # Its planned levels.
+    queries: Any  # What the finished rounds spent on each level.
+    steps: Any
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        key: jax.Array,
+        sim: Simulator,
+        settings: Settings,
+        target: Target | None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path, got {path!r}")
+        self._path = path
+        self._settings = _describe(key, sim, settings, target)
+        self._answers = jax.tree.leaves(fixed_answers(sim, settings.dtype))
+        self._saved = self._read() if Path(path).exists() else None
+
+    def position(self, otherwise: Position) -> Position:
+        return otherwise if self._saved is None else Position(**self._saved["position"])
+
+    def restore(self, empty: Progress) -> Progress:
+        """The saved levels, once: later rounds start from `empty`."""
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return empty
+        return jax.tree.map_with_path(
+            lambda path, like: restore_like(saved["levels"][jax.tree_util.keystr(path)], like),
+            empty,
+        )
+
+    def write(self, position: Position, state: Progress) -> None:
+        # By their paths, so that a user's model needs no registering.
+        leaves = jax.tree.leaves_with_path(state)
+        contents = {
+            "kind": _KIND,
+            "settings": self._settings,
+            "answers": self._answers,
+            "position": position._asdict(),
+            "levels": {jax.tree_util.keystr(path): as_plain_array(leaf) for path, leaf in leaves},
+        }
+        save(self._path, contents)
+
+    def _read(self) -> dict[str, Any]:
+        remedy = "It is left as it was. Give another path to start afresh."
+        try:
+            saved = load(self._path)
+        except ValueError as error:
+            raise ValueError(f"checkpoint {self._path} is unusable: {error}. {remedy}") from None
+        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
+            raise ValueError(f"checkpoint {self._path} holds something else. {remedy}")
+        for name, ours in self._settings.items():
+            if (theirs := saved["settings"].get(name)) != ours:
+                raise ValueError(
+                    f"checkpoint {self._path} was made with other settings: "
+                    f"{name} was {theirs}, and is now {ours}. {remedy}"
+                )
+        if not same_answers(saved["answers"], self._answers):
+            raise ValueError(
+                f"checkpoint {self._path} was made with another simulator: "
+                f"this one answers fixed probes differently. {remedy}"
+            )
+        return saved
+
+
+def _describe(
+    key: jax.Array, sim: Simulator, settings: Settings, target: Target | None
+) -> dict[str, Any]:
+    names = [_name(family) for family in settings.families]
+    return {
+        "key": as_plain_array(key).tolist(),
+        **{name: getattr(sim, name) for name in ("horizon", "dim", "affine", "stochastic")},
+        "family": names[0] if len(names) == 1 else [names[index] for index in settings.schedule],
+        "target": None if target is None else target._asdict(),
+        "dtype": np.dtype(settings.dtype).name,
+        **{name: getattr(settings, name) for name in ("method", "labels", "prefix", "samples")},
+    }
+
+
+def _name(family: Any) -> str:
+    """The default `repr` holds an address, which differs from one process to the next."""
+    if type(family).__repr__ is object.__repr__:
+        return f"{type(family).__qualname__}({getattr(family, '__dict__', '')})"
+    return repr(family)

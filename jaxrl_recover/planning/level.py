@@ -1,0 +1,142 @@
+"""One level of the backward loop: label it under the later levels' policy, and recover its Q."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.labels import TRAIL_EPISODES, Record, Samples, Trail, Witness
+from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.prefixes import sample_by_episodes
+from jaxrl_recover.planning.probes import sample_by_probes
+from jaxrl_recover.planning.reachable import Unjudged, add_visits
+from jaxrl_recover.planning.settings import Settings
+from jaxrl_recover.planning.signature import find_signature
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.recovery.attempts import Options, fit_and_judge, fit_unjudged
+from jaxrl_recover.recovery.family import Family
+from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.judge import default_tolerance
+from jaxrl_recover.recovery.uncertainty import add_label_errors, draw_effects
+from jaxrl_recover.tracing import compiled, replace
+
+
+class Progress(NamedTuple):
+    """Everything that the planned levels have produced. Each array's first axis is the level."""
+
+    fits: tuple[Any, ...]  # For each family, a stack of `Fit`, or online of `Unjudged`.
+    record: Record
+    steps: jax.Array
+    witnesses: Witness
+    visited: Trail | None  # Online only.
+
+
+def greedy_policy(
+    key: jax.Array, sim: Simulator, state: Progress, settings: Settings
+) -> GreedyPolicy:
+    models = tuple(stack.model for stack in state.fits)
+    key = jax.random.bits(key, (2,), jnp.uint32)
+    return GreedyPolicy(sim, models, key, settings.families, settings.schedule, settings.dtype)
+
+
+@compiled("settings")
+def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
+    signature = find_signature(sim, settings.dtype)
+
+    def zeros(tree: Any, *axes: int) -> Any:
+        return jax.tree.map(lambda it: jnp.zeros((sim.horizon, *axes, *it.shape), it.dtype), tree)
+
+    def fit_shapes(index: int) -> Any:
+        def fit(key: jax.Array, x: jax.Array) -> Any:
+            return _fit(key, sim, settings, index, x, x[:, 0], jnp.bool_(True))
+
+        x = jax.ShapeDtypeStruct((settings.samples[index], sim.dim), settings.dtype)
+        return jax.eval_shape(fit, jax.random.key(0), x)
+
+    fits = zeros(tuple(map(fit_shapes, range(len(settings.families)))))
+    point = jax.ShapeDtypeStruct((sim.dim,), settings.dtype)
+    witnesses = zeros(Witness(jax.tree.leaves(signature.state), signature.action, point))  # type: ignore[arg-type]
+    visited = zeros(Trail(signature.state, jnp.bool_(False)), TRAIL_EPISODES)
+    record = Record(*jnp.ones((3, sim.horizon), bool))
+    return Progress(
+        fits, record, zeros(jnp.int32(0)), witnesses, visited if settings.prefix else None
+    )
+
+
+@compiled("settings")
+def plan_level(
+    key: jax.Array,
+    policy_key: jax.Array,
+    sim: Simulator,
+    h: jax.Array,
+    state: Progress,
+    settings: Settings,
+) -> Progress:
+    """One program serves all h."""
+    label_key, fit_key = jax.random.split(jax.random.fold_in(key, h))
+    signature = find_signature(sim, settings.dtype)
+    policy = greedy_policy(policy_key, sim, state, settings)
+
+    def put(stack: Any, entry: Any) -> Any:
+        return jax.tree.map(lambda old, leaf: old.at[h].set(leaf), stack, entry)
+
+    def under(index: int) -> Progress:
+        family, visited, reached = settings.families[index], state.visited, jnp.bool_(True)
+        where = label_key, policy, signature, h, settings.samples[index]
+        if visited is None:
+            degree = getattr(family, "homogeneity", None)
+            data = sample_by_probes(*where, degree, settings.labels, state.record)
+        else:
+            data, reached = sample_by_episodes(*where, settings.prefix == "random", state.record)
+            assert data.labels.trail is not None
+            visited = add_visits(visited, data.labels.trail, h)
+        fit = _fit(fit_key, sim, settings, index, data.x, data.labels.values, reached)
+        if settings.labels == "backup" and fit.uncertainty is not None:
+            fit = _inherit_errors(policy, state.fits, h, family, fit, data)
+        fits = list(state.fits)
+        fits[index] = put(fits[index], fit)
+        steps, witnesses = put((state.steps, state.witnesses), (data.labels.steps, data.witness))
+        return Progress(tuple(fits), data.labels.record, steps, witnesses, visited)
+
+    return policy.for_level(h, under)
+
+
+def _fit(
+    key: jax.Array,
+    sim: Simulator,
+    settings: Settings,
+    index: int,
+    x: jax.Array,
+    y: jax.Array,
+    reached: jax.Array,
+) -> Any:
+    tolerance = jnp.asarray(default_tolerance(y.dtype), y.dtype)
+    family, options = settings.families[index], Options(settings.method, sim.stochastic)
+    if settings.prefix is None:
+        return fit_and_judge(key, family, x, y, tolerance, options)
+    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y, reached)
+
+
+def _inherit_errors(
+    policy: GreedyPolicy,
+    fits: tuple[Fit, ...],
+    h: jax.Array,
+    family: Family,
+    fit: Fit,
+    data: Samples,
+) -> Fit:
+    """Backup labels carry the next level's error, and so must this level's standard errors."""
+    assert fit.uncertainty is not None
+    # That error is a smooth function of the query, so some of the samples tell enough of it.
+    count = 2000 + 20 * family.dimension(policy.sim.dim)
+    x, (after, weights) = take((data.x, data.labels.successors), slice(count))  # type: ignore[misc]
+    level = jnp.minimum(h + 1, policy.sim.horizon - 1)
+
+    def effects(index: int) -> jax.Array:
+        following = take(fits[index], level)
+        assert following.uncertainty is not None
+        return draw_effects(following.model, following.uncertainty, after)
+
+    errors = jnp.where(weights > 0, weights * policy.for_level(level, effects), 0)
+    return replace(fit, uncertainty=add_label_errors(family, fit.model, fit.uncertainty, x, errors))

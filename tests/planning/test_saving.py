@@ -1,0 +1,158 @@
+import dataclasses
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+import jaxrl_recover as rr
+from jaxrl_recover.planning import checkpoint
+from tests.planning.drift import OPTIMUM, WEIGHTS, drift, features, step
+from tests.support import KEY
+
+DATA = Path(__file__).parents[1] / "data"
+START = {"position": 0, "budget": 1}
+FAMILY = rr.Polynomial(1, homogeneous=True)
+
+
+def scaled_step(scale, *arguments):
+    reward, following = step(*arguments)
+    return scale * reward, following
+
+
+SIM = drift(step=Partial(scaled_step, 1.0))
+
+
+def assert_same(plan, other):
+    for leaves in zip(*map(jax.tree.leaves, (plan, other)), strict=True):
+        np.testing.assert_array_equal(*leaves)
+
+
+def weights(plan):
+    return np.stack([fit.model.coefficients for fit in plan.fits])
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return rr.plan(KEY, SIM, FAMILY)
+
+
+def test_a_printed_plan_shows_each_level(plan):
+    headline, titles, *rows = (line.split() for line in str(plan).splitlines())
+    assert " ".join(headline) == "Plan, ok: 24 labels, 60 simulator steps"
+    assert titles == ["level", "status", "residual", "labels", "steps", "argmax"]
+    assert [row[:2] + row[3:] for row in rows] == [
+        [str(h), "EXACT", "6", str(6 * (4 - h)), "exact"] for h in range(4)
+    ]
+
+
+def test_a_saved_plan_comes_back_whole(plan, tmp_path):
+    rr.save(tmp_path / "plan", plan)
+    loaded = rr.load(tmp_path / "plan", simulator=SIM)
+    assert_same(loaded, plan)
+    assert str(loaded) == str(plan)
+    assert float(rr.evaluate(KEY, SIM, loaded.policy).mean) == pytest.approx(OPTIMUM)
+
+
+def test_a_batch_of_plans_can_be_saved(plan, tmp_path):
+    batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), plan)
+    rr.save(tmp_path / "plans", {"plans": batch})
+    loaded = rr.load(tmp_path / "plans", simulator=SIM)["plans"]
+    assert str(loaded) == "Batch of 2 plans, 2 ok"
+    np.testing.assert_allclose(jax.vmap(lambda it: it.q(0, START, [1]))(loaded), [OPTIMUM] * 2)
+
+
+@pytest.mark.parametrize(
+    ("sim", "message"),
+    [
+        (None, r"load\(path, simulator=sim\)"),
+        ("drift", "simulator must be a Simulator"),
+        (drift(horizon=5), "horizon and dim, 4 and 3"),
+        (drift(actions=rr.Box(-1, 2)), "the plan's actions"),
+        (drift(features=lambda *arguments: features(*arguments)[::-1]), "the plan's features"),
+    ],
+)
+def test_a_plan_is_not_loaded_onto_another_simulator(sim, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rr.load(DATA / "plan_1.safetensors", simulator=sim)
+
+
+def test_version_1_plans_and_checkpoints_still_open(tmp_path):
+    loaded = rr.load(DATA / "plan_1.safetensors", simulator=SIM)
+    assert float(loaded.q(0, START, [1])) == pytest.approx(OPTIMUM)
+    path = shutil.copy(DATA / "checkpoint_1.safetensors", tmp_path)
+    np.testing.assert_allclose(
+        weights(rr.plan(KEY, SIM, FAMILY, checkpoint=path)), WEIGHTS, atol=1e-12
+    )
+
+
+def count_writes(monkeypatch, stop_after=None):
+    levels = []
+
+    def save(path, contents):
+        rr.save(path, contents)
+        levels.append(contents["position"]["done"])
+        if len(levels) == stop_after:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoint, "save", save)
+    return levels
+
+
+def test_a_stopped_run_resumes_to_the_same_plan(plan, tmp_path, monkeypatch, capsys):
+    count_writes(monkeypatch, stop_after=3)
+    with pytest.raises(KeyboardInterrupt):
+        rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / "run")
+    levels = count_writes(monkeypatch)
+    assert_same(rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / "run", progress=True), plan)
+    assert levels == [2, 3, 4]
+    assert "4/4" in capsys.readouterr().err
+
+
+def test_a_stopped_online_run_resumes(tmp_path, monkeypatch):
+    def run(**options):
+        return rr.plan_online(KEY, SIM, FAMILY, explore_prefix=True, **options)
+
+    count_writes(monkeypatch, stop_after=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path / "run")
+    count_writes(monkeypatch)
+    assert_same(run(checkpoint=tmp_path / "run"), run())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": jax.random.key(1)}, "other settings: key"),
+        ({"samples": 7}, "other settings: samples"),
+        ({"labels": "backup"}, "other settings: labels"),
+        ({"family": rr.Polynomial(1)}, "other settings: family"),
+        ({"epsilon": 0.1}, "other settings: target"),
+        (
+            {"sim": dataclasses.replace(SIM, step=Partial(scaled_step, 1 + 1e-9))},
+            "another simulator",
+        ),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(changes, message, tmp_path):
+    path = Path(shutil.copy(DATA / "checkpoint_1.safetensors", tmp_path))
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        rr.plan(**{"key": KEY, "sim": SIM, "family": FAMILY, **changes}, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_file_that_is_no_checkpoint_is_kept(tmp_path):
+    (tmp_path / "notes").write_text("precious")
+    rr.save(tmp_path / "family", FAMILY)
+    for name in ("notes", "family"):
+        with pytest.raises(ValueError, match="left as it was"):
+            rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / name)
+    assert (tmp_path / "notes").read_text() == "precious"
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / "missing" / "run")
+    with pytest.raises(TypeError, match="checkpoint is driven from the host"):
+        jax.jit(lambda key: rr.plan(key, SIM, FAMILY, checkpoint=tmp_path / "run"))(KEY)
