@@ -41,9 +41,9 @@ def maximize_on_ball(quadratic: Quadratic, radius: jax.Array | float) -> jax.Arr
     curvatures, axes = jnp.linalg.eigh(quadratic.hessian * radius)
     slopes = quadratic.gradient @ axes
     size = nonzero(jnp.maximum(jnp.abs(curvatures).max(), jnp.abs(slopes).max()))
-    curvatures, slopes = curvatures / size, slopes / size
     # The multiplier is measured from its lowest allowed value, which keeps tiny excesses exact.
-    gaps = jnp.maximum(curvatures[-1], 0) - curvatures
+    # Subtracting before scaling keeps the last gap at 0 when the compiler fuses operations.
+    gaps, slopes = (jnp.maximum(curvatures[-1], 0) - curvatures) / size, slopes / size
 
     def point_at(excess: jax.Array) -> jax.Array:
         return slopes / nonzero(gaps + excess)

@@ -52,6 +52,16 @@ def test_ball_maximum_meets_the_global_optimality_conditions(kind, seed, scale):
     assert abs(multiplier * (radius - np.linalg.norm(point))) < 1e-11
 
 
+def test_a_batch_with_slopes_of_round_off_reaches_the_top_curvature():
+    problem, scales = quadratic(0, 5, "convex"), np.geomspace(1e-3, 1e3, 500)
+    batch = Quadratic(
+        1e-17 * np.outer(scales, problem.gradient), np.multiply.outer(scales, problem.hessian)
+    )
+    points = jax.jit(jax.vmap(lambda it: maximize_on_ball(it, 1.0)))(batch)
+    reached = np.einsum("bi,ij,bj->b", points, problem.hessian, points)
+    np.testing.assert_allclose(reached, np.linalg.eigvalsh(problem.hessian)[-1], rtol=1e-13)
+
+
 def test_ball_maximum_in_the_exact_hard_case():
     point = on_ball(Quadratic(np.array([1.0, 0]), np.diag([-1.0, 1])), 1.0)
     np.testing.assert_allclose(np.abs(point), [0.5, 0.75**0.5], atol=1e-15)
