@@ -1,5 +1,8 @@
-"""Problems with known answers."""
+"""Problems with known answers, and adapters for outside simulators."""
 
+from jaxrl_recover.envs.adapters.gym import from_gymnasium
+from jaxrl_recover.envs.adapters.gym_episodes import GymState
+from jaxrl_recover.envs.adapters.numpy_functions import from_numpy
 from jaxrl_recover.envs.bellman_complete import bellman_complete_mdp
 from jaxrl_recover.envs.budget import budget_mdp
 from jaxrl_recover.envs.gap import gap_mdp
@@ -12,9 +15,12 @@ from jaxrl_recover.envs.tanh import tanh_mdp
 from jaxrl_recover.envs.teachers import teacher
 
 __all__ = [
+    "GymState",
     "Problem",
     "bellman_complete_mdp",
     "budget_mdp",
+    "from_gymnasium",
+    "from_numpy",
     "gap_mdp",
     "hard_mdp",
     "laplacian",

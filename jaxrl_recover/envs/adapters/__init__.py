@@ -1,0 +1,1 @@
+"""Simulators that were not written in JAX, called from compiled code."""

@@ -1,0 +1,122 @@
+"""Calling a NumPy function of a batch from JAX code that is written for one state."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.inputs import as_dtype, as_key
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.host import keep_errors
+
+# XLA may run two callbacks at once, and they may share one environment.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def call_on_host(
+    function: Callable[..., Any], result: Any, h: Any, *arguments: Any, once: bool = False
+) -> Any:
+    """One row of `function(h, *batches)`, which is shaped like `result`.
+
+    Under any nest of `vmap`s there is one call a level, with an int `h` and one batch axis. The
+    function gets copies, with floats in float64. With `once`, it has effects: each row is a call
+    of its own, which the compiler neither drops nor repeats.
+    """
+
+    @keep_errors
+    def on_host(h: Any, *arguments: Any) -> Any:
+        outer, levels = np.shape(h), np.ravel(np.asarray(h))
+        batches = jax.tree.map(
+            lambda leaf: to_host(leaf).reshape(len(levels), *leaf.shape[len(outer) :]), arguments
+        )
+        rows = jax.tree.map(lambda like: np.empty((len(levels), *like.shape), like.dtype), result)
+        for level in np.unique(levels):
+            with _ONE_AT_A_TIME:
+                found = function(int(level), *take(batches, levels == level))
+            put_rows(rows, levels == level, found)
+        return jax.tree.map(lambda leaf: leaf.reshape((*outer, *leaf.shape[1:])), rows)
+
+    if once:
+        return jax.experimental.io_callback(on_host, result, h, *arguments)
+    return jax.pure_callback(on_host, result, h, *arguments, vmap_method="broadcast_all")
+
+
+def to_host(leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf)
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def put_rows(tree: Any, rows: np.ndarray, values: Any) -> None:
+    for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
+        leaf[rows] = value
+
+
+def seed_of(key: jax.Array) -> jax.Array:
+    """A key as plain integers, which a callback can take."""
+    return jax.random.key_data(as_key(key))
+
+
+def generator(seeds: np.ndarray) -> np.random.Generator:
+    """One generator for a whole batch of `seed_of`s."""
+    return np.random.default_rng(seeds[0])
+
+
+def shaped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def float_type(dtype: Any, *seen: Any) -> np.dtype:
+    """The type asked for. None is JAX's default, unless the simulator itself is coarser."""
+    if dtype is None and any(jnp.issubdtype(t, jnp.floating) and t.itemsize < 8 for t in seen):
+        return np.dtype(np.float32)
+    return as_dtype(dtype)
+
+
+def check_functions(**functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, got {function!r}")
+
+
+def check_set(name: str, value: Any) -> None:
+    if not isinstance(value, ActionSet):
+        raise TypeError(f"{name} must be Finite, Ball, Box or Unbounded, got {value!r}")
+
+
+def as_batch(name: str, what: str, value: Any, count: int, like: Any = None) -> Any:
+    """`value` as NumPy arrays of `count` rows, each row shaped like `like` if that is given."""
+    batch = jax.tree.map(_as_array, value, is_leaf=lambda node: isinstance(node, list))
+    leaves = jax.tree.leaves(batch)
+    if not leaves or any(leaf.dtype.kind not in "biuf" for leaf in leaves):
+        raise TypeError(f"{name} must return {what} as arrays of real numbers, got {value!r:.200}")
+    found = jax.tree.map(np.shape, batch)
+    if like is None:
+        wanted = jax.tree.map(lambda leaf: (count, *leaf.shape[1:]), batch)
+    else:
+        wanted = jax.tree.map(lambda leaf: (count, *leaf.shape), like)
+    if jax.tree.flatten(found) != jax.tree.flatten(wanted):
+        raise ValueError(
+            f"{name} must return {what} of shape {wanted} for a batch of {count}, got {found}"
+        )
+    for leaf, known in zip(leaves, jax.tree.leaves(like), strict=False):
+        if not np.can_cast(leaf.dtype, known.dtype, "same_kind"):
+            raise TypeError(f"{name} must return {what} of type {known.dtype}, got {leaf.dtype}")
+    return batch
+
+
+def as_pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must return a pair {what}, got {value!r:.200}")
+    return value[0], value[1]
+
+
+def _as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # A ragged list.
+        return np.asarray(None)

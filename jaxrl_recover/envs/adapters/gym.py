@@ -1,0 +1,154 @@
+"""`from_gymnasium`: a Gymnasium environment as a simulator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.actions import ActionSet, Finite
+from jaxrl_recover.envs.adapters.callbacks import check_functions, check_set, float_type, to_host
+from jaxrl_recover.envs.adapters.features import host_features, try_features
+from jaxrl_recover.envs.adapters.gym_driver import Driver
+from jaxrl_recover.envs.adapters.gym_episodes import GymEpisodes, GymState
+from jaxrl_recover.envs.adapters.gym_replay import check_replay, record
+from jaxrl_recover.inputs import as_count, as_floats
+from jaxrl_recover.planning.simulator import Features, Probe, Simulator
+
+_REPLAYED_STEPS, _VISITED_STATES = 100, 2000
+_SAMPLED_ACTIONS, _TRIAL_BATCH = 1024, 7
+
+
+def from_gymnasium(
+    env: Any,
+    *,
+    horizon: int | None = None,
+    get_state: Callable[[Any], Any] | None = None,
+    set_state: Callable[[Any, np.ndarray], Any] | None = None,
+    features: Callable[..., Any] | None = None,
+    affine: bool = False,
+    reward: Callable[..., Any] | None = None,
+    probe_states: ActionSet | None = None,
+    probe_actions: ActionSet | None = None,
+    start: Any = None,
+    value_range: tuple[float, float] | None = None,
+    stochastic: bool = False,
+    dtype: Any = None,
+) -> Simulator:
+    """A `Simulator` that runs `env`. Its states are `GymState`s, and its actions are flat.
+
+    An episode ends when `env` terminates or truncates it, and `step` never resets. The adapter
+    takes `env` over, and tries it here: make another for anything else.
+
+    Args:
+        env: A `gymnasium.Env` with `Box` or `Discrete` actions.
+        horizon: At most the time limit of `env`, which is the default.
+        get_state: env -> an array of all that a step depends on. It is checked by replay.
+        set_state: (env, array) -> None. Without the two, the state is the observation, and
+            only `plan_online` and `evaluate` apply.
+        features: (h, states, actions) -> (n, d), in NumPy, where states are (n, size). None
+            joins the state to the action, or to an indicator of each discrete one but the first.
+        affine: The `features` given are affine in the action.
+        reward: (h, states, actions, next_states) -> (n,), in NumPy, to replace that of `env`.
+        probe_states: The set, such as a `Box`, from which `plan` draws states. None is the
+            states that random episodes visit.
+        probe_actions: Likewise for actions. None is all of them.
+        start: A state that replaces those of `env.reset`.
+        value_range: (low, high), to which backup labels clip the next state's value.
+        stochastic: A step draws from `env.np_random`.
+        dtype: None is JAX's default, or float32 if the states or actions of `env` are.
+    """
+    functions = dict(get_state=get_state, set_state=set_state, features=features, reward=reward)
+    check_functions(**{name: given for name, given in functions.items() if given is not None})
+    if (get_state is None) != (set_state is None):
+        raise ValueError("get_state and set_state must be given together")
+    if set_state is None and not (probe_states is probe_actions is start is None):
+        raise ValueError("probe_states, probe_actions and start need get_state and set_state")
+    driver = Driver(env, get_state, set_state)
+    horizon, actions = _checked_horizon(horizon, driver.time_limit), driver.action_set()
+    sampled = _sample(actions)
+    if set_state is None:
+        visited = driver.reset(np.random.default_rng(0))[None]
+    else:
+        steps = _VISITED_STATES if probe_states is None else _REPLAYED_STEPS
+        transitions = record(driver, sampled, horizon, steps)
+        check_replay(driver, transitions)
+        visited = np.stack([transition.state for transition in transitions])
+    size = visited.shape[1]
+    dtype = float_type(dtype, driver.dtype, env.action_space.dtype)
+    episodes = GymEpisodes(driver, size, reward, dtype)
+
+    if features is None:
+        dim = size + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
+        of_vector, affine = _joined(actions, dtype), True
+    else:
+        trial = np.resize(visited, (_TRIAL_BATCH, size)), sampled[:_TRIAL_BATCH].copy()
+        dim = try_features(features, *trial).shape[1]
+        of_vector = host_features(features, dim, actions, affine, dtype)
+    probe = None
+    if set_state is not None:
+        states = Finite(jnp.asarray(visited, dtype)) if probe_states is None else probe_states
+        probe = _probe(
+            episodes, states, actions if probe_actions is None else probe_actions, actions
+        )
+    first = None if start is None else as_floats("start", start).ravel()
+    if first is not None and len(first) != size:
+        raise ValueError(f"start must hold {size} numbers, as get_state gives; got {len(first)}")
+    return Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=actions,
+        features=lambda h, state, action: of_vector(h, state.vector, action),
+        step=episodes.step,
+        reset=episodes.reset if first is None else lambda key: episodes.at(first),
+        probe=probe,
+        terminal=lambda h, state: state.done,
+        affine=affine,
+        stochastic=stochastic,
+        value_range=value_range,
+        sequential=set_state is None,
+    )
+
+
+def _checked_horizon(horizon: Any, limit: int | None) -> int:
+    if horizon is None and limit is None:
+        raise ValueError("horizon must be given, since env has no TimeLimit")
+    horizon = as_count("horizon", limit if horizon is None else horizon)
+    if limit is not None and horizon > limit:
+        raise ValueError(
+            f"horizon must be at most {limit}, where env truncates its episodes; got {horizon}. "
+            "For longer ones, give gymnasium.make a larger max_episode_steps."
+        )
+    return horizon
+
+
+def _sample(members: ActionSet) -> np.ndarray:
+    return to_host(jax.vmap(members.sample)(jax.random.split(jax.random.key(0), _SAMPLED_ACTIONS)))
+
+
+def _joined(actions: ActionSet, dtype: Any) -> Features:
+    def features(h: Any, vector: jax.Array, action: jax.Array) -> jax.Array:
+        tail = action == actions.array[1:] if isinstance(actions, Finite) else action
+        return jnp.concatenate([vector, tail], dtype=dtype)
+
+    return features
+
+
+def _probe(episodes: GymEpisodes, states: Any, chosen: Any, actions: ActionSet) -> Probe:
+    check_set("probe_states", states)
+    check_set("probe_actions", chosen)
+    (size,), dtype = episodes.state.vector.shape, episodes.number.dtype
+    if (found := _sample(states)[0].size) != size:
+        raise ValueError(f"probe_states must have length {size}, as get_state gives; got {found}")
+    tried, shape = _sample(chosen), _sample(actions).shape[1:]
+    if tried.shape[1:] != shape or not jax.vmap(actions.contains)(jnp.asarray(tried)).all():
+        raise ValueError(f"probe_actions must lie within env's actions, which have shape {shape}")
+
+    def probe(key: jax.Array, h: Any) -> tuple[GymState, jax.Array]:
+        state_key, action_key = jax.random.split(key)
+        return episodes.at(states.sample(state_key, dtype).ravel()), chosen.sample(
+            action_key, dtype
+        )
+
+    return probe

@@ -1,0 +1,109 @@
+"""A Gymnasium environment on the host, seen as flat vectors."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+
+
+class Outcome(NamedTuple):
+    state: np.ndarray
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+
+
+class Driver:
+    """Its states are `get_state(env)`, or the observation if there is none, flattened."""
+
+    def __init__(
+        self, env: Any, get_state: Callable[..., Any] | None, set_state: Callable[..., Any] | None
+    ) -> None:
+        try:
+            import gymnasium
+        except ImportError as error:
+            raise ImportError(
+                "from_gymnasium needs Gymnasium, which is in the extra `gym`: "
+                "pip install 'jaxrl_recover[gym]'"
+            ) from error
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(f"env must be one gymnasium.Env, from gymnasium.make; got {env!r}")
+        layers = list(_layers(env, gymnasium.Wrapper))
+        if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers):
+            raise ValueError("env must not reset by itself: remove its Autoreset wrapper")
+        self.env, self.spaces = env, gymnasium.spaces
+        self.get_state, self.set_state = get_state, set_state
+        self.timers: list[Any] = [
+            layer for layer in layers if isinstance(layer, gymnasium.wrappers.TimeLimit)
+        ]
+        self.time_limit = min((timer._max_episode_steps for timer in self.timers), default=None)
+        # The shape of `get_state`'s results, and a type that holds all of them so far.
+        self.shape: tuple[int, ...] | None = None
+        self.dtype = np.dtype(bool)
+        self.moves = 0  # Resets and steps so far, which names the live state.
+
+    def action_set(self) -> ActionSet:
+        space = self.env.action_space
+        if isinstance(space, self.spaces.Discrete):
+            return Finite(int(space.start) + jnp.arange(int(space.n), dtype=jnp.int32))
+        if isinstance(space, self.spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            if space.is_bounded():
+                return Box(*jnp.asarray([space.low.ravel(), space.high.ravel()], float))
+            if not (space.bounded_below.any() or space.bounded_above.any()):
+                return Unbounded(space.low.size)
+        raise ValueError(
+            "env's action space must be Discrete, or a Box of floats whose bounds are all "
+            f"finite or all infinite; got {space}"
+        )
+
+    def reset(self, rng: np.random.Generator) -> np.ndarray:
+        self.moves += 1
+        observation, _ = self.env.reset(seed=int(rng.integers(2**63)))
+        return self._state(observation)
+
+    def restore(self, h: int, state: np.ndarray) -> None:
+        """Put the environment in `state`, as if h steps into an episode."""
+        assert self.set_state is not None and self.shape is not None
+        # Floats stay as they are, since a probe may lie between the integers seen so far.
+        whole = self.dtype.kind != "f" and np.all(state == np.rint(state))
+        self.set_state(
+            self.env, state.astype(self.dtype if whole else float).reshape(self.shape)[()]
+        )
+        # The user's state knows nothing of these counters, which have no public setter.
+        for timer in self.timers:
+            timer._elapsed_steps = h
+
+    def step(self, rng: np.random.Generator, action: np.ndarray) -> Outcome:
+        self.moves += 1
+        self.env.unwrapped.np_random = rng
+        space = self.env.action_space
+        action = np.array(action, space.dtype).reshape(space.shape)[()]
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        flags = bool(terminated), bool(truncated)
+        return Outcome(self._state(observation), observation, np.asarray(reward).item(), *flags)
+
+    def flat(self, observation: Any) -> np.ndarray:
+        return np.array(self.spaces.flatten(self.env.observation_space, observation))
+
+    def _state(self, observation: Any) -> np.ndarray:
+        found = self.flat(observation) if self.get_state is None else self.get_state(self.env)
+        try:
+            state = np.array(found)
+        except ValueError:  # A ragged list.
+            state = np.array(None)
+        if state.dtype.kind not in "biuf" or not state.size:
+            raise TypeError(f"get_state must return one array of numbers, got {found!r:.200}")
+        if self.shape not in (None, state.shape):
+            raise ValueError(f"get_state must keep to shape {self.shape}, got {state.shape}")
+        self.shape, self.dtype = state.shape, np.result_type(self.dtype, state)
+        return state.astype(float).ravel()
+
+
+def _layers(env: Any, wrapper: type) -> Iterator[Any]:
+    while isinstance(env, wrapper):
+        yield env
+        env = env.env  # type: ignore[attr-defined]

@@ -1,0 +1,172 @@
+"""`from_numpy`: a simulator made of NumPy functions of a batch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.envs.adapters.callbacks import (
+    as_batch,
+    as_pair,
+    call_on_host,
+    check_functions,
+    check_set,
+    float_type,
+    generator,
+    put_rows,
+    seed_of,
+    shaped,
+    to_host,
+)
+from jaxrl_recover.envs.adapters.features import host_features, try_features
+from jaxrl_recover.inputs import as_count
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.signature import conform
+from jaxrl_recover.planning.simulator import Simulator
+
+_TRIAL_BATCH = 7
+_Function = Callable[..., Any]
+
+
+def from_numpy(
+    *,
+    horizon: int,
+    actions: ActionSet,
+    features: _Function,
+    step: _Function,
+    reset: _Function,
+    locate: _Function | None = None,
+    radius: float = math.inf,
+    probe: _Function | None = None,
+    terminal: _Function | None = None,
+    affine: bool = False,
+    stochastic: bool = False,
+    value_range: tuple[float, float] | None = None,
+    dim: int | None = None,
+    dtype: Any = None,
+) -> Simulator:
+    """A `Simulator` whose functions are plain NumPy, and take n states at a time.
+
+    States are an array, or a tuple or dict of arrays, with the batch on the first axis. `h` is
+    an int, and `rng` a `np.random.Generator` that must supply all randomness. A call may be
+    repeated or skipped, so the functions must keep no state. They are tried once here.
+
+    Args:
+        features: (h, states, actions) -> (n, d)
+        step: (rng, h, states, actions) -> (rewards (n,), next states). It gets no terminal state.
+        reset: (rng, n) -> states
+        locate: (h, x (n, d)) -> (states, actions)
+        probe: (rng, h, n) -> (states, actions)
+        terminal: (h, states) -> (n,) of bool
+        dim: d. None reads it from `features`.
+        dtype: None is JAX's default, or float32 if the rewards, features or states are.
+
+    The other arguments are those of `Simulator`.
+    """
+    optional = dict(locate=locate, probe=probe, terminal=terminal)
+    given = {name: function for name, function in optional.items() if function is not None}
+    check_functions(features=features, step=step, reset=reset, **given)
+    check_set("actions", actions)
+    functions = _Functions(dict(features=features, step=step, reset=reset, **given), actions, dtype)
+    dim = functions.dim if dim is None else as_count("dim", dim)
+    if dim != functions.dim:
+        raise ValueError(f"features must return vectors of length {dim}, got {functions.dim}")
+    return Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=actions,
+        features=host_features(features, dim, actions, affine, functions.reward.dtype),
+        step=functions.step,
+        reset=functions.reset,
+        radius=radius,
+        affine=affine,
+        stochastic=stochastic,
+        value_range=value_range,
+        **{name: getattr(functions, name) for name in given},
+    )
+
+
+class _Functions:
+    """The user's functions as JAX functions of one state. A trial batch shows their shapes."""
+
+    def __init__(self, given: dict[str, _Function], actions: ActionSet, dtype: Any) -> None:
+        self.given = given
+        rng, count = np.random.default_rng(0), _TRIAL_BATCH
+        chosen = to_host(jax.vmap(actions.sample)(jax.random.split(jax.random.key(0), count)))
+        states = as_batch("reset", "states", given["reset"](rng, count), count)
+        # A start of integers may be followed by floats, so only its shapes are binding.
+        self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
+        self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
+        x = try_features(given["features"], *jax.tree.map(np.copy, (states, chosen)))
+        rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
+        seen = [states, following]
+        if "locate" in given:
+            seen.append(self._query("locate", count, 0, x.astype(float))[0])
+        if "probe" in given:
+            seen.append(self._query("probe", count, rng, 0, count)[0])
+        dtype = float_type(dtype, *(leaf.dtype for leaf in jax.tree.leaves((x, rewards, seen))))
+
+        def common(*leaves: np.ndarray) -> jax.ShapeDtypeStruct:
+            kind = np.result_type(*leaves)
+            return shaped(leaves[0].shape[1:], dtype if kind.kind == "f" else kind)
+
+        self.dim, self.reward = x.shape[1], shaped((), dtype)
+        self.state, self.action = jax.tree.map(common, *seen), common(chosen)
+
+    def reset(self, key: jax.Array) -> Any:
+        def batch(h: int, seeds: np.ndarray) -> Any:
+            states = self.given["reset"](generator(seeds), len(seeds))
+            return as_batch("reset", "states", states, len(seeds), self.state)
+
+        return call_on_host(batch, self.state, 0, seed_of(key))
+
+    def step(self, key: jax.Array, h: jax.Array, state: Any, action: jax.Array) -> Any:
+        def batch(h: int, seeds: np.ndarray, states: Any, chosen: np.ndarray) -> Any:
+            live = ~self._ended(h, jax.tree.map(np.copy, states), len(seeds))
+            # An ended episode earns nothing and keeps its state.
+            outcome = np.zeros(len(seeds)), states
+            if live.any():
+                stepped = self._outcome(generator(seeds), h, *take((states, chosen), live))
+                put_rows(outcome, live, stepped)
+            return outcome
+
+        state = conform("state", state, self.state)
+        return call_on_host(batch, (self.reward, self.state), h, seed_of(key), state, action)
+
+    def locate(self, h: jax.Array, x: jax.Array) -> Any:
+        def batch(h: int, x: np.ndarray) -> Any:
+            return self._query("locate", len(x), h, x)
+
+        return call_on_host(batch, (self.state, self.action), h, x)
+
+    def probe(self, key: jax.Array, h: jax.Array) -> Any:
+        def batch(h: int, seeds: np.ndarray) -> Any:
+            return self._query("probe", len(seeds), generator(seeds), h, len(seeds))
+
+        return call_on_host(batch, (self.state, self.action), h, seed_of(key))
+
+    def terminal(self, h: jax.Array, state: Any) -> jax.Array:
+        def batch(h: int, states: Any) -> np.ndarray:
+            return self._ended(h, states, len(jax.tree.leaves(states)[0]))
+
+        return call_on_host(batch, shaped((), bool), h, state)
+
+    def _ended(self, h: int, states: Any, count: int) -> np.ndarray:
+        if "terminal" not in self.given:
+            return np.zeros(count, bool)
+        flags = self.given["terminal"](h, states)
+        return as_batch("terminal", "flags", flags, count, shaped((), bool))
+
+    def _outcome(self, rng: np.random.Generator, h: int, states: Any, chosen: np.ndarray) -> Any:
+        result = self.given["step"](rng, h, states, chosen)
+        rewards, following = as_pair("step", "(rewards, next states)", result)
+        rewards = as_batch("step", "rewards", rewards, len(chosen), self.reward)
+        return rewards, as_batch("step", "next states", following, len(chosen), self.state)
+
+    def _query(self, name: str, count: int, *arguments: Any) -> Any:
+        states, chosen = as_pair(name, "(states, actions)", self.given[name](*arguments))
+        states = as_batch(name, "states", states, count, self.state)
+        return states, as_batch(name, "actions", chosen, count, self.action)

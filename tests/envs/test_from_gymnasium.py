@@ -1,0 +1,229 @@
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.envs import GymState, from_gymnasium
+from tests.support import KEY
+
+gymnasium = pytest.importorskip("gymnasium")
+Box, Discrete = gymnasium.spaces.Box, gymnasium.spaces.Discrete
+
+
+class Doubling(gymnasium.Env):
+    """s' = 2 s + a at the cost s^2 + a^2. From 1, over two levels, the best return is -3."""
+
+    observation_space = action_space = Box(-np.inf, np.inf, (1,), np.float64)
+
+    def __init__(self, wall=np.inf, noise=0):
+        self.wall, self.noise, self.resets = wall, noise, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.ended, self.resets = np.ones(1), False, self.resets + 1
+        return self.state, {}
+
+    def step(self, action):
+        assert not self.ended
+        cost = self.state @ self.state + action @ action
+        self.state = 2 * self.state + action + self.noise * self.np_random.normal()
+        self.ended = self.state[0] > self.wall
+        return self.state, -cost, self.ended, False, {}
+
+
+def get_state(env):
+    return env.unwrapped.state
+
+
+def set_state(env, state):
+    vars(env.unwrapped).update(state=state, ended=False, steps_beyond_terminated=None)
+
+
+ACCESS = dict(get_state=get_state, set_state=set_state)
+
+
+def idle(h, state):
+    return np.zeros(1)
+
+
+def real_return(env, policy, horizon, start):
+    env.reset(seed=0)
+    env.unwrapped.state, total = np.array(start), 0
+    for h in range(horizon):
+        action = np.asarray(policy(h, GymState(get_state(env))), env.action_space.dtype)
+        _, reward, terminated, truncated, _ = env.step(action[()])
+        total += reward
+        if terminated or truncated:
+            break
+    return total
+
+
+def test_plans_the_known_optimum_under_a_time_limit():
+    sim = from_gymnasium(gymnasium.wrappers.TimeLimit(Doubling(), 2), **ACCESS)
+    plan = rr.plan(KEY, sim, rr.Polynomial(2), labels="backup", samples=30)
+    assert sim.horizon == 2 and plan.ok and plan.exact_argmax.all()
+    assert real_return(Doubling(), plan.policy, 2, [1.0]) == pytest.approx(-3, abs=1e-10)
+    ends = [sim.step(KEY, h, GymState([1.0]), np.zeros(1))[1].done for h in (1, 0, 0, 0, 1)]
+    assert ends == [True, False, False, False, True]
+
+
+def test_without_set_state_it_plans_online_alone():
+    env = Doubling()
+    sim = from_gymnasium(env, horizon=2)
+    with pytest.raises(ValueError, match="Use plan_online"):
+        rr.plan(KEY, sim, rr.Polynomial(2))
+    plan = rr.plan_online(KEY, sim, rr.Polynomial(2), explore_prefix=True)
+    assert plan.ok
+    assert real_return(Doubling(), plan.policy, 2, [1.0]) == pytest.approx(-3, abs=1e-9)
+    old = sim.reset(KEY)
+    sim.reset(KEY)
+    with pytest.raises(Exception, match="only the latest state"):
+        jax.block_until_ready(sim.step(KEY, 0, old, np.zeros(1)))
+
+
+@pytest.mark.parametrize("access", [ACCESS, {}], ids=["set_state", "live"])
+def test_an_ended_episode_is_neither_stepped_nor_reset(access):
+    env = Doubling(wall=3)
+    sim = from_gymnasium(env, horizon=6, **access)
+    env.resets = 0
+    assert rr.evaluate(KEY, sim, idle, episodes=3).mean == -(1 + 4)
+    assert env.resets == 3
+
+
+def test_own_features_reward_start_and_probes():
+    sim = from_gymnasium(
+        Doubling(),
+        horizon=3,
+        features=lambda h, states, actions: np.hstack([states * actions, actions, states + h]),
+        reward=lambda h, states, actions, following: (following - states)[:, 0],
+        probe_states=rr.Box(4, 5),
+        probe_actions=rr.Box(-2, -1),
+        start=3,
+        value_range=(0, 9),
+        **ACCESS,
+    )
+    assert rr.evaluate(KEY, sim, idle, 1).mean == 24 - 3
+    assert sim.dim == 3 and sim.value_range == (0, 9) and not sim.affine
+    slope = jax.jacfwd(sim.features, 2)(1, sim.reset(KEY), np.ones(1))
+    np.testing.assert_allclose(slope[:, 0], [3, 1, 0], atol=1e-9)
+    states, actions = jax.vmap(sim.probe, (0, None))(jax.random.split(KEY, 100), 0)
+    assert np.all(np.abs(states.vector - 4.5) <= 0.5) and np.all(np.abs(actions + 1.5) <= 0.5)
+
+
+def test_noise_follows_the_key():
+    sim = from_gymnasium(Doubling(noise=1), horizon=2, **ACCESS)
+    first, again, other = (
+        sim.step(jax.random.key(seed), 0, GymState([1.0]), np.zeros(1))[1].vector
+        for seed in (0, 0, 1)
+    )
+    assert first == again != other
+    with pytest.raises(ValueError, match="stochastic=False, but"):
+        rr.plan(KEY, sim, rr.Polynomial(2))
+
+
+def test_a_nan_action_never_reaches_the_environment():
+    env = Doubling()
+    sim = from_gymnasium(env, horizon=2, **ACCESS)
+    assert np.isnan(rr.evaluate(KEY, sim, lambda h, state: np.full(1, np.nan), 1).mean)
+    assert np.isfinite(env.state).all()
+
+
+def test_an_exception_arrives_as_it_was_raised():
+    env, error = Doubling(), OSError("the user's own")
+
+    def step(action):
+        raise error
+
+    sim = from_gymnasium(env, horizon=2)
+    env.step = step
+    with pytest.raises(OSError) as caught:
+        rr.evaluate(KEY, sim, idle, 2)
+    assert caught.value is error
+
+
+def test_discrete_actions_earn_what_the_environment_pays():
+    start = [0, 0, 0.01, 0]
+    sim = from_gymnasium(gymnasium.make("CartPole-v1"), horizon=60, start=start, **ACCESS)
+
+    def policy(h, state):
+        return (state.vector[2] > 0).astype(int)
+
+    expected = real_return(gymnasium.make("CartPole-v1"), policy, 60, start)
+    assert rr.evaluate(KEY, sim, policy, 3).mean == expected < 60
+    np.testing.assert_allclose(sim.features(0, sim.reset(KEY), 1), [*start, 1])
+
+
+def test_an_integer_state_stays_one():
+    sim = from_gymnasium(
+        gymnasium.make("FrozenLake-v1", is_slippery=False),
+        horizon=8,
+        get_state=lambda env: env.unwrapped.s,
+        set_state=lambda env, state: setattr(env.unwrapped, "s", state),
+    )
+    route = jax.numpy.array([1, 1, 2, 1, 2, 2, 0, 0])
+    assert rr.evaluate(KEY, sim, lambda h, state: route[h], 2).mean == 1
+
+
+def test_pendulum_is_balanced_by_a_plan_that_is_not_ok():
+    probes = rr.Box([-0.2, -0.5], [0.2, 0.5])
+    sim = from_gymnasium(gymnasium.make("Pendulum-v1"), horizon=100, probe_states=probes, **ACCESS)
+    with pytest.warns(rr.RecoveryWarning):
+        plan = rr.plan(KEY, sim, rr.Polynomial(2), labels="backup", samples=200)
+    assert not plan.ok
+    assert real_return(gymnasium.make("Pendulum-v1"), plan.policy, 100, [0.2, 0]) >= -0.35
+
+
+@pytest.mark.parametrize(
+    ("name", "setter"),
+    [
+        ("Pendulum-v1", lambda env, state: setattr(env, "state", state)),  # On the wrapper.
+        ("Pendulum-v1", lambda env, state: env.unwrapped.state.put(0, state[0])),
+        ("CartPole-v1", lambda env, state: setattr(env.unwrapped, "state", state)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*already returned terminated")
+def test_replay_finds_what_set_state_leaves_out(name, setter):
+    with pytest.raises(ValueError, match="do not replay"):
+        from_gymnasium(gymnasium.make(name), horizon=50, get_state=get_state, set_state=setter)
+
+
+def with_actions(space):
+    env = Doubling()
+    env.action_space = space
+    return env
+
+
+def test_discrete_actions_may_start_anywhere():
+    sim = from_gymnasium(with_actions(Discrete(3, start=-1)), horizon=1)
+    assert sim.actions.array.tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("Pendulum-v1", {}, "env must be one gymnasium.Env"),
+        (gymnasium.wrappers.Autoreset(Doubling()), {}, "must not reset by itself"),
+        (gymnasium.wrappers.TimeLimit(Doubling(), 1), {}, "horizon must be at most 1"),
+        (with_actions(Box(0, np.inf)), {}, "action space must be Discrete, or a Box"),
+        (Doubling(), dict(horizon=None), "horizon must be given"),
+        (Doubling(), dict(get_state=get_state), "must be given together"),
+        (Doubling(), dict(start=1), "need get_state and set_state"),
+        (Doubling(), ACCESS | dict(get_state=vars), "get_state must return one array"),
+        (Doubling(), ACCESS | dict(start=[1, 2]), "start must hold 1 numbers"),
+        (Doubling(), ACCESS | dict(probe_states=rr.Ball(2)), "probe_states must have length 1"),
+        (Doubling(), ACCESS | dict(probe_states=(0, 1)), "probe_states must be Finite, Ball"),
+        (with_actions(Box(0, 1)), ACCESS | dict(probe_actions=rr.Box(0, 2)), "must lie within"),
+        (Doubling(), dict(features=lambda h, s, a: s[0]), "features must return vectors of shape"),
+    ],
+)
+def test_bad_arguments_are_named(env, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        from_gymnasium(env, **dict(horizon=2) | options)
+
+
+def test_a_missing_gymnasium_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    with pytest.raises(ImportError, match=r"jaxrl_recover\[gym\]"):
+        from_gymnasium(Doubling(), horizon=1)

@@ -1,0 +1,179 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrl_recover as rr
+from tests.support import KEY, gaussian
+
+KEYS = jax.random.split(KEY, 6)
+
+
+def doubling(**changes):
+    """s' = 2 s + a at the cost s^2 + a^2. From 1, over two levels, the best return is -3."""
+    parts = dict(
+        horizon=2,
+        actions=rr.Unbounded(1),
+        features=lambda h, states, actions: np.hstack([states, actions]),
+        step=lambda rng, h, s, a: (-(s**2 + a**2)[:, 0], 2 * s + a),
+        reset=lambda rng, n: np.ones((n, 1), int),
+        locate=lambda h, x: (x[:, :1], x[:, 1:]),
+        affine=True,
+    )
+    return rr.envs.from_numpy(**parts | changes)
+
+
+def curved(xp, states, actions):
+    first, second = actions[..., 0], actions[..., 1]
+    return xp.stack([xp.sin(first * second + states), xp.exp(first) * second**2], axis=-1)
+
+
+def guarded(actions, features, **options):
+    """A simulator whose features are NaN outside the action set."""
+
+    def inside(chosen):
+        if isinstance(actions, rr.Box):
+            return np.all((chosen >= [0, -1]) & (chosen <= [1, 2]), axis=1)
+        return np.linalg.norm(chosen, axis=1) <= getattr(actions, "radius", np.inf) + 1e-15
+
+    return rr.envs.from_numpy(
+        horizon=1,
+        actions=actions,
+        features=lambda h, s, a: np.where(inside(a)[:, None], features(s, a), np.nan),
+        step=lambda rng, h, s, a: (s, s),
+        reset=lambda rng, n: np.zeros(n),
+        **options,
+    )
+
+
+def derivatives(function):
+    return jax.jit(lambda action: (jax.jacrev(function)(action), jax.hessian(function)(action)))
+
+
+SETS = [rr.Box([0, -1], [1, 2]), rr.Ball(2, 1.5), rr.Unbounded(2)]
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_plans_the_known_optimum_in_batches(affine):
+    sizes = []
+
+    def step(rng, h, states, actions):
+        assert type(h) is int and type(states) is np.ndarray
+        sizes.append(len(states))
+        return -(states**2 + actions**2)[:, 0], 2 * states + actions
+
+    sim = doubling(step=step, affine=affine)
+    plan = rr.plan(KEY, sim, rr.Polynomial(2), labels="backup", samples=30)
+    assert plan.ok and np.all(plan.exact_argmax == affine)
+    assert sizes.count(30) == 2 and min(sizes) > 1
+    assert plan.policy(0, [1.0]) == pytest.approx(-1, abs=1e-7)
+    assert rr.evaluate(KEY, sim, plan.policy, 2).mean == pytest.approx(-3, abs=1e-10)
+
+
+@pytest.mark.parametrize("actions", SETS, ids=lambda actions: type(actions).__name__)
+def test_derivatives_come_from_inside_the_set(actions):
+    sim = guarded(actions, lambda s, a: curved(np, s, a))
+    found = derivatives(lambda action: sim.features(0, 0.3, action))
+    exact = derivatives(lambda action: curved(jnp, 0.3, action))
+
+    @given(st.integers(0, 10**6))
+    def check(seed):
+        action = actions.project(gaussian(seed, 2))  # Often on the boundary.
+        for value, truth, share in zip(found(action), exact(action), (1e-6, 1e-5), strict=True):
+            np.testing.assert_allclose(value, truth, atol=share * (1 + np.abs(truth).max()))
+
+    check()
+
+
+@pytest.mark.parametrize("actions", SETS, ids=lambda actions: type(actions).__name__)
+def test_affine_derivatives_are_exact(actions):
+    matrix = gaussian(0, 3, 2)
+    sim = guarded(actions, lambda s, a: s[:, None] + a @ matrix.T, affine=True)
+    slope, curvature = derivatives(lambda a: sim.features(0, 0.3, a))(actions.project([3.0, 3.0]))
+    np.testing.assert_allclose(slope, matrix, rtol=0, atol=1e-14)
+    assert not curvature.any()
+    with pytest.raises(TypeError, match="in the action alone"):
+        jax.jacfwd(sim.features, 1)(0, 0.3, jnp.zeros(2))
+
+
+def test_nested_batches_levels_and_terminal_states():
+    def step(rng, h, states, actions):
+        assert np.all(states["count"] < 2)
+        states["count"] += 1  # The arrays are the function's own.
+        return 10 * h + actions, states
+
+    sim = rr.envs.from_numpy(
+        horizon=3,
+        actions=rr.Finite([1, 2]),
+        features=lambda h, states, actions: states["place"],
+        step=step,
+        reset=lambda rng, n: dict(count=np.zeros(n, int), place=np.ones((n, 2))),
+        terminal=lambda h, states: states["count"] >= 2,
+    )
+
+    def at(h, count):
+        reward, state = sim.step(KEY, h, dict(count=count, place=jnp.ones(2)), 2)
+        return reward, state["count"]
+
+    rewards, counts = jax.vmap(jax.vmap(at, (0, None)), (None, 0))(jnp.arange(3), jnp.arange(3))
+    np.testing.assert_array_equal(rewards, [[2, 12, 22], [2, 12, 22], [0, 0, 0]])
+    np.testing.assert_array_equal(counts, [[1] * 3, [2] * 3, [2] * 3])
+    assert counts.dtype == int
+    assert rr.evaluate(KEY, sim, lambda h, state: 1, 2).mean == 12
+
+
+def test_randomness_follows_the_key():
+    sim = doubling(step=lambda rng, h, s, a: (rng.normal(size=len(s)), s))
+    rewards = jax.vmap(lambda key: sim.step(key, 0, jnp.ones(1), jnp.ones(1))[0])
+    np.testing.assert_array_equal(rewards(KEYS[:3]), rewards(KEYS[:3]))
+    assert len({*rewards(KEYS[:3]).tolist(), *rewards(KEYS[3:]).tolist()}) == 6
+    with pytest.raises(ValueError, match="stochastic=False, but"):
+        rr.plan(KEY, sim, rr.Polynomial(2))
+
+
+def test_a_coarse_simulator_sets_the_float_type():
+    def features(h, states, actions):
+        return np.hstack([states, actions], dtype="float32")
+
+    assert doubling(features=features).reset(KEY).dtype == "float32"
+    assert doubling(features=features, dtype="float64").reset(KEY).dtype == "float64"
+
+
+def test_an_exception_arrives_as_it_was_raised():
+    error = KeyError("the user's own")
+
+    def step(rng, h, states, actions):
+        if h == 1:
+            raise error
+        return states[:, 0], states
+
+    sim = doubling(step=step)
+    with pytest.raises(KeyError) as caught:
+        rr.plan(KEY, sim, rr.Polynomial(2))
+    assert caught.value is error
+    sim = doubling(step=lambda rng, h, s, a: (s if h else s[:, 0], s))
+    with pytest.raises(ValueError, match=r"step must return rewards of shape \(5,\)"):
+        rr.evaluate(KEY, sim, lambda h, state: state, 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(reset=lambda rng, n: np.ones(1)), r"reset must return states of shape \(7,\)"),
+        (dict(reset=lambda rng, n: None), "reset must return states as arrays of real numbers"),
+        (dict(features=lambda h, s, a: s[:, 0]), r"features must return shape \(7, d\)"),
+        (dict(dim=3), "features must return vectors of length 3"),
+        (dict(step=lambda rng, h, s, a: s), "step must return a pair"),
+        (dict(step=lambda rng, h, s, a: (s, s)), r"step must return rewards of shape \(7,\)"),
+        (dict(step=lambda rng, h, s, a: (s[:, 0],) * 2), "step must return next states of shape"),
+        (dict(locate=lambda h, x: (x[:, :1], x)), "locate must return actions of shape"),
+        (dict(probe=lambda rng, h, n: (1, 1)), "probe must return states of shape"),
+        (dict(terminal=3), "terminal must be a function"),
+        (dict(actions=[0, 1]), "actions must be Finite, Ball, Box or Unbounded"),
+    ],
+)
+def test_mistakes_name_the_function(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        doubling(**change)
