@@ -15,12 +15,21 @@ from jaxrl_recover.tracing import compiled
 
 # Each search after the first sees labels cleaned with the best model so far.
 _ROBUST_SEARCHES = 3
+# Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
+_WEIGHTED_SEARCHES = 3
+_MAX_WEIGHT_RATIO = 30
 
 
 class Options(NamedTuple):
     method: str = "auto"
     noisy: bool = False
     robust: bool = False
+
+
+class _Tries(NamedTuple):
+    best: Fit
+    weights: jax.Array  # Of the samples, in the last try.
+    done: jax.Array
 
 
 @compiled("family", "options")
@@ -34,14 +43,24 @@ def fit_and_judge(
     start: Any = None,
 ) -> Fit:
     """`recover`, on arguments that have been checked."""
-    attempts = (start is not None) + (_ROBUST_SEARCHES if options.robust else 1)
+    degree = getattr(family, "homogeneity", None)
+    weighted = options.noisy and options.method == "auto" and degree is not None
+    weighted &= not getattr(family, "linear", False)
+    searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
+    attempts = (start is not None) + searches
 
-    def attempt(index: Any, guess: jax.Array) -> Fit:
+    def attempt(index: Any, guess: jax.Array, weights: jax.Array) -> tuple[Fit, jax.Array]:
         fit_key, noise_key, judge_key = jax.random.split(jax.random.fold_in(key, index), 3)
 
         def searched() -> Estimate:
-            labels = tame_outliers(y, guess) if options.robust else y
-            return _search(fit_key, family, x, labels, tolerance, options)
+            inputs, labels = x, tame_outliers(y, guess) if options.robust else y
+            if degree and weighted and not options.robust:
+                # For a homogeneous family, scaling a sample is the same as weighting it.
+                roots = jnp.sqrt(
+                    jnp.minimum(weights, _MAX_WEIGHT_RATIO * jnp.quantile(weights, 0.2))
+                )
+                inputs, labels = x * roots[:, None] ** (1 / degree), labels * roots
+            return _search(fit_key, family, inputs, labels, tolerance, options)
 
         def warmed() -> Estimate:
             if options.noisy:  # Reweighting refines it.
@@ -51,26 +70,29 @@ def fit_and_judge(
 
         estimate = searched() if start is None else jax.lax.cond(index == 0, warmed, searched)
         estimate, noise = _weigh(noise_key, family, estimate, x, y, options)
-        return judge(judge_key, family, estimate, x, y, tolerance, noise)
+        fit = judge(judge_key, family, estimate, x, y, tolerance, noise)
+        return fit, weights if noise is None else noise.weights
 
+    even = jnp.ones_like(y)
     if attempts == 1:
-        return attempt(0, y)
+        return attempt(0, y, even)[0]
 
     def badness(fit: Fit) -> jax.Array:
         return robust_deviation(y - fit.model(x)) if options.robust else fit.residual
 
-    def try_again(state: tuple[Fit, jax.Array]) -> tuple[Fit, jax.Array]:
-        best, index = state
-        searched_before = index > (start is not None)
-        fit = attempt(index, jnp.where(searched_before, best.model(x), jnp.median(y)))
+    def try_again(state: _Tries) -> _Tries:
+        best, weights, index = state
+        first_guess = jnp.full_like(y, jnp.median(y))
+        hints = choose(index > (start is not None), (best.model(x), weights), (first_guess, even))
+        fit, weights = attempt(index, *hints)
         keep_old = (index > 0) & ~fit.ok & (badness(best) <= badness(fit))
-        return choose(keep_old, best, fit), index + 1
+        return _Tries(choose(keep_old, best, fit), weights, index + 1)
 
     return jax.lax.while_loop(
-        lambda state: (state[1] == 0) | ~state[0].ok & (state[1] < attempts),
+        lambda state: (state.done == 0) | ~state.best.ok & (state.done < attempts),
         try_again,
-        (zeros_like_result(attempt, jnp.int32(0), y), jnp.int32(0)),
-    )[0]
+        _Tries(*zeros_like_result(attempt, jnp.int32(0), y, even), jnp.int32(0)),
+    ).best
 
 
 def fit_unjudged(
