@@ -46,6 +46,10 @@ class LowRank:
         vars(self).update(degrees=as_degrees(self.degrees), constant=constant)
 
     @property
+    def top_degree(self) -> int:
+        return max(self.degrees)
+
+    @property
     def homogeneity(self) -> int | None:
         return self.degrees[0] if len(set(self.degrees)) == 1 and not self.constant else None
 
@@ -109,7 +113,7 @@ class LowRank:
     def maximize(
         self, model: PowerSum, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
-        return maximize_polynomial(model, max(self.degrees), offset, slope, actions)
+        return maximize_polynomial(model, self.top_degree, offset, slope, actions)
 
 
 def _dimension(d: int, degree: int, terms: int) -> int:

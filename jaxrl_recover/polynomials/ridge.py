@@ -40,6 +40,10 @@ class Ridge:
         vars(self).update(rank=as_count("rank", self.rank), degree=as_count("degree", self.degree))
 
     @property
+    def top_degree(self) -> int:
+        return self.degree
+
+    @property
     def homogeneity(self) -> None:
         return None
 
@@ -96,7 +100,7 @@ class Ridge:
     def maximize(
         self, model: RidgePolynomial, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
-        return maximize_polynomial(model, self.degree, offset, slope, actions)
+        return maximize_polynomial(model, self.top_degree, offset, slope, actions)
 
     def _task(self, x: jax.Array, y: jax.Array) -> tuple[Task, jax.Array]:
         """The samples with the inputs' mean taken off, and that mean."""

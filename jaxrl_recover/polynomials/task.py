@@ -10,6 +10,7 @@ from jaxrl_recover.numerics.whitening import Whitening, whiten
 
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
+_THIN = 0.1  # As an RMS, on columns of RMS 1.
 
 
 class Task(NamedTuple):
@@ -17,7 +18,6 @@ class Task(NamedTuple):
 
     Attributes:
         weights: For each residual. A polynomial's largest labels would otherwise decide the search.
-        unit: The RMS of the labels given, in units of `scale`.
     """
 
     x: jax.Array
@@ -26,7 +26,6 @@ class Task(NamedTuple):
     weights: jax.Array
     centre: jax.Array
     scale: jax.Array
-    unit: jax.Array
 
     def project(self, rows: jax.Array) -> jax.Array:
         return self.whitening.project(self.x, rows)
@@ -48,10 +47,15 @@ def make_task(x: jax.Array, y: jax.Array, centred: bool) -> Task:
     labels = (y - centre) / scale
     weights = (1 + labels**2) ** -0.25
     weights = weights / nonzero(rms(weights * labels))
-    return Task(x, labels, whiten(x, affine=False), weights, centre, scale, rms(y) / scale)
+    return Task(x, labels, whiten(x, affine=False), weights, centre, scale)
 
 
-def thinnest_direction(x: jax.Array) -> jax.Array:
-    """The linear form that is smallest on the rows of `x`, relative to the columns' own sizes."""
+def thin_direction(x: jax.Array) -> jax.Array:
+    """A linear form that all but vanishes on the rows of `x`, or zeros if there is none.
+
+    A constant model is given this direction, with no weight. With no direction at all, its
+    Jacobian would not show the judge that the inputs miss one.
+    """
     sizes = nonzero(rms(x, axis=0))
-    return jnp.linalg.eigh((x / sizes).T @ (x / sizes))[1][:, 0] / sizes
+    values, vectors = jnp.linalg.eigh((x / sizes).T @ (x / sizes) / len(x))
+    return jnp.where(values[0] < _THIN**2, vectors[:, 0] / sizes, 0)

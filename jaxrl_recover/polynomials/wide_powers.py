@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms, sign, unit_rows
+from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, sign, unit_rows
 from jaxrl_recover.polynomials.power_sum import Degrees, PowerSum, power_slopes, powers, slots_of
-from jaxrl_recover.polynomials.task import Task, thinnest_direction
+from jaxrl_recover.polynomials.task import Task, thin_direction
 from jaxrl_recover.tracing import pytree, replace, static
+
+_FRESH_LENGTH = 0.3
 
 
 @pytree
@@ -42,7 +44,8 @@ class WidePowers:
         return (level / nonzero(self._roots(level))) ** 2, jnp.zeros_like(self.coefficients)
 
     def widened(self, fresh: jax.Array, level: jax.Array) -> "WidePowers":
-        rows = jnp.where(self.active[:, None], self.rows, self._roots(level)[:, None] * fresh)
+        lengths = _FRESH_LENGTH * self._roots(level)
+        rows = jnp.where(self.active[:, None], self.rows, lengths[:, None] * fresh)
         turns = jnp.cumsum(~self.active, dtype=jnp.int32) % 2
         return replace(self, rows=rows, signs=jnp.where(self.active, self.signs, 2 * turns - 1))
 
@@ -87,10 +90,10 @@ class WidePowers:
             order = jnp.argsort(-jnp.abs(weights[slots]))[: len(places)]
             chosen = chosen.at[places].set(jnp.asarray(slots, jnp.int32)[order])
         weights, directions = weights[chosen], directions[chosen]
-        # A model with no terms would tell the judge nothing about inputs that miss a direction.
-        probe = thinnest_direction(task.x if constant is None else task.x - task.x.mean(axis=0))
-        probe = unit_rows(probe / rms(probe))
-        directions = directions.at[0].set(jnp.where(self.active.any(), directions[0], probe))
+        thin = thin_direction(task.x if constant is None else task.x - task.x.mean(axis=0))
+        directions = directions.at[0].set(
+            jnp.where(self.active.any(), directions[0], unit_rows(thin))
+        )
         return PowerSum(weights, directions, self.wanted, constant)
 
     def _terms(self) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ from jaxrl_recover.numerics.arrays import regress
 from jaxrl_recover.polynomials.link import link, link_gradient, orderings, positions
 from jaxrl_recover.polynomials.monomials import exponents, monomial_count, monomials
 from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial, enlarged
-from jaxrl_recover.polynomials.task import Task, thinnest_direction
+from jaxrl_recover.polynomials.task import Task, thin_direction
 from jaxrl_recover.tracing import pytree, replace, static
 
 _SPARE_ROWS = 2
@@ -43,7 +43,7 @@ class WideRidge:
         return jnp.full(len(self.rows), decay), (decay / copies).at[0].set(0)
 
     def widened(self, fresh: jax.Array, level: jax.Array) -> "WideRidge":
-        rows = jnp.where(self.active[:, None], self.rows, 3 * level**0.25 * fresh)
+        rows = jnp.where(self.active[:, None], self.rows, level**0.25 * fresh)
         return replace(self, rows=rows, active=jnp.ones_like(self.active))
 
     def narrowed(self, task: Task) -> tuple["WideRidge", jax.Array]:
@@ -71,9 +71,8 @@ class WideRidge:
         powers = powers[powers[:, rank:].sum(axis=1) == 0]
         coefficients = task.scale * self.coefficients[positions(powers, self.degree)]
         directions, _ = task.whitening.to_raw(self.rows[:rank])
-        # A model with no directions would tell the judge nothing about inputs that miss one.
-        probe = thinnest_direction(task.x)
-        directions = directions.at[0].set(jnp.where(self.active[0], directions[0], probe))
+        thin = thin_direction(task.x)
+        directions = directions.at[0].set(jnp.where(self.active[0], directions[0], thin))
         model = RidgePolynomial(
             coefficients.at[0].add(task.centre), directions, self.degree, -directions @ mean
         )
