@@ -9,8 +9,9 @@ from jax.tree_util import Partial
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import as_count, as_dtype, as_floats, as_key
 from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
+from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Policy, Simulator, State
+from jaxrl_recover.planning.simulator import Policy, Simulator, State, check_simulator
 from jaxrl_recover.tracing import compiled
 
 
@@ -28,6 +29,7 @@ class _Search(NamedTuple):
     episodes: jax.Array
 
 
+@raises_host_errors
 def arm_elimination(
     key: jax.Array, sim: Simulator, *, best_reward: Any = 1.0, max_episodes: int | None = None
 ) -> Elimination:
@@ -42,8 +44,7 @@ def arm_elimination(
         best_reward: The most that one step can earn. An arm that earns less is eliminated.
         max_episodes: None allows one for each arm, which always suffices.
     """
-    if not isinstance(sim, Simulator):
-        raise TypeError(f"sim must be a Simulator, got {type(sim).__name__}")
+    check_simulator(sim)
     if not isinstance(sim.actions, Finite) or sim.stochastic:
         raise ValueError("sim must be deterministic and have Finite actions")
     best_reward = as_floats("best_reward", best_reward)
