@@ -43,6 +43,8 @@ class _Best(NamedTuple):
     exact: jax.Array
 
 
+# `TwoLayer.maximize` can be called outside `plan`, where a GPU would default to TF32.
+@jax.default_matmul_precision("highest")
 def maximize_network(
     network: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
 ) -> Maximum | None:
