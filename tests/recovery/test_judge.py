@@ -49,13 +49,21 @@ def test_labels_outside_the_family_are_a_misfit(y):
         np.column_stack([X[:, :5], np.zeros(200)]),
         np.column_stack([X[:, :5], X[:, 0] + 1e-13 * X[:, 5]]),
         X[np.arange(200) % 12],
-        X[np.arange(200) % 18],
     ],
-    ids=["dependent", "zero column", "all but dependent", "12 distinct", "18 distinct"],
+    ids=["dependent", "zero column", "all but dependent", "12 distinct"],
 )
 def test_a_zero_residual_is_not_enough(x):
     with pytest.warns(rr.RecoveryWarning):
         fit = rr.recover(KEY, FAMILY, x, predict(TRUTH, x))
+    assert fit.residual < 1e-10
+    assert fit.status == rr.Status.UNDERDETERMINED
+
+
+def test_as_many_distinct_inputs_as_parameters_are_not_enough():
+    # From the truth, since here round-off decides whether a search matches the labels.
+    x = X[np.arange(200) % 18]
+    with pytest.warns(rr.RecoveryWarning):
+        fit = rr.recover(KEY, FAMILY, x, predict(TRUTH, x), start=TRUTH)
     assert fit.residual < 1e-10
     assert fit.status == rr.Status.UNDERDETERMINED
 
