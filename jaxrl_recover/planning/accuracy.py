@@ -26,6 +26,8 @@ from jaxrl_recover.recovery.uncertainty import Uncertainty, draw_effects
 from jaxrl_recover.tracing import compiled, replace
 
 _REGRET_EPISODES, _GAP_EPISODES, _GAP_ACTIONS = 32, 512, 32
+# The draws are linearised. From few labels, a network's true regret can exceed theirs.
+_REGRET_MARGIN = 2
 Stacks = tuple[Uncertainty, ...]
 """For each family, the uncertainty of every level."""
 
@@ -64,7 +66,7 @@ def bound_suboptimality(
         return gains.sum(), steps
 
     regrets, steps = jax.lax.map(under_draw, jnp.arange(stacks[0].draws.shape[1]))
-    return _upper_quantile(regrets), steps.sum(axis=0, dtype=jnp.int32)
+    return _REGRET_MARGIN * _upper_quantile(regrets), steps.sum(axis=0, dtype=jnp.int32)
 
 
 @compiled()

@@ -7,11 +7,13 @@ from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
 from jaxrl_recover.numerics.box_quadratic import maximize_on_box
 from jaxrl_recover.numerics.quadratic import Quadratic, maximize_on_ball, maximize_unbounded
 from jaxrl_recover.recovery.family import Maximum, Model
+from jaxrl_recover.tracing import compiled
 
 # By the float type's size: the share of a recovered model's size that may be round-off.
 _ROUND_OFF = {4: 4e-6, 8: 1e-12}
 
 
+@compiled("degree")
 def maximize_polynomial(
     model: Model, degree: int, offset: jax.Array, slope: jax.Array, actions: ActionSet
 ) -> Maximum | None:

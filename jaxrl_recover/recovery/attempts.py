@@ -17,7 +17,6 @@ from jaxrl_recover.tracing import compiled
 _ROBUST_SEARCHES = 3
 # Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
 _WEIGHTED_SEARCHES = 3
-_MAX_WEIGHT_RATIO = 30
 
 
 class Options(NamedTuple):
@@ -56,9 +55,7 @@ def fit_and_judge(
             inputs, labels = x, tame_outliers(y, guess) if options.robust else y
             if degree and weighted and not options.robust:
                 # For a homogeneous family, scaling a sample is the same as weighting it.
-                roots = jnp.sqrt(
-                    jnp.minimum(weights, _MAX_WEIGHT_RATIO * jnp.quantile(weights, 0.2))
-                )
+                roots = jnp.sqrt(weights)
                 inputs, labels = x * roots[:, None] ** (1 / degree), labels * roots
             return _search(fit_key, family, inputs, labels, tolerance, options)
 

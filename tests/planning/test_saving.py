@@ -9,8 +9,8 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from jaxrl_recover.planning import checkpoint
 from tests.planning.drift import OPTIMUM, WEIGHTS, drift, features, step
+from tests.planning.stopping import assert_same, count_writes
 from tests.support import KEY
 
 DATA = Path(__file__).parents[1] / "data"
@@ -24,11 +24,6 @@ def scaled_step(scale, *arguments):
 
 
 SIM = drift(step=Partial(scaled_step, 1.0))
-
-
-def assert_same(plan, other):
-    for leaves in zip(*map(jax.tree.leaves, (plan, other)), strict=True):
-        np.testing.assert_array_equal(*leaves)
 
 
 def weights(plan):
@@ -87,19 +82,6 @@ def test_version_1_plans_and_checkpoints_still_open(tmp_path):
     np.testing.assert_allclose(
         weights(rr.plan(KEY, SIM, FAMILY, checkpoint=path)), WEIGHTS, atol=1e-12
     )
-
-
-def count_writes(monkeypatch, stop_after=None):
-    levels = []
-
-    def save(path, contents):
-        rr.save(path, contents)
-        levels.append(contents["position"]["done"])
-        if len(levels) == stop_after:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(checkpoint, "save", save)
-    return levels
 
 
 def test_a_stopped_run_resumes_to_the_same_plan(plan, tmp_path, monkeypatch, capsys):

@@ -1,0 +1,122 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from tests.planning.drift import drift
+from tests.planning.stopping import assert_same, count_writes
+from tests.support import KEY
+
+FAMILY = rr.Polynomial(1, homogeneous=True)
+
+
+def step(key, h, state, action):
+    """The reward is the first feature plus noise. The state is lost, so Q is linear."""
+    return action[0] + state + 3 * jax.random.normal(key), 0.0
+
+
+COMPASS = rr.Simulator(
+    horizon=1,
+    dim=3,
+    actions=rr.Ball(2),
+    features=lambda h, state, action: jnp.append(state, action),
+    step=step,
+    reset=lambda key: 0.0,
+    locate=lambda h, x: (x[0], x[1:]),
+    radius=1.0,
+    affine=True,
+    stochastic=True,
+)
+
+
+def shortfall(plan):
+    return 1 - float(plan.policy(0, 0.0)[0])
+
+
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+def test_epsilon_is_met_with_labels_near_what_theory_needs():
+    plans = [rr.plan(jax.random.key(seed), COMPASS, FAMILY, epsilon=0.1) for seed in range(20)]
+    assert all(plan.ok and plan.error_estimate <= 0.1 for plan in plans)
+    assert sum(shortfall(plan) <= 0.1 for plan in plans) >= 19
+    # The angle has variance about 9 * 4 / n, and costs half its square: 95% takes n = 700.
+    assert 700 < np.mean([plan.queries for plan in plans]) < 7000
+    assert all(plan.queries > plan.fits[0].queries for plan in plans)
+    assert all(plan.steps > plan.queries for plan in plans)
+
+
+def test_gap_bounds_the_error_over_all_actions():
+    for seed in range(5):
+        plan = rr.plan(jax.random.key(seed), COMPASS, FAMILY, gap=2.0)
+        assert plan.ok
+        error = np.linalg.norm(plan.fits[0].model.coefficients[1:] - np.array([1, 0]))
+        assert error <= plan.error_estimate <= 2.0 / 4
+
+
+def test_a_spent_budget_is_reported_with_the_best_plan():
+    with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT.*error estimate stands at"):
+        plan = rr.plan(KEY, COMPASS, FAMILY, epsilon=1e-4, budget=128 + 1024)
+    assert plan.status.tolist() == [rr.Status.BUDGET_SPENT]
+    assert plan.queries == 128 + 1024
+    assert plan.fits[0].ok
+    assert shortfall(plan) < plan.error_estimate
+
+
+def test_rounds_resume_from_a_checkpoint(tmp_path, monkeypatch):
+    def run(**options):
+        return rr.plan(KEY, COMPASS, FAMILY, epsilon=0.1, **options)
+
+    count_writes(monkeypatch, stop_after=3)
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path / "run")
+    count_writes(monkeypatch)
+    assert_same(run(checkpoint=tmp_path / "run"), run())
+
+
+def test_algorithms_2_and_3_come_near_the_optimum():
+    for build, labels, samples in (
+        (rr.envs.policy_complete_mdp, "rollout", 30_000),
+        (rr.envs.bellman_complete_mdp, "backup", 8000),
+    ):
+        problem = build(KEY, horizon=3)
+        plan = rr.plan(KEY, problem.simulator, problem.family, samples=samples, labels=labels)
+        assert plan.ok
+        assert problem.value(plan.policy) >= 0.98 * problem.optimal_return > problem.myopic_return
+
+
+def test_a_nan_reward_is_reported_where_it_was_paid():
+    sim = drift()
+
+    def spoilt(key, h, state, action):  # Only a rollout takes level 2 to the edge of the box.
+        reward, following = sim.step(key, h, state, action)
+        return jnp.where((h == 2) & (jnp.abs(action[0]) == 1), jnp.nan, reward), following
+
+    with pytest.warns(rr.RecoveryWarning, match="Level 2 is NON_FINITE: step returned a reward"):
+        plan = rr.plan(KEY, dataclasses.replace(sim, step=spoilt), FAMILY)
+    assert plan.finite_rewards.tolist() == [True, True, False, True]
+    assert plan.fits[2].ok
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epsilon": 0.1, "samples": 10}, "got samples and epsilon"),
+        ({"epsilon": 0.1, "gap": 1}, "got epsilon and gap"),
+        ({"epsilon": 0}, "epsilon must be positive"),
+        ({"gap": np.inf}, "gap must be finite"),
+        ({"budget": 100}, "budget limits a run with epsilon or gap"),
+        ({"gap": 1, "budget": 0}, "budget must be at least 1"),
+        ({"gap": 1, "method": "moments"}, 'method must be "auto"'),
+        ({"samples": 2**31}, "samples must be at most"),
+    ],
+)
+def test_bad_targets_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        rr.plan(KEY, COMPASS, FAMILY, **options)
+
+
+def test_a_target_cannot_be_traced():
+    with pytest.raises(TypeError, match="epsilon is driven from the host"):
+        jax.jit(lambda key: rr.plan(key, COMPASS, FAMILY, epsilon=0.1))(KEY)
