@@ -16,7 +16,7 @@ from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.curvature import precondition_power_sum
 from jaxrl_recover.polynomials.maximize import maximize_polynomial
 from jaxrl_recover.polynomials.monomials import monomial_count
-from jaxrl_recover.polynomials.power_sum import PowerSum, as_degrees, slots_of
+from jaxrl_recover.polynomials.power_sum import PowerSum, as_degrees, gather_terms, slots_of
 from jaxrl_recover.polynomials.search import search
 from jaxrl_recover.polynomials.task import make_task
 from jaxrl_recover.polynomials.wide_powers import empty_powers
@@ -102,8 +102,7 @@ class LowRank:
         for degree in set(model.degrees):
             slots = slots_of(model.degrees, degree)
             sources[slots_of(degrees, degree)[: len(slots)]] = slots
-        weights = jnp.pad(model.weights, (0, 1))[sources]
-        directions = jnp.pad(model.directions, ((0, 1), (0, 0)))[sources]
+        weights, directions = gather_terms(model, sources)
         missing = jnp.zeros((), weights.dtype) if self.constant else None
         return PowerSum(weights, directions, degrees, model.constant if has_constant else missing)
 

@@ -83,6 +83,11 @@ def slots_of(degrees: Degrees, degree: int) -> np.ndarray:
     return np.flatnonzero(np.equal(degrees, degree))
 
 
+def gather_terms(model: PowerSum, slots: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """The weights and directions at `slots`, with zeros for a slot of -1."""
+    return jnp.pad(model.weights, (0, 1))[slots], jnp.pad(model.directions, ((0, 1), (0, 0)))[slots]
+
+
 def powers(z: jax.Array, degrees: Degrees) -> jax.Array:
     """z[..., i] ** degrees[i], by multiplication alone."""
     lowest, *higher = sorted(set(degrees))
@@ -117,10 +122,7 @@ def _parameter_error(model: PowerSum, reference: PowerSum) -> jax.Array:
 
 def _padded_terms(model: PowerSum, degree: int, count: int) -> tuple[jax.Array, jax.Array]:
     slots = slots_of(model.degrees, degree)
-    missing = (0, count - len(slots))
-    return jnp.pad(model.weights[slots], missing), jnp.pad(
-        model.directions[slots], (missing, (0, 0))
-    )
+    return gather_terms(model, np.pad(slots, (0, count - len(slots)), constant_values=-1))
 
 
 def _form_distance(

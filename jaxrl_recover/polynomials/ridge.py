@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover.actions import ActionSet
@@ -15,7 +14,7 @@ from jaxrl_recover.polynomials.maximize import maximize_polynomial
 from jaxrl_recover.polynomials.monomials import monomial_count
 from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial, enlarged
 from jaxrl_recover.polynomials.search import search
-from jaxrl_recover.polynomials.task import Task, make_task
+from jaxrl_recover.polynomials.task import Task, centred, make_task
 from jaxrl_recover.polynomials.wide_ridge import empty_ridge
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.storage import register
@@ -109,8 +108,7 @@ class Ridge:
                 f"q in {self} has {count:,} coefficients, and the limit is "
                 f"{MAX_LINK_COEFFICIENTS:,}. Lower the rank or the degree, or use LowRank."
             )
-        mean, spread = column_moments(x)
-        return make_task(jnp.where(spread > 0, x - mean, 0), y, centred=True), mean
+        return make_task(centred(x), y, has_constant=True), column_moments(x)[0]
 
 
 register(Ridge, "rr.Ridge")

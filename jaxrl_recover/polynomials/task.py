@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms
-from jaxrl_recover.numerics.whitening import Whitening, whiten
+from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
 
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
@@ -37,9 +37,9 @@ class Task(NamedTuple):
         return self.whitening.correlate(self.x, noise) * (samples / dim) ** 0.5
 
 
-def make_task(x: jax.Array, y: jax.Array, centred: bool) -> Task:
-    """`centred` is for families that have a constant."""
-    centre = jnp.median(y) if centred else jnp.zeros((), y.dtype)
+def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
+    """The labels are centred only for a family that has a constant."""
+    centre = jnp.median(y) if has_constant else jnp.zeros((), y.dtype)
     typical = jnp.maximum(
         2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
     )
@@ -48,6 +48,12 @@ def make_task(x: jax.Array, y: jax.Array, centred: bool) -> Task:
     weights = (1 + labels**2) ** -0.25
     weights = weights / nonzero(rms(weights * labels))
     return Task(x, labels, whiten(x, affine=False), weights, centre, scale)
+
+
+def centred(x: jax.Array) -> jax.Array:
+    """Each column less its mean. One that is constant to round-off becomes exactly zero."""
+    mean, spread = column_moments(x)
+    return jnp.where(spread > 0, x - mean, 0)
 
 
 def thin_direction(x: jax.Array) -> jax.Array:

@@ -5,8 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, sign, unit_rows
-from jaxrl_recover.polynomials.power_sum import Degrees, PowerSum, power_slopes, powers, slots_of
-from jaxrl_recover.polynomials.task import Task, thin_direction
+from jaxrl_recover.polynomials.power_sum import (
+    Degrees,
+    PowerSum,
+    gather_terms,
+    power_slopes,
+    powers,
+    slots_of,
+)
+from jaxrl_recover.polynomials.task import Task, centred, thin_direction
 from jaxrl_recover.tracing import pytree, replace, static
 
 _FRESH_LENGTH = 0.3
@@ -75,25 +82,19 @@ class WidePowers:
 
     def to_model(self, task: Task) -> PowerSum:
         """The terms in use, strongest first within each degree, with unit directions."""
-        directions, _ = task.whitening.to_raw(self.rows)
-        constant = (
-            task.centre + task.scale * self.coefficients[0] if len(self.coefficients) else None
-        )
-        wide = PowerSum(task.scale * self.signs.astype(task.y.dtype), directions, self.degrees)
-        wide = wide.normalized()
-        weights, directions = _diagonalized(
-            wide.weights, wide.directions, self.degrees, self.active
-        )
-        chosen = jnp.zeros(len(self.wanted), jnp.int32)
+        weights, rows = self._terms()
+        directions, _ = task.whitening.to_raw(rows)
+        wide = PowerSum(task.scale * weights, directions, self.degrees).normalized()
+        chosen = jnp.full(len(self.wanted), -1)
         for degree in set(self.wanted):
             slots, places = slots_of(self.degrees, degree), slots_of(self.wanted, degree)
-            order = jnp.argsort(-jnp.abs(weights[slots]))[: len(places)]
-            chosen = chosen.at[places].set(jnp.asarray(slots, jnp.int32)[order])
-        weights, directions = weights[chosen], directions[chosen]
-        thin = thin_direction(task.x if constant is None else task.x - task.x.mean(axis=0))
-        directions = directions.at[0].set(
-            jnp.where(self.active.any(), directions[0], unit_rows(thin))
-        )
+            order = jnp.argsort(-jnp.abs(wide.weights[slots]))[: len(places)]
+            chosen = chosen.at[places[: len(slots)]].set(jnp.asarray(slots)[order])
+        weights, directions = gather_terms(wide, chosen)
+        has_constant = len(self.coefficients) > 0
+        thin = unit_rows(thin_direction(centred(task.x) if has_constant else task.x))
+        directions = directions.at[0].add(jnp.where(self.active.any(), 0, thin))
+        constant = task.centre + task.scale * self.coefficients[0] if has_constant else None
         return PowerSum(weights, directions, self.wanted, constant)
 
     def _terms(self) -> tuple[jax.Array, jax.Array]:
@@ -108,17 +109,16 @@ class WidePowers:
     def _crowded(self) -> jax.Array:
         """For each term, whether its degree has more terms in use than the family allows."""
         same = np.equal.outer(self.degrees, self.degrees)
-        return jnp.sum(same & self.active, axis=1) > np.array(
-            list(map(self.wanted.count, self.degrees))
-        )
+        allowed = np.equal.outer(self.degrees, self.wanted).sum(axis=1)
+        return jnp.sum(same & self.active, axis=1) > allowed
 
 
 def empty_powers(task: Task, wanted: Degrees, constant: bool) -> WidePowers:
-    """No terms in use, and room for all of `wanted` to have either sign."""
+    """No terms in use, and room for all of `wanted` to have either sign. Linear terms add up."""
     degrees: Degrees = ()
     for degree in sorted(set(wanted)):
         count = wanted.count(degree)
-        degrees += (degree,) * {1: count, 2: 2 * count + 2}.get(degree, 2 * count + 4)
+        degrees += (degree,) * {1: 1, 2: 2 * count + 2}.get(degree, 2 * count + 4)
     rows = jnp.zeros((len(degrees), task.x.shape[1]), task.x.dtype)
     signs = jnp.zeros(len(degrees), jnp.int32)
     return WidePowers(rows, jnp.zeros(int(constant), rows.dtype), signs, wanted, degrees)

@@ -19,7 +19,7 @@ from tests.polynomials.teachers import (
 from tests.support import KEY, gaussian
 
 # Most tests share this family and one shape of data, and so one compilation.
-DEGREES, DIM = (3, 2, 1, 3, 2, 4), 6
+DEGREES, DIM = (3, 2, 1, 3, 2, 4, 1), 6
 MIXED = rr.LowRank(DEGREES, constant=True)
 X = gaussian(0, 2 * MIXED.dimension(DIM), DIM)
 TEACHER = random_power_sum(0, DIM, DEGREES, 0.5)
@@ -63,6 +63,11 @@ def test_zero_labels(seed):
 @pytest.mark.parametrize("kind", AWKWARD_INPUTS)
 def test_awkward_inputs(kind):
     assert_exact(MIXED, TEACHER, AWKWARD_INPUTS[kind](X), 1e-7)
+
+
+def test_columns_in_very_different_units():
+    units = np.logspace(-6, 6, DIM)
+    assert_exact(MIXED, lambda x: TEACHER(x / units), X * units)
 
 
 @pytest.mark.parametrize("kind", DEFICIENT_INPUTS)
