@@ -17,7 +17,9 @@ from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
 from jaxrl_recover.polynomials.low_rank import LowRank
+from jaxrl_recover.polynomials.power_sum import PowerSum
 from jaxrl_recover.polynomials.ridge import Ridge
+from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial
 from jaxrl_recover.recovery.decomposition import Decomposition, decompose
 from jaxrl_recover.recovery.distance import parameter_error
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum
@@ -41,9 +43,11 @@ __all__ = [
     "Network",
     "Plan",
     "Polynomial",
+    "PowerSum",
     "RecoveryError",
     "RecoveryWarning",
     "Ridge",
+    "RidgePolynomial",
     "Simulator",
     "Status",
     "TwoLayer",

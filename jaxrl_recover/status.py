@@ -60,7 +60,8 @@ _MESSAGES = {
         "Remove such samples, or rescale data that overflow their float type."
     ),
     Status.UNBOUNDED: (
-        "the estimated Q has no maximum over the actions. Bound them with Ball or Box."
+        "the estimated Q has no maximum over the actions, or none that its own error could not "
+        "undo. Bound them with Ball or Box."
     ),
     Status.BUDGET_SPENT: "the query budget ran out before the target was met. Raise the budget.",
     Status.BAD_SIMULATOR: (

@@ -73,7 +73,7 @@ def climb_from(
     if len(point) <= _MAX_NEWTON_DIM:
         unsettled = wanted & ~escaped & (jnp.linalg.norm(tops.gradient[best]) > flat)
         point = _newton_finish(point, objective, project, extent, unsettled)
-    return point, escaped
+    return point, escaped | (jnp.linalg.norm(point) >= limit)
 
 
 def _newton_finish(

@@ -12,8 +12,8 @@ from jaxrl_recover.planning.simulator import Simulator, State
 from jaxrl_recover.recovery.family import Family, Maximum, Model
 
 _STARTS = 32
-# An unbounded action that has climbed this far is taken to climb for ever.
-_ESCAPED = 1e7
+# By the float type's size: an action that has climbed this far is taken to climb for ever.
+_ESCAPED = {4: 1e4, 8: 1e7}
 
 
 class AffineFeatures(NamedTuple):
@@ -95,7 +95,7 @@ def ascend(
         # in a recovered model's top degree could pass for one.
         scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, _STARTS // 4, dtype=dtype)
         far = starts[: len(scales)] * scales[:, None]
-        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED
+        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED[starts.dtype.itemsize]
     action, escaped = climb_from(
         starts, objective, lambda a: actions.project(a).astype(dtype), flat=flat, limit=limit
     )

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from tqdm.auto import tqdm
 
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.claims import Violations, raise_violation
 from jaxrl_recover.planning.episodes import begin_at_reset
 from jaxrl_recover.planning.labels import Record, Trail, act_greedily
 from jaxrl_recover.planning.level import Progress, greedy_policy, plan_level
@@ -58,9 +57,11 @@ def plan_backward(
     else:
         fits, contradicted = _judge_online(judge_key, policy, state, state.visited)
     fitted = jnp.stack([fit.status for fit in fits])
+    exact_onwards = jax.lax.cummin((fitted == int(Status.EXACT)).astype(int), reverse=True) == 1
     status = first_status(
-        (contradicted, Status.BAD_SIMULATOR),
+        (contradicted | exact_onwards & ~record.in_range, Status.BAD_SIMULATOR),
         (~record.finite | (fitted == int(Status.NON_FINITE)), Status.NON_FINITE),
+        (~record.sampled & ~record.unused, Status.UNDERDETERMINED),
         (~record.bounded, Status.UNBOUNDED),
         otherwise=fitted,
     )
@@ -85,9 +86,6 @@ def _judge_online(
     schedule = policy.schedule
     levels = [take(stacks[index], schedule[:h].count(index)) for h, index in enumerate(schedule)]
     bent = jnp.stack([flag for _, flag in levels])
-    if not is_traced(bent):
-        none = jnp.zeros_like(bent)
-        raise_violation(Violations(none, none, bent, none), policy.sim)
     return tuple(fit for fit, _ in levels), bent
 
 
@@ -100,5 +98,5 @@ def _record_first_level(
         signature = find_signature(policy.sim, policy.dtype)
         episodes = begin_at_reset(key, policy.sim, signature, _START_STATES)
     else:
-        episodes = visitors(visited, 0, policy.dtype)
+        episodes = visitors(visited, 0)
     return act_greedily(policy, jnp.int32(0), episodes, record)[1]

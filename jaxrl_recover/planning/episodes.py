@@ -85,6 +85,14 @@ def random_actions(key: jax.Array, sim: Simulator, signature: Signature, count: 
     return jax.vmap(lambda key: sim.actions.sample(key, signature.dtype))(keys)
 
 
+def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
+    """Random actions. From a finite set, none is drawn again until all have been."""
+    if not isinstance(sim.actions, Finite):
+        return random_actions(key, sim, signature, count)
+    order = jax.random.permutation(key, len(sim.actions.array))
+    return sim.actions.array[order[jnp.arange(count) % len(order)]]
+
+
 def map_states(sim: Simulator, function: Callable[[State], Any], episodes: Episodes) -> Any:
     """`vmap` over the episodes' states, in equal chunks of bounded memory."""
     count = len(episodes.returns)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.numerics.arrays import rms, take
 from jaxrl_recover.planning.episodes import Episodes, advance, map_states
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.signature import Signature
@@ -15,18 +16,22 @@ TRAIL_EPISODES = 96
 
 
 class Record(NamedTuple):
-    """For each level, whether every argmax was exact, and bounded, and every reward finite."""
+    """What has held so far on each level, (H,)."""
 
-    exact: jax.Array
+    exact: jax.Array  # Every argmax.
     bounded: jax.Array
-    finite: jax.Array
+    finite: jax.Array  # Every reward.
+    in_range: jax.Array  # No estimated value needed clipping.
+    unused: jax.Array  # No episode has needed its policy.
+    sampled: jax.Array  # Its samples were not all terminal.
 
 
 class Trail(NamedTuple):
-    """Where some episodes were on each level, (H, episodes, ...)."""
+    """Where some episodes were on each level, and their return from there, (H, episodes, ...)."""
 
     states: State
     running: jax.Array
+    returns: jax.Array
 
 
 class Successors(NamedTuple):
@@ -66,7 +71,8 @@ def act_greedily(
     ended = ~episodes.running
     exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
     bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))
-    return found.action, record._replace(exact=exact, bounded=bounded)
+    unused = record.unused.at[h].min(ended.all())
+    return found.action, record._replace(exact=exact, bounded=bounded, unused=unused)
 
 
 def label_by_rollout(
@@ -92,6 +98,7 @@ def label_by_rollout(
     trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
     first = *_step(key, policy, signature, h, start, actions, record), trail
     episodes, record, trail = jax.lax.fori_loop(h + 1, jnp.int32(horizon), follow, first)
+    trail = trail._replace(returns=episodes.returns[:TRAIL_EPISODES] - trail.returns)
     return Labels(episodes.returns, episodes.steps, record, trail)
 
 
@@ -113,6 +120,9 @@ def label_by_backup(
         x = features_of(policy, level, episodes.states, actions)
         estimates = policy.for_level(level, lambda index: policy.model(index, level)(x))
         values = estimates if sim.value_range is None else jnp.clip(estimates, *sim.value_range)
+        slack = jnp.finfo(x.dtype).eps ** 0.5 * rms(jnp.where(episodes.running, estimates, 0))
+        clipped = episodes.running & (jnp.abs(values - estimates) > slack)
+        record = record._replace(in_range=record.in_range.at[level].min(~clipped.any()))
         counted = episodes.running & (values == estimates)
         total = labels.values + jnp.where(episodes.running, values, 0).astype(x.dtype)
         successors = Successors(jnp.where(counted[:, None], x, 0), counted.astype(x.dtype))
@@ -134,7 +144,7 @@ def first_witness(states: State, actions: jax.Array, x: jax.Array) -> Witness:
 
 
 def _whereabouts(episodes: Episodes) -> Trail:
-    return jax.tree.map(lambda it: it[:TRAIL_EPISODES], Trail(episodes.states, episodes.running))
+    return take(Trail(episodes.states, episodes.running, episodes.returns), slice(TRAIL_EPISODES))
 
 
 def _step(

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.doubt import stays_bounded
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Record, Samples, Trail, Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.prefixes import sample_by_episodes
-from jaxrl_recover.planning.probes import sample_by_probes
+from jaxrl_recover.planning.probes import probe_domain, sample_by_probes
 from jaxrl_recover.planning.reachable import Unjudged, add_visits
 from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.planning.signature import find_signature
@@ -17,8 +19,8 @@ from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.recovery.attempts import Options, fit_and_judge, fit_unjudged
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.judge import default_tolerance
-from jaxrl_recover.recovery.uncertainty import add_label_errors, draw_effects
+from jaxrl_recover.recovery.judge import Domain, default_tolerance
+from jaxrl_recover.recovery.uncertainty import draw_effects, label_responses
 from jaxrl_recover.tracing import compiled, replace
 
 
@@ -49,7 +51,7 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
 
     def fit_shapes(index: int) -> Any:
         def fit(key: jax.Array, x: jax.Array) -> Any:
-            return _fit(key, sim, settings, index, x, x[:, 0], jnp.bool_(True))
+            return _fit(key, sim, settings, index, x, x[:, 0])
 
         x = jax.ShapeDtypeStruct((settings.samples[index], sim.dim), settings.dtype)
         return jax.eval_shape(fit, jax.random.key(0), x)
@@ -57,8 +59,10 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
     fits = zeros(tuple(map(fit_shapes, range(len(settings.families)))))
     point = jax.ShapeDtypeStruct((sim.dim,), settings.dtype)
     witnesses = zeros(Witness(jax.tree.leaves(signature.state), signature.action, point))  # type: ignore[arg-type]
-    visited = zeros(Trail(signature.state, jnp.bool_(False)), TRAIL_EPISODES)
-    record = Record(*jnp.ones((3, sim.horizon), bool))
+    visited = zeros(
+        Trail(signature.state, jnp.bool_(False), jnp.zeros((), settings.dtype)), TRAIL_EPISODES
+    )
+    record = Record(*jnp.ones((len(Record._fields), sim.horizon), bool))
     return Progress(
         fits, record, zeros(jnp.int32(0)), witnesses, visited if settings.prefix else None
     )
@@ -74,7 +78,7 @@ def plan_level(
     settings: Settings,
 ) -> Progress:
     """One program serves all h."""
-    label_key, fit_key = jax.random.split(jax.random.fold_in(key, h))
+    label_key, fit_key, domain_key, doubt_key = jax.random.split(jax.random.fold_in(key, h), 4)
     signature = find_signature(sim, settings.dtype)
     policy = greedy_policy(policy_key, sim, state, settings)
 
@@ -82,22 +86,31 @@ def plan_level(
         return jax.tree.map(lambda old, leaf: old.at[h].set(leaf), stack, entry)
 
     def under(index: int) -> Progress:
-        family, visited, reached = settings.families[index], state.visited, jnp.bool_(True)
+        family, visited, domain = settings.families[index], state.visited, None
         where = label_key, policy, signature, h, settings.samples[index]
         if visited is None:
             degree = getattr(family, "homogeneity", None)
             data = sample_by_probes(*where, degree, settings.labels, state.record)
         else:
-            data, reached = sample_by_episodes(*where, settings.prefix == "random", state.record)
+            data = sample_by_episodes(*where, settings.prefix == "random", state.record)
             assert data.labels.trail is not None
             visited = add_visits(visited, data.labels.trail, h)
-        fit = _fit(fit_key, sim, settings, index, data.x, data.labels.values, reached)
+        x, y, record = data.x, data.labels.values, data.labels.record
+        # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
+        listed = sim.probe is not None and isinstance(sim.actions, Finite)
+        if listed and getattr(family, "linear", False):
+            domain = probe_domain(domain_key, policy, signature, h, x)
+        fit = _fit(fit_key, sim, settings, index, x, y, domain)
         if settings.labels == "backup" and fit.uncertainty is not None:
             fit = _inherit_errors(policy, state.fits, h, family, fit, data)
+        if isinstance(sim.actions, Unbounded):
+            at = jax.tree.unflatten(jax.tree.structure(signature.state), data.witness.state)
+            bounded = stays_bounded(doubt_key, sim, family, fit.model, x, y, h, at)
+            record = record._replace(bounded=record.bounded.at[h].min(bounded))
         fits = list(state.fits)
         fits[index] = put(fits[index], fit)
         steps, witnesses = put((state.steps, state.witnesses), (data.labels.steps, data.witness))
-        return Progress(tuple(fits), data.labels.record, steps, witnesses, visited)
+        return Progress(tuple(fits), record, steps, witnesses, visited)
 
     return policy.for_level(h, under)
 
@@ -109,13 +122,13 @@ def _fit(
     index: int,
     x: jax.Array,
     y: jax.Array,
-    reached: jax.Array,
+    domain: Domain | None = None,
 ) -> Any:
     tolerance = jnp.asarray(default_tolerance(y.dtype), y.dtype)
     family, options = settings.families[index], Options(settings.method, sim.stochastic)
     if settings.prefix is None:
-        return fit_and_judge(key, family, x, y, tolerance, options)
-    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y, reached)
+        return fit_and_judge(key, family, x, y, tolerance, options, domain=domain)
+    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
 
 
 def _inherit_errors(
@@ -139,4 +152,5 @@ def _inherit_errors(
         return draw_effects(following.model, following.uncertainty, after)
 
     errors = jnp.where(weights > 0, weights * policy.for_level(level, effects), 0)
-    return replace(fit, uncertainty=add_label_errors(family, fit.model, fit.uncertainty, x, errors))
+    draws = fit.uncertainty.draws + label_responses(family, fit.model, x, errors)
+    return replace(fit, uncertainty=replace(fit.uncertainty, draws=draws))

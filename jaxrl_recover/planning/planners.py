@@ -21,7 +21,6 @@ from jaxrl_recover.planning.simulator import Simulator, check_simulator
 from jaxrl_recover.planning.targets import (
     Target,
     assess,
-    conclude,
     first_samples,
     make_target,
     next_samples,
@@ -168,7 +167,7 @@ def _run(
         found = assess(
             assess_key, target, replace(found, level_queries=spent[0], level_steps=spent[1])
         )
-        return found, next_samples(target, found, sized, position.rounds + 1)
+        return next_samples(target, found, sized, position.rounds + 1)
 
     position = position if store is None else store.position(otherwise=position)
     result, more = one_round(position)
@@ -178,7 +177,6 @@ def _run(
             position.rounds + 1, samples, 0, result.level_queries, result.level_steps
         )
         result, more = one_round(position)
-    result = result if target is None else conclude(target, result)
 
     if not is_traced(result.status) and not np.all(
         is_ok(result.status) | (result.status == int(Status.UNREFINED))

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import choose, take
 from jaxrl_recover.planning.episodes import (
     Episodes,
@@ -14,6 +13,7 @@ from jaxrl_recover.planning.episodes import (
     in_batches,
     live_rows,
     random_actions,
+    spread_actions,
 )
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
@@ -39,8 +39,8 @@ def sample_by_episodes(
     count: int,
     explore: bool,
     record: Record,
-) -> tuple[Samples, jax.Array]:
-    """Level h's samples in Algorithm 5, and whether any episode lived to give one."""
+) -> Samples:
+    """Level h's samples in Algorithm 5."""
     sim = policy.sim
     prefix_key, action_key, episode_key = jax.random.split(key, 3)
     fixed = None if explore else random_actions(prefix_key, sim, signature, sim.horizon)
@@ -59,17 +59,10 @@ def sample_by_episodes(
         lambda leaf: _merge(leaf.swapaxes(1, 2))[:TRAIL_EPISODES].swapaxes(0, 1), batches.trail
     )
     record = jax.tree.map(lambda flags: flags.all(axis=0), batches.record)
+    record = record._replace(sampled=record.sampled.at[h].set(live.any()))
     labels = Labels(values, batches.steps.sum(dtype=jnp.int32), record, trail)
     x = features_of(policy, h, states, actions)
-    return Samples(x, labels, first_witness(states, actions, x)), live.any()
-
-
-def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
-    """Random actions. From a finite set, none is drawn again until all have been."""
-    if not isinstance(sim.actions, Finite):
-        return random_actions(key, sim, signature, count)
-    order = jax.random.permutation(key, len(sim.actions.array))
-    return sim.actions.array[order[jnp.arange(count) % len(order)]]
+    return Samples(x, labels, first_witness(states, actions, x))
 
 
 def _merge(batches: jax.Array) -> jax.Array:

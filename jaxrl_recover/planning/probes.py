@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.episodes import begin, live_rows
+from jaxrl_recover.numerics.arrays import choose, take, zeros_like_result
+from jaxrl_recover.planning.episodes import begin, live_rows, random_actions, spread_actions
 from jaxrl_recover.planning.labels import (
     Record,
     Samples,
@@ -19,8 +19,12 @@ from jaxrl_recover.planning.labels import (
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.signature import Signature, conform
 from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.recovery.identifiability import fresh_inputs
+from jaxrl_recover.recovery.judge import Domain
 
 _LENGTH_GRID = 4096
+# How often a terminal query is drawn again, if some are live and if none is.
+_MAX_DRAWS, _MAX_VAIN_DRAWS = 100, 10
 
 
 class Query(NamedTuple):
@@ -45,12 +49,9 @@ def sample_by_probes(
     """Level h's labelled queries. `degree` is the family's homogeneity, if it has one."""
     sim = policy.sim
     query_key, step_key = jax.random.split(key)
-    queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, degree is not None))(
-        jax.random.split(query_key, count)
-    )
-    if sim.terminal is not None:  # The family need not hold a terminal state's zeros.
-        queries = take(queries, live_rows(begin(sim, signature, h, queries.state, count).running))
+    queries = _live_queries(query_key, sim, signature, h, count, degree is not None)
     start = begin(sim, signature, h, queries.state, count)
+    record = record._replace(sampled=record.sampled.at[h].set(start.running.any()))
     label = label_by_backup if kind == "backup" else label_by_rollout
     labels = label(step_key, policy, signature, h, start, queries.action, record)
     growth = queries.stretch ** (degree or 0)
@@ -61,6 +62,52 @@ def sample_by_probes(
     x = features_of(policy, h, queries.state, queries.action)
     witness = first_witness(queries.state, queries.action, x)
     return Samples(x * queries.stretch[:, None], labels, witness)
+
+
+def _live_queries(
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    h: jax.Array,
+    count: int,
+    homogeneous: bool,
+) -> Query:
+    """Terminal queries are drawn again, since the family need not hold their zeros."""
+
+    def draw(key: jax.Array) -> tuple[Query, jax.Array]:
+        keys = jax.random.split(key, count)
+        queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, homogeneous))(keys)
+        return queries, begin(sim, signature, h, queries.state, count).running
+
+    def redraw(state: tuple[Query, jax.Array, jax.Array]) -> tuple[Query, jax.Array, jax.Array]:
+        old, live, draws = state
+        new, alive = draw(jax.random.fold_in(key, draws))
+        return jax.vmap(choose)(live, old, new), live | alive, draws + 1
+
+    def unfinished(state: tuple[Query, jax.Array, jax.Array]) -> jax.Array:
+        _, live, draws = state
+        return ~live.all() & (draws < jnp.where(live.any(), _MAX_DRAWS, _MAX_VAIN_DRAWS))
+
+    if sim.terminal is None:
+        return draw(key)[0]
+    nothing = *zeros_like_result(draw, key), jnp.int32(0)
+    queries, live, _ = jax.lax.while_loop(unfinished, redraw, nothing)
+    return take(queries, live_rows(live))
+
+
+def probe_domain(
+    key: jax.Array, policy: GreedyPolicy, signature: Signature, h: jax.Array, x: jax.Array
+) -> Domain:
+    """Fresh inputs in which the columns that a finite action sets hold values that it can give."""
+    sim = policy.sim
+    gaussian_key, query_key, spread_key, other_key = jax.random.split(key, 4)
+    gaussian = fresh_inputs(gaussian_key, x)
+    count = len(gaussian)
+    states = _live_queries(query_key, sim, signature, h, count, False).state
+    first = features_of(policy, h, states, spread_actions(spread_key, sim, signature, count))
+    second = features_of(policy, h, states, random_actions(other_key, sim, signature, count))
+    inputs = jnp.where(jnp.any(first != second, axis=0), first, gaussian)
+    return Domain(inputs, sampled=jnp.bool_(False), generic=jnp.bool_(True))
 
 
 def draw_query(

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import nonzero, rms, take
 from jaxrl_recover.planning.claims import falsely_affine
-from jaxrl_recover.planning.episodes import Episodes, live_rows, map_states
+from jaxrl_recover.planning.episodes import Episodes, live_rows, map_states, spread_actions
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Trail, features_of
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.prefixes import spread_actions
 from jaxrl_recover.planning.signature import Signature, find_signature
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.fit import Fit
@@ -25,6 +24,8 @@ from jaxrl_recover.tracing import compiled, replace
 
 # For each visited state: a continuous set's random actions, and the most of a finite set's.
 _RANDOM_ACTIONS, _LISTED_ACTIONS = 5, 64
+_PROMISED_ERROR = {4: 1e-3, 8: 1e-6}
+_FEW_RETURNS = 30
 
 
 class Unjudged(NamedTuple):
@@ -34,7 +35,6 @@ class Unjudged(NamedTuple):
     noise: Noise | None
     x: jax.Array
     y: jax.Array
-    reached: jax.Array  # Some episode lived until this level.
 
     @property
     def model(self) -> Any:
@@ -55,10 +55,10 @@ def add_visits(visited: Trail, trail: Trail, h: jax.Array) -> Trail:
     return jax.tree.map(merge, visited, trail)
 
 
-def visitors(visited: Trail, h: Any, dtype: Any) -> Episodes:
-    states, running = take(visited, h)
-    states, running = take((states, running), live_rows(running))
-    return Episodes(states, jnp.zeros(len(running), dtype), running, jnp.int32(0))
+def visitors(visited: Trail, h: Any) -> Episodes:
+    """The live states met on level h, with the returns that followed them."""
+    states, running, returns = take(take(visited, h), live_rows(visited.running[h]))
+    return Episodes(states, returns, running, jnp.int32(0))
 
 
 @compiled("index")
@@ -72,8 +72,8 @@ def judge_levels(
 
     def judge_level(h: jax.Array) -> tuple[Fit, jax.Array]:
         domain_key, judge_key = jax.random.split(jax.random.fold_in(key, h))
-        estimate, noise, x, y, reached = take(stack, h)
-        episodes = visitors(visited, h, policy.dtype)
+        estimate, noise, x, y = take(stack, h)
+        episodes = visitors(visited, h)
         inputs, bent = _reachable_features(domain_key, policy, signature, h, episodes)
         used = episodes.running.any()
         # A level that no episode lives to see needs only to match its own samples.
@@ -86,11 +86,31 @@ def judge_levels(
             generic = getattr(family, "linear", False) or options <= len(x)
         domain = Domain(inputs, sampled, jnp.bool_(generic))
         fit = judge(judge_key, family, estimate, x, y, tolerance, noise, domain)
-        status = first_status((used & ~reached, Status.UNDERDETERMINED), otherwise=fit.status)
+        # Level 0's episodes took a random action there, and not the greedy one.
+        refuted = (h > 0) & used & fit.ok
+        refuted &= _mispredicts(
+            fit, inputs[:TRAIL_EPISODES], episodes.returns, y, visited.running[h]
+        )
+        status = first_status((refuted, Status.MISFIT), otherwise=fit.status)
         return replace(fit, status=status), used & bent
 
     levels = [h for h, chosen in enumerate(policy.schedule) if chosen == index]
     return jax.lax.map(judge_level, jnp.array(levels, jnp.int32))
+
+
+def _mispredicts(
+    fit: Fit, x: jax.Array, returns: jax.Array, labels: jax.Array, live: jax.Array
+) -> jax.Array:
+    """Whether the returns that followed greedy actions at `x` contradict the fit."""
+    errors = returns - fit.model(x)
+    round_off = _PROMISED_ERROR[x.dtype.itemsize] * (rms(returns) + rms(labels))
+    if fit.uncertainty is None:
+        return rms(errors) > round_off
+    chance = jnp.hypot(
+        jnp.maximum(errors.std(), fit.residual * rms(labels)) / jnp.sqrt(live.sum()),
+        rms(fit.stderr(x)),
+    )
+    return (live.sum() >= _FEW_RETURNS) & (jnp.abs(errors.mean()) > 5 * chance + round_off)
 
 
 def _reachable_features(

@@ -16,6 +16,15 @@ _NAN_REWARD = (
     "NON_FINITE: step returned a reward that is NaN or infinite at this level. "
     "Correct it, or keep the queries away from there with probe or radius."
 )
+_ALL_TERMINAL = (
+    "UNDERDETERMINED: every query was a terminal state, though episodes do reach this level. "
+    "Keep the queries among live states, with probe or radius."
+)
+_BENT = "BAD_SIMULATOR: affine=True, but features are not affine in the action. Pass affine=False."
+_OUT_OF_RANGE = (
+    "BAD_SIMULATOR: an exactly recovered value lies outside value_range, which must hold them all. "
+    "Under jit or vmap, locate, probe, affine or stochastic may be at fault instead."
+)
 _UNREACHED = {
     "fixed": (
         "UNDERDETERMINED: the episodes that reach this level by one fixed sequence of actions do "
@@ -98,25 +107,36 @@ def describe_failure(plan: Plan) -> str:
     """The last level that failed: it was planned first, and the earlier ones build on it."""
     index = tuple(np.argwhere(~np.asarray(plan.ok))[0].tolist())
     statuses, finite = np.asarray(plan.status[index]), np.asarray(plan.finite_rewards[index])
-    if np.all(statuses == Status.BUDGET_SPENT):
-        error = float(np.asarray(plan.error_estimate)[index])
-        return f"{Status.BUDGET_SPENT.message} The error estimate stands at {error:.3g}."
-    levels = np.flatnonzero(~np.asarray(is_ok(plan.status[index]))).tolist()
-    h = levels[-1] if finite.all() else int(np.flatnonzero(~finite)[-1])
-    status = Status(statuses[h])
-    cause = explain(status, noisy=plan.fits[h].uncertainty is not None)
-    if not finite[h]:
-        cause = _NAN_REWARD
-    elif status == Status.UNDERDETERMINED and plan.prefix is not None:
-        cause = _UNREACHED[plan.prefix]
-    listed = (
-        levels if len(levels) <= 10 else f"[{levels[0]}, ..., {levels[-1]}] ({len(levels)} in all)"
-    )
-    spent = "" if plan.error_estimate is None else " The target was not met within the budget."
-    return (
-        f"{f'Plan {index} of the batch' if index else 'The plan'} failed at level(s) {listed}. "
-        f"Level {h} is {cause} (relative residual {float(plan.fits[h].residual[index]):.2g}){spent}"
-    )
+    spent, parts = statuses == Status.BUDGET_SPENT, []
+    if levels := np.flatnonzero(~np.asarray(is_ok(plan.status[index])) & ~spent).tolist():
+        h = levels[-1] if finite.all() else int(np.flatnonzero(~finite)[-1])
+        listed = levels if len(levels) <= 10 else f"[{levels[0]}, ..., {levels[-1]}]"
+        parts.append(
+            f"{f'Plan {index} of the batch' if index else 'The plan'} failed at level(s) {listed}. "
+            f"Level {h} is {_cause(plan, index, h)} "
+            f"(relative residual {float(plan.fits[h].residual[index]):.2g})"
+        )
+    if spent.any():
+        parts.append(Status.BUDGET_SPENT.message)
+    if plan.error_estimate is not None:
+        error, labels = float(plan.error_estimate[index]), plan.queries[index]
+        parts.append(f"After {labels:,} labels, the error estimate stands at {error:.3g}.")
+    return " ".join(parts)
+
+
+def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
+    status = Status(int(plan.status[index][h]))
+    if not plan.finite_rewards[index][h]:
+        return _NAN_REWARD
+    if status == Status.UNDERDETERMINED and plan.prefix is not None:
+        return _UNREACHED[plan.prefix]
+    if status == Status.UNDERDETERMINED and plan.level_steps[index][h] == 0:
+        return _ALL_TERMINAL
+    if status == Status.BAD_SIMULATOR and plan.prefix is not None:
+        return _BENT
+    if status == Status.BAD_SIMULATOR and plan.policy.sim.value_range is not None:
+        return _OUT_OF_RANGE
+    return explain(status, noisy=plan.fits[h].uncertainty is not None)
 
 
 def _headline(plan: Plan) -> str:
@@ -125,6 +145,7 @@ def _headline(plan: Plan) -> str:
         f"Plan, {'ok' if plan.ok else 'not ok'}: {plan.queries:,} labels, "
         f"{plan.steps:,} simulator steps"
         + ("" if error is None else f", error estimate {float(error):.3g}")
+        + ("" if error is None or plan.exact_argmax.all() else " if ascent found the best actions")
     )
 
 

@@ -36,6 +36,7 @@ def _to_fields(plan: Plan) -> dict[str, Any]:
         "families": [policy.families[index] for index in policy.schedule],
         "key": policy.key,
         "witnesses": jax.tree.map(as_plain_array, plan.witnesses)._asdict(),
+        "affine": policy.sim.affine,
         "actions": [type(policy.sim.actions).__name__, *jax.tree.leaves(policy.sim.actions)],
     }
 
@@ -52,6 +53,8 @@ def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
             f"simulator must have the plan's horizon and dim, {horizon} and {dim}; "
             f"got {sim.horizon} and {sim.dim}"
         )
+    if sim.affine != fields["affine"]:
+        raise ValueError(f"simulator must have affine={fields['affine']}, as the plan's had")
     sim = cast_floats(sim, witnesses.x.dtype)
     if fields["prefix"] is not None:
         sim = replace(sim, locate=None, probe=None)

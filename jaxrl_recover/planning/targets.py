@@ -18,7 +18,7 @@ from jaxrl_recover.status import Status, is_ok
 from jaxrl_recover.tracing import is_traced, replace
 
 _DEFAULT_BUDGET_A_LEVEL = 2_000_000
-_INCURABLE = (Status.NON_FINITE, Status.BAD_SIMULATOR)
+_PATIENCE = 3  # Rounds.
 
 
 class Target(NamedTuple):
@@ -76,30 +76,37 @@ def assess(key: jax.Array, target: Target, plan: Plan) -> Plan:
     return replace(plan, error_estimate=error, level_steps=plan.level_steps + steps)
 
 
-def next_samples(target: Target, plan: Plan, settings: Settings, rounds: int) -> int | None:
-    """Labels a level for another round, or None if there is to be none."""
-    status, count = np.asarray(plan.status), max(settings.samples)
-    excess = _excess(target, plan)
-    if (plan.ok and excess <= 1) or np.isin(status, _INCURABLE).any():
-        return None
-    # More labels cure an unlucky search. They do not cure a family that is too small.
-    settled = excess <= 1 or not plan.policy.sim.stochastic
-    if settled and rounds >= 3 and np.isin(status, (Status.MISFIT, Status.UNBOUNDED)).any():
-        return None
+def next_samples(
+    target: Target, plan: Plan, settings: Settings, rounds: int
+) -> tuple[Plan, int | None]:
+    """The plan, marked if the budget ends here, and the labels a level for any further round."""
+    count, excess = max(settings.samples), _excess(target, plan)
+    if (plan.ok and excess <= 1) or _is_hopeless(plan, excess, rounds):
+        return plan, None
     # A Q error falls as n^-1/2, and the suboptimality about as its square.
     needed = 1.1 * excess**2 if target.name == "gap" else excess
     largest = 16 if target.name == "gap" else 8
     growth = 2 ** math.ceil(math.log2(np.clip(needed, 2, largest))) if excess < math.inf else 4
-    affordable = min((target.budget - int(plan.queries)) // len(status), settings.max_samples // 2)
-    return min(growth * count, affordable) if affordable > count else None
+    left = (target.budget - int(plan.queries)) // len(plan.fits)
+    if (affordable := min(left, settings.max_samples // 2)) > count:
+        return plan, min(growth * count, affordable)
+    status = jnp.where(is_ok(plan.status), jnp.int32(Status.BUDGET_SPENT), plan.status)
+    return replace(plan, status=status), None
 
 
-def conclude(target: Target, plan: Plan) -> Plan:
-    """Mark a plan whose levels are all sound, but which has not met its target."""
-    if not plan.ok or _excess(target, plan) <= 1:
-        return plan
-    spent = jnp.where(is_ok(plan.status), jnp.int32(Status.BUDGET_SPENT), plan.status)
-    return replace(plan, status=spent)
+def _is_hopeless(plan: Plan, excess: float, rounds: int) -> bool:
+    """More labels cure an unlucky search or a noisy fit, but not a family that is too small."""
+
+    def some_level(*statuses: Status) -> bool:
+        return bool(np.isin(plan.status, statuses).any())
+
+    if some_level(Status.NON_FINITE, Status.BAD_SIMULATOR):
+        return True
+    if not plan.policy.sim.stochastic:
+        return rounds >= _PATIENCE
+    if some_level(Status.UNBOUNDED, Status.UNDERDETERMINED):
+        return rounds >= 2 * _PATIENCE
+    return some_level(Status.MISFIT) and excess <= 1 and rounds > _PATIENCE
 
 
 def _excess(target: Target, plan: Plan) -> float:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
+from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.numerics.box_quadratic import maximize_on_box
 from jaxrl_recover.numerics.quadratic import Quadratic, maximize_on_ball, maximize_unbounded
 from jaxrl_recover.recovery.family import Maximum, Model
@@ -31,9 +32,11 @@ def maximize_polynomial(
         return Maximum(action, proved & finite, jnp.bool_(True))
     if not isinstance(actions, Unbounded):
         return None
+    # In units that move the features by 1, so that one threshold serves every coordinate.
+    units = 1 / nonzero(jnp.linalg.norm(slope, axis=0))
+    scaled = Quadratic(quadratic.gradient * units, quadratic.hessian * units * units[:, None])
     # Where Q ignores an action, the recovered slope and curvature are round-off of the rest.
-    reach = jnp.max(jnp.linalg.norm(slope, axis=0))
-    across = reach * jnp.cos(jnp.arange(len(offset), dtype=offset.dtype))
-    size = jnp.abs(model(0 * offset)) + reach * jnp.max(jnp.abs(gradient) + jnp.abs(curve(across)))
-    action, bounded = maximize_unbounded(quadratic, _ROUND_OFF[offset.dtype.itemsize] * size)
-    return Maximum(action, bounded & finite, bounded | ~finite)
+    across = jnp.cos(jnp.arange(len(offset), dtype=offset.dtype))
+    size = jnp.abs(model(0 * offset)) + jnp.max(jnp.abs(gradient) + jnp.abs(curve(across)))
+    point, bounded = maximize_unbounded(scaled, _ROUND_OFF[offset.dtype.itemsize] * size)
+    return Maximum(units * point, bounded & finite, bounded | ~finite)

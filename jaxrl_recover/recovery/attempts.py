@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover.numerics.arrays import choose, zeros_like_result
 from jaxrl_recover.recovery.family import Estimate, Family
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.judge import judge
+from jaxrl_recover.recovery.judge import Domain, judge
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import family_preconditioner, fit_from_starts, refine
 from jaxrl_recover.tracing import compiled
@@ -40,6 +40,7 @@ def fit_and_judge(
     tolerance: jax.Array,
     options: Options,
     start: Any = None,
+    domain: Domain | None = None,
 ) -> Fit:
     """`recover`, on arguments that have been checked."""
     degree = getattr(family, "homogeneity", None)
@@ -48,8 +49,11 @@ def fit_and_judge(
     searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
     attempts = (start is not None) + searches
 
+    # One key for every verdict, so that trying again is no further chance to pass.
+    judge_key = jax.random.split(jax.random.fold_in(key, 0), 3)[2]
+
     def attempt(index: Any, guess: jax.Array, weights: jax.Array) -> tuple[Fit, jax.Array]:
-        fit_key, noise_key, judge_key = jax.random.split(jax.random.fold_in(key, index), 3)
+        fit_key, noise_key, _ = jax.random.split(jax.random.fold_in(key, index), 3)
 
         def searched() -> Estimate:
             inputs, labels = x, tame_outliers(y, guess) if options.robust else y
@@ -67,7 +71,7 @@ def fit_and_judge(
 
         estimate = searched() if start is None else jax.lax.cond(index == 0, warmed, searched)
         estimate, noise = _weigh(noise_key, family, estimate, x, y, options)
-        fit = judge(judge_key, family, estimate, x, y, tolerance, noise)
+        fit = judge(judge_key, family, estimate, x, y, tolerance, noise, domain)
         return fit, weights if noise is None else noise.weights
 
     even = jnp.ones_like(y)
@@ -82,7 +86,9 @@ def fit_and_judge(
         first_guess = jnp.full_like(y, jnp.median(y))
         hints = choose(index > (start is not None), (best.model(x), weights), (first_guess, even))
         fit, weights = attempt(index, *hints)
-        keep_old = (index > 0) & ~fit.ok & (badness(best) <= badness(fit))
+        keep_old = (
+            (index > 0) & ~fit.ok & (badness(best) <= jnp.nan_to_num(badness(fit), nan=jnp.inf))
+        )
         return _Tries(choose(keep_old, best, fit), weights, index + 1)
 
     return jax.lax.while_loop(

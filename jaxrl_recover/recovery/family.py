@@ -23,6 +23,7 @@ class Family(Protocol):
       `model(offset + slope @ action)`. None leaves it to multi-start ascent.
     - `adopt(model) -> model` reshapes a warm start, such as a narrower network, to the family.
     - `homogeneity`: p if `model(t * x) == t**p * model(x)` for all t > 0, else None.
+    - `top_degree`: p if the models are sums of products of at most p affine functions.
     - `linear`: True if the predictions are linear in the parameters.
     - `default_samples(d) -> int`. It is given `method=` too, unless that is "auto".
     - `parameter_error(model, reference)`.

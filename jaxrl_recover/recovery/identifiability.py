@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
-from jaxrl_recover.numerics.whitening import column_moments
+from jaxrl_recover.numerics.whitening import column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Model
 from jaxrl_recover.recovery.refine import family_preconditioner
 
@@ -119,8 +119,28 @@ def gather_evidence(
     amplification = amplification / growth
     # Parameters at rest, such as a zeroed unit's, escape the linear tests. Where fresh inputs
     # lie far from the data, they could do anything there.
-    could_hide = jnp.any(gradient == 0) & (amplification > _FAR_FROM_DATA)
+    at_rest = jnp.any(gradient == 0)
+    could_hide = at_rest & (amplification > _FAR_FROM_DATA)
+    if hasattr(family, "top_degree"):  # What a polynomial's terms could do there has a bound.
+        reach = _largest_stretch(x, fresh) ** family.top_degree / growth
+        amplification = jnp.maximum(amplification, jnp.where(at_rest, reach, 0))
+        could_hide = jnp.bool_(False)
     return Evidence((leftover.visible <= limit) & ~could_hide, checked, amplification, distinct)
+
+
+def _largest_stretch(x: jax.Array, fresh: jax.Array) -> jax.Array:
+    """How many times larger in RMS an affine function can be on `fresh` than on `x`."""
+    whitening = whiten(x, affine=True)
+    # Fixed probes: power iteration needs only some start.
+    probes = jax.random.normal(jax.random.key(0), (4, whitening.size), x.dtype)
+
+    def stretch(_: jax.Array, rows: jax.Array) -> jax.Array:
+        return unit_rows(whitening.correlate(fresh, whitening.project(fresh, rows)))
+
+    rows = jax.lax.fori_loop(0, 10, stretch, probes)
+    on_fresh, on_data = (rms(whitening.project(it, rows), axis=0) for it in (fresh, x))
+    # The rows have unit size on `x`, or less where whitening met a missing direction.
+    return jnp.max(on_fresh / jnp.maximum(on_data, jnp.finfo(x.dtype).eps))
 
 
 def _phases(key: jax.Array, x: jax.Array) -> jax.Array:

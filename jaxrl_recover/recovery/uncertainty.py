@@ -64,10 +64,8 @@ def draw_effects(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Arra
     return jax.lax.map(effect, uncertainty.draws, batch_size=_DRAWS_AT_ONCE)
 
 
-def add_label_errors(
-    family: Family, model: Model, uncertainty: Uncertainty, x: jax.Array, errors: jax.Array
-) -> Uncertainty:
-    """Add errors (draws, n) that the labels share, and that the residuals therefore hide."""
+def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Array) -> jax.Array:
+    """How the flattened parameters would move, for each row of label errors (draws, n)."""
     jacobian = model_jacobian(family, model, x)
 
     def response(error: jax.Array) -> jax.Array:
@@ -75,8 +73,7 @@ def add_label_errors(
         target = error / size / len(x) ** 0.5
         return size * solve_linear(jacobian, target, tolerance=1e-2, max_steps=100).solution
 
-    responses = jax.lax.map(response, errors, batch_size=_DRAWS_AT_ONCE)
-    return Uncertainty(uncertainty.draws + responses, uncertainty.floor)
+    return jax.lax.map(response, errors, batch_size=_DRAWS_AT_ONCE)
 
 
 @compiled()

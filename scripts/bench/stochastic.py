@@ -18,7 +18,7 @@ PROBLEMS = {
     "policy": ("Policy complete", rr.envs.policy_complete_mdp, "rollout"),
     "bellman": ("Bellman complete", rr.envs.bellman_complete_mdp, "backup"),
 }
-SAMPLES = {8: (4096, 16_384, 65_536), 64: (65_536,)}
+SAMPLES = {8: (2048, 8192, 32_768), 64: (65_536,)}
 CLOSE, GAP = 0.02, 0.3
 
 

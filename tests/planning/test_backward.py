@@ -136,7 +136,7 @@ def test_an_unbounded_maximum_is_a_status():
     assert not plan.ok
 
 
-def test_design_shrinks_to_the_radius_for_a_family_that_is_not_homogeneous():
+def test_queries_stay_within_the_radius_for_a_family_that_is_not_homogeneous():
     sim = rr.Simulator(
         horizon=1,
         dim=2,

@@ -82,8 +82,9 @@ def test_an_unbounded_maximum_is_reported(degree, reward):
 
 def test_ascent_finishes_to_round_off_and_values_are_clipped():
     sim = one_level(lambda a: 1000 + 4 * a - a**4, horizon=2, value_range=(0, 5))
-    plan = rr.plan(KEY, sim, rr.Polynomial(4), labels="backup")
-    assert plan.ok
+    with pytest.warns(rr.RecoveryWarning, match="Level 1 is BAD_SIMULATOR.*value_range"):
+        plan = rr.plan(KEY, sim, rr.Polynomial(4), labels="backup")
+    assert all(fit.ok for fit in plan.fits)
     assert not plan.exact_argmax.any()
     np.testing.assert_allclose(plan.policy(0, 0.0), [1], atol=1e-11)
     assert float(plan.q(0, 0.0, [1])) == pytest.approx(1003 + 5)
