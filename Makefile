@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= speed accuracy coverage planning noise tensors stress
+BENCHMARKS ?= speed accuracy coverage planning noise tensors stress polynomials exact_control stochastic gym
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench
