@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from jaxrl_recover.planning.signature import conform
-from jaxrl_recover.planning.simulator import Policy, Simulator, State
+from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy
 from jaxrl_recover.recovery.family import Family
-from jaxrl_recover.tracing import as_pytree, compiled, pytree, static
+from jaxrl_recover.tracing import compiled, pytree, static
 
 
 @pytree
@@ -46,15 +46,6 @@ class StochasticProblem(Problem):
         A policy that is a pytree, as `plan.policy` is, is compiled once for all of its shape.
         """
         return _apply(self.policy_return, as_policy(policy))
-
-
-def as_policy(policy: Any) -> Policy:
-    if not callable(policy):
-        raise TypeError(
-            "policy must be a function (h, state) -> action, such as plan.policy; "
-            f"got {type(policy).__name__}"
-        )
-    return as_pytree(policy)
 
 
 def checked_action(policy: Policy, h: jax.Array, state: State, like: Any) -> jax.Array:

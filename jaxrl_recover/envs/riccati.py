@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.envs.problem import Problem, as_policy, checked_action
+from jaxrl_recover.envs.problem import Problem, checked_action
 from jaxrl_recover.inputs import as_floats
-from jaxrl_recover.planning.simulator import Policy, Simulator
+from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.tracing import compiled, pytree
 

@@ -18,6 +18,7 @@ from jaxrl_recover.networks.moments import moment_estimate
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, split_moments
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.numerics.waring import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.storage import register
@@ -64,6 +65,7 @@ class TwoLayer:
         if act.degree == 2:
             rank = min(self.width, d)
             return rank * size - math.comb(rank, 2) + self.bias
+        count = power_sum_dimension(size, act.degree, self.width) + self.bias
         return min(count, math.comb(size + act.degree - 1, act.degree))
 
     def default_samples(self, d: int, method: str = "auto") -> int:

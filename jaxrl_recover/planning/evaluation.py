@@ -15,8 +15,8 @@ from jaxrl_recover.planning.episodes import (
 )
 from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import LEVEL, conform, find_signature, result_of
-from jaxrl_recover.planning.simulator import Policy, Simulator, State, check_simulator
-from jaxrl_recover.tracing import as_pytree, compiled
+from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy, check_simulator
+from jaxrl_recover.tracing import compiled
 
 
 class Value(NamedTuple):
@@ -30,12 +30,7 @@ class Value(NamedTuple):
 def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 1000) -> Value:
     """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential."""
     check_simulator(sim)
-    if not callable(policy):
-        raise TypeError(
-            f"policy must be a function (h, state) -> action, such as plan.policy; "
-            f"got {type(policy).__name__}"
-        )
-    return _evaluate(as_key(key), sim, as_pytree(policy), as_count("episodes", episodes))
+    return _evaluate(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))
 
 
 @compiled("count")

@@ -101,5 +101,14 @@ def check_simulator(sim: Any, name: str = "sim") -> None:
         raise TypeError(f"{name} must be a Simulator, got {type(sim).__name__}")
 
 
+def as_policy(policy: Any) -> Policy:
+    if not callable(policy):
+        raise TypeError(
+            "policy must be a function (h, state) -> action, such as plan.policy; "
+            f"got {type(policy).__name__}"
+        )
+    return as_pytree(policy)
+
+
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
     return jnp.asarray(False if sim.terminal is None else sim.terminal(h, state), bool)

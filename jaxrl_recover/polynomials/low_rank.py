@@ -1,7 +1,6 @@
 """`LowRank`: sums of a few powers of linear forms, as `recover` and `plan` see them."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax
@@ -12,19 +11,16 @@ from jax.tree_util import Partial
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, check_choice
 from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.numerics.waring import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.curvature import precondition_power_sum
 from jaxrl_recover.polynomials.maximize import maximize_polynomial
-from jaxrl_recover.polynomials.monomials import monomial_count
 from jaxrl_recover.polynomials.power_sum import PowerSum, as_degrees, gather_terms, slots_of
 from jaxrl_recover.polynomials.search import search
 from jaxrl_recover.polynomials.task import make_task
 from jaxrl_recover.polynomials.wide_powers import empty_powers
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.storage import register
-
-# Alexander and Hirschowitz: above degree 2, only these (d, degree, terms) fall short, by one.
-_DEFECTIVE = {(3, 4, 5), (4, 4, 9), (5, 4, 14), (5, 3, 7)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +52,7 @@ class LowRank:
     def dimension(self, d: int) -> int:
         """The number of independent parameters on inputs of length d."""
         d = as_count("d", d)
-        parts = (_dimension(d, degree, self.degrees.count(degree)) for degree in set(self.degrees))
+        parts = (power_sum_dimension(d, p, self.degrees.count(p)) for p in set(self.degrees))
         return sum(parts) + self.constant
 
     def default_samples(self, d: int, method: str = "auto") -> int:
@@ -113,15 +109,6 @@ class LowRank:
         self, model: PowerSum, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
         return maximize_polynomial(model, self.top_degree, offset, slope, actions)
-
-
-def _dimension(d: int, degree: int, terms: int) -> int:
-    """Of the sums of so many powers of one degree."""
-    if degree == 2:
-        rank = min(terms, d)
-        return rank * d - math.comb(rank, 2)
-    dense = monomial_count(d, degree, homogeneous=True)
-    return min(terms * d, dense) - ((d, degree, terms) in _DEFECTIVE)
 
 
 register(LowRank, "rr.LowRank")

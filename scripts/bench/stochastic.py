@@ -19,7 +19,7 @@ PROBLEMS = {
     "bellman": ("Bellman complete", rr.envs.bellman_complete_mdp, "backup"),
 }
 SAMPLES = {8: (2048, 8192, 32_768), 64: (65_536,)}
-CLOSE, GAP = 0.02, 0.3
+CLOSE = 0.02
 
 
 def main(
@@ -29,6 +29,7 @@ def main(
     names: tuple[Name, ...] = ("policy", "bellman"),
     dims: tuple[int, ...] = (8, 64),
     samples: tuple[int, ...] = (),
+    rho: float = 0.3,
 ) -> None:
     """In float64, with k = 3 and H = 5. `epsilon` and `gap` run twice as many trials."""
     jax.config.update("jax_enable_x64", True)
@@ -47,7 +48,7 @@ def main(
         for name in names:
             epsilon(more, name)
     if "gap" in parts:
-        gap(more)
+        gap(more, rho)
     if "lqr" in parts:
         lqr(seeds)
 
@@ -117,13 +118,13 @@ def largest_q_error(problem: Any, plan: rr.Plan) -> jax.Array:
     return jax.lax.map(on_level, jnp.arange(sim.horizon)).max()
 
 
-def gap(seeds: Sequence[int]) -> None:
+def gap(seeds: Sequence[int], rho: float) -> None:
     rows = []
     for seed in seeds:
-        problem = rr.envs.gap_mdp(jax.random.key(-seed), gap=GAP)
-        plan = rr.plan(jax.random.key(seed), problem.simulator, problem.family, gap=GAP)
+        problem = rr.envs.gap_mdp(jax.random.key(-seed), gap=rho)
+        plan = rr.plan(jax.random.key(seed), problem.simulator, problem.family, gap=rho)
         loss = problem.optimal_return - problem.value(plan.policy)
-        close = largest_q_error(problem, plan) <= GAP / 4
+        close = largest_q_error(problem, plan) <= rho / 4
         rows.append((abs(loss) < 1e-12, plan.ok, close, plan.queries / len(plan.fits)))
     *flags, labels = np.transpose(rows)
     common.print_header(

@@ -83,3 +83,11 @@ def test_dimension_is_the_rank_of_the_jacobian(dim, width, activation, bias):
 def test_bad_width_is_named(width, error, message):
     with pytest.raises(error, match=message):
         rr.TwoLayer(width)
+
+
+@pytest.mark.parametrize(("dim", "width", "degree"), [(3, 5, 4), (5, 7, 3)])
+def test_dimension_in_the_defective_cases(dim, width, degree):
+    x, w = gaussian(0, 100, dim), gaussian(1, width, dim)
+    jacobian = ((x @ w.T)[:, :, None] ** (degree - 1) * x[:, None]).reshape(100, -1)
+    rank = np.linalg.matrix_rank(jacobian)
+    assert rr.TwoLayer(width, rr.monomial(degree)).dimension(dim) == rank == width * dim - 1
