@@ -45,7 +45,7 @@ def test_status_numbers_are_fixed():
     assert [rr.Status[name] for name in names.split()] == list(range(10))
 
 
-@pytest.mark.parametrize("job", ["plan", "paper", "moments"])
+@pytest.mark.parametrize("job", ["plan", "lqr", "online", "paper", "moments"])
 def test_lowers_for_cuda_with_full_precision_products(job):
     _, x, y = samples(0, 4, 2, 50)
 
@@ -53,6 +53,12 @@ def test_lowers_for_cuda_with_full_precision_products(job):
         if job == "plan":
             problem = rr.envs.budget_mdp(key)
             return rr.plan(key, problem.simulator, problem.family)
+        if job == "lqr":
+            problem = rr.envs.laplacian(3, noise=0.1)
+            return rr.plan(key, problem.simulator, rr.Ridge(2, 2), labels="backup")
+        if job == "online":
+            problem = rr.envs.online_mdp(key)
+            return rr.plan_online(key, problem.simulator, problem.family)
         return rr.recover(key, rr.TwoLayer(2), x, y, method=job)
 
     text = jax.jit(run).trace(KEY).lower(lowering_platforms=("cuda",)).as_text()

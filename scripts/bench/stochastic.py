@@ -18,7 +18,7 @@ PROBLEMS = {
     "policy": ("Policy complete", rr.envs.policy_complete_mdp, "rollout"),
     "bellman": ("Bellman complete", rr.envs.bellman_complete_mdp, "backup"),
 }
-SAMPLES = {8: (2048, 8192, 32_768), 64: (65_536,)}
+SAMPLES = {8: (1024, 4096, 16_384), 64: (131_072,)}
 CLOSE = 0.02
 
 
@@ -29,10 +29,11 @@ def main(
     names: tuple[Name, ...] = ("policy", "bellman"),
     dims: tuple[int, ...] = (8, 64),
     samples: tuple[int, ...] = (),
-    rho: float = 0.3,
+    rho: float = 1.0,
+    float64: bool = True,
 ) -> None:
-    """In float64, with k = 3 and H = 5. `epsilon` and `gap` run twice as many trials."""
-    jax.config.update("jax_enable_x64", True)
+    """With k = 3 and H = 5. `epsilon` and `gap` run twice as many trials."""
+    jax.config.update("jax_enable_x64", float64)
     warnings.simplefilter("ignore", rr.RecoveryWarning)
     common.print_setting()
     seeds, more = (range(first_seed, first_seed + count) for count in (trials, 2 * trials))
@@ -125,7 +126,7 @@ def gap(seeds: Sequence[int], rho: float) -> None:
         plan = rr.plan(jax.random.key(seed), problem.simulator, problem.family, gap=rho)
         loss = problem.optimal_return - problem.value(plan.policy)
         close = largest_q_error(problem, plan) <= rho / 4
-        rows.append((abs(loss) < 1e-12, plan.ok, close, plan.queries / len(plan.fits)))
+        rows.append((abs(loss) < 1000 * jnp.finfo(loss.dtype).eps, plan.ok, close, plan.queries / len(plan.fits)))
     *flags, labels = np.transpose(rows)
     common.print_header(
         "Exactly optimal", "`ok`", "Q error within gap / 4", "Median labels a level"

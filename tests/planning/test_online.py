@@ -67,6 +67,21 @@ def test_lqr_needs_an_exploring_prefix():
     np.testing.assert_allclose(errors, 0, atol=1e-9)
 
 
+def test_noisy_episodes_give_a_policy_near_the_optimum():
+    problem = rr.envs.lqr(1, 1, 1, 1, horizon=3, start=[1], noise=0.1)
+
+    @jax.jit
+    def run(key):
+        sim, family = problem.simulator, problem.family
+        plan = rr.plan_online(key, sim, family, samples=2000, explore_prefix=True)
+        return plan.ok, rr.evaluate(KEY, sim, plan.policy).mean
+
+    ok, values = np.transpose([run(key) for key in jax.random.split(KEY, 10)])
+    assert ok.sum() >= 9
+    best = rr.evaluate(KEY, problem.simulator, problem.optimal_policy).mean
+    np.testing.assert_allclose(values, best, rtol=0.01)
+
+
 def cliff(**changes):
     """Three levels, with one-hot features. Action 0 pays 1 and ends it; the others pay a tenth."""
 
