@@ -126,7 +126,14 @@ def gap(seeds: Sequence[int], rho: float) -> None:
         plan = rr.plan(jax.random.key(seed), problem.simulator, problem.family, gap=rho)
         loss = problem.optimal_return - problem.value(plan.policy)
         close = largest_q_error(problem, plan) <= rho / 4
-        rows.append((abs(loss) < 1000 * jnp.finfo(loss.dtype).eps, plan.ok, close, plan.queries / len(plan.fits)))
+        rows.append(
+            (
+                abs(loss) < 1000 * jnp.finfo(loss.dtype).eps,
+                plan.ok,
+                close,
+                plan.queries / len(plan.fits),
+            )
+        )
     *flags, labels = np.transpose(rows)
     common.print_header(
         "Exactly optimal", "`ok`", "Q error within gap / 4", "Median labels a level"
