@@ -22,6 +22,7 @@ from jaxrl_recover.polynomials.ridge import Ridge
 from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial
 from jaxrl_recover.recovery.decomposition import Decomposition, decompose
 from jaxrl_recover.recovery.distance import parameter_error
+from jaxrl_recover.recovery.extraction import extract
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.samples import recover
@@ -57,6 +58,7 @@ __all__ = [
     "decompose",
     "envs",
     "evaluate",
+    "extract",
     "leaky_relu",
     "load",
     "monomial",

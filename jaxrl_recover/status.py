@@ -42,9 +42,9 @@ _MESSAGES = {
         'Use method="auto" for a refined and judged model.'
     ),
     Status.MISFIT: (
-        "the best model found does not explain the labels. If they are noisy, pass noisy=True "
-        "(stochastic=True for a simulator). Otherwise try a larger family (more width, "
-        "bias=True, another activation), or more samples if the search was unlucky."
+        "the best model found does not explain the labels. If they are noisy, call recover with "
+        "noisy=True (for a simulator, set stochastic=True). Otherwise try a larger family (more "
+        "width, bias=True, another activation), or more samples if the search was unlucky."
     ),
     Status.UNDERDETERMINED: (
         "the samples do not pin the function down: other models fit them as well and predict "

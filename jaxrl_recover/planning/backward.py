@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tqdm.auto import tqdm
 
 from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.chosen import extract_level
 from jaxrl_recover.planning.episodes import begin_at_reset
 from jaxrl_recover.planning.labels import Record, Trail, act_greedily
 from jaxrl_recover.planning.level import Progress, greedy_policy, plan_level
@@ -36,15 +37,17 @@ def plan_backward(
 ) -> Plan:
     """Plan the levels before the last `done` ones, which `state` holds already."""
     level_key, policy_key, start_key, judge_key = jax.random.split(key, 4)
+    chosen = settings.design == "chosen"
+    one_level = extract_level if chosen else plan_level
 
     def next_level(done: Any, state: Progress) -> Progress:
         h = jnp.asarray(sim.horizon - 1 - done, jnp.int32)
-        return plan_level(level_key, policy_key, sim, h, state, settings)
+        return one_level(level_key, policy_key, sim, h, state, settings)
 
     if is_traced((level_key, state, contradicted)):
         state = jax.lax.fori_loop(done, sim.horizon, next_level, state)
     else:
-        title = f"Planning, {max(settings.samples):,} labels a level"
+        title = "Planning" if chosen else f"Planning, {max(settings.samples):,} labels a level"
         bar = {"total": sim.horizon, "initial": done, "unit": "level", "disable": not progress}
         for count in tqdm(range(done, sim.horizon), title, **bar):
             state = jax.block_until_ready(next_level(count, state))

@@ -20,6 +20,8 @@ from jaxrl_recover.planning.targets import Target
 from jaxrl_recover.storage import load, save
 
 _KIND = "planning checkpoint"
+_PLAIN_SETTINGS = ("design", "method", "labels", "prefix", "samples")
+_UNSTATED = {"design": "random"}  # What a file means by leaving a setting out.
 
 
 class Position(NamedTuple):
@@ -82,7 +84,7 @@ class Checkpoint:
         if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
             raise ValueError(f"checkpoint {self._path} holds something else. {remedy}")
         for name, ours in self._settings.items():
-            if (theirs := saved["settings"].get(name)) != ours:
+            if (theirs := saved["settings"].get(name, _UNSTATED.get(name))) != ours:
                 raise ValueError(
                     f"checkpoint {self._path} was made with other settings: "
                     f"{name} was {theirs}, and is now {ours}. {remedy}"
@@ -105,7 +107,7 @@ def _describe(
         "family": names[0] if len(names) == 1 else [names[index] for index in settings.schedule],
         "target": None if target is None else target._asdict(),
         "dtype": np.dtype(settings.dtype).name,
-        **{name: getattr(settings, name) for name in ("method", "labels", "prefix", "samples")},
+        **{name: getattr(settings, name) for name in _PLAIN_SETTINGS},
     }
 
 

@@ -1,5 +1,6 @@
 """One level of the backward loop: label it under the later levels' policy, and recover its Q."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.doubt import stays_bounded
+from jaxrl_recover.planning.doubt import Doubts, refitted_residuals, stays_bounded
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Record, Samples, Trail, Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.prefixes import sample_by_episodes
@@ -17,6 +18,7 @@ from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.recovery.attempts import Options, fit_and_judge, fit_unjudged
+from jaxrl_recover.recovery.extraction import blank_model
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import Domain, default_tolerance
@@ -50,6 +52,10 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
         return jax.tree.map(lambda it: jnp.zeros((sim.horizon, *axes, *it.shape), it.dtype), tree)
 
     def fit_shapes(index: int) -> Any:
+        if settings.design == "chosen":
+            model = blank_model(settings.families[index], sim.dim, settings.dtype)
+            return Fit(model, jnp.int32(0), jnp.zeros((), settings.dtype), jnp.int32(0))
+
         def fit(key: jax.Array, x: jax.Array) -> Any:
             return _fit(key, sim, settings, index, x, x[:, 0])
 
@@ -82,9 +88,6 @@ def plan_level(
     signature = find_signature(sim, settings.dtype)
     policy = greedy_policy(policy_key, sim, state, settings)
 
-    def put(stack: Any, entry: Any) -> Any:
-        return jax.tree.map(lambda old, leaf: old.at[h].set(leaf), stack, entry)
-
     def under(index: int) -> Progress:
         family, visited, domain = settings.families[index], state.visited, None
         where = label_key, policy, signature, h, settings.samples[index]
@@ -95,7 +98,7 @@ def plan_level(
             data = sample_by_episodes(*where, settings.prefix == "random", state.record)
             assert data.labels.trail is not None
             visited = add_visits(visited, data.labels.trail, h)
-        x, y, record = data.x, data.labels.values, data.labels.record
+        x, y = data.x, data.labels.values
         # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
         listed = sim.probe is not None and isinstance(sim.actions, Finite)
         if listed and getattr(family, "linear", False):
@@ -103,16 +106,38 @@ def plan_level(
         fit = _fit(fit_key, sim, settings, index, x, y, domain)
         if settings.labels == "backup" and fit.uncertainty is not None:
             fit = _inherit_errors(policy, state.fits, h, family, fit, data)
-        if isinstance(sim.actions, Unbounded):
-            at = jax.tree.unflatten(jax.tree.structure(signature.state), data.witness.state)
-            bounded = stays_bounded(doubt_key, sim, family, fit.model, x, y, h, at)
-            record = record._replace(bounded=record.bounded.at[h].min(bounded))
-        fits = list(state.fits)
-        fits[index] = put(fits[index], fit)
-        steps, witnesses = put((state.steps, state.witnesses), (data.labels.steps, data.witness))
-        return Progress(tuple(fits), record, steps, witnesses, visited)
+        doubts = partial(refitted_residuals, family=family, model=fit.model, x=x, y=y)
+        labelled = state._replace(record=data.labels.record, visited=visited)
+        results = fit, data.labels.steps, data.witness, doubts
+        return with_level(doubt_key, policy, h, labelled, index, *results)
 
     return policy.for_level(h, under)
+
+
+def with_level(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    h: jax.Array,
+    state: Progress,
+    index: int,
+    fit: Any,
+    steps: jax.Array,
+    witness: Witness,
+    doubts: Doubts,
+) -> Progress:
+    """`state` with level h filled in, by a fit of the family at `index`."""
+    sim, record, fits = policy.sim, state.record, list(state.fits)
+    if isinstance(sim.actions, Unbounded):
+        structure = jax.tree.structure(find_signature(sim, policy.dtype).state)
+        at = jax.tree.unflatten(structure, witness.state)
+        bounded = stays_bounded(key, sim, policy.families[index], fit.model, doubts, h, at)
+        record = record._replace(bounded=record.bounded.at[h].min(bounded))
+    fits[index], steps, witnesses = jax.tree.map(
+        lambda stack, leaf: stack.at[h].set(leaf),
+        (fits[index], state.steps, state.witnesses),
+        (fit, steps, witness),
+    )
+    return Progress(tuple(fits), record, steps, witnesses, state.visited)
 
 
 def _fit(

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl_recover.inputs import as_flag, as_key, check_choice
 from jaxrl_recover.planning.backward import plan_backward
 from jaxrl_recover.planning.checkpoint import Checkpoint, Position
+from jaxrl_recover.planning.chosen import check_choosable
 from jaxrl_recover.planning.claims import find_violations, raise_violation
 from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.level import Progress, nothing_planned
@@ -52,9 +53,9 @@ def plan(
 ) -> Plan:
     """Recover Q level by level, from the last to the first, and return the greedy policy.
 
-    Without `epsilon`, `gap` or `checkpoint` it runs under `jit` and `vmap`, where failure shows
-    only in `plan.status`. Called eagerly, it raises `ValueError` if the simulator contradicts
-    its description, and gives a `RecoveryWarning` when the plan is not `ok`.
+    Without `epsilon`, `gap`, `checkpoint` or chosen queries it runs under `jit` and `vmap`,
+    where failure shows only in `plan.status`. Called eagerly, it raises `ValueError` if the
+    simulator contradicts its description, and gives a `RecoveryWarning` if the plan is not `ok`.
 
     Args:
         key: A JAX random key.
@@ -63,7 +64,9 @@ def plan(
         samples: Labels a level. None asks the family for a number that works.
         labels: What is added to a query's reward: with "rollout", the return of the levels
             already planned, and with "backup", the next level's estimated value.
-        design: "random" queries Gaussian features, or the simulator's `probe`.
+        design: "random" queries Gaussian features, or the simulator's `probe`. "chosen" has
+            `extract` choose them, for about one label a parameter. It needs `locate` and a
+            deterministic simulator, and `samples` is then a limit.
         method: Passed on to `recover`.
         epsilon: In place of `samples`, plan again with more labels until the policy's
             suboptimality is estimated to be at most this, at 95% confidence.
@@ -78,15 +81,19 @@ def plan(
     key = as_key(key)
     check_simulator(sim)
     check_choice("labels", labels, ("rollout", "backup"))
-    check_choice("design", design, ("random",))
+    check_choice("design", design, ("random", "chosen"))
     check_choice("method", method, METHODS)
     if sim.sequential:
         raise ValueError(
             "plan must set the simulator's state, and this one is sequential. Use plan_online, "
             "or give the adapter get_state and set_state."
         )
+    if design == "chosen":
+        check_choosable(sim, method, has_target=any(it is not None for it in (epsilon, gap)))
+        sim = replace(sim, probe=None)
     target = make_target(sim, samples, method, epsilon, gap, budget)
-    sim, settings = make_settings(sim, family, samples, dtype, method=method, labels=labels)
+    options = {"method": method, "labels": labels, "design": design}
+    sim, settings = make_settings(sim, family, samples, dtype, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
     return _run(key, sim, settings, target, as_flag("progress", progress), checkpoint)
@@ -136,8 +143,8 @@ def _run(
     # This traces each family's fit, so one that refuses its size does so before any work.
     empty = nothing_planned(sim, settings)
     eager = not is_traced((empty, round_key, sim))
-    if not eager and (target is not None or path is not None):
-        name = "checkpoint" if target is None else target.name
+    if not eager and (target is not None or path is not None or settings.design == "chosen"):
+        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
         raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
     contradicted = jnp.zeros(sim.horizon, bool)
     if settings.prefix is None:

@@ -1,7 +1,7 @@
 """Where a level is queried: Gaussian features through `locate`, or the user's own `probe`."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl_recover.numerics.arrays import choose, take, zeros_like_result
 from jaxrl_recover.planning.episodes import begin, live_rows, random_actions, spread_actions
 from jaxrl_recover.planning.labels import (
+    Labels,
     Record,
     Samples,
     features_of,
@@ -50,10 +51,9 @@ def sample_by_probes(
     sim = policy.sim
     query_key, step_key = jax.random.split(key)
     queries = _live_queries(query_key, sim, signature, h, count, degree is not None)
-    start = begin(sim, signature, h, queries.state, count)
-    record = record._replace(sampled=record.sampled.at[h].set(start.running.any()))
-    label = label_by_backup if kind == "backup" else label_by_rollout
-    labels = label(step_key, policy, signature, h, start, queries.action, record)
+    labels = label_queries(
+        step_key, policy, signature, h, queries.state, queries.action, kind, record
+    )
     growth = queries.stretch ** (degree or 0)
     labels = labels._replace(values=labels.values * growth)
     if (after := labels.successors) is not None:
@@ -62,6 +62,33 @@ def sample_by_probes(
     x = features_of(policy, h, queries.state, queries.action)
     witness = first_witness(queries.state, queries.action, x)
     return Samples(x * queries.stretch[:, None], labels, witness)
+
+
+def label_queries(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    h: jax.Array,
+    states: State,
+    actions: jax.Array,
+    kind: str,
+    record: Record,
+) -> Labels:
+    start = begin(policy.sim, signature, h, states, len(actions))
+    record = record._replace(sampled=record.sampled.at[h].set(start.running.any()))
+    label = label_by_backup if kind == "backup" else label_by_rollout
+    return label(key, policy, signature, h, start, actions, record)
+
+
+def locate_query(
+    sim: Simulator, signature: Signature, h: jax.Array, x: jax.Array
+) -> tuple[State, jax.Array]:
+    assert sim.locate is not None
+    return _conformed(signature, *sim.locate(h, x))
+
+
+def _conformed(signature: Signature, state: State, action: Any) -> tuple[State, jax.Array]:
+    return conform("state", state, signature.state), conform("action", action, signature.action)
 
 
 def _live_queries(
@@ -137,8 +164,7 @@ def draw_query(
         state, action = sim.locate(h, wanted)
     else:
         raise ValueError("sim needs locate or probe, so that plan can choose where to query it")
-    state = conform("state", state, signature.state)
-    return Query(state, conform("action", action, signature.action), stretch, wanted)
+    return Query(*_conformed(signature, state, action), stretch, wanted)
 
 
 def _restricted_length(key: jax.Array, dim: int, radius: jax.Array) -> jax.Array:

@@ -16,11 +16,12 @@ MAX_LEVEL_STEPS = 2**30
 class Settings(NamedTuple):
     families: Families  # The distinct ones.
     schedule: tuple[int, ...]  # Each level's index into them.
-    samples: tuple[int, ...]  # For each family.
+    samples: tuple[int, ...]  # For each family. With chosen queries, the most that it may use.
     dtype: Any
     method: str = "auto"
     labels: str = "rollout"
     prefix: str | None = None  # Online, how a level is reached: "fixed" or "random" actions.
+    design: str = "random"
 
     def with_samples(self, count: int) -> "Settings":
         return self._replace(samples=(count,) * len(self.families))
@@ -45,7 +46,9 @@ def make_settings(
     for entry in by_level:
         check_family(entry)
     settings = Settings(*schedule_families(by_level), (), dtype, **options)
-    if samples is None:
+    if samples is None and settings.design == "chosen":
+        settings = settings.with_samples(settings.max_samples)
+    elif samples is None:
         counts = tuple(_default_samples(it, sim, settings.method) for it in settings.families)
         settings = settings._replace(samples=counts)
     else:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.inputs import as_floats, as_numbers
+from jaxrl_recover.tracing import replace
 
 
 def as_rows(name: str, value: Any) -> jax.Array:
@@ -30,6 +31,11 @@ def linear_forms(rows: jax.Array, x: Any) -> jax.Array:
     if x.shape[-1:] != rows.shape[1:]:
         raise ValueError(f"x must have shape (..., {rows.shape[1]}), got {x.shape}")
     return jnp.matmul(x, rows.T, precision="highest")
+
+
+def substituted(model: Any, matrix: jax.Array) -> Any:
+    """x -> model(matrix @ x)."""
+    return replace(model, directions=jnp.matmul(model.directions, matrix, precision="highest"))
 
 
 def check_comparable(rows: jax.Array, reference_rows: jax.Array) -> None:

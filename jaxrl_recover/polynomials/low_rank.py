@@ -14,12 +14,15 @@ from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.waring import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.curvature import precondition_power_sum
+from jaxrl_recover.polynomials.forms import substituted
 from jaxrl_recover.polynomials.maximize import maximize_polynomial
 from jaxrl_recover.polynomials.power_sum import PowerSum, as_degrees, gather_terms, slots_of
 from jaxrl_recover.polynomials.search import search
 from jaxrl_recover.polynomials.task import make_task
 from jaxrl_recover.polynomials.wide_powers import empty_powers
+from jaxrl_recover.recovery.core import Structure, extract_by_core
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.oracle import Oracle
 from jaxrl_recover.storage import register
 
 
@@ -82,6 +85,11 @@ class LowRank:
         empty = empty_powers(task, tuple(self.degrees), self.constant)
         solution = search(key, task, empty, self.dimension(x.shape[1]), noisy, tolerance)
         return Estimate(solution.params.to_model(task), solution.converged)
+
+    def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
+        structure = Structure(len(self.degrees), substituted)
+        estimate = extract_by_core(key, self, oracle, attempt, structure)
+        return estimate._replace(model=estimate.model.normalized())
 
     def adopt(self, model: PowerSum) -> PowerSum:
         """The same function as a member of this family, with zeros for the terms that it lacks."""

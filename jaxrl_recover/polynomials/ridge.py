@@ -10,13 +10,16 @@ from jaxrl_recover.inputs import as_count, check_choice
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import column_moments, whiten
 from jaxrl_recover.polynomials.curvature import precondition_ridge
+from jaxrl_recover.polynomials.forms import substituted
 from jaxrl_recover.polynomials.maximize import maximize_polynomial
 from jaxrl_recover.polynomials.monomials import monomial_count
 from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial, enlarged
 from jaxrl_recover.polynomials.search import search
 from jaxrl_recover.polynomials.task import Task, centred, make_task
 from jaxrl_recover.polynomials.wide_ridge import empty_ridge
+from jaxrl_recover.recovery.core import Structure, extract_by_core
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.oracle import Oracle
 from jaxrl_recover.storage import register
 
 MAX_LINK_COEFFICIENTS = 1000
@@ -80,6 +83,9 @@ class Ridge:
         empty = empty_ridge(task, self.rank, self.degree)
         solution = search(key, task, empty, self.dimension(x.shape[1]), noisy, tolerance)
         return Estimate(solution.params.to_model(task, mean), solution.converged)
+
+    def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
+        return extract_by_core(key, self, oracle, attempt, Structure(self.rank, substituted))
 
     def adopt(self, model: RidgePolynomial) -> RidgePolynomial:
         """The same function as a member of this family, with zeros for what it lacks."""

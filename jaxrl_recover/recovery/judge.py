@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.fit import Fit
@@ -15,6 +16,7 @@ from jaxrl_recover.recovery.refine import relative_residual, round_off
 from jaxrl_recover.recovery.trends import has_trend, make_views
 from jaxrl_recover.recovery.uncertainty import sketch_uncertainty
 from jaxrl_recover.status import Status, first_status
+from jaxrl_recover.tracing import is_traced
 
 # By the float type's size: the residual that counts as round-off, and the error on fresh
 # inputs that a model may be expected to have. The latter is a tenth of what is promised.
@@ -44,6 +46,14 @@ class Domain(NamedTuple):
 
 def default_tolerance(dtype: Any) -> float:
     return _TOLERANCE[jnp.dtype(dtype).itemsize]
+
+
+def check_tolerance(tolerance: Any) -> None:
+    check_positive("tolerance", tolerance)
+    if not is_traced(tolerance) and tolerance >= 1:
+        raise ValueError(
+            f"tolerance is relative to the labels and must be below 1, got {tolerance}"
+        )
 
 
 def judge(

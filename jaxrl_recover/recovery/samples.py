@@ -12,14 +12,13 @@ from jaxrl_recover.inputs import (
     as_numbers,
     check_choice,
     check_finite,
-    check_positive,
     working_dtype,
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.recovery.attempts import Options, fit_and_judge
 from jaxrl_recover.recovery.family import Family, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
-from jaxrl_recover.recovery.judge import default_tolerance
+from jaxrl_recover.recovery.judge import check_tolerance, default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
 from jaxrl_recover.tracing import is_traced
 
@@ -72,11 +71,7 @@ def recover(
         start = _as_start(key, family, start, x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
-    check_positive("tolerance", tolerance)
-    if not is_traced(tolerance) and tolerance >= 1:
-        raise ValueError(
-            f"tolerance is relative to the labels and must be below 1, got {tolerance}"
-        )
+    check_tolerance(tolerance)
     options = Options(method, noisy or robust, robust)
     fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
     if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:

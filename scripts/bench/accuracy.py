@@ -65,13 +65,18 @@ def weight_errors(
     return tuple(np.transpose(results))
 
 
-def digits_gap(seed: int, width: int = 8) -> tuple[float, bool]:
-    """Train on the digits, recover from 10dk Gaussian queries, and compare on the images."""
+def train_on_digits(seed: int, width: int) -> tuple[np.ndarray, MLPRegressor]:
     images, digits = load_digits(return_X_y=True)
     images = images / 16
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         trained = MLPRegressor(hidden_layer_sizes=(width,), max_iter=500, random_state=seed)
         trained.fit(images, digits)
+    return images, trained
+
+
+def digits_gap(seed: int, width: int = 8) -> tuple[float, bool]:
+    """Recover from 10dk Gaussian queries, and compare on the images."""
+    images, trained = train_on_digits(seed, width)
     dim = images.shape[1]
     x = np.random.default_rng(seed).normal(size=(10 * dim * width, dim))
     fit = rr.recover(jax.random.key(seed), rr.TwoLayer(width, bias=True), x, trained.predict(x))

@@ -1,0 +1,151 @@
+"""`extract`: a model from queries of the library's own choosing, checked on fresh ones."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_finite, check_positive
+from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
+from jaxrl_recover.recovery.core import extract_by_sampling, split_for_host
+from jaxrl_recover.recovery.family import Estimate, Family, check_family
+from jaxrl_recover.recovery.fit import Fit, describe_failure
+from jaxrl_recover.recovery.judge import check_tolerance
+from jaxrl_recover.recovery.oracle import Oracle, OracleStopped
+from jaxrl_recover.recovery.verification import ask_fresh, count_checks, error_on_evidence, is_noisy
+from jaxrl_recover.status import RecoveryWarning, Status
+from jaxrl_recover.tracing import is_traced
+
+_ATTEMPTS = 4
+# Differences magnify round-off, so the checks allow this many tolerances. `ok` promises 100.
+_MAGNIFICATION = 10
+
+
+def extract(
+    key: jax.Array,
+    family: Family,
+    oracle: Callable[[np.ndarray], Any],
+    dim: int,
+    *,
+    radius: float = math.inf,
+    budget: int | None = None,
+    scale: float = 1.0,
+    batch_size: int | None = None,
+    tolerance: float | None = None,
+    dtype: Any = None,
+) -> Fit:
+    """Find the member of `family` that `oracle` computes, from about one query a parameter.
+
+    It is driven from the host, and gives a `RecoveryWarning` when the fit is not `ok`.
+    `fit.queries` counts every query, and `fit.residual` is the error on those that check it.
+
+    Args:
+        key: A JAX random key.
+        family: `TwoLayer`, `LowRank` or `Ridge`. Any other is recovered from random queries.
+        oracle: Any callable from a NumPy array (m, dim) to m exact values.
+        dim: d, the length of an input.
+        radius: No query is longer than this.
+        budget: The most queries to make. If that is too few, the status is `BUDGET_SPENT`.
+        scale: The deviation, in each coordinate, of the inputs on which the model must be right.
+        batch_size: The most queries in one call. The default makes 2^24 numbers.
+        tolerance: As in `recover`.
+        dtype: float32 or float64. None is JAX's default. An oracle that answers in float32
+            lowers it to that.
+
+    Example:
+        >>> fit = extract(jax.random.key(0), TwoLayer(8, bias=True), regressor.predict, 64)
+    """
+    key, dim = as_key(key), as_count("dim", dim)
+    check_family(family)
+    if not callable(oracle):
+        raise TypeError(f"oracle must be a function of queries (m, dim), got {oracle!r}")
+    if is_traced((jax.random.key_data(key), radius, scale, tolerance, oracle)):
+        raise TypeError("extract is driven from the host, so it cannot run under jit or vmap")
+    check_positive("radius", radius)
+    check_positive("scale", scale)
+    check_finite("scale", scale)
+    if tolerance is not None:
+        check_tolerance(tolerance)
+    counted = Oracle(
+        oracle,
+        dim,
+        as_dtype(dtype),
+        float(scale),
+        float(radius),
+        remaining=math.inf if budget is None else as_count("budget", budget),
+        batch_size=None if batch_size is None else as_count("batch_size", batch_size),
+        asked_tolerance=None if tolerance is None else float(tolerance),
+    )
+    fit = extract_and_check(key, family, counted)
+    if not fit.ok:
+        warnings.warn(_describe(fit, counted), RecoveryWarning, stacklevel=2)
+    return fit
+
+
+def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
+    """`extract`, on arguments that have been checked."""
+    blank = blank_model(family, oracle.dim, oracle.dtype)
+    checks = count_checks(family, blank, oracle.dim, oracle.dtype)
+    models, checked = [], False
+
+    def verdict(model: Any, status: Status, error: float) -> Fit:
+        residual, queries = jnp.asarray(error, oracle.dtype), jnp.int32(oracle.queries)
+        return Fit(cast_floats(model, oracle.dtype), jnp.int32(status), residual, queries)
+
+    with contextlib.suppress(OracleStopped):
+        for attempt in range(_ATTEMPTS):
+            search_key, rng = split_for_host(jax.random.fold_in(key, attempt))
+            model, settled = _search(search_key, family, oracle, attempt, checks)
+            models.append(model)
+            if oracle.stopped is not None:
+                break
+            if settled:
+                ask_fresh(rng, family, model, oracle)
+                checked, error = True, error_on_evidence(model, oracle)
+                if error <= _MAGNIFICATION * oracle.tolerance:
+                    return verdict(model, Status.EXACT, error)
+            if attempt == 0 and is_noisy(oracle):
+                break
+
+    if not models:
+        return verdict(blank, oracle.stopped or Status.MISFIT, math.nan)
+    # Otherwise the residual would speak only of the model's own core.
+    if not checked and oracle.stopped != Status.NON_FINITE and oracle.remaining >= checks:
+        with contextlib.suppress(OracleStopped):
+            ask_fresh(rng, family, models[-1], oracle)
+    errors = [error_on_evidence(model, oracle) for model in models]
+    matched = min(errors) <= _MAGNIFICATION * oracle.tolerance
+    status = oracle.stopped or (Status.UNDERDETERMINED if matched else Status.MISFIT)
+    return verdict(models[np.argmin(errors)], status, min(errors))
+
+
+def blank_model(family: Family, dim: int, dtype: Any) -> Any:
+    """Zeros in a model's shape. A family that refuses this size does so here, before any query."""
+    x = jax.ShapeDtypeStruct((family.dimension(dim) + 1, dim), dtype)
+    like = zeros_like_result(lambda x: family.init(jax.random.key(0), x, x[:, 0]), x)
+    return cast_floats(like, dtype)
+
+
+def _describe(fit: Fit, oracle: Oracle) -> str:
+    remarks = {
+        Status.NON_FINITE: "The oracle answered NaN or infinity. A radius may keep clear of that. ",
+        Status.MISFIT: "The oracle is noisy, or outside the family, or rounds to float32 (then "
+        'pass dtype="float32"). extract needs exact answers, and rr.recover does not. ',
+    }
+    return remarks.get(Status(int(fit.status)), "") + describe_failure(fit)
+
+
+def _search(key: jax.Array, family: Family, oracle: Oracle, attempt: int, checks: int) -> Estimate:
+    """One attempt, with the queries for its check held back."""
+    oracle.remaining -= checks
+    try:
+        if hasattr(family, "extract"):
+            return family.extract(key, oracle, attempt)
+        return extract_by_sampling(key, family, oracle, attempt)
+    finally:
+        oracle.remaining += checks
