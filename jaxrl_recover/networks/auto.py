@@ -20,6 +20,8 @@ from jaxrl_recover.recovery.family import Estimate
 _MAX_ROUNDS = 12
 # Noisy labels are never matched, so the search ends when this many rounds find nothing new.
 _NOISY_PATIENCE = 2
+# With this many samples a parameter, one such round is enough if every unit has been found.
+_AMPLE = 1000
 _MIN_STEPS, _MAX_STEPS = 20, 500
 
 
@@ -82,6 +84,8 @@ def fit_auto(
 
     def unfinished(state: _Progress) -> jax.Array:
         patient = state.idle < (_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
+        if noisy and len(y) >= _AMPLE * width * x.shape[1]:
+            patient &= (state.idle == 0) | jnp.all(state.best.params.w == 0, axis=1).any()
         return ~state.done & patient & (state.rounds < _MAX_ROUNDS) & jnp.isfinite(scale)
 
     nothing = Solution(orient(task, empty, unknown), unknown, jnp.int32(0), jnp.bool_(False))

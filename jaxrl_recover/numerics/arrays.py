@@ -66,6 +66,11 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
 
 
+def as_plain_array(leaf: jax.Array) -> jax.Array:
+    """Random keys as their bits, and any other array as it is."""
+    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+
+
 def all_finite(tree: Any) -> jax.Array:
     flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array(flags, bool).all()

@@ -16,12 +16,12 @@ from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
     begin_at_reset,
-    map_states,
     random_actions,
 )
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.signature import Signature, find_signature
 from jaxrl_recover.planning.simulator import State
+from jaxrl_recover.planning.statewise import map_states
 from jaxrl_recover.recovery.uncertainty import Uncertainty, draw_effects
 from jaxrl_recover.tracing import compiled, replace
 

@@ -12,10 +12,6 @@ from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.planning.signature import Signature, conform
 from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
 
-# An argmax holds many candidates for each state, so states are taken in chunks: at most this
-# many, and fewer if the features of all their actions would hold more numbers than this.
-_CHUNK_STATES, _CHUNK_ENTRIES = 512, 2**25
-
 
 class Episodes(NamedTuple):
     states: State
@@ -91,17 +87,3 @@ def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: 
         return random_actions(key, sim, signature, count)
     order = jax.random.permutation(key, len(sim.actions.array))
     return sim.actions.array[order[jnp.arange(count) % len(order)]]
-
-
-def map_states(sim: Simulator, function: Callable[[State], Any], episodes: Episodes) -> Any:
-    """`vmap` over the episodes' states, in equal chunks of bounded memory."""
-    count = len(episodes.returns)
-    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
-    largest = min(max(_CHUNK_ENTRIES // (options * sim.dim), 1), _CHUNK_STATES)
-    chunks = -(-count // largest)
-    size = -(-count // chunks)
-    # Padding, where `lax.map(batch_size=...)` would compile the function twice for a remainder.
-    rows = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
-    mapped = jax.vmap(function, axis_size=size)
-    results = jax.lax.map(lambda at: mapped(jax.tree.map(lambda s: s[at], episodes.states)), rows)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)

@@ -11,11 +11,11 @@ from jaxrl_recover.planning.episodes import (
     advance,
     begin_at_reset,
     in_batches,
-    map_states,
 )
 from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import LEVEL, conform, find_signature, result_of
 from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy, check_simulator
+from jaxrl_recover.planning.statewise import map_states
 from jaxrl_recover.tracing import compiled
 
 
@@ -45,7 +45,9 @@ def _evaluate(key: jax.Array, sim: Simulator, policy: Policy, count: int) -> Val
             def act(state: State) -> jax.Array:
                 return conform("policy's action", policy(h, state), signature.action)
 
-            return advance(step_key, sim, signature, h, episodes, map_states(sim, act, episodes))
+            # A user's policy may call out to code that draws its own random numbers.
+            actions = map_states(sim, act, episodes, share=False)
+            return advance(step_key, sim, signature, h, episodes, actions)
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
         return jax.lax.fori_loop(jnp.int32(0), jnp.int32(sim.horizon), follow, start).returns

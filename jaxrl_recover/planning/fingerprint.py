@@ -67,11 +67,6 @@ def same_answers(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(agree(*pair) for pair in pairs)
 
 
-def as_plain_array(leaf: jax.Array) -> jax.Array:
-    """A state may hold random keys, which are saved as their bits."""
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
-
-
 def restore_like(leaf: jax.Array, like: Any) -> jax.Array:
     """The inverse of `as_plain_array`, given the shape and type that it came from."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):

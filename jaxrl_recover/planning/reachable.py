@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import nonzero, rms, take
 from jaxrl_recover.planning.claims import falsely_affine
-from jaxrl_recover.planning.episodes import Episodes, live_rows, map_states, spread_actions
+from jaxrl_recover.planning.episodes import Episodes, live_rows, spread_actions
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Trail, features_of
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.signature import Signature, find_signature
+from jaxrl_recover.planning.statewise import map_states
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import Domain, default_tolerance, judge

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import cast_floats
-from jaxrl_recover.planning.fingerprint import as_plain_array, restore_like, same_answers
+from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats
+from jaxrl_recover.planning.fingerprint import restore_like, same_answers
 from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family

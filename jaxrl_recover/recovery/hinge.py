@@ -4,6 +4,9 @@ Binned trends take such a patch for noise of high variance. The difference is th
 relu(u.x + b), can explain it.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
@@ -32,13 +35,20 @@ def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
     errors = Partial(_errors, x, whitening, residuals)
-    row = least_squares(errors, start, stall=1e-4, max_steps=20, max_linear_steps=20).params
+    limits: dict[str, Any] = {"stall": 1e-4, "max_steps": 20, "max_linear_steps": 20}
+    scaling = Partial(_scaling, 4 * peaks * len(x))
+    row = least_squares(errors, start, preconditioner=scaling, **limits).params
     on, left = whitening.project(x, row)[:, 0] > 0, errors(row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
     spare = on.sum() - size
     scatter = jnp.maximum(jnp.sum(on * left**2) / jnp.maximum(spare, 1), jnp.mean(left**2))
     explained = residuals @ residuals - left @ left
     return (spare >= max(5, size / 2)) & (explained > (6 * size + 40) * scatter)
+
+
+def _scaling(active: jax.Array, row: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """On whitened inputs, J^T J is about the number of active samples times the identity."""
+    return lambda gradient: gradient / active
 
 
 def _errors(x: jax.Array, whitening: Whitening, residuals: jax.Array, row: jax.Array) -> jax.Array:

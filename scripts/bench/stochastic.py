@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tyro
+from tqdm import tqdm
 
 import jaxrl_recover as rr
 from scripts.bench import common
@@ -78,7 +79,7 @@ def q_error(problem: Any, plan: rr.Plan) -> jax.Array:
 def fixed(seeds: Sequence[int], name: Name, dim: int, counts: Sequence[int]) -> None:
     medians = []
     for count in counts:
-        runs = [solve(seed, name, dim, samples=count) for seed in seeds]
+        runs = [solve(seed, name, dim, samples=count) for seed in tqdm(seeds, disable=None)]
         losses = np.array([loss for *_, loss in runs])
         medians.append(np.median([q_error(problem, plan) for problem, plan, _ in runs]))
         shares = common.share(losses <= CLOSE), common.share([plan.ok for _, plan, _ in runs])
