@@ -1,0 +1,111 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from tests.planning.drift import drift
+from tests.support import KEY, Linear, gaussian
+
+DIM = 200
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return rr.envs.budget_mdp(KEY, DIM, horizon=3)
+
+
+@pytest.fixture(scope="module")
+def plan(problem):
+    return rr.plan(KEY, problem.simulator, problem.family, design="chosen")
+
+
+def test_the_plan_is_optimal_from_about_one_label_a_parameter(problem, plan):
+    sim = problem.simulator
+    assert plan.ok
+    assert rr.evaluate(KEY, sim, plan.policy).mean == pytest.approx(float(problem.optimal_return))
+    assert np.all(plan.level_queries < 3 * DIM + 600)
+    np.testing.assert_array_equal(plan.level_steps, plan.level_queries * np.array([3, 2, 1]))
+    for h, x in enumerate(gaussian(0, 3, DIM)):
+        query = h, *sim.locate(h, x)
+        assert plan.q(*query) == pytest.approx(float(problem.q(*query)), abs=1e-10)
+
+
+def test_it_saves_and_resumes(problem, plan, tmp_path):
+    sim, path = problem.simulator, tmp_path / "run"
+    for _ in range(2):
+        again = rr.plan(KEY, sim, problem.family, design="chosen", checkpoint=path)
+    rr.save(tmp_path / "plan", again)
+    loaded = rr.load(tmp_path / "plan", simulator=sim)
+    np.testing.assert_array_equal(loaded.fits[0].model.w, plan.fits[0].model.w)
+    with pytest.raises(ValueError, match="design was chosen"):
+        rr.plan(KEY, sim, problem.family, checkpoint=path)
+
+
+def test_samples_is_a_limit(problem):
+    with pytest.warns(rr.RecoveryWarning, match="budget"):
+        plan = rr.plan(KEY, problem.simulator, problem.family, design="chosen", samples=100)
+    assert np.all(plan.status == rr.Status.BUDGET_SPENT)
+    assert np.all(plan.level_queries <= 100)
+
+
+def line(reward, **options):
+    return rr.Simulator(
+        horizon=1,
+        dim=2,
+        actions=rr.Unbounded(1),
+        features=lambda h, state, action: jnp.append(state, action),
+        step=lambda key, h, state, action: (reward(state, action[0]), state),
+        reset=lambda key: 1.0,
+        locate=lambda h, x: (x[0], x[1:]),
+        affine=True,
+        **options,
+    )
+
+
+def test_backup_labels_within_a_radius():
+    def reward(state, action):
+        return jnp.where(state**2 + action**2 <= 0.25, -((action - 2 * state) ** 2), jnp.nan)
+
+    sim = line(reward, radius=0.5)
+    plan = rr.plan(KEY, sim, rr.Polynomial(2), design="chosen", labels="backup")
+    assert plan.ok
+    np.testing.assert_allclose(plan.policy(0, 0.1), [0.2])
+
+
+def test_a_maximum_that_round_off_made_is_not_ok():
+    sim = line(lambda state, action: action + state**2)
+    with pytest.warns(rr.RecoveryWarning):
+        plans = [
+            rr.plan(it, sim, rr.Polynomial(2), design="chosen") for it in jax.random.split(KEY, 6)
+        ]
+    assert all(plan.status[0] == rr.Status.UNBOUNDED for plan in plans)
+
+
+def test_queries_that_are_all_terminal_determine_nothing():
+    sim = line(lambda state, action: -(action**2), terminal=lambda h, state: state != 1)
+    with pytest.warns(rr.RecoveryWarning, match="every query was a terminal state"):
+        assert not rr.plan(KEY, sim, rr.Polynomial(2), design="chosen").ok
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"stochastic": True}, {}, "exact labels, but the simulator is stochastic"),
+        ({"locate": None}, {}, "locate"),
+        ({}, {"method": "paper"}, 'method="auto"'),
+        ({}, {"epsilon": 0.1}, "no epsilon"),
+    ],
+)
+def test_it_is_refused_with_the_reason(problem, changes, options, message):
+    sim = dataclasses.replace(problem.simulator, **changes)
+    with pytest.raises(ValueError, match=message):
+        rr.plan(KEY, sim, problem.family, design="chosen", **options)
+
+
+def test_it_refuses_to_be_traced():
+    sim = drift(locate=lambda h, x: ({"position": x[0], "budget": x[2]}, x[1:2] / x[2]))
+    with pytest.raises(TypeError, match='design="chosen" is driven from the host'):
+        jax.jit(lambda key: rr.plan(key, sim, Linear(), design="chosen"))(KEY)
