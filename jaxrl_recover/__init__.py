@@ -6,7 +6,7 @@ fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
 plan = rr.plan(key, simulator, rr.TwoLayer(width))  # a policy from a simulator
 """
 
-from jaxrl_recover import baselines, envs, numerics
+from jaxrl_recover import baselines, envs, numerics, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
 from jaxrl_recover.networks.activations import leaky_relu, monomial
 from jaxrl_recover.networks.family import TwoLayer
@@ -70,4 +70,5 @@ __all__ = [
     "register",
     "save",
     "select",
+    "viol",
 ]

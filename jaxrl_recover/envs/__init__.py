@@ -3,10 +3,13 @@
 from jaxrl_recover.envs.adapters.gym import from_gymnasium
 from jaxrl_recover.envs.adapters.gym_episodes import GymState
 from jaxrl_recover.envs.adapters.numpy_functions import from_numpy
+from jaxrl_recover.envs.bandits import Bandit, concave_bandit, linear_bandit, sparse_bandit
 from jaxrl_recover.envs.bellman_complete import bellman_complete_mdp
 from jaxrl_recover.envs.budget import budget_mdp
 from jaxrl_recover.envs.gap import gap_mdp
 from jaxrl_recover.envs.hard import hard_mdp
+from jaxrl_recover.envs.hard_bandits import flat_bandit, lock_bandit, needle_bandit, saddle_bandit
+from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
 from jaxrl_recover.envs.online import online_mdp
 from jaxrl_recover.envs.policy_complete import policy_complete_mdp
 from jaxrl_recover.envs.problem import Problem
@@ -15,18 +18,28 @@ from jaxrl_recover.envs.tanh import tanh_mdp
 from jaxrl_recover.envs.teachers import teacher
 
 __all__ = [
+    "Bandit",
+    "DynamicsProblem",
     "GymState",
     "Problem",
     "bellman_complete_mdp",
     "budget_mdp",
+    "concave_bandit",
+    "flat_bandit",
     "from_gymnasium",
     "from_numpy",
     "gap_mdp",
     "hard_mdp",
+    "hill_mdp",
     "laplacian",
+    "linear_bandit",
+    "lock_bandit",
     "lqr",
+    "needle_bandit",
     "online_mdp",
     "policy_complete_mdp",
+    "saddle_bandit",
+    "sparse_bandit",
     "tanh_mdp",
     "teacher",
 ]

@@ -1,0 +1,118 @@
+"""Model-based UCB: play the best action of the most promising model that is not yet refuted."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import Unbounded
+from jaxrl_recover.inputs import as_count, as_key, check_positive
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.signature import conform
+from jaxrl_recover.status import Status
+from jaxrl_recover.tracing import compiled, pytree, replace, static
+from jaxrl_recover.viol import region
+from jaxrl_recover.viol.exponential import as_class
+from jaxrl_recover.viol.feedback import reward_of
+from jaxrl_recover.viol.learner import Theta, as_function, float_type
+from jaxrl_recover.viol.queries import answer, check_reward
+from jaxrl_recover.viol.run import Run, blank_run, has_rounds_left, record, warn_unless_ok
+from jaxrl_recover.viol.virtual import Reward, ascend
+
+_STARTS, _BATCH = 16, 128
+
+
+def model_ucb(
+    key: jax.Array,
+    reward: Reward,
+    eta: Callable[[Theta, jax.Array], jax.Array],
+    thetas: Theta,
+    actions: region.Region,
+    *,
+    rounds: int,
+    argmax: Callable[[Theta], jax.Array] | None = None,
+    width: Any = 1e-3,
+    dtype: Any = None,
+) -> Run:
+    """(a_t, theta_t) = argmax eta(theta, a), over the actions and the confidence set.
+
+    A round costs 1 query. Nothing is checked, so the status is `UNREFINED` at best.
+
+    Args:
+        key: A JAX random key.
+        reward: action -> scalar, as for `rr.viol.bandit`.
+        eta: (theta, action) -> scalar.
+        thetas: The finite class, stacked on axis 0.
+        actions: `Ball` or `Box`.
+        rounds: How many actions to play.
+        argmax: theta -> its best action. None climbs from several starts, which misses needles.
+        width: The confidence set holds the models whose summed squared error is within
+            `width`^2 of the least.
+        dtype: None is the coarsest float type in `eta`, `thetas` and `actions`.
+    """
+    check_reward(reward)
+    region.check_region("actions", actions)
+    if isinstance(actions, Unbounded):
+        raise TypeError("actions must be Ball or Box: optimism needs each model's maximum")
+    check_positive("width", width)
+    eta, thetas = as_function("eta", eta), as_class(thetas)
+    argmax = None if argmax is None else as_function("argmax", argmax)
+    settings = as_count("rounds", rounds), float_type(dtype, eta, thetas, actions)
+    ucb = _Optimist(as_key(key), eta, thetas, actions, argmax, width, *settings)
+    run: Run = answer(ucb, ucb.begin(), reward).run
+    warn_unless_ok(run)
+    return run
+
+
+class _Guess(NamedTuple):
+    points: jax.Array
+    asking: jax.Array
+    run: Run
+    optima: jax.Array  # Each model's highest reward.
+    losses: jax.Array
+
+
+@pytree
+class _Optimist:
+    key: jax.Array
+    eta: Any
+    thetas: Theta
+    actions: region.Region
+    argmax: Any
+    width: Any
+    rounds: int = static()
+    dtype: Any = static()
+
+    @compiled()
+    def begin(self) -> _Guess:
+        def optimum(theta: Theta) -> jax.Array:
+            return reward_of(Partial(self.eta, theta), self._best_action(theta))
+
+        optima = jax.lax.map(optimum, self.thetas, batch_size=_BATCH)
+        run = blank_run(region.centre(self.actions, self.dtype), self.rounds, 1, Status.UNREFINED)
+        return self._guess(run, jnp.nan_to_num(optima, nan=-jnp.inf), jnp.zeros_like(optima))
+
+    def hear(self, state: _Guess, rewards: jax.Array) -> _Guess:
+        def error(theta: Theta) -> jax.Array:
+            return reward_of(Partial(self.eta, theta), state.points[0]) - rewards[0]
+
+        squares = jnp.nan_to_num(jax.vmap(error)(self.thetas) ** 2, nan=jnp.inf)
+        losses = state.losses + jnp.where(jnp.isfinite(rewards[0]), squares, 0)
+        return self._guess(record(state.run, state.points[0], rewards), state.optima, losses)
+
+    def _guess(self, run: Run, optima: jax.Array, losses: jax.Array) -> _Guess:
+        plausible = losses <= losses.min() + self.width**2
+        theta = take(self.thetas, jnp.argmax(jnp.where(plausible, optima, -jnp.inf)))
+        points = self._best_action(theta)[None]
+        return _Guess(points, has_rounds_left(run), replace(run, theta=theta), optima, losses)
+
+    def _best_action(self, theta: Theta) -> jax.Array:
+        inside = region.tighten(self.actions, self.dtype)
+        middle = region.centre(inside, self.dtype)
+        if self.argmax is None:
+            model = Partial(reward_of, Partial(self.eta, theta))
+            return ascend(self.key, model, inside, middle, _STARTS)
+        found = conform("the result of argmax", self.argmax(theta), middle)
+        return region.first_action(inside, found, self.dtype)

@@ -1,0 +1,113 @@
+"""An RL problem for ViOL: push a cart over a hill, along a hidden direction of the actions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import Ball, Unbounded
+from jaxrl_recover.envs.bandits import directions
+from jaxrl_recover.inputs import as_count, as_key
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.tracing import compiled, pytree
+from jaxrl_recover.viol.exponential import ExponentialWeights
+from jaxrl_recover.viol.imagination import KnownReward
+from jaxrl_recover.viol.learner import Learner
+from jaxrl_recover.viol.policy import GaussianPolicy, open_loop
+
+_GOAL, _NOISE, _EPISODES = 2.0, 0.1, 4096
+
+
+@pytree
+class DynamicsProblem:
+    """Give `rr.viol.rl` the first four fields. The rest is the answer.
+
+    Attributes:
+        simulator: The real problem.
+        learner: Its class holds the dynamics, and it does not know which member they are.
+        policy: The class of policies, at its first member.
+        reward: (h, state, action, next_state) -> scalar.
+        true_learner: The class that holds only the true dynamics, to plan with for comparison.
+        value: psi -> the expected real return of that member of `policy`, to about 0.002.
+    """
+
+    simulator: Simulator
+    learner: Learner
+    policy: GaussianPolicy
+    reward: KnownReward
+    true_learner: Learner
+    value: Callable[[jax.Array], jax.Array]
+
+
+def hill_mdp(
+    key: jax.Array, dim: int = 50, models: int = 1000, horizon: int = 5, *, dtype: Any = None
+) -> DynamicsProblem:
+    """A state (p, v) from 0, with v' = .8 v + tanh(theta.a) - .3 sin p and p' = p + .5 v'.
+
+    The reward is -(p' - 2)^2, and theta is one of `models` random unit vectors. Policies are
+    a_h = psi_h + .1 N(0, I), with each psi_h in the unit ball.
+    """
+    class_key, truth_key, value_key = jax.random.split(as_key(key), 3)
+    dim, models = as_count("dim", dim), as_count("models", models)
+    thetas = directions(class_key, models, dim, dtype)
+    theta = jax.random.choice(truth_key, thetas)
+    simulator = Simulator(
+        horizon=horizon,
+        dim=2 + dim,
+        actions=Unbounded(dim),
+        features=Partial(_features),
+        step=Partial(_step, theta),
+        reset=Partial(_reset, jnp.zeros(2, thetas.dtype)),
+    )
+    draws = jax.random.normal(value_key, (simulator.horizon, _EPISODES // 2), thetas.dtype)
+    return DynamicsProblem(
+        simulator,
+        ExponentialWeights(Partial(_next_state), thetas),
+        open_loop(horizon, Ball(dim), noise=_NOISE, dtype=thetas.dtype),
+        Partial(_reward),
+        ExponentialWeights(Partial(_next_state), theta[None]),
+        Partial(_value, theta, jnp.hstack([draws, -draws])),
+    )
+
+
+def _push(state: jax.Array, force: jax.Array) -> jax.Array:
+    position, velocity = state
+    velocity = 0.8 * velocity + jnp.tanh(force) - 0.3 * jnp.sin(position)
+    return jnp.stack([position + 0.5 * velocity, velocity])
+
+
+def _next_state(theta: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
+    return _push(state, jnp.dot(theta, action, precision="highest"))
+
+
+def _reward(h: Any, state: jax.Array, action: Any, following: jax.Array) -> jax.Array:
+    return -((following[0] - _GOAL) ** 2)
+
+
+def _step(
+    theta: jax.Array, key: jax.Array, h: jax.Array, state: jax.Array, action: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    following = _next_state(theta, state, action)
+    return _reward(h, state, action, following), following
+
+
+def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
+    return start
+
+
+def _features(h: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
+    return jnp.concatenate([state, action])
+
+
+@compiled()
+def _value(theta: jax.Array, draws: jax.Array, psi: jax.Array) -> jax.Array:
+    """Only the noise along theta matters, so each episode needs one number a level."""
+
+    def step(states: jax.Array, forces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        following = _push(states, forces)
+        return following, _reward(None, states, None, following).mean()
+
+    forces = (psi @ theta)[:, None] + _NOISE * draws
+    return jax.lax.scan(step, jnp.zeros_like(forces, shape=(2, _EPISODES)), forces)[1].sum()

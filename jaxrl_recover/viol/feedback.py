@@ -1,0 +1,129 @@
+"""What a learner is shown after a round or an episode, and a memory of it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover.numerics.arrays import flatten_floats
+from jaxrl_recover.planning.signature import conform
+from jaxrl_recover.tracing import pytree
+
+Model = Callable[..., Any]
+"""action -> reward for a bandit, and (state, action) -> next state for RL"""
+
+
+class Feedback:
+    """One round's loss, as a function of the model."""
+
+    def residuals(self, model: Model) -> jax.Array:
+        """A vector, whose squares are the terms of the loss."""
+        raise NotImplementedError
+
+    def loss(self, model: Model) -> jax.Array:
+        return jnp.sum(self.residuals(model) ** 2)
+
+
+@pytree
+class Probes(Feedback):
+    """A bandit's round. With a = a_{t-1}, the points are a, a_t and a + step u.
+
+    With curvature, a + step v and a + step (u + v) follow.
+
+    Attributes:
+        points: (3, d) or (5, d).
+        rewards: Their real rewards.
+        step: The slides' alpha.
+        limits: The size at which each term's residual is clipped, or None.
+    """
+
+    points: jax.Array
+    rewards: jax.Array
+    step: jax.Array
+    limits: jax.Array | None = None
+
+    def terms(self, values: jax.Array) -> jax.Array:
+        """Values at the points, on axis 0, as two values, the slopes and the curvature."""
+        rises = values[2:] - values[0]
+        terms = [values[:2], rises[:2] / self.step]
+        if len(rises) > 1:
+            terms.append((rises[2:] - rises[1] - rises[0]) / self.step**2)
+        return jnp.concatenate(terms)
+
+    def residuals(self, model: Model) -> jax.Array:
+        # The model takes the same finite differences, so that the true one has no loss at all.
+        predicted = jax.vmap(Partial(reward_of, model))(self.points)
+        errors = self.terms(predicted - self.rewards)
+        return errors if self.limits is None else jnp.clip(errors, -self.limits, self.limits)
+
+
+@pytree
+class Transitions(Feedback):
+    """An episode, with one row a level. `live` is False after a terminal state."""
+
+    states: Any
+    actions: jax.Array
+    next_states: Any
+    live: jax.Array
+
+    def residuals(self, model: Model) -> jax.Array:
+        def error(state: Any, action: jax.Array, next_state: Any) -> jax.Array:
+            return flatten_floats(predict(model, state, action))[0] - flatten_floats(next_state)[0]
+
+        errors = jax.vmap(error)(self.states, self.actions, self.next_states)
+        return jnp.where(self.live[:, None], errors, 0).ravel()
+
+
+def reward_of(model: Model, action: jax.Array) -> jax.Array:
+    try:
+        value = model(action)
+    except (TypeError, ValueError, IndexError) as error:
+        raise TypeError(
+            "eta(theta, action) must be written in JAX, for one theta and one action of shape "
+            f"{action.shape}. It raised {type(error).__name__}: {error}"
+        ) from error
+    return conform("the result of eta(theta, action)", value, action[0])
+
+
+def predict(model: Model, state: Any, action: jax.Array) -> Any:
+    return conform("the result of eta(theta, state, action)", model(state, action), state)
+
+
+class Replay(NamedTuple):
+    """The latest rounds, stacked on axis 0, and how many have been added in all."""
+
+    stack: Any
+    added: jax.Array
+
+    @classmethod
+    def empty(cls, example: Any, capacity: int) -> "Replay":
+        stack = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], capacity, axis=0), example)
+        return cls(stack, jnp.int32(0))
+
+    @property
+    def filled(self) -> jax.Array:
+        return jnp.arange(len(jax.tree.leaves(self.stack)[0])) < self.added
+
+    def add(self, entry: Any) -> "Replay":
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            # Spare slots repeat the first entry: a NaN there would survive a weight of 0.
+            return jnp.where(self.added == 0, new, old.at[self.added % len(old)].set(new))
+
+        return Replay(jax.tree.map(put, self.stack, entry), self.added + 1)
+
+    def residuals(self, model: Model) -> jax.Array:
+        """One row a slot, and zeros for slots that are spare."""
+        rows = jax.vmap(lambda feedback: feedback.residuals(model))(self.stack)
+        return jnp.where(self.filled[:, None], rows, 0)
+
+
+def check_bandit(learner: Any, example: Feedback) -> Probes:
+    """For learners whose models are rewards on `learner.dim` inputs."""
+    name = type(learner).__name__
+    if not isinstance(example, Probes):
+        raise TypeError(f"{name} models a bandit's reward, and cannot learn dynamics")
+    if (dim := example.points.shape[1]) != learner.dim:
+        raise ValueError(f"{name} has dim {learner.dim}, but actions have dim {dim}")
+    return example

@@ -1,0 +1,168 @@
+"""Virtual episodes: a policy's return under the learner's mixture, and ascent on it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, rms, take
+from jaxrl_recover.numerics.ascent import climb_from
+from jaxrl_recover.planning.signature import LEVEL, conform, expect_shape, find_signature, result_of
+from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
+from jaxrl_recover.tracing import replace
+from jaxrl_recover.viol.feedback import Transitions, predict
+from jaxrl_recover.viol.learner import Learner
+from jaxrl_recover.viol.policy import GaussianPolicy
+from jaxrl_recover.viol.region import Region, first_action, tighten
+
+KnownReward = Callable[[jax.Array, State, jax.Array, State], jax.Array]
+"""(h, state, action, next_state) -> scalar"""
+Move = Callable[[jax.Array, State, jax.Array], tuple[jax.Array, State]]
+"""(h, state, action) -> (reward, next_state)"""
+
+_STARTS = 3
+
+
+class Stage(NamedTuple):
+    """What real and virtual episodes share. Of `sim`, a virtual one never calls `step`."""
+
+    sim: Simulator
+    actions: Region
+    state: Any  # The shapes and types of a state.
+
+    def reset(self, key: jax.Array) -> State:
+        return conform("state", self.sim.reset(key), self.state)
+
+    def play(
+        self, move: Move, policy: GaussianPolicy, start: State, draws: jax.Array
+    ) -> tuple[jax.Array, Transitions]:
+        """The rewards (H,) and transitions of one episode. `draws` is standard noise, (H, d)."""
+
+        def step(carried: tuple[State, jax.Array], h: jax.Array) -> Any:
+            state, live = carried
+            live &= ~is_terminal(self.sim, h, jax.lax.stop_gradient(state))
+            mean = conform("policy's action", policy(h, state), draws[0])
+            action = (mean + policy.noise * draws[h]).astype(draws.dtype)
+            valid = all_finite(action)
+            action = first_action(self.actions, action, draws.dtype)
+            reward, following = move(h, state, action)
+            following = choose(live, conform("next state", following, self.state), state)
+            reward = jnp.where(live, jnp.where(valid, reward, jnp.nan), 0).astype(draws.dtype)
+            return (following, live), (reward, Transitions(state, action, following, live))
+
+        levels = jnp.arange(len(draws), dtype=jnp.int32)
+        return jax.lax.scan(step, (start, jnp.bool_(True)), levels)[1]
+
+
+def set_stage(sim: Simulator, reward: KnownReward, dtype: Any) -> Stage:
+    """Raises an error that names the function, if one returns the wrong thing."""
+    state, action, _ = find_signature(sim, dtype)
+    if not all(map(is_float, jax.tree.leaves(state))):
+        raise TypeError("sim's states must hold only floats, so that a model can predict them")
+    expect_shape("reward", "a scalar", result_of("reward", reward, LEVEL, state, action, state), ())
+    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), state)
+    return Stage(sim, tighten(sim.actions, dtype), state)  # type: ignore[arg-type]
+
+
+def surprise(
+    stage: Stage,
+    learner: Learner,
+    belief: Any,
+    reward: KnownReward,
+    policy: GaussianPolicy,
+    rewards: jax.Array,
+    seen: Transitions,
+) -> jax.Array:
+    """The mixture's RMS error on a real episode, relative to the effect of the policy's noise.
+
+    That ratio is the relative error of the slopes in the action, on which the ascent relies.
+    It is the larger of the next states' and the rewards'.
+    """
+    weights, thetas = learner.mixture(belief)
+
+    def squares(theta: Any, h: jax.Array, earned: jax.Array, step: Transitions) -> jax.Array:
+        move = Partial(_virtual_move, learner.eta, reward, theta, h, step.states)
+        mean = conform("policy's action", policy(h, step.states), step.actions)
+        noisy, calm = move(step.actions), move(stage.actions.project(mean))
+        real = earned, step.next_states
+        table = [[_distance(noisy[part], other[part]) for part in (0, 1)] for other in (real, calm)]
+        return jnp.where(step.live, jnp.array(table), 0)
+
+    levels = jnp.arange(len(rewards), dtype=jnp.int32)
+    totals = jax.vmap(lambda theta: jax.vmap(Partial(squares, theta))(levels, rewards, seen).sum(0))
+    errors, effects = jnp.tensordot(weights, totals(thetas), 1)
+    return jnp.sqrt(jnp.where(errors == 0, 0, errors / effects).max())
+
+
+def _distance(first: Any, second: Any) -> jax.Array:
+    """Squared, and less what round-off explains."""
+    first, second = ravel_pytree(first)[0], ravel_pytree(second)[0]
+    slack = 4 * jnp.finfo(first.dtype).eps * jnp.abs(first)
+    return jnp.sum(jnp.maximum(jnp.abs(first - second) - slack, 0) ** 2)
+
+
+def _virtual_move(
+    eta: Any, reward: KnownReward, theta: Any, h: jax.Array, state: State, action: jax.Array
+) -> tuple[jax.Array, State]:
+    following = predict(Partial(eta, theta), state, action)
+    return jnp.asarray(reward(h, state, action, following), action.dtype), following
+
+
+def virtual_return(
+    key: jax.Array,
+    stage: Stage,
+    learner: Learner,
+    belief: Any,
+    reward: KnownReward,
+    samples: int,
+    dtype: Any,
+) -> Callable[[GaussianPolicy], jax.Array]:
+    """policy -> its mean return over `samples` draws of a model, a start and the noise.
+
+    The draws are fixed, so that the ascent has one deterministic function to climb.
+    """
+    model_key, start_key, noise_key = jax.random.split(key, 3)
+    weights, thetas = learner.mixture(belief)
+    # Evenly spaced draws give each model its share of the episodes, to within one.
+    marks = (jnp.arange(samples) + jax.random.uniform(model_key)) / samples
+    totals = jnp.cumsum(weights)
+    thetas = take(thetas, jnp.searchsorted(totals, marks * totals[-1]))
+    starts = jax.vmap(stage.reset)(jax.random.split(start_key, samples))
+    shape = -(-samples // 2), stage.sim.horizon, stage.actions.dim
+    draws = jax.random.normal(noise_key, shape, dtype)
+    draws = jnp.stack([draws, -draws], axis=1).reshape(-1, *shape[1:])[:samples]
+
+    def mean_return(policy: GaussianPolicy) -> jax.Array:
+        def one(theta: Any, start: State, draws: jax.Array) -> jax.Array:
+            move = Partial(_virtual_move, learner.eta, reward, theta)
+            return stage.play(move, policy, start, draws)[0].sum()
+
+        return jax.vmap(one)(thetas, starts, draws).mean()
+
+    return mean_return
+
+
+def improve(
+    key: jax.Array,
+    objective: Callable[[GaussianPolicy], jax.Array],
+    policy: GaussianPolicy,
+) -> GaussianPolicy:
+    """The highest of the climbs from `policy` and from points near it."""
+    here, unravel = ravel_pytree(policy.psi)
+
+    def project(flat: jax.Array) -> jax.Array:
+        if policy.project is None:
+            return flat
+        return ravel_pytree(policy.project(unravel(flat)))[0].astype(flat.dtype)
+
+    def value(flat: jax.Array) -> jax.Array:
+        return objective(replace(policy, psi=unravel(flat)))
+
+    # The nudges lead off a saddle, and set the length of the first step.
+    size = 0.1 * jnp.maximum(rms(here), len(here) ** -0.5)
+    nudges = size * jax.random.normal(key, (_STARTS - 1, len(here)), here.dtype)
+    starts = jnp.vstack([here, jax.vmap(project)(here + nudges)])
+    return replace(policy, psi=unravel(climb_from(starts, value, project)[0]))
