@@ -16,12 +16,12 @@ from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import Network, padded_parts, scale_output
 from jaxrl_recover.networks.moments import moment_estimate
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, split_moments
-from jaxrl_recover.networks.probes import apart_from_kinks
+from jaxrl_recover.networks.queries import network_structure
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.waring import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
-from jaxrl_recover.recovery.core import Structure, extract_by_core
+from jaxrl_recover.recovery.core import extract_by_core
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.oracle import Oracle
 from jaxrl_recover.storage import register
@@ -30,8 +30,6 @@ from jaxrl_recover.tracing import replace
 _POINTS_PER_KINK = 4
 # A kink further than this many deviations from the inputs' mean affects no prediction.
 _KINK_REACH = 6.0
-# A kink that is rarely crossed at the inputs' scale is easier to find from further out.
-_QUERY_WIDTHS = (4, 16, 1, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,9 +125,7 @@ class TwoLayer:
         return Estimate(network, converged=None)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
-        width = _QUERY_WIDTHS[attempt] if self.bias and self.act.kinked_part else 1
-        place = apart_from_kinks if self.act.kinked_part else None
-        structure = Structure(self.width, _substitute, place, width)
+        structure = network_structure(self.width, self.act, self.bias, oracle, attempt)
         return extract_by_core(key, self, oracle, attempt, structure)
 
     def adopt(self, model: Network) -> Network:
@@ -174,10 +170,6 @@ class TwoLayer:
 
     def parameter_error(self, model: Network, reference: Network) -> jax.Array:
         return model.parameter_error(reference)
-
-
-def _substitute(network: Network, matrix: jax.Array) -> Network:
-    return replace(network, w=jnp.matmul(network.w, matrix, precision="highest"))
 
 
 register(TwoLayer, "rr.TwoLayer")

@@ -4,6 +4,7 @@ The core is the function on a random subspace. Each further axis then costs one 
 linear form, since a step along it acts as some step within the core does.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from jaxrl_recover.numerics.rotation import Rotation
 from jaxrl_recover.recovery.attempts import Options, fit_and_judge
 from jaxrl_recover.recovery.differences import Stencil, choose_step, make_stencil, read_moves
 from jaxrl_recover.recovery.family import Estimate, Family
-from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.oracle import Oracle, OracleStopped, shortened
 
 Substitute = Callable[[Any, jax.Array], Any]
@@ -24,6 +24,9 @@ Substitute = Callable[[Any, jax.Array], Any]
 Place = Callable[[Any, np.ndarray, float], tuple[np.ndarray, np.ndarray]]
 """(model, random points, a length) -> probes within that length, and their distance from kinks."""
 
+ATTEMPTS = 4
+# The last attempt extends a core that is not settled but has a residual below this.
+_USEFUL = 1e-3
 _SPARE_SAMPLES = 48
 _CANDIDATES = 512
 # Under a radius, a probe may use this share of it. The rest is left for the step.
@@ -38,6 +41,14 @@ class Structure(NamedTuple):
     substitute: Substitute
     place: Place | None = None
     width: float = 1.0  # Of the core's samples, in units of the oracle's scale.
+    # (model, its samples) -> whether it accounts for all that the family could hide from them.
+    is_complete: Callable[[Any, np.ndarray], bool] = lambda model, points: True
+
+
+class _Core(NamedTuple):
+    model: Any
+    settled: bool
+    residual: float
 
 
 def extract_by_core(
@@ -46,36 +57,35 @@ def extract_by_core(
     """Later attempts take a larger core, and more samples for each of its parameters."""
     size = (2 + attempt // 2) * structure.rank + 8
     if size >= oracle.dim:
-        return extract_by_sampling(key, family, oracle, attempt, structure.width)
+        return extract_by_sampling(key, family, oracle, attempt, structure)
     fit_key, rng = split_for_host(key)
     rotation = Rotation(rng, oracle.dim)
     axes = rotation.axes(np.arange(size))
     affordable = oracle.remaining - structure.rank * (oracle.dim - size + 2)
     count = _sample_count(family, size, attempt, affordable)
     points = oracle.draw(rng, count, size, structure.width)
-    fit = _recover(fit_key, family, oracle, points, lambda start, stop: points[start:stop] @ axes)
+    core = _recover(fit_key, family, oracle, structure, points, lambda it: it @ axes)
+    wanted = core.settled or (attempt == ATTEMPTS - 1 and core.residual < _USEFUL)
 
     # Row i holds the weight, on the core's axis i, of each axis of the rotation.
     matrix = np.eye(size, oracle.dim)
-    try:
-        if fit.ok and (stencil := _place_probes(rng, fit.model, oracle, size, structure)):
+    with contextlib.suppress(OracleStopped):
+        if wanted and (stencil := _place_probes(rng, core.model, oracle, size, structure)):
             matrix[:, size:] = _extend(rng, stencil, oracle, rotation, structure.width).T
-    except OracleStopped:
-        pass
-    model = structure.substitute(fit.model, jnp.asarray(rotation.combine(matrix), oracle.dtype))
-    return Estimate(model, fit.ok)
+    model = structure.substitute(core.model, jnp.asarray(rotation.combine(matrix), oracle.dtype))
+    return Estimate(model, jnp.bool_(core.settled))
 
 
 def extract_by_sampling(
-    key: jax.Array, family: Family, oracle: Oracle, attempt: int, width: float = 1.0
+    key: jax.Array, family: Family, oracle: Oracle, attempt: int, structure: Structure | None = None
 ) -> Estimate:
     """`recover` on random queries, for a family or a size that leaves nothing to choose."""
     fit_key, rng = split_for_host(key)
     count = _sample_count(family, oracle.dim, attempt, oracle.remaining)
     oracle.require(count)
-    points = oracle.draw(rng, count, oracle.dim, width)
-    fit = _recover(fit_key, family, oracle, points, lambda start, stop: points[start:stop].copy())
-    return Estimate(fit.model, fit.ok)
+    points = oracle.draw(rng, count, oracle.dim, structure.width if structure else 1)
+    core = _recover(fit_key, family, oracle, structure, points, np.copy)
+    return Estimate(core.model, jnp.bool_(core.settled))
 
 
 def split_for_host(key: jax.Array) -> tuple[jax.Array, np.random.Generator]:
@@ -97,12 +107,15 @@ def _recover(
     key: jax.Array,
     family: Family,
     oracle: Oracle,
+    structure: Structure | None,
     points: np.ndarray,
-    rows: Callable[[int, int], np.ndarray],
-) -> Fit:
-    values = oracle.ask(len(points), rows, keep=True)
+    embed: Callable[[np.ndarray], np.ndarray],
+) -> _Core:
+    values = oracle.ask(len(points), lambda start, stop: embed(points[start:stop]), keep=True)
     x, y, tolerance = (jnp.asarray(it, oracle.dtype) for it in (points, values, oracle.tolerance))
-    return fit_and_judge(key, family, x, y, tolerance, Options())
+    fit = fit_and_judge(key, family, x, y, tolerance, Options())
+    settled = bool(fit.ok) and (structure is None or structure.is_complete(fit.model, points))
+    return _Core(fit.model, settled, float(fit.residual))
 
 
 def _place_probes(

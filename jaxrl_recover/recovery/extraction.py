@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_finite, check_positive
 from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
-from jaxrl_recover.recovery.core import extract_by_sampling, split_for_host
+from jaxrl_recover.recovery.core import ATTEMPTS, extract_by_sampling, split_for_host
 from jaxrl_recover.recovery.family import Estimate, Family, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.judge import check_tolerance
@@ -21,7 +21,6 @@ from jaxrl_recover.recovery.verification import ask_fresh, count_checks, error_o
 from jaxrl_recover.status import RecoveryWarning, Status
 from jaxrl_recover.tracing import is_traced
 
-_ATTEMPTS = 4
 # Differences magnify round-off, so the checks allow this many tolerances. `ok` promises 100.
 _MAGNIFICATION = 10
 
@@ -98,7 +97,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
         return Fit(cast_floats(model, oracle.dtype), jnp.int32(status), residual, queries)
 
     with contextlib.suppress(OracleStopped):
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             search_key, rng = split_for_host(jax.random.fold_in(key, attempt))
             model, settled = _search(search_key, family, oracle, attempt, checks)
             models.append(model)
@@ -134,6 +133,8 @@ def blank_model(family: Family, dim: int, dtype: Any) -> Any:
 def _describe(fit: Fit, oracle: Oracle) -> str:
     remarks = {
         Status.NON_FINITE: "The oracle answered NaN or infinity. A radius may keep clear of that. ",
+        Status.UNDERDETERMINED: "Under a radius, a network with biases must show a kink for each "
+        "unit: widen the radius, or lower the width. " * math.isfinite(oracle.radius),
         Status.MISFIT: "The oracle is noisy, or outside the family, or rounds to float32 (then "
         'pass dtype="float32"). extract needs exact answers, and rr.recover does not. ',
     }

@@ -137,6 +137,13 @@ def test_queries_stay_within_the_radius(family, radius):
     assert rr.parameter_error(fit.model, truth) < 1e-9
 
 
+def test_a_radius_that_could_hide_a_kink_is_not_ok():
+    # Queries have a deviation of 0.1 along a unit row, so none crosses the last kink.
+    truth = rr.Network([1, -1, 1], ROWS, [0, 0, -0.5 * np.linalg.norm(ROWS[2])])
+    fit = extract_and_fail(rr.Status.UNDERDETERMINED, "widen the radius", truth, BIASED, radius=2)
+    assert fit.residual < 1e-9
+
+
 def test_scale_reaches_kinks_far_from_the_origin():
     near = teacher(3, DIM, WIDTH, bias=True)
     extract_exactly(BIASED, rr.Network(near.v, near.w, 1e4 * near.b), deviation=1e4, scale=1e4)
@@ -212,7 +219,8 @@ def test_a_noisy_oracle_is_told_early_and_sent_to_recover():
 )
 def test_an_oracle_outside_the_family_is_not_ok(fault):
     truth = teacher(6, DIM, WIDTH)
-    extract_and_fail(rr.Status.MISFIT, "outside the family", lambda x: predict(truth, x) + fault(x))
+    fit = extract_and_fail(rr.Status.MISFIT, "outside", lambda x: predict(truth, x) + fault(x))
+    assert rr.parameter_error(fit.model, truth) < 1e-2
 
 
 @pytest.mark.parametrize("good_calls", [0, 2, 3])
