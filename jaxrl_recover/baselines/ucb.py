@@ -14,11 +14,11 @@ from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import compiled, pytree, replace, static
 from jaxrl_recover.viol import region
-from jaxrl_recover.viol.exponential import as_class
 from jaxrl_recover.viol.feedback import reward_of
-from jaxrl_recover.viol.learner import Theta, as_function, float_type
-from jaxrl_recover.viol.queries import answer, check_reward
+from jaxrl_recover.viol.learner import Theta
+from jaxrl_recover.viol.queries import answer
 from jaxrl_recover.viol.run import Run, blank_run, has_rounds_left, record, warn_unless_ok
+from jaxrl_recover.viol.settings import as_class, as_function, check_function, float_type
 from jaxrl_recover.viol.virtual import Reward, ascend
 
 _STARTS, _BATCH = 16, 128
@@ -52,7 +52,7 @@ def model_ucb(
             `width`^2 of the least.
         dtype: None is the coarsest float type in `eta`, `thetas` and `actions`.
     """
-    check_reward(reward)
+    check_function("reward", reward)
     region.check_region("actions", actions)
     if isinstance(actions, Unbounded):
         raise TypeError("actions must be Ball or Box: optimism needs each model's maximum")

@@ -10,10 +10,9 @@ from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import compiled, pytree, replace, static
 from jaxrl_recover.viol import region
-from jaxrl_recover.viol.bandits import check_share
-from jaxrl_recover.viol.learner import float_type
-from jaxrl_recover.viol.queries import answer, check_reward
+from jaxrl_recover.viol.queries import answer
 from jaxrl_recover.viol.run import Run, blank_run, has_rounds_left, is_sound, record, warn_unless_ok
+from jaxrl_recover.viol.settings import check_function, check_step, float_type
 from jaxrl_recover.viol.virtual import Reward
 
 
@@ -44,13 +43,13 @@ def zero_order_ascent(
         step: A probe's length, alpha sqrt(d), in radii of the ball or half-sides of the box.
         dtype: None is the coarsest float type in `actions` and `start`.
     """
-    check_reward(reward)
+    check_function("reward", reward)
     region.check_region("actions", actions)
     start = region.as_start(start, actions)
     check_positive("rate", rate)
     check_finite("rate", rate)
     check_positive("patience", patience)
-    check_share("step", step)
+    check_step(step, actions)
     dtype = float_type(dtype, actions, start)
     ascent = _Ascent(actions, rate, patience, step, as_count("rounds", rounds), dtype)
     run: Run = answer(ascent, ascent.begin(as_key(key), start), reward).run
@@ -82,7 +81,7 @@ class _Ascent:
     def hear(self, state: _Step, rewards: jax.Array) -> _Step:
         action, move = state.points[0], state.points[1] - state.points[0]
         run = record(state.run, action, rewards)
-        rate = self.rate / (1 + state.run.rounds / (self.patience * len(action)))
+        rate = self.rate / (1 + state.run.rounds.astype(self.dtype) / (self.patience * len(action)))
         onward = (
             action + (rate * (rewards[1] - rewards[0]) / self.step**2).astype(self.dtype) * move
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.actions import Box
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.tracing import replace
@@ -32,7 +33,19 @@ class Audit(NamedTuple):
 
 
 class Auditor(NamedTuple):
-    tolerance: jax.Array
+    """The errors allowed, as shares of the reward's scale."""
+
+    gain: jax.Array
+    slope: jax.Array
+    curvature: jax.Array
+    longest_step: jax.Array
+
+    @classmethod
+    def build(cls, tolerance: jax.Array, actions: Region) -> "Auditor":
+        # A box's corners are sqrt(d) half-sides away, where many small slopes add up.
+        reach = actions.dim**0.5 if isinstance(actions, Box) else 1
+        longest = jnp.full_like(tolerance, _LONGEST_PROBE * reach / actions.dim**0.5)
+        return cls(tolerance, tolerance / reach, tolerance**0.5, longest)
 
     def prepare(
         self,
@@ -45,9 +58,10 @@ class Auditor(NamedTuple):
         progress: jax.Array,
     ) -> Audit:
         """Probes around `run.action`. The model's `gain` over that is highest at `rival`."""
-        # A second difference needs longer probes than the rounds do, to rise above round-off.
-        needed = jnp.sqrt(64 * _round_off(run) / nonzero(self.tolerance**0.5 * progress))
-        step = jnp.fmax(step, jnp.minimum(needed, _LONGEST_PROBE / actions.dim**0.5))
+        # The probes may have to be longer than the rounds', to rise above round-off.
+        noise = 64 * _round_off(run) / nonzero(progress)
+        needed = jnp.maximum(noise / self.slope, jnp.sqrt(noise / self.curvature))
+        step = jnp.fmax(step, jnp.minimum(needed, self.longest_step))
         points = jnp.vstack(ring(key, actions, run.action, step, QUERIES // 2))
         rises = jax.vmap(gain)(jnp.vstack([run.action, rival, points]))
         rises = rises[1:] - rises[0]
@@ -58,17 +72,16 @@ class Auditor(NamedTuple):
     def hear(self, state: Audit, rewards: jax.Array) -> Audit:
         run, step = state.run, state.step
         rises = rewards - run.reward
-        scale = jnp.maximum(state.progress, jnp.abs(rises).max())
+        # The first rewards may be far worse than any nearby, which must not loosen the check.
+        scale = jnp.clip(state.progress, jnp.abs(rises).max(), rms(rises) / step**2)
         near, corners = jnp.split(state.rises - rises, 2)
-        slope_error = rms(near) / step
-        curvature_error = rms(corners - near - jnp.roll(near, 1)) / step**2
-        allowed, allowed_curvature = self.tolerance * scale, self.tolerance**0.5 * scale
-        visible = _round_off(run) < step * jnp.minimum(allowed, step * allowed_curvature)
+        slope_limit, curvature_limit = self.slope * scale * step, self.curvature * scale * step**2
+        bends = corners - near - jnp.roll(near, 1)
         status = first_status(
             (~jnp.isfinite(rewards).all(), Status.NON_FINITE),
-            (~visible, Status.UNDERDETERMINED),
-            (~((slope_error <= allowed) & (curvature_error <= allowed_curvature)), Status.MISFIT),
-            (~(jnp.maximum(state.promise, rises.max()) <= allowed), Status.BUDGET_SPENT),
+            (_round_off(run) >= jnp.minimum(slope_limit, curvature_limit), Status.UNDERDETERMINED),
+            (~((rms(near) <= slope_limit) & (rms(bends) <= curvature_limit)), Status.MISFIT),
+            (~(jnp.maximum(state.promise, rises.max()) <= self.gain * scale), Status.BUDGET_SPENT),
             otherwise=Status.EXACT,
         )
         run = replace(run, status=status, queries=run.queries + len(rewards))

@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_recover.inputs import as_count, as_flag, as_key, as_numbers, check_positive
+from jaxrl_recover.inputs import as_count, as_flag, as_key, as_numbers
 from jaxrl_recover.tracing import is_traced
 from jaxrl_recover.viol.audit import Audit
-from jaxrl_recover.viol.learner import Learner, as_learner, float_type
-from jaxrl_recover.viol.queries import Asker, answer, check_reward, in_type, tell
+from jaxrl_recover.viol.learner import Learner, as_learner
+from jaxrl_recover.viol.queries import Asker, answer, in_type, tell
 from jaxrl_recover.viol.region import Region, as_start, check_region
 from jaxrl_recover.viol.rounds import Round, Viol
 from jaxrl_recover.viol.run import Run, warn_unless_ok
+from jaxrl_recover.viol.settings import as_clip, check_function, check_share, check_step, float_type
 from jaxrl_recover.viol.virtual import Reward
 
 
@@ -55,7 +56,7 @@ def bandit(
         tolerance: What the check allows, as a share of the reward gained in the run.
         dtype: None is the coarsest float type in `learner`, `actions` and `start`.
     """
-    check_reward(reward)
+    check_function("reward", reward)
     settings = rounds, curvature, start, step, clip, tolerance, dtype
     viol, state = _begin(key, learner, actions, *settings)
     run: Run = answer(*viol.audit(answer(viol, state, reward)), reward).run
@@ -152,33 +153,16 @@ def _begin(
     key, learner = as_key(key), as_learner(learner)
     check_region("actions", actions)
     start = as_start(start, actions)
-    for name, share in (("step", step), ("tolerance", tolerance)):
-        check_share(name, share)
+    check_step(step, actions)
+    check_share("tolerance", tolerance)
     viol = Viol(
         learner,
         actions,
         step,
-        _as_clip(clip),
+        as_clip(clip),
         tolerance,
         as_count("rounds", rounds),
         as_flag("curvature", curvature),
         float_type(dtype, learner, actions, start),
     )
     return viol, viol.begin(key, start)
-
-
-def check_share(name: str, value: Any) -> None:
-    check_positive(name, value)
-    if not is_traced(value) and np.asarray(value) > 1:
-        raise ValueError(f"{name} is relative, and must be at most 1; got {value}")
-
-
-def _as_clip(clip: Any) -> tuple[Any, Any] | None:
-    if clip is None:
-        return None
-    pair = tuple(clip) if np.ndim(clip) == 1 else (clip, clip)
-    if len(pair) != 2:
-        raise ValueError(f"clip must be a number or a pair (slope, curvature), got {clip!r}")
-    for limit in pair:
-        check_positive("clip", limit)
-    return pair[0], pair[1]

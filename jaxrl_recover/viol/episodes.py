@@ -12,21 +12,14 @@ from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.tracing import compiled, replace
-from jaxrl_recover.viol.bandits import check_share
 from jaxrl_recover.viol.feedback import Transitions
 from jaxrl_recover.viol.imagination import KnownReward, improve, set_stage, surprise, virtual_return
-from jaxrl_recover.viol.learner import (
-    Learner,
-    as_function,
-    as_learner,
-    diverged,
-    float_type,
-    leader,
-)
+from jaxrl_recover.viol.learner import Learner, as_learner, diverged, leader
 from jaxrl_recover.viol.policy import GaussianPolicy
 from jaxrl_recover.viol.policy_run import PolicyRun
 from jaxrl_recover.viol.region import check_region
 from jaxrl_recover.viol.run import warn_unless_ok
+from jaxrl_recover.viol.settings import as_function, check_share, float_type
 
 _CONFIRMATIONS = 3
 
@@ -73,6 +66,8 @@ def rl(
         raise ValueError("sim must not be sequential: virtual episodes need its start states")
     if not isinstance(policy, GaussianPolicy):
         raise TypeError(f"policy must be a rr.viol.GaussianPolicy, got {policy!r:.200}")
+    if policy.horizon not in (None, sim.horizon):
+        raise ValueError(f"policy has horizon {policy.horizon}, but sim has {sim.horizon}")
     check_share("tolerance", tolerance)
     learner, reward = as_learner(learner), as_function("reward", reward)
     counts = as_count("episodes", episodes), as_count("samples", samples)

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover.inputs import check_positive
-from jaxrl_recover.numerics.arrays import same_shapes
+from jaxrl_recover.inputs import check_finite, check_positive
 from jaxrl_recover.tracing import pytree
 from jaxrl_recover.viol.feedback import Feedback
-from jaxrl_recover.viol.learner import Theta, as_function, as_parameters
+from jaxrl_recover.viol.learner import Theta
+from jaxrl_recover.viol.settings import as_class, as_function
 
 
 class _Weights(NamedTuple):
     weights: jax.Array
     losses: jax.Array  # Each model's total, above the lowest.
     signatures: jax.Array  # Each model's terms on random inputs, (m, terms).
+    floor: jax.Array  # Of the spread, or round-off would choose among models that fit alike.
 
 
 @pytree
@@ -39,45 +40,33 @@ class ExponentialWeights:
 
     def __post_init__(self) -> None:
         check_positive("rate", self.rate)
+        check_finite("rate", self.rate)
         vars(self).update(eta=as_function("eta", self.eta), thetas=as_class(self.thetas))
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Weights:
-        signatures = self._residuals(example)
-        signatures = jnp.where(jnp.isfinite(signatures), signatures, 0)
+        signatures = jnp.nan_to_num(self._residuals(example))
+        # Medians and a cap, so that one wild model cannot set the scale for good.
+        precision = jnp.finfo(signatures.dtype)
+        cap = float(precision.max) ** 0.45
+        signatures = jnp.clip(signatures - jnp.median(signatures, axis=0), -cap, cap)
+        floor = precision.eps * jnp.median(jnp.sum(signatures**2, axis=1))
         losses = jnp.zeros(len(signatures), signatures.dtype)
-        return _Weights(losses + 1 / len(losses), losses, signatures)
+        return _Weights(losses + 1 / len(losses), losses, signatures, floor)
 
     def update(self, key: jax.Array, state: _Weights, feedback: Feedback) -> _Weights:
         losses = state.losses + jnp.sum(self._residuals(feedback) ** 2, axis=1)
         losses = jnp.where(jnp.isnan(losses), jnp.inf, losses)
         losses -= losses.min()
         deviations = state.signatures - state.weights @ state.signatures
-        spread = state.weights @ jnp.sum(deviations**2, axis=1)
-        # Without a floor, round-off would choose among models that the data cannot separate.
-        spread += jnp.finfo(losses.dtype).eps * state.signatures.var(axis=0).sum()
+        spread = state.weights @ jnp.sum(deviations**2, axis=1) + state.floor
         logits = jnp.where(losses == 0, 0, -self.rate * (losses / spread))
-        return _Weights(jax.nn.softmax(logits).astype(losses.dtype), losses, state.signatures)
+        return state._replace(weights=jax.nn.softmax(logits).astype(losses.dtype), losses=losses)
 
     def mixture(self, state: _Weights) -> tuple[jax.Array, Theta]:
-        # A model that gave a NaN would spoil the mean even at weight 0, so the leader stands in.
-        spoiled = jnp.isinf(state.losses)
-        rows = jnp.where(spoiled, jnp.argmax(state.weights), jnp.arange(len(spoiled)))
+        # A model that gives NaN would spoil the mean even at weight 0, so the leader stands in.
+        rows = jnp.arange(len(state.weights))
+        rows = jnp.where(state.weights == 0, jnp.argmax(state.weights), rows)
         return state.weights, jax.tree.map(lambda leaf: leaf[rows], self.thetas)
 
     def _residuals(self, feedback: Feedback) -> jax.Array:
         return jax.vmap(lambda theta: feedback.residuals(Partial(self.eta, theta)))(self.thetas)
-
-
-def as_class(thetas: Any) -> Theta:
-    """Arrays with one length on axis 0. A list holds one model an entry."""
-    if isinstance(thetas, list) and thetas:
-        models = [as_parameters("thetas", theta) for theta in thetas]
-        if not all(same_shapes(model, models[0]) for model in models):
-            raise ValueError("the entries of thetas must all have the same shapes")
-        thetas = jax.tree.map(lambda *leaves: jnp.array(leaves), *models)
-    thetas = as_parameters("thetas", thetas)
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(thetas)}
-    if len(lengths) > 1 or lengths & {(), (0,)}:
-        shapes = jax.tree.map(jnp.shape, thetas)
-        raise ValueError(f"thetas must stack one or more models on axis 0, got shapes {shapes}")
-    return thetas

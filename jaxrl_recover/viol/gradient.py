@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.tracing import pytree, static
 from jaxrl_recover.viol.feedback import Feedback, Replay
-from jaxrl_recover.viol.learner import Theta, as_function, as_parameters
+from jaxrl_recover.viol.learner import Theta
+from jaxrl_recover.viol.settings import as_function, as_parameters
 
 
 class _Trained(NamedTuple):

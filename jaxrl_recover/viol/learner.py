@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.inputs import as_dtype, as_numbers, check_finite, working_dtype
 from jaxrl_recover.numerics.arrays import all_finite, take
 from jaxrl_recover.tracing import as_pytree
 from jaxrl_recover.viol.feedback import Feedback
@@ -57,41 +56,6 @@ def as_learner(learner: Any) -> Learner:
         return learner
     methods = (getattr(learner, name, None) for name in _Methods._fields)
     return _Methods(*(method and as_pytree(method) for method in methods))
-
-
-def as_function(name: str, function: Any) -> Any:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, got {function!r:.200}")
-    return as_pytree(function)
-
-
-def as_parameters(name: str, tree: Any) -> Theta:
-    """A pytree of finite JAX arrays. A list of numbers, nested or not, is one array."""
-
-    def is_array(node: Any) -> bool:
-        if not isinstance(node, list) or not node:
-            return False
-        shapes = {jnp.shape(leaf) for leaf in jax.tree.leaves(node)}
-        flat = all(is_array(item) or jax.tree_util.all_leaves([item]) for item in node)
-        return flat and shapes == {()}
-
-    def convert(leaf: Any) -> jax.Array:
-        array = as_numbers(name, leaf)
-        check_finite(name, array)
-        return jnp.asarray(array)
-
-    parameters = jax.tree.map(convert, tree, is_leaf=is_array)
-    if not jax.tree.leaves(parameters):
-        raise ValueError(f"{name} must hold at least one array, got {tree!r}")
-    return parameters
-
-
-def float_type(dtype: Any, *given: Any) -> Any:
-    """The type asked for, or else the coarsest among the arrays in `given`."""
-    if dtype is not None:
-        return as_dtype(dtype)
-    arrays = [leaf for leaf in jax.tree.leaves(given) if isinstance(leaf, jax.Array)]
-    return working_dtype(*(array.dtype for array in arrays if not array.weak_type))
 
 
 def leader(learner: Learner, state: Any) -> tuple[jax.Array, Theta]:

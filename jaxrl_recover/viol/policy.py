@@ -9,9 +9,9 @@ from jax.tree_util import Partial
 
 from jaxrl_recover.inputs import as_count, as_dtype, check_finite, check_positive
 from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.tracing import pytree
-from jaxrl_recover.viol.learner import as_function, as_parameters
+from jaxrl_recover.tracing import pytree, static
 from jaxrl_recover.viol.region import Region, centre, check_region
+from jaxrl_recover.viol.settings import as_function, as_parameters
 
 
 @pytree
@@ -26,12 +26,14 @@ class GaussianPolicy:
         psi: Its parameters, a pytree of arrays.
         noise: The standard deviation of each entry of the action.
         project: psi -> the nearest allowed psi, or None if all are allowed.
+        horizon: The one horizon that it is made for, or None.
     """
 
     mean: Callable[[Any, jax.Array, State], jax.Array]
     psi: Any
     noise: Any = 0.1
     project: Callable[[Any], Any] | None = None
+    horizon: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         check_positive("noise", self.noise)
@@ -50,7 +52,7 @@ def open_loop(
     """The policy a_h = psi[h] + noise, with each psi[h] in `means` and at first its centre."""
     check_region("means", means)
     psi = jnp.tile(centre(means, as_dtype(dtype)), (as_count("horizon", horizon), 1))
-    return GaussianPolicy(Partial(_row), psi, noise, Partial(_project_rows, means))
+    return GaussianPolicy(Partial(_row), psi, noise, Partial(_project_rows, means), len(psi))
 
 
 def _row(psi: jax.Array, h: Any, state: State) -> jax.Array:

@@ -24,11 +24,6 @@ def tell(asker: Asker, state: Any, rewards: jax.Array) -> Any:
     return asker.hear(state, rewards)
 
 
-def check_reward(reward: Any) -> None:
-    if not callable(reward):
-        raise TypeError(f"reward must be a function of one action, got {reward!r:.200}")
-
-
 @raises_host_errors
 def answer(asker: Asker, state: Any, reward: Reward) -> Any:
     """The state once it asks no more.
@@ -40,11 +35,20 @@ def answer(asker: Asker, state: Any, reward: Reward) -> Any:
         if not state.asking:
             return state
         points = np.array(state.points)
-        rewards = [_as_scalar(reward(point)) for point in points]
+        rewards = [_call_on_host(reward, point) for point in points]
         if is_traced(rewards):
             break
         state = tell(asker, state, in_type(rewards, points.dtype))
     return _answer_compiled(asker, state, as_pytree(reward))
+
+
+def _call_on_host(reward: Any, point: np.ndarray) -> Any:
+    try:
+        return _as_scalar(reward(point))
+    except AttributeError as error:
+        if isinstance(error.obj, np.ndarray):
+            error.add_note("A plain reward gets NumPy arrays. For JAX's, pass jax.jit(reward).")
+        raise
 
 
 def in_type(rewards: Any, dtype: Any) -> Any:
@@ -58,7 +62,7 @@ def _answer_compiled(asker: Asker, state: Any, reward: Reward) -> Any:
     def evaluate(point: jax.Array) -> jax.Array:
         try:
             value = reward(point)
-        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        except jax.errors.JAXTypeError as error:
             raise TypeError(
                 "under jit or vmap, or as a Partial, reward must be written in JAX. Pass a plain "
                 "function outside them, or use rr.viol.AskTell"

@@ -92,7 +92,8 @@ class Viol:
 
     @compiled()
     def audit(self, state: Round) -> tuple[Auditor, Audit]:
-        auditor, run = Auditor(jnp.asarray(self.tolerance, self.dtype)), self.report(state)
+        auditor = Auditor.build(jnp.asarray(self.tolerance, self.dtype), self.actions)
+        run = self.report(state)
         gain, rival = mean_gain(self.learner, state.belief, run.action), state.points[0]
         rest = rival, self.inside, self.alpha, run.reward - state.baseline
         return auditor, auditor.prepare(state.key, run, gain, *rest)

@@ -40,7 +40,8 @@ class Judged:
         cells = [", ".join(counts) if self.status.ndim else Status(codes[0]).name]
         for name in names:
             values = np.asarray(getattr(self, name))
-            cells.append(f"{name}={np.array2string(values, precision=6, threshold=6)}")
+            text = np.array2string(values, precision=6, threshold=6, separator=", ")
+            cells.append(f"{name}={' '.join(text.split())}")
         return f"{type(self).__name__}({', '.join(cells)})"
 
 

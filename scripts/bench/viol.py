@@ -4,17 +4,19 @@ import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import tyro
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from scripts.bench import common
 
-Part = Literal["sparse", "concave", "finite", "needle", "flat", "saddle"]
+Part = Literal["sparse", "concave", "finite", "needle", "flat", "saddle", "verdict"]
 Build = Callable[[jax.Array], rr.envs.Bandit]
 Method = Callable[..., rr.viol.Run]
 Runs = list[tuple[rr.envs.Bandit, rr.viol.Run]]
@@ -24,7 +26,7 @@ CLOSE, TUNING_SEEDS = 0.1, range(5)
 def main(
     trials: int = 20,
     first_seed: int = common.FIRST_SEED,
-    parts: tuple[Part, ...] = ("sparse", "concave", "finite", "needle", "flat", "saddle"),
+    parts: tuple[Part, ...] = get_args(Part),
     float64: bool = False,
 ) -> None:
     jax.config.update("jax_enable_x64", float64)
@@ -38,6 +40,7 @@ def main(
         "needle": needle,
         "flat": flat,
         "saddle": saddle,
+        "verdict": verdict,
     }
     for part in parts:
         jobs[part](seeds)
@@ -168,6 +171,25 @@ def saddle(seeds: Sequence[int]) -> None:
         runs = play(seeds, build, method, **options, **choice)
         setting = f"{'tuned' if len(rates) > 1 else 'default'} {describe(choice)}"
         common.print_row(name, dim, "yes" if curvature else "no", *summary(runs), setting)
+
+
+def verdict(seeds: Sequence[int]) -> None:
+    """Sparse rewards with a dense tail that the learner's class lacks, and runs cut short."""
+    common.print_header("Actions", "Runs", "Over 5% short", "`ok`", "Worst shortfall when `ok`")
+    dim = 200
+    for actions, order in ((rr.Ball(dim), 2), (rr.Box(-jnp.ones(dim), 1), 1)):
+        rows = []
+        for seed, tail, rounds in itertools.product(seeds, np.logspace(-6, -1, 16), (8, 40)):
+            key, problem_key, tail_key = jax.random.split(jax.random.key(seed), 3)
+            problem = rr.envs.sparse_bandit(problem_key, dim)
+            theta = problem.best_action + tail * jax.random.normal(tail_key, (dim,))
+            run = rr.viol.bandit(
+                key, Partial(jnp.dot, theta), problem.learner, actions, rounds=rounds
+            )
+            rows.append((1 - run.reward / np.linalg.norm(theta, order), run.ok))
+        short, ok = np.transpose(rows)
+        cells = np.sum(short > 0.05), int(ok.sum()), f"{short[ok > 0].max():.2%}"
+        common.print_row(type(actions).__name__, len(rows), *cells)
 
 
 if __name__ == "__main__":
