@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
+from jaxrl_recover.recovery.degree import has_higher_terms
 from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.hinge import has_hinge
@@ -105,7 +106,7 @@ def judge(
         cases += [
             (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
             (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
-            (_has_structure(trend_key, model, x, y, noise), Status.MISFIT),
+            (_has_structure(trend_key, family, model, x, y, noise), Status.MISFIT),
             (~pinned | ~linear_regime, Status.UNDERDETERMINED),
             (estimate.converged, Status.NOISY),
         ]
@@ -114,9 +115,14 @@ def judge(
 
 
 def _has_structure(
-    key: jax.Array, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
 ) -> jax.Array:
     views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
     # An outlier counts with its sign: a model that disowns a whole region is a misfit.
     standard = jnp.where(noise.trust < 0.5, jnp.sign(residuals), residuals / noise.variances**0.5)
-    return has_trend(key, views, standard) | has_hinge(x, views.whitening, residuals)
+    trusted = jnp.where(noise.trust < 0.5, 0, residuals)
+    return (
+        has_trend(key, views, standard)
+        | has_hinge(x, views.whitening, residuals)
+        | has_higher_terms(key, family, model, x, trusted)
+    )

@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl_recover as rr
 from scripts.bench.noise import UNEVEN, constant, trial
+from tests.polynomials.teachers import quiet_recover, random_ridge
 from tests.support import KEY, Linear, gaussian, predict, samples, teacher
 
 DIM, WIDTH, COUNT = 10, 3, 4000
@@ -109,3 +110,13 @@ def test_many_repeats_of_barely_enough_inputs_are_underdetermined():
     rows = np.arange(COUNT) % (DIM * WIDTH + 3)
     with pytest.warns(rr.RecoveryWarning, match="UNDERDETERMINED"):
         assert not rr.recover(KEY, rr.TwoLayer(WIDTH), X[rows], Y[rows] + NOISE, noisy=True).ok
+
+
+def test_a_polynomial_of_too_high_a_degree_is_not_taken_for_noise():
+    def fit(seed, degree, deviation):
+        x, noise = gaussian(seed, 300, 8), gaussian(seed + 100, 300)
+        y = random_ridge(seed, 8, 3, degree)(x) + deviation(x) * noise
+        return quiet_recover(rr.Ridge(3, 3), x, y, noisy=True)
+
+    assert not any(fit(seed, p, lambda x: 0.1).ok for seed in range(8) for p in (4, 5))
+    assert sum(fit(seed, 3, lambda x: 0.3 * np.exp(x[:, 0])).ok for seed in range(8)) >= 7
