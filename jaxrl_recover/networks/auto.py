@@ -43,6 +43,7 @@ def fit_auto(
     bias: bool,
     noisy: bool,
     tolerance: jax.Array,
+    search_rounds: int | None = None,
 ) -> Estimate:
     """A round builds on the last while that pays, and otherwise starts afresh for longer."""
     scale = rms(y)
@@ -86,6 +87,7 @@ def fit_auto(
         patient = state.idle < (_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
         if noisy and len(y) >= _AMPLE * width * x.shape[1]:
             patient &= (state.idle == 0) | jnp.all(state.best.params.w == 0, axis=1).any()
+        patient &= state.rounds < (search_rounds or _MAX_ROUNDS)
         return ~state.done & patient & (state.rounds < _MAX_ROUNDS) & jnp.isfinite(scale)
 
     nothing = Solution(orient(task, empty, unknown), unknown, jnp.int32(0), jnp.bool_(False))

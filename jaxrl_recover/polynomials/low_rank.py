@@ -79,11 +79,13 @@ class LowRank:
         noisy: bool,
         method: str,
         tolerance: jax.Array,
+        search_rounds: int | None = None,
     ) -> Estimate:
         check_choice(f"method for {self}", method, ("auto",))
         task = make_task(x, y, self.constant)
         empty = empty_powers(task, tuple(self.degrees), self.constant)
-        solution = search(key, task, empty, self.dimension(x.shape[1]), noisy, tolerance)
+        parameters = self.dimension(x.shape[1])
+        solution = search(key, task, empty, parameters, noisy, tolerance, search_rounds)
         return Estimate(solution.params.to_model(task), solution.converged)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:

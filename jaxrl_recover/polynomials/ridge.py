@@ -77,11 +77,13 @@ class Ridge:
         noisy: bool,
         method: str,
         tolerance: jax.Array,
+        search_rounds: int | None = None,
     ) -> Estimate:
         check_choice(f"method for {self}", method, ("auto",))
         task, mean = self._task(x, y)
         empty = empty_ridge(task, self.rank, self.degree)
-        solution = search(key, task, empty, self.dimension(x.shape[1]), noisy, tolerance)
+        parameters = self.dimension(x.shape[1])
+        solution = search(key, task, empty, parameters, noisy, tolerance, search_rounds)
         return Estimate(solution.params.to_model(task, mean), solution.converged)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:

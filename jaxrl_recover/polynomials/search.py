@@ -53,7 +53,13 @@ class _Progress(NamedTuple):
 
 
 def search(
-    key: jax.Array, task: Task, empty: Wide, parameters: int, noisy: bool, tolerance: jax.Array
+    key: jax.Array,
+    task: Task,
+    empty: Wide,
+    parameters: int,
+    noisy: bool,
+    tolerance: jax.Array,
+    search_rounds: int | None = None,
 ) -> Solution:
     """A round builds on the last while that pays, and otherwise starts afresh."""
     count, dim = task.x.shape
@@ -63,6 +69,7 @@ def search(
     # Restarts matter less as the samples outnumber the parameters.
     affordable = min(3 * _MAX_ROUNDS * parameters // count, _ENTRIES_IN_ALL_ROUNDS // task.x.size)
     max_rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, affordable))
+    max_rounds = min(max_rounds, search_rounds or max_rounds)
 
     def score(solution: Solution) -> jax.Array:
         """The residual, with a charge for each row, so that none is kept to fit noise."""

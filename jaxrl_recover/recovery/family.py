@@ -15,6 +15,7 @@ class Family(Protocol):
     Two methods are enough: generic refinement and judging do the rest. These are optional:
 
     - `fit(key, x, y, *, noisy, method, tolerance) -> Estimate` replaces generic refinement.
+      If it has a parameter `search_rounds`, it is given the caller's limit on its restarts.
     - `extract(key, oracle, attempt) -> Estimate` chooses its own queries of an `Oracle`. It is
       called with attempt = 0, 1, 2, 3 until a model that it calls converged passes fresh queries.
     - `preconditioner(x) -> (model -> (gradient -> step))` approximates the inverse of

@@ -59,7 +59,12 @@ def _rescaled(preconditioner: Preconditioner, scale: jax.Array, model: Any) -> C
 
 
 def fit_from_starts(
-    key: jax.Array, family: Family, x: jax.Array, y: jax.Array, tolerance: jax.Array
+    key: jax.Array,
+    family: Family,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    search_rounds: int | None = None,
 ) -> Estimate:
     """Refine `family.init` from new keys until the labels are matched, and keep the best."""
     preconditioner = family_preconditioner(family, x)
@@ -82,8 +87,9 @@ def fit_from_starts(
     nothing = Solution(
         cast_floats(first, y.dtype), jnp.array(jnp.inf, y.dtype), jnp.int32(0), jnp.bool_(False)
     )
+    starts = min(_MAX_STARTS, search_rounds or _MAX_STARTS)
     best, _ = jax.lax.while_loop(
-        lambda state: (state[0].norm > tolerance) & (state[1] < _MAX_STARTS),
+        lambda state: (state[0].norm > tolerance) & (state[1] < starts),
         attempt,
         (nothing, jnp.int32(0)),
     )

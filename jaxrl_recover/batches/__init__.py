@@ -1,0 +1,1 @@
+"""Many independent problems at once: in chunks, over devices, and resumably."""

@@ -1,0 +1,111 @@
+"""A sweep's results so far, on the host and on disk."""
+
+import enum
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.batches.identity import digest_arrays
+from jaxrl_recover.batches.problems import Problems
+from jaxrl_recover.batches.program import Program
+from jaxrl_recover.planning.fingerprint import restore_like
+from jaxrl_recover.storage import load, save
+
+_KIND = "sweep checkpoint"
+_REMEDY = "It is left as it was. Give another path to start afresh."
+_DIFFERENCES = {
+    "count": "another number of problems",
+    "keys": "other keys",
+    "arguments": "other arguments",
+    "function": "another function, float type, or version of JAX or jaxrl_recover",
+}
+# Each write is of the whole file, so writes are spaced to take a small share of the time.
+_PAUSE_PER_WRITE_SECOND = 20
+
+
+class Stage(enum.IntEnum):
+    """How far a problem has come. The numbers are saved."""
+
+    NEW = 0
+    UNFINISHED = 1  # A capped search did not solve it.
+    SOLVED = 2
+    FAILED = 3
+
+
+class Ledger:
+    def __init__(
+        self, program: Program, problems: Problems, path: str | os.PathLike[str] | None
+    ) -> None:
+        self.stages = np.full(problems.count, Stage.NEW, np.int32)
+        self._result, self._path = program.result, path
+        # By their paths, so that a user's result needs no registering.
+        names = [jax.tree_util.keystr(at) for at, _ in jax.tree.leaves_with_path(program.result)]
+        self._leaves = {
+            name: np.zeros((problems.count, *like.shape), like.dtype)
+            for name, like in zip(names, program.outputs[1:], strict=True)
+        }
+        self._unsaved, self._next_write = True, 0.0
+        if path is not None:
+            self._run = _describe(program, problems, names)
+            if Path(path).exists():
+                self._read(path)
+            self.write()  # A path that cannot be written fails before the work.
+
+    def at(self, *stages: Stage) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.stages, stages))
+
+    def record(self, indices: np.ndarray, outputs: list[np.ndarray], otherwise: Stage) -> None:
+        solved, *leaves = outputs
+        for stack, leaf in zip(self._leaves.values(), leaves, strict=True):
+            stack[indices] = leaf
+        # Last, so that an interruption leaves no half-written result marked as done.
+        self.stages[indices] = np.where(solved, Stage.SOLVED, otherwise)
+        self._unsaved = True
+        if time.monotonic() >= self._next_write:
+            self.write()
+
+    def write(self) -> None:
+        if self._path is None or not self._unsaved:
+            return
+        started = time.monotonic()
+        contents = {"kind": _KIND, "run": self._run, "stages": self.stages, "results": self._leaves}
+        save(self._path, contents)
+        ended = time.monotonic()
+        self._unsaved, self._next_write = False, ended + _PAUSE_PER_WRITE_SECOND * (ended - started)
+
+    def results(self) -> Any:
+        likes, structure = jax.tree.flatten(self._result)
+        leaves = map(jnp.asarray, self._leaves.values())
+        return jax.tree.unflatten(structure, map(restore_like, leaves, likes))
+
+    def _read(self, path: str | os.PathLike[str]) -> None:
+        if Path(path).is_dir():
+            raise IsADirectoryError(f"checkpoint must be a file, but {path} is a folder")
+        try:
+            saved = load(path)
+        except ValueError as error:
+            raise ValueError(f"checkpoint {path} is unusable: {error}. {_REMEDY}") from None
+        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
+            raise ValueError(f"checkpoint {path} holds something else. {_REMEDY}")
+        for name, difference in _DIFFERENCES.items():
+            if saved["run"][name] != self._run[name]:
+                raise ValueError(f"checkpoint {path} was made with {difference}. {_REMEDY}")
+        self.stages[:] = saved["stages"]
+        for name, stack in self._leaves.items():
+            stack[:] = saved["results"][name]
+        self._unsaved = False
+
+
+def _describe(program: Program, problems: Problems, names: list[str]) -> dict[str, Any]:
+    keys, *arguments = problems.arrays
+    return {
+        "count": problems.count,
+        "keys": digest_arrays([keys]),
+        "arguments": digest_arrays(arguments),
+        "function": [program.operations.identity.digest, digest_arrays(program.constants), names],
+    }
