@@ -8,9 +8,11 @@ plan = rr.plan(key, simulator, rr.TwoLayer(width))  # a policy from a simulator
 
 from jaxrl_recover import baselines, envs, numerics, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
+from jaxrl_recover.batches.sweep import sweep
 from jaxrl_recover.networks.activations import leaky_relu, monomial
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.planning.evaluation import Value, evaluate
 from jaxrl_recover.planning.planners import plan, plan_online
 from jaxrl_recover.planning.result import Plan
@@ -33,6 +35,7 @@ from jaxrl_recover.storage import load, register, save
 __all__ = [
     "Ball",
     "Box",
+    "Chunks",
     "Decomposition",
     "DensePolynomial",
     "Estimate",
@@ -70,5 +73,6 @@ __all__ = [
     "register",
     "save",
     "select",
+    "sweep",
     "viol",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,8 @@ class TwoLayer:
         as_activation(self.activation)
         vars(self).update(width=as_count("width", self.width), bias=as_flag("bias", self.bias))
 
+    reads_chunks: ClassVar[bool] = True
+
     @property
     def act(self) -> Activation:
         return as_activation(self.activation)
@@ -95,9 +98,11 @@ class TwoLayer:
         noisy: bool,
         method: str,
         tolerance: jax.Array,
+        search_rounds: int | None = None,
     ) -> Estimate:
         if method == "auto":
-            estimate = fit_auto(key, x, y, self.width, self.act, self.bias, noisy, tolerance)
+            shape = self.width, self.act, self.bias
+            estimate = fit_auto(key, x, y, *shape, noisy, tolerance, search_rounds)
         else:
             estimate = self._fit_by_moments(key, x, y, noisy, method)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))

@@ -9,6 +9,7 @@ from optax.assignment import hungarian_algorithm
 from jaxrl_recover.inputs import as_floats, as_numbers
 from jaxrl_recover.networks.activations import Activation, as_activation, monomial
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
+from jaxrl_recover.numerics.chunks import Chunks, by_rows
 from jaxrl_recover.storage import register
 from jaxrl_recover.tracing import compiled, pytree, replace, static
 
@@ -51,12 +52,12 @@ class Network:
 
     def preactivations(self, x: Any) -> jax.Array:
         """w x + b, (..., k)."""
-        x = jnp.asarray(as_numbers("x", x))
+        x = x if isinstance(x, Chunks) else jnp.asarray(as_numbers("x", x))
         if self.w.ndim != 2:
             raise ValueError("this model is a batch of networks: call it under jax.vmap")
         if x.shape[-1:] != self.w.shape[1:]:
             raise ValueError(f"x must have shape (..., {self.w.shape[1]}), got {x.shape}")
-        z = jnp.matmul(x, self.w.T, precision="highest")
+        z = by_rows(lambda x: jnp.matmul(x, self.w.T, precision="highest"), x)
         return z if self.b is None else z + self.b
 
     def __call__(self, x: Any) -> jax.Array:

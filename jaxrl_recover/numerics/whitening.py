@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
+from jaxrl_recover.numerics.chunks import Chunks, by_rows, column_peaks, first_row, over_rows
 from jaxrl_recover.tracing import pytree
 
 MAX_DENSE_DIM = 512
@@ -53,12 +54,13 @@ class Whitening:
     def project(self, x: jax.Array, rows: jax.Array) -> jax.Array:
         """The whitened inputs times the rows, (n, m)."""
         weights, biases = self.to_raw(rows)
-        return x @ weights.T if biases is None else x @ weights.T + biases
+        products = by_rows(lambda x: x @ weights.T, x)
+        return products if biases is None else products + biases
 
     def correlate(self, x: jax.Array, values: jax.Array) -> jax.Array:
         """The mean of each column of `values` (n, m) times the whitened input, (m, size)."""
         biases = None if self.mean is None else values.sum(axis=0)
-        return self.pull_back(values.T @ x, biases) / len(x)
+        return self.pull_back(over_rows(lambda x, values: values.T @ x, x, values), biases) / len(x)
 
     def second_moment(self, x: jax.Array, signal: jax.Array, block: jax.Array) -> jax.Array:
         """mean(signal x x^T) @ block in whitened coordinates, for a block (size, m)."""
@@ -77,11 +79,15 @@ def whiten(x: jax.Array, *, affine: bool) -> Whitening:
         return scaled
     identity = jnp.eye(dim, dtype=x.dtype)
 
+    def gram(x: jax.Array, counted: jax.Array) -> jax.Array:
+        standard = (x - mean if affine else x) / scale * counted
+        return standard.T @ standard
+
     def factorize() -> tuple[jax.Array, jax.Array]:
-        standard = (x - mean if affine else x) / scale
+        correlations = over_rows(gram, x, jnp.ones((len(x), 1), x.dtype)) / len(x)
         # The ridge keeps dependent columns from being blown up into directions of round-off.
         ridge = 8 * dim * jnp.finfo(x.dtype).eps
-        factor = jnp.linalg.cholesky(standard.T @ standard / len(x) + ridge * identity)
+        factor = jnp.linalg.cholesky(correlations + ridge * identity)
         return factor, jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
 
     if dim <= _ALWAYS_DENSE_DIM:
@@ -92,9 +98,20 @@ def whiten(x: jax.Array, *, affine: bool) -> Whitening:
 
 def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
-    mean = x[0] + jnp.mean(x - x[0], axis=0)
-    spread = rms(x - mean, axis=0)
+    if isinstance(x, Chunks):
+        mean, spread = _chunked_moments(x)
+    else:
+        mean = x[0] + jnp.mean(x - x[0], axis=0)
+        spread = rms(x - mean, axis=0)
     return mean, jnp.where(spread > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean), spread, 0)
+
+
+def _chunked_moments(x: Chunks) -> tuple[jax.Array, jax.Array]:
+    first, shares = first_row(x), jnp.full(len(x), 1 / len(x), x.dtype)
+    mean = first + over_rows(lambda x, shares: shares @ (x - first), x, shares)
+    peak = nonzero(column_peaks(lambda x: x - mean, x))
+    squares = over_rows(lambda x, shares: shares @ ((x - mean) / peak) ** 2, x, shares)
+    return mean, peak * jnp.sqrt(squares)
 
 
 def _looks_white(whitening: Whitening, x: jax.Array) -> jax.Array:

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import nonzero, rms
-from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
+from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
+from jaxrl_recover.numerics.linearization import linearize, solve_linear
+from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
 _THIN = 0.1  # As an RMS, on columns of RMS 1.
+_MAX_SOLVE_STEPS = 200
 
 
 class Task(NamedTuple):
@@ -56,12 +58,19 @@ def centred(x: jax.Array) -> jax.Array:
     return jnp.where(spread > 0, x - mean, 0)
 
 
-def thin_direction(x: jax.Array) -> jax.Array:
+def thin_direction(x: jax.Array, needed: jax.Array) -> jax.Array:
     """A linear form that all but vanishes on the rows of `x`, or zeros if there is none.
 
     A constant model is given this direction, with no weight. With no direction at all, its
     Jacobian would not show the judge that the inputs miss one.
     """
     sizes = nonzero(rms(x, axis=0))
-    values, vectors = jnp.linalg.eigh((x / sizes).T @ (x / sizes) / len(x))
-    return jnp.where(values[0] < _THIN**2, vectors[:, 0] / sizes, 0)
+    if x.shape[1] <= MAX_DENSE_DIM:
+        direction = jnp.linalg.eigh((x / sizes).T @ (x / sizes) / len(x))[1][:, 0]
+    else:  # What is left of any vector, once the part that the rows see is taken off.
+        start = jax.random.normal(jax.random.key(0), sizes.shape, x.dtype)
+        seen = linearize(lambda it: x @ (it / sizes), start, lambda _: lambda gradient: gradient)
+        steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
+        fit = solve_linear(seen, seen.value, tolerance=1e-5, max_steps=steps)
+        direction = unit_rows(start - fit.solution)
+    return jnp.where(rms(x @ (direction / sizes)) < _THIN, direction / sizes, 0)

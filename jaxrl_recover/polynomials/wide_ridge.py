@@ -71,7 +71,7 @@ class WideRidge:
         powers = powers[powers[:, rank:].sum(axis=1) == 0]
         coefficients = task.scale * self.coefficients[positions(powers, self.degree)]
         directions, _ = task.whitening.to_raw(self.rows[:rank])
-        thin = thin_direction(task.x)
+        thin = thin_direction(task.x, ~self.active[0])
         directions = directions.at[0].set(jnp.where(self.active[0], directions[0], thin))
         model = RidgePolynomial(
             coefficients.at[0].add(task.centre), directions, self.degree, -directions @ mean

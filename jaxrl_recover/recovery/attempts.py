@@ -1,11 +1,13 @@
 """The compiled core of `recover`: get an estimate, judge it, and try again where that can help."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import choose, zeros_like_result
+from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import Domain, judge
@@ -23,6 +25,7 @@ class Options(NamedTuple):
     method: str = "auto"
     noisy: bool = False
     robust: bool = False
+    search_rounds: int | None = None
 
 
 class _Tries(NamedTuple):
@@ -60,7 +63,7 @@ def fit_and_judge(
             if degree and weighted and not options.robust:
                 # For a homogeneous family, scaling a sample is the same as weighting it.
                 roots = jnp.sqrt(weights)
-                inputs, labels = x * roots[:, None] ** (1 / degree), labels * roots
+                inputs, labels = scale_rows(x, roots ** (1 / degree)), labels * roots
             return _search(fit_key, family, inputs, labels, tolerance, options)
 
         def warmed() -> Estimate:
@@ -128,12 +131,16 @@ def _search(
     tolerance: jax.Array,
     options: Options,
 ) -> Estimate:
+    # What a search cut short leaves unexplained could pass for noise.
+    rounds = None if options.noisy else options.search_rounds
     if hasattr(family, "fit"):
+        limited = rounds and "search_rounds" in inspect.signature(family.fit).parameters
+        limit = {"search_rounds": rounds} if limited else {}
         return family.fit(
-            key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance
+            key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **limit
         )
     if options.method != "auto":
         raise ValueError(
             f'method must be "auto" for a family with no `fit`, got {options.method!r}'
         )
-    return fit_from_starts(key, family, x, y, tolerance)
+    return fit_from_starts(key, family, x, y, tolerance, rounds)

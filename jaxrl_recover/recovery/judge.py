@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.recovery.degree import has_higher_terms
 from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.fit import Fit
@@ -71,7 +72,8 @@ def judge(
     count, dim = x.shape
     model = estimate.model
     residual = jnp.linalg.norm(relative_residual(x, y, model))
-    broken = ~all_finite((x, y, model, residual))
+    # Chunks are not read again for this: a NaN in them reaches the residual.
+    broken = ~all_finite((None if isinstance(x, Chunks) else x, y, model, residual))
     if estimate.converged is None:
         status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
         return Fit(model, status, residual, jnp.int32(count))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.inputs import (
+    as_count,
     as_flag,
     as_key,
     as_numbers,
@@ -15,12 +16,13 @@ from jaxrl_recover.inputs import (
     working_dtype,
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.recovery.attempts import Options, fit_and_judge
 from jaxrl_recover.recovery.family import Family, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.judge import check_tolerance, default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
-from jaxrl_recover.tracing import is_traced
+from jaxrl_recover.tracing import is_traced, replace
 
 METHODS = ("auto", "paper", "moments")
 
@@ -36,6 +38,7 @@ def recover(
     tolerance: float | None = None,
     robust: bool = False,
     start: Any = None,
+    search_rounds: int | None = None,
 ) -> Fit:
     """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
 
@@ -45,7 +48,7 @@ def recover(
     Args:
         key: A JAX random key. The same key and data give the same fit.
         family: For example `TwoLayer(width)`.
-        x: An array, nested lists or a data frame.
+        x: An array, nested lists, a data frame, or `Chunks` for more than memory holds.
         y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
         noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
             then the standard error of a prediction.
@@ -55,6 +58,8 @@ def recover(
             float64 and 1e-5 in float32.
         robust: Whether some labels may be gross outliers. It implies `noisy`.
         start: A model to refine first. The usual search follows only if that is not `ok`.
+        search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
+            The verdict is as strict as ever. It does not shorten a search on noisy labels.
 
     Example:
         >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
@@ -66,13 +71,16 @@ def recover(
     check_choice("method", method, METHODS)
     if method != "auto" and (robust or start is not None):
         raise ValueError(f'robust and start need method="auto", got method={method!r}')
+    if isinstance(x, Chunks) and not (getattr(family, "reads_chunks", False) and method == "auto"):
+        raise TypeError(f'x may be Chunks only for TwoLayer with method="auto", got {family}')
     x, y = as_samples(x, y)
     if start is not None:
         start = _as_start(key, family, start, x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
     check_tolerance(tolerance)
-    options = Options(method, noisy or robust, robust)
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    options = Options(method, noisy or robust, robust, rounds)
     fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
     if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
@@ -81,15 +89,18 @@ def recover(
 
 def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
-    x, y = as_numbers("x", x), as_numbers("y", y)
-    if x.ndim != 2 or 0 in x.shape:
+    x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
+    if len(x.shape) != 2 or 0 in x.shape:
         raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
     if y.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
-    check_finite("x", x)
     check_finite("y", y)
     dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
-    return jnp.asarray(x, dtype), jnp.asarray(y, dtype).ravel()
+    y = jnp.asarray(y, dtype).ravel()
+    if isinstance(x, Chunks):
+        return replace(x, dtype=dtype), y
+    check_finite("x", x)
+    return jnp.asarray(x, dtype), y
 
 
 def _as_start(key: jax.Array, family: Family, start: Any, x: jax.Array, y: jax.Array) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.chunks import by_rows, over_rows
 from jaxrl_recover.numerics.power import power_iteration
 from jaxrl_recover.numerics.whitening import Whitening, whiten
 
@@ -31,12 +32,13 @@ class Views(NamedTuple):
 
 def make_views(x: jax.Array, predictions: jax.Array) -> Views:
     whitening = whiten(x, affine=True)
-    distances = jnp.linalg.norm(_standardized(x, whitening), axis=1)
+    distances = by_rows(lambda x: jnp.linalg.norm(_standardized(x, whitening), axis=1), x)
     return Views(x, whitening, jnp.stack([predictions, distances]))
 
 
 def _standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
-    return (x - x.mean(axis=0)) / whitening.scale
+    assert whitening.mean is not None
+    return (x - whitening.mean) / whitening.scale
 
 
 def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
@@ -99,10 +101,9 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
 
     curved = jax.lax.map(curved_direction, signals).reshape(-1, whitening.size)
     directions = jnp.vstack([whitening.correlate(x, signals.T), curved])
-    standard = _standardized(x, whitening)
-    strength = (signals[0] @ standard) ** 2 + (signals[0] @ standard**2) ** 2 / 2
-    column = standard[:, jnp.argmax(strength)]
-    values = jnp.vstack([fixed, column, whitening.project(x, directions).T])
+    values = jnp.vstack(
+        [fixed, _strongest_column(x, whitening, signals[0]), whitening.project(x, directions).T]
+    )
     values = values - values.mean(axis=1, keepdims=True)
     values = values / nonzero(rms(values, axis=1))[:, None]
     bins = jnp.sum(values[..., None] > jnp.array(_EDGES, x.dtype), axis=-1, dtype=jnp.int32)
@@ -113,6 +114,16 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
         + [2.5 * (dim - 1) + 4 * (dim - 1) ** 0.5] * len(directions)
     )
     return bins, 2.8 * _BINS + jnp.array(choice, x.dtype)
+
+
+def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> jax.Array:
+    def trends(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
+        standard = _standardized(x, whitening)
+        return signal @ standard, signal @ standard**2
+
+    linear, quadratic = over_rows(trends, x, signal)
+    best = jnp.argmax(linear**2 + quadratic**2 / 2)
+    return by_rows(lambda x: _standardized(x, whitening)[:, best], x)
 
 
 def _bin_sums(bins: jax.Array, values: jax.Array) -> jax.Array:

@@ -1,0 +1,184 @@
+"""Inputs that are too many to hold, and the few ways in which a solver may read them."""
+
+import itertools
+import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.inputs import as_count, as_dtype, as_key, as_numbers, working_dtype
+from jaxrl_recover.numerics.arrays import zeros_like_result
+from jaxrl_recover.tracing import as_pytree, pytree, replace, static
+
+_CHUNK_ENTRIES = 2**22
+# Compiled code knows an array by its number, so that another array needs no recompilation.
+_ARRAYS: dict[int, Any] = {}
+_NUMBERS = itertools.count()
+# Work that was dispatched may outlive its `Chunks`, so the last few arrays are kept a while.
+_RETIRED: list[int] = []
+_RETIRED_KEPT = 4
+
+
+@pytree
+class Chunks:
+    """Inputs (n, d) that are read or made again, a few rows at a time, whenever they are needed.
+
+    Build one with `from_array` or `from_key`, and give it to `recover` in place of `x`.
+    """
+
+    read: Callable[[jax.Array], jax.Array]  # The row numbers of one chunk -> those rows.
+    shape: tuple[int, int] = static()
+    rows: int = static()
+    dtype: np.dtype = static()
+
+    @classmethod
+    def from_array(cls, array: Any, *, rows: int | None = None) -> "Chunks":
+        """Read from `np.load(path, mmap_mode="r")`, or anything with `shape`, `dtype` and slices.
+
+        The array must not change while it is in use. `rows` is the size of a chunk.
+        """
+        if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
+            array = as_numbers("array", array)
+        if len(array.shape) != 2 or 0 in array.shape:
+            raise ValueError(f"array must have shape (n, d), one sample a row, got {array.shape}")
+        dtype = working_dtype(as_numbers("array", array[:1]).dtype)
+        count, dim = map(int, array.shape)
+        number = next(_NUMBERS)
+        read = Partial(_read_array, np.int32(number), np.zeros((0, dim), dtype))
+        _ARRAYS[number] = array
+        weakref.finalize(read, _retire, number)
+        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype)
+
+    @classmethod
+    def from_key(
+        cls,
+        key: jax.Array,
+        count: int,
+        dim: int,
+        *,
+        draw: Callable[[jax.Array], jax.Array] | None = None,
+        rows: int | None = None,
+        dtype: Any = None,
+    ) -> "Chunks":
+        """Row i is `draw(jax.random.fold_in(key, i))`, by default standard Gaussian."""
+        key, count, dim = as_key(key), as_count("count", count), as_count("dim", dim)
+        dtype = as_dtype(dtype)
+        if draw is None:
+            draw = Partial(_gaussian_like, np.zeros((0, dim), dtype))
+        elif not callable(draw) or getattr(jax.eval_shape(draw, key), "shape", None) != (dim,):
+            raise ValueError(f"draw must be a function from a key to one row, of shape ({dim},)")
+        read = Partial(_draw_rows, as_pytree(draw), key)
+        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype)
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """A JAX function that treats each row of (m, d) alone, on all rows: to label them, say."""
+
+        # Derivatives then read a chunk again, and do not keep it.
+        @jax.checkpoint
+        def on_chunk(start: jax.Array) -> jax.Array:
+            return function(self._chunk(start))
+
+        values = jax.lax.map(on_chunk, self._starts())
+        return values.reshape(-1, *values.shape[2:])[: len(self)]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def _starts(self) -> jax.Array:
+        return jnp.arange(0, len(self), self.rows, dtype=jnp.int32)
+
+    def _chunk(self, start: jax.Array) -> jax.Array:
+        """The last one is filled up with copies of the last row."""
+        numbers = jnp.minimum(start + jnp.arange(self.rows, dtype=jnp.int32), len(self) - 1)
+        return self.read(numbers).astype(self.dtype)
+
+
+def by_rows(function: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
+    """`function(x)`, for a function that treats each row alone."""
+    return x.map(function) if isinstance(x, Chunks) else function(x)
+
+
+def over_rows(function: Callable[[jax.Array, jax.Array], Any], x: Any, values: jax.Array) -> Any:
+    """`function(x, values)`, for a sum over rows to which a row with zero `values` adds nothing."""
+    if not isinstance(x, Chunks):
+        return function(x, values)
+    padding = [(0, -len(x) % x.rows)] + [(0, 0)] * (values.ndim - 1)
+    pieces = x._starts(), jnp.pad(values, padding).reshape(-1, x.rows, *values.shape[1:])
+
+    @jax.checkpoint
+    def on_chunk(start: jax.Array, part: jax.Array) -> Any:
+        return function(x._chunk(start), part)
+
+    def add(total: Any, piece: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, on_chunk(*piece)), None
+
+    return jax.lax.scan(add, zeros_like_result(on_chunk, pieces[0][0], pieces[1][0]), pieces)[0]
+
+
+def column_peaks(function: Callable[[jax.Array], jax.Array], x: Chunks) -> jax.Array:
+    """The largest magnitude in each column of `function(x)`."""
+    peaks = jax.lax.map(lambda start: jnp.abs(function(x._chunk(start))).max(axis=0), x._starts())
+    return peaks.max(axis=0)
+
+
+def first_row(x: Chunks) -> jax.Array:
+    return x._chunk(jnp.int32(0))[0]
+
+
+def scale_rows(x: Any, factors: jax.Array) -> Any:
+    if isinstance(x, Chunks):
+        return replace(x, read=Partial(_scaled_rows, x.read, factors))
+    return x * factors[:, None]
+
+
+def _rows_a_chunk(rows: int | None, count: int, dim: int) -> int:
+    if count >= 2**30:
+        raise ValueError(f"there may be at most 2^30 - 1 rows, got {count:,}")
+    return min(max(1, _CHUNK_ENTRIES // dim) if rows is None else as_count("rows", rows), count)
+
+
+def _scaled_rows(read: Callable, factors: jax.Array, numbers: jax.Array) -> jax.Array:
+    return read(numbers) * factors[numbers, None]
+
+
+def _gaussian_like(like: jax.Array, key: jax.Array) -> jax.Array:
+    return jax.random.normal(key, like.shape[1:], like.dtype)
+
+
+def _draw_rows(draw: Callable, key: jax.Array, numbers: jax.Array) -> jax.Array:
+    return jax.vmap(lambda number: draw(jax.random.fold_in(key, number)))(numbers)
+
+
+def _read_array(number: jax.Array, like: jax.Array, numbers: jax.Array) -> jax.Array:
+    result = jax.ShapeDtypeStruct((len(numbers), like.shape[1]), like.dtype)
+
+    def on_host(number: Any, start: Any) -> np.ndarray:
+        if (array := _ARRAYS.get(int(number))) is None:
+            raise ValueError("keep the result of Chunks.from_array for as long as it is in use")
+        _release_pages(array)
+        chunk = np.asarray(array[int(start) : int(start) + result.shape[0]], result.dtype)
+        missing = result.shape[0] - len(chunk)
+        return np.pad(chunk, ((0, missing), (0, 0)), "edge") if missing else chunk
+
+    return jax.pure_callback(on_host, result, number, numbers[0], vmap_method="sequential")
+
+
+def _retire(number: int) -> None:
+    _RETIRED.append(number)
+    if len(_RETIRED) > _RETIRED_KEPT:
+        del _ARRAYS[_RETIRED.pop(0)]
+
+
+def _release_pages(array: Any) -> None:
+    """Pages of a mapped file count as the process's memory until they are given back."""
+    # In mode "c" they may hold changes that are nowhere else.
+    if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        while isinstance(array, np.ndarray):
+            array = array.base
+        if isinstance(array, mmap.mmap):
+            array.madvise(mmap.MADV_DONTNEED)
