@@ -94,6 +94,8 @@ def check_finite(name: str, array: Any) -> None:
         finite = (jnp if isinstance(array, jax.Array) else np).isfinite(array)
         if is_traced(finite) or finite.all():
             return
+    if not getattr(finite, "is_fully_addressable", True):  # Other processes hold some of it.
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity")
     where = np.argwhere(~np.atleast_1d(finite))
     raise ValueError(
         f"{name} must be finite, but holds NaN or infinity in {len(where)} place(s), "
