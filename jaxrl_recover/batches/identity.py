@@ -85,9 +85,9 @@ def digest_arrays(arrays: Iterable[Any]) -> str:
     """A block at a time, since an array may be mapped from a file that memory cannot hold."""
     digest = hashlib.sha256()
     for array in arrays:
-        plain = as_plain_array(array) if hasattr(array, "dtype") else np.asarray(array)
+        plain = as_plain_array(array) if isinstance(array, jax.Array) else np.asarray(array)
         digest.update(f"{plain.dtype}{plain.shape}".encode())
-        rows = plain if isinstance(plain, jax.Array) and plain.ndim else np.atleast_1d(plain)
+        rows = plain if plain.ndim else np.atleast_1d(plain)
         step = max(1, _BLOCK_ENTRIES // max(1, math.prod(rows.shape[1:])))
         for start in range(0, len(rows), step):
             digest.update(np.asarray(rows[start : start + step]).tobytes())

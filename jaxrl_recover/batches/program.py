@@ -68,7 +68,7 @@ def solve_chunk(
     if len(arrays[0]) > 1:
         return jax.vmap(solve)(*arrays)
     # Under vmap every branch would be taken, even for one problem.
-    return [output[None] for output in solve(*(array[0] for array in arrays))]
+    return [jnp.expand_dims(output, 0) for output in solve(*(array[0] for array in arrays))]
 
 
 def _is_solved(result: Any) -> jax.Array:

@@ -16,7 +16,7 @@ from jaxrl_recover.planning.targets import Target
 from jaxrl_recover.storage import load, save
 
 _KIND = "planning checkpoint"
-_PLAIN_SETTINGS = ("design", "method", "labels", "prefix", "samples")
+_PLAIN_SETTINGS = ("design", "method", "labels", "prefix", "samples", "search_rounds")
 _UNSTATED = {"design": "random"}  # What a file means by leaving a setting out.
 
 

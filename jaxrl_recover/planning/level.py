@@ -150,7 +150,8 @@ def _fit(
     domain: Domain | None = None,
 ) -> Any:
     tolerance = jnp.asarray(default_tolerance(y.dtype), y.dtype)
-    family, options = settings.families[index], Options(settings.method, sim.stochastic)
+    family = settings.families[index]
+    options = Options(settings.method, sim.stochastic, search_rounds=settings.search_rounds)
     if settings.prefix is None:
         return fit_and_judge(key, family, x, y, tolerance, options, domain=domain)
     return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)

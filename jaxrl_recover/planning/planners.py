@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.inputs import as_flag, as_key, check_choice
+from jaxrl_recover.inputs import as_count, as_flag, as_key, check_choice
 from jaxrl_recover.planning.backward import plan_backward
 from jaxrl_recover.planning.checkpoint import Checkpoint, Position
 from jaxrl_recover.planning.chosen import check_choosable
@@ -47,6 +47,7 @@ def plan(
     epsilon: float | None = None,
     gap: float | None = None,
     budget: int | None = None,
+    search_rounds: int | None = None,
     dtype: Any = None,
     progress: bool = False,
     checkpoint: Path | None = None,
@@ -74,6 +75,7 @@ def plan(
             states reached from `reset`.
         budget: The most labels that `epsilon` or `gap` may use, over all levels and rounds.
             The default is 2 million times the horizon.
+        search_rounds: Passed on to `recover`, with the random design.
         dtype: float32 or float64. None is JAX's default.
         progress: Show a progress bar over the levels, when called eagerly.
         checkpoint: A file to write after each level. The same call resumes from it.
@@ -92,7 +94,8 @@ def plan(
         check_choosable(sim, method, has_target=any(it is not None for it in (epsilon, gap)))
         sim = replace(sim, probe=None)
     target = make_target(sim, samples, method, epsilon, gap, budget)
-    options = {"method": method, "labels": labels, "design": design}
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    options = {"method": method, "labels": labels, "design": design, "search_rounds": rounds}
     sim, settings = make_settings(sim, family, samples, dtype, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
@@ -107,6 +110,7 @@ def plan_online(
     *,
     samples: int | None = None,
     explore_prefix: bool = False,
+    search_rounds: int | None = None,
     dtype: Any = None,
     progress: bool = False,
     checkpoint: Path | None = None,
@@ -127,7 +131,8 @@ def plan_online(
     check_simulator(sim)
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
-    sim, settings = make_settings(sim, family, samples, dtype, prefix=prefix)
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    sim, settings = make_settings(sim, family, samples, dtype, prefix=prefix, search_rounds=rounds)
     return _run(key, sim, settings, None, as_flag("progress", progress), checkpoint)
 
 

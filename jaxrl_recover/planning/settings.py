@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     labels: str = "rollout"
     prefix: str | None = None  # Online, how a level is reached: "fixed" or "random" actions.
     design: str = "random"
+    search_rounds: int | None = None
 
     def with_samples(self, count: int) -> "Settings":
         return self._replace(samples=(count,) * len(self.families))

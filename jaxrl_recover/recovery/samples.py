@@ -1,6 +1,7 @@
 """`recover`: a model from labelled samples."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,10 +18,11 @@ from jaxrl_recover.inputs import (
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.recovery.attempts import Options, fit_and_judge
+from jaxrl_recover.recovery.attempts import Options
 from jaxrl_recover.recovery.family import Family, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.judge import check_tolerance, default_tolerance
+from jaxrl_recover.recovery.sharding import fit_on_any_mesh, with_auto_axes
 from jaxrl_recover.status import RecoveryWarning, Status
 from jaxrl_recover.tracing import is_traced, replace
 
@@ -81,7 +83,7 @@ def recover(
     check_tolerance(tolerance)
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
     options = Options(method, noisy or robust, robust, rounds)
-    fit = fit_and_judge(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
+    fit = fit_on_any_mesh(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
     if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
     return fit
@@ -107,7 +109,7 @@ def _as_start(key: jax.Array, family: Family, start: Any, x: jax.Array, y: jax.A
     """A given model, in the shape and the float type of the family's own."""
     if hasattr(family, "adopt"):
         start = family.adopt(start)
-    expected = jax.eval_shape(family.init, key, x, y)
+    expected = jax.eval_shape(partial(with_auto_axes, family.init), key, x, y)
     if not same_shapes(start, expected):
         raise ValueError(
             f"start must be a model of {family} on inputs of length {x.shape[1]}, with shapes "

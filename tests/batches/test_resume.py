@@ -1,0 +1,113 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.batches import devices, program
+from tests.support import KEY
+
+NEED = np.array([1, 5, 1, 1, 4, 1, 1, 3, 1, 1])
+
+
+def climb(key, need, search_rounds=None, gain=2.0):
+    return {"ok": need <= (search_rounds or 9), "value": gain * need, "key": key}
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Stop after some chunks, and list what each chunk's problems need."""
+
+    def arrange(after=None):
+        seen = []
+
+        def solve(operations, constants, arrays):
+            if len(seen) == after:
+                raise KeyboardInterrupt
+            seen.append(arrays[1].tolist())
+            return program.solve_chunk(operations, constants, arrays)
+
+        monkeypatch.setattr(devices, "solve_chunk", solve)
+        return seen
+
+    return arrange
+
+
+@pytest.mark.parametrize(
+    ("after", "chunk", "rest"),
+    [
+        (2, 4, [[1, 1, 1, 1], [5], [4], [3]]),
+        (2, 1, [[5], [4], [3], [1], [1]]),
+        (4, 4, [[4], [3]]),
+    ],
+)
+def test_resumes_with_only_what_is_left(after, chunk, rest, interrupt, tmp_path, capsys):
+    run = partial(rr.sweep, KEY, climb, NEED, first_rounds=2, checkpoint=tmp_path / "run")
+    interrupt(after)
+    with pytest.raises(KeyboardInterrupt):
+        run(chunk=4)
+    for expected in (rest, []):
+        seen = interrupt()
+        found = run(chunk=chunk, progress=True)
+        assert seen == expected
+        assert found["ok"].all()
+        assert (found["key"] == jax.random.split(KEY, 10)).all()
+        np.testing.assert_array_equal(found["value"], 2 * NEED)
+        assert "10/10" in capsys.readouterr().err
+
+
+def test_a_failure_is_final_and_is_reported_again(interrupt, tmp_path):
+    for expected in ([[1], [12]], []):
+        seen = interrupt()
+        with pytest.warns(rr.RecoveryWarning, match="1 of 2"):
+            found = rr.sweep(KEY, climb, [1, 12], chunk=1, checkpoint=tmp_path / "run")
+        assert (seen, found["ok"].tolist()) == (expected, [True, False])
+
+
+@pytest.mark.parametrize(
+    ("key", "gain", "need", "cause"),
+    [
+        (jax.random.key(1), np.ones(2), NEED, "other keys"),
+        (KEY, np.ones(2), NEED[:4], "another number"),
+        (KEY, np.ones(2), NEED[::-1], "other arguments"),
+        (KEY, np.array([1.0, 2.0]), NEED, "another function"),
+        (KEY, 1.0, NEED, "another function"),
+    ],
+)
+def test_another_runs_file_is_refused_and_kept(key, gain, need, cause, tmp_path):
+    path = tmp_path / "run"
+    rr.sweep(KEY, partial(climb, gain=np.ones(2)), NEED, checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=cause):
+        rr.sweep(key, partial(climb, gain=gain), need, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_number_deep_in_the_function_makes_it_another(tmp_path):
+    def run(gain):
+        function = jax.jit(partial(climb, gain=gain))
+        return rr.sweep(KEY, function, NEED, chunk=1, checkpoint=tmp_path / "run")["value"]
+
+    np.testing.assert_array_equal(run(3.0), run(3.0))
+    with pytest.raises(ValueError, match="another function"):
+        run(3.0 + 1e-15)
+
+
+def test_other_files_are_refused_and_kept(tmp_path):
+    rr.save(tmp_path / "family", rr.TwoLayer(2))
+    (tmp_path / "notes").write_text("notes")
+    for name, cause in ("family", "something else"), ("notes", "unusable"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(ValueError, match=cause):
+            rr.sweep(KEY, climb, NEED, checkpoint=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_an_unwritable_path_fails_before_the_work(interrupt, tmp_path):
+    seen = interrupt()
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        rr.sweep(KEY, climb, NEED, checkpoint=tmp_path / "missing" / "run")
+    with pytest.raises(IsADirectoryError):
+        rr.sweep(KEY, climb, NEED, checkpoint=tmp_path)
+    assert not seen
