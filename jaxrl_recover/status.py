@@ -63,7 +63,10 @@ _MESSAGES = {
         "the estimated Q has no maximum over the actions, or none that its own error could not "
         "undo. Bound them with Ball or Box."
     ),
-    Status.BUDGET_SPENT: "the query budget ran out before the target was met. Raise the budget.",
+    Status.BUDGET_SPENT: (
+        "the query budget ran out before the target was met. "
+        'Raise the budget, which in a plan with design="chosen" is samples.'
+    ),
     Status.BAD_SIMULATOR: (
         "the simulator contradicts its description (locate, probe, affine or stochastic). "
         "Call plan outside jit and vmap to be told which."

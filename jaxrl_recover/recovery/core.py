@@ -24,7 +24,10 @@ Substitute = Callable[[Any, jax.Array], Any]
 Place = Callable[[Any, np.ndarray, float], tuple[np.ndarray, np.ndarray]]
 """(model, random points, a length) -> probes within that length, and their distance from kinks."""
 
-ATTEMPTS = 4
+# For each attempt. Only samples between two nearly parallel kinks can tell them apart.
+_SAMPLE_FACTORS = (1, 4, 16, 16)
+_MANY_SAMPLES = 10_000  # Beyond this, they at most double.
+ATTEMPTS = len(_SAMPLE_FACTORS)
 # The last attempt extends a core that is not settled but has a residual below this.
 _USEFUL = 1e-3
 _SPARE_SAMPLES = 48
@@ -54,8 +57,8 @@ class _Core(NamedTuple):
 def extract_by_core(
     key: jax.Array, family: Family, oracle: Oracle, attempt: int, structure: Structure
 ) -> Estimate:
-    """Later attempts take a larger core, and more samples for each of its parameters."""
-    size = (2 + attempt // 2) * structure.rank + 8
+    """Each attempt takes another subspace, and later ones more samples of it."""
+    size = 2 * structure.rank + 8
     if size >= oracle.dim:
         return extract_by_sampling(key, family, oracle, attempt, structure)
     fit_key, rng = split_for_host(key)
@@ -99,7 +102,8 @@ def _sample_count(family: Family, dim: int, attempt: int, affordable: float) -> 
     ample = 6 * parameters + 200
     usual = family.default_samples(dim) if hasattr(family, "default_samples") else ample
     fewest = 2 * parameters + _SPARE_SAMPLES
-    wanted = max(min(usual, ample), fewest) * (1 + attempt // 2)
+    first = max(min(usual, ample), fewest)
+    wanted = min(first * _SAMPLE_FACTORS[attempt], max(2 * first, _MANY_SAMPLES))
     return int(max(min(wanted, affordable), fewest))
 
 

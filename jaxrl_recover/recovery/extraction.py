@@ -131,14 +131,22 @@ def blank_model(family: Family, dim: int, dtype: Any) -> Any:
 
 
 def _describe(fit: Fit, oracle: Oracle) -> str:
-    remarks = {
-        Status.NON_FINITE: "The oracle answered NaN or infinity. A radius may keep clear of that. ",
-        Status.UNDERDETERMINED: "Under a radius, a network with biases must show a kink for each "
-        "unit: widen the radius, or lower the width. " * math.isfinite(oracle.radius),
-        Status.MISFIT: "The oracle is noisy, or outside the family, or rounds to float32 (then "
-        'pass dtype="float32"). extract needs exact answers, and rr.recover does not. ',
-    }
-    return remarks.get(Status(int(fit.status)), "") + describe_failure(fit)
+    status, remark = Status(int(fit.status)), ""
+    if status == Status.NON_FINITE:
+        remark = "The oracle answered NaN or infinity. A radius may keep clear of that. "
+    if status == Status.UNDERDETERMINED and math.isfinite(oracle.radius):
+        remark = (
+            "Under a radius, a network with biases must show a kink for each unit: "
+            "widen the radius, or lower the width. "
+        )
+    if status == Status.MISFIT:
+        remark = (
+            "The oracle is noisy or outside the family, or has parts too alike or too rarely seen "
+            "to tell apart. extract needs exact answers, and rr.recover does not. "
+        )
+    if status == Status.MISFIT and oracle.dtype == np.float64 and fit.residual < 1e-4:
+        remark += 'If it computes in float32, pass dtype="float32". '
+    return remark + describe_failure(fit)
 
 
 def _search(key: jax.Array, family: Family, oracle: Oracle, attempt: int, checks: int) -> Estimate:

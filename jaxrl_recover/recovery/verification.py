@@ -10,8 +10,10 @@ from jaxrl_recover.recovery.family import Family, Model
 from jaxrl_recover.recovery.oracle import Oracle, shortened
 from jaxrl_recover.tracing import compiled
 
-# At the oracle's scale, and as many again at the widest that has been queried.
-_FRESH_QUERIES = 24
+# There are two sets of fresh queries. One is at the oracle's scale. The other is at least this many
+# times wider, so that it meets what is rare at that scale, such as a clipped output.
+_LEAST_WIDTH = 3
+_FRESH_QUERIES, _MORE_A_PARAMETER, _MOST_FRESH_QUERIES = 24, 0.005, 256
 _REPEATS = 8
 # A few values can all be zero, so they count as at least this share of the largest ones seen.
 _LEAST_SHARE = 1e-4
@@ -19,14 +21,16 @@ _LEAST_SHARE = 1e-4
 
 def count_checks(family: Family, model: Any, dim: int, dtype: Any) -> int:
     """How many queries `ask_fresh` makes for a model of this shape."""
-    x = jax.ShapeDtypeStruct((_FRESH_QUERIES, dim), dtype)
+    count = _fresh_count(family, dim)
+    x = jax.ShapeDtypeStruct((count, dim), dtype)
     stressed = jax.eval_shape(lambda *it: _stress_points(family, *it), model, x)
-    return 2 * _FRESH_QUERIES + len(stressed)
+    return 2 * count + len(stressed)
 
 
 def ask_fresh(rng: np.random.Generator, family: Family, model: Model, oracle: Oracle) -> None:
     """Add to the oracle's evidence: random inputs, and those where the model could hide a fault."""
-    usual, wide = (oracle.draw(rng, _FRESH_QUERIES, oracle.dim, it) for it in (1, oracle.widest))
+    count, widths = _fresh_count(family, oracle.dim), (1, max(oracle.widest, _LEAST_WIDTH))
+    usual, wide = (oracle.draw(rng, count, oracle.dim, width) for width in widths)
     stressed = np.asarray(_stress_points(family, model, jnp.asarray(wide, oracle.dtype)), float)
     stressed = shortened(np.nan_to_num(stressed, posinf=0, neginf=0), oracle.longest)
     for x in (usual, np.vstack([wide, stressed])):
@@ -51,6 +55,11 @@ def is_noisy(oracle: Oracle) -> bool:
     rows, values = oracle.evidence[0]
     again = oracle.ask(min(_REPEATS, len(values)), rows)
     return _rms(again - values[: len(again)]) > oracle.tolerance * _rms(values)
+
+
+def _fresh_count(family: Family, dim: int) -> int:
+    more = int(_MORE_A_PARAMETER * family.dimension(dim))
+    return min(_FRESH_QUERIES + more, _MOST_FRESH_QUERIES)
 
 
 @compiled("family")

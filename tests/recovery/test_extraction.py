@@ -223,6 +223,16 @@ def test_an_oracle_outside_the_family_is_not_ok(fault):
     assert rr.parameter_error(fit.model, truth) < 1e-2
 
 
+def test_an_output_that_is_rarely_clipped_is_not_ok():
+    truth = teacher(6, DIM, WIDTH)
+    limit = np.quantile(np.abs(predict(truth, gaussian(0, 20_000, DIM))), 0.9995)
+    extract_and_fail(rr.Status.MISFIT, "outside", lambda x: predict(truth, x).clip(-limit, limit))
+
+
+def test_nearly_parallel_units_get_more_samples():
+    extract_exactly(RELU, rr.Network([1, 1, -1], [ROWS[0], ROWS[0] + 0.03 * ROWS[1], ROWS[2]]))
+
+
 @pytest.mark.parametrize("good_calls", [0, 2, 3])
 def test_a_nan_answer_is_a_status(good_calls):
     truth, calls = teacher(6, DIM, WIDTH), itertools.count()
