@@ -177,3 +177,18 @@ def test_an_exception_arrives_as_it_was_raised():
 def test_mistakes_name_the_function(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         doubling(**change)
+
+
+def test_float32_rewards_leave_float64_actions_members_of_their_set():
+    rows = np.random.default_rng(1).normal(size=(5, 3))
+    sim = rr.envs.from_numpy(
+        horizon=1,
+        actions=rr.Finite(rows),
+        features=lambda h, states, actions: states + actions,
+        step=lambda rng, h, states, actions: ((states + actions).sum(1).astype("f4"), states),
+        reset=lambda rng, count: np.ones((count, 3)),
+        locate=lambda h, x: (x - rows[0], np.tile(rows[0], (len(x), 1))),
+    )
+    plan = rr.plan(KEY, sim, rr.Polynomial(1), design="chosen")
+    assert plan.ok
+    np.testing.assert_allclose(plan.policy(0, np.ones(3)), rows[rows.sum(1).argmax()], rtol=1e-6)

@@ -23,7 +23,7 @@ from jaxrl_recover.envs.adapters.callbacks import (
 )
 from jaxrl_recover.envs.adapters.features import host_features, try_features
 from jaxrl_recover.inputs import as_count
-from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.numerics.arrays import cast_floats, take
 from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.planning.simulator import Simulator
 
@@ -71,6 +71,8 @@ def from_numpy(
     check_functions(features=features, step=step, reset=reset, **given)
     check_set("actions", actions)
     functions = _Functions(dict(features=features, step=step, reset=reset, **given), actions, dtype)
+    # Actions come back rounded to the working type, and must still be members.
+    actions = cast_floats(actions, functions.reward.dtype)
     dim = functions.dim if dim is None else as_count("dim", dim)
     if dim != functions.dim:
         raise ValueError(f"features must return vectors of length {dim}, got {functions.dim}")
