@@ -127,9 +127,8 @@ def _learn(
         return _Progress(run, belief, after - before <= tolerance * jnp.abs(after - first))
 
     def goes_on(progress: _Progress) -> jax.Array:
-        return (progress.run.status == int(Status.BUDGET_SPENT)) & (
-            progress.run.episodes < episodes
-        )
+        run = progress.run
+        return (run.status == int(Status.BUDGET_SPENT)) & (run.episodes < episodes)
 
     _, example = play(example_key, lambda h, state, action: (0.0, state), policy)
     psis, unknown = jax.tree.map(

@@ -1,5 +1,6 @@
 """What a learner is shown after a round or an episode, and a memory of it."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,12 +16,12 @@ Model = Callable[..., Any]
 """action -> reward for a bandit, and (state, action) -> next state for RL"""
 
 
-class Feedback:
+class Feedback(abc.ABC):
     """One round's loss, as a function of the model."""
 
+    @abc.abstractmethod
     def residuals(self, model: Model) -> jax.Array:
         """A vector, whose squares are the terms of the loss."""
-        raise NotImplementedError
 
     def loss(self, model: Model) -> jax.Array:
         return jnp.sum(self.residuals(model) ** 2)

@@ -35,7 +35,7 @@ def main(
     seeds = range(first_seed, first_seed + trials)
     jobs = {
         "sparse": partial(dimensions, rr.envs.sparse_bandit, (50, 1000, 10_000), 60),
-        "concave": partial(dimensions, rr.envs.concave_bandit, (50, 200, 1000), 100),
+        "concave": partial(dimensions, rr.envs.concave_bandit, (50, 1000), 100),
         "finite": finite,
         "needle": needle,
         "flat": flat,
@@ -98,21 +98,22 @@ def describe(choice: dict[str, float]) -> str:
 
 def dimensions(problem: Any, dims: Sequence[int], rounds: int, seeds: Sequence[int]) -> None:
     common.print_header("d", "ViOL", "Worst", "`ok`", "Zero-order", "Ratio", "Tuned to")
-    grid = {"rate": (0.125, 0.25, 0.5, 1, 2, 4), "patience": (0.1, 0.3, 1, 3, np.inf)}
+    grid = {"rate": (0.25, 0.5, 1, 2, 4, 8), "patience": (0.1, 0.5, 2, np.inf)}
     for dim in dims:
-        build = partial(problem, dim=dim)
+        build, fixed = partial(problem, dim=dim), {"rounds": min(7 * dim, 10_000), "step": 0.002}
         if dim <= 1000:  # The rate is relative to d, so the last choice carries over.
-            choice = tune(build, zero_order, grid, rounds=3 * dim)
+            choice = tune(build, zero_order, grid, **fixed)
         ours = play(seeds, build, viol, rounds=rounds)
-        theirs = np.median(costs(play(seeds, build, zero_order, rounds=3 * dim, **choice)))
-        ratio = f"{theirs / np.median(costs(ours)):.0f}"
-        common.print_row(f"{dim:,}", *summary(ours), count(theirs), ratio, describe(choice))
+        theirs = np.median(costs(play(seeds, build, zero_order, **fixed, **choice)))
+        over, theirs = "over " * int(np.isinf(theirs)), min(theirs, 2 * fixed["rounds"])
+        cells = over + count(theirs), over + count(theirs / np.median(costs(ours)))
+        common.print_row(f"{dim:,}", *summary(ours), *cells, describe(choice))
 
 
 def finite(seeds: Sequence[int]) -> None:
     common.print_header("Models", "Lock", "Worst", "`ok`", "Lock, per bit", "Linear")
-    for bits in (4, 6, 8, 10, 12, 14):
-        runs = play(seeds, partial(rr.envs.lock_bandit, bits=bits), viol, rounds=20)
+    for bits in (4, 7, 10, 13):
+        runs = play(seeds, partial(rr.envs.lock_bandit, bits=bits), viol, rounds=16)
         linear = play(seeds, partial(rr.envs.linear_bandit, models=2**bits), viol, rounds=12)
         cells = f"{np.median(costs(runs)) / bits:.2f}", summary(linear)[0]
         common.print_row(f"2^{bits}", *summary(runs), *cells)
@@ -121,10 +122,10 @@ def finite(seeds: Sequence[int]) -> None:
 def needle(seeds: Sequence[int]) -> None:
     titles = "UCB", "Ratio", "ViOL finds the needle", "UCB finds it", "UCB's queries to it"
     common.print_header("d", "ViOL", "Worst", "`ok`", *titles, "Tuned to")
+    choice = tune(rr.envs.needle_bandit, ucb, {"width": (1e-4, 1e-2, 0.1, 1)}, 0.9, rounds=1100)
     for dim in (50, 1000):
         build = partial(rr.envs.needle_bandit, dim=dim)
-        choice = tune(build, ucb, {"width": (1e-4, 1e-2, 0.1, 1)}, 0.9, rounds=1100)
-        ours = play(seeds, build, viol, rounds=20)
+        ours = play(seeds, build, viol, rounds=10)
         theirs = play(seeds, build, ucb, rounds=1100, **choice)
         median = np.median(costs(theirs, 0.9))
         found = [common.share(np.isfinite(costs(runs))) for runs in (ours, theirs)]
@@ -144,7 +145,7 @@ def flat(seeds: Sequence[int]) -> None:
         common.print_row(f"{models:,}", *cells)
 
 
-def weighted(key: jax.Array, problem: Any, rate: float = 10.0, **options: Any) -> rr.viol.Run:
+def weighted(key: jax.Array, problem: Any, rate: float, **options: Any) -> rr.viol.Run:
     learner = rr.viol.ExponentialWeights(problem.learner.eta, problem.learner.thetas, rate)
     return rr.viol.bandit(key, problem.reward, learner, problem.actions, **options)
 
@@ -160,16 +161,17 @@ def descending(key: jax.Array, problem: Any, rate: float, **options: Any) -> rr.
 def saddle(seeds: Sequence[int]) -> None:
     common.print_header("Learner", "d", "Curvature", "Queries", "Worst", "`ok`", "Setting")
     cases = [
-        ("Gradient descent", 10, descending, 1e-4 * 10 ** (np.arange(10) / 2)),
-        ("Exponential weights", 50, weighted, (10.0,)),
-        ("Exponential weights", 50, weighted, 10.0 ** np.arange(1, 7)),
+        ("Gradient descent", 10, descending, 1e-4 * 10 ** (np.arange(9) / 2), 400),
+        ("Exponential weights", 50, weighted, (10,), 400),
+        ("Exponential weights", 50, weighted, 10.0 ** np.arange(1, 8), 20),
     ]
-    for (name, dim, method, rates), curvature in itertools.product(cases, (True, False)):
+    for (name, dim, method, rates, rounds), curvature in itertools.product(cases, (True, False)):
         build = partial(rr.envs.saddle_bandit, dim=dim)
-        options = {"rounds": 150 if curvature else 600, "curvature": curvature}
-        choice = tune(build, method, {"rate": [float(rate) for rate in rates]}, **options)
+        options = {"rounds": min(rounds, 50) if curvature else rounds, "curvature": curvature}
+        grid, tuned = {"rate": [float(rate) for rate in rates]}, len(rates) > 1
+        choice = tune(build, method, grid, **options) if tuned else {"rate": grid["rate"][0]}
         runs = play(seeds, build, method, **options, **choice)
-        setting = f"{'tuned' if len(rates) > 1 else 'default'} {describe(choice)}"
+        setting = f"{'tuned' if tuned else 'default'} {describe(choice)}"
         common.print_row(name, dim, "yes" if curvature else "no", *summary(runs), setting)
 
 
