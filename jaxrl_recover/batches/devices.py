@@ -37,7 +37,7 @@ def chunk_size(asked: int | None, program: Program, problems: Problems, devices:
     share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices))))
     if asked is not None:
         return min(asked, max(share, _SMALL_CHUNK))
-    # A CPU gains less from vmap than it loses by taking every branch and the slowest loop.
+    # A CPU gains little from vmap, which compiles for longer and waits for the slowest problem.
     if devices[0].platform == "cpu":
         return 1
     held = sum(it.size * it.dtype.itemsize for it in (*problems.shapes_of_one(), *program.outputs))
