@@ -3,11 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 import jaxrl_recover as rr
-from tests.support import KEY, samples
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,29 +41,6 @@ def test_status_numbers_are_fixed():
     names = "EXACT NOISY UNREFINED MISFIT UNDERDETERMINED NOT_CONVERGED NON_FINITE UNBOUNDED"
     names += " BUDGET_SPENT BAD_SIMULATOR"
     assert [rr.Status[name] for name in names.split()] == list(range(10))
-
-
-@pytest.mark.parametrize("job", ["plan", "lqr", "online", "paper", "moments"])
-def test_lowers_for_cuda_with_full_precision_products(job):
-    _, x, y = samples(0, 4, 2, 50)
-
-    def run(key):
-        if job == "plan":
-            problem = rr.envs.budget_mdp(key)
-            return rr.plan(key, problem.simulator, problem.family)
-        if job == "lqr":
-            problem = rr.envs.laplacian(3, noise=0.1)
-            return rr.plan(key, problem.simulator, rr.Ridge(2, 2), labels="backup")
-        if job == "online":
-            problem = rr.envs.online_mdp(key)
-            return rr.plan_online(key, problem.simulator, problem.family)
-        return rr.recover(key, rr.TwoLayer(2), x, y, method=job)
-
-    text = jax.jit(run).trace(KEY).lower(lowering_platforms=("cuda",)).as_text()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products
-    assert all("HIGHEST" in line for line in products)
-    assert "callback" not in text
 
 
 @pytest.mark.parametrize(

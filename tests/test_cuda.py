@@ -1,0 +1,73 @@
+"""Each entry point that runs under `jit` lowers for a GPU, which takes none to check."""
+
+from functools import partial
+
+import jax
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.batches.problems import Problems
+from jaxrl_recover.batches.program import solve_chunk, trace
+from tests.support import KEY, Linear, gaussian, samples
+
+TEACHER, X, Y = samples(0, 4, 2, 50)
+
+
+def recover(key, family, **options):
+    fit = rr.recover(key, family, X, Y, **options)
+    return fit, fit.model(X), fit.stderr(X), rr.parameter_error(fit.model, fit.model)
+
+
+def plan(key, planner, build, family=None, **options):
+    problem = build(key)
+    sim = problem.simulator
+    found = planner(key, sim, family or problem.family, **options)
+    state = sim.reset(key)
+    q = found.q(0, state, found.policy(0, state))
+    return found, q, rr.evaluate(key, sim, found.policy)
+
+
+JOBS = {
+    "network": partial(recover, family=rr.TwoLayer(2), start=TEACHER),
+    "robust network": partial(recover, family=rr.TwoLayer(2, "abs", bias=True), robust=True),
+    "paper": partial(recover, family=rr.TwoLayer(2), method="paper"),
+    "noisy paper": partial(recover, family=rr.TwoLayer(2), method="paper", noisy=True),
+    "moments": partial(recover, family=rr.TwoLayer(2), method="moments"),
+    "low rank": partial(recover, family=rr.LowRank((2, 3))),
+    "ridge": partial(recover, family=rr.Ridge(2, 3)),
+    "noisy polynomial": partial(recover, family=rr.Polynomial(2), noisy=True),
+    "order 3": lambda key: rr.decompose(key, gaussian(0, 3, 3, 3), 2),
+    "order 4": lambda key: rr.decompose(key, gaussian(0, 3, 3, 3, 3), 2),
+    "plan": partial(plan, planner=rr.plan, build=rr.envs.budget_mdp),
+    "online": partial(plan, planner=rr.plan_online, build=rr.envs.online_mdp),
+    "regulator": partial(
+        plan,
+        planner=rr.plan,
+        build=lambda key: rr.envs.laplacian(3, noise=0.1),
+        family=rr.Ridge(2, 2),
+        labels="backup",
+    ),
+}
+
+
+def check_lowering(traced):
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+    assert "callback" not in text
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_lowers_with_full_precision_products_and_no_callback(job):
+    check_lowering(jax.jit(JOBS[job]).trace(KEY))
+
+
+@pytest.mark.parametrize(("chunk", "family"), [(1, Linear()), (3, rr.TwoLayer(2))])
+def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, family):
+    def solve(key, weights):
+        return rr.recover(key, family, X, X @ weights, search_rounds=1)
+
+    problems = Problems(KEY, [gaussian(0, chunk, 4)])
+    program = trace(solve, problems)
+    check_lowering(solve_chunk.trace(program.operations, program.constants, problems.arrays))
