@@ -19,7 +19,8 @@ PROBLEMS = {
     "policy": ("Policy complete", rr.envs.policy_complete_mdp, "rollout"),
     "bellman": ("Bellman complete", rr.envs.bellman_complete_mdp, "backup"),
 }
-SAMPLES = {8: (1024, 4096, 16_384), 64: (131_072,)}
+SAMPLES = (1024, 4096, 16_384)
+WIDE_SAMPLES = {"policy": (500_000,), "bellman": (16_384,)}  # For d above 8.
 CLOSE = 0.02
 
 
@@ -43,7 +44,7 @@ def main(
         common.print_header("MDP", "d", "Labels a level", *titles)
         for name in names:
             for dim in dims:
-                fixed(seeds, name, dim, samples or SAMPLES.get(dim, SAMPLES[64]))
+                fixed(seeds, name, dim, samples or (WIDE_SAMPLES[name] if dim > 8 else SAMPLES))
     if "epsilon" in parts:
         titles = "Mean labels a level", "Within epsilon, by fixed `samples`", "Ratio"
         common.print_header("MDP", "Within epsilon", "`ok`", *titles)
