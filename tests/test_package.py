@@ -14,7 +14,8 @@ def run_python(*arguments, folder):
     return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
 
 
-def test_demo_learns_the_optimal_return(tmp_path):
+def test_demo_learns_the_optimal_return(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # Fully optimised, as users run it.
     flags = ["--dim", "6", "--width", "2", "--horizon", "3", "--seed", "1"]
     result = run_python("-m", "jaxrl_recover", "demo", *flags, folder=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -90,7 +90,7 @@ def fit_auto(
         patient &= state.rounds < (search_rounds or _MAX_ROUNDS)
         return ~state.done & patient & (state.rounds < _MAX_ROUNDS) & jnp.isfinite(scale)
 
-    nothing = Solution(orient(task, empty, unknown), unknown, jnp.int32(0), jnp.bool_(False))
+    nothing = Solution(_constant(task, empty), unknown, jnp.int32(0), jnp.bool_(False))
     final = jax.lax.while_loop(
         unfinished,
         one_round,
@@ -98,6 +98,13 @@ def fit_auto(
     )
     network = tidy(task, final.best.params, tolerance)
     return Estimate(scale_output(network, scale), final.best.converged)
+
+
+def _constant(task: Task, empty: Relaxed) -> Network:
+    """The best network with no units."""
+    w, b = task.whitening.to_raw(empty.rows)
+    offset = task.y.mean() if task.has_bias else None
+    return Network(jnp.ones(len(w), w.dtype), w, b, offset, task.activation)
 
 
 def _units(task: Task, network: Network) -> Relaxed:

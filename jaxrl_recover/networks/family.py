@@ -153,7 +153,9 @@ class TwoLayer:
         return Network(v, rows[:, :-1], b, offset, self.activation)
 
     def preconditioner(self, x: jax.Array) -> Preconditioner:
-        return Partial(precondition_network, whiten(x, affine=self.bias), x)
+        # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
+        rough = len(x) <= self.dimension(x.shape[1])
+        return Partial(precondition_network, whiten(x, affine=self.bias, rough=rough), x)
 
     def stress_points(self, model: Network, x: jax.Array) -> jax.Array:
         """Points just either side of each kink, where two nearly parallel units differ."""

@@ -90,7 +90,8 @@ def normalized(task: Task, model: Relaxed) -> Relaxed:
 
 def relaxed_errors(task: Task, model: Relaxed, blur: jax.Array | None = None) -> jax.Array:
     """Predictions less labels, centred."""
-    errors = _outputs(task, model, _preactivations(task, model), blur).sum(axis=1) - task.y
+    terms = _terms(task, model, _preactivations(task, model), blur)
+    errors = sum(columns @ weights for columns, weights in terms) - task.y
     return errors - errors.mean()
 
 
@@ -113,11 +114,14 @@ def _preactivations(task: Task, model: Relaxed) -> jax.Array:
     return task.whitening.project(task.x, jnp.vstack([model.rows, model.linear]))
 
 
-def _outputs(task: Task, model: Relaxed, z: jax.Array, blur: jax.Array | None = None) -> jax.Array:
-    """What each row adds to the prediction, (n, m) or (n, m + 1)."""
-    amplitudes = jnp.pad(model.amplitudes, ((0, 0), (0, len(model.linear))))
-    units = sum(a * shape for a, shape in zip(amplitudes, task.shapes(z, blur), strict=True))
-    return jnp.where(jnp.arange(z.shape[1]) < len(model.rows), units, z)
+def _terms(
+    task: Task, model: Relaxed, z: jax.Array, blur: jax.Array | None = None
+) -> list[tuple[jax.Array, jax.Array]]:
+    """For each shape, its columns, (n, m) or (n, m + 1), and their weights in the prediction."""
+    weights = jnp.pad(model.amplitudes, ((0, 0), (0, len(model.linear))), constant_values=1)
+    is_unit = jnp.arange(z.shape[1]) < len(model.rows)
+    shapes = [jnp.where(is_unit, shape, z) for shape in task.shapes(z, blur)]
+    return list(zip(shapes, weights, strict=True))
 
 
 def _scaled_errors(task: Task, model: Relaxed) -> jax.Array:
@@ -127,7 +131,11 @@ def _scaled_errors(task: Task, model: Relaxed) -> jax.Array:
 def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
     width = len(model.rows)
     z = _preactivations(task, model)
-    row_mixing = mean_gram_inverse(slopes(lambda z: _outputs(task, model, z), z))
+
+    def outputs(z: jax.Array) -> jax.Array:
+        return sum((columns * weights for columns, weights in _terms(task, model, z)), 0 * z)
+
+    row_mixing = mean_gram_inverse(slopes(outputs, z))
     features = jnp.hstack([shape * model.active for shape in task.shapes(z[:, :width])])
     amplitude_mixing = mean_gram_inverse(features - features.mean(axis=0))
 

@@ -67,15 +67,18 @@ class Whitening:
         return self.correlate(x, signal[:, None] * self.project(x, block.T)).T
 
 
-def whiten(x: jax.Array, *, affine: bool) -> Whitening:
-    """Whiten the rows of `x`: about their mean if `affine`, else about the origin."""
+def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
+    """Whiten the rows of `x`: about their mean if `affine`, else about the origin.
+
+    `rough` leaves correlations alone wherever removing them would take noticeable time.
+    """
     dim = x.shape[1]
     mean, spread = column_moments(x)
     scale = nonzero(
         jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
     )
     scaled = Whitening(mean if affine else None, scale, None, None)
-    if dim > MAX_DENSE_DIM:
+    if dim > (_ALWAYS_DENSE_DIM if rough else MAX_DENSE_DIM):
         return scaled
     identity = jnp.eye(dim, dtype=x.dtype)
 

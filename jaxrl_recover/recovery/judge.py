@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.recovery.degree import has_higher_terms
 from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.fit import Fit
@@ -72,8 +73,9 @@ def judge(
     count, dim = x.shape
     model = estimate.model
     residual = jnp.linalg.norm(relative_residual(x, y, model))
-    # Chunks are not read again for this: a NaN in them reaches the residual.
-    broken = ~all_finite((None if isinstance(x, Chunks) else x, y, model, residual))
+    # A NaN in x reaches its column's mean, which is needed anyway. In chunks, the residual tells.
+    means = None if isinstance(x, Chunks) else column_moments(x)[0]
+    broken = ~all_finite((means, y, model, residual))
     if estimate.converged is None:
         status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
         return Fit(model, status, residual, jnp.int32(count))
