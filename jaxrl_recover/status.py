@@ -38,8 +38,8 @@ _MESSAGES = {
     Status.EXACT: "the labels are matched to round-off, and they determine the function.",
     Status.NOISY: "the model explains the labels up to noise.",
     Status.UNREFINED: (
-        "this is a moment estimate, which nothing has verified. "
-        'Use method="auto" for a refined and judged model.'
+        "this is a moment estimate or a baseline's, which nothing has verified. "
+        'For a refined and judged model, use method="auto" and a family such as TwoLayer.'
     ),
     Status.MISFIT: (
         "the best model found does not explain the labels. If they are noisy, call recover with "

@@ -151,6 +151,10 @@ def _run(
     if not eager and (target is not None or path is not None or settings.design == "chosen"):
         name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
         raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
+    if target is not None and sim.stochastic:
+        for family, fits in zip(settings.families, empty.fits, strict=True):
+            if fits.uncertainty is None:
+                raise ValueError(f"{target.name} needs standard errors, and {family} gives none")
     contradicted = jnp.zeros(sim.horizon, bool)
     if settings.prefix is None:
         violations = find_violations(claim_key, sim, settings.dtype)

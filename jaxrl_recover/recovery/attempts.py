@@ -13,6 +13,7 @@ from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.judge import Domain, judge
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import family_preconditioner, fit_from_starts, refine
+from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import compiled
 
 # Each search after the first sees labels cleaned with the best model so far.
@@ -94,8 +95,12 @@ def fit_and_judge(
         )
         return _Tries(choose(keep_old, best, fit), weights, index + 1)
 
+    def unfinished(state: _Tries) -> jax.Array:
+        failed = ~state.best.ok & (state.best.status != int(Status.UNREFINED))
+        return (state.done == 0) | failed & (state.done < attempts)
+
     return jax.lax.while_loop(
-        lambda state: (state.done == 0) | ~state.best.ok & (state.done < attempts),
+        unfinished,
         try_again,
         _Tries(*zeros_like_result(attempt, jnp.int32(0), y, even), jnp.int32(0)),
     ).best
