@@ -3,8 +3,10 @@
 import importlib.metadata
 import os
 import platform
+import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,8 +38,14 @@ def print_setting(*packages: str) -> None:
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages)
     )
-    device = jax.devices()[0].device_kind
-    print(f"{device}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    hardware = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores of {_processor()}"
+    print(f"{hardware}, Python {platform.python_version()}, {versions}")
+
+
+def _processor() -> str:
+    path = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", path.read_text()) if path.exists() else None
+    return named[1] if named else platform.machine()
 
 
 def print_header(*titles: str) -> None:

@@ -22,10 +22,14 @@ def main(
     batch_dim: int = 128,
     batch_width: int = 4,
     batch_trials: int = 3,
+    on_cpu: bool = False,
 ) -> None:
     """Time float32 recovery of standard ReLU teachers from 4dk samples. 0 trials skips a row."""
     warnings.simplefilter("ignore", rr.RecoveryWarning)
     common.print_setting()
+    if jax.default_backend() == "cpu" and not on_cpu:
+        print("These sizes are for a GPU, and there is none. Pass --on-cpu to run them anyway.")
+        return
     common.print_header(
         "Problems a call",
         "d",

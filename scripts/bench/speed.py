@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tyro
 
@@ -13,11 +14,37 @@ import jaxrl_recover as rr
 from scripts.bench import common, peers
 
 Learner = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], rr.Network]
+_GRADIENTS = 50
 
 
-def main(dim: int = 256, width: int = 8, trials: int = 40, tuning_trials: int = 12) -> None:
-    """Time float32 recovery of standard ReLU teachers from 4dk samples."""
+def main(
+    dim: int = 256, widths: tuple[int, ...] = (8, 16), trials: int = 20, tuning_trials: int = 6
+) -> None:
+    """Time float32 recovery of standard ReLU teachers from 4dk samples.
+
+    Above width 8 the peers are slow: there are half the trials, and no Levenberg-Marquardt.
+    """
     common.print_setting("optax", "optimistix")
+    for width in widths:
+        wide = width > 8
+        optimisers = list(peers.OPTIMISERS)[: 2 if wide else None]
+        compare(dim, width, -(-trials // (1 + wide)), -(-tuning_trials // (1 + wide)), optimisers)
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def plain_gradients(key: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) -> rr.Network:
+    """The unit of work: the squared loss's gradient in w, taken in a compiled loop."""
+
+    def loss(w: jax.Array) -> jax.Array:
+        return jnp.mean((jax.nn.relu(x @ w.T) @ v - y) ** 2)
+
+    start = x[: len(v)] / x.shape[1]
+    w = jax.lax.fori_loop(0, _GRADIENTS, lambda _, w: w - 0.1 * jax.grad(loss)(w), start)
+    return rr.Network(v, w)
+
+
+def compare(dim: int, width: int, trials: int, tuning_trials: int, optimisers: list[str]) -> None:
     problem = partial(
         common.sample_teacher, dim=dim, width=width, count=4 * dim * width, dtype="float32"
     )
@@ -51,11 +78,13 @@ def main(dim: int = 256, width: int = 8, trials: int = 40, tuning_trials: int = 
         return rr.recover(key, rr.TwoLayer(width), x, y).model
 
     learners: dict[str, Learner] = {"`rr.recover`": ours}
-    for optimiser in peers.OPTIMISERS:
+    for optimiser in optimisers:
         learners[optimiser] = tuned(optimiser)
         print(learners[optimiser], flush=True)
     told = dataclasses.replace(learners["optax L-BFGS"], signs="told")
     learners["optax L-BFGS, told the teacher's signs"] = told
+
+    learners["gradients"] = plain_gradients
 
     jax.clear_caches()
     run(lambda key, v, x, y: rr.Network(v, x[:width]), [0])  # Compiles what all share.
@@ -63,10 +92,14 @@ def main(dim: int = 256, width: int = 8, trials: int = 40, tuning_trials: int = 
     # Every learner takes each problem in turn, so that a slow spell of the machine hits all.
     seeds = range(common.FIRST_SEED, common.FIRST_SEED + trials)
     totals = np.sum([[run(learner, [seed]) for learner in learners.values()] for seed in seeds], 0)
-    common.print_header("Method", "Exact", "Seconds per exact recovery", "Compile seconds")
-    for name, (seconds, successes), first in zip(learners, totals, compiling, strict=True):
+    *rows, (_, (gradient_seconds, _), _) = zip(learners, totals, compiling, strict=True)
+    unit = gradient_seconds / trials / _GRADIENTS
+    titles = "Seconds per exact recovery", "In gradients", "Compile seconds"
+    common.print_header("k", "Method", "Exact", *titles)
+    for name, (seconds, successes), first in rows:
         each = seconds / successes if successes else math.inf
-        common.print_row(name, f"{successes:.0f}/{trials}", f"{each:.3f}", f"{first:.1f}")
+        cells = f"{each:.3f}", f"{each / unit:,.0f}", f"{first:.1f}"
+        common.print_row(width, name, f"{successes:.0f}/{trials}", *cells)
 
 
 if __name__ == "__main__":
