@@ -52,9 +52,9 @@ def fit_auto(
     unknown = jnp.full_like(scale, jnp.inf)
     # With the linear term, the search then has 2k rows, a size that matrix products like.
     search_width = max(2 * width, 8) - len(empty.linear)
-    # The search needs longer as the samples near the number of parameters.
-    first_steps = max(_MIN_STEPS, round(_MIN_STEPS * (4 * width * x.shape[1] / len(y)) ** 2))
-    first_steps = min(first_steps, _MAX_STEPS)
+    # The search needs longer as the samples near the number of parameters, and for many units.
+    effort = max(1, (4 * width * x.shape[1] / len(y)) ** 2, width / 8)
+    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
     chance = 4 * ((task.whitening.size + 5) / len(y)) ** 0.5
     gain = chance_gain(task, width)
     worthwhile = min(gain, 1.25) if noisy else 1.25

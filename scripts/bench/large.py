@@ -18,7 +18,7 @@ Part = Literal["whole", "chunks", "growth"]
 ROWS_AT_ONCE = 256
 
 
-def main(parts: tuple[Part, ...] = ("whole", "chunks", "growth"), trials: int = 3) -> None:
+def main(parts: tuple[Part, ...] = ("whole", "chunks", "growth"), trials: int = 5) -> None:
     """Standard ReLU teachers in float32. `chunks` writes a temporary file of 5.4 GB."""
     common.print_setting()
     titles = "Exact and `ok`", "Data, GB", "Peak memory, GB", "Seconds, compilation included"
@@ -59,17 +59,22 @@ def gaussian_file(path: Path, count: int, dim: int) -> np.memmap:
 
 def growth(trials: int, dim: int = 200, width: int = 8) -> None:
     common.print_header("d", "n", "Exact and `ok`", "Median seconds, warm", "Over the first row")
-    medians = []
-    for size, multiple in ((dim, 4), (dim, 40), (10 * dim, 4)):
-        count, runs = multiple * size * width, []
-        for seed in [0, *range(common.FIRST_SEED, common.FIRST_SEED + trials)]:
-            key, teacher, x, y = common.sample_teacher(seed, size, width, count, "float32")
-            fit, seconds = common.timed(rr.recover, key, rr.TwoLayer(width), x, y)
-            runs.append((is_exact(fit, teacher), seconds))
-        exact, seconds = np.transpose(runs[1:])
-        medians.append(np.median(seconds))
-        times = f"{medians[-1]:.3f}", f"{medians[-1] / medians[0]:.1f}"
-        common.print_row(f"{size:,}", f"{count:,}", common.share(exact), *times)
+    shapes = [
+        (size, multiple * size * width) for size, multiple in ((dim, 4), (dim, 40), (10 * dim, 4))
+    ]
+
+    def run(seed: int, size: int, count: int) -> tuple[bool, float]:
+        key, teacher, x, y = common.sample_teacher(seed, size, width, count, "float32")
+        fit, seconds = common.timed(rr.recover, key, rr.TwoLayer(width), x, y)
+        return is_exact(fit, teacher), seconds
+
+    # Seed 0 compiles. The sizes take turns, so that a slow spell of the machine hits all.
+    seeds = [0, *range(common.FIRST_SEED, common.FIRST_SEED + trials)]
+    exact, seconds = np.transpose([[run(seed, *shape) for shape in shapes] for seed in seeds][1:])
+    medians = np.median(seconds, axis=1)
+    for (size, count), flags, median in zip(shapes, exact, medians, strict=True):
+        times = f"{median:.3f}", f"{median / medians[0]:.1f}"
+        common.print_row(f"{size:,}", f"{count:,}", common.share(flags), *times)
 
 
 def is_exact(fit: rr.Fit, teacher: rr.Network) -> bool:

@@ -22,12 +22,12 @@ def main(
 ) -> None:
     """Time float32 recovery of standard ReLU teachers from 4dk samples.
 
-    Above width 8 the peers are slow: there are half the trials, and no Levenberg-Marquardt.
+    Above width 8 the peers are slow: there are half the trials, and only the best of them, L-BFGS.
     """
     common.print_setting("optax", "optimistix")
     for width in widths:
         wide = width > 8
-        optimisers = list(peers.OPTIMISERS)[: 2 if wide else None]
+        optimisers = list(peers.OPTIMISERS)[: 1 if wide else None]
         compare(dim, width, -(-trials // (1 + wide)), -(-tuning_trials // (1 + wide)), optimisers)
 
 
@@ -98,7 +98,7 @@ def compare(dim: int, width: int, trials: int, tuning_trials: int, optimisers: l
     common.print_header("k", "Method", "Exact", *titles)
     for name, (seconds, successes), first in rows:
         each = seconds / successes if successes else math.inf
-        cells = f"{each:.3f}", f"{each / unit:,.0f}", f"{first:.1f}"
+        cells = f"{each:.3f}", f"{each / unit:,.0f}", f"{max(first, 0):.1f}"
         common.print_row(width, name, f"{successes:.0f}/{trials}", *cells)
 
 
