@@ -16,6 +16,8 @@ from jaxrl_recover.numerics.arrays import zeros_like_result
 from jaxrl_recover.tracing import as_pytree, pytree, replace, static
 
 _CHUNK_ENTRIES = 2**22
+# An array larger than this is not copied whole, but in so many bands of columns.
+_COPIED_ENTRIES, _BANDS = 2**25, 16
 # Compiled code knows an array by its number, so that another array needs no recompilation.
 _ARRAYS: dict[int, Any] = {}
 _NUMBERS = itertools.count()
@@ -118,6 +120,20 @@ def over_rows(function: Callable[[jax.Array, jax.Array], Any], x: Any, values: j
         return jax.tree.map(jnp.add, total, on_chunk(*piece)), None
 
     return jax.lax.scan(add, zeros_like_result(on_chunk, pieces[0][0], pieces[1][0]), pieces)[0]
+
+
+def by_bands(function: Callable[[jax.Array, jax.Array], Any], x: jax.Array) -> Any:
+    """`function(x[:, columns], columns)` on bands of columns, stacked on a new first axis.
+
+    Numbers from d up fill the last band, and repeat the last column. Unlike blocks of rows, bands
+    leave sharded rows where they are.
+    """
+    dim = x.shape[1]
+    if x.size <= _COPIED_ENTRIES:
+        return jax.tree.map(lambda leaf: leaf[None], function(x, jnp.arange(dim)))
+    width = -(-dim // _BANDS)
+    bands = jnp.arange(-(-dim // width) * width).reshape(-1, width)
+    return jax.lax.map(lambda at: function(jnp.take(x, at, axis=1, mode="clip"), at), bands)
 
 
 def column_peaks(function: Callable[[jax.Array], jax.Array], x: Chunks) -> jax.Array:

@@ -4,7 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
-from jaxrl_recover.numerics.chunks import Chunks, by_rows, column_peaks, first_row, over_rows
+from jaxrl_recover.numerics.chunks import (
+    Chunks,
+    by_bands,
+    by_rows,
+    column_peaks,
+    first_row,
+    over_rows,
+)
 from jaxrl_recover.tracing import pytree
 
 MAX_DENSE_DIM = 512
@@ -104,9 +111,13 @@ def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if isinstance(x, Chunks):
         mean, spread = _chunked_moments(x)
     else:
-        mean = x[0] + jnp.mean(x - x[0], axis=0)
-        spread = rms(x - mean, axis=0)
+        mean, spread = (it.ravel()[: x.shape[1]] for it in by_bands(_band_moments, x))
     return mean, jnp.where(spread > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean), spread, 0)
+
+
+def _band_moments(x: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = x[0] + jnp.mean(x - x[0], axis=0)
+    return mean, rms(x - mean, axis=0)
 
 
 def _chunked_moments(x: Chunks) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
-from jaxrl_recover.numerics.chunks import by_rows
+from jaxrl_recover.numerics.chunks import by_bands, by_rows
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
 from jaxrl_recover.numerics.whitening import column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Model
@@ -148,7 +148,12 @@ def _phases(key: jax.Array, x: jax.Array) -> jax.Array:
     """Three random projections of the inputs, (3, n)."""
     mean, spread = column_moments(x)
     directions = jax.random.normal(key, (3, x.shape[1]), x.dtype) / nonzero(spread)
-    return _PHASE / x.shape[1] ** 0.5 * by_rows(lambda x: (x - mean) @ directions.T, x).T
+
+    def on_band(band: jax.Array, columns: jax.Array) -> jax.Array:
+        centre, axes = (jnp.take(it, columns, axis=-1, fill_value=0) for it in (mean, directions))
+        return (band - centre) @ axes.T
+
+    return _PHASE / x.shape[1] ** 0.5 * by_rows(lambda x: by_bands(on_band, x).sum(axis=0), x).T
 
 
 def _fit_arbitrary_labels(
