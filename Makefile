@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= speed large batches plan_split accuracy coverage planning noise tensors stress \
+BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
 	polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench notebooks reproduce reproduce-quick
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m jaxrl_recover demo $(ARGS)
@@ -19,7 +19,17 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python -m pip install --quiet --editable '.[cuda]'; fi
 	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --nbmake notebooks
+
+reproduce: $(VENV)/.dev
+	$(BIN)/python -m scripts.reproduce $(ARGS)
+
+reproduce-quick: $(VENV)/.dev
+	$(BIN)/python -m scripts.reproduce --quick $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'

@@ -8,6 +8,7 @@ import pytest
 import jaxrl_recover as rr
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run_python(*arguments, folder):
@@ -44,12 +45,26 @@ def test_status_numbers_are_fixed():
     assert [rr.Status[name] for name in names.split()] == list(range(10))
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("module", [rr, rr.viol, rr.envs, rr.baselines, rr.numerics])
+def test_the_reference_names_everything_public(module):
+    named = re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text())
+    assert set(module.__all__) - set(named) == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": page.stem})
-    for target in re.findall(r"\]\(([\w./]+\.md)", text):
-        assert (page.parent / target).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings
+            ]

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxrl_recover.batches.devices import as_devices, chunk_size, solve_in_chunks
 from jaxrl_recover.batches.ledger import Ledger, Stage

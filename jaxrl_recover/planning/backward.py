@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.chosen import extract_level

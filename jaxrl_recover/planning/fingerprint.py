@@ -38,7 +38,7 @@ def fixed_answers(sim: Simulator, dtype: Any) -> Any:
             draw = partial(draw_query, sim=sim, signature=signature, h=h, homogeneous=True)
             states, actions, *_ = jax.vmap(draw)(jax.random.split(key, count))
             episodes = begin(sim, signature, h, states, count)
-        x = jax.vmap(partial(sim.features, h))(episodes.states, actions)
+        x = _seen(sim, h, episodes, actions)
         after = advance(step_key, sim, signature, h, episodes, actions)
         return after, (x, after.returns, after.running, _seen(sim, h, after, actions))
 

@@ -1,37 +1,21 @@
-"""`plan` and `plan_online`: check the arguments, and run the backward loop until it is done."""
+"""`plan` and `plan_online`: the public planners, and the checks of their arguments."""
 
-import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxrl_recover.inputs import as_count, as_flag, as_key, check_choice
-from jaxrl_recover.planning.backward import plan_backward
-from jaxrl_recover.planning.checkpoint import Checkpoint, Position
+from jaxrl_recover.inputs import as_flag, as_key, check_choice
 from jaxrl_recover.planning.chosen import check_choosable
-from jaxrl_recover.planning.claims import find_violations, raise_violation
 from jaxrl_recover.planning.host import raises_host_errors
-from jaxrl_recover.planning.level import Progress, nothing_planned
-from jaxrl_recover.planning.result import Plan, describe_failure
-from jaxrl_recover.planning.settings import Settings, make_settings
+from jaxrl_recover.planning.result import Plan
+from jaxrl_recover.planning.rounds import Path, plan_in_rounds
+from jaxrl_recover.planning.settings import make_settings
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
-from jaxrl_recover.planning.targets import (
-    Target,
-    assess,
-    first_samples,
-    make_target,
-    next_samples,
-)
+from jaxrl_recover.planning.targets import first_samples, make_target
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.recovery.samples import METHODS
-from jaxrl_recover.status import RecoveryWarning, Status, is_ok
-from jaxrl_recover.tracing import is_traced, replace
-
-Path = str | os.PathLike[str]
+from jaxrl_recover.tracing import replace
 
 
 @raises_host_errors
@@ -94,12 +78,11 @@ def plan(
         check_choosable(sim, method, has_target=any(it is not None for it in (epsilon, gap)))
         sim = replace(sim, probe=None)
     target = make_target(sim, samples, method, epsilon, gap, budget)
-    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    options = {"method": method, "labels": labels, "design": design, "search_rounds": rounds}
-    sim, settings = make_settings(sim, family, samples, dtype, **options)
+    options = {"method": method, "labels": labels, "design": design}
+    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
-    return _run(key, sim, settings, target, as_flag("progress", progress), checkpoint)
+    return plan_in_rounds(key, sim, settings, target, as_flag("progress", progress), checkpoint)
 
 
 @raises_host_errors
@@ -131,71 +114,5 @@ def plan_online(
     check_simulator(sim)
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
-    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    sim, settings = make_settings(sim, family, samples, dtype, prefix=prefix, search_rounds=rounds)
-    return _run(key, sim, settings, None, as_flag("progress", progress), checkpoint)
-
-
-def _run(
-    key: jax.Array,
-    sim: Simulator,
-    settings: Settings,
-    target: Target | None,
-    progress: bool,
-    path: Path | None,
-) -> Plan:
-    claim_key, round_key = jax.random.split(key)
-    # This traces each family's fit, so one that refuses its size does so before any work.
-    empty = nothing_planned(sim, settings)
-    eager = not is_traced((empty, round_key, sim))
-    if not eager and (target is not None or path is not None or settings.design == "chosen"):
-        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
-        raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
-    if target is not None and sim.stochastic:
-        for family, fits in zip(settings.families, empty.fits, strict=True):
-            if fits.uncertainty is None:
-                raise ValueError(f"{target.name} needs standard errors, and {family} gives none")
-    contradicted = jnp.zeros(sim.horizon, bool)
-    if settings.prefix is None:
-        violations = find_violations(claim_key, sim, settings.dtype)
-        contradicted = violations.by_level
-        if not is_traced(violations):
-            raise_violation(violations, sim)
-
-    store = None if path is None else Checkpoint(path, key, sim, settings, target)
-    position = Position(0, settings.samples, 0, empty.steps, empty.steps)
-
-    def one_round(position: Position) -> tuple[Plan, int | None]:
-        def write(state: Progress, done: int) -> None:
-            if store is not None:
-                store.write(position._replace(done=done), state)
-
-        plan_key, assess_key = jax.random.split(jax.random.fold_in(round_key, position.rounds))
-        sized = settings._replace(samples=position.samples)
-        state = empty if store is None else store.restore(empty)
-        write(state, position.done)  # A path that cannot be written fails before the work.
-        found = plan_backward(
-            plan_key, sim, sized, state, position.done, contradicted, progress, write
-        )
-        if target is None:
-            return found, None
-        spent = found.level_queries + position.queries, found.level_steps + position.steps
-        found = assess(
-            assess_key, target, replace(found, level_queries=spent[0], level_steps=spent[1])
-        )
-        return next_samples(target, found, sized, position.rounds + 1)
-
-    position = position if store is None else store.position(otherwise=position)
-    result, more = one_round(position)
-    while more is not None:
-        samples = settings.with_samples(more).samples
-        position = Position(
-            position.rounds + 1, samples, 0, result.level_queries, result.level_steps
-        )
-        result, more = one_round(position)
-
-    if not is_traced(result.status) and not np.all(
-        is_ok(result.status) | (result.status == int(Status.UNREFINED))
-    ):
-        warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
-    return result
+    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
+    return plan_in_rounds(key, sim, settings, None, as_flag("progress", progress), checkpoint)

@@ -18,14 +18,13 @@ from jaxrl_recover.planning.signature import Signature, find_signature
 from jaxrl_recover.planning.statewise import map_states
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.judge import Domain, default_tolerance, judge
+from jaxrl_recover.recovery.judge import Domain, default_tolerance, judge, promised_error
 from jaxrl_recover.recovery.noise import Noise
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.tracing import compiled, replace
 
 # For each visited state: a continuous set's random actions, and the most of a finite set's.
 _RANDOM_ACTIONS, _LISTED_ACTIONS = 5, 64
-_PROMISED_ERROR = {4: 1e-3, 8: 1e-6}
 _FEW_RETURNS = 30
 
 
@@ -104,7 +103,7 @@ def _mispredicts(
 ) -> jax.Array:
     """Whether the returns that followed greedy actions at `x` contradict the fit."""
     errors = returns - fit.model(x)
-    round_off = _PROMISED_ERROR[x.dtype.itemsize] * (rms(returns) + rms(labels))
+    round_off = promised_error(x.dtype) * (rms(returns) + rms(labels))
     if fit.uncertainty is None:
         return rms(errors) > round_off
     chance = jnp.hypot(

@@ -33,7 +33,12 @@ class Settings(NamedTuple):
 
 
 def make_settings(
-    sim: Simulator, family: Any, samples: int | None, dtype: Any, **options: Any
+    sim: Simulator,
+    family: Any,
+    samples: int | None,
+    dtype: Any,
+    search_rounds: int | None = None,
+    **options: Any,
 ) -> tuple[Simulator, Settings]:
     """The simulator in the working float type, and the settings."""
     if dtype is not None:
@@ -46,7 +51,8 @@ def make_settings(
         raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
     for entry in by_level:
         check_family(entry)
-    settings = Settings(*schedule_families(by_level), (), dtype, **options)
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    settings = Settings(*schedule_families(by_level), (), dtype, search_rounds=rounds, **options)
     if samples is None and settings.design == "chosen":
         settings = settings.with_samples(settings.max_samples)
     elif samples is None:

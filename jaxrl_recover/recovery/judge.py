@@ -22,9 +22,9 @@ from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.tracing import is_traced
 
 # By the float type's size: the residual that counts as round-off, and the error on fresh
-# inputs that a model may be expected to have. The latter is a tenth of what is promised.
+# inputs that an exact model is promised to be within.
 _TOLERANCE = {4: 1e-5, 8: 1e-10}
-_FRESH_ERROR = {4: 1e-4, 8: 1e-7}
+_PROMISED_ERROR = {4: 1e-3, 8: 1e-6}
 # Beyond 2D, the samples that it takes to measure the noise.
 _SAMPLES_FOR_NOISE = 10
 # Standard errors rest on a linearisation, so the noise may not be magnified beyond the labels'
@@ -49,6 +49,10 @@ class Domain(NamedTuple):
 
 def default_tolerance(dtype: Any) -> float:
     return _TOLERANCE[jnp.dtype(dtype).itemsize]
+
+
+def promised_error(dtype: Any) -> float:
+    return _PROMISED_ERROR[jnp.dtype(dtype).itemsize]
 
 
 def check_tolerance(tolerance: Any) -> None:
@@ -92,7 +96,8 @@ def judge(
             distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
         )
     fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
-    stable = fresh_error <= jnp.maximum(_FRESH_ERROR[y.dtype.itemsize], 10 * tolerance)
+    # That is only an estimate, so it must be well within the promise.
+    stable = fresh_error <= jnp.maximum(promised_error(y.dtype) / 10, 10 * tolerance)
     cases: list[tuple[jax.Array | bool, Status]] = [
         (broken, Status.NON_FINITE),
         (evidence.distinct <= parameters, Status.UNDERDETERMINED),

@@ -1,0 +1,73 @@
+"""From the tensor start, plain gradient descent converges linearly (Zhong et al., 2017)."""
+
+import jax
+import numpy as np
+from scipy import stats
+
+import jaxrl_recover as rr
+from scripts.bench import common
+from scripts.reproduce import teachers
+from scripts.reproduce.hessian import ACTIVATION, DIM, WIDTH, curvatures, loss
+from scripts.reproduce.study import Study, run
+
+COUNT, RECORDS, STRIDE = 10_000, 30, 50
+ROUND_OFF = 1e-12
+
+
+@jax.jit
+def descend(start: rr.Network, teacher: rr.Network, x: jax.Array, y: jax.Array) -> jax.Array:
+    """The weight error every `STRIDE` steps. The step size is from the curvature at the start."""
+    rate = 1 / curvatures(start.w, start.v, x, y)[-1]
+
+    def step(_: jax.Array, w: jax.Array) -> jax.Array:
+        return w - rate * jax.grad(loss)(w, start.v, x, y)
+
+    def stride(w: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        error = rr.parameter_error(rr.Network(start.v, w, activation=ACTIVATION), teacher)
+        return jax.lax.fori_loop(0, STRIDE, step, w), error
+
+    return jax.lax.scan(stride, start.w, length=RECORDS)[1]
+
+
+def histories(method: str, seeds: range) -> list[jax.Array]:
+    family, found = rr.TwoLayer(WIDTH, ACTIVATION), []
+    for seed in seeds:
+        key, teacher, x, y = common.sample_teacher(
+            seed, DIM, WIDTH, COUNT, "float64", activation=ACTIVATION
+        )
+        if method == "random start":
+            start = family.init(key, x, y)
+        else:
+            start = teachers.estimate(method, key, family, x, y, noisy=False)
+        found.append(descend(start, teacher, x, y))
+    return found
+
+
+def gradient_descent(study: Study) -> None:
+    title = f"Gradient descent on w: squared ReLU, d = {DIM}, k = {WIDTH}, n = {COUNT:,}"
+    methods, steps = ("algorithm 7", "moments", "random start"), STRIDE * np.arange(RECORDS)
+    for axes, method in zip(study.panels(title, 3), methods, strict=True):
+        errors, name = study.measure(histories, method, study.seeds(10)), teachers.NAMES[method]
+        axes.semilogy(steps, errors.T, color="C0", linewidth=0.8)
+        axes.set(title=f"Start: {name}", xlabel="Step", ylabel="Weight error", ylim=(1e-16, 10))
+        converged = errors[:, -1] < 1e-4
+        lines = [
+            stats.linregress(steps[row > ROUND_OFF], np.log10(row[row > ROUND_OFF]))
+            for row in errors[converged]
+        ]
+        measured = f"{common.share(converged)} converge"
+        if lines:
+            digits, straight = (
+                -np.median([it.slope for it in lines]),
+                min(it.rvalue**2 for it in lines),
+            )
+            measured += f", a digit in {1 / digits:.0f} steps; least R² {straight:.3f}"
+        if method == "random start":
+            study.judge("From a random start", "", measured, None)
+        else:
+            held = converged.mean() >= 0.9 and straight > 0.95
+            study.judge(f"Descent from {name}", "Linear convergence", measured, held)
+
+
+if __name__ == "__main__":
+    run(gradient_descent)

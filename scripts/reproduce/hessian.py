@@ -1,0 +1,56 @@
+"""Near the truth the squared loss is strongly convex, in the setting of Zhong et al. (2017)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl_recover as rr
+from scripts.bench import common
+from scripts.reproduce import scaling
+from scripts.reproduce.study import Study, run
+
+DIM, WIDTH, ACTIVATION = 10, 5, "squared_relu"
+DISTANCES = (0.0, 0.01, 0.03, 0.1, 0.3)
+
+
+def loss(w: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.mean((rr.Network(v, w, activation=ACTIVATION)(x) - y) ** 2) / 2
+
+
+@jax.jit
+def curvatures(w: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    """The eigenvalues of the loss's Hessian in w, from the smallest up."""
+    return jnp.linalg.eigvalsh(jax.hessian(loss)(w, v, x, y).reshape(w.size, w.size))
+
+
+def least_curvatures(count: int, seeds: range) -> np.ndarray:
+    """At each relative distance from the truth, in a random direction, (distances, seeds)."""
+    columns = []
+    for seed in seeds:
+        key, teacher, x, y = common.sample_teacher(
+            seed, DIM, WIDTH, count, "float64", activation=ACTIVATION
+        )
+        move = jax.random.normal(key, teacher.w.shape)
+        move *= jnp.linalg.norm(teacher.w) / jnp.linalg.norm(move)
+        columns.append([curvatures(teacher.w + it * move, teacher.v, x, y)[0] for it in DISTANCES])
+    return np.transpose(columns)
+
+
+def hessian(study: Study) -> None:
+    counts = study.size((50, 100, 300, 1000, 3000, 10_000), (100, 10_000))
+    found = np.array([study.measure(least_curvatures, it, study.seeds(20)) for it in counts])
+    (axes,) = study.panels(f"Squared ReLU, d = {DIM}, k = {WIDTH}, kappa = 2", 1)
+    for distance, values in zip(DISTANCES, found.transpose(1, 0, 2), strict=True):
+        estimates = [*map(scaling.quartiles, values)]
+        scaling.draw(axes, counts, estimates, f"Relative distance {distance:g}")
+        study.numbers[f"Distance {distance:g}"] = {"n": counts, "median, quartiles": estimates}
+    axes.set(yscale="linear", xlabel="n", ylabel="The Hessian's smallest eigenvalue")
+    axes.axhline(0, color="black", linewidth=0.5)
+    for index in (0, 2):
+        values, where = found[-1, index], f"distance {DISTANCES[index]:g}, n = {counts[-1]:,}"
+        measured = f"Median {np.median(values):.2f}, least {values.min():.2f}"
+        study.judge(f"Smallest eigenvalue at {where}", "Positive", measured, values.min() > 0)
+
+
+if __name__ == "__main__":
+    run(hessian)

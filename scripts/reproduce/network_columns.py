@@ -1,0 +1,75 @@
+"""Columns 3 to 5 of Table 1: `TwoLayer` and its tuned baselines, on MDPs of width 3."""
+
+import dataclasses
+
+import numpy as np
+from matplotlib.axes import Axes
+
+import jaxrl_recover as rr
+from scripts.reproduce import plans, scaling
+from scripts.reproduce.study import Study
+
+TARGET = 0.3
+"""A Q error that a quadratic can still reach, which a smaller one is not."""
+FIRST_DIM = 6
+TUNING_SEEDS = range(3)
+_ADAM_GRID = {"rate": (0.001, 0.005, 0.08), "decay": (1e-3, 1e-2, 0.04), "width": (3,)}
+
+
+def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: bool) -> list:
+    """Ours first. `labels` is about what it needs for each dimension."""
+    dims = study.size((FIRST_DIM, 12, 24, 48, 96), (FIRST_DIM, 12))
+    ratio = 1.25 if setting.builder == "tanh_mdp" else 2
+    found = [
+        plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio),
+        plans.Method(
+            "Lifted(2)", rr.baselines.Lifted(2), dims[:3], lambda d: labels * d**2 / 3, "C1"
+        ),
+    ]
+    if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of units.
+        features = rr.baselines.RandomFeatures(study.size(512, 128))
+        found.append(found[1]._replace(name="Random features", family=features, color="C2"))
+    adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
+    return [*found, tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))]
+
+
+def tuned_adam(
+    study: Study, setting: plans.Setting, method: plans.Method, dim: int, count: int
+) -> plans.Method:
+    """By coordinate search for the least Q error, on seeds that are not reported."""
+
+    def error(family: rr.Family) -> float:
+        arguments = method.within(setting), family, dim, count, TUNING_SEEDS
+        return np.log(study.measure(plans.q_errors, *arguments)).mean()
+
+    best = rr.baselines.AdamNetwork(6)
+    for name, values in study.size(_ADAM_GRID, {}).items():
+        best = min([best, *(dataclasses.replace(best, **{name: it}) for it in values)], key=error)
+    study.numbers[f"Tuned on {setting.builder}, d = {dim}, {count} labels"] = repr(best)
+    return method._replace(family=best)
+
+
+def at_high_precision(study: Study, setting: plans.Setting, found: list, count: int) -> list:
+    """The methods with Adam tuned again for `count` labels, and with quartics if they are cheap."""
+    *others, adam = found
+    if len(others) > 2 and not study.quick:
+        quartic = others[1]._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
+        others.insert(2, quartic)
+    return [*others, tuned_adam(study, setting, adam, FIRST_DIM, count)]
+
+
+def judge_dimension(study: Study, axes: Axes, setting: plans.Setting, found: list) -> None:
+    name = f"`{setting.builder}`"
+    axes.set_title(f"{setting.builder}: Q error {TARGET}")
+    ours, lifted, *others = (
+        plans.against_dimension(study, axes, setting, method, TARGET) for method in found
+    )
+    study.judge(f"`TwoLayer` on {name}, in d", "1", str(ours), ours.exponent <= plans.LINEAR)
+    about_p = lifted.is_near(2)
+    study.judge("`Lifted(2)` there", "2", str(lifted), about_p)
+    for method, law in zip(found[2:], others, strict=True):
+        study.judge(f"`{type(method.family).__name__}` there", "", str(law), None)
+
+
+def judge_square(study: Study, claim: str, law: scaling.PowerLaw) -> None:
+    study.judge(claim, "2", str(law), law.is_near(2))

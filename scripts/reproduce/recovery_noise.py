@@ -1,0 +1,29 @@
+"""Under label noise, the weight error falls as n^-1/2."""
+
+from scripts.reproduce import scaling, teachers
+from scripts.reproduce.study import Study, run
+
+DIM, WIDTH, NOISE = 10, 3, 0.5
+
+
+def recovery_noise(study: Study) -> None:
+    counts = study.size((4000, 16_000, 64_000, 256_000), (2000, 8000))
+    activations = study.size(("squared_relu", "relu"), ("squared_relu",))
+    panels = study.panels(f"Noise of deviation {NOISE}, d = {DIM}, k = {WIDTH}", len(activations))
+    for axes, activation in zip(panels, activations, strict=True):
+        axes.set(title=activation, xlabel="n", ylabel="Weight error")
+        for method in ("algorithm 7", "moments", "auto"):
+            options, name = (study.seeds(10), activation, 2.0, NOISE), teachers.NAMES[method]
+            errors = [
+                study.measure(teachers.weight_errors, method, DIM, WIDTH, count, *options)
+                for count in counts
+            ]
+            law = scaling.show_power_law(
+                study, axes, counts, [*map(scaling.quartiles, errors)], name
+            )
+            held = law.is_near(-0.5)
+            study.judge(f"{name}, `{activation}`: error in n", "-0.5", str(law), held)
+
+
+if __name__ == "__main__":
+    run(recovery_noise)

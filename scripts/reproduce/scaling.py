@@ -1,0 +1,114 @@
+"""The labels that reach a target, and the power law that they follow."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullLocator
+from scipy import stats
+
+from scripts.reproduce.study import Study
+
+# A method that is either exact or wrong has no slope to interpolate on, so errors count this far.
+_ERROR_RANGE = 4
+
+
+class Estimate(NamedTuple):
+    """A value, and a range that shows its spread. All are infinite if it was out of reach."""
+
+    value: float = math.inf
+    low: float = math.inf
+    high: float = math.inf
+
+
+class PowerLaw(NamedTuple):
+    exponent: float
+    stderr: float
+    first: float
+    last: float
+
+    def is_near(self, exponent: float) -> bool | None:
+        """None if there is no exponent to compare."""
+        allowed = 0.25 * (abs(exponent) or 1)
+        return None if math.isnan(self.exponent) else abs(self.exponent - exponent) <= allowed
+
+    def __str__(self) -> str:
+        if math.isnan(self.exponent):
+            return "Target out of reach, or met at one size only"
+        spread = f" ± {self.stderr:.2f}" if self.stderr else ""
+        return f"{self.exponent:.2f}{spread}, from {self.first:g} to {self.last:g}"
+
+
+def quartiles(values: Sequence[float]) -> Estimate:
+    return Estimate(np.median(values), *np.quantile(values, [0.25, 0.75], method="nearest"))
+
+
+def crossing(errors: dict[int, float], target: float) -> Estimate:
+    """Where the error, known at some numbers of labels, last falls through `target`.
+
+    The range is the two numbers on either side. With none on one side, it is out of reach.
+    """
+    counts = sorted(errors)
+    failed = [count for count in counts if not errors[count] <= target]
+    if not failed or failed[-1] == counts[-1]:
+        return Estimate()
+    low, high = failed[-1], counts[counts.index(failed[-1]) + 1]
+    excess = np.nan_to_num(np.array([errors[low], errors[high]]) / target, nan=np.inf)
+    above, below = np.log(np.clip(excess, 1 / _ERROR_RANGE, _ERROR_RANGE))
+    return Estimate(low * (high / low) ** (above / (above - below)), low, high)
+
+
+def search(
+    error_at: Callable[[int], float], target: float, guess: float, ratio: float, limit: int
+) -> Estimate:
+    """Walk up or down from `guess`, by the factor `ratio`, until the error crosses `target`."""
+    errors, count = {}, min(guess, limit)
+    while 2 <= count <= limit and math.isinf(crossing(errors, target).value):
+        errors[round(count)] = error = error_at(round(count))
+        count = count / ratio if error <= target else count * ratio
+    return crossing(errors, target)
+
+
+def fit_power_law(xs: Sequence[float], estimates: Sequence[Estimate]) -> PowerLaw:
+    points = [(x, it.value) for x, it in zip(xs, estimates, strict=True) if np.isfinite(it.value)]
+    if len(points) < 2:
+        return PowerLaw(*[math.nan] * 4)
+    line = stats.linregress(*np.log(points).T)
+    return PowerLaw(line.slope, np.nan_to_num(line.stderr), points[0][0], points[-1][0])
+
+
+def draw(
+    axes: Axes, xs: Sequence[float], estimates: Sequence[Estimate], name: str, **style: Any
+) -> None:
+    """One series on logarithmic axes, without its points that were out of reach."""
+    table = np.array(estimates, float)
+    value, low, high = np.where(np.isfinite(table), table, np.nan).T
+    bars = np.abs([value - low, high - value])
+    axes.errorbar(xs, value, bars, marker="o", markersize=4, capsize=2, label=name, **style)
+    axes.set(xscale="log", yscale="log")
+    ticks = sorted({x for series in axes.containers for x in series[0].get_xdata()})
+    axes.set_xticks(ticks, [f"{x:.3g}" if x < 1000 else f"{x:,.0f}" for x in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False)
+
+
+def show_power_law(
+    study: Study,
+    axes: Axes,
+    xs: Sequence[float],
+    estimates: Sequence[Estimate],
+    name: str,
+    **style: Any,
+) -> PowerLaw:
+    """Fit a series, draw it with its exponent, and record both under the panel's title."""
+    law = fit_power_law(xs, estimates)
+    note = "mostly out of reach" if math.isnan(law.exponent) else f"slope {law.exponent:.2f}"
+    draw(axes, xs, estimates, f"{name}: {note}", **style)
+    series = {"x": list(xs), "value, low, high": estimates, **law._asdict()}
+    study.numbers.setdefault(axes.get_title(), {})[name] = series
+    return law

@@ -1,0 +1,126 @@
+"""One script's run: its seeds, its resumable measurements, its verdicts and its files."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import tyro
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import jaxrl_recover as rr
+from scripts.bench.common import FIRST_SEED
+from scripts.compilation import compile_quickly
+
+RESULTS = Path(__file__).parents[2] / "results"
+PACKAGES = ("jaxrl_recover", "jax", "jaxlib", "optax", "numpy")
+# Each compiled program holds memory maps, and a process may have only so many.
+_MEASUREMENTS_BETWEEN_RELEASES = 12
+
+Choice = TypeVar("Choice")
+
+
+class Study:
+    def __init__(self, name: str, folder: Path, quick: bool) -> None:
+        self.name, self.folder, self.quick = name, folder, quick
+        self.progress = folder / ".progress" / f"{name}.json"
+        self.figure = Figure(layout="constrained")
+        self.numbers: dict[str, Any] = {}
+        self.verdicts: list[dict[str, Any]] = []
+        self._saved = json.loads(self.progress.read_text()) if self.progress.exists() else {}
+        self._used: dict[str, Any] = {}
+
+    def size(self, full: Choice, quick: Choice) -> Choice:
+        return quick if self.quick else full
+
+    def seeds(self, count: int) -> range:
+        """Seeds that nothing was tuned on."""
+        return range(FIRST_SEED, FIRST_SEED + self.size(count, 3))
+
+    def measure(self, function: Callable[..., Any], *arguments: Any) -> np.ndarray:
+        """`function(*arguments)` as an array of floats, unless a stopped run had got it already."""
+        call = f"{function.__name__}{arguments!r}"
+        if call not in self._saved:
+            self._saved[call] = np.asarray(function(*arguments), float).tolist()
+            _write(self.progress, self._saved)
+            print(f"{self.name}: {call}", flush=True)
+            if len(self._saved) % _MEASUREMENTS_BETWEEN_RELEASES == 0:
+                jax.clear_caches()
+        self._used[call] = self._saved[call]
+        return np.array(self._saved[call])
+
+    def judge(self, claim: str, predicted: str, measured: str, held: Any) -> None:
+        """`held` is None for a figure that neither work predicts."""
+        held = None if held is None else bool(held)
+        self.verdicts.append(
+            {"claim": claim, "predicted": predicted, "measured": measured, "held": held}
+        )
+
+    def panels(self, title: str, columns: int, rows: int = 1) -> list[Axes]:
+        self.figure.set_size_inches(max(4.6 * columns, 6), 4.6 * rows + 0.3)
+        self.figure.suptitle(title)
+        return list(self.figure.subplots(rows, columns, squeeze=False).flat)
+
+    def write(self) -> None:
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+        setting = {"python": platform.python_version(), "device": jax.devices()[0].device_kind}
+        content = {
+            "versions": versions | setting,
+            "verdicts": self.verdicts,
+            "numbers": self.numbers,
+            "measurements": self._used,
+        }
+        _write(self.folder / f"{self.name}.json", content)
+        self.figure.savefig(self.folder / f"{self.name}.png", dpi=100)
+
+
+def default_folder(quick: bool) -> Path:
+    return RESULTS / "quick" if quick else RESULTS
+
+
+def run(script: Callable[[Study], None]) -> None:
+    """The command line of one script."""
+
+    def main(quick: bool = False, folder: Path | None = None, keep_progress: bool = False) -> None:
+        """Write the claim's figure and numbers. A run that was stopped resumes.
+
+        Args:
+            quick: A small version, whose verdicts mean little.
+            folder: The default is results/, or results/quick/.
+            keep_progress: Let the next run reuse these measurements.
+        """
+        compile_quickly()
+        jax.config.update("jax_enable_x64", True)
+        warnings.simplefilter("ignore", rr.RecoveryWarning)
+        study = Study(script.__name__, folder or default_folder(quick), quick)
+        script(study)
+        study.write()
+        if not keep_progress:
+            study.progress.unlink()
+        for verdict in study.verdicts:
+            print(*verdict.values(), sep=" | ")
+
+    tyro.cli(main)
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    """Atomically, with one line for each innermost named entry."""
+
+    def text(node: Any, indent: str) -> str:
+        if not isinstance(node, dict) or not node:
+            return json.dumps(node, default=lambda array: np.asarray(array).tolist())
+        inner = indent + "  "
+        lines = [f"{inner}{json.dumps(name)}: {text(it, inner)}" for name, it in node.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(text(content, "") + "\n")
+    os.replace(unfinished, path)

@@ -1,0 +1,45 @@
+"""ViOL settles at a local maximum at once, while UCB tries every needle that might be there."""
+
+from functools import partial
+
+import numpy as np
+
+import jaxrl_recover as rr
+from scripts.bench import viol as bench
+from scripts.reproduce import scaling
+from scripts.reproduce.study import Study, run
+
+DIM, LOCAL = 50, 0.9
+
+
+def queries(needles: int, width: float | None, seeds: range) -> list[np.ndarray]:
+    """To the local maximum's reward, and to the needle. A `width` is UCB's, and None is ViOL."""
+    build = partial(rr.envs.needle_bandit, dim=DIM, needles=needles)
+    if width is None:
+        runs = bench.play(seeds, build, bench.viol, rounds=20)
+    else:
+        runs = bench.play(seeds, build, bench.ucb, rounds=needles + 100, width=width)
+    return [bench.costs(runs, LOCAL), bench.costs(runs)]
+
+
+def viol_needle(study: Study) -> None:
+    counts, seeds = study.size((16, 64, 256, 1024), (16, 64)), study.seeds(20)
+    width = min(
+        (1e-4, 1e-2, 0.1, 1.0),
+        key=lambda it: np.median(study.measure(queries, counts[1], it, range(5))[0]),
+    )
+    (axes,) = study.panels(f"Queries to a reward of {LOCAL}", 1)
+    axes.set(title=f"The needle bandit, d = {DIM}", xlabel="Possible needles", ylabel="Queries")
+    for name, setting, exponent in (("ViOL", None, 0), ("UCB", width, 1)):
+        found = np.array([study.measure(queries, count, setting, seeds) for count in counts])
+        law = scaling.show_power_law(
+            study, axes, counts, [*map(scaling.quartiles, found[:, 0])], name
+        )
+        held = law.is_near(exponent)
+        study.judge(f"{name}, in the number of needles", str(exponent), str(law), held)
+        finds = np.isfinite(found[:, 1])
+        study.judge(f"{name} finds the needle", "", f"{finds.sum()}/{finds.size}", None)
+
+
+if __name__ == "__main__":
+    run(viol_needle)
