@@ -123,6 +123,11 @@ class Unbounded:
 ActionSet = Finite | Ball | Box | Unbounded
 
 
+def check_set(name: str, value: Any) -> None:
+    if not isinstance(value, ActionSet):
+        raise TypeError(f"{name} must be Finite, Ball, Box or Unbounded, got {value!r}")
+
+
 def _slack(action: jax.Array) -> float:
     """Membership is tested up to this relative round-off."""
     return 16 * float(jnp.finfo(jnp.result_type(jnp.asarray(action), 1.0)).eps)

@@ -39,6 +39,18 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, got {function!r:.200}")
+
+
+def as_pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
+    """The two results of the user's function `name`."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must return a pair {what}, got {value!r:.200}")
+    return value[0], value[1]
+
+
 def check_positive(name: str, value: Any) -> None:
     """Refuse all but one number above zero. A traced value is checked for its shape alone."""
     if (

@@ -144,7 +144,7 @@ class AdamNetwork(_ReluBaseline):
             change, moments = optimizer.update(gradient, moments, params)
             return optax.apply_updates(params, change), moments
 
-        signs = jnp.resize(jnp.array([1, -1], y.dtype), self.width)
+        signs = jnp.resize(jnp.array([1, -1], y.dtype), (self.width,))
         start = 0.1 * self._rows(row_key, whitening), 0.1 * jnp.append(signs, 0)
         params, _ = jax.lax.fori_loop(0, self.steps, update, (start, optimizer.init(start)))
         return self._network(whitening, *params)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover.actions import Unbounded
-from jaxrl_recover.inputs import as_count, as_key, check_positive
+from jaxrl_recover.inputs import as_count, as_key, check_function, check_positive
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.status import Status
@@ -18,7 +18,7 @@ from jaxrl_recover.viol.feedback import reward_of
 from jaxrl_recover.viol.learner import Theta
 from jaxrl_recover.viol.queries import answer
 from jaxrl_recover.viol.run import Run, blank_run, has_rounds_left, record, warn_unless_ok
-from jaxrl_recover.viol.settings import as_class, as_function, check_function, float_type
+from jaxrl_recover.viol.settings import as_class, as_function, float_type
 from jaxrl_recover.viol.virtual import Reward, ascend
 
 _STARTS, _BATCH = 16, 128

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.inputs import as_count, as_key, check_finite, check_positive
+from jaxrl_recover.inputs import as_count, as_key, check_finite, check_function, check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import compiled, pytree, replace, static
 from jaxrl_recover.viol import region
 from jaxrl_recover.viol.queries import answer
 from jaxrl_recover.viol.run import Run, blank_run, has_rounds_left, is_sound, record, warn_unless_ok
-from jaxrl_recover.viol.settings import check_function, check_step, float_type
+from jaxrl_recover.viol.settings import check_step, float_type
 from jaxrl_recover.viol.virtual import Reward
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_recover.batches.identity import digest_arrays
 from jaxrl_recover.batches.problems import Problems
 from jaxrl_recover.batches.program import Program
-from jaxrl_recover.planning.fingerprint import restore_like
+from jaxrl_recover.numerics.arrays import restore_like
 from jaxrl_recover.storage import load, save
 
 _KIND = "sweep checkpoint"

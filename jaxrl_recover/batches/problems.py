@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.inputs import as_key, as_numbers, working_dtype
-from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, same_shapes
-from jaxrl_recover.planning.fingerprint import restore_like
+from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, restore_like, same_shapes
 from jaxrl_recover.tracing import is_traced
 
 _SHARING = "Give what all problems share by functools.partial or a closure."

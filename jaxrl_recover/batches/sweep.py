@@ -15,8 +15,8 @@ from jaxrl_recover.batches.devices import as_devices, chunk_size, solve_in_chunk
 from jaxrl_recover.batches.ledger import Ledger, Stage
 from jaxrl_recover.batches.problems import Problems
 from jaxrl_recover.batches.program import Program, trace
+from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_flag
-from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.status import RecoveryWarning
 
 # Few problems are left for the second pass, and those of a chunk wait for its slowest.

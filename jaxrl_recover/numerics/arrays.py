@@ -71,6 +71,13 @@ def as_plain_array(leaf: jax.Array) -> jax.Array:
     return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
 
 
+def restore_like(leaf: jax.Array, like: Any) -> jax.Array:
+    """The inverse of `as_plain_array`, given the shape and type that it came from."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+    return leaf
+
+
 def all_finite(tree: Any) -> jax.Array:
     flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array(flags, bool).all()

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_recover.numerics.arrays import as_plain_array
-from jaxrl_recover.planning.fingerprint import fixed_answers, restore_like, same_answers
+from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
+from jaxrl_recover.planning.fingerprint import fixed_answers, same_answers
 from jaxrl_recover.planning.level import Progress
 from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.planning.simulator import Simulator

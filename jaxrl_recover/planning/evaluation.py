@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.planning.episodes import (
     Episodes,
@@ -12,7 +13,6 @@ from jaxrl_recover.planning.episodes import (
     begin_at_reset,
     in_batches,
 )
-from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import LEVEL, conform, find_signature, result_of
 from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy, check_simulator
 from jaxrl_recover.planning.statewise import map_states

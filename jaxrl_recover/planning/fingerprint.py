@@ -65,10 +65,3 @@ def same_answers(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
     pairs = zip(map(np.asarray, first), map(np.asarray, second), strict=False)
     return len(first) == len(second) and all(agree(*pair) for pair in pairs)
-
-
-def restore_like(leaf: jax.Array, like: Any) -> jax.Array:
-    """The inverse of `as_plain_array`, given the shape and type that it came from."""
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
-    return leaf

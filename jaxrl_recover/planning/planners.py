@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_flag, as_key, check_choice
 from jaxrl_recover.planning.chosen import check_choosable
-from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.rounds import Path, plan_in_rounds
 from jaxrl_recover.planning.settings import make_settings

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.argmax import best_action
-from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.signature import conform, find_signature
 from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
 from jaxrl_recover.recovery.family import Family, Maximum

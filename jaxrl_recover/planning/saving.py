@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats
-from jaxrl_recover.planning.fingerprint import restore_like, same_answers
-from jaxrl_recover.planning.host import raises_host_errors
+from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, restore_like
+from jaxrl_recover.planning.fingerprint import same_answers
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
 from jaxrl_recover.planning.result import Plan

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.inputs import working_dtype
+from jaxrl_recover.inputs import as_pair, working_dtype
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 from jaxrl_recover.planning.simulator import Simulator, State, check_simulator
 
@@ -30,12 +30,12 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
     point = jax.ShapeDtypeStruct((sim.dim,), dtype)
     for name, arguments in (("locate", (LEVEL, point)), ("probe", (key, LEVEL))):
         if (function := getattr(sim, name)) is not None:
-            found, chosen = _pair(name, "(state, action)", result_of(name, function, *arguments))
+            found, chosen = as_pair(name, "(state, action)", result_of(name, function, *arguments))
             state = _common_state(name, state, found)
             expect_shape(name, "an action", chosen, action.shape)
     for _ in range(2):  # A step may turn an integer state into floats, which the next one sees.
         result = result_of("step", sim.step, key, LEVEL, state, action)
-        reward, following = _pair("step", "(reward, next_state)", result)
+        reward, following = as_pair("step", "(reward, next_state)", result)
         expect_shape("step", "a reward", reward, ())
         state = _common_state("step", state, following)
     features = result_of("features", sim.features, LEVEL, state, action)
@@ -75,12 +75,6 @@ def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 def expect_shape(name: str, what: str, value: Any, shape: tuple[int, ...]) -> None:
     if getattr(value, "shape", None) != shape:
         raise ValueError(f"{name} must return {what} of shape {shape}, got {leaf_shapes(value)}")
-
-
-def _pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{name} must return a pair {what}, got shape {leaf_shapes(value)}")
-    return value[0], value[1]
 
 
 def _common_state(name: str, known: State, found: State) -> State:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import as_count, as_flag, as_numbers, check_positive
+from jaxrl_recover.actions import ActionSet, check_set
+from jaxrl_recover.inputs import as_count, as_flag, as_numbers, check_function, check_positive
 from jaxrl_recover.tracing import as_pytree, is_traced, pytree, static
 
 State = Any
@@ -78,14 +78,12 @@ class Simulator:
         fields.update({name: as_flag(name, fields[name]) for name in flags})
         if self.value_range is not None:
             fields["value_range"] = _as_range(self.value_range)
-        if not isinstance(self.actions, ActionSet):
-            raise TypeError(f"actions must be Finite, Ball, Box or Unbounded, got {self.actions!r}")
+        check_set("actions", self.actions)
         check_positive("radius", self.radius)
         for name in ("features", "step", "reset", "locate", "probe", "terminal"):
             if fields[name] is None and name in ("locate", "probe", "terminal"):
                 continue
-            if not callable(fields[name]):
-                raise TypeError(f"{name} must be a function, got {fields[name]!r}")
+            check_function(name, fields[name])
             fields[name] = as_pytree(fields[name])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_recover.inputs import as_count, as_flag, as_key, as_numbers
+from jaxrl_recover.inputs import as_count, as_flag, as_key, as_numbers, check_function
 from jaxrl_recover.tracing import is_traced
 from jaxrl_recover.viol.audit import Audit
 from jaxrl_recover.viol.learner import Learner, as_learner
@@ -13,7 +13,7 @@ from jaxrl_recover.viol.queries import Asker, answer, in_type, tell
 from jaxrl_recover.viol.region import Region, as_start, check_region
 from jaxrl_recover.viol.rounds import Round, Viol
 from jaxrl_recover.viol.run import Run, warn_unless_ok
-from jaxrl_recover.viol.settings import as_clip, check_function, check_share, check_step, float_type
+from jaxrl_recover.viol.settings import as_clip, check_share, check_step, float_type
 from jaxrl_recover.viol.virtual import Reward
 
 

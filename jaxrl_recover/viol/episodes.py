@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_key
 from jaxrl_recover.numerics.arrays import all_finite, choose
-from jaxrl_recover.planning.host import raises_host_errors
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.tracing import compiled, replace

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import Unbounded
-from jaxrl_recover.inputs import as_dtype, as_numbers, check_finite, check_positive, working_dtype
+from jaxrl_recover.inputs import (
+    as_dtype,
+    as_numbers,
+    check_finite,
+    check_function,
+    check_positive,
+    working_dtype,
+)
 from jaxrl_recover.numerics.arrays import same_shapes
 from jaxrl_recover.tracing import as_pytree, is_traced
-
-
-def check_function(name: str, function: Any) -> None:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, got {function!r:.200}")
 
 
 def as_function(name: str, function: Any) -> Any:

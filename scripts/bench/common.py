@@ -16,6 +16,8 @@ import jaxrl_recover as rr
 # The library was tuned on seeds below this, so reported figures start here.
 FIRST_SEED = 1000
 EXACT_WEIGHT_ERROR = {"float64": 1e-8, "float32": 1e-4}
+# A model that is `ok` must have a relative error on fresh inputs within this.
+WRONG_ABOVE = {"float64": 1e-6, "float32": 1e-3}
 
 
 def sample_teacher(

@@ -10,10 +10,10 @@ import tyro
 
 import jaxrl_recover as rr
 from scripts.bench import common
+from scripts.bench.common import WRONG_ABOVE
 
 DIM, WIDTH = 100, 3
 KINDS = ("faint", "parallel", "opposite", "rare", "spare", "extra", "rare extra", "radius")
-WRONG = {"float64": 1e-6, "float32": 1e-3}
 OUTCOMES = ("Right and `ok`", "Right, not `ok`", "Wrong, not `ok`", "Wrong and `ok`")
 
 
@@ -25,7 +25,7 @@ def main(trials: int = 20, first_seed: int = common.FIRST_SEED) -> None:
     common.print_header("Fault", *OUTCOMES)
     seeds = range(first_seed, first_seed + trials)
     for kind in KINDS:
-        counts = Counter(outcome(seed, kind, dtype) for seed in seeds for dtype in WRONG)
+        counts = Counter(outcome(seed, kind, dtype) for seed in seeds for dtype in WRONG_ABOVE)
         common.print_row(kind, *(counts[name] for name in OUTCOMES))
 
 
@@ -41,7 +41,7 @@ def outcome(seed: int, kind: str, dtype: str) -> str:
     fit = rr.extract(jax.random.key(seed), family, teacher, DIM, radius=radius, dtype=dtype)
     x = rng.normal(size=(20_000, DIM)) * min(1, 0.85 * radius / DIM**0.5)
     error = np.linalg.norm(fit.model(x) - teacher(x)) / np.linalg.norm(teacher(x))
-    if error <= WRONG[dtype]:
+    if error <= WRONG_ABOVE[dtype]:
         return OUTCOMES[0 if fit.ok else 1]
     return OUTCOMES[3 if fit.ok else 2]
 

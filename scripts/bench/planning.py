@@ -40,9 +40,10 @@ def main(trials: int = 10, horizon: int = 10) -> None:
 
 @jax.jit
 def worst_q_error(key: jax.Array, problem: rr.envs.Problem, plan: rr.Plan) -> jax.Array:
-    """The largest relative RMS error of any level, on 1,000 fresh Gaussian features."""
+    """The worst level's relative RMS error, on 1,000 Gaussian features drawn in to the radius."""
     sim = problem.simulator
     x = jax.random.normal(key, (1000, sim.dim))
+    x /= jnp.maximum(1, jnp.linalg.norm(x, axis=1, keepdims=True) / sim.radius)
 
     def on_level(h: jax.Array) -> jax.Array:
         pairs = jax.vmap(sim.locate, (None, 0))(h, x)

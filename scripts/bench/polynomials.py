@@ -12,6 +12,7 @@ import tyro
 import jaxrl_recover as rr
 from jaxrl_recover.polynomials.monomials import exponents
 from scripts.bench import common
+from scripts.bench.common import WRONG_ABOVE
 from scripts.bench.coverage import INPUTS
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -21,13 +22,12 @@ Inputs = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 """Makes inputs of another kind from standard Gaussian ones."""
 
 EXACT = {"float64": 1e-10, "float32": 1e-4}
-WRONG = {"float64": 1e-6, "float32": 1e-3}
 
 
 class Outcome(NamedTuple):
     exact: bool  # Both `ok` and within EXACT.
     ok: bool
-    wrong: bool  # Both `ok` and beyond WRONG.
+    wrong: bool  # Both `ok` and beyond WRONG_ABOVE.
 
 
 def orthonormal(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
@@ -104,7 +104,9 @@ class Case:
         truth = self.label_scale * teacher(fresh)
         error = np.linalg.norm(fit.model(fresh) - truth) / (np.linalg.norm(truth) or 1)
         ok = bool(fit.ok)
-        return Outcome(ok and error < EXACT[self.dtype], ok, ok and not error < WRONG[self.dtype])
+        return Outcome(
+            ok and error < EXACT[self.dtype], ok, ok and not error < WRONG_ABOVE[self.dtype]
+        )
 
     def run(self, trials: int) -> list[Outcome]:
         return [self.trial(common.FIRST_SEED + index) for index in range(trials)]
@@ -207,11 +209,15 @@ def stress(trials: int) -> None:
         **{what: either(inputs=inputs) for what, inputs in INPUTS.items()},
     }
     families = rr.LowRank((4, 4, 4)), rr.Ridge(3, 3)
-    common.print_header("`ok`", *(f"{name(it)}, {dtype}" for it in families for dtype in WRONG))
+    common.print_header(
+        "`ok`", *(f"{name(it)}, {dtype}" for it in families for dtype in WRONG_ABOVE)
+    )
     everything = []
     for what, settings in rows.items():
         cases = zip(families, settings, strict=False)
-        runs = [Case(it, 10, dtype=t, **more).run(trials) for it, more in cases for t in WRONG]
+        runs = [
+            Case(it, 10, dtype=t, **more).run(trials) for it, more in cases for t in WRONG_ABOVE
+        ]
         cells = [common.share([outcome.ok for outcome in run]) for run in runs]
         common.print_row(what, *cells, *[""] * (4 - len(cells)))
         everything += [outcome.wrong for run in runs for outcome in run]

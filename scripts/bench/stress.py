@@ -11,8 +11,8 @@ import tyro
 
 import jaxrl_recover as rr
 from scripts.bench import common
+from scripts.bench.common import WRONG_ABOVE
 
-WRONG_ABOVE = {"float64": 1e-6, "float32": 1e-3}
 STANDARD_ERRORS = 5
 AWKWARD = (
     "plain", "too narrow", "too wide", "parallel", "opposite", "faint", "wrong activation",

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
 import jaxrl_recover as rr
+from scripts.bench.planning import worst_q_error
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Study
 
@@ -57,22 +57,8 @@ class Method(NamedTuple):
 
 
 def q_errors(setting: Setting, family: rr.Family, dim: int, count: int, seeds: range) -> list:
-    return [_q_error(*setting.solve(seed, dim, family, count)) for seed in seeds]
-
-
-@jax.jit
-def _q_error(problem: Any, plan: rr.Plan) -> jax.Array:
-    """The worst level's relative RMS error, on Gaussian features drawn in to the radius."""
-    sim = problem.simulator
-    x = jax.random.normal(jax.random.key(0), (2000, sim.dim))
-    x /= jnp.maximum(1, jnp.linalg.norm(x, axis=1, keepdims=True) / sim.radius)
-
-    def on_level(h: jax.Array) -> jax.Array:
-        pairs = jax.vmap(sim.locate, (None, 0))(h, x)
-        found, truth = (jax.vmap(q, (None, 0, 0))(h, *pairs) for q in (plan.q, problem.q))
-        return jnp.linalg.norm(found - truth) / jnp.linalg.norm(truth)
-
-    return jax.lax.map(on_level, jnp.arange(sim.horizon)).max()
+    solved = (setting.solve(seed, dim, family, count) for seed in seeds)
+    return [worst_q_error(jax.random.key(0), problem, plan) for problem, plan in solved]
 
 
 def median_error(study: Study, setting: Setting, method: Method, dim: int, count: int) -> float:

@@ -9,10 +9,9 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.host_errors import keep_errors
 from jaxrl_recover.inputs import as_dtype, as_key
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.host import keep_errors
 
 # XLA may run two callbacks at once, and they may share one environment.
 _ONE_AT_A_TIME = threading.RLock()
@@ -77,17 +76,6 @@ def float_type(dtype: Any, *seen: Any) -> np.dtype:
     return as_dtype(dtype)
 
 
-def check_functions(**functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r}")
-
-
-def check_set(name: str, value: Any) -> None:
-    if not isinstance(value, ActionSet):
-        raise TypeError(f"{name} must be Finite, Ball, Box or Unbounded, got {value!r}")
-
-
 def as_batch(name: str, what: str, value: Any, count: int, like: Any = None) -> Any:
     """`value` as NumPy arrays of `count` rows, each row shaped like `like` if that is given."""
     batch = jax.tree.map(_as_array, value, is_leaf=lambda node: isinstance(node, list))
@@ -107,12 +95,6 @@ def as_batch(name: str, what: str, value: Any, count: int, like: Any = None) -> 
         if not np.can_cast(leaf.dtype, known.dtype, "same_kind"):
             raise TypeError(f"{name} must return {what} of type {known.dtype}, got {leaf.dtype}")
     return batch
-
-
-def as_pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{name} must return a pair {what}, got {value!r:.200}")
-    return value[0], value[1]
 
 
 def _as_array(value: Any) -> np.ndarray:

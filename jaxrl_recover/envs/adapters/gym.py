@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.actions import ActionSet, Finite
-from jaxrl_recover.envs.adapters.callbacks import check_functions, check_set, float_type, to_host
+from jaxrl_recover.actions import ActionSet, Finite, check_set
+from jaxrl_recover.envs.adapters.callbacks import float_type, to_host
 from jaxrl_recover.envs.adapters.features import host_features, try_features
 from jaxrl_recover.envs.adapters.gym_driver import Driver
 from jaxrl_recover.envs.adapters.gym_episodes import GymEpisodes, GymState
 from jaxrl_recover.envs.adapters.gym_replay import check_replay, record
-from jaxrl_recover.inputs import as_count, as_floats
+from jaxrl_recover.inputs import as_count, as_floats, check_function
 from jaxrl_recover.planning.simulator import Features, Probe, Simulator
 
 _REPLAYED_STEPS, _VISITED_STATES = 100, 2000
@@ -60,7 +60,9 @@ def from_gymnasium(
         dtype: None is JAX's default, or float32 if the states or actions of `env` are.
     """
     functions = dict(get_state=get_state, set_state=set_state, features=features, reward=reward)
-    check_functions(**{name: given for name, given in functions.items() if given is not None})
+    for name, function in functions.items():
+        if function is not None:
+            check_function(name, function)
     if (get_state is None) != (set_state is None):
         raise ValueError("get_state and set_state must be given together")
     if set_state is None and not (probe_states is probe_actions is start is None):

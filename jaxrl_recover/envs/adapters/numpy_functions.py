@@ -7,13 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.actions import ActionSet, check_set
 from jaxrl_recover.envs.adapters.callbacks import (
     as_batch,
-    as_pair,
     call_on_host,
-    check_functions,
-    check_set,
     float_type,
     generator,
     put_rows,
@@ -22,7 +19,7 @@ from jaxrl_recover.envs.adapters.callbacks import (
     to_host,
 )
 from jaxrl_recover.envs.adapters.features import host_features, try_features
-from jaxrl_recover.inputs import as_count
+from jaxrl_recover.inputs import as_count, as_pair, check_function
 from jaxrl_recover.numerics.arrays import cast_floats, take
 from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.planning.simulator import Simulator
@@ -68,7 +65,8 @@ def from_numpy(
     """
     optional = dict(locate=locate, probe=probe, terminal=terminal)
     given = {name: function for name, function in optional.items() if function is not None}
-    check_functions(features=features, step=step, reset=reset, **given)
+    for name, function in dict(features=features, step=step, reset=reset, **given).items():
+        check_function(name, function)
     check_set("actions", actions)
     functions = _Functions(dict(features=features, step=step, reset=reset, **given), actions, dtype)
     # Actions come back rounded to the working type, and must still be members.
