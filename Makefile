@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
-	polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl
+	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench notebooks reproduce reproduce-quick

@@ -38,6 +38,29 @@ def test_a_version_1_file_always_opens():
     assert saved["notes"] == ("text", [1, 2.5, None, True])
 
 
+def test_the_other_classes_of_version_1_always_open():
+    saved = rr.load(VERSION_1.with_name("classes_1.safetensors"))
+    assert saved["families"] == [
+        rr.LowRank((2, 3), constant=True),
+        rr.Ridge(1, 2),
+        rr.Polynomial(2, homogeneous=True),
+        rr.baselines.Lifted(3),
+        rr.baselines.RandomFeatures(5, bias=True),
+        rr.baselines.AdamNetwork(4, rate=0.5, steps=7, batch_size=3, decay=0.25),
+    ]
+    # 2 - 27 + 0.5; 1 + 2 * 2 + 3 * 4; 1 + 2 * 2 + 3 * 4
+    assert [model([1, 2]) for model in saved["models"]] == [-24.5, 17, 17]
+    run = saved["run"]
+    assert run.ok and (run.rounds, run.queries) == (10, 28)
+    np.testing.assert_allclose([run.action, run.theta], [[0, 1], [0, 1]], atol=1e-6)
+
+
+def test_a_version_1_sweep_checkpoint_always_opens():
+    saved = rr.load(VERSION_1.with_name("sweep_1.safetensors"))
+    assert saved["stages"].tolist() == [2, 2, 3]
+    assert saved["results"]["['square']"].tolist() == [1, 4, 9]
+
+
 def test_batched_and_non_finite_models_survive(tmp_path):
     batch = jax.vmap(lambda key: rr.envs.teacher(key, 4, 2, dtype="float32"))(jax.random.split(KEY))
     models = [
