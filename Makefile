@@ -3,15 +3,20 @@ VENV ?= .venv
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
 	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+# OpenBLAS threads spin while they wait, which starves the other worker.
+test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test lint bench notebooks reproduce reproduce-quick
+.PHONY: demo test test-slow lint bench notebooks reproduce reproduce-quick
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m jaxrl_recover demo $(ARGS)
 
-# OpenBLAS threads spin while they wait, which starves the other worker.
 test: $(VENV)/.dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,7 +28,7 @@ bench: $(VENV)/.dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done
 
 notebooks: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --nbmake notebooks
+	$(PYTEST) --nbmake notebooks
 
 reproduce: $(VENV)/.dev
 	$(BIN)/python -m scripts.reproduce $(ARGS)

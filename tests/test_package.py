@@ -15,8 +15,10 @@ def run_python(*arguments, folder):
     return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_demo_learns_the_optimal_return(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")  # Fully optimised, as users run it.
+    for name in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):  # As users run it.
+        monkeypatch.delenv(name, raising=False)
     flags = ["--dim", "6", "--width", "2", "--horizon", "3", "--seed", "1"]
     result = run_python("-m", "jaxrl_recover", "demo", *flags, folder=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -51,6 +53,7 @@ def test_the_reference_names_everything_public(module):
     assert set(module.__all__) - set(named) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -53,4 +53,4 @@ def hessian(study: Study) -> None:
 
 
 if __name__ == "__main__":
-    run(hessian)
+    run(hessian, small_data=True)

@@ -21,4 +21,4 @@ def network_deterministic(study: Study) -> None:
 
 
 if __name__ == "__main__":
-    run(network_deterministic)
+    run(network_deterministic, small_data=True)

@@ -17,12 +17,10 @@ from matplotlib.figure import Figure
 
 import jaxrl_recover as rr
 from scripts.bench.common import FIRST_SEED
-from scripts.compilation import compile_quickly
+from scripts.compilation import compile_quickly, release_programs_if_many
 
 RESULTS = Path(__file__).parents[2] / "results"
 PACKAGES = ("jaxrl_recover", "jax", "jaxlib", "optax", "numpy")
-# Each compiled program holds memory maps, and a process may have only so many.
-_MEASUREMENTS_BETWEEN_RELEASES = 12
 
 Choice = TypeVar("Choice")
 
@@ -51,8 +49,7 @@ class Study:
             self._saved[call] = np.asarray(function(*arguments), float).tolist()
             _write(self.progress, self._saved)
             print(f"{self.name}: {call}", flush=True)
-            if len(self._saved) % _MEASUREMENTS_BETWEEN_RELEASES == 0:
-                jax.clear_caches()
+            release_programs_if_many()
         self._used[call] = self._saved[call]
         return np.array(self._saved[call])
 
@@ -85,8 +82,8 @@ def default_folder(quick: bool) -> Path:
     return RESULTS / "quick" if quick else RESULTS
 
 
-def run(script: Callable[[Study], None]) -> None:
-    """The command line of one script."""
+def run(script: Callable[[Study], None], *, small_data: bool = False) -> None:
+    """The command line of one script. With `small_data`, most of a full run goes on compiling."""
 
     def main(quick: bool = False, folder: Path | None = None, keep_progress: bool = False) -> None:
         """Write the claim's figure and numbers. A run that was stopped resumes.
@@ -96,7 +93,7 @@ def run(script: Callable[[Study], None]) -> None:
             folder: The default is results/, or results/quick/.
             keep_progress: Let the next run reuse these measurements.
         """
-        compile_quickly()
+        compile_quickly(optimize=not (quick or small_data))
         jax.config.update("jax_enable_x64", True)
         warnings.simplefilter("ignore", rr.RecoveryWarning)
         study = Study(script.__name__, folder or default_folder(quick), quick)

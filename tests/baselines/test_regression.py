@@ -46,6 +46,7 @@ def test_networks_approach_a_teacher_and_only_training_reaches_it(bias):
     assert trained < 0.01 < many < 0.15 < few
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda it: type(it).__name__)
 def test_plans_beat_the_myopic_policy_unjudged_and_can_be_saved(family, tmp_path):
     problem = rr.envs.bellman_complete_mdp(KEY, dim=6, horizon=3)

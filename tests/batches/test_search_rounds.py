@@ -17,6 +17,7 @@ def operations(function, **options):
     return identify(jax.make_jaxpr(partial(function, **options))(KEY).jaxpr).digest
 
 
+@pytest.mark.slow
 def test_a_second_pass_solves_what_one_round_could_not():
     truths, xs, ys = zip(*(samples(seed, 8, 3, 60) for seed in range(24)), strict=True)
 

@@ -75,6 +75,7 @@ def test_best_in_ball_is_not_beaten_by_scipy(seed):
     assert network(best) >= network(found / max(1, np.linalg.norm(found))) - 1e-12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDERS)
 def test_values_match_sampled_episodes(build):
     problem = build(KEY)

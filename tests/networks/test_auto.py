@@ -10,6 +10,7 @@ from tests.support import KEY, fresh_error, gaussian, predict, samples
 EXACT = {"float64": 1e-8, "float32": 1e-4}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.parametrize(
     ("dim", "width", "multiple", "dtype", "activation", "bias"),
@@ -38,6 +39,7 @@ def test_exact_from_few_samples(dim, width, multiple, dtype, activation, bias):
     assert successes >= 18
 
 
+@pytest.mark.slow
 def test_network_trained_by_scikit_learn():
     gap, ok = digits_gap(seed=0)
     assert ok
@@ -74,6 +76,7 @@ def test_awkward_rows(v, mixing):
     assert fresh_error(fit.model, truth) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.parametrize("activation", ["abs", rr.monomial(2), rr.monomial(3)], ids=repr)
 def test_even_quadratic_and_odd_activations(activation):

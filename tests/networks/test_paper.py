@@ -50,6 +50,8 @@ def test_algorithm_7_is_exact_on_population_moments(activation, dim, width):
         assert rr.parameter_error(found, truth) < 1e-10
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_algorithm_7_on_samples():
     errors = []
     for seed in range(7):
@@ -71,6 +73,7 @@ def test_algorithm_8_is_exact(dtype, error):
     assert rr.parameter_error(fit.model, truth) < error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", CLOSED_FORMS, ids=repr)
 def test_moment_estimate_is_close(activation):
     errors = []

@@ -21,12 +21,13 @@ def assert_optimal(problem, plan, error=1e-7):
 
 
 @pytest.mark.parametrize("build", [rr.envs.budget_mdp, rr.envs.tanh_mdp])
-@pytest.mark.parametrize("dim", [8, 128])
+@pytest.mark.parametrize("dim", [8, pytest.param(128, marks=pytest.mark.slow)])
 def test_return_and_every_q_are_exact(build, dim):
     problem = build(KEY, dim, 3, 10)
     assert_optimal(problem, rr.plan(KEY, problem.simulator, problem.family))
 
 
+@pytest.mark.slow
 def test_too_few_labels_are_never_ok():
     problem = rr.envs.tanh_mdp(KEY, 8, 3, 2)
     with pytest.warns(rr.RecoveryWarning, match="Level 1 is UNDERDETERMINED"):
@@ -35,6 +36,7 @@ def test_too_few_labels_are_never_ok():
     assert np.all(plan.status == rr.Status.UNDERDETERMINED)
 
 
+@pytest.mark.slow
 def test_a_batch_of_problems_in_float32():
     def solve(key):
         problem = rr.envs.tanh_mdp(
@@ -53,6 +55,7 @@ def test_a_batch_of_problems_in_float32():
         assert_optimal(problem, plan, error=1e-4)
 
 
+@pytest.mark.slow
 def test_homogeneous_family_within_a_small_radius():
     problem = rr.envs.budget_mdp(KEY, 6, 3, 3)
     locate = problem.simulator.locate

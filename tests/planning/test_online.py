@@ -39,6 +39,8 @@ def test_algorithm_5_runs_2dh_whole_episodes_and_nothing_else():
     assert float(value) == pytest.approx(10.23125, abs=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_degree_4_in_32_dimensions():
     problem = rr.envs.online_mdp(KEY, 32, degree=4)
     plan = rr.plan_online(KEY, problem.simulator, rr.LowRank((4, 4, 4)))
@@ -67,6 +69,8 @@ def test_lqr_needs_an_exploring_prefix():
     np.testing.assert_allclose(errors, 0, atol=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_noisy_episodes_give_a_policy_near_the_optimum():
     problem = rr.envs.lqr(1, 1, 1, 1, horizon=3, start=[1], noise=0.1)
 

@@ -39,6 +39,8 @@ def test_algorithm_4_where_only_a_small_ball_can_be_reached():
     np.testing.assert_allclose(plan.policy(0, state), -laplacian_gains(10)[0] @ state, rtol=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_backup_errors_are_carried_into_the_standard_errors():
     problem, state, action = rr.envs.laplacian(30, noise=0.1), np.ones(3), np.zeros(3)
 
@@ -80,6 +82,7 @@ def test_an_unbounded_maximum_is_reported(degree, reward):
     assert not plan.ok
 
 
+@pytest.mark.slow
 def test_ascent_finishes_to_round_off_and_values_are_clipped():
     sim = one_level(lambda a: 1000 + 4 * a - a**4, horizon=2, value_range=(0, 5))
     with pytest.warns(rr.RecoveryWarning, match="Level 1 is BAD_SIMULATOR.*value_range"):
@@ -122,6 +125,7 @@ def test_queries_follow_the_gaussian_restricted_to_the_reachable_ball(dim):
         assert stats.kstest(shares, "uniform").pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_the_hard_family_is_easy_with_probes_and_not_ok_online():
     problem, family = rr.envs.hard_mdp(KEY, 16, 2), rr.Ridge(2, 2)
     plan = rr.plan(KEY, problem.simulator, family, labels="backup")

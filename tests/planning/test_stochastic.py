@@ -36,6 +36,8 @@ def shortfall(plan):
     return 1 - float(plan.policy(0, 0.0)[0])
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 def test_epsilon_is_met_with_labels_near_what_theory_needs():
     plans = [rr.plan(jax.random.key(seed), COMPASS, FAMILY, epsilon=0.1) for seed in range(20)]
@@ -75,6 +77,8 @@ def test_rounds_resume_from_a_checkpoint(tmp_path, monkeypatch):
     assert_same(run(checkpoint=tmp_path / "run"), run())
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_algorithms_2_and_3_come_near_the_optimum():
     for build, labels, samples in (
         (rr.envs.policy_complete_mdp, "rollout", 30_000),

@@ -18,6 +18,8 @@ from tests.polynomials.teachers import (
 )
 from tests.support import KEY, gaussian
 
+pytestmark = pytest.mark.optimized
+
 # Most tests share this family and one shape of data, and so one compilation.
 DEGREES, DIM = (3, 2, 1, 3, 2, 4, 1), 6
 MIXED = rr.LowRank(DEGREES, constant=True)
@@ -82,6 +84,7 @@ def test_a_teacher_outside_the_family_is_not_ok(degrees):
     assert not assert_honest(MIXED, random_power_sum(2, DIM, degrees), X).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gap", "cancelling"), [(1e-1, True), (1e-3, True), (1e-5, False)])
 def test_nearly_parallel_terms(gap, cancelling):
     u, v = orthonormal(np.random.default_rng(0), 2, DIM)
@@ -95,6 +98,7 @@ def test_few_distinct_samples(spare):
     assert spare > 0 or not fit.ok
 
 
+@pytest.mark.slow
 def test_float32_under_jit_and_vmap():
     cases = [((3, 3), 1, 1), ((3, 3), 1e9, 1), ((3, 3), 1e-9, 1), ((3, 3), 1, 1e-6), ((3,), 1, 1e3)]
     teachers = [random_power_sum(seed, 8, degrees) for seed, (degrees, _, _) in enumerate(cases)]
@@ -110,6 +114,7 @@ def test_float32_under_jit_and_vmap():
         assert error_on_fresh_inputs(model, teachers[lane], x[lane]) < 1e-4
 
 
+@pytest.mark.slow
 def test_noise_and_outliers_with_a_surplus_term():
     teacher, x = random_power_sum(3, 5, (3, 3), 1.0), gaussian(3, 600, 5)
     y = teacher(x) + 0.1 * gaussian(4, 600)

@@ -79,6 +79,7 @@ def test_few_distinct_samples(spare):
     assert spare > 0 or not fit.ok
 
 
+@pytest.mark.slow
 def test_float32_under_jit_and_vmap_with_a_rank_above_d():
     teacher, scales = random_ridge(3, 2, 2, 3), np.array([1e-9, 1, 1e9])
     x = gaussian(3, 20, 2).astype(np.float32)
@@ -91,6 +92,7 @@ def test_float32_under_jit_and_vmap_with_a_rank_above_d():
         assert error_on_fresh_inputs(model, lambda x, scale=scale: scale * teacher(x), x) < 1e-4
 
 
+@pytest.mark.slow
 def test_noise_from_a_warm_start_and_from_a_useless_one():
     coefficients, directions = gaussian(4, 6), orthonormal(np.random.default_rng(4), 2, 5)
     teacher, x, fresh = (

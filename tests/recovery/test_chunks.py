@@ -10,6 +10,8 @@ from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.task import thin_direction
 from tests.support import KEY, Linear, gaussian, largest_array, predict, samples
 
+pytestmark = pytest.mark.optimized
+
 DIM, WIDTH, COUNT, ROWS = 10, 3, 4000, 1500
 FAMILY = rr.TwoLayer(WIDTH)
 TRUTH, X, Y = samples(0, DIM, WIDTH, COUNT)
@@ -29,6 +31,7 @@ def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_pa
     assert "fit_and_judge" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_noisy_fit_is_that_of_the_whole_array():
     y = Y + 0.1 * np.exp(X[:, 0]) * gaussian(1, COUNT)
     whole, pieces = (rr.recover(KEY, FAMILY, x, y, noisy=True) for x in (X, chunks(X)))

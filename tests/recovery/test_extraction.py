@@ -65,6 +65,8 @@ def test_relu_weights_from_about_one_query_each(seed, live_columns, exponent):
     assert len(oracle.batches) < 10
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("activation", "bias"),
     [("relu", True), ("squared_relu", False), ("abs", True), (rr.monomial(2), True)],
@@ -137,6 +139,8 @@ def test_queries_stay_within_the_radius(family, radius):
     assert rr.parameter_error(fit.model, truth) < 1e-9
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_a_radius_that_could_hide_a_kink_is_not_ok():
     # Queries have a deviation of 0.1 along a unit row, so none crosses the last kink.
     truth = rr.Network([1, -1, 1], ROWS, [0, 0, -0.5 * np.linalg.norm(ROWS[2])])
@@ -213,6 +217,8 @@ def test_a_noisy_oracle_is_told_early_and_sent_to_recover():
         fit.check()
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "fault",
     [lambda x: 1e-5 * np.maximum(x[:, 0], 0), lambda x: 1e-5 * np.tanh(x[:, 0] * x[:, 1])],
@@ -223,6 +229,8 @@ def test_an_oracle_outside_the_family_is_not_ok(fault):
     assert rr.parameter_error(fit.model, truth) < 1e-2
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_an_output_that_is_rarely_clipped_is_not_ok():
     truth = teacher(6, DIM, WIDTH)
     limit = np.quantile(np.abs(predict(truth, gaussian(0, 20_000, DIM))), 0.9995)

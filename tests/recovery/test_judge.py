@@ -9,6 +9,8 @@ import jaxrl_recover as rr
 from jaxrl_recover.recovery.judge import judge
 from tests.support import KEY, Linear, fresh_error, gaussian, predict, samples, teacher
 
+pytestmark = pytest.mark.optimized
+
 FAMILY = rr.TwoLayer(3)
 TRUTH, X, Y = samples(0, 6, 3, 200)
 

@@ -9,6 +9,8 @@ from scripts.bench.noise import UNEVEN, constant, trial
 from tests.polynomials.teachers import quiet_recover, random_ridge
 from tests.support import KEY, Linear, gaussian, predict, samples, teacher
 
+pytestmark = pytest.mark.optimized
+
 DIM, WIDTH, COUNT = 10, 3, 4000
 TRUTH, X, Y = samples(0, DIM, WIDTH, COUNT)
 NOISE = 0.1 * gaussian(1, COUNT)
@@ -19,6 +21,7 @@ def trials(deviation, **options):
     return np.transpose(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "deviation",
     [constant(0.1), constant(0.5), UNEVEN["0.1 exp(x_1)"]],
@@ -31,6 +34,7 @@ def test_error_is_at_the_cramer_rao_bound_and_intervals_cover(deviation):
     assert ok.sum() >= 19
 
 
+@pytest.mark.slow
 def test_robust_loss_ignores_gross_outliers():
     errors, bounds, covered, ok = trials(constant(0.1), robust=True, outliers=0.05)
     assert np.median(errors / bounds) <= 1.3
@@ -112,6 +116,7 @@ def test_many_repeats_of_barely_enough_inputs_are_underdetermined():
         assert not rr.recover(KEY, rr.TwoLayer(WIDTH), X[rows], Y[rows] + NOISE, noisy=True).ok
 
 
+@pytest.mark.slow
 def test_a_polynomial_of_too_high_a_degree_is_not_taken_for_noise():
     def fit(seed, degree, deviation):
         x, noise = gaussian(seed, 300, 8), gaussian(seed + 100, 300)

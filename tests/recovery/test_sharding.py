@@ -12,6 +12,8 @@ import jaxrl_recover as rr
 from tests.recovery.sharded import COUNT, DIM, problems, summary
 from tests.support import KEY, relative_error
 
+pytestmark = pytest.mark.slow
+
 STATUSES = {"exact": rr.Status.EXACT, "noisy": rr.Status.NOISY}
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 import jaxrl_recover as rr
 from scripts.bench.stress import KINDS, Setting, attempt
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 
 @pytest.mark.parametrize(
     "setting",

@@ -89,6 +89,7 @@ def test_exponential_weights_ignore_the_scale_and_models_that_give_nan(row, powe
     np.testing.assert_allclose(run.action, peaks[row], atol=1e-4)
 
 
+@pytest.mark.slow
 @quiet
 def test_curvature_escapes_a_saddle_that_is_otherwise_not_called_a_maximum():
     problem = rr.envs.saddle_bandit(KEY, 130, 200)
@@ -142,6 +143,7 @@ def test_the_sparse_fit_is_the_best_of_all_supports():
     assert np.sum((design @ found - target) ** 2) == pytest.approx(least)
 
 
+@pytest.mark.slow
 @quiet
 def test_a_concave_network_needs_fewer_queries_than_it_has_inputs():
     problem = rr.envs.concave_bandit(KEY, 150, dtype="float32")
@@ -150,6 +152,7 @@ def test_a_concave_network_needs_fewer_queries_than_it_has_inputs():
     assert np.all(run.theta["v"] <= 0)
 
 
+@pytest.mark.slow
 def test_a_network_within_its_bounds_reaches_the_maximum_that_scipy_finds():
     w, low = np.array([[1, -1, 0, 0], [0, 0.5, 1, 0]]) / 50, np.full(4, 100.0)
 

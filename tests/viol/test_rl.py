@@ -45,6 +45,7 @@ def test_learns_the_return_that_scipy_finds_with_the_true_model(best_return):
         assert HILL.value(psi) == pytest.approx(best_return, abs=0.01)
 
 
+@pytest.mark.slow
 @quiet
 def test_a_neural_model_closes_most_of_the_gap(best_return):
     problem = rr.envs.hill_mdp(KEY, 3, horizon=5, dtype="float32")
