@@ -23,12 +23,12 @@ def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: b
     found = [
         plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio),
         plans.Method(
-            "Lifted(2)", rr.baselines.Lifted(2), dims[:3], lambda d: labels * d**2 / 3, "C1"
+            "Lifted(2)", rr.baselines.Lifted(2), dims[:4], lambda d: labels * d**2 / 3, "C1"
         ),
     ]
     if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of units.
         features = rr.baselines.RandomFeatures(study.size(512, 128))
-        found.append(found[1]._replace(name="Random features", family=features, color="C2"))
+        found.append(plans.Method("Random features", features, dims[:3], found[1].guess, "C2"))
     adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
     return [*found, tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))]
 

@@ -1,5 +1,7 @@
 """Table 1, column 4: with an optimality gap rho, d / rho^2 labels give the optimal policy."""
 
+from functools import partial
+
 import numpy as np
 
 import jaxrl_recover as rr
@@ -7,17 +9,21 @@ from scripts.bench.stochastic import largest_q_error
 from scripts.reproduce import network_columns, plans, scaling
 from scripts.reproduce.study import Study, run
 
-GAPS = (2.0, 1.0, 0.5, 0.25)
+
+def largest_errors(labels: str, family: rr.Family, gap: float, count: int, seeds: range) -> list:
+    """The largest Q error at any decision state."""
+    setting = plans.Setting("gap_mdp", labels, (("gap", gap),))
+    solved = (setting.solve(seed, network_columns.FIRST_DIM, family, count) for seed in seeds)
+    return [largest_q_error(problem, plan) for problem, plan in solved]
 
 
-def errors_over_gap(labels: str, family: rr.Family, count: int, seeds: range) -> list:
-    """The largest Q error at any decision state, over the gap, (gaps, seeds)."""
+def labels_needed(study: Study, labels: str, family: rr.Family, gap: float) -> scaling.Estimate:
+    def error_at(count: int) -> float:
+        return np.median(study.measure(largest_errors, labels, family, gap, count, study.seeds(5)))
 
-    def error(gap: float, seed: int) -> float:
-        setting = plans.Setting("gap_mdp", labels, (("gap", gap),))
-        return largest_q_error(*setting.solve(seed, network_columns.FIRST_DIM, family, count)) / gap
-
-    return [[error(gap, seed) for seed in seeds] for gap in GAPS]
+    # One ladder for every gap, whose runs then share their compiled programs.
+    guess = 960 / gap**2
+    return scaling.search(error_at, gap / 4, guess, 4, min(16 * guess, 61_440))
 
 
 def network_gap(study: Study) -> None:
@@ -28,13 +34,11 @@ def network_gap(study: Study) -> None:
 
     by_gap.set(title=f"gap_mdp: d = {network_columns.FIRST_DIM}, largest Q error rho / 4")
     by_gap.set(xlabel="1 / rho", ylabel="Labels a level")
-    counts, laws = study.size((60, 240, 960, 3840, 15_360, 61_440), (240, 3840)), []
+    gaps, laws = study.size((2.0, 1.0, 0.5, 0.25), (2.0, 1.0)), []
+    inverses = [1 / gap for gap in gaps]
     for method in network_columns.at_high_precision(study, setting, methods, 3840):
-        arguments = method.within(setting).labels, method.family
-        errors = [study.measure(errors_over_gap, *arguments, it, study.seeds(5)) for it in counts]
-        curves = np.median(errors, axis=2).T
-        found = [scaling.crossing(dict(zip(counts, it, strict=True)), 0.25) for it in curves]
-        inverses = [1 / gap for gap in GAPS]
+        needed = partial(labels_needed, study, method.within(setting).labels, method.family)
+        found = scaling.while_in_reach(needed, gaps)
         laws.append(
             scaling.show_power_law(study, by_gap, inverses, found, method.name, color=method.color)
         )

@@ -5,20 +5,22 @@ from scripts.reproduce.study import Study, run
 
 
 def network_stochastic(study: Study) -> None:
-    # Each with the labels that a dimension takes, and whether episodes share their states.
-    cases = [(plans.Setting("bellman_complete_mdp", "backup"), 16, False)]
-    cases += study.size([(plans.Setting("policy_complete_mdp"), 64, True)], [])
+    # Each with the labels that a dimension takes, whether episodes share their states, and the
+    # least Q error that is asked for.
+    cases = [(plans.Setting("bellman_complete_mdp", "backup"), 16, False, 0.025)]
+    cases += study.size([(plans.Setting("policy_complete_mdp"), 64, True, 0.05)], [])
     panels = iter(study.panels("Networks, stochastic (Algorithms 3 and 2)", 2, len(cases)))
-    for setting, labels, shared in cases:
+    for setting, labels, shared, least in cases:
         methods = network_columns.methods(study, setting, labels, cheap_argmax=shared)
         network_columns.judge_dimension(study, next(panels), setting, methods)
 
         axes = next(panels)
         axes.set_title(f"{setting.builder}: d = {network_columns.FIRST_DIM}")
-        counts = [6 * labels * multiple for multiple in study.size((1, 4, 16, 64, 256), (1, 16))]
+        counts = study.size((96, 384, 1536, 6144, 24_576), (96, 1536))
+        targets = [least * 2**power for power in (3, 2, 1, 0)]
         laws = [
-            plans.against_precision(study, axes, setting, method, counts, (0.2, 0.1, 0.05, 0.025))
-            for method in network_columns.at_high_precision(study, setting, methods, 96 * labels)
+            plans.against_precision(study, axes, setting, method, counts, targets)
+            for method in network_columns.at_high_precision(study, setting, methods, 1536)
         ]
         network_columns.judge_square(study, "`TwoLayer` there, in 1/epsilon", laws[0])
 

@@ -69,17 +69,17 @@ def median_error(study: Study, setting: Setting, method: Method, dim: int, count
 def against_dimension(
     study: Study, axes: Axes, setting: Setting, method: Method, target: float
 ) -> scaling.PowerLaw:
-    estimates, correction = [], 1.0
-    for dim in method.dims:
-        found = scaling.Estimate()
-        if np.isfinite(correction):
-            error_at = partial(median_error, study, setting, method, dim)
-            guess = correction * method.guess(dim)
-            found = scaling.search(
-                error_at, target, guess, method.ratio, min(MAX_LABELS, 9 * guess)
-            )
-            correction = found.high / method.guess(dim)
-        estimates.append(found)
+    correction = 1.0
+
+    def labels_needed(dim: int) -> scaling.Estimate:
+        nonlocal correction
+        error_at = partial(median_error, study, setting, method, dim)
+        guess = correction * method.guess(dim)
+        found = scaling.search(error_at, target, guess, method.ratio, min(MAX_LABELS, 9 * guess))
+        correction = found.high / method.guess(dim)
+        return found
+
+    estimates = scaling.while_in_reach(labels_needed, method.dims)
     axes.set(xlabel="d", ylabel="Labels a level")
     return scaling.show_power_law(
         study, axes, method.dims, estimates, method.name, color=method.color

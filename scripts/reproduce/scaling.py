@@ -1,5 +1,6 @@
 """The labels that reach a target, and the power law that they follow."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from scripts.reproduce.study import Study
 
 # A method that is either exact or wrong has no slope to interpolate on, so errors count this far.
 _ERROR_RANGE = 4
+_MARKERS = "os^x+"
 
 
 class Estimate(NamedTuple):
@@ -38,7 +40,7 @@ class PowerLaw(NamedTuple):
         if math.isnan(self.exponent):
             return "Target out of reach, or met at one size only"
         spread = f" ± {self.stderr:.2f}" if self.stderr else ""
-        return f"{self.exponent:.2f}{spread}, from {self.first:g} to {self.last:g}"
+        return f"{self.exponent:.2f}{spread}, from {_short(self.first)} to {_short(self.last)}"
 
 
 def quartiles(values: Sequence[float]) -> Estimate:
@@ -71,6 +73,12 @@ def search(
     return crossing(errors, target)
 
 
+def while_in_reach(estimate: Callable[[Any], Estimate], xs: Sequence[Any]) -> list[Estimate]:
+    """`xs` get harder, so none is tried after one that is out of reach."""
+    found = list(itertools.takewhile(lambda it: math.isfinite(it.value), map(estimate, xs)))
+    return found + [Estimate()] * (len(xs) - len(found))
+
+
 def fit_power_law(xs: Sequence[float], estimates: Sequence[Estimate]) -> PowerLaw:
     points = [(x, it.value) for x, it in zip(xs, estimates, strict=True) if np.isfinite(it.value)]
     if len(points) < 2:
@@ -86,10 +94,12 @@ def draw(
     table = np.array(estimates, float)
     value, low, high = np.where(np.isfinite(table), table, np.nan).T
     bars = np.abs([value - low, high - value])
-    axes.errorbar(xs, value, bars, marker="o", markersize=4, capsize=2, label=name, **style)
+    # Hollow markers of different shapes show where two series coincide.
+    marker = _MARKERS[len(axes.containers)]
+    axes.errorbar(xs, value, bars, marker=marker, fillstyle="none", capsize=2, label=name, **style)
     axes.set(xscale="log", yscale="log")
     ticks = sorted({x for series in axes.containers for x in series[0].get_xdata()})
-    axes.set_xticks(ticks, [f"{x:.3g}" if x < 1000 else f"{x:,.0f}" for x in ticks])
+    axes.set_xticks(ticks, [*map(_short, ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -112,3 +122,7 @@ def show_power_law(
     series = {"x": list(xs), "value, low, high": estimates, **law._asdict()}
     study.numbers.setdefault(axes.get_title(), {})[name] = series
     return law
+
+
+def _short(x: float) -> str:
+    return f"{x:.3g}" if x < 1000 else f"{x:,.0f}"
