@@ -1,4 +1,3 @@
-import importlib
 import json
 import math
 
@@ -8,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts.reproduce import scaling
-from scripts.reproduce.__main__ import CLAIMS, report
+from scripts.reproduce.__main__ import CLAIMS, PAGE, report
 from scripts.reproduce.study import RESULTS, Study
 
 
@@ -49,16 +48,14 @@ def test_a_stopped_study_repeats_no_measurement(tmp_path):
 
 
 def test_the_report_says_which_claims_failed(tmp_path):
-    study = Study("growth", tmp_path, quick=True)
+    study = Study("threshold", tmp_path, quick=True)
     cubic = scaling.fit_power_law((1, 2, 4), [scaling.Estimate(x**3) for x in (1, 2, 4)])
     for exponent in (1, 3):
         study.judge("In d", str(exponent), f"{cubic.exponent:.1f}", cubic.is_near(exponent))
     study.write()
-    lines = report(tmp_path, ["growth"]).splitlines()
+    lines = report(tmp_path, ["threshold"], tmp_path / "report.md").splitlines()
     assert lines[-2:] == ["| In d | 1 | 3.0 | **No** |", "| In d | 3 | 3.0 | Yes |"]
 
 
-@pytest.mark.parametrize("name", CLAIMS)
-def test_each_claim_has_its_script_and_its_line_in_the_docs(name):
-    assert callable(getattr(importlib.import_module(f"scripts.reproduce.{name}"), name))
-    assert f"`{name}`" in (RESULTS.parent / "docs" / "reproduction.md").read_text()
+def test_the_docs_show_the_recorded_results():
+    assert PAGE.read_text() == report(RESULTS, CLAIMS, PAGE)

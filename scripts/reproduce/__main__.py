@@ -1,6 +1,8 @@
 """Run every claim's script, each in a process of its own, and tabulate the verdicts."""
 
+import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -28,6 +30,12 @@ CLAIMS = (
     "viol_dimension",
     "viol_needle",
 )
+PAGE = RESULTS.parent / "docs" / "claims.md"
+_INTRODUCTION = """# The papers' claims, measured
+
+`make reproduce` writes this page. [Reproduction]({method}) gives the method, and says why some
+claims fail. An exponent comes with its standard error and the range that it covers.
+"""
 _HELD = {True: "Yes", False: "**No**", None: ""}
 
 
@@ -51,21 +59,33 @@ def main(quick: bool = False, workers: int = 2) -> None:
     if failed:
         sys.exit(f"These scripts did not finish: {', '.join(failed)}. Run again to resume.")
     shutil.rmtree(folder / ".progress")
-    (folder / "report.md").write_text(report(folder, CLAIMS))
-    print(f"The figures and verdicts are in {folder / 'report.md'}")
+    page = folder / "report.md" if quick else PAGE
+    page.write_text(report(folder, CLAIMS, page))
+    print(f"The figures and verdicts are in {page}")
 
 
-def report(folder: Path, claims: Sequence[str]) -> str:
-    """Each claim's figure, and a table of its verdicts."""
-    sections = []
+def report(folder: Path, claims: Sequence[str], page: Path) -> str:
+    """The text of `page`: each claim, its figure, and a table of its verdicts."""
+
+    def link(target: Path) -> str:
+        return Path(os.path.relpath(target, page.parent)).as_posix()
+
+    sections = [_INTRODUCTION.format(method=link(PAGE.with_name("reproduction.md")))]
     for name in claims:
-        rows = [("Claim", "Predicted", "Measured", "Held"), ("---",) * 4]
-        for verdict in json.loads((folder / f"{name}.json").read_text())["verdicts"]:
-            *cells, held = verdict.values()
-            rows.append((*cells, _HELD[held]))
-        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        sections.append(f"## `{name}`\n\n![{name}]({name}.png)\n\n{table}")
-    return "\n".join(["# The papers' claims, measured\n", *sections])
+        claim = importlib.import_module(f"scripts.reproduce.{name}").__doc__
+        numbers, found = folder / f"{name}.json", "No run is on record.\n"
+        if numbers.exists():
+            found = f"![{name}]({link(numbers.with_suffix('.png'))})\n\n{_table(numbers)}"
+        sections.append(f"## `{name}`\n\n{claim}\n\n{found}")
+    return "\n".join(sections)
+
+
+def _table(numbers: Path) -> str:
+    rows = [("Claim", "Predicted", "Measured", "Held"), ("---",) * 4]
+    for verdict in json.loads(numbers.read_text())["verdicts"]:
+        *cells, held = verdict.values()
+        rows.append((*cells, _HELD[held]))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ TARGET = 0.3
 """A Q error that a quadratic can still reach, which a smaller one is not."""
 FIRST_DIM = 6
 TUNING_SEEDS = range(3)
+_MOST_LIFTED_LABELS = 40_000
 _ADAM_GRID = {"rate": (0.001, 0.005, 0.08), "decay": (1e-3, 1e-2, 0.04), "width": (3,)}
 
 
@@ -20,15 +21,18 @@ def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: b
     """Ours first. `labels` is about what it needs for each dimension."""
     dims = study.size((FIRST_DIM, 12, 24, 48, 96), (FIRST_DIM, 12))
     ratio = 1.25 if setting.builder == "tanh_mdp" else 2
+
+    def quadratic(d: int) -> float:
+        return labels * d**2 / 3
+
+    affordable = [d for d in dims[:4] if quadratic(d) <= _MOST_LIFTED_LABELS]
     found = [
         plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio),
-        plans.Method(
-            "Lifted(2)", rr.baselines.Lifted(2), dims[:4], lambda d: labels * d**2 / 3, "C1"
-        ),
+        plans.Method("Lifted(2)", rr.baselines.Lifted(2), affordable, quadratic, "C1"),
     ]
     if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of units.
         features = rr.baselines.RandomFeatures(study.size(512, 128))
-        found.append(plans.Method("Random features", features, dims[:3], found[1].guess, "C2"))
+        found.append(plans.Method("Random features", features, dims[:3], quadratic, "C2"))
     adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
     return [*found, tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))]
 

@@ -9,4 +9,4 @@ def polynomial_online(study: Study) -> None:
 
 
 if __name__ == "__main__":
-    run(polynomial_online, small_data=True)
+    run(polynomial_online)

@@ -9,4 +9,4 @@ def polynomial_simulator(study: Study) -> None:
 
 
 if __name__ == "__main__":
-    run(polynomial_simulator, small_data=True)
+    run(polynomial_simulator)
