@@ -192,6 +192,7 @@ def test_a_slope_of_round_off_is_not_unbounded():
     assert rr.plan(KEY, one_step(lambda s, a: 2 * s, rr.Unbounded(1)), Linear()).ok
 
 
+@pytest.mark.slow
 def test_features_that_clip_the_action_to_its_ball_are_affine():
     def clipped(h, state, action):
         return jnp.append(state, action / jnp.maximum(1, jnp.linalg.norm(action)))

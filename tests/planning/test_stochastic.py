@@ -49,6 +49,7 @@ def test_epsilon_is_met_with_labels_near_what_theory_needs():
     assert all(plan.steps > plan.queries for plan in plans)
 
 
+@pytest.mark.slow
 def test_gap_bounds_the_error_over_all_actions():
     for seed in range(5):
         plan = rr.plan(jax.random.key(seed), COMPASS, FAMILY, gap=2.0)

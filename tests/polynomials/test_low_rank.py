@@ -127,6 +127,7 @@ def test_noise_and_outliers_with_a_surplus_term():
     assert error / 2000**0.5 < 0.05
 
 
+@pytest.mark.slow
 def test_select_and_save(tmp_path):
     families = [MIXED, rr.LowRank([3])]
     assert rr.select(KEY, families, X, TEACHER(X))[0] == MIXED

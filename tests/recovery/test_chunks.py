@@ -21,6 +21,7 @@ def chunks(x):
     return rr.Chunks.from_array(x, rows=ROWS)
 
 
+@pytest.mark.slow
 def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_path, caplog):
     np.save(tmp_path / "x.npy", X)
     fit = rr.recover(KEY, FAMILY, chunks(np.load(tmp_path / "x.npy", mmap_mode="r")), Y, noisy=True)
@@ -40,6 +41,7 @@ def test_a_noisy_fit_is_that_of_the_whole_array():
     np.testing.assert_allclose(pieces.stderr(X[:20]), whole.stderr(X[:20]), rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "status"),
     [

@@ -173,6 +173,7 @@ def test_a_tight_budget_shrinks_the_core():
     assert fit.queries <= 1200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["relu", "squared_relu"])
 def test_differences_that_cross_a_kink_are_taken_again(monkeypatch, activation):
     choose_step = core.choose_step
@@ -237,6 +238,7 @@ def test_an_output_that_is_rarely_clipped_is_not_ok():
     extract_and_fail(rr.Status.MISFIT, "outside", lambda x: predict(truth, x).clip(-limit, limit))
 
 
+@pytest.mark.slow
 def test_nearly_parallel_units_get_more_samples():
     extract_exactly(RELU, rr.Network([1, 1, -1], [ROWS[0], ROWS[0] + 0.03 * ROWS[1], ROWS[2]]))
 
@@ -251,6 +253,7 @@ def test_a_nan_answer_is_a_status(good_calls):
     )
 
 
+@pytest.mark.slow
 def test_a_float32_oracle_gives_a_float32_model():
     truth = teacher(7, DIM, WIDTH)
     fit, _ = extract_exactly(RELU, lambda x: predict(truth, x).astype("float32"), error=1e-4)

@@ -61,6 +61,7 @@ def test_a_zero_residual_is_not_enough(x):
     assert fit.status == rr.Status.UNDERDETERMINED
 
 
+@pytest.mark.slow
 def test_as_many_distinct_inputs_as_parameters_are_not_enough():
     # From the truth, since here round-off decides whether a search matches the labels.
     x = X[np.arange(200) % 18]
@@ -120,6 +121,7 @@ def test_same_key_same_fit_and_inputs_untouched():
     assert jax.tree.all(jax.tree.map(np.array_equal, (first, x, y), (second, X, Y)))
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap_failure_is_data():
     labels = np.stack([Y, Y + 1, np.where(np.arange(200) == 3, np.nan, Y), -Y])
     fits = jax.jit(jax.vmap(lambda y: rr.recover(KEY, FAMILY, X, y)))(labels)

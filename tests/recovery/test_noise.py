@@ -42,7 +42,7 @@ def test_robust_loss_ignores_gross_outliers():
     assert ok.sum() >= 19
 
 
-@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("robust", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "y",
     [predict(teacher(0, DIM, 4), X), predict(teacher(0, DIM, 3, "squared_relu"), X), Y + 0.3],
@@ -73,6 +73,7 @@ def test_dependent_columns_are_underdetermined():
         assert not rr.recover(KEY, rr.TwoLayer(WIDTH), x, predict(TRUTH, x) + NOISE, noisy=True).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_stderr_matches_linear_regression_under_vmap(dtype):
     x, fresh = (X[:, :4] * [1, 10, 0.1, 1]).astype(dtype), gaussian(2, 500, 4).astype(dtype)
