@@ -33,8 +33,8 @@ CLAIMS = (
 PAGE = RESULTS.parent / "docs" / "claims.md"
 _INTRODUCTION = """# The papers' claims, measured
 
-`make reproduce` writes this page. [Reproduction]({method}) gives the method, and says why some
-claims fail. An exponent comes with its standard error and the range that it covers.
+`make reproduce` writes this page. [Reproduction]({method}) gives the method, and comments on
+the results. An exponent comes with its standard error and the range that it covers.
 """
 _HELD = {True: "Yes", False: "**No**", None: ""}
 
