@@ -1,6 +1,7 @@
 """Columns 3 to 5 of Table 1: `TwoLayer` and its tuned baselines, on MDPs of width 3."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,8 +18,16 @@ _MOST_LIFTED_LABELS = 40_000
 _ADAM_GRID = {"rate": (0.001, 0.005, 0.08), "decay": (1e-3, 1e-2, 0.04), "width": (3,)}
 
 
-def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: bool) -> list:
-    """Ours first. `labels` is about what it needs for each dimension."""
+class Methods(NamedTuple):
+    ours: plans.Method
+    quadratic: plans.Method
+    quartic: plans.Method | None
+    random_features: plans.Method | None
+    adam: plans.Method
+
+
+def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: bool) -> Methods:
+    """`labels` is about what ours needs for each dimension."""
     dims = study.size((FIRST_DIM, 12, 24, 48, 96), (FIRST_DIM, 12))
     ratio = 1.25 if setting.builder == "tanh_mdp" else 2
 
@@ -26,15 +35,17 @@ def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: b
         return labels * d**2 / 3
 
     affordable = [d for d in dims[:4] if quadratic(d) <= _MOST_LIFTED_LABELS]
-    found = [
-        plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio),
-        plans.Method("Lifted(2)", rr.baselines.Lifted(2), affordable, quadratic, "C1"),
-    ]
-    if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of units.
-        features = rr.baselines.RandomFeatures(study.size(512, 128))
-        found.append(plans.Method("Random features", features, dims[:3], quadratic, "C2"))
+    ours = plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio)
+    lifted = plans.Method("Lifted(2)", rr.baselines.Lifted(2), affordable, quadratic, "C1")
+    quartic = features = None
+    if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of terms.
+        family = rr.baselines.RandomFeatures(study.size(512, 128))
+        features = plans.Method("Random features", family, dims[:3], quadratic, "C2")
+        if not study.quick:
+            quartic = lifted._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
     adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
-    return [*found, tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))]
+    adam = tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))
+    return Methods(ours, lifted, quartic, features, adam)
 
 
 def tuned_adam(
@@ -53,26 +64,26 @@ def tuned_adam(
     return method._replace(family=best)
 
 
-def at_high_precision(study: Study, setting: plans.Setting, found: list, count: int) -> list:
-    """The methods with Adam tuned again for `count` labels, and with quartics if they are cheap."""
-    *others, adam = found
-    if len(others) > 2 and not study.quick:
-        quartic = others[1]._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
-        others.insert(2, quartic)
-    return [*others, tuned_adam(study, setting, adam, FIRST_DIM, count)]
+def at_high_precision(
+    study: Study, setting: plans.Setting, found: Methods, count: int
+) -> list[plans.Method]:
+    """Ours first, and with Adam tuned again for `count` labels."""
+    adam = tuned_adam(study, setting, found.adam, FIRST_DIM, count)
+    return [*filter(None, found._replace(adam=adam))]
 
 
-def judge_dimension(study: Study, axes: Axes, setting: plans.Setting, found: list) -> None:
+def judge_dimension(study: Study, axes: Axes, setting: plans.Setting, found: Methods) -> None:
     name = f"`{setting.builder}`"
     axes.set_title(f"{setting.builder}: Q error {TARGET}")
-    ours, lifted, *others = (
-        plans.against_dimension(study, axes, setting, method, TARGET) for method in found
-    )
+
+    def law(method: plans.Method) -> scaling.PowerLaw:
+        return plans.against_dimension(study, axes, setting, method, TARGET)
+
+    ours, lifted = law(found.ours), law(found.quadratic)
     study.judge(f"`TwoLayer` on {name}, in d", "1", str(ours), ours.exponent <= plans.LINEAR)
-    about_p = lifted.is_near(2)
-    study.judge("`Lifted(2)` there", "2", str(lifted), about_p)
-    for method, law in zip(found[2:], others, strict=True):
-        study.judge(f"`{type(method.family).__name__}` there", "", str(law), None)
+    study.judge("`Lifted(2)` there", "2", str(lifted), lifted.is_near(2))
+    for method in filter(None, (found.random_features, found.adam)):
+        study.judge(f"`{type(method.family).__name__}` there", "", str(law(method)), None)
 
 
 def judge_square(study: Study, claim: str, law: scaling.PowerLaw) -> None:
