@@ -9,20 +9,17 @@ from tqdm import tqdm
 
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.chosen import extract_level
-from jaxrl_recover.planning.episodes import begin_at_reset
 from jaxrl_recover.planning.labels import Record, Trail, act_greedily
 from jaxrl_recover.planning.level import Progress, greedy_policy, plan_level
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.reachable import judge_levels, visitors
+from jaxrl_recover.planning.rehearsal import rehearse
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.settings import Settings
-from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.status import Status, first_status
+from jaxrl_recover.status import Status, first_status, is_ok
 from jaxrl_recover.tracing import compiled, is_traced
-
-_START_STATES = 16
 
 
 def plan_backward(
@@ -54,10 +51,11 @@ def plan_backward(
             after_level(state, count + 1)
 
     policy = greedy_policy(policy_key, sim, state, settings)
-    record = _record_first_level(start_key, policy, state.record, state.visited)
     if state.visited is None:
+        record, refuted = rehearse(start_key, policy, state.fits, state.record, settings.labels)
         fits = tuple(take(state.fits[index], h) for h, index in enumerate(settings.schedule))
     else:
+        record, refuted = _record_first_level(policy, state.record, state.visited), False
         fits, contradicted = _judge_online(judge_key, policy, state, state.visited)
     fitted = jnp.stack([fit.status for fit in fits])
     exact_onwards = jax.lax.cummin((fitted == int(Status.EXACT)).astype(int), reverse=True) == 1
@@ -66,6 +64,7 @@ def plan_backward(
         (~record.finite | (fitted == int(Status.NON_FINITE)), Status.NON_FINITE),
         (~record.sampled & ~record.unused, Status.UNDERDETERMINED),
         (~record.bounded, Status.UNBOUNDED),
+        (refuted & is_ok(fitted), Status.MISFIT),
         otherwise=fitted,
     )
     queries = jnp.stack([fit.queries for fit in fits])
@@ -93,13 +92,6 @@ def _judge_online(
 
 
 @compiled()
-def _record_first_level(
-    key: jax.Array, policy: GreedyPolicy, record: Record, visited: Trail | None
-) -> Record:
+def _record_first_level(policy: GreedyPolicy, record: Record, visited: Trail) -> Record:
     """No label needs level 0's argmax, so it is tried at the start states."""
-    if visited is None:
-        signature = find_signature(policy.sim, policy.dtype)
-        episodes = begin_at_reset(key, policy.sim, signature, _START_STATES)
-    else:
-        episodes = visitors(visited, 0)
-    return act_greedily(policy, jnp.int32(0), episodes, record)[1]
+    return act_greedily(policy, jnp.int32(0), visitors(visited, 0), record)[1]

@@ -45,10 +45,11 @@ def find_violations(key: jax.Array, sim: Simulator, dtype: Any) -> Violations:
 
 def raise_violation(violations: Violations, sim: Simulator) -> None:
     source = "locate" if sim.probe is None else "probe"
+    remedy = " Set radius, or give probe in its place." if sim.probe is None else ""
     messages = (
         "locate does not invert features: features(h, *locate(h, x)) is not x at level {}. "
         "Correct it, set radius if it holds only near the origin, or give probe in its place.",
-        source + " returns an action that is not in actions, at level {}.",
+        source + " returns an action that is not in actions, at level {}." + remedy,
         "affine=True, but features are not affine in the action at level {}. Pass affine=False.",
         "stochastic=False, but step gives different results for different keys at level {}. "
         "Pass stochastic=True.",

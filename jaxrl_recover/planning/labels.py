@@ -93,11 +93,11 @@ def label_by_rollout(
             lambda stack, leaf: stack.at[level].set(leaf), trail, _whereabouts(episodes)
         )
         actions, record = act_greedily(policy, level, episodes, record)
-        return *_step(key, policy, signature, level, episodes, actions, record), trail
+        return *take_step(key, policy, signature, level, episodes, actions, record), trail
 
     horizon = policy.sim.horizon
     trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
-    first = *_step(key, policy, signature, h, start, actions, record), trail
+    first = *take_step(key, policy, signature, h, start, actions, record), trail
     episodes, record, trail = jax.lax.fori_loop(h + 1, jnp.int32(horizon), follow, first)
     trail = trail._replace(returns=episodes.returns[:TRAIL_EPISODES] - trail.returns)
     return Labels(episodes.returns, episodes.steps, record, trail)
@@ -114,7 +114,7 @@ def label_by_backup(
 ) -> Labels:
     """Algorithms 3 and 4: take the actions, then add the next level's estimated value."""
     sim = policy.sim
-    episodes, record = _step(key, policy, signature, h, start, actions, record)
+    episodes, record = take_step(key, policy, signature, h, start, actions, record)
 
     def add_value(level: jax.Array, labels: Labels) -> Labels:
         actions, record = act_greedily(policy, level, episodes, labels.record)
@@ -148,7 +148,7 @@ def _whereabouts(episodes: Episodes) -> Trail:
     return take(Trail(episodes.states, episodes.running, episodes.returns), slice(TRAIL_EPISODES))
 
 
-def _step(
+def take_step(
     key: jax.Array,
     policy: GreedyPolicy,
     signature: Signature,

@@ -20,6 +20,11 @@ _ALL_TERMINAL = (
     "UNDERDETERMINED: every query was a terminal state, though episodes do reach this level. "
     "Keep the queries among live states, with probe or radius."
 )
+_UNCOVERED = (
+    "MISFIT: Q fits the queries, but not the states that the policy reaches from reset. locate is "
+    "asked for standard Gaussian features, so rescale them, or give a probe that covers those "
+    "states and a family that holds Q there."
+)
 _BENT = "BAD_SIMULATOR: affine=True, but features are not affine in the action. Pass affine=False."
 _OUT_OF_RANGE = (
     "BAD_SIMULATOR: an exactly recovered value lies outside value_range, which must hold them all. "
@@ -48,7 +53,8 @@ class Plan:
     Attributes:
         policy: (h, state) -> action.
         fits: One `Fit` a level.
-        status: (H,). The fit's status, unless the argmax, the simulator or the budget failed.
+        status: (H,). The fit's status, unless the argmax, the simulator or the budget failed,
+            or episodes from `reset` contradict the fit.
         exact_argmax: (H,). False where actions come from ascent and may not be the best.
         finite_rewards: (H,). False where `step` returned a reward that is not finite.
         level_queries: (H,). Labels drawn for each level.
@@ -111,9 +117,10 @@ def describe_failure(plan: Plan) -> str:
     if levels := np.flatnonzero(~np.asarray(is_ok(plan.status[index])) & ~spent).tolist():
         h = levels[-1] if finite.all() else int(np.flatnonzero(~finite)[-1])
         listed = levels if len(levels) <= 10 else f"[{levels[0]}, ..., {levels[-1]}]"
+        verdict = "is unjudged" if np.all(statuses == Status.UNREFINED) else "failed"
         parts.append(
-            f"{f'Plan {index} of the batch' if index else 'The plan'} failed at level(s) {listed}. "
-            f"Level {h} is {_cause(plan, index, h)} "
+            f"{f'Plan {index} of the batch' if index else 'The plan'} {verdict} at level(s) "
+            f"{listed}. Level {h} is {_cause(plan, index, h)} "
             f"(relative residual {float(plan.fits[h].residual[index]):.2g})"
         )
     if spent.any():
@@ -132,6 +139,8 @@ def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
         return _UNREACHED[plan.prefix]
     if status == Status.UNDERDETERMINED and plan.level_steps[index][h] == 0:
         return _ALL_TERMINAL
+    if status == Status.MISFIT and plan.fits[h].ok[index]:
+        return _UNCOVERED
     if status == Status.BAD_SIMULATOR and plan.prefix is not None:
         return _BENT
     if status == Status.BAD_SIMULATOR and plan.policy.sim.value_range is not None:

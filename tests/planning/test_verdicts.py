@@ -96,3 +96,33 @@ def test_an_indicator_need_not_differ_from_its_square_but_a_state_must_vary():
 
     np.testing.assert_allclose(run(1.0), (rr.Status.EXACT, -3))
     assert run(0.0)[0] == rr.Status.UNDERDETERMINED
+
+
+@pytest.mark.parametrize(
+    ("noise", "options"),
+    [(0, {}), (0, {"labels": "backup", "dtype": "float32"}), (0.1, {"samples": 2000})],
+)
+def test_a_plan_that_starts_where_no_query_fell_is_a_misfit(noise, options):
+    def reward(key, state, action):  # Quadratic wherever a Gaussian query falls.
+        return noise * jax.random.normal(key, (), state.dtype) - (action - state.clip(-10, 10)) ** 2
+
+    def run(key, start):
+        sim = one_level(reward, horizon=2, reset=lambda key: start, stochastic=noise > 0)
+        return rr.plan(key, sim, rr.Polynomial(2), **options)
+
+    plans = jax.jit(jax.vmap(run))(KEYS[:4], jnp.array([0.0, 1.0, 9.0, 20.0]))
+    assert plans.ok.tolist() == [True, True, True, False]
+    assert plans.fits[1].ok.all() and plans.status[3, 1] == rr.Status.MISFIT
+    with pytest.raises(rr.RecoveryError, match="not the states that the policy reaches"):
+        plans.check()
+
+
+def test_a_regulator_is_trusted_from_far_away_unless_its_actions_saturate():
+    @jax.jit
+    def run(start, bound):
+        options = {"start": start[None], "actions": rr.Box(-bound, bound), "dtype": "float32"}
+        sim = rr.envs.lqr(1.0, 1.0, 1.0, 1.0, horizon=20, **options).simulator
+        return rr.plan(KEY, sim, rr.Polynomial(2), labels="backup").ok
+
+    assert run(jnp.float32(1000), jnp.float32(1e4)) and run(jnp.float32(0), jnp.float32(10))
+    assert not run(jnp.float32(100), jnp.float32(10))
