@@ -12,11 +12,18 @@ from jaxrl_recover.inputs import as_count, as_dtype, as_floats, as_key
 from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
 from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Policy, Simulator, State, check_simulator
-from jaxrl_recover.tracing import compiled
+from jaxrl_recover.tracing import compiled, pytree
 
 
-class Elimination(NamedTuple):
-    """The best arm seen on each level, the episodes run, and whether each earned `best_reward`."""
+@pytree
+class Elimination:
+    """What `arm_elimination` found.
+
+    Attributes:
+        policy: It plays the best arm seen on each level.
+        episodes: How many were run.
+        ok: Whether it earned `best_reward` on every level of one episode.
+    """
 
     policy: Policy
     episodes: jax.Array
@@ -27,6 +34,7 @@ class _Search(NamedTuple):
     arms: jax.Array  # The best so far on each level, (H,).
     rewards: jax.Array  # What they earned.
     episodes: jax.Array
+    ok: jax.Array  # Of the last episode: an arm's reward may depend on the arms before it.
 
 
 @raises_host_errors
@@ -81,14 +89,15 @@ def _eliminate(
 
         _, rewards = jax.lax.scan(play, begin_at_reset(reset_key, sim, signature, 1), levels)
         kept = jnp.where(rewards > search.rewards, tried, search.arms)
-        return _Search(kept, jnp.fmax(rewards, search.rewards), search.episodes + 1)
+        ok = jnp.all(jnp.abs(rewards - best_reward) <= slack)
+        return _Search(kept, jnp.fmax(rewards, search.rewards), search.episodes + 1, ok)
 
-    start = _Search(orders[:, 0], jnp.full(sim.horizon, -jnp.inf, signature.dtype), jnp.int32(0))
+    nothing = jnp.full(sim.horizon, -jnp.inf, signature.dtype)
+    start = _Search(orders[:, 0], nothing, jnp.int32(0), jnp.bool_(False))
     search = jax.lax.while_loop(
         lambda search: is_open(search).any() & (search.episodes < limit), run_episode, start
     )
-    ok = jnp.all(jnp.abs(search.rewards - best_reward) <= slack)
-    return Elimination(Partial(_act, actions[search.arms]), search.episodes, ok)
+    return Elimination(Partial(_act, actions[search.arms]), search.episodes, search.ok)
 
 
 def _act(actions: jax.Array, h: Any, state: State) -> jax.Array:

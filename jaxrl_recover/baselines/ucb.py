@@ -33,7 +33,7 @@ def model_ucb(
     *,
     rounds: int,
     argmax: Callable[[Theta], jax.Array] | None = None,
-    width: Any = 1e-3,
+    tolerance: Any = 1e-3,
     dtype: Any = None,
 ) -> Run:
     """(a_t, theta_t) = argmax eta(theta, a), over the actions and the confidence set.
@@ -48,19 +48,19 @@ def model_ucb(
         actions: `Ball` or `Box`.
         rounds: How many actions to play.
         argmax: theta -> its best action. None climbs from several starts, which misses needles.
-        width: The confidence set holds the models whose summed squared error is within
-            `width`^2 of the least.
+        tolerance: The confidence set holds the models whose summed squared error is within
+            w^2 of the least, where w is this share of the largest optimum in the class.
         dtype: None is the coarsest float type in `eta`, `thetas` and `actions`.
     """
     check_function("reward", reward)
     region.check_region("actions", actions)
     if isinstance(actions, Unbounded):
         raise TypeError("actions must be Ball or Box: optimism needs each model's maximum")
-    check_positive("width", width)
+    check_positive("tolerance", tolerance)
     eta, thetas = as_function("eta", eta), as_class(thetas)
     argmax = None if argmax is None else as_function("argmax", argmax)
     settings = as_count("rounds", rounds), float_type(dtype, eta, thetas, actions)
-    ucb = _Optimist(as_key(key), eta, thetas, actions, argmax, width, *settings)
+    ucb = _Optimist(as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
     run: Run = answer(ucb, ucb.begin(), reward).run
     warn_unless_ok(run)
     return run
@@ -81,7 +81,7 @@ class _Optimist:
     thetas: Theta
     actions: region.Region
     argmax: Any
-    width: Any
+    tolerance: Any
     rounds: int = static()
     dtype: Any = static()
 
@@ -103,7 +103,8 @@ class _Optimist:
         return self._guess(record(state.run, state.points[0], rewards), state.optima, losses)
 
     def _guess(self, run: Run, optima: jax.Array, losses: jax.Array) -> _Guess:
-        plausible = losses <= losses.min() + self.width**2
+        width = self.tolerance * jnp.max(jnp.abs(optima), initial=0, where=jnp.isfinite(optima))
+        plausible = losses <= losses.min() + width**2
         theta = take(self.thetas, jnp.argmax(jnp.where(plausible, optima, -jnp.inf)))
         points = self._best_action(theta)[None]
         return _Guess(points, has_rounds_left(run), replace(run, theta=theta), optima, losses)

@@ -73,7 +73,15 @@ def fit_and_judge(
             solution = refine(start, x, y, family_preconditioner(family, x))
             return Estimate(solution.params, solution.converged)
 
-        estimate = searched() if start is None else jax.lax.cond(index == 0, warmed, searched)
+        def searched_instead() -> Estimate:
+            if (estimate := searched()).converged is None:
+                raise ValueError(f"start needs a family that refines its models, unlike {family}")
+            return estimate
+
+        if start is None:
+            estimate = searched()
+        else:
+            estimate = jax.lax.cond(index == 0, warmed, searched_instead)
         estimate, noise = _weigh(noise_key, family, estimate, x, y, options)
         fit = judge(judge_key, family, estimate, x, y, tolerance, noise, domain)
         return fit, weights if noise is None else noise.weights

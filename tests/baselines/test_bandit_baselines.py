@@ -26,14 +26,15 @@ def test_zero_order_ascent_follows_its_formula_to_the_maximum():
     assert (run.rounds, run.queries) == (2, 6)
 
 
-def test_ucb_plays_the_most_promising_model_that_is_left():
-    reward = Watched(lambda a: a[2])
+@pytest.mark.parametrize("unit", [1, 1e-4])
+def test_ucb_plays_the_most_promising_model_that_is_left(unit):
+    reward = Watched(lambda a: unit * a[2])
     run = rr.baselines.model_ucb(
-        KEY, reward, jnp.dot, np.diag([2, 3, 1, 0.5]), rr.Ball(4), rounds=4
+        KEY, reward, jnp.dot, unit * np.diag([2, 3, 1, 0.5]), rr.Ball(4), rounds=4
     )
     np.testing.assert_allclose(reward.points, np.eye(4)[[1, 0, 2, 2]], atol=1e-6)
     assert run.queries == run.rounds == 4
-    assert run.queries_to_reach(0.9) == 3
+    assert run.queries_to_reach(0.9 * unit) == 3
 
 
 def test_bad_arguments_are_named():

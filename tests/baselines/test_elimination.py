@@ -64,3 +64,15 @@ def test_bad_arguments_are_refused():
         arm_elimination(KEY, sim, max_episodes=0)
     with pytest.raises(TypeError, match="sim must be a Simulator"):
         arm_elimination(KEY, None)
+
+
+def test_ok_needs_one_episode_that_earns_the_best_throughout():
+    sim = bandit(lambda key, h, state, action: (1.0 * (action == state), action))
+    sim = dataclasses.replace(sim, actions=rr.Finite(range(4)))
+
+    def run(key):
+        found = arm_elimination(key, sim)
+        return found.ok, rr.evaluate(key, sim, found.policy, 1).mean
+
+    ok, returns = jax.vmap(run)(jax.random.split(KEY, 50))
+    assert ok.any() and np.all(returns[ok] == 2)

@@ -98,3 +98,9 @@ def test_zero_labels_give_a_small_function_in_float32(family):
 def test_bad_settings_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_baseline_refuses_a_start_by_name():
+    x, family = gaussian(0, 20, 2), rr.baselines.Lifted(1)
+    with pytest.raises(ValueError, match="start needs a family that refines"):
+        rr.recover(KEY, family, x, x[:, 0], start=rr.DensePolynomial([0, 1, 0], 2, 1))
