@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.inputs import as_count, as_floats, as_numbers, check_finite, check_positive
+from jaxrl_recover.inputs import (
+    as_count,
+    as_floats,
+    as_numbers,
+    check_finite,
+    check_no_wrapping,
+    check_positive,
+)
 from jaxrl_recover.numerics.arrays import nonzero, unit_rows
 from jaxrl_recover.tracing import is_traced, pytree, static
 
@@ -22,6 +29,7 @@ class Finite:
         if array.ndim == 0 or len(array) == 0:
             raise ValueError(f"array must hold one action a row, got shape {array.shape}")
         check_finite("array", array)
+        check_no_wrapping("array", array)
         object.__setattr__(self, "array", jnp.asarray(array))
 
     def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:

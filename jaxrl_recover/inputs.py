@@ -2,8 +2,10 @@
 
 import numbers
 import operator
+import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -72,6 +74,16 @@ def as_key(key: Any) -> jax.Array:
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
 
 
+def as_path(name: str, value: Any) -> Path:
+    """The path of a file, which need not exist."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {value!r:.200}")
+    path = Path(value).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{name} must be a file, but {value} is a folder")
+    return path
+
+
 def as_numbers(name: str, value: Any) -> Any:
     """A real NumPy or JAX array, in the type that it came in."""
     if not isinstance(value, jax.Array):
@@ -89,6 +101,25 @@ def as_numbers(name: str, value: Any) -> Any:
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
     return value
+
+
+def would_wrap(array: Any) -> bool:
+    """Whether these are integers that JAX's own type cannot hold, as without `jax_enable_x64`."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    return (
+        limits.bits < 8 * array.itemsize
+        and not limits.min <= array.min() <= array.max() <= limits.max
+    )
+
+
+def check_no_wrapping(name: str, array: Any) -> None:
+    if would_wrap(array):
+        raise ValueError(
+            f"{name} holds integers beyond 32 bits. Give floats, or call "
+            'jax.config.update("jax_enable_x64", True) first.'
+        )
 
 
 def as_floats(name: str, value: Any) -> jax.Array:

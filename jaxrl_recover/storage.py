@@ -7,7 +7,6 @@ import os
 import secrets
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+
+from jaxrl_recover.inputs import as_path, would_wrap
 
 FORMAT_VERSION = 1
 _FORMAT_NAME = "jaxrl_recover"
@@ -38,12 +39,15 @@ def register(cls: _Class, name: str) -> _Class:
     """Let instances of a dataclass or named tuple be saved, under a name that never changes.
 
     Its fields may hold arrays, numbers, strings, None, tuples, lists, dicts with string keys,
-    and other registered classes. Register it again before loading.
+    and other registered classes. Register it again before loading. A field that it gains later
+    needs a default, which older files then get.
     """
     if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
         raise TypeError(f"cls must be a dataclass or a named tuple class, got {cls!r}")
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, got {name!r}")
+    if name.startswith("rr.") and not cls.__module__.startswith("jaxrl_recover."):
+        raise ValueError(f'names that start with "rr." are kept for the library, got {name!r}')
     taken = CODECS[name].cls if name in CODECS else _REGISTRY.get(name, cls)
     # A notebook cell that is run again defines its class anew, which is no clash.
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
@@ -54,15 +58,13 @@ def register(cls: _Class, name: str) -> _Class:
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
     """Write a model, fit, family or plan, or a container of them, atomically."""
+    target = as_path("path", path).resolve()
     arrays: Arrays = {}
     tree = json.dumps(_encode(obj, arrays, "obj"))
     metadata = {"format": _FORMAT_NAME, "version": str(FORMAT_VERSION), "tree": tree}
     data = safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)})
-    target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
     scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with scratch.open("xb") as file:
@@ -75,8 +77,13 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
 
 
 def load(path: str | os.PathLike[str], *, simulator: Any = None) -> Any:
-    """Read what `save` wrote. No code from the file is run. A plan needs its `simulator`."""
-    if not Path(path).is_file():
+    """Read what `save` wrote. No code from the file is run.
+
+    A plan needs its `simulator`. For plans of different simulators in a dict, list or tuple, give
+    the simulators in a container of the same form.
+    """
+    path = as_path("path", path)
+    if not path.is_file():
         raise FileNotFoundError(f"cannot load {path}: there is no such file")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -137,7 +144,12 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Any:
         return {"class": names[-1], "fields": fields}
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"cannot save {where}: it is traced. Call save outside jit and vmap")
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and _is_plain(value.dtype):
+    if isinstance(value, np.generic) and _is_plain(value.dtype):  # Hashable, unlike an array.
+        return {"scalar": value.item(), "dtype": value.dtype.name}
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        bits = _encode(jax.random.key_data(value), arrays, where)
+        return {"key": bits, "impl": str(jax.random.key_impl(value))}
+    if isinstance(value, jax.Array | np.ndarray) and _is_plain(value.dtype):
         # safetensors scrambles an array that is not in C order.
         arrays[str(len(arrays))] = np.array(value, order="C")
         return {"array": str(len(arrays) - 1)}
@@ -158,16 +170,20 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def _decode(node: Any, arrays: Arrays, simulator: Any) -> Any:
-    def entries(items: dict[str, Any]) -> dict[str, Any]:
-        return {key: _decode(item, arrays, simulator) for key, item in items.items()}
+    def entries(items: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: _decode(item, arrays, _share(simulator, key)) for key, item in items.items()}
 
     match node:
         case {"array": name}:
-            return jnp.asarray(arrays[name])
+            return arrays[name] if would_wrap(arrays[name]) else jnp.asarray(arrays[name])
+        case {"scalar": value, "dtype": dtype}:
+            return np.dtype(dtype).type(value)
+        case {"key": bits, "impl": impl}:
+            return jax.random.wrap_key_data(_decode(bits, arrays, None), impl=impl)
         case {"tuple": items}:
-            return tuple(_decode(item, arrays, simulator) for item in items)
+            return tuple(entries(dict(enumerate(items))).values())
         case {"list": items}:
-            return [_decode(item, arrays, simulator) for item in items]
+            return list(entries(dict(enumerate(items))).values())
         case {"dict": items}:
             return entries(items)
         case {"class": name, "fields": fields} if name in CODECS:
@@ -177,13 +193,29 @@ def _decode(node: Any, arrays: Arrays, simulator: Any) -> Any:
     return node
 
 
+def _share(simulator: Any, key: str | int) -> Any:
+    """The part of `simulator` that belongs to one entry of a container."""
+    if isinstance(simulator, list | tuple):
+        simulator = dict(enumerate(simulator))
+    return simulator.get(key) if isinstance(simulator, dict) else simulator
+
+
+def _defaults(cls: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(cls):
+        return dict(cls._field_defaults)
+    fields, missing = dataclasses.fields(cls), dataclasses.MISSING
+    made = {it.name: it.default_factory() for it in fields if it.default_factory is not missing}
+    return made | {it.name: it.default for it in fields if it.default is not missing}
+
+
 def _rebuild(name: str, fields: dict[str, Any]) -> Any:
     if name not in _REGISTRY:
         raise ValueError(f"the file holds a {name!r}: call rr.register(cls, {name!r}) first")
     cls: Any = _REGISTRY[name]
+    saved, fields = list(fields), _defaults(cls) | fields
     if sorted(fields) != sorted(_field_names(cls)):
         raise ValueError(
-            f"the file's {name!r} has fields {list(fields)}, "
+            f"the file's {name!r} has fields {saved}, "
             f"but {cls.__qualname__} has {_field_names(cls)}"
         )
     if not dataclasses.is_dataclass(cls):

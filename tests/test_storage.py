@@ -61,6 +61,13 @@ def test_a_version_1_sweep_checkpoint_always_opens():
     assert saved["results"]["['square']"].tolist() == [1, 4, 9]
 
 
+def test_the_other_nodes_of_version_1_always_open():
+    saved = rr.load(VERSION_1.with_name("record_1.safetensors"))
+    np.testing.assert_array_equal(saved["steps"], np.int64(3 * 10**9), strict=True)
+    assert saved["key"] == jax.random.key(7)
+    assert (saved["value"].mean, saved["value"].stderr) == (2.5, 0.25)
+
+
 def test_batched_and_non_finite_models_survive(tmp_path):
     batch = jax.vmap(lambda key: rr.envs.teacher(key, 4, 2, dtype="float32"))(jax.random.split(KEY))
     models = [
@@ -98,7 +105,32 @@ def test_a_users_class_is_saved_once_registered(tmp_path):
     rr.save(tmp_path / "file", Holder(Pair(1.5)))
     assert rr.load(tmp_path / "file") == Holder(Pair(1.5))
     with pytest.raises(ValueError, match="already registered"):
-        rr.register(Pair, "rr.Network")
+        rr.register(Pair, "tests.Holder")
+    with pytest.raises(ValueError, match="kept for the library"):
+        rr.register(Pair, "rr.Pair")
+
+
+def test_a_class_that_gains_a_field_needs_a_default(tmp_path):
+    def define(*fields):
+        return rr.register(dataclasses.make_dataclass("Grown", fields, frozen=True), "tests.Grown")
+
+    rr.save(tmp_path / "file", define("width")(np.int64(3)))
+    grown = define("width", ("bias", bool, False))
+    assert {rr.load(tmp_path / "file")} == {grown(3, False)}
+    define("width", "bias")
+    with pytest.raises(ValueError, match=r"has fields \['width'\]"):
+        rr.load(tmp_path / "file")
+
+
+def test_an_experiments_record_survives_without_x64(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with jax.enable_x64(False):
+        value, keys = rr.Value(np.float32(2), np.float32("nan")), jax.random.split(KEY)
+        record = [np.int64(3 * 10**9), np.array([2**40 + 5]), np.float64(0.1), value]
+        rr.save("~/file", (record, keys))
+        loaded, loaded_keys = rr.load(tmp_path / "file")
+    assert_same(loaded, record)
+    assert jax.random.bits(loaded_keys[1]) == jax.random.bits(keys[1])
 
 
 def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
@@ -142,6 +174,8 @@ def test_missing_paths_are_named(tmp_path):
         rr.load(tmp_path / "nothing")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         rr.save(tmp_path / "nowhere" / "file", 1)
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        rr.load(tmp_path)
 
 
 def test_losing_digits_on_loading_warns():

@@ -1,12 +1,12 @@
 """A run's progress on disk, with enough about the run to refuse another's."""
 
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrl_recover.inputs import as_path
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 from jaxrl_recover.planning.fingerprint import fixed_answers, same_answers
 from jaxrl_recover.planning.level import Progress
@@ -39,12 +39,10 @@ class Checkpoint:
         settings: Settings,
         target: Target | None,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"checkpoint must be a path, got {path!r}")
-        self._path = path
+        self._path = as_path("checkpoint", path)
         self._settings = _describe(key, sim, settings, target)
         self._answers = jax.tree.leaves(fixed_answers(sim, settings.dtype))
-        self._saved = self._read() if Path(path).exists() else None
+        self._saved = self._read() if self._path.exists() else None
 
     def position(self, otherwise: Position) -> Position:
         return otherwise if self._saved is None else Position(**self._saved["position"])

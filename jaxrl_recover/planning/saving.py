@@ -44,7 +44,10 @@ def _to_fields(plan: Plan) -> dict[str, Any]:
 @raises_host_errors
 def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
     if sim is None:
-        raise ValueError("the file holds a plan, which needs load(path, simulator=sim)")
+        raise ValueError(
+            "the file holds a plan, which needs load(path, simulator=sim). For several plans, "
+            "the simulators may be in a dict, list or tuple of the same form as the file's."
+        )
     check_simulator(sim, "simulator")
     witnesses = Witness(**fields["witnesses"])
     *batch, horizon, dim = witnesses.x.shape

@@ -26,7 +26,7 @@ from jaxrl_recover.recovery.judge import default_tolerance
 from jaxrl_recover.recovery.refine import round_off
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
 from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import compiled, is_traced
+from jaxrl_recover.tracing import compiled, is_traced, pytree
 
 # In units of the residual's spectral norm: what a term that only fits noise can explain, and
 # how far a term must stand clear of the others to be trusted.
@@ -45,7 +45,8 @@ _REMEDIES = {
 }
 
 
-class Decomposition(NamedTuple):
+@pytree
+class Decomposition:
     """The tensor is about sum_i weights[i] factors[i]^(x order).
 
     Attributes:

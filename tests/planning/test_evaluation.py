@@ -30,3 +30,17 @@ def test_mean_and_standard_error_of_a_noisy_return():
 def test_bad_arguments_are_named(policy, episodes, error, message):
     with pytest.raises(error, match=message):
         rr.evaluate(KEY, drift(), policy, episodes)
+
+
+@pytest.mark.parametrize("actions", [rr.Box(-1, 1), rr.Ball(1), rr.Finite([[-1.0], [1.0]])])
+def test_an_action_outside_the_set_earns_nothing(actions):
+    def run(size):
+        def policy(h, state):
+            return jnp.where(h == 2, size, 1.0)[None]
+
+        return rr.evaluate(KEY, drift(actions=actions), policy, episodes=2).mean
+
+    assert run(1 + 1e-7) == pytest.approx(0, abs=1e-6)
+    with pytest.raises(ValueError, match="not in actions, at level 2"):
+        run(1.01)
+    assert jnp.isnan(jax.jit(run)(1.01))

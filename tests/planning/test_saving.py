@@ -138,3 +138,14 @@ def test_a_file_that_is_no_checkpoint_is_kept(tmp_path):
         rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / "missing" / "run")
     with pytest.raises(TypeError, match="checkpoint is driven from the host"):
         jax.jit(lambda key: rr.plan(key, SIM, FAMILY, checkpoint=tmp_path / "run"))(KEY)
+
+
+def test_plans_of_different_simulators_share_a_file(plan, tmp_path):
+    shorter = dataclasses.replace(SIM, horizon=2)
+    plans = {"long": plan, "others": [0.5, rr.plan(KEY, shorter, FAMILY)]}
+    rr.save(tmp_path / "plans", plans)
+    loaded = rr.load(tmp_path / "plans", simulator={"long": SIM, "others": [None, shorter]})
+    assert_same(loaded["long"], plan)
+    assert_same(loaded["others"][1], plans["others"][1])
+    with pytest.raises(ValueError, match="of the same form"):
+        rr.load(tmp_path / "plans", simulator={"long": SIM})
