@@ -32,6 +32,8 @@ from jaxrl_recover.recovery.selection import select
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
 from jaxrl_recover.storage import load, register, save
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Ball",
     "Box",

@@ -1,7 +1,6 @@
 """A sweep's results so far, on the host and on disk."""
 
 import enum
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -38,9 +37,7 @@ class Stage(enum.IntEnum):
 
 
 class Ledger:
-    def __init__(
-        self, program: Program, problems: Problems, path: str | os.PathLike[str] | None
-    ) -> None:
+    def __init__(self, program: Program, problems: Problems, path: Path | None) -> None:
         self.stages = np.full(problems.count, Stage.NEW, np.int32)
         self._result, self._path = program.result, path
         # By their paths, so that a user's result needs no registering.
@@ -52,7 +49,7 @@ class Ledger:
         self._unsaved, self._next_write = True, 0.0
         if path is not None:
             self._run = _describe(program, problems, names)
-            if Path(path).exists():
+            if path.exists():
                 self._read(path)
             self.write()  # A path that cannot be written fails before the work.
 
@@ -83,9 +80,7 @@ class Ledger:
         leaves = map(jnp.asarray, self._leaves.values())
         return jax.tree.unflatten(structure, map(restore_like, leaves, likes))
 
-    def _read(self, path: str | os.PathLike[str]) -> None:
-        if Path(path).is_dir():
-            raise IsADirectoryError(f"checkpoint must be a file, but {path} is a folder")
+    def _read(self, path: Path) -> None:
         try:
             saved = load(path)
         except ValueError as error:

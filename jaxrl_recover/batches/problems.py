@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.inputs import as_key, as_numbers, working_dtype
+from jaxrl_recover.inputs import as_key, as_numbers, check_no_wrapping, working_dtype
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, restore_like, same_shapes
 from jaxrl_recover.tracing import is_traced
 
@@ -62,13 +62,21 @@ def _stacked(name: str, argument: Any) -> Any:
         argument = list(argument)
     if not isinstance(argument, list):
         return jax.tree.map(_unwrapped, argument)
+    if argument and all(map(_is_family, argument)):
+        return argument
     entries = jax.tree.map(_unwrapped, argument)
     leaves = jax.tree.leaves(entries)
     if entries and not any(_is_array(it) or isinstance(it, numbers.Number) for it in leaves):
-        return argument  # Such as one family a level.
+        return argument
     if not entries or isinstance(entries[0], list | numbers.Number):
         return as_numbers(name, entries)
     for index, entry in enumerate(entries):
+        if _differ_in_code(entry, entries[0]):
+            raise ValueError(
+                f"{name} must list problems that differ only in their arrays, but entries 0 and "
+                f"{index} hold different functions or settings. Build each problem inside "
+                "`function`, or give its functions as jax.tree_util.Partial of shared ones."
+            )
         if not same_shapes(entry, entries[0]):
             raise ValueError(
                 f"{name} must list problems of one structure and shape, but entry 0 is "
@@ -81,6 +89,16 @@ def _stacked(name: str, argument: Any) -> Any:
         return np.stack(parts) if _is_array(parts[0]) else as_numbers(name, list(parts))
 
     return jax.tree.map(stack, *entries)
+
+
+def _is_family(entry: Any) -> bool:
+    return hasattr(entry, "dimension") and hasattr(entry, "init")
+
+
+def _differ_in_code(first: Any, second: Any) -> bool:
+    """Whether two pytrees have the same leaves in the same places, and differ all the same."""
+    paths = [[path for path, _ in jax.tree.leaves_with_path(it)] for it in (first, second)]
+    return paths[0] == paths[1] and jax.tree.structure(first) != jax.tree.structure(second)
 
 
 def _unwrapped(leaf: Any) -> Any:
@@ -119,6 +137,7 @@ def _keys(key: Any, named: dict[str, Any]) -> jax.Array:
 def _sliceable(name: str, leaf: Any) -> Any:
     """NumPy slices much faster than JAX, but what is on an accelerator is best left there."""
     if isinstance(leaf, np.ndarray):
+        check_no_wrapping(name, leaf)
         return as_numbers(name, leaf)
     on_host = all(device.platform == "cpu" for device in leaf.devices())
     return np.asarray(as_plain_array(leaf)) if on_host else as_plain_array(leaf)

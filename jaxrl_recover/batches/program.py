@@ -14,6 +14,7 @@ from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import compiled
+from jaxrl_recover.viol.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,7 @@ def _is_solved(result: Any) -> jax.Array:
             "function must return a result whose `ok` is one bool, such as a Fit, a Plan or "
             f'{{"ok": fit.ok, ...}}; got {found}'
         )
-    if isinstance(result, Fit | Plan):  # A moment estimate is never ok, and is what was asked for.
+    # A moment estimate or a baseline is never ok, and is what was asked for.
+    if isinstance(result, Fit | Plan | Run):
         return ok | jnp.all(result.status == int(Status.UNREFINED))
     return ok

@@ -16,7 +16,7 @@ from jaxrl_recover.batches.ledger import Ledger, Stage
 from jaxrl_recover.batches.problems import Problems
 from jaxrl_recover.batches.program import Program, trace
 from jaxrl_recover.host_errors import raises_host_errors
-from jaxrl_recover.inputs import as_count, as_flag
+from jaxrl_recover.inputs import as_count, as_flag, as_path
 from jaxrl_recover.status import RecoveryWarning
 
 # Few problems are left for the second pass, and those of a chunk wait for its slowest.
@@ -41,7 +41,7 @@ def sweep(
     Args:
         key: One key a problem, or a single one, which stands for `jax.random.split(key, count)`.
         function: `recover`, `plan`, or any pure JAX function of one problem whose result has
-            `ok`, as an attribute or an entry.
+            `ok`, as an attribute or an entry. Give its settings by `functools.partial`.
         arguments: Arrays, pytrees of arrays and lists have one entry a problem, on their first
             axis. Anything else, such as a family or a number, is the same for all.
         chunk: The most problems that a device runs together, under `vmap`. None is 1 on a CPU,
@@ -60,15 +60,14 @@ def sweep(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, such as rr.recover; got {function!r}")
-    if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
-        raise TypeError(f"checkpoint must be a path, got {checkpoint!r}")
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
     chunk = None if chunk is None else as_count("chunk", chunk)
     first_rounds = None if first_rounds is None else as_count("first_rounds", first_rounds)
     devices, progress = as_devices(devices), as_flag("progress", progress)
     problems = Problems(key, arguments)
     full = trace(function, problems)
     size = chunk_size(chunk, full, problems, devices)
-    ledger = Ledger(full, problems, checkpoint)
+    ledger = Ledger(full, problems, path)
     done = len(ledger.at(Stage.SOLVED, Stage.FAILED))
     bar = tqdm(
         desc="Sweep", total=problems.count, initial=done, unit="problem", disable=not progress

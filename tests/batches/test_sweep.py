@@ -1,6 +1,7 @@
 import dataclasses
 import subprocess
 import sys
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -242,3 +243,30 @@ def test_bad_input_is_explained(arguments, options, error, message):
 def test_refuses_to_run_under_jit():
     with pytest.raises(TypeError, match="driven from the host"):
         jax.jit(lambda: rr.sweep(KEY, echo, X))()
+
+
+def test_integers_that_would_wrap_are_refused():
+    with jax.enable_x64(False), pytest.raises(ValueError, match="beyond 32 bits"):
+        rr.sweep(KEY, lambda key, count: {"ok": count > 0}, [3 * 10**9, 5])
+    with jax.enable_x64(False), pytest.raises(ValueError, match="beyond 32 bits"):
+        rr.Finite([3 * 10**9, 5])
+
+
+def test_simulators_with_code_of_their_own_cannot_be_stacked():
+    with pytest.raises(ValueError, match="Build each problem inside"):
+        rr.sweep(KEY, rr.plan, [drift.drift(), drift.drift()], rr.Polynomial(1))
+
+
+def test_a_list_of_named_tuple_families_is_shared():
+    class Sized(namedtuple("Sized", "width")):
+        dimension = init = None
+
+    def count(key, families):
+        return {"ok": True, "zeros": jnp.zeros(families[1].width)}
+
+    assert rr.sweep(jax.random.split(KEY), count, [Sized(1), Sized(3)])["zeros"].shape == (2, 3)
+
+
+def test_a_baseline_run_is_no_failure():
+    ascend = partial(rr.baselines.zero_order_ascent, reward=jnp.sum, actions=rr.Ball(2), rounds=2)
+    assert np.all(rr.sweep(jax.random.split(KEY), ascend).status == rr.Status.UNREFINED)
