@@ -73,10 +73,8 @@ def report(folder: Path, claims: Sequence[str], page: Path) -> str:
     sections = [_INTRODUCTION.format(method=link(PAGE.with_name("reproduction.md")))]
     for name in claims:
         claim = importlib.import_module(f"scripts.reproduce.{name}").__doc__
-        numbers, found = folder / f"{name}.json", "No run is on record.\n"
-        if numbers.exists():
-            found = f"![{name}]({link(numbers.with_suffix('.png'))})\n\n{_table(numbers)}"
-        sections.append(f"## `{name}`\n\n{claim}\n\n{found}")
+        figure, table = link(folder / f"{name}.png"), _table(folder / f"{name}.json")
+        sections.append(f"## `{name}`\n\n{claim}\n\n![{name}]({figure})\n\n{table}")
     return "\n".join(sections)
 
 

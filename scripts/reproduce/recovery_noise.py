@@ -7,12 +7,12 @@ DIM, WIDTH, NOISE = 10, 3, 0.5
 
 
 def recovery_noise(study: Study) -> None:
-    counts = study.size((4000, 16_000, 64_000, 256_000), (2000, 8000))
     activations = study.size(("squared_relu", "relu"), ("squared_relu",))
     panels = study.panels(f"Noise of deviation {NOISE}, d = {DIM}, k = {WIDTH}", len(activations))
     for axes, activation in zip(panels, activations, strict=True):
         axes.set(title=activation, xlabel="n", ylabel="Weight error")
-        for method in ("algorithm 7", "moments", "auto"):
+        for method, fewest in (("algorithm 7", 4000), ("moments", 4000), ("auto", 1000)):
+            counts = study.size([fewest * 4**power for power in range(4)], [2000, 8000])
             options, name = (study.seeds(10), activation, 2.0, NOISE), teachers.NAMES[method]
             errors = [
                 study.measure(teachers.weight_errors, method, DIM, WIDTH, count, *options)
