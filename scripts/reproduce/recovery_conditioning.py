@@ -34,6 +34,7 @@ def recovery_conditioning(study: Study) -> None:
         axes, name = next(panels), teachers.NAMES["auto"]
         axes.set(title=f"{fixed}: samples for an exact recovery", xlabel=variable, ylabel="n")
         law = scaling.show_power_law(study, axes, xs, [samples(*it) for it in points], name)
+        axes.set_ylim(10, 1000)  # Or one step of the ladder would fill the panel.
         study.judge(f"{name}: samples in {variable}", "", str(law), None)
 
         axes = next(panels)
