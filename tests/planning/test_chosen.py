@@ -69,7 +69,7 @@ def test_backup_labels_within_a_radius():
     def reward(state, action):
         return jnp.where(state**2 + action**2 <= 0.25, -((action - 2 * state) ** 2), jnp.nan)
 
-    sim = line(reward, radius=0.5)
+    sim = dataclasses.replace(line(reward, radius=0.5), reset=lambda key: 0.1)
     plan = rr.plan(KEY, sim, rr.Polynomial(2), design="chosen", labels="backup")
     assert plan.ok
     np.testing.assert_allclose(plan.policy(0, 0.1), [0.2])

@@ -32,10 +32,10 @@ def test_algorithm_4_finds_the_riccati_gains():
 
 
 def test_algorithm_4_where_only_a_small_ball_can_be_reached():
-    problem = rr.envs.laplacian(10, actions=rr.Box(-1e-3, [1e-3] * 3))
+    state = np.array([3e-4, -1e-4, 2e-4])
+    problem = rr.envs.laplacian(10, start=state, actions=rr.Box(-1e-3, [1e-3] * 3))
     plan = rr.plan(KEY, problem.simulator, rr.Polynomial(2), labels="backup")
     assert plan.ok
-    state = np.array([3e-4, -1e-4, 2e-4])
     np.testing.assert_allclose(plan.policy(0, state), -laplacian_gains(10)[0] @ state, rtol=1e-9)
 
 
