@@ -1,6 +1,8 @@
 """Table 1, column 5: under policy or Bellman completeness, labels grow as d / epsilon^2."""
 
-from scripts.reproduce import network_columns, plans
+from matplotlib.axes import Axes
+
+from scripts.reproduce import network_columns, plans, scaling
 from scripts.reproduce.study import Study, run
 
 
@@ -22,6 +24,17 @@ def network_stochastic(study: Study) -> None:
             for method in network_columns.at_high_precision(study, setting, methods, 1536)
         ]
         network_columns.judge_square(study, "`TwoLayer` there, in 1/epsilon", laws[0])
+        if setting.labels == "backup" and not study.quick:
+            _at_small_errors(study, axes, setting, methods.ours)
+
+
+def _at_small_errors(study: Study, axes: Axes, setting: plans.Setting, ours: plans.Method) -> None:
+    """Each point is a number of labels and the error that it gave, with no interpolation."""
+    counts = 6144, 24_576, 98_304
+    inverses = [1 / plans.median_error(study, setting, ours, ours.dims[0], it) for it in counts]
+    points = [scaling.Estimate(count, count, count) for count in counts]
+    law = scaling.show_power_law(study, axes, inverses, points, "TwoLayer, small errors", color="k")
+    network_columns.judge_square(study, "The same, at smaller errors", law)
 
 
 if __name__ == "__main__":
