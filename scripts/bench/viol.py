@@ -122,7 +122,7 @@ def finite(seeds: Sequence[int]) -> None:
 def needle(seeds: Sequence[int]) -> None:
     titles = "UCB", "Ratio", "ViOL finds the needle", "UCB finds it", "UCB's queries to it"
     common.print_header("d", "ViOL", "Worst", "`ok`", *titles, "Tuned to")
-    choice = tune(rr.envs.needle_bandit, ucb, {"width": (1e-4, 1e-2, 0.1, 1)}, 0.9, rounds=1100)
+    choice = tune(rr.envs.needle_bandit, ucb, {"tolerance": (1e-4, 1e-2, 0.1, 1)}, 0.9, rounds=1100)
     for dim in (50, 1000):
         build = partial(rr.envs.needle_bandit, dim=dim)
         ours = play(seeds, build, viol, rounds=10)

@@ -29,7 +29,7 @@ class Methods(NamedTuple):
 def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: bool) -> Methods:
     """`labels` is about what ours needs for each dimension."""
     dims = study.size((FIRST_DIM, 12, 24, 48, 96), (FIRST_DIM, 12))
-    ratio = 1.25 if setting.builder == "tanh_mdp" else 2
+    ratio = study.size(1.25, 2) if setting.builder == "tanh_mdp" else 2
 
     def quadratic(d: int) -> float:
         return labels * d**2 / 3
@@ -41,8 +41,7 @@ def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: b
     if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of terms.
         family = rr.baselines.RandomFeatures(study.size(512, 128))
         features = plans.Method("Random features", family, dims[:3], quadratic, "C2")
-        if not study.quick:
-            quartic = lifted._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
+        quartic = lifted._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
     adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
     adam = tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))
     return Methods(ours, lifted, quartic, features, adam)
@@ -68,6 +67,8 @@ def at_high_precision(
     study: Study, setting: plans.Setting, found: Methods, count: int
 ) -> list[plans.Method]:
     """Ours first, and with Adam tuned again for `count` labels."""
+    if study.quick:
+        return [found.ours, found.quadratic]
     adam = tuned_adam(study, setting, found.adam, FIRST_DIM, count)
     return [*filter(None, found._replace(adam=adam))]
 

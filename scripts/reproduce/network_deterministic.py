@@ -11,7 +11,7 @@ def network_deterministic(study: Study) -> None:
     network_columns.judge_dimension(study, by_dimension, setting, methods)
 
     by_precision.set_title(f"tanh_mdp: d = {network_columns.FIRST_DIM}")
-    counts = study.size((18, 36, 72, 288, 1152, 4608), (18, 72))
+    counts = study.size((18, 36, 72, 288, 1152, 4608), (18, 36))
     targets = (0.3, 0.1, 0.03, 0.01, 0.003)
     laws = [
         plans.against_precision(study, by_precision, setting, method, counts, targets)

@@ -27,11 +27,13 @@ def labels_needed(study: Study, labels: str, family: rr.Family, gap: float) -> s
 
 
 def network_gap(study: Study) -> None:
-    by_dimension, by_gap = study.panels("Networks, stochastic with a gap (Algorithm 6)", 2)
+    panels = study.panels("Networks, stochastic with a gap (Algorithm 6)", study.size(2, 1))
     setting = plans.Setting("gap_mdp")
     methods = network_columns.methods(study, setting, labels=40, cheap_argmax=True)
-    network_columns.judge_dimension(study, by_dimension, setting, methods)
+    if not study.quick:
+        network_columns.judge_dimension(study, panels[0], setting, methods)
 
+    by_gap = panels[-1]
     by_gap.set(title=f"gap_mdp: d = {network_columns.FIRST_DIM}, largest Q error rho / 4")
     by_gap.set(xlabel="1 / rho", ylabel="Labels a level")
     gaps, laws = study.size((2.0, 1.0, 0.5, 0.25), (2.0, 1.0)), []

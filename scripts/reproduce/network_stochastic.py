@@ -10,10 +10,12 @@ def network_stochastic(study: Study) -> None:
     # Each with the labels that a dimension takes, and the least Q error that is asked for.
     cases = [(plans.Setting("bellman_complete_mdp", "backup"), 16, 0.025)]
     cases += study.size([(plans.Setting("policy_complete_mdp"), 64, 0.05)], [])
-    panels = iter(study.panels("Networks, stochastic (Algorithms 3 and 2)", 2, len(cases)))
+    title = "Networks, stochastic (Algorithms 3 and 2)"
+    panels = iter(study.panels(title, study.size(2, 1), len(cases)))
     for setting, labels, least in cases:
         methods = network_columns.methods(study, setting, labels, cheap_argmax=False)
-        network_columns.judge_dimension(study, next(panels), setting, methods)
+        if not study.quick:
+            network_columns.judge_dimension(study, next(panels), setting, methods)
 
         axes = next(panels)
         axes.set_title(f"{setting.builder}: d = {network_columns.FIRST_DIM}")

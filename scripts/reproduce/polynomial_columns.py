@@ -21,7 +21,7 @@ def compare(study: Study, title: str, labels: str | None) -> None:
         law, baseline = (
             plans.against_dimension(study, axes, setting, method, EXACT)
             for method in (
-                _method("LowRank", ours, dims, 1.6, "C0"),
+                _method("LowRank", ours, dims, study.size(1.6, 1.3), "C0"),
                 _method("Lifted", lifted, lifted_dims, 1.15, "C1"),
             )
         )

@@ -12,7 +12,7 @@ def recovery_noise(study: Study) -> None:
     for axes, activation in zip(panels, activations, strict=True):
         axes.set(title=activation, xlabel="n", ylabel="Weight error")
         for method, fewest in (("algorithm 7", 4000), ("moments", 4000), ("auto", 1000)):
-            counts = study.size([fewest * 4**power for power in range(4)], [2000, 8000])
+            counts = study.size([fewest * 4**power for power in range(4)], [500, 2000])
             options, name = (study.seeds(10), activation, 2.0, NOISE), teachers.NAMES[method]
             errors = [
                 study.measure(teachers.weight_errors, method, DIM, WIDTH, count, *options)

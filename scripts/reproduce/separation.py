@@ -42,7 +42,7 @@ def separation(study: Study) -> None:
                 return np.mean(study.measure(failures, dim, degree, count, study.seeds(5)))
 
             size = rr.Ridge(degree, degree).dimension(dim)
-            return scaling.search(failing, 0.5, 1.8 * size, 1.4, 10 * size)
+            return scaling.search(failing, 0.5, study.size(1.8, 1.3) * size, 1.4, 10 * size)
 
         played = [study.measure(episodes, dim, degree, study.seeds(20)) for dim in dims]
         simulated = scaling.show_power_law(study, axes, dims, [*map(labels, dims)], "Simulator")

@@ -12,25 +12,25 @@ from scripts.reproduce.study import Study, run
 DIM, LOCAL = 50, 0.9
 
 
-def queries(needles: int, width: float | None, seeds: range) -> list[np.ndarray]:
-    """To the local maximum's reward, and to the needle. A `width` is UCB's, and None is ViOL."""
+def queries(needles: int, tolerance: float | None, seeds: range) -> list[np.ndarray]:
+    """To the local maximum's reward, and to the needle. A `tolerance` of None is ViOL."""
     build = partial(rr.envs.needle_bandit, dim=DIM, needles=needles)
-    if width is None:
+    if tolerance is None:
         runs = bench.play(seeds, build, bench.viol, rounds=20)
     else:
-        runs = bench.play(seeds, build, bench.ucb, rounds=needles + 100, width=width)
+        runs = bench.play(seeds, build, bench.ucb, rounds=needles + 100, tolerance=tolerance)
     return [bench.costs(runs, LOCAL), bench.costs(runs)]
 
 
 def viol_needle(study: Study) -> None:
     counts, seeds = study.size((16, 64, 256, 1024), (16, 64)), study.seeds(20)
-    width = min(
+    tolerance = min(
         (1e-4, 1e-2, 0.1, 1.0),
         key=lambda it: np.median(study.measure(queries, counts[1], it, range(5))[0]),
     )
     (axes,) = study.panels(f"Queries to a reward of {LOCAL}", 1)
     axes.set(title=f"The needle bandit, d = {DIM}", xlabel="Possible needles", ylabel="Queries")
-    for name, setting, exponent in (("ViOL", None, 0), ("UCB", width, 1)):
+    for name, setting, exponent in (("ViOL", None, 0), ("UCB", tolerance, 1)):
         found = np.array([study.measure(queries, count, setting, seeds) for count in counts])
         law = scaling.show_power_law(
             study, axes, counts, [*map(scaling.quartiles, found[:, 0])], name
