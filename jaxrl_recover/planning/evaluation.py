@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.actions import Unbounded
 from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.planning.episodes import (
@@ -76,6 +77,8 @@ def _evaluate(
 
 def _is_outside(sim: Simulator, action: jax.Array) -> jax.Array:
     """Beyond the round-off of a float32 policy. A failed plan's NaN shows in its return."""
+    if isinstance(sim.actions, Unbounded):
+        return jnp.bool_(False)
     inside = sim.actions.contains(jnp.asarray(action, jnp.float32))
     return jnp.isfinite(action).all() & ~inside
 

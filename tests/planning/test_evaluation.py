@@ -44,3 +44,8 @@ def test_an_action_outside_the_set_earns_nothing(actions):
     with pytest.raises(ValueError, match="not in actions, at level 2"):
         run(1.01)
     assert jnp.isnan(jax.jit(run)(1.01))
+
+
+def test_no_action_is_too_large_for_an_unbounded_set():
+    sim = drift(actions=rr.Unbounded(1))
+    assert jnp.isfinite(rr.evaluate(KEY, sim, lambda h, state: jnp.full(1, 1e50), 2).mean)
