@@ -98,7 +98,7 @@ def _is_family(entry: Any) -> bool:
 def _differ_in_code(first: Any, second: Any) -> bool:
     """Whether two pytrees have the same leaves in the same places, and differ all the same."""
     paths = [[path for path, _ in jax.tree.leaves_with_path(it)] for it in (first, second)]
-    return paths[0] == paths[1] and jax.tree.structure(first) != jax.tree.structure(second)
+    return paths[0] == paths[1] and len({*map(jax.tree.structure, (first, second))}) > 1
 
 
 def _unwrapped(leaf: Any) -> Any:

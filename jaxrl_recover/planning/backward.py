@@ -55,7 +55,8 @@ def plan_backward(
         record, refuted = rehearse(start_key, policy, state.fits, state.record, settings.labels)
         fits = tuple(take(state.fits[index], h) for h, index in enumerate(settings.schedule))
     else:
-        record, refuted = _record_first_level(policy, state.record, state.visited), False
+        record = _record_first_level(policy, state.record, state.visited)
+        refuted = jnp.zeros(sim.horizon, bool)  # The online verdict has made this test.
         fits, contradicted = _judge_online(judge_key, policy, state, state.visited)
     fitted = jnp.stack([fit.status for fit in fits])
     exact_onwards = jax.lax.cummin((fitted == int(Status.EXACT)).astype(int), reverse=True) == 1
