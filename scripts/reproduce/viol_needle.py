@@ -24,9 +24,10 @@ def queries(needles: int, tolerance: float | None, seeds: range) -> list[np.ndar
 
 def viol_needle(study: Study) -> None:
     counts, seeds = study.size((16, 64, 256, 1024), (16, 64)), study.seeds(20)
+    # The needle's place in UCB's order is luck, so a median of few seeds would pick at random.
     tolerance = min(
         (1e-4, 1e-2, 0.1, 1.0),
-        key=lambda it: np.median(study.measure(queries, counts[1], it, range(5))[0]),
+        key=lambda it: study.measure(queries, counts[1], it, range(study.size(40, 5)))[0].mean(),
     )
     (axes,) = study.panels(f"Queries to a reward of {LOCAL}", 1)
     axes.set(title=f"The needle bandit, d = {DIM}", xlabel="Possible needles", ylabel="Queries")
