@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     UNBOUNDED = 7
     BUDGET_SPENT = 8
     BAD_SIMULATOR = 9
+    APPROXIMATE = 10
 
     @property
     def message(self) -> str:
@@ -70,6 +71,10 @@ _MESSAGES = {
     Status.BAD_SIMULATOR: (
         "the simulator contradicts its description (locate, probe, affine or stochastic). "
         "Call plan outside jit and vmap to be told which."
+    ),
+    Status.APPROXIMATE: (
+        "this is a policy with a measured value, and no claim that it is optimal. "
+        "A larger budget may find a better one."
     ),
 }
 

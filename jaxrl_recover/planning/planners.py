@@ -11,7 +11,7 @@ from jaxrl_recover.planning.chosen import check_choosable
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.rounds import Path, plan_in_rounds
 from jaxrl_recover.planning.settings import make_settings
-from jaxrl_recover.planning.simulator import Simulator, check_simulator
+from jaxrl_recover.planning.simulator import Simulator, check_features, check_simulator
 from jaxrl_recover.planning.targets import first_samples, make_target
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.recovery.samples import METHODS
@@ -66,6 +66,7 @@ def plan(
     """
     key = as_key(key)
     check_simulator(sim)
+    check_features(sim, "plan")
     check_choice("labels", labels, ("rollout", "backup"))
     check_choice("design", design, ("random", "chosen"))
     check_choice("method", method, METHODS)
@@ -112,6 +113,7 @@ def plan_online(
     """
     key = as_key(key)
     check_simulator(sim)
+    check_features(sim, "plan_online")
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
     sim, settings = make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)

@@ -27,7 +27,7 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
     key = jax.eval_shape(jax.random.key, 0)
     action = jax.eval_shape(lambda key: sim.actions.sample(key, dtype), key)
     state = result_of("reset", sim.reset, key)
-    point = jax.ShapeDtypeStruct((sim.dim,), dtype)
+    point = jax.ShapeDtypeStruct((sim.dim or 0,), dtype)
     for name, arguments in (("locate", (LEVEL, point)), ("probe", (key, LEVEL))):
         if (function := getattr(sim, name)) is not None:
             found, chosen = as_pair(name, "(state, action)", result_of(name, function, *arguments))
@@ -38,11 +38,14 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
         reward, following = as_pair("step", "(reward, next_state)", result)
         expect_shape("step", "a reward", reward, ())
         state = _common_state("step", state, following)
-    features = result_of("features", sim.features, LEVEL, state, action)
-    expect_shape("features", "a vector", features, (sim.dim,))
+    dtypes = [dtype, reward.dtype]
+    if sim.features is not None:
+        features = result_of("features", sim.features, LEVEL, state, action)
+        expect_shape("features", "a vector", features, (sim.dim,))
+        dtypes.append(features.dtype)
     if sim.terminal is not None:
         expect_shape("terminal", "a bool", result_of("terminal", sim.terminal, LEVEL, state), ())
-    return Signature(state, action, working_dtype(dtype, reward.dtype, features.dtype))
+    return Signature(state, action, working_dtype(*dtypes))
 
 
 def conform(name: str, value: Any, like: Any) -> Any:

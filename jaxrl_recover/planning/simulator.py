@@ -26,8 +26,13 @@ Probe = Callable[[jax.Array, jax.Array], tuple[State, jax.Array]]
 """(key, h) -> a random (state, action)"""
 Terminal = Callable[[jax.Array, State], jax.Array]
 """(h, state) -> scalar bool"""
+Observe = Callable[[jax.Array, State], jax.Array]
+"""(h, state) -> (m,)"""
 Policy = Callable[[jax.Array, State], jax.Array]
 """(h, state) -> action"""
+
+_ABSENT: Any = None
+_OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe")
 
 
 @pytree
@@ -37,9 +42,12 @@ class Simulator:
     `h` arrives as a traced integer. A function may be a `jax.tree_util.Partial`: its arrays
     are then leaves, and a new instance of the same shape needs no recompilation.
 
+    `solve` and `evaluate` need only `horizon`, `actions`, `step` and `reset`. `plan` and
+    `plan_online` need `features` too.
+
     Attributes:
         horizon: H, the number of steps in an episode.
-        dim: d, the length of the feature vector.
+        dim: d, the length of the feature vector. None reads it from `features`.
         actions: `Finite`, `Ball`, `Box` or `Unbounded`.
         features: (h, state, action) -> (d,), the input of the Q-function.
         step: (key, h, state, action) -> (reward, next_state).
@@ -47,21 +55,26 @@ class Simulator:
         locate: (h, x) -> (state, action) whose features are x, for |x| <= radius.
         radius: How far from the origin `locate` works.
         probe: (key, h) -> (state, action), for features with no inverse. It is used in
-            place of `locate` if both are given.
+            place of `locate` if both are given, and `solve` also explores from its states.
         terminal: (h, state) -> bool. From a terminal state, reward and value are 0.
         affine: The features are affine in the action, which allows the exact maximisers.
         stochastic: `step` depends on its key.
         value_range: (low, high). Backup labels clip the next state's estimated value to it.
         sequential: There is one live episode, and no way to set its state. Episodes then run
             one after another, and only `plan_online` and `evaluate` apply.
+        observe: (h, state) -> (m,), what the networks of `solve` see. None is the state's
+            leaves, flattened.
+        default_budget: The steps that `solve` may take when it is given no `budget`. The
+            adapters set it, since their steps are slow.
     """
 
     horizon: int = static()
-    dim: int = static()
-    actions: ActionSet
-    features: Features
-    step: Step
-    reset: Reset
+    # The required ones have defaults only because they stand after optional ones.
+    dim: int = static(default=_ABSENT)
+    actions: ActionSet = _ABSENT
+    features: Features = _ABSENT
+    step: Step = _ABSENT
+    reset: Reset = _ABSENT
     locate: Locate | None = None
     radius: jax.Array | float = math.inf
     probe: Probe | None = None
@@ -70,21 +83,33 @@ class Simulator:
     stochastic: bool = static(default=False)
     value_range: tuple[Any, Any] | None = None
     sequential: bool = static(default=False)
+    observe: Observe | None = None
+    default_budget: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        fields.update({name: as_count(name, fields[name]) for name in ("horizon", "dim")})
+        fields["horizon"] = as_count("horizon", self.horizon)
+        for name in ("dim", "default_budget"):
+            if fields[name] is not None:
+                fields[name] = as_count(name, fields[name])
         flags = ("affine", "stochastic", "sequential")
         fields.update({name: as_flag(name, fields[name]) for name in flags})
         if self.value_range is not None:
             fields["value_range"] = _as_range(self.value_range)
         check_set("actions", self.actions)
         check_positive("radius", self.radius)
-        for name in ("features", "step", "reset", "locate", "probe", "terminal"):
-            if fields[name] is None and name in ("locate", "probe", "terminal"):
+        for name in ("step", "reset", *_OPTIONAL_FUNCTIONS):
+            if fields[name] is None and name in _OPTIONAL_FUNCTIONS:
                 continue
             check_function(name, fields[name])
             fields[name] = as_pytree(fields[name])
+        if self.features is None and self.locate is not None:
+            raise ValueError("locate inverts features, so features must be given too")
+        if self.features is not None and self.dim is None:
+            fields["dim"] = jax.eval_shape(self._first_features, jax.random.key(0)).size
+
+    def _first_features(self, key: jax.Array) -> jax.Array:
+        return jnp.asarray(self.features(jnp.int32(0), self.reset(key), self.actions.sample(key)))
 
 
 def _as_range(value: Any) -> tuple[Any, Any]:
@@ -97,6 +122,14 @@ def _as_range(value: Any) -> tuple[Any, Any]:
 def check_simulator(sim: Any, name: str = "sim") -> None:
     if not isinstance(sim, Simulator):
         raise TypeError(f"{name} must be a Simulator, got {type(sim).__name__}")
+
+
+def check_features(sim: Simulator, caller: str) -> None:
+    if sim.features is None:
+        raise ValueError(
+            f"{caller} needs the simulator's features, the input of its Q-function. "
+            "rr.solve needs none."
+        )
 
 
 def as_policy(policy: Any) -> Policy:

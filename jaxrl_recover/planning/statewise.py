@@ -25,7 +25,7 @@ def map_states(
     """
     count = len(episodes.returns)
     options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
-    largest = min(max(_CHUNK_ENTRIES // (options * sim.dim), 1), _CHUNK_STATES)
+    largest = min(max(_CHUNK_ENTRIES // (options * (sim.dim or 1)), 1), _CHUNK_STATES)
     chunks = -(-count // largest)
     size = -(-count // chunks)
     mapped = jax.vmap(function, axis_size=size)
