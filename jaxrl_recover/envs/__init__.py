@@ -10,7 +10,9 @@ from jaxrl_recover.envs.gap import gap_mdp
 from jaxrl_recover.envs.hard import hard_mdp
 from jaxrl_recover.envs.hard_bandits import flat_bandit, lock_bandit, needle_bandit, saddle_bandit
 from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
+from jaxrl_recover.envs.inventory import lost_sales
 from jaxrl_recover.envs.online import online_mdp
+from jaxrl_recover.envs.options import OptionState, bermudan_put, max_call
 from jaxrl_recover.envs.policy_complete import policy_complete_mdp
 from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.envs.regulators import laplacian, lqr
@@ -21,8 +23,10 @@ __all__ = [
     "Bandit",
     "DynamicsProblem",
     "GymState",
+    "OptionState",
     "Problem",
     "bellman_complete_mdp",
+    "bermudan_put",
     "budget_mdp",
     "concave_bandit",
     "flat_bandit",
@@ -34,7 +38,9 @@ __all__ = [
     "laplacian",
     "linear_bandit",
     "lock_bandit",
+    "lost_sales",
     "lqr",
+    "max_call",
     "needle_bandit",
     "online_mdp",
     "policy_complete_mdp",

@@ -4,11 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxrl_recover.inputs import as_numbers, check_finite
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy
 from jaxrl_recover.recovery.family import Family
-from jaxrl_recover.tracing import compiled, pytree, static
+from jaxrl_recover.tracing import compiled, is_traced, pytree, static
+
+# A policy is asked about this many states at a time, so that it compiles once.
+_CHUNK = 2048
 
 
 @pytree
@@ -55,3 +61,42 @@ def checked_action(policy: Policy, h: jax.Array, state: State, like: Any) -> jax
 @compiled()
 def _apply(policy_return: Callable[[Policy], jax.Array], policy: Policy) -> jax.Array:
     return policy_return(policy)
+
+
+def as_constant(
+    name: str, value: Any, length: int | None = None, *, positive: bool = False
+) -> np.ndarray:
+    """A problem's constant in float64: one number, or `length` of them, which one may stand for."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be known: build the problem outside jit and vmap")
+    as_numbers(name, value)
+    array, shape = np.asarray(value, float), () if length is None else (length,)
+    check_finite(name, array)
+    if array.shape not in ((), shape):
+        wanted = "one number" if length in (None, 1) else f"one number or {length} of them"
+        raise ValueError(f"{name} must be {wanted}, got shape {array.shape}")
+    if positive and np.any(array <= 0):
+        raise ValueError(f"{name} must be positive, got {value}")
+    return np.broadcast_to(array, shape)
+
+
+def chosen_rows(policy: Policy, h: int, states: State, actions: Any) -> np.ndarray:
+    """What `policy` does at a NumPy batch of states, where the actions are 0, 1, 2 and so on."""
+    count, found = len(jax.tree.leaves(states)[0]), []
+    for first in range(0, count, _CHUNK):
+        rows = np.minimum(first + np.arange(_CHUNK), count - 1)
+        found.append(_act(policy, np.int32(h), take(states, rows)))
+    chosen = np.concatenate(found)[:count]
+    if chosen.shape != (count,):
+        raise ValueError(f"policy must return one number, got shape {chosen.shape[1:]}")
+    outside = ~np.isin(chosen, np.asarray(actions.array))
+    if outside.any():
+        raise ValueError(
+            f"policy returns {chosen[outside][0]} at level {h}, which is not in actions"
+        )
+    return chosen.astype(np.int32)
+
+
+@compiled()
+def _act(policy: Policy, h: Any, states: State) -> jax.Array:
+    return jax.vmap(lambda state: policy(h, state))(states)

@@ -1,0 +1,202 @@
+"""Lost-sales inventory control, with its answer by dynamic programming."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.envs.problem import as_constant, chosen_rows
+from jaxrl_recover.inputs import as_count, as_dtype
+from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
+from jaxrl_recover.tracing import pytree
+
+# The most numbers in one table of a level, which is 400 MB.
+_LARGEST_TABLE = 50_000_000
+# A state that is less likely than this is left out of an expectation.
+_NEGLIGIBLE = 1e-14
+
+
+@pytree
+class LostSales:
+    """An inventory problem. Returns are negative: a return is minus the total cost.
+
+    The state is `lead` integers: the stock on hand, then the orders on their way, the oldest
+    first. A period's order is placed, its demand is met from stock or lost, and the oldest order
+    arrives. The costs are those of `lost_sales`.
+    """
+
+    simulator: Simulator
+    start: jax.Array
+    demand: jax.Array
+    holding: jax.Array
+    penalty: jax.Array
+
+    @functools.cached_property
+    def optimal_return(self) -> float:
+        """The best expected return, by dynamic programming when it is first read.
+
+        A level's table holds (most stock) x (largest order + 1) ** lead numbers. Past 50
+        million, as at lead 6 with the default orders, this raises `ValueError`.
+        """
+        mean = float(self.demand) * (len(self.start) + 1)
+        most = max(int(self.start.sum()), math.ceil(mean + 3 * math.sqrt(mean)))
+        while True:
+            value, orders = self._optimize(most)
+            # Stock beyond the table was thrown away, which is harmless if it never comes to that.
+            if math.isclose(self._expect(orders), value, rel_tol=1e-9, abs_tol=1e-9):
+                return value
+            most *= 2
+
+    def value(self, policy: Policy) -> float:
+        """The expected return of `policy(h, state)`, summed over the states that it can reach."""
+        policy, actions = as_policy(policy), self.simulator.actions
+        return self._expect(lambda h, states: chosen_rows(policy, h, states, actions))
+
+    def _period(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each stock up to `most`, the expected reward and the law of what is left."""
+        _check_table((most + 1) ** 2)
+        mean, stock = float(self.demand), np.arange(most + 1)
+        sold = stock[:, None] - stock
+        left = np.where(sold >= 0, _poisson(mean, most + 1)[np.abs(sold)], 0)
+        left[:, 0] = np.maximum(1 - left[:, 1:].sum(axis=1), 0)
+        kept = left @ stock
+        return -float(self.holding) * kept - float(self.penalty) * (mean - stock + kept), left
+
+    def _optimize(self, most: int) -> tuple[float, Callable[[int, np.ndarray], np.ndarray]]:
+        start, choices = np.asarray(self.start), self._choices()
+        sizes = max(choices, start[1:].max(initial=0) + 1)
+        shape = (most + 1, *[int(sizes)] * (len(start) - 1))
+        _check_table(math.prod(shape) * int(sizes))
+        rewards, left = self._period(most)
+        arrived = np.minimum(np.arange(most + 1)[:, None] + np.arange(sizes), most)
+        values, tables = np.zeros(shape), []
+        for _ in range(self.simulator.horizon):
+            # The axes are the stock, each order on its way, and the new order.
+            q = np.tensordot(left, values[arrived], 1)[..., :choices]
+            tables.append(q.argmax(axis=-1).astype(np.min_scalar_type(choices)))
+            values = q.max(axis=-1) + rewards.reshape(-1, *[1] * (len(start) - 1))
+
+        def orders(h: int, states: np.ndarray) -> np.ndarray:
+            return tables[-1 - h][np.minimum(states[:, 0], most), *states[:, 1:].T]
+
+        return float(values[tuple(start)]), orders
+
+    def _expect(self, orders: Callable[[int, np.ndarray], np.ndarray]) -> float:
+        """Carry the law of the state forwards."""
+        states, chances, total = np.asarray(self.start)[None], np.ones(1), 0.0
+        for h in range(self.simulator.horizon):
+            stock = states[:, 0]
+            rewards, left = self._period(int(stock.max()))
+            total += chances @ rewards[stock]
+            queues, queue = _distinct(np.column_stack([states[:, 1:], orders(h, states)]))
+            _check_table(len(queues) * len(left))
+            law = np.zeros((len(queues), len(left)))
+            law[queue, stock] = chances
+            law = law @ left
+            queue, kept = np.nonzero(law > _NEGLIGIBLE)
+            following = queues[queue].astype(np.int32)
+            following[:, 0] += kept
+            states, state = _distinct(following)
+            chances = np.bincount(state, law[queue, kept])
+        return float(total)
+
+    def _choices(self) -> int:
+        assert isinstance(self.simulator.actions, Finite)
+        return len(self.simulator.actions.array)
+
+
+def lost_sales(
+    lead: int = 2,
+    penalty: float = 4.0,
+    *,
+    demand: float = 5.0,
+    holding: float = 1.0,
+    horizon: int = 40,
+    largest_order: int = 13,
+    start: Any = 5,
+    dtype: Any = None,
+) -> LostSales:
+    """One product with Poisson demand, where unmet demand is lost. It is Zipkin's test bed.
+
+    Args:
+        lead: An order can be sold from this many periods after it is placed.
+        penalty: The cost of each unit of demand that is lost.
+        demand: The mean demand of a period.
+        holding: The cost of each unit that is left at the end of a period.
+        horizon: The number of periods.
+        largest_order: The actions are the orders from 0 to this.
+        start: The first state: one integer for all of its `lead` entries, or one for each.
+        dtype: The rewards' type, float32 or float64. None is JAX's default.
+    """
+    lead, dtype = as_count("lead", lead), as_dtype(dtype)
+    first = as_constant("start", start, lead)
+    if np.any(first < 0) or np.any(first % 1):
+        raise ValueError(f"start must hold whole numbers of at least 0, got {start!r}")
+    given = dict(demand=demand, holding=holding, penalty=penalty)
+    mean, *costs = (
+        jnp.asarray(as_constant(name, value, positive=True).astype(dtype))
+        for name, value in given.items()
+    )
+    # The tail beyond this table is under 1e-11. Nearby means get tables of one length.
+    length = 16 * math.ceil((float(mean) + 7 * math.sqrt(float(mean)) + 10) / 16)
+    cumulative = jnp.asarray(np.cumsum(_poisson(float(mean), length)).astype(dtype))
+    state = jnp.asarray(first.astype(np.int32))
+    simulator = Simulator(
+        horizon=horizon,
+        actions=Finite(np.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
+        step=Partial(_step, cumulative, *costs),
+        reset=Partial(_reset, state),
+        stochastic=True,
+    )
+    return LostSales(simulator, state, mean, *costs)
+
+
+def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
+    return start
+
+
+def _step(
+    cumulative: jax.Array,
+    holding: jax.Array,
+    penalty: jax.Array,
+    key: jax.Array,
+    h: jax.Array,
+    state: jax.Array,
+    order: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    # Inverting the distribution is much quicker than the loop in `jax.random.poisson`.
+    demand = jnp.sum(jax.random.uniform(key, (), cumulative.dtype) > cumulative, dtype=state.dtype)
+    kept, lost = jnp.maximum(state[0] - demand, 0), jnp.maximum(demand - state[0], 0)
+    queue = jnp.append(state[1:], jnp.asarray(order, state.dtype))
+    cost = holding * kept.astype(holding.dtype) + penalty * lost.astype(penalty.dtype)
+    return -cost, jnp.where(jnp.arange(len(queue)) == 0, queue + kept, queue)
+
+
+def _poisson(mean: float, length: int) -> np.ndarray:
+    counts = np.arange(length)
+    log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
+    return np.exp(counts * math.log(mean) - mean - log_factorials)
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(rows, axis=0, return_inverse=True)`, which is many times slower."""
+    order = np.lexsort(rows.T)
+    new = np.append(True, np.diff(rows[order], axis=0).any(axis=1))
+    inverse = np.empty(len(rows), int)
+    inverse[order] = np.cumsum(new) - 1
+    return rows[order[new]], inverse
+
+
+def _check_table(size: int) -> None:
+    if size > _LARGEST_TABLE:
+        raise ValueError(
+            f"the exact answer needs a table of {size:,} numbers, and the limit is "
+            f"{_LARGEST_TABLE:,}. Take a shorter lead or smaller orders, or measure a policy "
+            "with rr.evaluate."
+        )
