@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.planning.backward import Stages
 from jaxrl_recover.planning.doubt import jittered_parameters
 from jaxrl_recover.planning.labels import Record, features_of, first_witness
-from jaxrl_recover.planning.level import Progress, greedy_policy, with_level
+from jaxrl_recover.planning.level import Progress, policy_so_far, with_level
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.probes import label_queries, locate_query
 from jaxrl_recover.planning.settings import Settings
@@ -38,35 +39,54 @@ def check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
             raise ValueError(f'design="chosen" needs {cause}. Use design="random".')
 
 
-def extract_level(
-    key: jax.Array,
-    policy_key: jax.Array,
-    sim: Simulator,
-    h: jax.Array,
-    state: Progress,
-    settings: Settings,
-) -> Progress:
-    """As `plan_level`, from the host. `settings.samples` is the most labels that it may use."""
-    label_key, fit_key, finish_key = jax.random.split(jax.random.fold_in(key, h), 3)
-    policy, index = greedy_policy(policy_key, sim, state, settings), settings.schedule[int(h)]
-    record, steps = state.record, 0
+def chosen_stages(
+    key: jax.Array, blank: GreedyPolicy, settings: Settings, index: int
+) -> Stages[Progress]:
+    """They run on the host, and labels are drawn only as the fit asks for them."""
 
-    def label(x: np.ndarray) -> np.ndarray:
-        nonlocal record, steps
+    def label(state: Progress, h: jax.Array) -> _Labeller:
+        return _Labeller(key, policy_so_far(blank, state), h, state.record, settings, index)
+
+    def fit(state: Progress, h: jax.Array, data: _Labeller) -> Fit:
+        return extract_and_check(data.fit_key, settings.families[index], data.oracle)
+
+    def store(state: Progress, h: jax.Array, data: _Labeller, fit: Fit) -> Progress:
+        sampled = data.record.sampled.at[h].set(data.steps > 0 or data.oracle.queries == 0)
+        state = state._replace(record=data.record._replace(sampled=sampled))
+        direction = np.sin(np.arange(1.0, blank.sim.dim + 1))[None]
+        point = shortened(direction, data.oracle.typical_length()).astype(settings.dtype)
+        return _finish(data.finish_key, data.policy, h, state, index, fit, data.steps, point)
+
+    return Stages(label, fit, store)
+
+
+class _Labeller:
+    """Level h as an oracle, with the steps and the record of all that it has been asked."""
+
+    def __init__(
+        self,
+        key: jax.Array,
+        policy: GreedyPolicy,
+        h: jax.Array,
+        record: Record,
+        settings: Settings,
+        index: int,
+    ) -> None:
+        self._key, self.fit_key, self.finish_key = jax.random.split(jax.random.fold_in(key, h), 3)
+        self._h, self._kind = h, settings.labels
+        self.policy, self.record, self.steps = policy, record, 0
+        sim, most = policy.sim, settings.samples[index]
+        self.oracle = Oracle(self._answer, sim.dim, settings.dtype, 1.0, float(sim.radius), most)
+
+    def _answer(self, x: np.ndarray) -> np.ndarray:
         values = []
         while len(x):
             size = next(size for size in _BATCH_SIZES if size <= len(x))
-            batch, used, record = _label(label_key, policy, h, x[:size], record, settings.labels)
-            x, steps = x[size:], steps + int(used)
+            where = self._key, self.policy, self._h
+            batch, used, self.record = _label(*where, x[:size], self.record, self._kind)
+            x, self.steps = x[size:], self.steps + int(used)
             values.append(np.asarray(batch))
         return np.concatenate(values)
-
-    oracle = Oracle(label, sim.dim, settings.dtype, 1.0, float(sim.radius), settings.samples[index])
-    fit = extract_and_check(fit_key, settings.families[index], oracle)
-    record = record._replace(sampled=record.sampled.at[h].set(steps > 0 or oracle.queries == 0))
-    point = shortened(np.sin(np.arange(1.0, sim.dim + 1))[None], oracle.typical_length())
-    state = state._replace(record=record)
-    return _finish(finish_key, policy, h, state, index, fit, steps, point.astype(settings.dtype))
 
 
 @compiled("kind")

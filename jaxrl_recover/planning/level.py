@@ -1,13 +1,15 @@
-"""One level of the backward loop: label it under the later levels' policy, and recover its Q."""
+"""One level of a plan: label it under the later levels' policy, recover its Q, and store that."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.backward import Stages
 from jaxrl_recover.planning.doubt import Doubts, refitted_residuals, stays_bounded
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Record, Samples, Trail, Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
@@ -44,6 +46,10 @@ def greedy_policy(
     return GreedyPolicy(sim, models, key, settings.families, settings.schedule, settings.dtype)
 
 
+def policy_so_far(policy: GreedyPolicy, state: Progress) -> GreedyPolicy:
+    return replace(policy, models=tuple(stack.model for stack in state.fits))
+
+
 @compiled("settings")
 def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
     signature = find_signature(sim, settings.dtype)
@@ -57,7 +63,7 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
             return Fit(model, jnp.int32(0), jnp.zeros((), settings.dtype), jnp.int32(0))
 
         def fit(key: jax.Array, x: jax.Array) -> Any:
-            return _fit(key, sim, settings, index, x, x[:, 0])
+            return _fit(key, settings, index, sim.stochastic, x, x[:, 0])
 
         x = jax.ShapeDtypeStruct((settings.samples[index], sim.dim), settings.dtype)
         return jax.eval_shape(fit, jax.random.key(0), x)
@@ -74,44 +80,110 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
     )
 
 
-@compiled("settings")
-def plan_level(
+class Labelled(NamedTuple):
+    """One level's samples, and what else its fit and its store need."""
+
+    samples: Samples
+    domain: Domain | None
+    visited: Trail | None
+    fit_key: jax.Array
+    doubt_key: jax.Array
+
+
+def random_stages(
+    key: jax.Array, blank: GreedyPolicy, settings: Settings, index: int
+) -> Stages[Progress]:
+    """The programs for the levels of the family at `index`. Each serves all of those levels."""
+    sim, family = blank.sim, settings.families[index]
+    # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
+    listed = sim.probe is not None and isinstance(sim.actions, Finite)
+    sampling = _Sampling(
+        settings.samples[index],
+        getattr(family, "homogeneity", None),
+        listed and getattr(family, "linear", False),
+        settings.labels,
+        settings.prefix,
+    )
+
+    def label(state: Progress, h: jax.Array) -> Labelled:
+        return _label(key, policy_so_far(blank, state), h, state.record, state.visited, sampling)
+
+    def fit(state: Progress, h: jax.Array, data: Labelled) -> Any:
+        x, y = data.samples.x, data.samples.labels.values
+        return _fit(data.fit_key, settings, index, sim.stochastic, x, y, data.domain)
+
+    def store(state: Progress, h: jax.Array, data: Labelled, fit: Any) -> Progress:
+        return _store(policy_so_far(blank, state), h, state, data, fit, index)
+
+    return Stages(label, fit, store)
+
+
+class _Sampling(NamedTuple):
+    """All that labelling takes from the settings, so that families alike in it share a program."""
+
+    size: int
+    homogeneity: int | None
+    listed: bool  # The fit is judged only on the values that a finite action can give.
+    labels: str
+    prefix: str | None
+
+
+@compiled("sampling")
+def _label(
     key: jax.Array,
-    policy_key: jax.Array,
-    sim: Simulator,
+    policy: GreedyPolicy,
     h: jax.Array,
-    state: Progress,
-    settings: Settings,
-) -> Progress:
-    """One program serves all h."""
+    record: Record,
+    visited: Trail | None,
+    sampling: _Sampling,
+) -> Labelled:
     label_key, fit_key, domain_key, doubt_key = jax.random.split(jax.random.fold_in(key, h), 4)
-    signature = find_signature(sim, settings.dtype)
-    policy = greedy_policy(policy_key, sim, state, settings)
+    signature = find_signature(policy.sim, policy.dtype)
+    where = label_key, policy, signature, h, sampling.size
+    if visited is None:
+        data = sample_by_probes(*where, sampling.homogeneity, sampling.labels, record)
+    else:
+        data = sample_by_episodes(*where, sampling.prefix == "random", record)
+        assert data.labels.trail is not None
+        visited = add_visits(visited, data.labels.trail, h)
+    domain = probe_domain(domain_key, policy, signature, h, data.x) if sampling.listed else None
+    data = data._replace(labels=data.labels._replace(trail=None))
+    return Labelled(data, domain, visited, fit_key, doubt_key)
 
-    def under(index: int) -> Progress:
-        family, visited, domain = settings.families[index], state.visited, None
-        where = label_key, policy, signature, h, settings.samples[index]
-        if visited is None:
-            degree = getattr(family, "homogeneity", None)
-            data = sample_by_probes(*where, degree, settings.labels, state.record)
-        else:
-            data = sample_by_episodes(*where, settings.prefix == "random", state.record)
-            assert data.labels.trail is not None
-            visited = add_visits(visited, data.labels.trail, h)
-        x, y = data.x, data.labels.values
-        # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
-        listed = sim.probe is not None and isinstance(sim.actions, Finite)
-        if listed and getattr(family, "linear", False):
-            domain = probe_domain(domain_key, policy, signature, h, x)
-        fit = _fit(fit_key, sim, settings, index, x, y, domain)
-        if settings.labels == "backup" and fit.uncertainty is not None:
-            fit = _inherit_errors(policy, state.fits, h, family, fit, data)
-        doubts = partial(refitted_residuals, family=family, model=fit.model, x=x, y=y)
-        labelled = state._replace(record=data.labels.record, visited=visited)
-        results = fit, data.labels.steps, data.witness, doubts
-        return with_level(doubt_key, policy, h, labelled, index, *results)
 
-    return policy.for_level(h, under)
+def _fit(
+    key: jax.Array,
+    settings: Settings,
+    index: int,
+    noisy: bool,
+    x: jax.Array,
+    y: jax.Array,
+    domain: Domain | None = None,
+) -> Any:
+    """It sees nothing of the simulator, so it is compiled once for each family and shape."""
+    tolerance: Any = np.asarray(default_tolerance(y.dtype), y.dtype)
+    family = settings.families[index]
+    options = Options(settings.method, noisy, search_rounds=settings.search_rounds)
+    # JAX reuses the trace that `nothing_planned` made only under the same precision.
+    with jax.default_matmul_precision("highest"):
+        if settings.prefix is None:
+            return fit_and_judge(key, family, x, y, tolerance, options, domain=domain)
+        return Unjudged(*_fit_unjudged(key, family, x, y, tolerance, options), x, y)
+
+
+_fit_unjudged = compiled("family", "options")(fit_unjudged)
+
+
+@compiled("index")
+def _store(
+    policy: GreedyPolicy, h: jax.Array, state: Progress, data: Labelled, fit: Any, index: int
+) -> Progress:
+    family, (x, labels, witness) = policy.families[index], data.samples
+    if labels.successors is not None and fit.uncertainty is not None:
+        fit = _inherit_errors(policy, state.fits, h, family, fit, data.samples)
+    doubts = partial(refitted_residuals, family=family, model=fit.model, x=x, y=labels.values)
+    state = state._replace(record=labels.record, visited=data.visited)
+    return with_level(data.doubt_key, policy, h, state, index, fit, labels.steps, witness, doubts)
 
 
 def with_level(
@@ -138,23 +210,6 @@ def with_level(
         (fit, steps, witness),
     )
     return Progress(tuple(fits), record, steps, witnesses, state.visited)
-
-
-def _fit(
-    key: jax.Array,
-    sim: Simulator,
-    settings: Settings,
-    index: int,
-    x: jax.Array,
-    y: jax.Array,
-    domain: Domain | None = None,
-) -> Any:
-    tolerance = jnp.asarray(default_tolerance(y.dtype), y.dtype)
-    family = settings.families[index]
-    options = Options(settings.method, sim.stochastic, search_rounds=settings.search_rounds)
-    if settings.prefix is None:
-        return fit_and_judge(key, family, x, y, tolerance, options, domain=domain)
-    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
 
 
 def _inherit_errors(

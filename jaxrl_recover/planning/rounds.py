@@ -2,19 +2,28 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.planning.backward import plan_backward
+from jaxrl_recover.planning.backward import induct_backward
 from jaxrl_recover.planning.checkpoint import Checkpoint, Position
+from jaxrl_recover.planning.chosen import chosen_stages
 from jaxrl_recover.planning.claims import find_violations, raise_violation
-from jaxrl_recover.planning.level import Progress, nothing_planned
+from jaxrl_recover.planning.level import (
+    Progress,
+    greedy_policy,
+    nothing_planned,
+    policy_so_far,
+    random_stages,
+)
 from jaxrl_recover.planning.result import Plan, describe_failure
 from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.planning.targets import Target, assess, next_samples
+from jaxrl_recover.planning.verdict import judge_plan
 from jaxrl_recover.status import RecoveryWarning, Status, is_ok
 from jaxrl_recover.tracing import is_traced, replace
 
@@ -59,7 +68,7 @@ def plan_in_rounds(
         sized = settings._replace(samples=position.samples)
         state = empty if store is None else store.restore(empty)
         write(state, position.done)  # A path that cannot be written fails before the work.
-        found = plan_backward(
+        found = _plan_once(
             plan_key, sim, sized, state, position.done, contradicted, progress, write
         )
         if target is None:
@@ -84,3 +93,31 @@ def plan_in_rounds(
     ):
         warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
     return result
+
+
+def _plan_once(
+    key: jax.Array,
+    sim: Simulator,
+    settings: Settings,
+    state: Progress,
+    done: int,
+    contradicted: jax.Array,
+    progress: bool,
+    after_level: Callable[[Progress, int], None],
+) -> Plan:
+    """Plan the levels before the last `done` ones, which `state` holds already, and judge all."""
+    level_key, policy_key, start_key, judge_key = jax.random.split(key, 4)
+    policy, chosen = greedy_policy(policy_key, sim, state, settings), settings.design == "chosen"
+    stages = chosen_stages if chosen else random_stages
+    title = "Planning" if chosen else f"Planning, {max(settings.samples):,} labels a level"
+    state = induct_backward(
+        [stages(level_key, policy, settings, index) for index in range(len(settings.families))],
+        settings.schedule,
+        state,
+        done=done,
+        traced=is_traced((level_key, state, contradicted)),
+        title=title if progress else None,
+        after_level=after_level,
+    )
+    policy = policy_so_far(policy, state)
+    return judge_plan(start_key, judge_key, policy, state, settings, contradicted)

@@ -13,7 +13,7 @@ from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Simulator, check_simulator
+from jaxrl_recover.planning.simulator import Simulator, check_features, check_simulator
 from jaxrl_recover.storage import CODECS, Codec
 from jaxrl_recover.tracing import compiled, replace
 
@@ -49,6 +49,7 @@ def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
             "the simulators may be in a dict, list or tuple of the same form as the file's."
         )
     check_simulator(sim, "simulator")
+    check_features(sim, "a saved plan")
     witnesses = Witness(**fields["witnesses"])
     *batch, horizon, dim = witnesses.x.shape
     if (sim.horizon, sim.dim) != (horizon, dim):
