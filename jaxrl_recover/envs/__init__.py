@@ -2,6 +2,7 @@
 
 from jaxrl_recover.envs.adapters.gym import from_gymnasium
 from jaxrl_recover.envs.adapters.gym_episodes import GymState
+from jaxrl_recover.envs.adapters.gymnax import GymnaxState, from_gymnax
 from jaxrl_recover.envs.adapters.numpy_functions import from_numpy
 from jaxrl_recover.envs.bandits import Bandit, concave_bandit, linear_bandit, sparse_bandit
 from jaxrl_recover.envs.bellman_complete import bellman_complete_mdp
@@ -23,6 +24,7 @@ __all__ = [
     "Bandit",
     "DynamicsProblem",
     "GymState",
+    "GymnaxState",
     "OptionState",
     "Problem",
     "bellman_complete_mdp",
@@ -31,6 +33,7 @@ __all__ = [
     "concave_bandit",
     "flat_bandit",
     "from_gymnasium",
+    "from_gymnax",
     "from_numpy",
     "gap_mdp",
     "hard_mdp",

@@ -1,7 +1,7 @@
 """Calling a NumPy function of a batch from JAX code that is written for one state."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -63,6 +63,39 @@ def seed_of(key: jax.Array) -> jax.Array:
 def generator(seeds: np.ndarray) -> np.random.Generator:
     """One generator for a whole batch of `seed_of`s."""
     return np.random.default_rng(seeds[0])
+
+
+def distinct_seeds(seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each distinct seed, in order, and each row's place among those."""
+    words = np.ascontiguousarray(seeds)
+    size = words.itemsize * words.shape[1]
+    # One number a row sorts many times faster than rows do.
+    names = words.view(np.uint64 if size == 8 else f"V{size}").ravel()
+    _, first, inverse = np.unique(names, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return first[order], places[inverse]
+
+
+def seeded_layers(
+    seeds: np.ndarray, rows: np.ndarray
+) -> Iterator[tuple[np.random.Generator, np.ndarray]]:
+    """`rows` in batches, each with a generator, such that equal seeds meet equal draws.
+
+    Seeds that occur m times make m batches, with each seed in the same place and the same
+    generator in all of them. Seeds that are all distinct make one, with `generator(seeds)`.
+    """
+    first, places = distinct_seeds(seeds[rows])
+    if len(first) == len(rows):
+        yield generator(seeds), rows
+        return
+    repeats = np.bincount(places)[places]
+    for count in np.unique(repeats):
+        alike = repeats == count
+        layers = rows[alike][np.argsort(places[alike], kind="stable")].reshape(-1, count).T
+        for layer in layers:
+            yield generator(seeds[layer[:1]]), layer
 
 
 def shaped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

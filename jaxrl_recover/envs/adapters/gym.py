@@ -10,20 +10,23 @@ import numpy as np
 from jaxrl_recover.actions import ActionSet, Finite, check_set
 from jaxrl_recover.envs.adapters.callbacks import float_type, to_host
 from jaxrl_recover.envs.adapters.features import host_features, try_features
+from jaxrl_recover.envs.adapters.gym_classic import ClassicDriver
 from jaxrl_recover.envs.adapters.gym_driver import Driver
 from jaxrl_recover.envs.adapters.gym_episodes import GymEpisodes, GymState
 from jaxrl_recover.envs.adapters.gym_replay import check_replay, record
-from jaxrl_recover.inputs import as_count, as_floats, check_function
+from jaxrl_recover.inputs import as_count, as_flag, as_floats, check_function
 from jaxrl_recover.planning.simulator import Features, Probe, Simulator
 
 _REPLAYED_STEPS, _VISITED_STATES = 100, 2000
 _SAMPLED_ACTIONS, _TRIAL_BATCH = 1024, 7
+_DEFAULT_BUDGET = 1_000_000
 
 
 def from_gymnasium(
     env: Any,
     *,
     horizon: int | None = None,
+    restore: bool = False,
     get_state: Callable[[Any], Any] | None = None,
     set_state: Callable[[Any, np.ndarray], Any] | None = None,
     features: Callable[..., Any] | None = None,
@@ -44,6 +47,8 @@ def from_gymnasium(
     Args:
         env: A `gymnasium.Env` with `Box` or `Discrete` actions.
         horizon: At most the time limit of `env`, which is the default.
+        restore: Supply `get_state` and `set_state`, for CartPole, Pendulum, MountainCar,
+            MountainCarContinuous and Acrobot. `solve` then sees the environment's observation.
         get_state: env -> an array of all that a step depends on. It is checked by replay.
         set_state: (env, array) -> None. Without the two, the state is the observation, and
             only `plan_online` and `evaluate` apply.
@@ -65,12 +70,17 @@ def from_gymnasium(
             check_function(name, function)
     if (get_state is None) != (set_state is None):
         raise ValueError("get_state and set_state must be given together")
-    if set_state is None and not (probe_states is probe_actions is start is None):
-        raise ValueError("probe_states, probe_actions and start need get_state and set_state")
-    driver = Driver(env, get_state, set_state)
+    if as_flag("restore", restore) and set_state is not None:
+        raise ValueError("restore=True supplies get_state and set_state, so give one or the other")
+    live = set_state is None and not restore
+    if live and not (probe_states is probe_actions is start is None):
+        raise ValueError(
+            "probe_states, probe_actions and start need get_state and set_state, or restore=True"
+        )
+    driver = ClassicDriver(env) if restore else Driver(env, get_state, set_state)
     horizon, actions = _checked_horizon(horizon, driver.time_limit), driver.action_set()
     sampled = _sample(actions)
-    if set_state is None:
+    if live:
         visited = driver.reset(np.random.default_rng(0))[None]
     else:
         steps = _VISITED_STATES if probe_states is None else _REPLAYED_STEPS
@@ -79,7 +89,7 @@ def from_gymnasium(
         visited = np.stack([transition.state for transition in transitions])
     size = visited.shape[1]
     dtype = float_type(dtype, driver.dtype, env.action_space.dtype)
-    episodes = GymEpisodes(driver, size, reward, dtype)
+    episodes = GymEpisodes(driver, size, reward, as_flag("stochastic", stochastic), dtype)
 
     if features is None:
         dim = size + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
@@ -89,7 +99,7 @@ def from_gymnasium(
         dim = try_features(features, *trial).shape[1]
         of_vector = host_features(features, dim, actions, affine, dtype)
     probe = None
-    if set_state is not None:
+    if not live:
         states = Finite(jnp.asarray(visited, dtype)) if probe_states is None else probe_states
         probe = _probe(
             episodes, states, actions if probe_actions is None else probe_actions, actions
@@ -109,7 +119,9 @@ def from_gymnasium(
         affine=affine,
         stochastic=stochastic,
         value_range=value_range,
-        sequential=set_state is None,
+        sequential=live,
+        observe=episodes.observe,
+        default_budget=_DEFAULT_BUDGET,
     )
 
 

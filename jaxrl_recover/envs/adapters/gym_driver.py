@@ -1,8 +1,9 @@
 """A Gymnasium environment on the host, seen as flat vectors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -35,6 +36,7 @@ class Driver:
         layers = list(_layers(env, gymnasium.Wrapper))
         if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers):
             raise ValueError("env must not reset by itself: remove its Autoreset wrapper")
+        self.layers = layers
         self.env, self.spaces = env, gymnasium.spaces
         self.get_state, self.set_state = get_state, set_state
         self.timers: list[Any] = [
@@ -85,6 +87,22 @@ class Driver:
         observation, reward, terminated, truncated, _ = self.env.step(action)
         flags = bool(terminated), bool(truncated)
         return Outcome(self._state(observation), observation, np.asarray(reward).item(), *flags)
+
+    def step_from(
+        self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One step from each row: the rewards, the next states, and whether each episode ended."""
+        rewards, following, ended = np.empty(len(states)), np.empty_like(states), []
+        for row, rng in zip(range(len(states)), rngs, strict=False):
+            self.restore(h, states[row])
+            outcome = self.step(rng, actions[row])
+            rewards[row], following[row] = outcome.reward, outcome.state
+            ended.append(outcome.terminated or outcome.truncated)
+        return rewards, following, np.array(ended, bool)
+
+    def observe(self, vector: jax.Array) -> jax.Array:
+        """What the networks of `solve` see of a state, in JAX."""
+        return vector
 
     def flat(self, observation: Any) -> np.ndarray:
         return np.array(self.spaces.flatten(self.env.observation_space, observation))

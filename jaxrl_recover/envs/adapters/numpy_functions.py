@@ -11,20 +11,23 @@ from jaxrl_recover.actions import ActionSet, check_set
 from jaxrl_recover.envs.adapters.callbacks import (
     as_batch,
     call_on_host,
+    distinct_seeds,
     float_type,
     generator,
     put_rows,
     seed_of,
+    seeded_layers,
     shaped,
     to_host,
 )
 from jaxrl_recover.envs.adapters.features import host_features, try_features
-from jaxrl_recover.inputs import as_count, as_pair, check_function
+from jaxrl_recover.inputs import as_count, as_flag, as_pair, check_function
 from jaxrl_recover.numerics.arrays import cast_floats, take
 from jaxrl_recover.planning.signature import conform
 from jaxrl_recover.planning.simulator import Simulator
 
 _TRIAL_BATCH = 7
+_DEFAULT_BUDGET = 40_000_000
 _Function = Callable[..., Any]
 
 
@@ -32,9 +35,10 @@ def from_numpy(
     *,
     horizon: int,
     actions: ActionSet,
-    features: _Function,
     step: _Function,
     reset: _Function,
+    features: _Function | None = None,
+    observe: _Function | None = None,
     locate: _Function | None = None,
     radius: float = math.inf,
     probe: _Function | None = None,
@@ -52,9 +56,10 @@ def from_numpy(
     repeated or skipped, so the functions must keep no state. They are tried once here.
 
     Args:
-        features: (h, states, actions) -> (n, d)
         step: (rng, h, states, actions) -> (rewards (n,), next states). It gets no terminal state.
         reset: (rng, n) -> states
+        features: (h, states, actions) -> (n, d). `plan` and `plan_online` need it.
+        observe: (h, states) -> (n, m), what the networks of `solve` see. None is the state.
         locate: (h, x (n, d)) -> (states, actions)
         probe: (rng, h, n) -> (states, actions)
         terminal: (h, states) -> (n,) of bool
@@ -63,44 +68,56 @@ def from_numpy(
 
     The other arguments are those of `Simulator`.
     """
-    optional = dict(locate=locate, probe=probe, terminal=terminal)
+    optional = dict(locate=locate, probe=probe, terminal=terminal, observe=observe)
     given = {name: function for name, function in optional.items() if function is not None}
-    for name, function in dict(features=features, step=step, reset=reset, **given).items():
+    named = dict(step=step, reset=reset, **given)
+    if features is not None:
+        named["features"] = features
+    elif locate is not None or dim is not None:
+        raise ValueError("locate and dim describe features, so features must be given too")
+    for name, function in named.items():
         check_function(name, function)
     check_set("actions", actions)
-    functions = _Functions(dict(features=features, step=step, reset=reset, **given), actions, dtype)
+    functions = _Functions(named, actions, as_flag("stochastic", stochastic), dtype)
     # Actions come back rounded to the working type, and must still be members.
     actions = cast_floats(actions, functions.reward.dtype)
     dim = functions.dim if dim is None else as_count("dim", dim)
     if dim != functions.dim:
         raise ValueError(f"features must return vectors of length {dim}, got {functions.dim}")
+    parts = {name: getattr(functions, name) for name in given}
+    if features is not None:
+        working = functions.reward.dtype
+        parts.update(dim=dim, features=host_features(features, dim, actions, affine, working))
     return Simulator(
         horizon=horizon,
-        dim=dim,
         actions=actions,
-        features=host_features(features, dim, actions, affine, functions.reward.dtype),
         step=functions.step,
         reset=functions.reset,
         radius=radius,
         affine=affine,
         stochastic=stochastic,
         value_range=value_range,
-        **{name: getattr(functions, name) for name in given},
+        default_budget=_DEFAULT_BUDGET,
+        **parts,
     )
 
 
 class _Functions:
     """The user's functions as JAX functions of one state. A trial batch shows their shapes."""
 
-    def __init__(self, given: dict[str, _Function], actions: ActionSet, dtype: Any) -> None:
-        self.given = given
+    def __init__(
+        self, given: dict[str, _Function], actions: ActionSet, stochastic: bool, dtype: Any
+    ) -> None:
+        self.given, self.stochastic = given, stochastic
         rng, count = np.random.default_rng(0), _TRIAL_BATCH
         chosen = to_host(jax.vmap(actions.sample)(jax.random.split(jax.random.key(0), count)))
         states = as_batch("reset", "states", given["reset"](rng, count), count)
         # A start of integers may be followed by floats, so only its shapes are binding.
         self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
         self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
-        x = try_features(given["features"], *jax.tree.map(np.copy, (states, chosen)))
+        x = np.zeros((count, 0))
+        if "features" in given:
+            x = try_features(given["features"], *jax.tree.map(np.copy, (states, chosen)))
         rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
         seen = [states, following]
         if "locate" in given:
@@ -115,22 +132,32 @@ class _Functions:
 
         self.dim, self.reward = x.shape[1], shaped((), dtype)
         self.state, self.action = jax.tree.map(common, *seen), common(chosen)
+        if "observe" in given:
+            shown = as_batch("observe", "vectors", given["observe"](0, following), count)
+            if not isinstance(shown, np.ndarray) or shown.ndim != 2:
+                shapes = jax.tree.map(np.shape, shown)
+                raise ValueError(f"observe must return shape ({count}, m), got {shapes}")
+            self.observation = shaped(shown.shape[1:], dtype)
 
     def reset(self, key: jax.Array) -> Any:
         def batch(h: int, seeds: np.ndarray) -> Any:
-            states = self.given["reset"](generator(seeds), len(seeds))
-            return as_batch("reset", "states", states, len(seeds), self.state)
+            first, places = distinct_seeds(seeds)
+            states = self.given["reset"](generator(seeds), len(first))
+            return take(as_batch("reset", "states", states, len(first), self.state), places)
 
         return call_on_host(batch, self.state, 0, seed_of(key))
 
     def step(self, key: jax.Array, h: jax.Array, state: Any, action: jax.Array) -> Any:
         def batch(h: int, seeds: np.ndarray, states: Any, chosen: np.ndarray) -> Any:
-            live = ~self._ended(h, jax.tree.map(np.copy, states), len(seeds))
+            live = np.flatnonzero(~self._ended(h, jax.tree.map(np.copy, states), len(seeds)))
             # An ended episode earns nothing and keeps its state.
             outcome = np.zeros(len(seeds)), states
-            if live.any():
-                stepped = self._outcome(generator(seeds), h, *take((states, chosen), live))
-                put_rows(outcome, live, stepped)
+            if len(live):
+                layers = (
+                    seeded_layers(seeds, live) if self.stochastic else [(generator(seeds), live)]
+                )
+                for rng, rows in layers:
+                    put_rows(outcome, rows, self._outcome(rng, h, *take((states, chosen), rows)))
             return outcome
 
         state = conform("state", state, self.state)
@@ -144,7 +171,8 @@ class _Functions:
 
     def probe(self, key: jax.Array, h: jax.Array) -> Any:
         def batch(h: int, seeds: np.ndarray) -> Any:
-            return self._query("probe", len(seeds), generator(seeds), h, len(seeds))
+            first, places = distinct_seeds(seeds)
+            return take(self._query("probe", len(first), generator(seeds), h, len(first)), places)
 
         return call_on_host(batch, (self.state, self.action), h, seed_of(key))
 
@@ -153,6 +181,13 @@ class _Functions:
             return self._ended(h, states, len(jax.tree.leaves(states)[0]))
 
         return call_on_host(batch, shaped((), bool), h, state)
+
+    def observe(self, h: jax.Array, state: Any) -> jax.Array:
+        def batch(h: int, states: Any) -> np.ndarray:
+            shown, count = self.given["observe"](h, states), len(jax.tree.leaves(states)[0])
+            return as_batch("observe", "vectors", shown, count, self.observation)
+
+        return call_on_host(batch, self.observation, h, conform("state", state, self.state))
 
     def _ended(self, h: int, states: Any, count: int) -> np.ndarray:
         if "terminal" not in self.given:
