@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from jaxrl_recover.inputs import as_path, would_wrap
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_NAME = "jaxrl_recover"
 _Class = TypeVar("_Class", bound=type)
 _REGISTRY: dict[str, type] = {}

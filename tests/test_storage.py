@@ -159,7 +159,7 @@ def with_version(data, version):
         (lambda data: b"", "truncated"),
         (lambda data: pickle.dumps([1, 2]), "not a safetensors file"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "did not write it"),
-        (lambda data: with_version(data, 2), "format version 2.*Upgrade"),
+        (lambda data: with_version(data, 3), "format version 3.*Upgrade"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
     ],
 )

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.batches.identity import digest_arrays
+from jaxrl_recover.batches.migration import Replay, migrate
 from jaxrl_recover.batches.problems import Problems
 from jaxrl_recover.batches.program import Program
 from jaxrl_recover.numerics.arrays import restore_like
-from jaxrl_recover.storage import load, save
+from jaxrl_recover.storage import FORMAT_VERSION, load, save
 
 _KIND = "sweep checkpoint"
 _REMEDY = "It is left as it was. Give another path to start afresh."
@@ -37,7 +38,9 @@ class Stage(enum.IntEnum):
 
 
 class Ledger:
-    def __init__(self, program: Program, problems: Problems, path: Path | None) -> None:
+    def __init__(
+        self, program: Program, problems: Problems, path: Path | None, replay: Replay
+    ) -> None:
         self.stages = np.full(problems.count, Stage.NEW, np.int32)
         self._result, self._path = program.result, path
         # By their paths, so that a user's result needs no registering.
@@ -50,7 +53,7 @@ class Ledger:
         if path is not None:
             self._run = _describe(program, problems, names)
             if path.exists():
-                self._read(path)
+                self._read(path, program, replay)
             self.write()  # A path that cannot be written fails before the work.
 
     def at(self, *stages: Stage) -> np.ndarray:
@@ -80,25 +83,35 @@ class Ledger:
         leaves = map(jnp.asarray, self._leaves.values())
         return jax.tree.unflatten(structure, map(restore_like, leaves, likes))
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Path, program: Program, replay: Replay) -> None:
         try:
             saved = load(path)
         except ValueError as error:
             raise ValueError(f"checkpoint {path} is unusable: {error}. {_REMEDY}") from None
         if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
             raise ValueError(f"checkpoint {path} holds something else. {_REMEDY}")
-        for name, difference in _DIFFERENCES.items():
-            if saved["run"][name] != self._run[name]:
-                raise ValueError(f"checkpoint {path} was made with {difference}. {_REMEDY}")
-        self.stages[:] = saved["stages"]
+        differing = [name for name in _DIFFERENCES if saved["run"][name] != self._run[name]]
+        stages, results = np.asarray(saved["stages"]), saved["results"]
+        if differing == ["function"] and "version" not in saved["run"]:
+            # A search that failed is the more likely to end elsewhere under other round-off.
+            solved = bool(np.any(stages == Stage.SOLVED))
+            finished = np.flatnonzero(stages == (Stage.SOLVED if solved else Stage.FAILED))
+            results = migrate(results, self._leaves, finished, solved, program, replay)
+        elif differing:
+            results = None
+        if results is None:
+            difference = _DIFFERENCES[differing[0]]
+            raise ValueError(f"checkpoint {path} was made with {difference}. {_REMEDY}")
+        self.stages[:] = stages
         for name, stack in self._leaves.items():
-            stack[:] = saved["results"][name]
-        self._unsaved = False
+            stack[:] = results[name]
+        self._unsaved = bool(differing)  # A migrated file is written anew, and recognised at once.
 
 
 def _describe(program: Program, problems: Problems, names: list[str]) -> dict[str, Any]:
     keys, *arguments = problems.arrays
     return {
+        "version": FORMAT_VERSION,
         "count": problems.count,
         "keys": digest_arrays([keys]),
         "arguments": digest_arrays(arguments),

@@ -67,7 +67,7 @@ def sweep(
     problems = Problems(key, arguments)
     full = trace(function, problems)
     size = chunk_size(chunk, full, problems, devices)
-    ledger = Ledger(full, problems, path)
+    ledger = Ledger(full, problems, path, partial(_solve_one, full, problems, size, devices))
     done = len(ledger.at(Stage.SOLVED, Stage.FAILED))
     bar = tqdm(
         desc="Sweep", total=problems.count, initial=done, unit="problem", disable=not progress
@@ -101,6 +101,16 @@ def sweep(
         message = f"{len(failed)} of {problems.count} results are not ok, first at {failed[0]}"
         warnings.warn(message, RecoveryWarning, stacklevel=3)
     return ledger.results()
+
+
+def _solve_one(
+    program: Program, problems: Problems, size: int, devices: list[Any], index: int
+) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    solve_in_chunks(
+        program, problems, np.array([index]), size, devices, lambda _, leaves: found.extend(leaves)
+    )
+    return [np.asarray(leaf[0]) for leaf in found]
 
 
 def _takes_search_rounds(function: Callable[..., Any]) -> bool:

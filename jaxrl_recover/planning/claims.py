@@ -33,7 +33,7 @@ class Violations(NamedTuple):
 @compiled("dtype")
 def find_violations(key: jax.Array, sim: Simulator, dtype: Any) -> Violations:
     signature = find_signature(sim, dtype)
-    count = max(_QUERIES // sim.horizon, _MIN_QUERIES_A_LEVEL)
+    count = _queries_a_level(sim)
 
     def on_level(h: jax.Array) -> Violations:
         keys = jax.random.split(jax.random.fold_in(key, h), count)
@@ -41,6 +41,15 @@ def find_violations(key: jax.Array, sim: Simulator, dtype: Any) -> Violations:
         return jax.tree.map(jnp.any, found)
 
     return jax.lax.map(on_level, jnp.arange(sim.horizon, dtype=jnp.int32))
+
+
+def claim_steps(sim: Simulator) -> int:
+    """What `find_violations` takes on each level: two actions a query, under two keys."""
+    return 0 if sim.stochastic else 4 * _queries_a_level(sim)
+
+
+def _queries_a_level(sim: Simulator) -> int:
+    return max(_QUERIES // sim.horizon, _MIN_QUERIES_A_LEVEL)
 
 
 def raise_violation(violations: Violations, sim: Simulator) -> None:

@@ -55,7 +55,7 @@ def add_visits(visited: Trail, trail: Trail, h: jax.Array) -> Trail:
     return jax.tree.map(merge, visited, trail)
 
 
-def visitors(visited: Trail, h: Any) -> Episodes:
+def _visitors(visited: Trail, h: Any) -> Episodes:
     """The live states met on level h, with the returns that followed them."""
     states, running, returns = take(take(visited, h), live_rows(visited.running[h]))
     return Episodes(states, returns, running, jnp.int32(0))
@@ -65,7 +65,10 @@ def visitors(visited: Trail, h: Any) -> Episodes:
 def judge_levels(
     key: jax.Array, policy: GreedyPolicy, stack: Unjudged, visited: Trail, index: int
 ) -> tuple[Fit, jax.Array]:
-    """The fits of the levels that use one family, and where `affine` is seen to be false."""
+    """The fits of the levels that use one family, and where `affine` is seen to be false.
+
+    Both are stacks of H, in which levels of another family repeat this one's first fit.
+    """
     sim, family = policy.sim, policy.families[index]
     signature = find_signature(sim, policy.dtype)
     tolerance = jnp.asarray(default_tolerance(policy.dtype), policy.dtype)
@@ -73,7 +76,7 @@ def judge_levels(
     def judge_level(h: jax.Array) -> tuple[Fit, jax.Array]:
         domain_key, judge_key = jax.random.split(jax.random.fold_in(key, h))
         estimate, noise, x, y = take(stack, h)
-        episodes = visitors(visited, h)
+        episodes = _visitors(visited, h)
         inputs, bent = _reachable_features(domain_key, policy, signature, h, episodes)
         used = episodes.running.any()
         # A level that no episode lives to see needs only to match its own samples.
@@ -95,7 +98,9 @@ def judge_levels(
         return replace(fit, status=status), used & bent
 
     levels = [h for h, chosen in enumerate(policy.schedule) if chosen == index]
-    return jax.lax.map(judge_level, jnp.array(levels, jnp.int32))
+    fits, bent = jax.lax.map(judge_level, jnp.array(levels, jnp.int32))
+    rows = jnp.array([levels.index(h) if h in levels else 0 for h in range(sim.horizon)])
+    return take(fits, rows), bent[rows] & (jnp.asarray(policy.schedule) == index)
 
 
 def _mispredicts(

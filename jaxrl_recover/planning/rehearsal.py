@@ -1,88 +1,437 @@
-"""Running a finished plan from `reset`: its episodes may go where no query did."""
+"""Playing a finished plan from `reset`, and holding what happens against its Q-functions.
 
+The plan's episodes may go where no query did, and an action that no query tried may pay there.
+So the rehearsal has three acts: the policy's own episodes; a trial of other actions at the states
+that those visit; and, under noise, many repeats of each level's most suspect trial.
+"""
+
+import enum
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import nonzero, rms, take
-from jaxrl_recover.planning.episodes import Episodes, begin_at_reset, live_rows
+from jaxrl_recover.actions import Finite, Unbounded
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, zeros_like_result
+from jaxrl_recover.planning.episodes import (
+    Episodes,
+    advance,
+    begin,
+    begin_at_reset,
+    in_batches,
+    random_actions,
+)
+from jaxrl_recover.planning.evaluation import Value
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.probes import draw_query
 from jaxrl_recover.planning.signature import Signature, find_signature
+from jaxrl_recover.planning.simulator import Simulator, State
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.judge import promised_error
+from jaxrl_recover.recovery.judge import default_tolerance, promised_error
 from jaxrl_recover.tracing import compiled
 
-_EPISODES, _NOISY_EPISODES, _FEW_NOISY_EPISODES = 16, 96, 30
+# Episodes in an act: the least, the least under noise, and how many for each finite action.
+# Online there are fewer, since each level's trials need episodes of their own.
+_EPISODES, _ONLINE_EPISODES = (128, 256, 32), (32, 128, 16)
+# Finite actions are repeated up to the first of these totals, and listed up to the second.
+_MOST_REPEATED, _MOST_LISTED = 1024, 4096
+_FEW_EPISODES, _FEW_REPEATS = 30, 10
+_SIGMAS = 5
+# The most that a fit's own error can excuse: shares of the rewards' spread, and of the return.
+_SHARE_OF_SPREAD, _SHARE_OF_RETURN = 0.5, 0.1
+_OWN, _TRIALS, _REPEATS = range(3)
 
 
-class _Forecast(NamedTuple):
-    """What a level's fit says about the episodes' greedy actions."""
+class Objection(enum.IntEnum):
+    """What contradicts a level's fit. The numbers are saved."""
 
-    values: jax.Array
+    NONE = 0
+    OWN_ACTION = 1
+    OTHER_ACTION = 2
+    RETURN = 3  # Only on level 0: errors that each level can excuse add up to too much.
+
+
+class Rehearsal(NamedTuple):
+    value: Value
+    predicted: jax.Array
+    objections: jax.Array  # (H,)
+    steps: jax.Array  # (H,)
+    record: Record  # With the policy's own episodes added.
+
+
+class _Script(NamedTuple):
+    """What the episodes do on each level in place of following the policy, (H, episodes, ...)."""
+
+    forced: jax.Array  # (H,)
+    actions: jax.Array
+    # Where they do it, and the policy's value there. Online, that is wherever they have come to.
+    visits: tuple[State, jax.Array, jax.Array] | None  # States, running, values.
+
+
+class _Steps(NamedTuple):
+    """Each episode's step on each level, and what the fits expected of it, (H, episodes)."""
+
+    running: jax.Array
+    rewards: jax.Array
+    q: jax.Array
     stderr: jax.Array
+    best: jax.Array  # The Q of the policy's action.
+    mirrored: jax.Array  # The Q at that action's features under random signs.
+    following: jax.Array  # The next state's estimated value.
+    following_stderr: jax.Array
+
+    @property
+    def errors(self) -> jax.Array:
+        return self.rewards + self.following - self.q
+
+
+class _Yardsticks(NamedTuple):
+    """The scales of each level's labels, (H,), and of the simulator's rewards, ()."""
+
+    size: jax.Array
     noise: jax.Array  # The deviation of one label.
-    round_off: jax.Array
+    spread: jax.Array  # Of a whole episode's rewards. No fit has a say in it.
 
 
 @compiled("labels")
 def rehearse(
-    key: jax.Array, policy: GreedyPolicy, fits: tuple[Fit, ...], record: Record, labels: str
-) -> tuple[Record, jax.Array]:
-    """The record with these episodes added, and the levels whose Q they contradict, (H,)."""
+    key: jax.Array,
+    policy: GreedyPolicy,
+    fits: tuple[Fit, ...],
+    record: Record,
+    labels: str,
+    returns: tuple[jax.Array, ...] | None,
+) -> Rehearsal:
+    """`fits` has a stack of H for each family. So has `returns`, an online plan's labels."""
     sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
-    reset_key, step_key, forecast_key = jax.random.split(key, 3)
-
-    def play(carry: tuple[Episodes, Record], h: jax.Array) -> Any:
-        episodes, record = carry
-        actions, record = act_greedily(policy, h, episodes, record)
-        x = features_of(policy, h, episodes.states, actions)[live_rows(episodes.running)]
-        where = forecast_key, policy, signature, h, x
-        forecast = policy.for_level(h, lambda index: _forecast(*where, take(fits[index], h)))
-        # A large early reward would round off the later ones. The product keeps a NaN.
-        episodes = episodes._replace(returns=0 * episodes.returns)
-        after, record = take_step(step_key, policy, signature, h, episodes, actions, record)
-        return (after, record), (forecast, after.returns, episodes.running)
-
-    count = _NOISY_EPISODES if sim.stochastic else _EPISODES
-    start = begin_at_reset(reset_key, sim, signature, count)
-    levels = jnp.arange(sim.horizon, dtype=jnp.int32)
-    (_, record), (forecasts, rewards, running) = jax.lax.scan(play, (start, record), levels)
-    if labels == "backup":
-        values = forecasts.values
-        values = values if sim.value_range is None else jnp.clip(values, *sim.value_range)
-        fresh = rewards.at[:-1].add(jnp.where(running, values, 0)[1:].astype(rewards.dtype))
+    play_key, query_key = jax.random.split(key)
+    acts, steps, record = _perform(play_key, policy, signature, fits, record, returns is not None)
+    if returns is None:
+        yardsticks, queries = _measure_at_queries(query_key, policy, signature, fits, acts)
+        steps += queries
     else:
-        fresh = jax.lax.cumsum(rewards, reverse=True)
-    return record, jax.vmap(partial(_contradicts, policy))(forecasts, fresh, running)
+        yardsticks = _measure_online(policy, fits, returns)
+    own = take(acts, _OWN)
+    totals = own.rewards.sum(axis=0)
+    # Measured from one episode, equal returns have a mean and an error free of round-off.
+    offsets, expected = totals - totals[0], jnp.where(own.running[0], own.q[0], 0)
+    value = Value(totals[0] + offsets.mean(), offsets.std(ddof=1) / len(totals) ** 0.5)
+    objections = _object(sim, acts, yardsticks, labels)
+    return Rehearsal(value, expected.mean(), objections, steps, record)
 
 
-def _forecast(
-    key: jax.Array, policy: GreedyPolicy, signature: Signature, h: jax.Array, x: jax.Array, fit: Fit
-) -> _Forecast:
-    query_key, sign_key = jax.random.split(key)
-    draw = partial(draw_query, sim=policy.sim, signature=signature, h=h, homogeneous=True)
-    queries = jax.vmap(draw)(jax.random.split(query_key, len(x)))
-    # Q may be near 0 where the policy goes, so its size is taken at queries and at mirror images.
-    queried = features_of(policy, h, queries.state, queries.action)
-    mirrored = x * jax.random.rademacher(sign_key, x.shape, x.dtype)
-    values, at_queries, at_images = jax.vmap(fit.model)(jnp.stack([x, queried, mirrored]))
-    size = rms(values) + rms(at_queries) + rms(at_images)
-    noise = rms(at_queries) * fit.residual / jnp.sqrt(nonzero(jnp.maximum(1 - fit.residual**2, 0)))
-    return _Forecast(values, rms(fit.stderr(x)), noise, promised_error(x.dtype) * size)
+def _perform(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    fits: tuple[Fit, ...],
+    record: Record,
+    online: bool,
+) -> tuple[_Steps, jax.Array, Record]:
+    """The acts, stacked, and their steps. One loop runs them all, so the argmax compiles once.
+
+    A simulator that can be probed makes the trials of all levels in one run, from the states that
+    the policy visited. Online, each level's take a run of whole episodes.
+    """
+    sim, levels = policy.sim, jnp.arange(policy.sim.horizon, dtype=jnp.int32)
+    count, acts = _episode_count(sim, online), 3 if sim.stochastic else 2
+    runs_an_act = sim.horizon if online else 1
+    action_key, run_key = jax.random.split(key)
+    others, sources = _other_actions(action_key, sim, signature, count)
+
+    def write_script(number: jax.Array, act: jax.Array, seen: _Steps, states: State) -> _Script:
+        forced = (act != _OWN) & (levels % runs_an_act == (number - 1) % runs_an_act)
+        trials = jnp.broadcast_to(jnp.arange(count), (sim.horizon, count))
+        if sim.stochastic:
+            suspects = _suspects(sim, take(seen, _TRIALS))
+            trials = jnp.where(act == _REPEATS, suspects[:, None], trials)
+        actions = others[levels[:, None], trials]
+        if online:
+            return _Script(forced, actions, None)
+        rows = jax.vmap(_among_live)(seen.running[_OWN], sources[trials])
+        visits = take((states, seen.running[_OWN], seen.best[_OWN]), (levels[:, None], rows))
+        return _Script(forced, actions, visits)
+
+    def run(number: jax.Array, carry: tuple[_Steps, State, jax.Array, Record]) -> Any:
+        seen, states, steps, kept = carry
+        act = (number + runs_an_act - 1) // runs_an_act
+        script = write_script(number, act, seen, states)
+        play = partial(_play, policy=policy, signature=signature, fits=fits, script=script)
+        found, visited, noted = in_batches(
+            jax.random.fold_in(run_key, number), sim, count, partial(play, record=record)
+        )
+        found, visited = jax.tree.map(_join_batches, (found, visited))
+        noted = jax.tree.map(lambda flags: flags.all(axis=0), noted)
+        written = (script.forced | (act == _OWN))[:, None] & (jnp.arange(acts) == act)[
+            :, None, None
+        ]
+        states, kept = choose(act == _OWN, (visited, noted), (states, kept))
+        steps += found.running.sum(axis=1, dtype=jnp.int32)
+        return choose(written, found, seen), states, steps, kept
+
+    numbers = jnp.zeros((acts, sim.horizon, count), signature.dtype)
+    blank = _Steps(numbers != 0, *[numbers] * (len(_Steps._fields) - 1))
+    states = zeros_like_result(lambda: begin_at_reset(key, sim, signature, count).states)
+    states = jax.tree.map(lambda it: jnp.broadcast_to(it, (sim.horizon, *it.shape)), states)
+    # Trials can only refute a fit that is ok.
+    needed = _by_level(policy, [stack.ok for stack in fits]).any()
+    runs = jnp.where(needed, 1 + (acts - 1) * runs_an_act, 1).astype(jnp.int32)
+    start = blank, None if online else states, jnp.zeros(sim.horizon, jnp.int32), record
+    seen, _, steps, record = jax.lax.fori_loop(jnp.int32(0), runs, run, start)
+    return seen, steps, record
 
 
-def _contradicts(
-    policy: GreedyPolicy, forecast: _Forecast, labels: jax.Array, running: jax.Array
+def _play(
+    key: jax.Array,
+    numbers: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    fits: tuple[Fit, ...],
+    script: _Script,
+    record: Record,
+) -> tuple[_Steps, State, Record]:
+    """The episodes with these `numbers`: their steps, and unless online, their states."""
+    sim = policy.sim
+    reset_key, step_key, sign_key = jax.random.split(key, 3)
+    signs = jax.random.rademacher(sign_key, (len(numbers), sim.dim), signature.dtype)
+
+    def level(carry: tuple[Episodes, Record], scene: tuple[jax.Array, _Script]) -> Any:
+        (arrived, record), (h, (forced, others, visits)) = carry, scene
+        greedy, record = act_greedily(policy, h, arrived, record)
+        states, running = arrived.states, arrived.running
+        if visits is not None:
+            states, running = choose(forced, take(visits[:2], numbers), (states, running))
+        actions = jnp.where(forced, others[numbers].astype(greedy.dtype), greedy)
+        pairs = jax.tree.map(
+            lambda *both: jnp.concatenate(both), (arrived.states, greedy), (states, actions)
+        )
+        x = features_of(policy, h, *pairs).reshape(2, len(numbers), sim.dim)
+        (value, q, mirrored), (value_stderr, stderr) = policy.for_level(
+            h, lambda index: _forecast(take(fits[index], h), x, signs)
+        )
+        best = value if visits is None else jnp.where(forced, visits[2][numbers], value)
+        # A large early reward would round off the later ones. The product keeps a NaN.
+        episodes = Episodes(
+            states, jnp.where(forced, 0, 0 * arrived.returns), running, arrived.steps
+        )
+        after, record = take_step(step_key, policy, signature, h, episodes, actions, record)
+        ahead = (jnp.where(arrived.running, it, 0) for it in (value, value_stderr))
+        steps = _Steps(running, after.returns, q, stderr, best, mirrored, *ahead)
+        return (after, record), (steps, None if visits is None else states)
+
+    start = begin_at_reset(reset_key, sim, signature, len(numbers))
+    scenes = jnp.arange(sim.horizon, dtype=jnp.int32), script
+    (_, record), (steps, states) = jax.lax.scan(level, (start, record), scenes)
+    # Each level has valued the states that the one before it led to.
+    following, stderr = _next_level(steps.following), _next_level(steps.following_stderr)
+    return steps._replace(following=following, following_stderr=stderr), states, record
+
+
+def _forecast(fit: Fit, x: jax.Array, signs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Q at x[0], x[1] and the mirror images of x[0], and its standard errors at the first two."""
+    values = jax.vmap(fit.model)(jnp.concatenate([x, signs * x[:1]])).astype(x.dtype)
+    if fit.uncertainty is None:
+        return values, jnp.zeros_like(values[:2])
+    return values, fit.stderr(x.reshape(-1, x.shape[-1])).reshape(2, -1).astype(x.dtype)
+
+
+def _episode_count(sim: Simulator, online: bool) -> int:
+    least, noisy, repeats = _ONLINE_EPISODES if online else _EPISODES
+    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else 1
+    listed = options * max(1, min(repeats, _MOST_REPEATED // options))
+    return max(noisy if sim.stochastic else least, min(listed, _MOST_LISTED))
+
+
+def _other_actions(
+    key: jax.Array, sim: Simulator, signature: Signature, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each level's trial actions, (H, count, ...), and the episode at whose state each is tried."""
+    actions, trials = sim.actions, jnp.arange(count)
+    if isinstance(actions, Finite) and (options := len(actions.array)) <= count:
+        listed = actions.array[trials % options]
+        return jnp.broadcast_to(listed, (sim.horizon, *listed.shape)), trials // options
+    drawn = random_actions(key, sim, signature, sim.horizon * count)
+    if not isinstance(actions, Finite | Unbounded):
+        # The best action is often on the boundary, where no random one falls.
+        outside = jax.vmap(actions.project)(drawn + 100 * (drawn - drawn.mean(axis=0)))
+        drawn = drawn.at[::4].set(outside[::4].astype(drawn.dtype))
+    return drawn.reshape(sim.horizon, count, *drawn.shape[1:]), trials
+
+
+def _among_live(live: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The rows of the live episodes with these ranks, counted round and round."""
+    rows = jnp.searchsorted(jnp.cumsum(live), ranks % nonzero(live.sum()), side="right")
+    return jnp.minimum(rows, len(live) - 1)
+
+
+def _join_batches(leaf: jax.Array) -> jax.Array:
+    """(batches, H, episodes, ...) -> (H, all episodes, ...)"""
+    batches, horizon, episodes, *rest = leaf.shape
+    return leaf.swapaxes(0, 1).reshape(horizon, batches * episodes, *rest)
+
+
+def _next_level(values: jax.Array) -> jax.Array:
+    return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+
+
+def _by_level(policy: GreedyPolicy, by_family: list[jax.Array]) -> jax.Array:
+    """Each level's entry from its own family's array, (H,)."""
+    return jnp.stack(by_family)[jnp.asarray(policy.schedule), jnp.arange(policy.sim.horizon)]
+
+
+def _measure_at_queries(
+    key: jax.Array, policy: GreedyPolicy, signature: Signature, fits: tuple[Fit, ...], acts: _Steps
+) -> tuple[_Yardsticks, jax.Array]:
+    """Q may be near 0 where the policy goes, so it is sized at queries and mirror images too."""
+    sim, count = policy.sim, _EPISODES[policy.sim.stochastic]
+    query_key, step_key = jax.random.split(key)
+
+    def measure(h: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        draw = partial(draw_query, sim=sim, signature=signature, h=h, homogeneous=True)
+        states, actions, *_ = jax.vmap(draw)(jax.random.split(query_key, count))
+        x = features_of(policy, h, states, actions)
+        values = policy.for_level(h, lambda index: policy.model(index, h)(x).astype(x.dtype))
+        start = begin(sim, signature, h, states, count)
+        after = advance(step_key, sim, signature, h, start, actions)
+        return rms(values), after.returns, after.steps
+
+    size, rewards, steps = jax.lax.map(measure, jnp.arange(sim.horizon, dtype=jnp.int32))
+    residual = _by_level(policy, [stack.residual for stack in fits])
+    noise = size * residual / jnp.sqrt(nonzero(jnp.maximum(1 - residual**2, 0)))
+    size += _rms_where(acts.mirrored[_OWN], acts.running[_OWN])
+    spread = rms(rewards - rewards.mean(axis=1, keepdims=True)) * sim.horizon**0.5
+    return _Yardsticks(size, noise, jnp.nan_to_num(spread)), steps
+
+
+def _measure_online(
+    policy: GreedyPolicy, fits: tuple[Fit, ...], returns: tuple[jax.Array, ...]
+) -> _Yardsticks:
+    size = _by_level(policy, [rms(y, axis=1) for y in returns])
+    spread = _by_level(policy, [y.std(axis=1) for y in returns]).max()
+    residual = _by_level(policy, [stack.residual for stack in fits])
+    return _Yardsticks(size, size * residual, jnp.nan_to_num(spread))
+
+
+def _object(sim: Simulator, acts: _Steps, yardsticks: _Yardsticks, labels: str) -> jax.Array:
+    """Each level's `Objection`.
+
+    A fit is excused its round-off and its standard error, but only up to a limit that the
+    simulator's own rewards set: a fit that has diverged has a standard error to match.
+    """
+    own, trials = take(acts, _OWN), take(acts, _TRIALS)
+    returns = jax.lax.cumsum(own.rewards, reverse=True)
+    typical, deviation = _moments(returns, own.running)
+    limit = _SHARE_OF_SPREAD * jnp.maximum(yardsticks.spread, deviation[0])
+    limit += _SHARE_OF_RETURN * jnp.abs(typical).max()
+    size = yardsticks.size + _rms_where(own.q, own.running)
+    round_off = promised_error(size.dtype) * size
+
+    backed_up = own.following
+    if sim.value_range is not None:
+        backed_up = jnp.where(_next_level(own.running), jnp.clip(backed_up, *sim.value_range), 0)
+    fresh = own.rewards + backed_up.astype(size.dtype) if labels == "backup" else returns
+
+    def with_whole(by_level: jax.Array, whole: jax.Array) -> jax.Array:
+        """The whole plan is tested as one more level, with all the levels' excuses."""
+        return jnp.concatenate([by_level, whole[None]])
+
+    errors = with_whole(fresh - own.q, returns[0] - own.q[0])
+    live, excused = with_whole(own.running, own.running[0]), with_whole(round_off, round_off.sum())
+    if sim.stochastic:
+        stderr = _rms_where(own.stderr, own.running)
+        noise = with_whole(yardsticks.noise, jnp.linalg.norm(yardsticks.noise))
+        doubt = _Doubt(noise, with_whole(stderr, stderr.sum()), excused)
+        wrong = _is_biased(sim, errors, live, doubt, with_whole(deviation, deviation[0]), limit)
+        wrong &= live.sum(axis=1) >= _FEW_EPISODES
+        other = _repeats_confirm(sim, trials, take(acts, _REPEATS), yardsticks, round_off, limit)
+    else:
+        limit += default_tolerance(size.dtype) * size.max()
+        wrong = ~(_rms_where(errors, live) <= jnp.minimum(excused, limit))
+        slack = promised_error(size.dtype) * (jnp.abs(trials.q) + jnp.abs(trials.following))
+        slack += jnp.minimum(round_off + _next_level(round_off), limit)[:, None]
+        other = jnp.any(_is_telling(sim, trials) & ~(jnp.abs(trials.errors) <= slack), axis=1)
+    whole = wrong[-1] & (jnp.arange(sim.horizon) == 0)
+    found = jnp.where(other, int(Objection.OTHER_ACTION), whole * int(Objection.RETURN))
+    return jnp.where(wrong[:-1], int(Objection.OWN_ACTION), found).astype(jnp.int32)
+
+
+class _Doubt(NamedTuple):
+    """What a noisy fit says of its own accuracy."""
+
+    noise: jax.Array
+    stderr: jax.Array
+    round_off: jax.Array
+
+
+def _is_biased(
+    sim: Simulator,
+    errors: jax.Array,
+    live: jax.Array,
+    doubt: _Doubt,
+    deviation: jax.Array,
+    limit: jax.Array,
 ) -> jax.Array:
-    errors = (labels - forecast.values)[live_rows(running)]
-    if not policy.sim.stochastic:
-        return running.any() & (rms(errors) > forecast.round_off)
-    deviation = jnp.maximum(errors.std(), forecast.noise)
+    """Whether each row's mean is beyond chance. `deviation` is that of the simulator's returns."""
+    (mean, scatter), root = _moments(errors, live), jnp.sqrt(nonzero(live.sum(axis=1)))
+    chance = _SIGMAS * jnp.hypot(jnp.maximum(scatter, doubt.noise) / root, doubt.stderr)
     # An argmax seeks out the fit's error, which it can raise by up to sqrt(d) standard errors.
-    chance = 5 * jnp.hypot(deviation / jnp.sqrt(running.sum()), forecast.stderr)
-    allowed = chance + policy.sim.dim**0.5 * forecast.stderr + forecast.round_off
-    return (running.sum() >= _FEW_NOISY_EPISODES) & (jnp.abs(errors.mean()) > allowed)
+    excused = chance + sim.dim**0.5 * doubt.stderr + doubt.round_off
+    return ~(jnp.abs(mean) <= jnp.fmin(excused, _SIGMAS * deviation / root + limit))
+
+
+def _is_telling(sim: Simulator, trials: _Steps) -> jax.Array:
+    """The trials that can count against a fit.
+
+    A continuous set often reaches far beyond the queries, by design. So its actions count only
+    where they do better than the policy's.
+    """
+    if isinstance(sim.actions, Finite):
+        return trials.running
+    return trials.running & (trials.rewards + trials.following > trials.best)
+
+
+def _suspects(sim: Simulator, trials: _Steps) -> jax.Array:
+    """Each level's trial with the largest error that the fits' standard errors do not explain."""
+    unexplained = jnp.abs(trials.errors) - trials.stderr - trials.following_stderr
+    return jnp.argmax(jnp.where(_is_telling(sim, trials), unexplained, -jnp.inf), axis=1)
+
+
+def _repeats_confirm(
+    sim: Simulator,
+    trials: _Steps,
+    repeats: _Steps,
+    yardsticks: _Yardsticks,
+    round_off: jax.Array,
+    limit: jax.Array,
+) -> jax.Array:
+    """Whether each level's suspect errs again. Repeats tell a prize from a lucky draw."""
+    suspect = take(trials, (jnp.arange(sim.horizon), _suspects(sim, trials), None))
+    # Online, only some episodes come to the same state again, which an equal Q shows.
+    same = repeats.running & jnp.isclose(repeats.q, suspect.q, atol=0)
+    live = jnp.where(same.sum(axis=1, keepdims=True) >= _FEW_REPEATS, same, repeats.running)
+    outcomes = repeats.rewards + repeats.following
+    error, deviation = _moments(repeats.errors, live)
+    lead = _moments(outcomes - repeats.best, live)[0]
+    stderr = _rms_where(repeats.stderr + repeats.following_stderr, live)
+    doubt = _Doubt(yardsticks.noise, stderr, round_off + _next_level(round_off))
+    # An action that is far behind the policy's need not be known as finely.
+    limit += _SHARE_OF_RETURN * jnp.maximum(-lead, 0)
+    biased = _is_biased(sim, repeats.errors, live, doubt, deviation, limit)
+    # Repeats that miss a rare reward are biased too, but away from the draw that found it.
+    reproduced = ~(error / suspect.errors[:, 0] < 0.25)
+    telling = isinstance(sim.actions, Finite) | (lead > 0)
+    return biased & reproduced & telling & (live.sum(axis=1) >= _FEW_REPEATS)
+
+
+def _rms_where(values: jax.Array, live: jax.Array) -> jax.Array:
+    """Over each row's live entries, and 0 if there are none."""
+    share = nonzero(live.mean(axis=1, dtype=values.dtype))
+    return rms(jnp.where(live, values, 0), axis=1) / jnp.sqrt(share)
+
+
+def _moments(values: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and the deviation of each row's live entries."""
+    mean = jnp.where(live, values, 0).sum(axis=1) / nonzero(live.sum(axis=1, dtype=values.dtype))
+    return mean, _rms_where(values - mean[:, None], live)

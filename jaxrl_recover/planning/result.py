@@ -5,13 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_recover.planning.evaluation import Value
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.rehearsal import Objection
 from jaxrl_recover.planning.simulator import State
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.tracing import is_traced, pytree, static
 
+_ABSENT: Any = None  # The planners and `load` give every field. These follow optional ones.
 _NAN_REWARD = (
     "NON_FINITE: step returned a reward that is NaN or infinite at this level. "
     "Correct it, or keep the queries away from there with probe or radius."
@@ -20,11 +23,19 @@ _ALL_TERMINAL = (
     "UNDERDETERMINED: every query was a terminal state, though episodes do reach this level. "
     "Keep the queries among live states, with probe or radius."
 )
-_UNCOVERED = (
-    "MISFIT: Q fits the queries, but not the states that the policy reaches from reset. locate is "
-    "asked for standard Gaussian features, so rescale them, or give a probe that covers those "
-    "states and a family that holds Q there."
+_OBJECTIONS = {
+    Objection.OWN_ACTION: "not the states that the policy reaches from reset",
+    Objection.OTHER_ACTION: (
+        "not another action at a state that the policy reaches, so the policy may miss a reward"
+    ),
+    Objection.RETURN: "not the policy's return: the levels' errors add up",
+}
+_COVER = (
+    "locate is asked for standard Gaussian features, so rescale them, or give more samples, a "
+    "probe that covers those states and actions, and a family that holds Q there."
 )
+_COVER_ONLINE = "Give more samples, explore_prefix=True, and a family that holds Q there."
+_OR_SOLVE = "If no family does, use rr.solve, which needs none."
 _BENT = "BAD_SIMULATOR: affine=True, but features are not affine in the action. Pass affine=False."
 _OUT_OF_RANGE = (
     "BAD_SIMULATOR: an exactly recovered value lies outside value_range, which must hold them all. "
@@ -62,6 +73,11 @@ class Plan:
         witnesses: A query from each level, by which `load` recognises the simulator.
         error_estimate: With `epsilon`, the bound on the suboptimality. With `gap`, on the Q error.
         prefix: For an online plan, how levels were reached: by "fixed" or "random" actions.
+        value: The policy's return, on episodes from `reset` that nothing was fitted on.
+        predicted: The return that its own Q expected of those episodes.
+        objections: (H,). Why a level whose fit is `ok` is a `MISFIT`: 1 if the policy's own
+            actions contradict it, 2 if another action does, 3 if the whole return does. Else 0.
+        level_check_steps: (H,). Simulator steps spent on checking the simulator and this policy.
     """
 
     policy: GreedyPolicy
@@ -74,6 +90,10 @@ class Plan:
     witnesses: Witness
     error_estimate: jax.Array | None = None
     prefix: str | None = static(default=None)
+    value: Value = _ABSENT
+    predicted: jax.Array = _ABSENT
+    objections: jax.Array = _ABSENT
+    level_check_steps: jax.Array = _ABSENT
 
     def q(self, h: Any, state: State, action: Any) -> jax.Array:
         """The estimated Q at one level, state and action."""
@@ -94,6 +114,11 @@ class Plan:
         """Simulator steps behind those labels."""
         return _total(self.level_steps)
 
+    @property
+    def check_steps(self) -> Any:
+        """Simulator steps spent on checks, which `steps` leaves out."""
+        return 0 if self.level_check_steps is None else _total(self.level_check_steps)
+
     def check(self) -> None:
         """Raise `RecoveryError`, with the level, cause and remedy, unless the plan is `ok`."""
         if not np.all(self.ok):
@@ -104,9 +129,8 @@ class Plan:
             return f"Plan of {len(self.fits)} levels"
         if self.status.ndim > 1:
             return f"Batch of {self.ok.size} plans, {int(self.ok.sum())} ok"
-        return "\n".join(
-            [_headline(self), *_table(self), *([] if self.ok else [describe_failure(self)])]
-        )
+        closing = _account(self, ()) if self.ok else describe_failure(self)
+        return "\n".join(filter(None, [_headline(self), *_table(self), closing]))
 
 
 def describe_failure(plan: Plan) -> str:
@@ -128,7 +152,16 @@ def describe_failure(plan: Plan) -> str:
     if plan.error_estimate is not None:
         error, labels = float(plan.error_estimate[index]), plan.queries[index]
         parts.append(f"After {labels:,} labels, the error estimate stands at {error:.3g}.")
-    return " ".join(parts)
+    return " ".join(filter(None, [*parts, _account(plan, index)]))
+
+
+def _account(plan: Plan, index: tuple[int, ...]) -> str:
+    if plan.value is None or np.isnan(plan.value.mean[index]):
+        return ""
+    mean, stderr, predicted = (
+        float(it[index]) for it in (plan.value.mean, plan.value.stderr, plan.predicted)
+    )
+    return f"The policy earns {mean:.6g} +- {stderr:.2g}, and its Q predicts {predicted:.6g}."
 
 
 def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
@@ -140,12 +173,16 @@ def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
     if status == Status.UNDERDETERMINED and plan.level_steps[index][h] == 0:
         return _ALL_TERMINAL
     if status == Status.MISFIT and plan.fits[h].ok[index]:
-        return _UNCOVERED
+        number = 0 if plan.objections is None else int(plan.objections[index][h])
+        objection = _OBJECTIONS[Objection(number or Objection.OWN_ACTION)]
+        remedy = _COVER if plan.prefix is None else _COVER_ONLINE
+        return f"MISFIT: Q fits the queries, but {objection}. {remedy} {_OR_SOLVE}"
     if status == Status.BAD_SIMULATOR and plan.prefix is not None:
         return _BENT
     if status == Status.BAD_SIMULATOR and plan.policy.sim.value_range is not None:
         return _OUT_OF_RANGE
-    return explain(status, noisy=plan.fits[h].uncertainty is not None)
+    cause = explain(status, noisy=plan.fits[h].uncertainty is not None)
+    return f"{cause} If no family holds Q, use rr.solve." if status == Status.MISFIT else cause
 
 
 def _headline(plan: Plan) -> str:

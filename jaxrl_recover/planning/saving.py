@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, restore_like
+from jaxrl_recover.planning.evaluation import Value
 from jaxrl_recover.planning.fingerprint import same_answers
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
@@ -26,6 +27,10 @@ _AS_THEY_ARE = (
     "level_steps",
     "error_estimate",
     "prefix",
+    "value",
+    "predicted",
+    "objections",
+    "level_check_steps",
 )
 
 
@@ -52,6 +57,8 @@ def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
     check_features(sim, "a saved plan")
     witnesses = Witness(**fields["witnesses"])
     *batch, horizon, dim = witnesses.x.shape
+    if "value" not in fields:
+        fields = _from_version_1(fields, jnp.full(batch, jnp.nan, witnesses.x.dtype))
     if (sim.horizon, sim.dim) != (horizon, dim):
         raise ValueError(
             f"simulator must have the plan's horizon and dim, {horizon} and {dim}; "
@@ -79,6 +86,13 @@ def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
     policy = GreedyPolicy(sim, models, fields["key"], families, schedule, witnesses.x.dtype)
     witnesses = replayed._replace(x=witnesses.x)
     return Plan(policy, witnesses=witnesses, **{name: fields[name] for name in _AS_THEY_ARE})
+
+
+def _from_version_1(fields: dict[str, Any], unknown: jax.Array) -> dict[str, Any]:
+    """Its return was not measured. It gets a new plan's shapes, so that the two can be stacked."""
+    zeros = jnp.zeros_like(fields["status"])
+    measured = {"value": Value(unknown, unknown), "predicted": unknown}
+    return fields | measured | {"objections": zeros, "level_check_steps": zeros}
 
 
 @compiled()

@@ -1,4 +1,6 @@
+import shutil
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -6,8 +8,11 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.batches import devices, program
+from tests.batches.released import SCALES, SIMULATORS, SWEEPS, push
+from tests.planning.drift import OPTIMUM, WEIGHTS
 from tests.support import KEY
 
+DATA = Path(__file__).parents[1] / "data"
 NEED = np.array([1, 5, 1, 1, 4, 1, 1, 3, 1, 1])
 
 
@@ -111,3 +116,40 @@ def test_an_unwritable_path_fails_before_the_work(interrupt, tmp_path):
     with pytest.raises(IsADirectoryError):
         rr.sweep(KEY, climb, NEED, checkpoint=tmp_path)
     assert not seen
+
+
+def released_file(name, folder):
+    return Path(shutil.copy(DATA / f"sweep_{name}_1.safetensors", folder))
+
+
+def test_a_version_1_sweep_of_plans_resumes_and_keeps_its_plans(interrupt, tmp_path):
+    path = released_file("plans", tmp_path)
+    for chunks in (2 + 1, 0):  # Two to recognise the function, and then the one that is left.
+        seen = interrupt()
+        plans = SWEEPS["plans"](checkpoint=path)
+        assert len(seen) == chunks and plans.ok.all()
+        found = np.stack([fit.model.coefficients for fit in plans.fits], axis=1)
+        np.testing.assert_allclose(found, np.multiply.outer(SCALES, WEIGHTS), atol=1e-12)
+        np.testing.assert_allclose(plans.value.mean, [np.nan, np.nan, 3 * OPTIMUM])
+
+
+def test_a_version_1_sweep_of_simulators_resumes(tmp_path):
+    found = SWEEPS["returns"](checkpoint=released_file("returns", tmp_path))
+    # One push costs 1.5, and earns 1 on each of the three levels after it.
+    np.testing.assert_allclose(found["return"], np.multiply(SCALES, 3 - 1.5))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("returns", lambda key, sim: push(key, sim) | {"return": push(key, sim)["return"] + 1}),
+        ("returns", lambda key, sim: {"ok": True, "return": 1.5 * sim.step.args[0]}),
+        ("plans", push),
+    ],
+)
+def test_a_version_1_sweep_of_another_function_is_refused_and_kept(name, function, tmp_path):
+    path = released_file(name, tmp_path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="another function"):
+        rr.sweep(KEY, function, SIMULATORS, checkpoint=path)
+    assert path.read_bytes() == before

@@ -81,6 +81,22 @@ def test_one_compilation_serves_all_levels_keys_and_instances():
     np.testing.assert_allclose(plan.fits[0].model.weights[0], 3 * 12)
 
 
+def test_a_second_simulator_of_the_same_shape_shares_the_fit():
+    compiled = []
+
+    def listen(event, seconds, fun_name="", **_):
+        compiled.extend([fun_name] if event.endswith("backend_compile_duration") else [])
+
+    rr.plan(KEY, finite_drift(), Linear())
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        plan = rr.plan(KEY, finite_drift(step=lambda *it: scaled_step(2, *it)), Linear())
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert "jit(_label)" in compiled and "jit(fit_and_judge)" not in compiled
+    np.testing.assert_allclose(learned_weights(plan), 2 * np.array(WEIGHTS), atol=1e-12)
+
+
 def test_closure_over_a_traced_value():
     def best_return(scale):
         sim = finite_drift(step=lambda *arguments: scaled_step(scale, *arguments))

@@ -13,7 +13,7 @@ def forbidden(*_):
     raise AssertionError("plan_online may use only reset and step")
 
 
-def test_algorithm_5_runs_2dh_whole_episodes_and_nothing_else():
+def test_algorithm_5_runs_2dh_whole_episodes_and_counts_its_checks_apart():
     problem, calls = rr.envs.online_mdp(KEY), []
 
     def note(what, key):
@@ -33,8 +33,10 @@ def test_algorithm_5_runs_2dh_whole_episodes_and_nothing_else():
     plan = rr.plan_online(KEY, sim, rr.Polynomial(2))
     jax.effects_barrier()
     assert plan.ok
-    assert calls.count("reset") == plan.queries == 2 * 21 * 6
-    assert calls.count("step") == plan.steps == 6 * plan.queries
+    assert plan.queries == 2 * 21 * 6 and plan.steps == 6 * plan.queries
+    assert plan.check_steps == 6 * 32 * (1 + 6)  # The policy's episodes, and each level's trials.
+    assert calls.count("step") == plan.steps + plan.check_steps == 6 * calls.count("reset")
+    assert [plan.value.mean, plan.predicted] == pytest.approx([10.23125] * 2, abs=1e-9)
     value = rr.evaluate(KEY, problem.simulator, plan.policy, episodes=1).mean
     assert float(value) == pytest.approx(10.23125, abs=1e-9)
 
@@ -111,6 +113,7 @@ def test_a_level_whose_few_features_were_all_tried_is_exact(sequential):
     assert plan.ok
     assert [int(plan.policy(h, False)) for h in range(3)] == [3, 3, 0]
     assert float(rr.evaluate(KEY, sim, plan.policy, episodes=2).mean) == pytest.approx(1.6)
+    assert [plan.value.mean, plan.value.stderr, plan.predicted] == pytest.approx([1.6, 0, 1.6])
 
 
 def test_a_prefix_that_ends_the_episode_is_not_ok():

@@ -36,7 +36,8 @@ def plan():
 
 
 def test_a_printed_plan_shows_each_level(plan):
-    headline, titles, *rows = (line.split() for line in str(plan).splitlines())
+    headline, titles, *rows, closing = (line.split() for line in str(plan).splitlines())
+    assert " ".join(closing) == "The policy earns 4 +- 0, and its Q predicts 4."
     assert " ".join(headline) == "Plan, ok: 24 labels, 60 simulator steps"
     assert titles == ["level", "status", "residual", "labels", "steps", "argmax"]
     assert [row[:2] + row[3:] for row in rows] == [
@@ -65,6 +66,7 @@ def test_a_batch_of_plans_can_be_saved(plan, tmp_path):
     [
         (None, r"load\(path, simulator=sim\)"),
         ("drift", "simulator must be a Simulator"),
+        (drift(features=None, dim=None), "needs the simulator's features"),
         (drift(horizon=5), "horizon and dim, 4 and 3"),
         (drift(actions=rr.Box(-1, 2)), "the plan's actions"),
         (drift(features=lambda *arguments: features(*arguments)[::-1]), "the plan's features"),
@@ -75,9 +77,18 @@ def test_a_plan_is_not_loaded_onto_another_simulator(sim, message):
         rr.load(DATA / "plan_1.safetensors", simulator=sim)
 
 
-def test_version_1_plans_and_checkpoints_still_open(tmp_path):
+def test_a_version_2_plan_always_opens():
+    loaded = rr.load(DATA / "plan_2.safetensors", simulator=SIM)
+    found = [loaded.q(0, START, [1]), loaded.value.mean, loaded.predicted]
+    assert loaded.ok and found == pytest.approx([OPTIMUM] * 3)
+
+
+def test_version_1_plans_and_checkpoints_still_open(plan, tmp_path):
     loaded = rr.load(DATA / "plan_1.safetensors", simulator=SIM)
     assert float(loaded.q(0, START, [1])) == pytest.approx(OPTIMUM)
+    assert loaded.ok and loaded.check_steps == 0 and "earns" not in str(loaded)
+    both = jax.tree.map(lambda *leaves: jnp.stack(leaves), loaded, plan)
+    np.testing.assert_allclose([both.value.mean, both.predicted], [[np.nan, OPTIMUM]] * 2)
     path = shutil.copy(DATA / "checkpoint_1.safetensors", tmp_path)
     np.testing.assert_allclose(
         weights(rr.plan(KEY, SIM, FAMILY, checkpoint=path)), WEIGHTS, atol=1e-12
