@@ -123,6 +123,60 @@ def test_noise_follows_the_key():
         rr.plan(KEY, sim, rr.Polynomial(2))
 
 
+def test_equal_keys_meet_equal_noise():
+    sim = from_gymnasium(Doubling(noise=1), horizon=2, stochastic=True, **ACCESS)
+
+    def noise(key, action):
+        return sim.step(key, 0, GymState([0.0]), action[None])[1].vector[0] - action
+
+    keys = jax.random.split(KEY, 4)
+    found = jax.vmap(jax.vmap(noise, (None, 0)), (0, None))(keys, np.arange(3.0))
+    assert np.ptp(found, axis=1).max() < 1e-12 and len(np.unique(found[:, 0])) == 4
+    # Checkpoints rely on the draws of distinct keys, which come in turn from the first.
+    expected = np.random.default_rng(np.asarray(jax.random.key_data(keys[0]))).normal(size=4)
+    np.testing.assert_allclose(jax.vmap(noise)(keys, np.zeros(4)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "ends"),
+    [
+        ("CartPole-v1", lambda s: int(s[2] > 0), True),
+        ("Pendulum-v1", lambda s: np.float32([np.sign(s[1])]), False),
+        ("MountainCar-v0", lambda s: 2 * int(s[1] >= 0), True),
+        ("MountainCarContinuous-v0", lambda s: np.float32([1 if s[1] >= 0 else -1]), True),
+        ("Acrobot-v1", lambda s: 2 * int(s[3] > 0), True),
+    ],
+)
+def test_restored_steps_are_those_of_an_episode_left_alone(name, rule, ends):
+    env = gymnasium.make(name, max_episode_steps=150)
+    env.reset(seed=0)
+    rows, ended = [], False
+    while not ended:
+        state = np.array(env.unwrapped.state, float)
+        observation, reward, terminated, truncated, _ = env.step(rule(state))
+        ended = terminated or truncated
+        rows.append((state, rule(state), observation, reward, ended))
+    assert terminated == ends
+    # Backwards, so that no step can lean on the one before it.
+    states, actions, observations, rewards, done = map(np.array, zip(*rows[::-1], strict=True))
+    sim = from_gymnasium(
+        gymnasium.make(name, max_episode_steps=150),
+        restore=True,
+        probe_states=rr.Finite(states),
+        dtype="float64",
+    )
+
+    def step(h, vector, action):
+        reward, following = sim.step(KEY, h, GymState(vector), action)
+        return sim.observe(h + 1, following), reward, following.done
+
+    levels = np.where(done, len(rows) - 1, 0)
+    found = jax.jit(jax.vmap(step))(levels, states, actions)
+    for ours, theirs in zip(found, (observations, rewards, done), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert sim.horizon == 150 and not sim.sequential and sim.default_budget == 1_000_000
+
+
 def test_a_nan_action_never_reaches_the_environment():
     env = Doubling()
     sim = from_gymnasium(env, horizon=2, **ACCESS)
@@ -209,6 +263,13 @@ def test_discrete_actions_may_start_anywhere():
         (with_actions(Box(0, np.inf)), {}, "action space must be Discrete, or a Box"),
         (Doubling(), dict(horizon=None), "horizon must be given"),
         (Doubling(), dict(get_state=get_state), "must be given together"),
+        (Doubling(), dict(restore=True), "knows CartPole, .* but env is a Doubling"),
+        (Doubling(), ACCESS | dict(restore=True), "give one or the other"),
+        (
+            gymnasium.wrappers.ClipReward(gymnasium.make("Pendulum-v1"), -1, 0),
+            dict(restore=True),
+            "cannot restore the wrapper ClipReward",
+        ),
         (Doubling(), dict(start=1), "need get_state and set_state"),
         (Doubling(), ACCESS | dict(get_state=vars), "get_state must return one array"),
         (Doubling(), ACCESS | dict(start=[1, 2]), "start must hold 1 numbers"),

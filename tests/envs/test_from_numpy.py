@@ -192,3 +192,57 @@ def test_float32_rewards_leave_float64_actions_members_of_their_set():
     plan = rr.plan(KEY, sim, rr.Polynomial(1), design="chosen")
     assert plan.ok
     np.testing.assert_allclose(plan.policy(0, np.ones(3)), rows[rows.sum(1).argmax()], rtol=1e-6)
+
+
+def noisy(sizes, **changes):
+    """The reward and the next state are two draws, and a negative state is terminal."""
+
+    def step(rng, h, states, actions):
+        sizes.append(len(states))
+        return rng.normal(size=len(states)), rng.random(len(states))
+
+    parts = dict(
+        horizon=2,
+        actions=rr.Finite([0, 1, 2]),
+        step=step,
+        reset=lambda rng, n: rng.random(n),
+        terminal=lambda h, states: states < 0,
+        stochastic=True,
+    )
+    return rr.envs.from_numpy(**parts | changes)
+
+
+@pytest.mark.parametrize(("stochastic", "calls"), [(True, [5, 5, 5]), (False, [15])])
+def test_trying_each_action_under_one_key_takes_one_call_an_action(stochastic, calls):
+    sizes = []
+    sim = noisy(sizes, stochastic=stochastic)
+    each = jax.vmap(lambda key, state: jax.vmap(lambda a: sim.step(key, 0, state, a))(np.arange(3)))
+    rewards, _ = each(KEYS, np.array([-1.0, 0, 1, 2, 3, 4]))
+    assert (np.ptp(rewards, axis=1).max() == 0) == stochastic and sizes[1:] == calls
+
+
+def test_draws_are_equal_exactly_where_keys_are():
+    sim, picks = noisy([]), np.array([3, 0, 1, 3, 2, 1, 4, 3, 1, 5, 5])
+    states = np.where(np.arange(11) == 2, -1.0, 1.0)
+    stepped = jax.vmap(sim.step, (0, None, 0, None))(KEYS[picks], 0, states, 0)
+    for draws in (*stepped, jax.vmap(sim.reset)(KEYS[picks])):
+        live, keys = np.asarray(draws)[states > 0], picks[states > 0]
+        np.testing.assert_array_equal(live[:, None] == live, keys[:, None] == keys)
+
+
+def test_distinct_keys_draw_from_the_first_as_checkpoints_expect():
+    states = np.array([-1.0, 0, 1, 2, 3, 4])
+    rewards, _ = jax.vmap(noisy([]).step, (0, None, 0, None))(KEYS, 0, states, 0)
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(KEYS[0])))
+    np.testing.assert_array_equal(rewards, [0, *rng.normal(size=5)])
+
+
+def test_observe_in_place_of_features():
+    sim = noisy([], observe=lambda h, states: np.column_stack([states + h, states**2]))
+    assert sim.features is None and sim.default_budget == 40_000_000
+    seen = jax.vmap(sim.observe, (None, 0))(1, np.array([2.0, 3.0]))
+    np.testing.assert_array_equal(seen, [[3, 4], [4, 9]])
+    with pytest.raises(ValueError, match=r"observe must return shape \(7, m\)"):
+        noisy([], observe=lambda h, states: states)
+    with pytest.raises(ValueError, match="features must be given too"):
+        noisy([], locate=lambda h, x: (x, x))

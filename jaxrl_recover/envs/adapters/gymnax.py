@@ -113,7 +113,8 @@ class _Bound:
 
 
 def _at(h: Any, state: Any) -> Any:
-    return state.replace(time=jnp.asarray(h, jnp.int32))
+    # Some environments keep their clock as a float, and insist on it.
+    return state.replace(time=jnp.asarray(h, jnp.result_type(state.time)))
 
 
 def _done(h: jax.Array, state: GymnaxState) -> jax.Array:
