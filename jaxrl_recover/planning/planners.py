@@ -38,6 +38,9 @@ def plan(
 ) -> Plan:
     """Recover Q level by level, from the last to the first, and return the greedy policy.
 
+    The policy is then played from `reset`, which gives `plan.value`. It is not `ok` if that return,
+    or another action at a state that it visits, contradicts its Q.
+
     Without `epsilon`, `gap`, `checkpoint` or chosen queries it runs under `jit` and `vmap`,
     where failure shows only in `plan.status`. Called eagerly, it raises `ValueError` if the
     simulator contradicts its description, and gives a `RecoveryWarning` if the plan is not `ok`.
@@ -103,6 +106,7 @@ def plan_online(
 
     Each label is one episode: some actions that reach the level, a random action there, and
     the planned policy after it. A level is judged on the features that can be reached there.
+    Further episodes check the finished plan, and count in `plan.check_steps`.
 
     Args:
         samples: Episodes a level. None asks the family: 2D for a polynomial one.

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.actions import Finite, Unbounded
-from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, zeros_like_result
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
 from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
@@ -41,6 +41,7 @@ _FEW_EPISODES, _FEW_REPEATS = 30, 10
 _SIGMAS = 5
 # The most that a fit's own error can excuse: shares of the rewards' spread, and of the return.
 _SHARE_OF_SPREAD, _SHARE_OF_RETURN = 0.5, 0.1
+_SUSPECT_MARGIN = 4  # A suspect has the largest of many errors, and two levels' fits add to it.
 _OWN, _TRIALS, _REPEATS = range(3)
 
 
@@ -106,10 +107,10 @@ def rehearse(
 ) -> Rehearsal:
     """`fits` has a stack of H for each family. So has `returns`, an online plan's labels."""
     sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
-    play_key, query_key = jax.random.split(key)
-    acts, steps, record = _perform(play_key, policy, signature, fits, record, returns is not None)
+    keys = jax.random.split(key, 4)
+    acts, steps, record = _perform(keys[:2], policy, signature, fits, record, returns is not None)
     if returns is None:
-        yardsticks, queries = _measure_at_queries(query_key, policy, signature, fits, acts)
+        yardsticks, queries = _measure_at_queries(keys[2:], policy, signature, fits, acts)
         steps += queries
     else:
         yardsticks = _measure_online(policy, fits, returns)
@@ -123,7 +124,7 @@ def rehearse(
 
 
 def _perform(
-    key: jax.Array,
+    keys: jax.Array,
     policy: GreedyPolicy,
     signature: Signature,
     fits: tuple[Fit, ...],
@@ -138,7 +139,7 @@ def _perform(
     sim, levels = policy.sim, jnp.arange(policy.sim.horizon, dtype=jnp.int32)
     count, acts = _episode_count(sim, online), 3 if sim.stochastic else 2
     runs_an_act = sim.horizon if online else 1
-    action_key, run_key = jax.random.split(key)
+    action_key, run_key = keys
     others, sources = _other_actions(action_key, sim, signature, count)
 
     def write_script(number: jax.Array, act: jax.Array, seen: _Steps, states: State) -> _Script:
@@ -173,8 +174,9 @@ def _perform(
 
     numbers = jnp.zeros((acts, sim.horizon, count), signature.dtype)
     blank = _Steps(numbers != 0, *[numbers] * (len(_Steps._fields) - 1))
-    states = zeros_like_result(lambda: begin_at_reset(key, sim, signature, count).states)
-    states = jax.tree.map(lambda it: jnp.broadcast_to(it, (sim.horizon, *it.shape)), states)
+    states = jax.tree.map(
+        lambda it: jnp.zeros((sim.horizon, count, *it.shape), it.dtype), signature.state
+    )
     # Trials can only refute a fit that is ok.
     needed = _by_level(policy, [stack.ok for stack in fits]).any()
     runs = jnp.where(needed, 1 + (acts - 1) * runs_an_act, 1).astype(jnp.int32)
@@ -282,11 +284,11 @@ def _by_level(policy: GreedyPolicy, by_family: list[jax.Array]) -> jax.Array:
 
 
 def _measure_at_queries(
-    key: jax.Array, policy: GreedyPolicy, signature: Signature, fits: tuple[Fit, ...], acts: _Steps
+    keys: jax.Array, policy: GreedyPolicy, signature: Signature, fits: tuple[Fit, ...], acts: _Steps
 ) -> tuple[_Yardsticks, jax.Array]:
     """Q may be near 0 where the policy goes, so it is sized at queries and mirror images too."""
     sim, count = policy.sim, _EPISODES[policy.sim.stochastic]
-    query_key, step_key = jax.random.split(key)
+    query_key, step_key = keys
 
     def measure(h: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         draw = partial(draw_query, sim=sim, signature=signature, h=h, homogeneous=True)
@@ -417,7 +419,7 @@ def _repeats_confirm(
     stderr = _rms_where(repeats.stderr + repeats.following_stderr, live)
     doubt = _Doubt(yardsticks.noise, stderr, round_off + _next_level(round_off))
     # An action that is far behind the policy's need not be known as finely.
-    limit += _SHARE_OF_RETURN * jnp.maximum(-lead, 0)
+    limit = _SUSPECT_MARGIN * limit + _SHARE_OF_RETURN * jnp.maximum(-lead, 0)
     biased = _is_biased(sim, repeats.errors, live, doubt, deviation, limit)
     # Repeats that miss a rare reward are biased too, but away from the draw that found it.
     reproduced = ~(error / suspect.errors[:, 0] < 0.25)

@@ -8,7 +8,7 @@ from jaxrl_recover.planning.claims import claim_steps
 from jaxrl_recover.planning.level import Progress
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.reachable import judge_levels
-from jaxrl_recover.planning.rehearsal import Rehearsal, rehearse
+from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearse
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.status import Status, first_status, is_ok
@@ -57,14 +57,24 @@ def _statuses(
     fitted: jax.Array, seen: Rehearsal, contradicted: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each level's status, and the objection to it if that is what decides the status."""
-    record, objected = seen.record, (seen.objections != 0) & is_ok(fitted)
-    exact_onwards = jax.lax.cummin((fitted == int(Status.EXACT)).astype(int), reverse=True) == 1
+    record = seen.record
+    broken = ~record.finite | (fitted == int(Status.NON_FINITE))
+    # One level's NaN spreads through the rehearsal, and says nothing of the other levels.
+    objected = (seen.objections != 0) & is_ok(fitted) & ~broken.any()
+    # Other actions and the whole return are judged by the later levels' fits, so those must hold.
+    objected &= (seen.objections == int(Objection.OWN_ACTION)) | _onwards(is_ok(fitted))
+    exact_onwards = _onwards(fitted == int(Status.EXACT))
     status = first_status(
         (contradicted | exact_onwards & ~record.in_range, Status.BAD_SIMULATOR),
-        (~record.finite | (fitted == int(Status.NON_FINITE)), Status.NON_FINITE),
+        (broken, Status.NON_FINITE),
         (~record.sampled & ~record.unused, Status.UNDERDETERMINED),
         (~record.bounded, Status.UNBOUNDED),
         (objected, Status.MISFIT),
         otherwise=fitted,
     )
     return status, jnp.where(objected & (status == int(Status.MISFIT)), seen.objections, 0)
+
+
+def _onwards(flags: jax.Array) -> jax.Array:
+    """Whether the flag holds on each level and on all after it."""
+    return jax.lax.cummin(flags.astype(int), reverse=True) == 1

@@ -22,8 +22,8 @@ PARTS = ("Rollouts", "Argmax", "Recovery")
 def main(dim: int = 512, width: int = 4, horizon: int = 20, trials: int = 3) -> None:
     """Plan on `budget_mdp` in float32, with the default number of labels. Seconds are warm.
 
-    A level is one compiled program, so the parts are timed in a replay of each level's work under
-    the finished policy, on fresh queries. Their sum need not be the whole plan's time.
+    One compiled program holds a level's rollouts and argmaxes, so the parts are timed in a replay
+    under the finished policy, on fresh queries. Their sum need not be the whole plan's time.
     """
     common.print_setting()
     sizes = "d", "k", "H", "Labels a level"
