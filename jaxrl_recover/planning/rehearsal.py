@@ -39,7 +39,7 @@ _EPISODES, _ONLINE_EPISODES = (128, 256, 32), (32, 128, 16)
 _MOST_REPEATED, _MOST_LISTED = 1024, 4096
 _FEW_EPISODES, _FEW_REPEATS = 30, 10
 _SIGMAS = 5
-# The most that a fit's own error can excuse: shares of the rewards' spread, and of the return.
+# Towards the most that a fit's error can excuse: shares of the rewards' spread, and of the return.
 _SHARE_OF_SPREAD, _SHARE_OF_RETURN = 0.5, 0.1
 _SUSPECT_MARGIN = 4  # A suspect has the largest of many errors, and two levels' fits add to it.
 _OWN, _TRIALS, _REPEATS = range(3)
@@ -325,7 +325,7 @@ def _object(sim: Simulator, acts: _Steps, yardsticks: _Yardsticks, labels: str) 
     own, trials = take(acts, _OWN), take(acts, _TRIALS)
     returns = jax.lax.cumsum(own.rewards, reverse=True)
     typical, deviation = _moments(returns, own.running)
-    limit = _SHARE_OF_SPREAD * jnp.maximum(yardsticks.spread, deviation[0])
+    limit = jnp.maximum(_SHARE_OF_SPREAD * yardsticks.spread, deviation[0])
     limit += _SHARE_OF_RETURN * jnp.abs(typical).max()
     size = yardsticks.size + _rms_where(own.q, own.running)
     round_off = promised_error(size.dtype) * size

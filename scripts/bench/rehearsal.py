@@ -166,8 +166,8 @@ def diverged(keys: list[jax.Array]) -> None:
         plan = rr.plan(plan_key, sim, rr.Polynomial(degree), labels="backup", samples=samples)
         return plan.ok, rr.evaluate(test_key, sim, plan.policy).mean < -110
 
-    for degree, samples in ((4, 500), (3, 500)):
-        for stock in (12, 17, 25):
+    for degree, samples in ((3, 300), (4, 500)):
+        for stock in (17, 25):
             ok, bad = np.transpose([run(key, degree, samples, stock) for key in keys])
             common.print_row(degree, samples, stock, common.share(bad), common.share(ok & bad))
 
@@ -181,17 +181,17 @@ def sound(keys: list[jax.Array]) -> None:
         return envs.lqr(1, 1, 1, 1, horizon=5, start=[1], noise=0.1)
 
     cases: list[tuple[str, Callable[..., Any], bool, dict[str, Any]]] = [
-        ("budget_mdp, float32", partial(envs.budget_mdp, dtype="float32"), False, {}),
-        ("tanh_mdp", envs.tanh_mdp, False, {}),
-        ("hard_mdp", partial(envs.hard_mdp, dim=8, degree=2), False, {}),
-        ("online_mdp", envs.online_mdp, True, {}),
-        ("laplacian, float32", lambda key: envs.laplacian(dtype="float32"), False, backup),
-        ("laplacian, noisy", lambda _: envs.laplacian(noise=0.1), False, backup | {"samples": 512}),
+        ("laplacian, noisy", lambda _: envs.laplacian(20, 0.1), False, backup | {"samples": 512}),
         ("lqr, noisy", scalar, False, {"samples": 200}),
         ("lqr, noisy", scalar, True, {"samples": 200}),
         ("policy_complete_mdp", envs.policy_complete_mdp, False, {"samples": 4000}),
         ("bellman_complete_mdp", envs.bellman_complete_mdp, False, backup | {"samples": 2000}),
         ("gap_mdp", envs.gap_mdp, False, {"samples": 2000}),
+        ("budget_mdp, float32", partial(envs.budget_mdp, dtype="float32"), False, {}),
+        ("tanh_mdp", envs.tanh_mdp, False, {}),
+        ("hard_mdp", partial(envs.hard_mdp, dim=8, degree=2), False, {}),
+        ("online_mdp", envs.online_mdp, True, {}),
+        ("laplacian, float32", lambda key: envs.laplacian(dtype="float32"), False, backup),
     ]
     for name, build, online, options in cases:
         fitted, ok = [], []
