@@ -89,7 +89,8 @@ class LostSales:
 
     def _expect(self, orders: Callable[[int, np.ndarray], np.ndarray]) -> float:
         """Carry the law of the state forwards."""
-        states, chances, total = np.asarray(self.start)[None], np.ones(1), 0.0
+        states, total = np.asarray(self.start)[None], 0.0
+        chances: np.ndarray = np.ones(1)
         for h in range(self.simulator.horizon):
             stock = states[:, 0]
             rewards, left = self._period(int(stock.max()))
@@ -149,7 +150,7 @@ def lost_sales(
     state = jnp.asarray(first.astype(np.int32))
     simulator = Simulator(
         horizon=horizon,
-        actions=Finite(np.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
+        actions=Finite(jnp.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
         step=Partial(_step, cumulative, *costs),
         reset=Partial(_reset, state),
         stochastic=True,

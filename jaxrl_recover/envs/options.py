@@ -191,7 +191,7 @@ def _build(market: Market, step: Any, dates: int, dtype: Any) -> tuple[Simulator
     market = Market(*(jnp.asarray(np.asarray(constant, dtype)) for constant in market))
     simulator = Simulator(
         horizon=dates + 1,
-        actions=Finite(np.array([HOLD, EXERCISE], np.int32)),
+        actions=Finite(jnp.array([HOLD, EXERCISE], np.int32)),
         step=Partial(step, market),
         reset=Partial(_reset, market.spot),
         terminal=Partial(_exercised),

@@ -25,8 +25,8 @@ from scripts.bench import grid_dp
 from scripts.bench.grid_dp import DoubleIntegrator, Pendulum
 
 UNEQUAL_VOLATILITIES = np.linspace(0.08, 0.4, 5)
-# The return of least-squares Monte Carlo on that max-call, from scripts/bench/solve_peers.py.
-UNEQUAL_REFERENCE = 37.94
+# The median return of least-squares Monte Carlo there, from solve_peers.py: a lower bound.
+UNEQUAL_REFERENCE = 37.854
 _PATHS, _CHUNK = 2**18, 2**13
 
 

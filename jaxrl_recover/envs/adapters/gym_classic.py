@@ -50,7 +50,8 @@ class ClassicDriver(Driver):
         self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         # These states need no checks, so the loop holds little but the environment's own step.
-        env, space, outcomes = self.env, self.env.action_space, []
+        env: Any = self.env
+        space, outcomes = env.action_space, []
         chosen = actions.astype(space.dtype).reshape(-1, *space.shape)
         # Python's own numbers are quicker to compute with, and to check for membership.
         rows = zip(states.tolist(), chosen if space.shape else chosen.tolist(), rngs, strict=False)

@@ -127,7 +127,7 @@ def _observe(h: jax.Array, state: GymnaxState) -> jax.Array:
 
 def _action_set(space: Any) -> ActionSet:
     if hasattr(space, "n"):
-        return Finite(np.arange(int(space.n), dtype=np.int32))
+        return Finite(jnp.arange(int(space.n), dtype=np.int32))
     if hasattr(space, "low"):
         low, high = (np.broadcast_to(it, space.shape).ravel() for it in (space.low, space.high))
         if np.isfinite([low, high]).all():
@@ -167,7 +167,7 @@ def _differs(sim: Simulator, seeds: np.ndarray) -> jax.Array:
         h, keys = inputs
         action = sim.actions.sample(keys[2])
         both = jax.vmap(lambda key: sim.step(key, h, state, action))(keys[:2])
-        same = [jnp.array_equal(*leaf, equal_nan=True) for leaf in jax.tree.leaves(both)]
+        same = [jnp.array_equal(leaf[0], leaf[1], equal_nan=True) for leaf in jax.tree.leaves(both)]
         return take(both[1], 0), ~jnp.stack(same).all()
 
     def episode(keys: jax.Array) -> jax.Array:
