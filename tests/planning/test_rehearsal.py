@@ -67,8 +67,8 @@ def test_under_noise_a_prize_is_told_from_a_rare_reward():
 @pytest.mark.slow
 def test_noisy_online_trials_find_a_prize_that_few_episodes_can_reach():
     run = jax.jit(partial(table_trial, options=4, noise=1.0, online=True, samples=40))
-    assert sum(run(key, 0.0, 2, 4)[0].ok for key in KEYS) >= 18
-    assert not any(plan.ok & ~won for plan, won in (run(key, 100.0, 2, 4) for key in KEYS))
+    assert sum(run(key, 0.0, 0, 4)[0].ok for key in KEYS) >= 18
+    assert not any(plan.ok & ~won for plan, won in (run(key, 100.0, 0, 4) for key in KEYS))
 
 
 def test_a_live_simulator_has_every_action_tried_where_its_policy_goes():
