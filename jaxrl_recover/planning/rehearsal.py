@@ -241,7 +241,10 @@ def _forecast(fit: Fit, x: jax.Array, signs: jax.Array) -> tuple[jax.Array, jax.
 
 def _episode_count(sim: Simulator, online: bool) -> int:
     least, noisy, repeats = _ONLINE_EPISODES if online else _EPISODES
-    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else 1
+    if not isinstance(sim.actions, Finite):
+        # Random actions cover a set less evenly than a list does.
+        return noisy if sim.stochastic or not online else least
+    options = len(sim.actions.array)
     listed = options * max(1, min(repeats, _MOST_REPEATED // options))
     return max(noisy if sim.stochastic else least, min(listed, _MOST_LISTED))
 
