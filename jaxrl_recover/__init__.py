@@ -29,6 +29,8 @@ from jaxrl_recover.recovery.family import Estimate, Family, Maximum
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.samples import recover
 from jaxrl_recover.recovery.selection import select
+from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
 from jaxrl_recover.storage import load, register, save
 
@@ -55,6 +57,7 @@ __all__ = [
     "Ridge",
     "RidgePolynomial",
     "Simulator",
+    "SolveResult",
     "Status",
     "TwoLayer",
     "Unbounded",
@@ -75,6 +78,7 @@ __all__ = [
     "register",
     "save",
     "select",
+    "solve",
     "sweep",
     "viol",
 ]

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from jaxrl_recover.inputs import as_path
-from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
+from jaxrl_recover.numerics.arrays import Tree, as_plain_array, restore_like
 from jaxrl_recover.planning.fingerprint import fixed_answers, same_answers
-from jaxrl_recover.planning.level import Progress
 from jaxrl_recover.planning.settings import Settings
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.planning.targets import Target
@@ -30,24 +29,20 @@ class Position(NamedTuple):
     steps: Any
 
 
-class Checkpoint:
+class RunCheckpoint:
+    """`settings` name the run, and `answers` are arrays that stand for its simulator."""
+
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        key: jax.Array,
-        sim: Simulator,
-        settings: Settings,
-        target: Target | None,
+        self, path: str | os.PathLike[str], kind: str, settings: dict[str, Any], answers: Any
     ) -> None:
-        self._path = as_path("checkpoint", path)
-        self._settings = _describe(key, sim, settings, target)
-        self._answers = jax.tree.leaves(fixed_answers(sim, settings.dtype))
+        self._path, self._kind, self._settings = as_path("checkpoint", path), kind, settings
+        self._answers = jax.tree.leaves(answers)
         self._saved = self._read() if self._path.exists() else None
 
-    def position(self, otherwise: Position) -> Position:
-        return otherwise if self._saved is None else Position(**self._saved["position"])
+    def saved_position(self) -> dict[str, Any] | None:
+        return None if self._saved is None else self._saved["position"]
 
-    def restore(self, empty: Progress) -> Progress:
+    def restore(self, empty: Tree) -> Tree:
         """The saved levels, once: later rounds start from `empty`."""
         saved, self._saved = self._saved, None
         if saved is None:
@@ -57,11 +52,11 @@ class Checkpoint:
             empty,
         )
 
-    def write(self, position: Position, state: Progress) -> None:
+    def write(self, position: Any, state: Any) -> None:
         # By their paths, so that a user's model needs no registering.
         leaves = jax.tree.leaves_with_path(state)
         contents = {
-            "kind": _KIND,
+            "kind": self._kind,
             "settings": self._settings,
             "answers": self._answers,
             "position": position._asdict(),
@@ -75,7 +70,7 @@ class Checkpoint:
             saved = load(self._path)
         except ValueError as error:
             raise ValueError(f"checkpoint {self._path} is unusable: {error}. {remedy}") from None
-        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
+        if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
             raise ValueError(f"checkpoint {self._path} holds something else. {remedy}")
         for name, ours in self._settings.items():
             if (theirs := saved["settings"].get(name, _UNSTATED.get(name))) != ours:
@@ -89,6 +84,14 @@ class Checkpoint:
                 f"this one answers fixed probes differently. {remedy}"
             )
         return saved
+
+
+class Checkpoint(RunCheckpoint):
+    def __init__(self, path, key, sim, settings, target):
+        super().__init__(path, _KIND, _describe(key, sim, settings, target), fixed_answers(sim, settings.dtype))
+
+    def position(self, otherwise: Position) -> Position:
+        return otherwise if self._saved is None else Position(**self._saved["position"])
 
 
 def _describe(

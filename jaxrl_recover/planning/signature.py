@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover.inputs import as_pair, working_dtype
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 from jaxrl_recover.planning.simulator import Simulator, State, check_simulator
+from jaxrl_recover.tracing import is_traced
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -46,6 +48,16 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
     if sim.terminal is not None:
         expect_shape("terminal", "a bool", result_of("terminal", sim.terminal, LEVEL, state), ())
     return Signature(state, action, working_dtype(*dtypes))
+
+
+def as_level(h: Any, horizon: int) -> jax.Array:
+    if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
+        np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
+    ):
+        raise TypeError(f"h must be one integer level, got {h!r}")
+    if not is_traced(h) and not 0 <= int(h) < horizon:
+        raise ValueError(f"h must be a level from 0 to {horizon - 1}, got {h}")
+    return jnp.asarray(h, jnp.int32)
 
 
 def conform(name: str, value: Any, like: Any) -> Any:

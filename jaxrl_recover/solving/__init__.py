@@ -1,0 +1,1 @@
+"""`solve`: backward induction for problems whose Q is in no family."""

@@ -1,0 +1,147 @@
+"""The actions that are tried at every state, and the best action given a score for each.
+
+A finite set's are all of its rows. A continuous set's are a fixed design, whose scores are
+interpolated by cubic radial functions with a quadratic trend. That is exact for a quadratic.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Unbounded
+
+MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
+# Each sweep tries these steps along every axis in turn, at the next of these reaches.
+_LINE = np.linspace(-1, 1, 9)
+_REACHES = (1 / 4, 1 / 16, 1 / 64, 1 / 256)
+
+
+class Choices(NamedTuple):
+    actions: ActionSet
+    tried: jax.Array  # (K, ...)
+    points: jax.Array | None = None  # The same within [-1, 1]^dim, for a continuous set.
+    interpolation: jax.Array | None = None  # From the K scores to the basis's coefficients.
+
+
+class Best(NamedTuple):
+    """For each of n states."""
+
+    action: jax.Array  # (n, ...)
+    mix: jax.Array  # (K, n). Any scores at that action are `sum(mix * scores, axis=0)`.
+
+
+def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
+    if isinstance(actions, Unbounded):
+        raise ValueError("solve tries actions all over their set, so bound them with Box or Ball")
+    if isinstance(actions, Finite):
+        if len(actions.array) > MAX_ACTIONS:
+            raise ValueError(
+                f"solve tries every action, and takes at most {MAX_ACTIONS:,}; got "
+                f"{len(actions.array):,}. Use fewer, or a Box if they are a grid."
+            )
+        return Choices(actions, actions.array)
+    if actions.dim > MAX_ACTION_DIM:
+        raise ValueError(
+            f"solve takes actions of up to {MAX_ACTION_DIM} entries, got {actions.dim}"
+        )
+    points = np.asarray(_inside(actions, _design(actions.dim).T), float)
+    basis = np.asarray(_basis(points.T, points), float)
+    count, trend = points.shape[1], basis[points.shape[1] :]
+    system = np.block([[basis.T], [trend, np.zeros((len(trend), len(trend)))]])
+    points, interpolation = (it.astype(dtype) for it in (points, np.linalg.inv(system)[:, :count]))
+    return Choices(
+        actions, _to_actions(actions, points), *map(jnp.asarray, (points.T, interpolation))
+    )
+
+
+def best_of(choices: Choices, scores: jax.Array) -> Best:
+    """The action of the highest score at each state. `scores` is (K, n)."""
+    index = jnp.argmax(scores, axis=0)
+    if choices.points is None or choices.interpolation is None:
+        mix = jax.nn.one_hot(index, len(scores), dtype=scores.dtype, axis=0)
+        return Best(choices.tried[index], mix)
+    points, dim = choices.points, choices.points.shape[1]
+    coefficients = choices.interpolation @ (scores - scores.max(axis=0))
+    # Axes that interact need several sweeps at each reach.
+    reaches = np.repeat((1.0,) * (dim > 1) + _REACHES, min(dim, 3))
+    moves = jnp.asarray(np.multiply.outer(reaches, np.eye(dim)).reshape(-1, dim), points.dtype)
+    line = jnp.asarray(_LINE, points.dtype)
+
+    def search(at: jax.Array, move: jax.Array) -> tuple[jax.Array, None]:
+        def height(step: jax.Array) -> jax.Array:
+            trial = _inside(choices.actions, at + step * move[:, None])
+            return jnp.sum(coefficients * _basis(points, trial), axis=0)
+
+        step = line[jnp.argmax(jax.vmap(height)(line), axis=0)]
+        return _inside(choices.actions, at + step * move[:, None]), None
+
+    at = jax.lax.scan(search, points[index].T, moves)[0]
+    return Best(_to_actions(choices.actions, at), choices.interpolation.T @ _basis(points, at))
+
+
+def mix_at(choices: Choices, action: jax.Array) -> jax.Array:
+    """(K,), as `Best.mix` is, for any one action. A finite set takes its nearest row."""
+    actions = choices.actions
+    if choices.points is None or choices.interpolation is None:
+        distances = jnp.abs(choices.tried.astype(float) - action).reshape(len(choices.tried), -1)
+        return jax.nn.one_hot(jnp.argmin(distances.sum(axis=1)), len(distances))
+    centre, reach = _frame(actions)
+    at = _inside(actions, ((action - centre) / jnp.where(reach > 0, reach, 1))[:, None])
+    return choices.interpolation.T @ _basis(choices.points, at)[:, 0]
+
+
+def value_at(choices: Choices, mix: jax.Array, labels: jax.Array) -> jax.Array:
+    """The labels (K, n) at one action a state, (n,)."""
+    top = labels.max(axis=0)
+    excess = jnp.sum(mix * (labels - top), axis=0)
+    if choices.points is None:
+        return top + excess
+    # Beside a jump the interpolant overshoots, which backups would compound. Several labels then
+    # tie for the top, whereas a true peak rises less than the labels fall away from it.
+    dim = choices.points.shape[1]
+    return top + jnp.minimum(excess, dim * (top - _third_highest(labels)) / 2)
+
+
+def _third_highest(labels: jax.Array) -> jax.Array:
+    rows = jnp.arange(len(labels))[:, None]
+    for _ in range(2):
+        labels = jnp.where(rows == jnp.argmax(labels, axis=0), -jnp.inf, labels)
+    return labels.max(axis=0)
+
+
+def _design(dim: int) -> np.ndarray:
+    """The centre, points along each axis, and corners of each pair of axes, (K, dim)."""
+    axes = np.eye(dim)
+    along = (1, 0.75, 0.5, 0.25) if dim == 1 else (1, 0.5)
+    signs = (1, -1) if dim <= 3 else (1,)
+    half = [length * axis for axis in axes for length in along]
+    half += [a + sign * b for a, b in itertools.combinations(axes, 2) for sign in signs]
+    return np.vstack([np.zeros(dim), half, np.negative(half)])
+
+
+def _basis(points: jax.Array | np.ndarray, at: jax.Array | np.ndarray) -> jax.Array:
+    """(K, dim), (dim, n) -> (K + trend, n)"""
+    squares = jnp.sum((points[:, :, None] - at) ** 2, axis=1)
+    products = [a * b for a, b in itertools.combinations_with_replacement(at, 2)]
+    return jnp.vstack([squares * jnp.sqrt(squares), jnp.ones_like(at[:1]), at, *products])
+
+
+def _inside(actions: ActionSet, at: jax.Array | np.ndarray) -> jax.Array:
+    if isinstance(actions, Ball):
+        return at / jnp.maximum(1, jnp.linalg.norm(at, axis=0))
+    return jnp.clip(at, -1, 1)
+
+
+def _frame(actions: ActionSet) -> tuple[jax.Array | float, jax.Array | float]:
+    if isinstance(actions, Box):
+        return (actions.low + actions.high) / 2, (actions.high - actions.low) / 2
+    assert isinstance(actions, Ball)
+    return 0.0, actions.radius
+
+
+def _to_actions(actions: ActionSet, at: jax.Array | np.ndarray) -> jax.Array:
+    centre, reach = _frame(actions)
+    return jax.vmap(actions.project)(centre + reach * jnp.asarray(at).T).astype(at.dtype)

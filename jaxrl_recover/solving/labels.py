@@ -1,0 +1,159 @@
+"""Labels for every tried action at a level's states: a reward, plus the next level's value."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import nonzero, take
+from jaxrl_recover.planning.episodes import Episodes, advance, begin
+from jaxrl_recover.planning.signature import find_signature
+from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.values import Labels
+from jaxrl_recover.tracing import compiled
+
+# States that share their random keys. Drawing often costs more than all else in a step.
+SHARING = 8
+_EMPHASIS = 2  # A state that the value misses by the mean is 1 + this times as likely a sample.
+
+
+class Cost(NamedTuple):
+    steps: jax.Array  # For each tried action.
+    finite: jax.Array  # For each tried action, whether all its rewards and next states were.
+
+
+class Outcomes(NamedTuple):
+    """Where each action leads when it is held for each span, with leading axes (spans, K)."""
+
+    rewards: jax.Array  # (..., n)
+    x: jax.Array  # (..., inputs, n)
+    running: jax.Array  # (..., n)
+
+
+class Transitions(NamedTuple):
+    """A deterministic simulator's. They serve every level on which it behaves the same."""
+
+    x: jax.Array
+    running: jax.Array
+    outcomes: Outcomes
+
+
+@compiled()
+def label_by_draws(
+    key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State, draws: int
+) -> tuple[Labels, Cost]:
+    """The mean of `draws` labels. All actions get the same keys, so their differences are sharp."""
+    start, tried = _begin(sim, policy, h, states), policy.choices.tried
+
+    def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
+        after = _step_all(jax.random.fold_in(key, draw), sim, policy, h, start)
+
+        def label(after: Episodes) -> jax.Array:
+            return _returns(policy, h + 1, _outcome(policy, h + 1, after))
+
+        return total + jax.lax.map(label, after)
+
+    returns = jax.lax.fori_loop(0, draws, add_draw, start.returns) / draws
+    live = start.running[0]
+    labels = Labels(policy.inputs(h, states), returns[None], live.astype(returns.dtype))
+    return labels, Cost(jnp.full(len(tried), live.sum()) * draws, jnp.isfinite(returns).all(axis=1))
+
+
+@compiled("spans")
+def try_actions(
+    key: jax.Array,
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    states: State,
+    spans: tuple[int, ...],
+) -> tuple[Transitions, Cost]:
+    """Hold each action for the longest span, or to the horizon."""
+    start = _begin(sim, policy, h, states)
+
+    def hold(episodes: Episodes, level: jax.Array) -> tuple[Episodes, Outcomes]:
+        step = partial(_step_all, key, sim, policy, level)
+        after = jax.lax.cond(level < sim.horizon, step, lambda it: it, episodes)
+        return after, jax.vmap(partial(_outcome, policy, level + 1))(after)
+
+    end, outcomes = jax.lax.scan(hold, start, h + jnp.arange(max(spans), dtype=jnp.int32))
+    outcomes = take(outcomes, jnp.array(spans) - 1)
+    finite = jnp.isfinite(outcomes.rewards).all(axis=(0, 2))
+    return Transitions(policy.inputs(h, states), start.running[0], outcomes), Cost(
+        end.steps, finite
+    )
+
+
+@compiled("spans", "count")
+def label_by_transitions(
+    key: jax.Array,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    transitions: Transitions,
+    spans: tuple[int, ...],
+    count: int,
+) -> Labels:
+    """At `count` of the states: more often where the next level's value fits this one's least."""
+    x, running, outcomes = transitions
+
+    def returns_of(span: int, outcomes: Outcomes) -> jax.Array:
+        return jax.lax.map(partial(_returns, policy, h + span), outcomes)
+
+    returns, weights = returns_of(1, take(outcomes, 0)), running.astype(x.dtype)
+    if count < len(running):
+        misses = returns.max(axis=0) - _worth(policy, h + 1, x)
+        misses = jnp.abs(misses - misses.mean())
+        odds = 1 + _EMPHASIS * misses / nonzero(misses.mean())
+        places = (jnp.arange(count) + jax.random.uniform(key)) / count
+        rows = jnp.searchsorted(jnp.cumsum(odds), places * odds.sum()).clip(max=len(odds) - 1)
+        x, returns, weights, outcomes = take((x, returns, weights / odds, outcomes), (..., rows))
+    held = [
+        jnp.where(h + span < policy.horizon, returns_of(span, take(outcomes, index)), returns)
+        for index, span in enumerate(spans)
+        if index
+    ]
+    return Labels(x, jnp.stack([returns, *held]), weights)
+
+
+def _begin(sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State) -> Episodes:
+    """The same episodes for each tried action, on a new first axis."""
+    signature = find_signature(sim, policy.view.centre.dtype)
+    start = begin(sim, signature, h, states, len(jax.tree.leaves(states)[0]))
+    count = len(policy.choices.tried)
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), start)
+
+
+def _step_all(
+    key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, episodes: Episodes
+) -> Episodes:
+    signature = find_signature(sim, policy.view.centre.dtype)
+
+    def under(action: jax.Array, episodes: Episodes) -> Episodes:
+        def group(part: tuple[State, jax.Array, jax.Array]) -> Episodes:
+            actions = jnp.broadcast_to(action, (len(part[1]), *action.shape))
+            return advance(key, sim, signature, h, Episodes(*part, jnp.int32(0)), actions)
+
+        parts = jax.tree.map(lambda it: it.reshape(SHARING, -1, *it.shape[1:]), episodes[:3])
+        after = jax.vmap(group)(parts)
+        merged = jax.tree.map(lambda it: it.reshape(-1, *it.shape[2:]), after[:3])
+        return Episodes(*merged, episodes.steps + after.steps.sum(dtype=jnp.int32))
+
+    return jax.vmap(under)(policy.choices.tried, episodes)
+
+
+def _outcome(policy: NetworkPolicy, h: jax.Array, after: Episodes) -> Outcomes:
+    x = policy.inputs(jnp.minimum(h, policy.horizon - 1), after.states)
+    # A state that is not finite shows in its reward, where it is looked for.
+    sound = jnp.isfinite(x).all(axis=0) | ~after.running
+    return Outcomes(jnp.where(sound, after.returns, jnp.nan), x, after.running)
+
+
+def _returns(policy: NetworkPolicy, h: jax.Array, outcomes: Outcomes) -> jax.Array:
+    return outcomes.rewards + jnp.where(outcomes.running, _worth(policy, h, outcomes.x), 0)
+
+
+def _worth(policy: NetworkPolicy, h: jax.Array, x: jax.Array) -> jax.Array:
+    level = take(policy.levels, jnp.minimum(h, policy.horizon - 1))
+    return jnp.where(h < policy.horizon, level.worth(x), 0)

@@ -1,0 +1,144 @@
+"""One pass of `solve`: its states, and the label, fit and store programs of its backward loop."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.backward import Stages
+from jaxrl_recover.solving.labels import label_by_draws, label_by_transitions, try_actions
+from jaxrl_recover.solving.player import Player
+from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.sizes import Sizes
+from jaxrl_recover.solving.states import Trail, level_states, thin
+from jaxrl_recover.solving.survey import Survey
+from jaxrl_recover.solving.values import Labels, Level, Style, blank_level, fit_level
+from jaxrl_recover.solving.view import View
+from jaxrl_recover.tracing import replace
+
+_FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
+_SOLVER_STEPS = 200  # For each network in a pass.
+_SLOWEST_PACE, _FASTEST_PACE = 0.3, 5  # Solver steps a level.
+_MEMORY, _SETTLING_LEVELS = 0.9, 30
+_LONG_HORIZON = 100
+
+
+def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[float]) -> Style:
+    """For the pass after those that earned `values`."""
+    if found.noisy:  # The highest of noisy labels is biased.
+        return Style(follows=True, caution=0.0, memory=_MEMORY * found.stationary, penalty=1e-5)
+    # No one style suits every problem, so each has a pass, and the better of the last two another.
+    memory = _MEMORY * (horizon >= _LONG_HORIZON)
+    wary = Style(follows=False, caution=0.2, memory=0.0, penalty=1e-4)
+    sober = wary._replace(follows=True, caution=0.1, memory=memory)
+    bold = wary._replace(caution=0.0, memory=memory * found.stationary)
+    if len(values) >= 3:
+        return sober if values[1] > values[2] else bold
+    return [[bold], [wary, bold], [wary, sober, bold]][min(passes, 3) - 1][len(values)]
+
+
+def blank_policy(
+    key: jax.Array, player: Player, view: View, sizes: Sizes, precision: np.dtype
+) -> NetworkPolicy:
+    sim, (leaves, structure) = player.sim, jax.tree.flatten(player.signature.state)
+    heads, dtype = len(sizes.spans) * len(player.choices.tried), player.signature.dtype
+    blank = blank_level(key, len(view.centre), heads, sizes.width, dtype, precision)
+    levels = jax.tree.map(lambda it: jnp.asarray(np.tile(it, (sim.horizon, *[1] * it.ndim))), blank)
+    blend, layout = np.array(sizes.blends[0], dtype), (tuple(leaves), structure)
+    return NetworkPolicy(
+        sim.observe, sim.terminal, view, player.choices, levels, jnp.asarray(blend), layout
+    )
+
+
+class Ground(NamedTuple):
+    """The states of one pass."""
+
+    view: View
+    pool: Any
+    own: Any  # (H, n, ...)
+    running: jax.Array
+    reach: int  # Few episodes outlive this level.
+
+
+def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes) -> Ground:
+    running = np.asarray(trail.running)
+    seen = np.asarray(trail.observations)[running]
+    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
+    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool)
+    at = tuple(index[rows] for index in np.nonzero(running))
+    own = (
+        np.arange(sizes.samples - sizes.borrowed)
+        * running.shape[1]
+        // max(sizes.samples - sizes.borrowed, 1)
+    )
+    reach = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
+    return Ground(view.scaled_for(seen[rows]), *_gather(trail, at, own), reach)
+
+
+@jax.jit
+def _gather(trail: Trail, pooled: tuple[jax.Array, ...], own: jax.Array) -> tuple[Any, ...]:
+    return take(trail.states, pooled), *take((trail.states, trail.running), np.s_[:, own])
+
+
+def make_stages(
+    key: jax.Array,
+    player: Player,
+    found: Survey,
+    sizes: Sizes,
+    draws: int,
+    style: Style,
+    ground: Ground,
+    policy: NetworkPolicy,
+) -> Stages[Level]:
+    """The programs that fill in the levels of a blank `policy`."""
+    sim, last = player.sim, player.sim.horizon - 1
+    blank, stored = _successor(policy.levels, jnp.int32(0)), None
+    if found.steady:
+        stored, cost = try_actions(key, sim, policy, jnp.int32(0), ground.pool, sizes.spans)
+        player.count(0, cost)
+
+    def label(levels: Level, h: jax.Array) -> Labels:
+        state_key, label_key = _keys_for(key, h)
+        later, transitions, states = replace(policy, levels=levels), stored, ground.pool
+        if not found.steady:
+            states = level_states(state_key, h, ground.own, ground.running, states, sizes.borrowed)
+        if found.noisy:
+            labels, cost = label_by_draws(label_key, sim, later, h, states, draws)
+            player.count(int(h), cost)
+            return labels
+        if transitions is None or int(h) == last:
+            transitions, cost = try_actions(key, sim, later, h, states, sizes.spans)
+            player.count(int(h), cost)
+        return label_by_transitions(label_key, later, h, transitions, sizes.spans, sizes.samples)
+
+    def fit(levels: Level, h: jax.Array, labels: Labels) -> Level:
+        level, start = int(h), _successor(levels, h)
+        pace = _SOLVER_STEPS / min(ground.reach, sim.horizon) if level < ground.reach else 0
+        pace = np.clip(pace, _SLOWEST_PACE, _FASTEST_PACE)
+        steps = math.ceil((level + 1) * pace) - math.ceil(level * pace)
+        steps += _FIRST_STEPS * (level == last)
+        # Near the horizon, each level's policy differs from the next one's.
+        now = style._replace(memory=style.memory * min((last - level) / _SETTLING_LEVELS, 1.0))
+        return fit_level(start, blank, player.choices, labels, steps, now)
+
+    return Stages(label, fit, lambda levels, h, labels, level: _store(levels, h, level))
+
+
+@jax.jit
+def _keys_for(key: jax.Array, h: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(jax.random.fold_in(key, h)))
+
+
+@jax.jit
+def _successor(levels: Level, h: jax.Array) -> Level:
+    return take(levels, jnp.minimum(h + 1, len(levels.knee) - 1))
+
+
+@partial(jax.jit, donate_argnums=0)  # A copy at each level would be quadratic in the horizon.
+def _store(levels: Level, h: jax.Array, level: Level) -> Level:
+    return jax.tree.map(lambda stack, leaf: stack.at[h].set(leaf), levels, level)

@@ -1,0 +1,76 @@
+"""The policy that `solve` returns. It holds networks, and never calls the simulator's `step`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.signature import as_level, conform
+from jaxrl_recover.planning.simulator import Observe, State, Terminal
+from jaxrl_recover.solving.choices import Choices, best_of, mix_at
+from jaxrl_recover.solving.values import Level
+from jaxrl_recover.solving.view import View, observation
+from jaxrl_recover.tracing import compiled, pytree, static
+
+
+@pytree
+class NetworkPolicy:
+    """(h, state) -> the action of the highest estimated advantage. `h` may be traced."""
+
+    observe: Observe | None
+    terminal: Terminal | None
+    view: View
+    choices: Choices
+    levels: Level  # Each array's first axis is the level.
+    blend: jax.Array  # The share in a score of each span for which an action is held.
+    state_layout: tuple[tuple[jax.ShapeDtypeStruct, ...], Any] = static()  # Leaves and structure.
+
+    @raises_host_errors
+    def __call__(self, h: Any, state: State) -> jax.Array:
+        return _act(self, as_level(h, self.horizon), self._batch_of_one(state))
+
+    @raises_host_errors
+    def q(self, h: Any, state: State, action: Any) -> jax.Array:
+        """The estimated Q at one level, state and action."""
+        action = conform("action", action, self.choices.tried[0])
+        return _q(self, as_level(h, self.horizon), self._batch_of_one(state), action)
+
+    @property
+    def horizon(self) -> int:
+        return len(self.levels.knee)
+
+    def inputs(self, h: jax.Array, states: State) -> jax.Array:
+        """What the networks see of n states, (inputs, n)."""
+        see = partial(observation, self.observe, h, dtype=self.view.centre.dtype)
+        return self.view(jax.vmap(see)(states))
+
+    def scores(self, h: jax.Array, x: jax.Array) -> jax.Array:
+        """(K, n)"""
+        heads = take(self.levels.scores, h)(x).reshape(len(self.blend), -1, x.shape[1])
+        return jnp.sum(self.blend[:, None, None] * heads, axis=0)
+
+    def actions(self, h: jax.Array, states: State) -> jax.Array:
+        return best_of(self.choices, self.scores(h, self.inputs(h, states))).action
+
+    def _batch_of_one(self, state: State) -> State:
+        leaves, structure = self.state_layout
+        state = conform("state", state, jax.tree.unflatten(structure, leaves))
+        return jax.tree.map(lambda leaf: leaf[None], state)
+
+
+@compiled()
+def _act(policy: NetworkPolicy, h: jax.Array, states: State) -> jax.Array:
+    return policy.actions(h, states)[0]
+
+
+@compiled()
+def _q(policy: NetworkPolicy, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
+    level, x = take(policy.levels, h), policy.inputs(h, states)
+    advantages = level.advantages(policy.scores(h, x))
+    lead = best_of(policy.choices, advantages).mix[:, 0] - mix_at(policy.choices, action)
+    value = level.worth(x)[0] - jnp.maximum(lead @ advantages[:, 0], 0).astype(x.dtype)
+    ended = False if policy.terminal is None else policy.terminal(h, take(states, 0))
+    return jnp.where(ended, 0, value)

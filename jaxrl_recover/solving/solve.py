@@ -1,0 +1,224 @@
+"""`solve`: passes of backward induction, each on the states that the best policy so far visits."""
+
+import math
+import os
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, as_path
+from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
+from jaxrl_recover.planning.backward import induct_backward
+from jaxrl_recover.planning.checkpoint import RunCheckpoint
+from jaxrl_recover.planning.evaluation import Value
+from jaxrl_recover.planning.signature import find_signature
+from jaxrl_recover.planning.simulator import Simulator, check_simulator
+from jaxrl_recover.solving.choices import make_choices
+from jaxrl_recover.solving.passes import blank_policy, choose_style, lay_ground, make_stages
+from jaxrl_recover.solving.player import Player
+from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.sizes import Request, Sizes, batch_size, plan_sizes
+from jaxrl_recover.solving.states import Trail
+from jaxrl_recover.solving.survey import SURVEY_BATCHES, Survey, survey
+from jaxrl_recover.solving.values import Level
+from jaxrl_recover.status import Status
+from jaxrl_recover.tracing import is_traced, replace
+
+_KIND = "solving checkpoint"
+_REMEMBERED_EPISODES = 64  # Of the survey. By them a checkpoint knows its simulator.
+_WORK_A_WRITE = 10  # Between writes, the run works this many times as long as the last one took.
+
+
+class _Position(NamedTuple):
+    values: tuple[float, ...]  # Of the finished passes.
+    done: int  # Levels of the present pass.
+    steps: int
+    settled: bool = False  # Further passes would be wasted.
+
+
+class _Best(NamedTuple):
+    policy: NetworkPolicy
+    returns: np.ndarray  # On the episodes that compare the passes.
+
+
+@raises_host_errors
+def solve(
+    key: jax.Array,
+    sim: Simulator,
+    *,
+    epsilon: float | None = None,
+    budget: int | None = None,
+    width: int | None = None,
+    samples: int | None = None,
+    dtype: Any = None,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> SolveResult:
+    """Find a good policy for any simulator, and measure it.
+
+    This is backward induction with two small networks a level, the value and the advantages.
+    The first pass learns where random episodes go, and later ones near the best policy so far.
+    The result is `APPROXIMATE`: it makes no claim to be optimal. It is driven from the host,
+    so it does not run under `jit` or `vmap`, though its policy does.
+
+    Args:
+        key: A JAX random key.
+        sim: It needs only `horizon`, `actions`, `step` and `reset`, and the actions must be
+            `Finite`, a `Box` or a `Ball`.
+        epsilon: Must be None: `solve` computes no bound on the optimum to certify against.
+        budget: The most simulator steps, all told. None is the simulator's `default_budget`,
+            or else as many as the problem calls for.
+        width: The hidden units of each network. None is up to 32.
+        samples: The states that a level is fitted on. None is up to 16,384.
+        dtype: float32 or float64. With None the simulator runs in its own types, and the
+            networks in float32.
+        progress: Show a bar over each pass's levels.
+        checkpoint: A file that is written as the run goes. The same call resumes from it.
+    """
+    key, progress = as_key(key), as_flag("progress", progress)
+    check_simulator(sim)
+    _check_solvable(key, sim, epsilon)
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+    if dtype is not None:
+        sim = cast_floats(sim, as_dtype(dtype))
+    signature = find_signature(sim, as_dtype(dtype))
+    precision = np.dtype(np.float32) if dtype is None else signature.dtype
+    choices = make_choices(sim.actions, signature.dtype)
+    given = {"budget": sim.default_budget if budget is None else budget}
+    given |= {"width": width, "samples": samples}
+    request = Request(
+        horizon=sim.horizon,
+        options=len(choices.tried),
+        state_size=max(sum(leaf.size for leaf in jax.tree.leaves(signature.state)), 1),
+        **{name: None if it is None else as_count(name, it) for name, it in given.items()},
+    )
+    survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
+    player = Player(sim, signature, choices, batch_size(request))
+    trail = player.explore(survey_key, None, SURVEY_BATCHES)
+    found = survey(replay_key, player, trail)
+    sizes = plan_sizes(request, player.batch, found)
+
+    store = None
+    if path is not None:
+        settings = {"key": as_plain_array(key).tolist(), **request._asdict()}
+        settings |= {"dtype": f"{signature.dtype} and {precision}"}
+        shown = take((trail.observations, trail.rewards), np.s_[:, :_REMEMBERED_EPISODES])
+        store = RunCheckpoint(path, _KIND, settings, (shown, choices.tried))
+    policy, values = _run_passes(pass_key, player, found, sizes, trail, precision, progress, store)
+
+    earned, expected = np.array(player.returns(value_key, policy, sizes.valuing), float)
+    stderr = earned.std(ddof=1) / len(earned) ** 0.5
+    mean, stderr, predicted, pass_values = (
+        jnp.asarray(it, signature.dtype) for it in (earned.mean(), stderr, expected.mean(), values)
+    )
+    status = jnp.int32(Status.APPROXIMATE)
+    return SolveResult(policy, Value(mean, stderr), predicted, player.steps, status, pass_values)
+
+
+def _check_solvable(key: jax.Array, sim: Simulator, epsilon: Any) -> None:
+    if is_traced((jax.random.key_data(key), sim)):
+        raise TypeError("solve is driven from the host, so it cannot run under jit or vmap")
+    if sim.sequential:
+        raise ValueError(
+            "solve must set the simulator's state, to try every action there, and this one cannot "
+            "be reset to a state. Give from_gymnasium restore=True, or get_state and set_state; "
+            "or use plan_online."
+        )
+    if epsilon is not None:
+        raise ValueError(
+            "epsilon needs a bound on the optimum, and solve computes none. Leave it out, and "
+            "read result.value. Where Q is in a family, plan takes epsilon."
+        )
+
+
+def _run_passes(
+    key: jax.Array,
+    player: Player,
+    found: Survey,
+    sizes: Sizes,
+    trail: Trail,
+    precision: np.dtype,
+    progress: bool,
+    store: RunCheckpoint | None,
+) -> tuple[NetworkPolicy, tuple[float, ...]]:
+    """The best pass's policy, and every pass's value. `trail` holds the random episodes."""
+    horizon, compare_key = player.sim.horizon, jax.random.fold_in(key, len(sizes.draws))
+    nothing = blank_policy(key, player, found.view, sizes, precision)
+    best = _Best(nothing, np.full(sizes.comparing * player.batch, -np.inf, player.signature.dtype))
+    position, saved, writer = _Position((), 0, player.steps), None, _Writer(store)
+    if store is not None and (resumed := store.saved_position()) is not None:
+        position, (best, saved) = _Position(**resumed), store.restore((best, nothing.levels))
+        best = best._replace(returns=np.asarray(best.returns))
+
+    top_reward = float(np.max(np.asarray(trail.rewards)))
+    while len(position.values) < len(sizes.draws) and not position.settled:
+        number = len(position.values)
+        keys = jax.random.split(jax.random.fold_in(key, number), 4)
+        if number or sizes.exploring > SURVEY_BATCHES:
+            # States that all levels share should be met as often as episodes meet them.
+            guide, refill = best.policy if number else None, not found.steady
+            trail = player.explore(keys[0], guide, sizes.exploring, refill)
+        ground = lay_ground(keys[1], trail, found.view, sizes)
+        policy = blank_policy(keys[2], player, ground.view, sizes, precision)
+        style = choose_style(found, horizon, len(sizes.draws), position.values)
+        draws = sizes.draws[number]
+        stages = make_stages(keys[3], player, found, sizes, draws, style, ground, policy)
+        if position.done:  # The steps above were taken again, and are counted once.
+            player.steps, policy = position.steps, replace(policy, levels=saved)
+
+        def write(levels: Level, done: int, at: _Position = position, best: _Best = best) -> None:
+            writer.write(
+                at._replace(done=done, steps=player.steps), best, levels, when_due=done > 0
+            )
+
+        levels = induct_backward(
+            [stages],
+            [0] * horizon,
+            policy.levels,
+            done=position.done,
+            title=f"Solving, pass {number + 1} of {len(sizes.draws)}" if progress else None,
+            after_level=write,
+        )
+        rival = _best_blend(compare_key, player, replace(policy, levels=levels), sizes)
+        gain, doubt = _gain(rival, best) if number else (math.inf, 0.0)
+        # Under noise a later pass has the better labels, so it wins unless it is clearly worse.
+        best = rival if gain + found.noisy * doubt >= 0 else best
+        settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
+        settled |= top_reward > 0 and bool(np.all(best.returns == horizon * top_reward))
+        values = (*position.values, float(rival.returns.mean()))
+        position = _Position(values, 0, player.steps, settled)
+        writer.write(position, best, levels)
+    return best.policy, position.values
+
+
+def _best_blend(key: jax.Array, player: Player, policy: NetworkPolicy, sizes: Sizes) -> _Best:
+    """Holding an action sharpens small advantages and biases large ones, so episodes decide."""
+    blended = [replace(policy, blend=jnp.asarray(it, policy.blend.dtype)) for it in sizes.blends]
+    rivals = [_Best(it, player.returns(key, it, sizes.comparing)[0]) for it in blended]
+    return max(rivals, key=lambda rival: rival.returns.mean())
+
+
+def _gain(later: _Best, earlier: _Best) -> tuple[float, float]:
+    """On paired episodes, and two of its standard errors."""
+    gains = later.returns - earlier.returns
+    return float(gains.mean()), float(2 * gains.std() / math.sqrt(len(gains)))
+
+
+class _Writer:
+    """A level can take less time than a write, so not every level is written."""
+
+    def __init__(self, store: RunCheckpoint | None) -> None:
+        self.store, self.due = store, -math.inf
+
+    def write(
+        self, position: _Position, best: _Best, levels: Level, when_due: bool = False
+    ) -> None:
+        started = time.monotonic()
+        if self.store is not None and (started >= self.due or not when_due):
+            self.store.write(position, (best, levels))
+            self.due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)

@@ -1,0 +1,96 @@
+"""What random episodes show about a simulator: its randomness, its clocks, what to look at."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.planning.episodes import Episodes, advance
+from jaxrl_recover.planning.signature import find_signature
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.solving.player import Player
+from jaxrl_recover.solving.states import Trail
+from jaxrl_recover.solving.view import View, choose_view, observation
+from jaxrl_recover.tracing import compiled
+
+SURVEY_BATCHES, REPLAYS = 4, 3
+_SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
+
+
+class Survey(NamedTuple):
+    noisy: bool  # Steps depend on their keys, whatever the simulator says.
+    clocked: bool  # A state tells its level, so it is no use on another.
+    stationary: bool  # All levels but the last behave alike.
+    view: View
+
+    @property
+    def steady(self) -> bool:
+        """Whether one set of transitions serves all levels but the last."""
+        return self.stationary and not self.noisy
+
+
+def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
+    """From a trail of random episodes, of which one batch is replayed."""
+    sim, running = player.sim, np.asarray(trail.running)
+    if not running.any():
+        raise ValueError("every state that reset gives is terminal, so there is nothing to solve")
+    first, entries = _first_batch(trail, player.batch)
+    clocked = bool(_clocks(np.asarray(entries), running[:, : player.batch]).any())
+
+    def replay(key: jax.Array, levels: np.ndarray) -> Any:
+        player.steps += int(running[:, : player.batch].sum())
+        return jax.device_get(_replay(key, sim, first, levels))
+
+    levels, (one, other) = np.arange(sim.horizon, dtype=np.int32), jax.random.split(key)
+    answers = replay(one, levels)
+    noisy = sim.stochastic or not _agree(answers, replay(other, levels))
+    stationary = not clocked and sim.horizon >= _SHORT_HORIZON
+    stationary = stationary and _agree(*take((answers, replay(one, 0 * levels)), slice(-1)))
+    seen, actions, rewards = map(np.asarray, (trail.observations, trail.actions, trail.rewards))
+    varying = (np.ptp(seen[running], axis=0) > 0) & ~_clocks(seen, running)
+    # Rewards say most on the last level, where any final payoff falls.
+    h = np.flatnonzero(running.any(axis=1))[-1]
+    view = choose_view(seen[running], varying, *take((seen, rewards, actions), (h, running[h])))
+    return Survey(noisy, clocked, stationary, view)
+
+
+@compiled("count")
+def _first_batch(trail: Trail, count: int) -> tuple[Trail, jax.Array]:
+    """And the entries of its states, which may hold more than is observed."""
+    first = take(trail, np.s_[:, :count])
+    entries = partial(observation, None, jnp.int32(0), dtype=trail.rewards.dtype)
+    return first, jax.vmap(jax.vmap(entries))(first.states)
+
+
+@compiled()
+def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: jax.Array) -> tuple[Any, ...]:
+    """The answers to each level's states and actions, when they are posed on `levels`."""
+    dtype = trail.rewards.dtype
+    see = jax.vmap(partial(observation, sim.observe, dtype=dtype), (None, 0))
+
+    def answer(row: tuple[jax.Array, Trail]) -> tuple[Any, ...]:
+        h, step = row
+        start = Episodes(step.states, jnp.zeros_like(step.rewards), step.running, jnp.int32(0))
+        after = advance(key, sim, find_signature(sim, dtype), h, start, step.actions)
+        following = see(jnp.minimum(h + 1, sim.horizon - 1), after.states)
+        return after.returns, after.running, see(h, step.states), following
+
+    return jax.lax.map(answer, (levels, trail))
+
+
+def _agree(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """One program gave both, so round-off is no excuse."""
+    return all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True))
+
+
+def _clocks(entries: np.ndarray, running: np.ndarray) -> np.ndarray:
+    """Which entries of (H, episodes, m) are the same within each level, and not across them."""
+    live = running[..., None]
+    low, high = (
+        entries.min(1, initial=np.inf, where=live),
+        entries.max(1, initial=-np.inf, where=live),
+    )
+    return (low >= high).all(axis=0) & (low.min(axis=0) < high.max(axis=0))

@@ -1,0 +1,130 @@
+"""One level's two networks: the value, and the advantage of each tried action.
+
+A single network of Q would lose the small differences that decide the policy.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.projection import (
+    Layers,
+    Penalty,
+    fit_by_projection,
+    predict,
+    random_hidden,
+)
+from jaxrl_recover.solving.choices import Choices, best_of, value_at
+from jaxrl_recover.tracing import compiled
+
+_KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
+_FAR = 3  # Inputs of this size count for a quarter.
+
+
+class Regressor(NamedTuple):
+    """`offset + scale * layers(x)`"""
+
+    layers: Layers
+    offset: jax.Array
+    scale: jax.Array
+    damping: jax.Array
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (outputs, n)"""
+        found = predict(self.layers, x.astype(self.damping.dtype), jnp.tanh)
+        return self.offset[:, None] + self.scale * found
+
+
+class Level(NamedTuple):
+    value: Regressor
+    scores: Regressor  # Compressed advantages, K for each span for which an action is held.
+    bounds: jax.Array  # The lowest and highest of the value's labels.
+    knee: jax.Array
+
+    def worth(self, x: jax.Array) -> jax.Array:
+        """The value, (n,). It is clipped, so that extrapolation cannot feed on itself."""
+        return jnp.clip(self.value(x)[0], *self.bounds)
+
+    def advantages(self, scores: jax.Array) -> jax.Array:
+        """Scores (K, n) in units of return. Each state's are only rescaled."""
+        size = jnp.sqrt(jnp.mean(scores**2, axis=0))
+        return self.knee * scores * jnp.sinh(jnp.minimum(size, 10)) / nonzero(size)
+
+
+class Labels(NamedTuple):
+    x: jax.Array  # (inputs, n)
+    returns: jax.Array  # (spans, K, n)
+    weights: jax.Array  # (n,)
+
+
+class Style(NamedTuple):
+    """How a level is fitted to its labels."""
+
+    follows: bool  # The value is that of the fitted policy's action, and not the highest label.
+    caution: float  # The chance, which the value allows for, that a random action is taken.
+    memory: float  # The next level's share in the scores, by which their errors average out.
+    penalty: float  # On the weights.
+
+
+@compiled("inputs", "heads", "width", "dtype", "precision")
+def blank_level(
+    key: jax.Array, inputs: int, heads: int, width: int, dtype: jnp.dtype, precision: jnp.dtype
+) -> Level:
+    """Random hidden weights in `precision`, and outputs of zero in `dtype`."""
+
+    def blank(key: jax.Array, widths: tuple[int, ...], outputs: int) -> Regressor:
+        output = jnp.zeros((inputs + sum(widths) + 1, outputs), precision)
+        layers = Layers(random_hidden(key, inputs, widths, precision), output)
+        damping = jnp.asarray(1e-2, precision)
+        return Regressor(layers, jnp.zeros(outputs, dtype), jnp.zeros((), dtype), damping)
+
+    value_key, score_key = jax.random.split(key)
+    # Two layers follow a value's curved cliffs much better than one of as many weights.
+    value = blank(value_key, (-(-width // 2),) * 2, 1)
+    return Level(
+        value, blank(score_key, (width,), heads), jnp.zeros(2, dtype), jnp.zeros((), dtype)
+    )
+
+
+@compiled()
+def fit_level(
+    start: Level, blank: Level, choices: Choices, labels: Labels, steps: int, style: Style
+) -> Level:
+    """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
+    x, returns, weights = labels
+    weights = weights / (1 + jnp.mean(x**2, axis=0) / _FAR**2) ** 2
+    weights = weights / nonzero(weights.sum())
+    round_off = 64 * jnp.finfo(returns.dtype).eps * (jnp.abs(returns[0, 0]) @ weights)
+
+    def fit(start: Regressor, blank: Regressor, y: jax.Array, least: jax.Array) -> Regressor:
+        offset, precision = y @ weights, start.damping.dtype
+        scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), least)
+        data = x, (y - offset[:, None]) / nonzero(scale), weights
+        penalty = jnp.asarray(style.penalty, precision)
+        found = fit_by_projection(
+            start.layers.hidden,
+            *(it.astype(precision) for it in data),
+            Penalty(penalty, penalty, blank.layers.hidden),
+            activation=jnp.tanh,
+            steps=steps,
+            damping=start.damping,
+        )
+        return Regressor(found.layers, offset, scale, found.damping)
+
+    advantages = returns - returns.mean(axis=1, keepdims=True)
+    sizes = jnp.sqrt(jnp.mean(advantages**2, axis=1, keepdims=True))
+    knees = nonzero(jnp.maximum(_KNEE * (sizes @ weights), round_off))
+    # The rare state beside a cliff must not outweigh all the others.
+    targets = advantages * jnp.arcsinh(sizes / knees[..., None]) / nonzero(sizes)
+    targets = targets.reshape(-1, len(weights))
+    targets += style.memory * (start.scores(x) - targets)
+    scores = fit(start.scores, blank.scores, targets, jnp.asarray(0.1, x.dtype))
+
+    first = returns[0]
+    best = best_of(choices, jnp.where(style.follows, scores(x)[: len(first)], first))
+    y = jnp.minimum(value_at(choices, best.mix, first), first.max())
+    y += style.caution * (first.mean(axis=0) - y)
+    value = fit(start.value, blank.value, y[None], round_off)
+    return Level(value, scores, jnp.stack([y.min(), y.max()]), knees[0, 0])

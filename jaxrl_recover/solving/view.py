@@ -1,0 +1,175 @@
+"""What the networks see of a state: its observation, in the form that best explains the rewards.
+
+Small networks are poor at two common things, angles and the largest of many entries. Where the
+rewards or the ranges show either, the view supplies it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.planning.simulator import Observe, State
+from jaxrl_recover.tracing import pytree, replace, static
+
+MAX_INPUTS = 512
+_RANKS = 8  # Order statistics kept.
+_FEW_ENTRIES = 12  # Up to this many stay beside their order statistics, unless they are alike.
+_IDLE_ENTRIES, _FEW_ACTIONS = 32, 8
+_KNOTS, _SPARE_ROWS = 6, 30
+_TAIL = 4  # Inputs are compressed beyond about this many deviations.
+
+
+@pytree
+class View:
+    """Inputs are plain entries, the cosine and sine of angles, and the leading ranked entries."""
+
+    plain: tuple[int, ...] = static()
+    angles: tuple[int, ...] = static()
+    ranked: tuple[int, ...] = static()
+    ranks: int = static()  # Negative for the smallest.
+    labelled: bool = static()  # Each rank also gives its entry's tag, to say which entry it is.
+    tags: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+
+    def __call__(self, observations: jax.Array) -> jax.Array:
+        """(n, m) -> (inputs, n), of about unit size."""
+        x = (self.unscaled(observations) - self.centre[:, None]) / self.scale[:, None]
+        return _TAIL * _compress(x / _TAIL)
+
+    def unscaled(self, observations: jax.Array) -> jax.Array:
+        def entries(indices: tuple[int, ...]) -> jax.Array:
+            return observations[:, np.array(indices, int)].T
+
+        parts = [entries(self.plain), jnp.cos(entries(self.angles)), jnp.sin(entries(self.angles))]
+        if self.ranks:
+            leaders, tags = _leaders(
+                np.sign(self.ranks) * entries(self.ranked), self.tags, abs(self.ranks)
+            )
+            parts += [leaders, tags] if self.labelled else [leaders]
+        return jnp.concatenate(parts)
+
+    def scaled_for(self, observations: jax.Array) -> "View":
+        """Scaled by quantiles, since exploring episodes may run far away."""
+        x = np.asarray(_unscaled(self, observations))
+        low, centre, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
+        spread = np.where(high > low, (high - low) / 2.5, np.ptp(x, axis=1))
+        scale = np.where(spread > 0, spread, 1)
+        return replace(self, centre=jnp.asarray(centre, x.dtype), scale=jnp.asarray(scale, x.dtype))
+
+
+_unscaled = jax.jit(View.unscaled)
+
+
+def _compress(x: jax.Array) -> jax.Array:
+    """x up to 1, and from there on growing as a square root."""
+    size = jnp.abs(x)
+    return jnp.where(size > 1, jnp.sign(x) * (2 * jnp.sqrt(jnp.maximum(size, 1)) - 1), x)
+
+
+def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` largest of each column, and their tags. Insertion is quicker than XLA's sort."""
+
+    def insert(top: tuple[list[jax.Array], list[jax.Array]], new: Any) -> Any:
+        (value, tag), values, marks = new, [], []
+        for held, mark in zip(*top, strict=True):
+            higher = value > held
+            values.append(jnp.maximum(value, held))
+            marks.append(jnp.where(higher, tag, mark))
+            value, tag = jnp.minimum(value, held), jnp.where(higher, mark, tag)
+        return (values, marks), None
+
+    lowest = [jnp.full_like(entries[0], -jnp.inf)] * count
+    values, marks = jax.lax.scan(insert, (lowest, lowest), (entries, tags))[0]
+    return jnp.stack(values), jnp.stack(marks)
+
+
+def observation(observe: Observe | None, h: jax.Array, state: State, dtype: Any) -> jax.Array:
+    """(m,). Random keys in a state say nothing about its value, and are left out."""
+    seen = state if observe is None else observe(h, state)
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(seen)]
+    numbers = [it for it in leaves if not jnp.issubdtype(it.dtype, jax.dtypes.prng_key)]
+    return jnp.concatenate([it.ravel().astype(dtype) for it in numbers] or [jnp.zeros(1, dtype)])
+
+
+def choose_view(
+    visited: np.ndarray,
+    varying: np.ndarray,
+    last: np.ndarray,
+    rewards: np.ndarray,
+    actions: np.ndarray,
+) -> View:
+    """The view for a problem, not yet scaled.
+
+    Args:
+        visited: (n, m), observations from all levels.
+        varying: (m,). False for entries that are constants or clocks.
+        last: (n, m), the observations of one level.
+        rewards: (n,), what followed them.
+        actions: (n, ...), what was done there.
+    """
+    entries, idle = (tuple(np.flatnonzero(it).tolist()) for it in (varying, ~varying))
+    last, turns = last.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
+    # A few actions are each explained on their own. Many must differ little from one another.
+    kinds, kind = np.unique(actions, axis=0, return_inverse=True)
+    groups = kind.ravel() * (len(kinds) <= _FEW_ACTIONS)
+
+    def unexplained(*columns: np.ndarray) -> float:
+        return _unexplained(np.column_stack(columns), rewards.astype(float), groups)
+
+    def is_angle(entry: int) -> bool:
+        if turns[entry] < 1.001:  # Wrapped, it fills one turn exactly.
+            return bool(turns[entry] > 0.995)
+        turned = np.cos(last[:, entry]), np.sin(last[:, entry])
+        return unexplained(last[:, [it for it in entries if it != entry]], *turned) < plainly / 4
+
+    plainly = unexplained(last[:, entries])
+    angles = tuple(filter(is_angle, entries)) if len(entries) <= _FEW_ENTRIES else ()
+    plain = tuple(it for it in entries if it not in angles)
+    ordered, ranks, alike = np.sort(last[:, plain], axis=1), 0, True
+    if len(plain) > 1 and not angles:
+        errors = {1: unexplained(ordered[:, -2:]), -1: unexplained(ordered[:, :2])}
+        side = min(errors, key=errors.__getitem__)
+        if errors[side] < plainly / 4:
+            ranks, alike = side * min(_RANKS, len(plain)), _are_alike(visited[:, plain])
+    ranked = plain if ranks else ()
+    if ranks and (alike or len(plain) > _FEW_ENTRIES):
+        plain = ()
+    if len(plain) > MAX_INPUTS:
+        raise ValueError(
+            f"solve takes states with up to {MAX_INPUTS} entries that vary, got {len(plain):,}. "
+            "Give the simulator an observe function that summarises them."
+        )
+    # An entry that random episodes never changed may change under a better policy.
+    plain += idle[:_IDLE_ENTRIES]
+    tags, dtype = visited[:, ranked].std(axis=0), visited.dtype
+    count = len(plain) + 2 * len(angles) + abs(ranks) * (1 if alike else 2)
+    arrays = (jnp.asarray(it.astype(dtype)) for it in (tags, np.zeros(count), np.ones(count)))
+    return View(plain, angles, ranked, ranks, not alike, *arrays)
+
+
+def _are_alike(columns: np.ndarray) -> bool:
+    """Whether the entries have about one mean and one deviation."""
+    deviations = columns.std(axis=0)
+    return bool(max(columns.mean(axis=0).std(), deviations.std()) < 0.1 * deviations.mean())
+
+
+def _unexplained(columns: np.ndarray, rewards: np.ndarray, groups: np.ndarray) -> float:
+    """The share of variance left, in each group, by piecewise-linear functions of each column."""
+    left = total = 0.0
+    for group in np.unique(groups):
+        x, y = columns[groups == group], rewards[groups == group]
+        x = (x - x.mean(axis=0)) / np.where(x.std(axis=0) > 0, x.std(axis=0), 1)
+        count = min(len(x) // (8 * x.shape[1] + 1), _KNOTS)
+        knots = np.quantile(x, np.linspace(0, 1, count + 2)[1:-1], axis=0)
+        basis = np.column_stack([np.ones(len(x)), x, *(np.maximum(x - it, 0) for it in knots)])
+        if (spare := len(x) - basis.shape[1]) >= _SPARE_ROWS:
+            weights = np.linalg.lstsq(basis.T @ basis, basis.T @ y, rcond=1e-12)[0]
+            left += np.sum((y - basis @ weights) ** 2) * len(x) / spare
+        else:
+            left += len(x) * y.var()
+        total += len(x) * y.var()
+    # The constant keeps small things from deciding between two good explanations.
+    return float(left / (total or 1)) + 0.005
