@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
-	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl
+	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
+	rehearsal solve
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
@@ -10,6 +11,7 @@ test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS 
 .PHONY: demo test test-slow lint bench notebooks reproduce reproduce-quick
 
 demo: $(VENV)/.runtime
+	$(BIN)/python -m jaxrl_recover demo-solve
 	$(BIN)/python -m jaxrl_recover demo $(ARGS)
 
 test: $(VENV)/.dev

@@ -2,8 +2,9 @@
 
 import jaxrl_recover as rr
 
+result = rr.solve(key, simulator)  # a good policy for any simulator
 fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
-plan = rr.plan(key, simulator, rr.TwoLayer(width))  # a policy from a simulator
+plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q is a network
 """
 
 from jaxrl_recover import baselines, envs, numerics, viol

@@ -1,16 +1,16 @@
-"""The command line: `python -m jaxrl_recover demo`."""
+"""The command line: `python -m jaxrl_recover demo`, and `demo-solve`."""
 
 import sys
 
 import tyro
 
-from jaxrl_recover.demo import demo
+from jaxrl_recover.demo import demo, demo_solve
 
 
 def main() -> int:
     try:
         succeeded = tyro.extras.subcommand_cli_from_dict(
-            {"demo": demo}, prog="python -m jaxrl_recover"
+            {"demo": demo, "demo-solve": demo_solve}, prog="python -m jaxrl_recover"
         )
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The main job from end to end, with a printed report."""
+"""The main jobs from end to end, with a printed report."""
 
 import time
 from typing import Literal
@@ -8,7 +8,47 @@ import jax
 from jaxrl_recover import envs
 from jaxrl_recover.planning.evaluation import evaluate
 from jaxrl_recover.planning.planners import plan
+from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import Status
+
+_ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a penalty of 4.
+_LONG_RUN = 300  # Periods.
+
+
+def demo_solve(seed: int = 0, budget: int | None = None) -> bool:
+    """Solve a Bermudan max-call and a lost-sales inventory, from their simulators alone.
+
+    Args:
+        seed: Draws the episodes and the networks.
+        budget: The most simulator steps for each problem.
+    """
+
+    def solved(title: str, sim: Simulator) -> SolveResult:
+        print(title, flush=True)
+        started = time.perf_counter()
+        result = solve(jax.random.key(seed), sim, budget=budget, progress=True)
+        print(f"{result.steps:,} simulator steps, in {time.perf_counter() - started:.0f} s")
+        return result
+
+    option = envs.max_call(5)
+    value = solved("A Bermudan max-call on five assets.", option.simulator).value
+    print(f"our price         {value.mean:.3f} ± {value.stderr:.3f}")
+    print(f"published price   {option.lower:.3f} (Becker, Cheridito and Jentzen)\n")
+
+    shop = envs.lost_sales(lead=2, penalty=4)
+    policy = solved("Lost sales over 40 periods, with a lead of 2.", shop.simulator).policy
+    print(f"our cost          {-shop.value(policy):.2f}")
+    print(f"optimal cost      {-shop.optimal_return:.2f} (exact dynamic programming)")
+    # The published figure is for an endless run, so one level's rule is kept up for long.
+    short, long = (
+        envs.lost_sales(lead=2, penalty=4, horizon=periods).value(lambda h, s: policy(10, s))
+        for periods in (_LONG_RUN, 2 * _LONG_RUN)
+    )
+    print(f"our long-run cost {(short - long) / _LONG_RUN:.2f} a period")
+    print(f"published optimum {_ZIPKIN_COST:.2f} a period (Zipkin)\n")
+    return True
 
 
 def demo(

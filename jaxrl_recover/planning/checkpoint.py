@@ -1,7 +1,7 @@
 """A run's progress on disk, with enough about the run to refuse another's."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,13 +14,15 @@ from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.planning.targets import Target
 from jaxrl_recover.storage import load, save
 
+Place = TypeVar("Place")
+
 _KIND = "planning checkpoint"
 _PLAIN_SETTINGS = ("design", "method", "labels", "prefix", "samples", "search_rounds")
 _UNSTATED = {"design": "random"}  # What a file means by leaving a setting out.
 
 
 class Position(NamedTuple):
-    """How far a run has come."""
+    """How far a plan has come."""
 
     rounds: int  # Finished ones.
     samples: tuple[int, ...]  # Of the present round.
@@ -29,7 +31,7 @@ class Position(NamedTuple):
     steps: Any
 
 
-class RunCheckpoint:
+class Checkpoint:
     """`settings` name the run, and `answers` are arrays that stand for its simulator."""
 
     def __init__(
@@ -39,8 +41,9 @@ class RunCheckpoint:
         self._answers = jax.tree.leaves(answers)
         self._saved = self._read() if self._path.exists() else None
 
-    def saved_position(self) -> dict[str, Any] | None:
-        return None if self._saved is None else self._saved["position"]
+    def position(self, otherwise: Place) -> Place:
+        """The saved position, as the same kind of named tuple."""
+        return otherwise if self._saved is None else type(otherwise)(**self._saved["position"])
 
     def restore(self, empty: Tree) -> Tree:
         """The saved levels, once: later rounds start from `empty`."""
@@ -86,12 +89,15 @@ class RunCheckpoint:
         return saved
 
 
-class Checkpoint(RunCheckpoint):
-    def __init__(self, path, key, sim, settings, target):
-        super().__init__(path, _KIND, _describe(key, sim, settings, target), fixed_answers(sim, settings.dtype))
-
-    def position(self, otherwise: Position) -> Position:
-        return otherwise if self._saved is None else Position(**self._saved["position"])
+def plan_checkpoint(
+    path: str | os.PathLike[str],
+    key: jax.Array,
+    sim: Simulator,
+    settings: Settings,
+    target: Target | None,
+) -> Checkpoint:
+    described = _describe(key, sim, settings, target)
+    return Checkpoint(path, _KIND, described, fixed_answers(sim, settings.dtype))
 
 
 def _describe(

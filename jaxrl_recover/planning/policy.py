@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.argmax import best_action
-from jaxrl_recover.planning.signature import conform, find_signature
+from jaxrl_recover.planning.signature import as_level, conform, find_signature
 from jaxrl_recover.planning.simulator import Simulator, State, is_terminal
 from jaxrl_recover.recovery.family import Family, Maximum
-from jaxrl_recover.tracing import compiled, is_traced, pytree, static
+from jaxrl_recover.tracing import compiled, pytree, static
 
 
 class Families(tuple[Family, ...]):
@@ -98,13 +97,7 @@ class GreedyPolicy:
     def _level(self, h: Any) -> jax.Array:
         if self.key.ndim > 1:
             raise ValueError("this is a batch of policies: call it under jax.vmap")
-        if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
-            np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
-        ):
-            raise TypeError(f"h must be one integer level, got {h!r}")
-        if not is_traced(h) and not 0 <= int(h) < self.sim.horizon:
-            raise ValueError(f"h must be a level from 0 to {self.sim.horizon - 1}, got {h}")
-        return jnp.asarray(h, jnp.int32)
+        return as_level(h, self.sim.horizon)
 
 
 @compiled()

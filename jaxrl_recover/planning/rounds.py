@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.planning.backward import induct_backward
-from jaxrl_recover.planning.checkpoint import Checkpoint, Position
+from jaxrl_recover.planning.checkpoint import Position, plan_checkpoint
 from jaxrl_recover.planning.chosen import chosen_stages
 from jaxrl_recover.planning.claims import find_violations, raise_violation
 from jaxrl_recover.planning.level import (
@@ -56,7 +56,7 @@ def plan_in_rounds(
         if not is_traced(violations):
             raise_violation(violations, sim)
 
-    store = None if path is None else Checkpoint(path, key, sim, settings, target)
+    store = None if path is None else plan_checkpoint(path, key, sim, settings, target)
     position = Position(0, settings.samples, 0, empty.steps, empty.steps)
 
     def one_round(position: Position) -> tuple[Plan, int | None]:

@@ -13,7 +13,7 @@ from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, as_path
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
-from jaxrl_recover.planning.checkpoint import RunCheckpoint
+from jaxrl_recover.planning.checkpoint import Checkpoint
 from jaxrl_recover.planning.evaluation import Value
 from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
@@ -108,7 +108,7 @@ def solve(
         settings = {"key": as_plain_array(key).tolist(), **request._asdict()}
         settings |= {"dtype": f"{signature.dtype} and {precision}"}
         shown = take((trail.observations, trail.rewards), np.s_[:, :_REMEMBERED_EPISODES])
-        store = RunCheckpoint(path, _KIND, settings, (shown, choices.tried))
+        store = Checkpoint(path, _KIND, settings, (shown, choices.tried))
     policy, values = _run_passes(pass_key, player, found, sizes, trail, precision, progress, store)
 
     earned, expected = np.array(player.returns(value_key, policy, sizes.valuing), float)
@@ -144,16 +144,18 @@ def _run_passes(
     trail: Trail,
     precision: np.dtype,
     progress: bool,
-    store: RunCheckpoint | None,
+    store: Checkpoint | None,
 ) -> tuple[NetworkPolicy, tuple[float, ...]]:
     """The best pass's policy, and every pass's value. `trail` holds the random episodes."""
     horizon, compare_key = player.sim.horizon, jax.random.fold_in(key, len(sizes.draws))
     nothing = blank_policy(key, player, found.view, sizes, precision)
     best = _Best(nothing, np.full(sizes.comparing * player.batch, -np.inf, player.signature.dtype))
-    position, saved, writer = _Position((), 0, player.steps), None, _Writer(store)
-    if store is not None and (resumed := store.saved_position()) is not None:
-        position, (best, saved) = _Position(**resumed), store.restore((best, nothing.levels))
+    position, saved, writer = _Position((), 0, player.steps), nothing.levels, _Writer(store)
+    if store is not None:
+        position, (best, saved) = store.position(position), store.restore((best, nothing.levels))
         best = best._replace(returns=np.asarray(best.returns))
+        writer.write(position, best, saved)  # A path that cannot be written fails before the work.
+        player.steps = position.steps
 
     top_reward = float(np.max(np.asarray(trail.rewards)))
     while len(position.values) < len(sizes.draws) and not position.settled:
@@ -173,7 +175,7 @@ def _run_passes(
 
         def write(levels: Level, done: int, at: _Position = position, best: _Best = best) -> None:
             writer.write(
-                at._replace(done=done, steps=player.steps), best, levels, when_due=done > 0
+                at._replace(done=done, steps=player.steps), best, levels, when_due=True
             )
 
         levels = induct_backward(
@@ -212,7 +214,7 @@ def _gain(later: _Best, earlier: _Best) -> tuple[float, float]:
 class _Writer:
     """A level can take less time than a write, so not every level is written."""
 
-    def __init__(self, store: RunCheckpoint | None) -> None:
+    def __init__(self, store: Checkpoint | None) -> None:
         self.store, self.due = store, -math.inf
 
     def write(

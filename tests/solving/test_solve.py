@@ -1,0 +1,231 @@
+import re
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.solving import solve as solving
+from tests.support import KEY
+
+STATES, ACTIONS, HORIZON = 6, 3, 5
+RNG = np.random.default_rng(0)
+REWARDS = RNG.uniform(size=(HORIZON, STATES, ACTIONS))
+MOVES = RNG.dirichlet(np.full(STATES, 0.5), (STATES, ACTIONS))  # The last state is terminal.
+
+
+def table_q(policy=None):
+    """By dynamic programming: the optimal Q, or that of a table of actions."""
+    q, value = np.zeros_like(REWARDS), np.zeros(STATES)
+    for h in reversed(range(HORIZON)):
+        q[h, :-1] = (REWARDS[h] + MOVES @ value)[:-1]
+        value = q[h].max(axis=1) if policy is None else q[h, range(STATES), policy[h]]
+    return q
+
+
+@pytest.fixture(scope="module")
+def table():
+    """A pytree state of integers, with a key in it, and noise that is not declared."""
+
+    def step(key, h, state, action):
+        place = jax.random.choice(key, STATES, p=jnp.asarray(MOVES)[state["place"], action])
+        return jnp.asarray(REWARDS)[h, state["place"], action], {**state, "place": place}
+
+    sim = rr.Simulator(
+        horizon=HORIZON,
+        actions=rr.Finite(range(ACTIONS)),
+        step=step,
+        reset=lambda key: {"place": 0, "key": key},
+        terminal=lambda h, state: state["place"] == STATES - 1,
+    )
+    return sim, rr.solve(KEY, sim, samples=512, width=12)
+
+
+def everywhere(function):
+    at = jax.vmap(lambda h, place: function(h, {"place": place, "key": KEY}), (None, 0))
+    return np.asarray(jax.jit(jax.vmap(at, (0, None)))(jnp.arange(HORIZON), jnp.arange(STATES)))
+
+
+def test_a_noisy_table_is_solved_and_truly_reported(table):
+    _, result = table
+    actions = everywhere(result.policy)
+    earned = table_q(actions)[0, 0, actions[0, 0]]
+    assert earned > table_q()[0, 0].max() - 0.005
+    assert abs(result.value.mean - earned) < 4 * result.value.stderr < 0.01
+    assert result.predicted == pytest.approx(earned, abs=0.05)
+
+
+def test_q_is_near_the_truth_and_the_policy_maximises_it(table):
+    _, result = table
+    q = everywhere(lambda h, s: jax.vmap(lambda a: result.q(h, s, a))(jnp.arange(ACTIONS)))
+    assert np.abs(q - table_q())[1:].mean() < 0.03
+    np.testing.assert_array_equal(q[:, -1], 0)
+    np.testing.assert_array_equal(q.argmax(axis=2)[:, :-1], everywhere(result.policy)[:, :-1])
+
+
+def test_the_result_claims_no_more_than_it_measured(table):
+    _, result = table
+    assert result.status == rr.Status.APPROXIMATE == 10
+    assert not result.ok and result.bound is None
+    assert f"{float(result.value.mean):.6g}" in repr(result)
+    with pytest.raises(rr.RecoveryError, match="no claim that it is optimal"):
+        result.check()
+
+
+def test_the_policy_explains_a_bad_level_or_state(table):
+    _, result = table
+    with pytest.raises(ValueError, match="h must be a level from 0 to 4"):
+        result.policy(HORIZON, {"place": 0, "key": KEY})
+    with pytest.raises(ValueError, match="state must have shape"):
+        result.policy(0, 0)
+
+
+def test_a_box_in_float32_far_from_the_origin_matches_riccati():
+    horizon, origin = 12, 1000.0
+
+    def step(key, h, x, push):
+        return -((x - origin) ** 2) - push[0] ** 2, x + push[0]
+
+    def reset(key):
+        return origin + jax.random.uniform(key, minval=-1)
+
+    with jax.enable_x64(False):
+        sim = rr.Simulator(horizon=horizon, actions=rr.Box(-1, 1), step=step, reset=reset)
+        result = rr.solve(KEY, sim, samples=512, width=16)
+        pushes = [float(result.policy(0, origin + x)[0]) for x in (-0.8, 0.5)]
+    curvature = 0
+    for _ in range(horizon):
+        gain = curvature / (1 + curvature)
+        curvature = 1 + gain
+    assert result.value.mean.dtype == np.float32
+    assert abs(result.value.mean + curvature / 3) < 0.02 * curvature / 3 + 3 * result.value.stderr
+    np.testing.assert_allclose(pushes, [0.8 * gain, -0.5 * gain], atol=0.06)
+
+
+class Walk:
+    """In NumPy: a noisy walk is paid for being near 2. It counts its steps, and can fail."""
+
+    def __init__(self, goal=2.0):
+        self.goal, self.steps, self.fails_after = goal, 0, np.inf
+        self.sim = rr.envs.from_numpy(
+            horizon=4,
+            actions=rr.Finite([-1.0, 0.0, 1.0]),
+            step=self.step,
+            reset=lambda rng, n: np.zeros(n),
+            stochastic=True,
+        )
+        self.steps = 0
+
+    def step(self, rng, h, x, move):
+        self.steps += len(x)
+        x = x + move + 0.1 * rng.normal(size=len(x))
+        return np.where(self.steps > self.fails_after, np.nan, -np.abs(x - self.goal)), x
+
+    def solve(self, **options):
+        self.steps = 0
+        return rr.solve(KEY, self.sim, **{"budget": 200_000, "width": 8, **options})
+
+
+@pytest.fixture(scope="module")
+def walk():
+    walk = Walk()
+    return walk, walk.solve(), walk.steps
+
+
+def test_every_step_is_counted_and_within_the_budget(walk):
+    walk, result, taken = walk
+    assert 100_000 < taken == result.steps <= 200_000
+    walk.steps = 0
+    assert [result.policy(0, 0.0), result.policy(1, 1.0), result.policy(2, 2.0)] == [1, 1, 0]
+    assert result.q(3, 2.0, -1.0) == pytest.approx(-1, abs=0.1)
+    assert walk.steps == 0
+
+
+@pytest.mark.parametrize("share", [0.25, 0.7])
+def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_path, monkeypatch):
+    walk, whole, taken = walk
+    monkeypatch.setattr(solving, "_WORK_A_WRITE", 0)
+    path = tmp_path / "run.safetensors"
+    monkeypatch.setattr(walk, "fails_after", share * taken)
+    with pytest.raises(ValueError, match=r"NaN or infinite (at|near) level \d, for the action"):
+        walk.solve(checkpoint=path)
+    walk.fails_after = np.inf
+    for most in (taken * (1.3 - share), taken / 4):  # The second finds the run finished.
+        resumed = walk.solve(checkpoint=path)
+        assert walk.steps < most
+        for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_another_runs_checkpoint_is_refused_and_kept(walk, tmp_path, monkeypatch, capsys):
+    walk, *_ = walk
+    path = tmp_path / "run.safetensors"
+    walk.solve(checkpoint=path, progress=True)
+    assert re.search(r"Solving, pass 1 of \d: 100%", capsys.readouterr().err)
+    saved = path.read_bytes()
+    with pytest.raises(ValueError, match="width was 8, and is now 9"):
+        walk.solve(checkpoint=path, width=9)
+    monkeypatch.setattr(walk, "goal", 3.0)
+    with pytest.raises(ValueError, match="another simulator"):
+        walk.solve(checkpoint=path)
+    assert path.read_bytes() == saved
+
+
+def counter(**changes):
+    fields = {"step": lambda key, h, state, action: (1.0 * action, state + action)}
+    fields |= {"horizon": 10, "actions": rr.Finite([0, 1]), "reset": lambda key: jnp.zeros(2)}
+    return rr.Simulator(**fields | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"budget": 100}, "budget must be at least 1,120 steps"),
+        ({}, {"budget": 2000, "samples": 1000}, "one pass with samples=1,000"),
+        ({}, {"samples": 10**9}, "samples must be at most"),
+        ({}, {"width": 10**6}, "width must be at most"),
+        ({}, {"epsilon": 0.1}, "bound on the optimum"),
+        ({"horizon": 10**7}, {}, "horizon times the numbers in a state"),
+        ({"actions": rr.Unbounded(2), "step": lambda k, h, s, a: (0.0, s)}, {}, "Box or Ball"),
+        ({"step": lambda k, h, s, a: (0.0, jnp.append(s, a))}, {}, "shaped like reset's"),
+        ({"step": lambda k, h, s, a: (0.0, jnp.log(s - 1))}, {}, "NaN or infinite at level 0"),
+        ({"terminal": lambda h, s: s[0] == 0}, {}, "nothing to solve"),
+        ({"sequential": True}, {}, "restore=True"),
+    ],
+)
+def test_bad_input_names_its_cause(changes, options, message):
+    with pytest.raises(ValueError, match=message):
+        rr.solve(KEY, counter(**changes), **options)
+
+
+def test_tracing_is_refused():
+    with pytest.raises(TypeError, match="cannot run under jit"):
+        jax.jit(lambda key: rr.solve(key, counter()))(KEY)
+
+
+@pytest.mark.slow
+def test_a_probe_shows_what_random_episodes_cannot_find():
+    """Only one sequence in 2^16 reaches the prize, and any wrong action ends the episode."""
+    code = jnp.asarray(np.random.default_rng(1).integers(2, size=16))
+
+    def step(key, h, state, action):
+        right = state & (action == code[h])
+        return jnp.where(h == 15, 10.0 * right, 0.1 * (action != code[h])), right
+
+    sim = counter(horizon=16, step=step, reset=lambda key: True, probe=lambda key, h: (True, 0))
+    assert rr.solve(KEY, sim, samples=256, width=8).value.mean == pytest.approx(10)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_gymnasiums_cartpole_stays_up_in_a_fresh_environment():
+    sim = rr.envs.from_gymnasium(gymnasium.make("CartPole-v1"), restore=True, horizon=100)
+    result = rr.solve(KEY, sim, budget=300_000)
+    env = gymnasium.make("CartPole-v1")
+    seen, _ = env.reset(seed=0)
+    for h in range(100):
+        seen, _, fell, *_ = env.step(int(result.policy(h, rr.envs.GymState(seen))))
+        assert not fell
+    assert result.value.mean > 98
