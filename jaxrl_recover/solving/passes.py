@@ -30,11 +30,12 @@ _LONG_HORIZON = 100
 
 def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[float]) -> Style:
     """For the pass after those that earned `values`."""
-    if found.noisy:  # The highest of noisy labels is biased.
-        return Style(follows=True, caution=0.0, memory=_MEMORY * found.stationary, penalty=1e-5)
+    if found.noisy:  # The highest of noisy labels is biased, and so are compressed ones.
+        memory = _MEMORY * found.stationary
+        return Style(follows=True, caution=0.0, memory=memory, penalty=1e-5, spread=20.0, far=3.0)
     # No one style suits every problem, so each has a pass, and the better of the last two another.
     memory = _MEMORY * (horizon >= _LONG_HORIZON)
-    wary = Style(follows=False, caution=0.2, memory=0.0, penalty=1e-4)
+    wary = Style(follows=False, caution=0.2, memory=0.0, penalty=1e-4, spread=1.0, far=30.0)
     sober = wary._replace(follows=True, caution=0.1, memory=memory)
     bold = wary._replace(caution=0.0, memory=memory * found.stationary)
     if len(values) >= 3:
@@ -65,11 +66,12 @@ class Ground(NamedTuple):
     reach: int  # Few episodes outlive this level.
 
 
-def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes) -> Ground:
+def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, first: bool) -> Ground:
+    """What random episodes rarely find may be the goal, so the `first` pass thins the most."""
     running = np.asarray(trail.running)
     seen = np.asarray(trail.observations)[running]
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
-    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool)
+    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool, 1.0 if first else 0.5)
     at = tuple(index[rows] for index in np.nonzero(running))
     own = (
         np.arange(sizes.samples - sizes.borrowed)

@@ -15,8 +15,6 @@ from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.states import Trail, play
 from jaxrl_recover.tracing import compiled
 
-_STRAY = 0.5  # The largest share of an exploring episode's steps that are not the policy's.
-
 
 @dataclasses.dataclass
 class Player:
@@ -29,10 +27,10 @@ class Player:
     steps: int = 0
 
     def explore(
-        self, key: jax.Array, policy: NetworkPolicy | None, batches: int, refill: bool = True
+        self, key: jax.Array, policy: NetworkPolicy | None, batches: int, stray: float, refill: bool
     ) -> Trail:
         keys = jax.random.split(key, batches)
-        return _side_by_side([self._play(it, policy, _STRAY, refill) for it in keys])
+        return _side_by_side([self._play(it, policy, stray, refill) for it in keys])
 
     def returns(
         self, key: jax.Array, policy: NetworkPolicy, batches: int

@@ -15,7 +15,7 @@ _EPISODES = 1024  # A batch.
 _BATCHES = 48  # A budget pays for at least this many, and episodes take under half of it.
 _NOISY_STEPS = 2**19  # That compare two policies under noise.
 _WIDTH, _WEIGHTS = 32, 1200
-_HOLD = 3  # Steps for which an action is held, to make its small advantage stand out.
+_HOLD = 2  # Steps for which an action is held, to make its small advantage stand out.
 _POOL = 4  # A steady simulator's stored states, over a level's samples.
 _DRAW_WORK = 6e8  # About the most steps of a small simulator in one pass.
 
@@ -78,7 +78,13 @@ def batch_size(request: Request) -> int:
             f"budget must be at least {least:,} steps, for one pass over {horizon:,} levels with "
             f"{options:,} actions tried at each state; got {budget:,}"
         )
-    return min(size, budget // (_BATCHES * horizon))
+    return min(size, int(_affordable_batch(request)))
+
+
+def _affordable_batch(request: Request) -> float:
+    if request.budget is None:
+        return math.inf
+    return (request.budget / request.horizon - SHARING * request.options) / _BATCHES
 
 
 def plan_sizes(request: Request, batch: int, found: Survey) -> Sizes:
@@ -131,8 +137,8 @@ def _sizes_for(effort: _Effort, request: Request, batch: int, found: Survey) -> 
     borrowed = samples if found.steady else 0 if found.clocked else samples // (2 + 2 * found.noisy)
     weights = min(_WEIGHTS, samples // 4)
     # A batch tells deterministic policies apart. Noise takes more, where the budget has them.
-    steps = min(_NOISY_STEPS, (request.budget or math.inf) / _BATCHES) if found.noisy else 0
-    comparing = max(int(steps / (horizon * batch)), 1)
+    episodes = min(_NOISY_STEPS / horizon, _affordable_batch(request)) if found.noisy else 0
+    comparing = max(int(episodes / batch), 1)
     ramp = [max(min(effort.passes, 3) - 1 - number, 0) for number in range(effort.passes)]
     return Sizes(
         samples=samples,

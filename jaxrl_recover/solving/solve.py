@@ -99,7 +99,7 @@ def solve(
     )
     survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
     player = Player(sim, signature, choices, batch_size(request))
-    trail = player.explore(survey_key, None, SURVEY_BATCHES)
+    trail = player.explore(survey_key, None, SURVEY_BATCHES, stray=1.0, refill=True)
     found = survey(replay_key, player, trail)
     sizes = plan_sizes(request, player.batch, found)
 
@@ -164,8 +164,9 @@ def _run_passes(
         if number or sizes.exploring > SURVEY_BATCHES:
             # States that all levels share should be met as often as episodes meet them.
             guide, refill = best.policy if number else None, not found.steady
-            trail = player.explore(keys[0], guide, sizes.exploring, refill)
-        ground = lay_ground(keys[1], trail, found.view, sizes)
+            stray = 0.5 if found.noisy else 0.75  # Noise does some of the straying.
+            trail = player.explore(keys[0], guide, sizes.exploring, stray, refill)
+        ground = lay_ground(keys[1], trail, found.view, sizes, first=number == 0)
         policy = blank_policy(keys[2], player, ground.view, sizes, precision)
         style = choose_style(found, horizon, len(sizes.draws), position.values)
         draws = sizes.draws[number]
@@ -174,9 +175,7 @@ def _run_passes(
             player.steps, policy = position.steps, replace(policy, levels=saved)
 
         def write(levels: Level, done: int, at: _Position = position, best: _Best = best) -> None:
-            writer.write(
-                at._replace(done=done, steps=player.steps), best, levels, when_due=True
-            )
+            writer.write(at._replace(done=done, steps=player.steps), best, levels, when_due=True)
 
         levels = induct_backward(
             [stages],

@@ -23,8 +23,8 @@ from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.view import observation
 from jaxrl_recover.tracing import compiled
 
-_THINNING = 0.8  # A state's chance of being kept falls as this power of its cell's count.
 _PROBED_EPISODES, _PROBES_AN_EPISODE = 4, 4
+_LONGEST_DETOUR = 10  # Steps, on average, for which a policy is left.
 _HASHES = 2**20
 
 
@@ -65,7 +65,7 @@ def play(
     signature, horizon = find_signature(sim, dtype), sim.horizon
     reset_key, step_key, pace_key, walk_key = jax.random.split(key, 4)
     see = jax.vmap(partial(observation, sim.observe, dtype=dtype), (None, 0))
-    longest = max(horizon / (4 if policy is None else 16), 1)
+    longest = max(horizon / 4 if policy is None else min(horizon / 16, _LONGEST_DETOUR), 1)
     pace = longest ** -jax.random.uniform(pace_key, (count,))
     chances = stray * jnp.linspace(0, 1, count) ** 2
 
@@ -134,15 +134,15 @@ def _survivors(key: jax.Array, running: jax.Array, refill: jax.Array | bool) -> 
     return jnp.where(refill & ~running & running.any(), others, jnp.arange(len(running)))
 
 
-def thin(rng: np.random.Generator, x: np.ndarray, count: int) -> np.ndarray:
-    """The numbers of `count` columns of x (inputs, n), favouring those with few neighbours."""
+def thin(rng: np.random.Generator, x: np.ndarray, count: int, power: float) -> np.ndarray:
+    """The numbers of `count` columns of x. Their odds fall as this power of their cell's count."""
     factors = rng.integers(1, 2**31, len(x))
     for resolution in 2.0 ** np.arange(-2, 5.5, 0.5):
         cells = factors @ np.floor(x * resolution).astype(np.int64) % (_HASHES - 3)
         counts = np.bincount(cells)
         if np.count_nonzero(counts) >= min(count, len(cells)) / 4:
             break
-    crowding = _THINNING * np.log(counts[cells]) - rng.gumbel(size=len(cells))
+    crowding = power * np.log(counts[cells]) - rng.gumbel(size=len(cells))
     return np.resize(rng.permutation(np.argsort(crowding)[:count]), count)
 
 

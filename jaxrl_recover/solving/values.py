@@ -20,7 +20,7 @@ from jaxrl_recover.solving.choices import Choices, best_of, value_at
 from jaxrl_recover.tracing import compiled
 
 _KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
-_FAR = 3  # Inputs of this size count for a quarter.
+_LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
 
 
 class Regressor(NamedTuple):
@@ -41,16 +41,22 @@ class Level(NamedTuple):
     value: Regressor
     scores: Regressor  # Compressed advantages, K for each span for which an action is held.
     bounds: jax.Array  # The lowest and highest of the value's labels.
-    knee: jax.Array
+    middle: jax.Array  # Their median.
+    spread: jax.Array  # Values further than this from the median are compressed.
+    knee: jax.Array  # Likewise for advantages.
 
     def worth(self, x: jax.Array) -> jax.Array:
         """The value, (n,). It is clipped, so that extrapolation cannot feed on itself."""
-        return jnp.clip(self.value(x)[0], *self.bounds)
+        return jnp.clip(self.middle + self.spread * _sinh(self.value(x)[0]), *self.bounds)
 
     def advantages(self, scores: jax.Array) -> jax.Array:
         """Scores (K, n) in units of return. Each state's are only rescaled."""
         size = jnp.sqrt(jnp.mean(scores**2, axis=0))
-        return self.knee * scores * jnp.sinh(jnp.minimum(size, 10)) / nonzero(size)
+        return self.knee * scores * _sinh(size) / nonzero(size)
+
+
+def _sinh(z: jax.Array) -> jax.Array:
+    return jnp.sinh(jnp.clip(z, -30, 30))
 
 
 class Labels(NamedTuple):
@@ -66,6 +72,8 @@ class Style(NamedTuple):
     caution: float  # The chance, which the value allows for, that a random action is taken.
     memory: float  # The next level's share in the scores, by which their errors average out.
     penalty: float  # On the weights.
+    spread: float  # Values are compressed beyond this many mean deviations.
+    far: float  # A state whose inputs are this large counts for a quarter.
 
 
 @compiled("inputs", "heads", "width", "dtype", "precision")
@@ -83,9 +91,8 @@ def blank_level(
     value_key, score_key = jax.random.split(key)
     # Two layers follow a value's curved cliffs much better than one of as many weights.
     value = blank(value_key, (-(-width // 2),) * 2, 1)
-    return Level(
-        value, blank(score_key, (width,), heads), jnp.zeros(2, dtype), jnp.zeros((), dtype)
-    )
+    scores = blank(score_key, (width,), heads)
+    return Level(value, scores, jnp.zeros(2, dtype), *jnp.zeros(3, dtype))
 
 
 @compiled()
@@ -94,14 +101,14 @@ def fit_level(
 ) -> Level:
     """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
     x, returns, weights = labels
-    weights = weights / (1 + jnp.mean(x**2, axis=0) / _FAR**2) ** 2
+    weights = weights / (1 + jnp.mean(x**2, axis=0) / style.far**2) ** 2
     weights = weights / nonzero(weights.sum())
     round_off = 64 * jnp.finfo(returns.dtype).eps * (jnp.abs(returns[0, 0]) @ weights)
 
-    def fit(start: Regressor, blank: Regressor, y: jax.Array, least: jax.Array) -> Regressor:
+    def fit(start: Regressor, blank: Regressor, y: jax.Array) -> Regressor:
         offset, precision = y @ weights, start.damping.dtype
-        scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), least)
-        data = x, (y - offset[:, None]) / nonzero(scale), weights
+        scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), _LEAST_SCALE)
+        data = x, (y - offset[:, None]) / scale, weights
         penalty = jnp.asarray(style.penalty, precision)
         found = fit_by_projection(
             start.layers.hidden,
@@ -120,11 +127,16 @@ def fit_level(
     targets = advantages * jnp.arcsinh(sizes / knees[..., None]) / nonzero(sizes)
     targets = targets.reshape(-1, len(weights))
     targets += style.memory * (start.scores(x) - targets)
-    scores = fit(start.scores, blank.scores, targets, jnp.asarray(0.1, x.dtype))
+    scores = fit(start.scores, blank.scores, targets)
 
     first = returns[0]
     best = best_of(choices, jnp.where(style.follows, scores(x)[: len(first)], first))
     y = jnp.minimum(value_at(choices, best.mix, first), first.max())
     y += style.caution * (first.mean(axis=0) - y)
-    value = fit(start.value, blank.value, y[None], round_off)
-    return Level(value, scores, jnp.stack([y.min(), y.max()]), knees[0, 0])
+    # Nor may the few ruinous states cost all the others their precision.
+    middle = jnp.median(y)
+    spread = nonzero(
+        jnp.maximum(style.spread * jnp.abs(y - middle) @ weights, round_off / _LEAST_SCALE)
+    )
+    value = fit(start.value, blank.value, jnp.arcsinh((y - middle) / spread)[None])
+    return Level(value, scores, jnp.stack([y.min(), y.max()]), middle, spread, knees[0, 0])

@@ -31,7 +31,8 @@ def test_an_angle_is_found_wrapped_or_not(turns):
 
 
 @pytest.mark.parametrize(
-    "reward", [lambda x: np.maximum(x.mean(axis=1), 0), lambda x: x[:, 0] ** 2, lambda x: 0 * x[:, 0]]
+    "reward",
+    [lambda x: np.maximum(x.mean(axis=1), 0), lambda x: x[:, 0] ** 2, lambda x: 0 * x[:, 0]],
 )
 def test_other_rewards_leave_the_entries_as_they_are(reward):
     x = 3 * gaussian(0, 3000, 5)
