@@ -164,7 +164,8 @@ def _features(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array
 
 def _jacobian(hidden: Hidden, reads: jax.Array, x: jax.Array, activation: Activation) -> jax.Array:
     """Of `reads @ features` in the hidden weights, (p, n)."""
-    blocks, rows, end = _activities(hidden, x, activation), [], len(reads) - 1
+    blocks, end = _activities(hidden, x, activation), len(reads) - 1
+    rows: list[jax.Array] = []
     above: jax.Array | float = 0.0
     for weights, inputs in reversed(list(zip(hidden, map(_with_ones, blocks), strict=False))):
         sums = weights @ inputs

@@ -70,10 +70,12 @@ def conform(name: str, value: Any, like: Any) -> Any:
         leaves = []
     if [leaf.shape for leaf in leaves] != [struct.shape for struct in structs]:
         raise ValueError(f"{name} must have shape {leaf_shapes(like)}, got {leaf_shapes(value)}")
-    return structure.unflatten(
-        leaf if is_float(leaf) and not is_float(struct) else leaf.astype(struct.dtype)
-        for leaf, struct in zip(leaves, structs, strict=True)
-    )
+    return structure.unflatten(map(_cast, leaves, structs))
+
+
+def _cast(leaf: jax.Array, like: Any) -> jax.Array:
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf if is_key or (is_float(leaf) and not is_float(like)) else leaf.astype(like.dtype)
 
 
 def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -137,8 +137,8 @@ def _step_all(
 
         parts = jax.tree.map(lambda it: it.reshape(SHARING, -1, *it.shape[1:]), episodes[:3])
         after = jax.vmap(group)(parts)
-        merged = jax.tree.map(lambda it: it.reshape(-1, *it.shape[2:]), after[:3])
-        return Episodes(*merged, episodes.steps + after.steps.sum(dtype=jnp.int32))
+        states, returns, running = jax.tree.map(lambda it: it.reshape(-1, *it.shape[2:]), after[:3])
+        return Episodes(states, returns, running, episodes.steps + after.steps.sum(dtype=jnp.int32))
 
     return jax.vmap(under)(policy.choices.tried, episodes)
 

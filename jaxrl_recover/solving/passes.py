@@ -79,7 +79,8 @@ def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, first: bo
         // max(sizes.samples - sizes.borrowed, 1)
     )
     reach = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
-    return Ground(view.scaled_for(seen[rows]), *_gather(trail, at, own), reach)
+    pool, states, alive = _gather(trail, at, own)
+    return Ground(view.scaled_for(seen[rows]), pool, states, alive, reach)
 
 
 @jax.jit

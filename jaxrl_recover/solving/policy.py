@@ -30,13 +30,12 @@ class NetworkPolicy:
 
     @raises_host_errors
     def __call__(self, h: Any, state: State) -> jax.Array:
-        return _act(self, as_level(h, self.horizon), self._batch_of_one(state))
+        return _act(self, as_level(h, self.horizon), state)
 
     @raises_host_errors
     def q(self, h: Any, state: State, action: Any) -> jax.Array:
         """The estimated Q at one level, state and action."""
-        action = conform("action", action, self.choices.tried[0])
-        return _q(self, as_level(h, self.horizon), self._batch_of_one(state), action)
+        return _q(self, as_level(h, self.horizon), state, action)
 
     @property
     def horizon(self) -> int:
@@ -55,19 +54,20 @@ class NetworkPolicy:
     def actions(self, h: jax.Array, states: State) -> jax.Array:
         return best_of(self.choices, self.scores(h, self.inputs(h, states))).action
 
-    def _batch_of_one(self, state: State) -> State:
+    def batch_of_one(self, state: State) -> State:
         leaves, structure = self.state_layout
         state = conform("state", state, jax.tree.unflatten(structure, leaves))
         return jax.tree.map(lambda leaf: leaf[None], state)
 
 
 @compiled()
-def _act(policy: NetworkPolicy, h: jax.Array, states: State) -> jax.Array:
-    return policy.actions(h, states)[0]
+def _act(policy: NetworkPolicy, h: jax.Array, state: State) -> jax.Array:
+    return policy.actions(h, policy.batch_of_one(state))[0]
 
 
 @compiled()
-def _q(policy: NetworkPolicy, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
+def _q(policy: NetworkPolicy, h: jax.Array, state: State, action: Any) -> jax.Array:
+    states, action = policy.batch_of_one(state), conform("action", action, policy.choices.tried[0])
     level, x = take(policy.levels, h), policy.inputs(h, states)
     advantages = level.advantages(policy.scores(h, x))
     lead = best_of(policy.choices, advantages).mix[:, 0] - mix_at(policy.choices, action)

@@ -66,7 +66,7 @@ def _first_batch(trail: Trail, count: int) -> tuple[Trail, jax.Array]:
 
 
 @compiled()
-def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: jax.Array) -> tuple[Any, ...]:
+def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) -> tuple[Any, ...]:
     """The answers to each level's states and actions, when they are posed on `levels`."""
     dtype = trail.rewards.dtype
     see = jax.vmap(partial(observation, sim.observe, dtype=dtype), (None, 0))

@@ -108,11 +108,12 @@ def fit_level(
     def fit(start: Regressor, blank: Regressor, y: jax.Array) -> Regressor:
         offset, precision = y @ weights, start.damping.dtype
         scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), _LEAST_SCALE)
-        data = x, (y - offset[:, None]) / scale, weights
         penalty = jnp.asarray(style.penalty, precision)
         found = fit_by_projection(
             start.layers.hidden,
-            *(it.astype(precision) for it in data),
+            x.astype(precision),
+            ((y - offset[:, None]) / scale).astype(precision),
+            weights.astype(precision),
             Penalty(penalty, penalty, blank.layers.hidden),
             activation=jnp.tanh,
             steps=steps,
