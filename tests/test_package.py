@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.demo import demo_solve
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,6 +30,17 @@ def test_demo_learns_the_optimal_return(tmp_path, monkeypatch):
     assert myopic < optimal
     assert result.stdout.count("EXACT") == 3
     assert "3/3" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_demo_solves_the_option_and_the_inventory(capsys):
+    with jax.enable_x64(False):
+        assert demo_solve(budget=10_000_000)
+    printed = re.findall(r"(?:price|cost|optimum) +([\d.]+)", capsys.readouterr().out)
+    ours, known = np.array(printed, float).reshape(3, 2).T
+    np.testing.assert_allclose(known, [26.156, 174.3, 4.40], rtol=0.005)
+    np.testing.assert_allclose(ours, known, rtol=0.03)
 
 
 def test_demo_explains_a_bad_flag(tmp_path):
@@ -53,8 +67,13 @@ def test_the_reference_names_everything_public(module):
     assert set(module.__all__) - set(named) == set()
 
 
+def with_marks(page):
+    solves = "= rr.solve(" in page.read_text()
+    return pytest.param(page, marks=[pytest.mark.optimized] * solves, id=page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(map(with_marks, PAGES)))
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()

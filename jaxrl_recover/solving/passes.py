@@ -73,11 +73,8 @@ def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, first: bo
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
     rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool, 1.0 if first else 0.5)
     at = tuple(index[rows] for index in np.nonzero(running))
-    own = (
-        np.arange(sizes.samples - sizes.borrowed)
-        * running.shape[1]
-        // max(sizes.samples - sizes.borrowed, 1)
-    )
+    count = sizes.samples - sizes.borrowed
+    own = np.arange(count) * running.shape[1] // max(count, 1)
     reach = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
     pool, states, alive = _gather(trail, at, own)
     return Ground(view.scaled_for(seen[rows]), pool, states, alive, reach)

@@ -74,7 +74,7 @@ def solve(
         budget: The most simulator steps, all told. None is the simulator's `default_budget`,
             or else as many as the problem calls for.
         width: The hidden units of each network. None is up to 32.
-        samples: The states that a level is fitted on. None is up to 16,384.
+        samples: The states that a level is fitted on. None is 4,096 or 8,192, if the budget allows.
         dtype: float32 or float64. With None the simulator runs in its own types, and the
             networks in float32.
         progress: Show a bar over each pass's levels.
