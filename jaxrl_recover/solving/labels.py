@@ -129,15 +129,18 @@ def _step_all(
     key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, episodes: Episodes
 ) -> Episodes:
     signature = find_signature(sim, policy.view.centre.dtype)
+    count = episodes.running.shape[1] // SHARING
 
     def under(action: jax.Array, episodes: Episodes) -> Episodes:
         def group(part: tuple[State, jax.Array, jax.Array]) -> Episodes:
-            actions = jnp.broadcast_to(action, (len(part[1]), *action.shape))
+            actions = jnp.broadcast_to(action, (count, *action.shape))
             return advance(key, sim, signature, h, Episodes(*part, jnp.int32(0)), actions)
 
-        parts = jax.tree.map(lambda it: it.reshape(SHARING, -1, *it.shape[1:]), episodes[:3])
+        parts = jax.tree.map(lambda it: it.reshape(SHARING, count, *it.shape[1:]), episodes[:3])
         after = jax.vmap(group)(parts)
-        states, returns, running = jax.tree.map(lambda it: it.reshape(-1, *it.shape[2:]), after[:3])
+        states, returns, running = jax.tree.map(
+            lambda it: it.reshape(SHARING * count, *it.shape[2:]), after[:3]
+        )
         return Episodes(states, returns, running, episodes.steps + after.steps.sum(dtype=jnp.int32))
 
     return jax.vmap(under)(policy.choices.tried, episodes)
@@ -146,7 +149,7 @@ def _step_all(
 def _outcome(policy: NetworkPolicy, h: jax.Array, after: Episodes) -> Outcomes:
     x = policy.inputs(jnp.minimum(h, policy.horizon - 1), after.states)
     # A state that is not finite shows in its reward, where it is looked for.
-    sound = jnp.isfinite(x).all(axis=0) | ~after.running
+    sound = jnp.isfinite(x).all(axis=0) | ~after.running | (h >= policy.horizon)
     return Outcomes(jnp.where(sound, after.returns, jnp.nan), x, after.running)
 
 

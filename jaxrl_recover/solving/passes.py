@@ -11,7 +11,13 @@ import numpy as np
 
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.backward import Stages
-from jaxrl_recover.solving.labels import label_by_draws, label_by_transitions, try_actions
+from jaxrl_recover.planning.simulator import State
+from jaxrl_recover.solving.labels import (
+    Transitions,
+    label_by_draws,
+    label_by_transitions,
+    try_actions,
+)
 from jaxrl_recover.solving.player import Player
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.sizes import Sizes
@@ -98,9 +104,18 @@ def make_stages(
     """The programs that fill in the levels of a blank `policy`."""
     sim, last = player.sim, player.sim.horizon - 1
     blank, stored = _successor(policy.levels, jnp.int32(0)), None
+
+    def transitions_at(h: int, states: State, policy: NetworkPolicy = policy) -> Transitions:
+        transitions, cost = try_actions(key, sim, policy, jnp.int32(h), states, sizes.spans)
+        player.count(h, cost)
+        return transitions
+
     if found.steady:
-        stored, cost = try_actions(key, sim, policy, jnp.int32(0), ground.pool, sizes.spans)
-        player.count(0, cost)
+        stored = transitions_at(0, ground.pool)
+        # A rare reward that depends on the level may have escaped the survey.
+        others = [transitions_at(h, ground.pool) for h in (last // 2, last - 1) if sizes.rechecks]
+        if any(np.any(it.outcomes.rewards[0] != stored.outcomes.rewards[0]) for it in others):
+            stored = None
 
     def label(levels: Level, h: jax.Array) -> Labels:
         state_key, label_key = _keys_for(key, h)
@@ -112,8 +127,7 @@ def make_stages(
             player.count(int(h), cost)
             return labels
         if transitions is None or int(h) == last:
-            transitions, cost = try_actions(key, sim, later, h, states, sizes.spans)
-            player.count(int(h), cost)
+            transitions = transitions_at(int(h), states, later)
         return label_by_transitions(label_key, later, h, transitions, sizes.spans, sizes.samples)
 
     def fit(levels: Level, h: jax.Array, labels: Labels) -> Level:

@@ -66,9 +66,9 @@ class Player:
 
 def _not_finite(where: str) -> ValueError:
     return ValueError(
-        f"step gave a reward or a next state that is NaN or infinite {where}. solve tries every "
-        "action in every state that it can reach: clip the state, mark such states terminal, or "
-        "give a finite penalty."
+        f"a reward from step, a state or its observation is NaN or infinite {where}. "
+        "solve tries every action in every state that it can reach: clip the state, "
+        "mark such states terminal, or give a finite penalty."
     )
 
 

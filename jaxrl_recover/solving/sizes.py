@@ -37,6 +37,7 @@ class Sizes(NamedTuple):
     borrowed: int  # How many of a level's samples come from the pool.
     draws: tuple[int, ...]  # For each pass. The early ones need only find the states.
     spans: tuple[int, ...]  # The steps for which an action is held.
+    rechecks: bool  # Stored transitions are compared with those of two more levels.
     width: int
     exploring: int  # Batches a pass.
     comparing: int  # Batches for each candidate policy.
@@ -146,6 +147,7 @@ def _sizes_for(effort: _Effort, request: Request, batch: int, found: Survey) -> 
         borrowed=borrowed,
         draws=tuple(math.ceil(effort.draws / 4**later) for later in ramp),
         spans=(1, _HOLD) if effort.lavish and horizon >= 4 * _HOLD else (1,),
+        rechecks=request.budget is None,
         width=request.width or int(np.clip(weights / (len(found.view.centre) + 1), 4, _WIDTH)),
         exploring=max(-(-(samples - borrowed) // batch), 1 if batch == _EPISODES else 3),
         comparing=comparing,

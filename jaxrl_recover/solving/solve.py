@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
 from jaxrl_recover.planning.checkpoint import Checkpoint
 from jaxrl_recover.planning.evaluation import Value
-from jaxrl_recover.planning.signature import find_signature
+from jaxrl_recover.planning.signature import LEVEL, Signature, find_signature, result_of
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
 from jaxrl_recover.solving.choices import make_choices
 from jaxrl_recover.solving.passes import blank_policy, choose_style, lay_ground, make_stages
@@ -26,6 +27,7 @@ from jaxrl_recover.solving.sizes import Request, Sizes, batch_size, plan_sizes
 from jaxrl_recover.solving.states import Trail
 from jaxrl_recover.solving.survey import SURVEY_BATCHES, Survey, survey
 from jaxrl_recover.solving.values import Level
+from jaxrl_recover.solving.view import observation
 from jaxrl_recover.status import Status
 from jaxrl_recover.tracing import is_traced, replace
 
@@ -94,7 +96,7 @@ def solve(
     request = Request(
         horizon=sim.horizon,
         options=len(choices.tried),
-        state_size=max(sum(leaf.size for leaf in jax.tree.leaves(signature.state)), 1),
+        state_size=_state_size(sim, signature),
         **{name: None if it is None else as_count(name, it) for name, it in given.items()},
     )
     survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
@@ -136,6 +138,15 @@ def _check_solvable(key: jax.Array, sim: Simulator, epsilon: Any) -> None:
         )
 
 
+def _state_size(sim: Simulator, signature: Signature) -> int:
+    """The numbers that are kept of a state, or of its observation if that has more."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
+    if not size:
+        raise ValueError("reset must return a state that holds a number. If none is needed, use 0.")
+    see = partial(observation, sim.observe, dtype=signature.dtype)
+    return max(size, result_of("observe", see, LEVEL, signature.state).size)
+
+
 def _run_passes(
     key: jax.Array,
     player: Player,
@@ -152,8 +163,11 @@ def _run_passes(
     best = _Best(nothing, np.full(sizes.comparing * player.batch, -np.inf, player.signature.dtype))
     position, saved, writer = _Position((), 0, player.steps), nothing.levels, _Writer(store)
     if store is not None:
-        position, (best, saved) = store.position(position), store.restore((best, nothing.levels))
-        best = best._replace(returns=np.asarray(best.returns))
+        position, kept = store.position(position), store.restore(_to_keep(best, saved))
+        best, saved = (
+            _Best(replace(nothing, **kept["best"]), np.asarray(kept["returns"])),
+            kept["levels"],
+        )
         writer.write(position, best, saved)  # A path that cannot be written fails before the work.
         player.steps = position.steps
 
@@ -210,6 +224,12 @@ def _gain(later: _Best, earlier: _Best) -> tuple[float, float]:
     return float(gains.mean()), float(2 * gains.std() / math.sqrt(len(gains)))
 
 
+def _to_keep(best: _Best, levels: Level) -> dict[str, Any]:
+    """What was learned. The rest of a policy comes from the simulator."""
+    learned = {name: getattr(best.policy, name) for name in ("view", "levels", "blend")}
+    return {"best": learned, "returns": best.returns, "levels": levels}
+
+
 class _Writer:
     """A level can take less time than a write, so not every level is written."""
 
@@ -221,5 +241,5 @@ class _Writer:
     ) -> None:
         started = time.monotonic()
         if self.store is not None and (started >= self.due or not when_due):
-            self.store.write(position, (best, levels))
+            self.store.write(position, _to_keep(best, levels))
             self.due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)

@@ -36,7 +36,7 @@ class Trail(NamedTuple):
     running: jax.Array
     actions: jax.Array
     rewards: jax.Array
-    finite: jax.Array  # The step's reward and next observation.
+    finite: jax.Array  # The observation, and the step's reward.
 
 
 class _Walk(NamedTuple):
@@ -83,10 +83,9 @@ def play(
         if policy is not None:
             actions = jax.vmap(choose)(straying, held, policy.actions(h, episodes.states))
         after = advance(step_key, sim, signature, h, episodes, actions)
-        following = see(jnp.minimum(h + 1, horizon - 1), after.states)
-        finite = jnp.isfinite(after.returns) & (jnp.isfinite(following).all(1) | ~after.running)
-        before = episodes.states, see(h, episodes.states), episodes.running
-        trail = Trail(*before, actions, after.returns, finite)
+        seen = see(h, episodes.states)
+        finite = jnp.isfinite(after.returns) & (jnp.isfinite(seen).all(1) | ~episodes.running)
+        trail = Trail(episodes.states, seen, episodes.running, actions, after.returns, finite)
         rows = _survivors(keys[3], after.running & finite, refill)
         states, running, held = take((after.states, after.running & finite, held), rows)
         return _Walk(episodes._replace(states=states, running=running), held, straying), trail

@@ -13,7 +13,7 @@ from jaxrl_recover.planning.signature import find_signature
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.solving.player import Player
 from jaxrl_recover.solving.states import Trail
-from jaxrl_recover.solving.view import View, choose_view, observation
+from jaxrl_recover.solving.view import Moves, View, choose_view, observation
 from jaxrl_recover.tracing import compiled
 
 SURVEY_BATCHES, REPLAYS = 4, 3
@@ -51,9 +51,11 @@ def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
     stationary = stationary and _agree(*take((answers, replay(one, 0 * levels)), slice(-1)))
     seen, actions, rewards = map(np.asarray, (trail.observations, trail.actions, trail.rewards))
     varying = (np.ptp(seen[running], axis=0) > 0) & ~_clocks(seen, running)
-    # Rewards say most on the last level, where any final payoff falls.
     h = np.flatnonzero(running.any(axis=1))[-1]
-    view = choose_view(seen[running], varying, *take((seen, rewards, actions), (h, running[h])))
+    final = take(Moves(seen, actions, rewards), (h, running[h]))
+    earned, going_on, before, after = take(answers, slice(-1))
+    moves = Moves(before, actions[:-1, : player.batch], earned, after - before)
+    view = choose_view(seen[running], varying, final, take(moves, going_on))
     return Survey(noisy, clocked, stationary, view)
 
 

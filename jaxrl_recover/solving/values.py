@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.projection import (
     Layers,
     Penalty,
@@ -20,6 +20,7 @@ from jaxrl_recover.solving.choices import Choices, best_of, value_at
 from jaxrl_recover.tracing import compiled
 
 _KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
+_RUIN = 10  # An action that loses this many times the range of the values is ruinous.
 _LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
 
 
@@ -95,12 +96,23 @@ def blank_level(
     return Level(value, scores, jnp.zeros(2, dtype), *jnp.zeros(3, dtype))
 
 
+def _soften_ruin(returns: jax.Array) -> jax.Array:
+    """A huge penalty that forbids an action would drown the differences between the others."""
+    top = returns.max(axis=0)
+    gaps = top - returns
+    nearest = jnp.min(jnp.where(gaps > 0, gaps, jnp.inf), axis=0)
+    usual = jnp.sort(nearest)[jnp.isfinite(nearest).sum() // 4]
+    ruinous = gaps > _RUIN * (jnp.ptp(top) + _RUIN * usual)
+    widest = jnp.max(jnp.where(ruinous, 0, gaps), axis=0)
+    return jnp.where(ruinous, top - _RUIN * jnp.maximum(widest, widest.mean()), returns)
+
+
 @compiled()
 def fit_level(
     start: Level, blank: Level, choices: Choices, labels: Labels, steps: int, style: Style
 ) -> Level:
     """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
-    x, returns, weights = labels
+    x, returns, weights = labels.x, jax.vmap(_soften_ruin)(labels.returns), labels.weights
     weights = weights / (1 + jnp.mean(x**2, axis=0) / style.far**2) ** 2
     weights = weights / nonzero(weights.sum())
     round_off = 64 * jnp.finfo(returns.dtype).eps * (jnp.abs(returns[0, 0]) @ weights)
@@ -122,7 +134,7 @@ def fit_level(
         return Regressor(found.layers, offset, scale, found.damping)
 
     advantages = returns - returns.mean(axis=1, keepdims=True)
-    sizes = jnp.sqrt(jnp.mean(advantages**2, axis=1, keepdims=True))
+    sizes = rms(advantages, axis=1)[:, None]
     knees = nonzero(jnp.maximum(_KNEE * (sizes @ weights), round_off))
     # The rare state beside a cliff must not outweigh all the others.
     targets = advantages * jnp.arcsinh(sizes / knees[..., None]) / nonzero(sizes)

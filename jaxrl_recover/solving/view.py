@@ -4,7 +4,7 @@ Small networks are poor at two common things, angles and the largest of many ent
 rewards or the ranges show either, the view supplies it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,22 +94,27 @@ def observation(observe: Observe | None, h: jax.Array, state: State, dtype: Any)
     return jnp.concatenate([it.ravel().astype(dtype) for it in numbers] or [jnp.zeros(1, dtype)])
 
 
-def choose_view(
-    visited: np.ndarray,
-    varying: np.ndarray,
-    last: np.ndarray,
-    rewards: np.ndarray,
-    actions: np.ndarray,
-) -> View:
+class Moves(NamedTuple):
+    """Some steps, one a row."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    changes: np.ndarray | None = None  # Of the observations.
+
+
+def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: Moves) -> View:
     """The view for a problem, not yet scaled.
 
     Args:
         visited: (n, m), observations from all levels.
         varying: (m,). False for entries that are constants or clocks.
-        last: (n, m), the observations of one level.
-        rewards: (n,), what followed them.
-        actions: (n, ...), what was done there.
+        final: Steps on the last level, where any final payoff falls.
+        moves: Steps on all levels, with their changes.
     """
+    last, actions, rewards, _ = final
+    assert moves.changes is not None
+    jumps = np.abs(moves.changes).max(axis=0, initial=0) / (2 * np.pi)
     entries, idle = (tuple(np.flatnonzero(it).tolist()) for it in (varying, ~varying))
     last, turns = last.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
     # A few actions are each explained on their own. Many must differ little from one another.
@@ -120,8 +125,8 @@ def choose_view(
         return _unexplained(np.column_stack(columns), rewards.astype(float), groups)
 
     def is_angle(entry: int) -> bool:
-        if turns[entry] < 1.001:  # Wrapped, it fills one turn exactly.
-            return bool(turns[entry] > 0.995)
+        if turns[entry] < 1.001:  # Wrapped, it fills one turn exactly, and jumps across it.
+            return bool(turns[entry] > 0.995 and jumps[entry] > 0.75)
         turned = np.cos(last[:, entry]), np.sin(last[:, entry])
         return unexplained(last[:, [it for it in entries if it != entry]], *turned) < plainly / 4
 
@@ -135,7 +140,8 @@ def choose_view(
         if errors[side] < plainly / 4:
             ranks, alike = side * min(_RANKS, len(plain)), _are_alike(visited[:, plain])
     ranked = plain if ranks else ()
-    if ranks and (alike or len(plain) > _FEW_ENTRIES):
+    spare = bool(ranks) and (alike or len(plain) > _FEW_ENTRIES)
+    if spare and not _are_singled_out(moves.changes[:, plain], moves.actions):
         plain = ()
     if len(plain) > MAX_INPUTS:
         raise ValueError(
@@ -154,6 +160,18 @@ def _are_alike(columns: np.ndarray) -> bool:
     """Whether the entries have about one mean and one deviation."""
     deviations = columns.std(axis=0)
     return bool(max(columns.mean(axis=0).std(), deviations.std()) < 0.1 * deviations.mean())
+
+
+def _are_singled_out(changes: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether actions act on particular entries. A policy must then know which is which."""
+    if len(changes) < _SPARE_ROWS:
+        return True
+    relative, chosen = (
+        changes - changes.mean(axis=1, keepdims=True),
+        actions.reshape(len(actions), -1),
+    )
+    relative, chosen = relative - relative.mean(axis=0), chosen - chosen.mean(axis=0)
+    return bool(np.any(np.abs(chosen.T @ relative) > 6 * np.sqrt((chosen**2).T @ relative**2)))
 
 
 def _unexplained(columns: np.ndarray, rewards: np.ndarray, groups: np.ndarray) -> float:

@@ -190,7 +190,10 @@ def counter(**changes):
         ({"horizon": 10**7}, {}, "horizon times the numbers in a state"),
         ({"actions": rr.Unbounded(2), "step": lambda k, h, s, a: (0.0, s)}, {}, "Box or Ball"),
         ({"step": lambda k, h, s, a: (0.0, jnp.append(s, a))}, {}, "shaped like reset's"),
-        ({"step": lambda k, h, s, a: (0.0, jnp.log(s - 1))}, {}, "NaN or infinite at level 0"),
+        ({"step": lambda k, h, s, a: (0.0, jnp.log(s - 1))}, {}, "NaN or infinite at level 1"),
+        ({"step": lambda k, h, s, a: (jnp.nan, s)}, {}, "NaN or infinite at level 0"),
+        ({"observe": lambda h, s: s / h}, {}, "observation is NaN or infinite at level 0"),
+        ({"step": lambda k, h, s, a: (0.0, s), "reset": lambda key: ()}, {}, "holds a number"),
         ({"terminal": lambda h, s: s[0] == 0}, {}, "nothing to solve"),
         ({"sequential": True}, {}, "restore=True"),
     ],
@@ -203,6 +206,33 @@ def test_bad_input_names_its_cause(changes, options, message):
 def test_tracing_is_refused():
     with pytest.raises(TypeError, match="cannot run under jit"):
         jax.jit(lambda key: rr.solve(key, counter()))(KEY)
+
+
+@pytest.mark.slow
+def test_a_huge_penalty_forbids_an_action_without_hiding_the_others():
+    def step(key, h, state, amount):
+        stock, nothing = state
+        return jnp.where(amount > stock, -1e30, amount**0.5), (
+            jnp.maximum(stock - amount, 0),
+            nothing,
+        )
+
+    with jax.enable_x64(False):
+        start = 8, jnp.zeros(0)
+        sim = counter(horizon=4, actions=rr.Finite(range(5)), step=step, reset=lambda key: start)
+        result = rr.solve(KEY, sim, samples=512)
+    assert result.value.mean == pytest.approx(4 * 2**0.5)
+
+
+@pytest.mark.slow
+def test_one_level_on_a_ball_with_a_checkpoint(tmp_path):
+    def step(key, h, state, action):
+        return 1e-25 * (state @ action), state
+
+    reset = jax.tree_util.Partial(lambda size, key: size * jax.random.normal(key, (2,)), 1.0)
+    sim = counter(horizon=1, actions=rr.Ball(2), step=step, reset=reset)
+    result = rr.solve(KEY, sim, samples=512, checkpoint=tmp_path / "run")
+    np.testing.assert_allclose(result.policy(0, [0.6, -0.8]), [0.6, -0.8], atol=0.05)
 
 
 @pytest.mark.slow

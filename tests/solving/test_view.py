@@ -1,12 +1,26 @@
 import numpy as np
 import pytest
 
-from jaxrl_recover.solving.view import choose_view
+from jaxrl_recover.solving.view import Moves, choose_view
 from tests.support import gaussian
 
 
-def view_for(x, rewards):
-    return choose_view(x, np.ptp(x, axis=0) > 0, x, rewards, np.zeros(len(x)))
+def view_for(x, rewards, changes=None):
+    actions = np.arange(len(x)) % 2
+    changes = np.roll(x, 1, axis=0) - x if changes is None else changes
+    moves = Moves(x, actions, rewards, changes)
+    return choose_view(x, np.ptp(x, axis=0) > 0, moves, moves)
+
+
+def test_alike_entries_keep_their_places_if_an_action_picks_one():
+    x, served = gaussian(0, 3000, 2), np.eye(2)[np.arange(3000) % 2]
+    view = view_for(x, -x.max(axis=1), gaussian(1, 3000, 2) - served)
+    assert view.ranks and view.plain == (0, 1)
+
+
+def test_an_entry_that_is_clipped_to_one_turn_is_no_angle():
+    x = np.clip(3 * gaussian(0, 3000, 1), -np.pi, np.pi)
+    assert view_for(x, x[:, 0], 0.1 * gaussian(1, 3000, 1)).angles == ()
 
 
 @pytest.mark.parametrize("side", [1, -1])
