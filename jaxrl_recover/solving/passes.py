@@ -41,12 +41,18 @@ def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[floa
         return Style(follows=True, caution=0.0, memory=memory, penalty=1e-5, spread=20.0, far=3.0)
     # No one style suits every problem, so each has a pass, and the better of the last two another.
     memory = _MEMORY * (horizon >= _LONG_HORIZON)
-    wary = Style(follows=False, caution=0.2, memory=0.0, penalty=1e-4, spread=1.0, far=30.0)
+    wary = Style(follows=False, caution=0.3, memory=0.0, penalty=1e-4, spread=1.0, far=30.0)
     sober = wary._replace(follows=True, caution=0.1, memory=memory)
     bold = wary._replace(caution=0.0, memory=memory * found.stationary)
-    if len(values) >= 3:
-        return sober if values[1] > values[2] else bold
-    return [[bold], [wary, bold], [wary, sober, bold]][min(passes, 3) - 1][len(values)]
+    if len(values) == 4:
+        return sober if values[2] > values[3] else bold
+    orders = [bold], [wary, bold], [wary, sober, bold], [wary, bold, sober, bold]
+    return orders[min(passes, 4) - 1][len(values)]
+
+
+def unguided_passes(found: Survey, passes: int) -> int:
+    """Those on random episodes. Near a wary policy, a bold pass would not find the shortcuts."""
+    return 1 if found.noisy or passes < 4 else 2
 
 
 def blank_policy(
@@ -72,12 +78,12 @@ class Ground(NamedTuple):
     reach: int  # Few episodes outlive this level.
 
 
-def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, first: bool) -> Ground:
-    """What random episodes rarely find may be the goal, so the `first` pass thins the most."""
+def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: bool) -> Ground:
+    """What random episodes rarely find may be the goal, so theirs are thinned the most."""
     running = np.asarray(trail.running)
     seen = np.asarray(trail.observations)[running]
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
-    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool, 1.0 if first else 0.5)
+    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool, 0.5 if guided else 1.0)
     at = tuple(index[rows] for index in np.nonzero(running))
     count = sizes.samples - sizes.borrowed
     own = np.arange(count) * running.shape[1] // max(count, 1)

@@ -19,7 +19,13 @@ from jaxrl_recover.planning.evaluation import Value
 from jaxrl_recover.planning.signature import LEVEL, Signature, find_signature, result_of
 from jaxrl_recover.planning.simulator import Simulator, check_simulator
 from jaxrl_recover.solving.choices import make_choices
-from jaxrl_recover.solving.passes import blank_policy, choose_style, lay_ground, make_stages
+from jaxrl_recover.solving.passes import (
+    blank_policy,
+    choose_style,
+    lay_ground,
+    make_stages,
+    unguided_passes,
+)
 from jaxrl_recover.solving.player import Player
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.result import SolveResult
@@ -175,12 +181,13 @@ def _run_passes(
     while len(position.values) < len(sizes.draws) and not position.settled:
         number = len(position.values)
         keys = jax.random.split(jax.random.fold_in(key, number), 4)
-        if number or sizes.exploring > SURVEY_BATCHES:
+        guided = number >= unguided_passes(found, len(sizes.draws))
+        if guided or sizes.exploring > SURVEY_BATCHES:
             # States that all levels share should be met as often as episodes meet them.
-            guide, refill = best.policy if number else None, not found.steady
+            guide, refill = best.policy if guided else None, not found.steady
             stray = 0.5 if found.noisy else 0.75  # Noise does some of the straying.
             trail = player.explore(keys[0], guide, sizes.exploring, stray, refill)
-        ground = lay_ground(keys[1], trail, found.view, sizes, first=number == 0)
+        ground = lay_ground(keys[1], trail, found.view, sizes, guided)
         policy = blank_policy(keys[2], player, ground.view, sizes, precision)
         style = choose_style(found, horizon, len(sizes.draws), position.values)
         draws = sizes.draws[number]
