@@ -17,18 +17,17 @@ _ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a 
 _LONG_RUN = 300  # Periods.
 
 
-def demo_solve(seed: int = 0, budget: int | None = None) -> bool:
+def demo_solve(seed: int = 0) -> bool:
     """Solve a Bermudan max-call and a lost-sales inventory, from their simulators alone.
 
     Args:
         seed: Draws the episodes and the networks.
-        budget: The most simulator steps for each problem.
     """
 
     def solved(title: str, sim: Simulator) -> SolveResult:
         print(title, flush=True)
         started = time.perf_counter()
-        result = solve(jax.random.key(seed), sim, budget=budget, progress=True)
+        result = solve(jax.random.key(seed), sim, progress=True)
         print(f"{result.steps:,} simulator steps, in {time.perf_counter() - started:.0f} s")
         return result
 

@@ -3,12 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.demo import demo_solve
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,10 +16,15 @@ def run_python(*arguments, folder):
     return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
 
 
-@pytest.mark.slow
-def test_demo_learns_the_optimal_return(tmp_path, monkeypatch):
-    for name in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):  # As users run it.
+@pytest.fixture
+def as_users_run_it(monkeypatch):
+    for name in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_users_run_it")
+def test_demo_learns_the_optimal_return(tmp_path):
     flags = ["--dim", "6", "--width", "2", "--horizon", "3", "--seed", "1"]
     result = run_python("-m", "jaxrl_recover", "demo", *flags, folder=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -33,14 +36,14 @@ def test_demo_learns_the_optimal_return(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
-def test_demo_solves_the_option_and_the_inventory(capsys):
-    with jax.enable_x64(False):
-        assert demo_solve(budget=10_000_000)
-    printed = re.findall(r"(?:price|cost|optimum) +([\d.]+)", capsys.readouterr().out)
+@pytest.mark.usefixtures("as_users_run_it")
+def test_demo_solves_the_option_and_the_inventory(tmp_path):
+    result = run_python("-m", "jaxrl_recover", "demo-solve", folder=tmp_path)
+    assert result.returncode == 0, result.stderr
+    printed = re.findall(r"(?:price|cost|optimum) +([\d.]+)", result.stdout)
     ours, known = np.array(printed, float).reshape(3, 2).T
-    np.testing.assert_allclose(known, [26.156, 174.3, 4.40], rtol=0.005)
-    np.testing.assert_allclose(ours, known, rtol=0.03)
+    np.testing.assert_allclose(known, [26.156, 174.75, 4.40], rtol=0.005)
+    np.testing.assert_allclose(ours, known, rtol=0.01)
 
 
 def test_demo_explains_a_bad_flag(tmp_path):
