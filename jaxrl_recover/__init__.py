@@ -9,31 +9,27 @@ plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q i
 
 from jaxrl_recover import baselines, envs, numerics, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
-from jaxrl_recover.batches.sweep import sweep
-from jaxrl_recover.networks.activations import leaky_relu, monomial
+from jaxrl_recover.extraction.extract import extract
 from jaxrl_recover.networks.family import TwoLayer
-from jaxrl_recover.networks.model import Network
+from jaxrl_recover.networks.model import Network, leaky_relu, monomial
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.planning.evaluation import Value, evaluate
-from jaxrl_recover.planning.planners import plan, plan_online
+from jaxrl_recover.planning.evaluate import Value, evaluate
+from jaxrl_recover.planning.plan import plan, plan_online
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
 from jaxrl_recover.polynomials.low_rank import LowRank
-from jaxrl_recover.polynomials.power_sum import PowerSum
+from jaxrl_recover.polynomials.models import PowerSum, RidgePolynomial
 from jaxrl_recover.polynomials.ridge import Ridge
-from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial
-from jaxrl_recover.recovery.decomposition import Decomposition, decompose
-from jaxrl_recover.recovery.distance import parameter_error
-from jaxrl_recover.recovery.extraction import extract
-from jaxrl_recover.recovery.family import Estimate, Family, Maximum
+from jaxrl_recover.recovery.decompose import Decomposition, decompose
+from jaxrl_recover.recovery.family import Estimate, Family, Maximum, parameter_error
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.samples import recover
-from jaxrl_recover.recovery.selection import select
+from jaxrl_recover.recovery.recover import recover, select
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
-from jaxrl_recover.storage import load, register, save
+from jaxrl_recover.storage.files import load, register, save
+from jaxrl_recover.sweeping.sweep import sweep
 
 __version__ = "0.1.0"
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import (
     as_count,
     as_floats,
@@ -15,7 +16,6 @@ from jaxrl_recover.inputs import (
     check_positive,
 )
 from jaxrl_recover.numerics.arrays import nonzero, unit_rows
-from jaxrl_recover.tracing import is_traced, pytree, static
 
 
 @pytree

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.tracing import is_traced
+from jaxrl_recover._jax import is_traced
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:

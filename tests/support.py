@@ -1,5 +1,6 @@
 """Problems and reference answers in NumPy, which owe nothing to the code under test."""
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -82,3 +83,19 @@ class Linear:
 
     def init(self, key, x, y):
         return Line(jnp.zeros(x.shape[1]))
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are compiled within the block."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.batches.problems import Problems
-from jaxrl_recover.batches.program import solve_chunk, trace
+from jaxrl_recover.sweeping.problems import Problems
+from jaxrl_recover.sweeping.program import solve_chunk, trace
 from tests.support import KEY, Linear, gaussian, samples
 
 TEACHER, X, Y = samples(0, 4, 2, 50)
@@ -70,4 +70,5 @@ def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, f
 
     problems = Problems(KEY, [gaussian(0, chunk, 4)])
     program = trace(solve, problems)
-    check_lowering(solve_chunk.trace(program.operations, program.constants, problems.arrays))
+    solve = jax.jit(solve_chunk, static_argnums=0)
+    check_lowering(solve.trace(program.operations, program.constants, problems.arrays))

@@ -6,13 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled, pytree, raises_host_errors
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.host_errors import raises_host_errors
 from jaxrl_recover.inputs import as_count, as_dtype, as_floats, as_key
 from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
-from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Policy, Simulator, State, check_simulator
-from jaxrl_recover.tracing import compiled, pytree
+from jaxrl_recover.planning.simulator import (
+    Policy,
+    Simulator,
+    State,
+    check_simulator,
+    find_signature,
+)
 
 
 @pytree

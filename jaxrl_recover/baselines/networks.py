@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.baselines.regression import MAX_FEATURES, ridge_regression
 from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_finite, check_positive
@@ -16,8 +17,7 @@ from jaxrl_recover.networks.model import Network, scale_output
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
-from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import replace
+from jaxrl_recover.storage.files import register
 
 
 @dataclasses.dataclass(frozen=True)

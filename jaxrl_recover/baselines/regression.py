@@ -1,17 +1,26 @@
-"""Ridge regression on fixed features, with the penalty chosen from the data."""
+"""Ridge regression on fixed features, such as all d^p monomials (Table 1 of Huang et al.)."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import replace
+from jaxrl_recover.inputs import check_choice
 from jaxrl_recover.numerics.arrays import nonzero, rms, zeros_like_result
+from jaxrl_recover.polynomials.dense import Polynomial
+from jaxrl_recover.polynomials.forms import monomials
+from jaxrl_recover.recovery.family import Estimate
+from jaxrl_recover.storage.files import register
+
+_PENALTIES = 48
+_BLOCK_ENTRIES = 2**22
+
 
 MAX_FEATURES = 10_000
 """The solver holds a few square matrices of this size, 0.8 GB each in float64."""
-_PENALTIES = 48
-_BLOCK_ENTRIES = 2**22
 
 Features = Callable[[jax.Array], jax.Array]
 """Inputs (m, d) -> features (m, size), each of about unit RMS."""
@@ -63,3 +72,25 @@ def _sum_over_blocks(
 
     zeros = zeros_like_result(on_block, jnp.int32(0))
     return jax.lax.fori_loop(0, -(-len(x) // rows), add, zeros)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lifted(Polynomial):
+    """`Polynomial`, fitted by ridge regression and not judged: its status is `UNREFINED`.
+
+    It is exact for a polynomial of its degree, from a few more labels than it has coefficients.
+    For a network it is the paper's polynomial stand-in, and takes any number of labels.
+    """
+
+    def fit(self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: Any) -> Estimate:
+        check_choice(f"method for {self}", method, ("auto",))
+        model, scale = self.init(key, x, y), nonzero(rms(x, axis=0))
+
+        def lift(x: jax.Array) -> jax.Array:
+            return monomials(x, self.degree, self.homogeneous)
+
+        coefficients = ridge_regression(lambda rows: lift(rows / scale), x, y) / lift(scale)
+        return Estimate(replace(model, coefficients=coefficients), converged=None)
+
+
+register(Lifted, "rr.baselines.Lifted")

@@ -1,24 +1,29 @@
 """Problems with known answers, and adapters for outside simulators."""
 
-from jaxrl_recover.envs.adapters.gym import from_gymnasium
-from jaxrl_recover.envs.adapters.gym_episodes import GymState
+from jaxrl_recover.envs.adapters.gym import GymState, from_gymnasium
 from jaxrl_recover.envs.adapters.gymnax import GymnaxState, from_gymnax
 from jaxrl_recover.envs.adapters.numpy_functions import from_numpy
-from jaxrl_recover.envs.bandits import Bandit, concave_bandit, linear_bandit, sparse_bandit
-from jaxrl_recover.envs.bellman_complete import bellman_complete_mdp
+from jaxrl_recover.envs.bandits import (
+    Bandit,
+    concave_bandit,
+    flat_bandit,
+    linear_bandit,
+    lock_bandit,
+    needle_bandit,
+    saddle_bandit,
+    sparse_bandit,
+)
 from jaxrl_recover.envs.budget import budget_mdp
+from jaxrl_recover.envs.complete import bellman_complete_mdp, policy_complete_mdp
 from jaxrl_recover.envs.gap import gap_mdp
 from jaxrl_recover.envs.hard import hard_mdp
-from jaxrl_recover.envs.hard_bandits import flat_bandit, lock_bandit, needle_bandit, saddle_bandit
 from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
 from jaxrl_recover.envs.inventory import lost_sales
 from jaxrl_recover.envs.online import online_mdp
 from jaxrl_recover.envs.options import OptionState, bermudan_put, max_call
-from jaxrl_recover.envs.policy_complete import policy_complete_mdp
-from jaxrl_recover.envs.problem import Problem
+from jaxrl_recover.envs.problem import Problem, teacher
 from jaxrl_recover.envs.regulators import laplacian, lqr
 from jaxrl_recover.envs.tanh import tanh_mdp
-from jaxrl_recover.envs.teachers import teacher
 
 __all__ = [
     "Bandit",

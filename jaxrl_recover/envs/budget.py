@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.numerics.arrays import nonzero, sign, take
 from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.tracing import compiled
 
 _DRAWS = 64
 

@@ -6,15 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.problem import StochasticProblem, checked_action
-from jaxrl_recover.envs.teachers import teacher
+from jaxrl_recover.envs.problem import StochasticProblem, checked_action, teacher
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_finite, check_positive
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import take, zeros_like_result
 from jaxrl_recover.planning.simulator import Policy, Simulator
-from jaxrl_recover.tracing import compiled
 
 _STATES, _ACTIONS = 6, 4
 _DRAWS = 64

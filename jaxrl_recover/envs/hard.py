@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.ridge import Ridge
-from jaxrl_recover.tracing import compiled
 
 _MAX_ENTRIES = 2**25
 

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.actions import Ball, Unbounded
 from jaxrl_recover.envs.bandits import directions
 from jaxrl_recover.inputs import as_count, as_key
 from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.tracing import compiled, pytree
-from jaxrl_recover.viol.exponential import ExponentialWeights
-from jaxrl_recover.viol.imagination import KnownReward
-from jaxrl_recover.viol.learner import Learner
+from jaxrl_recover.viol.learners.exponential import ExponentialWeights
+from jaxrl_recover.viol.learners.protocol import Learner
 from jaxrl_recover.viol.policy import GaussianPolicy, open_loop
+from jaxrl_recover.viol.rl import KnownReward
 
 _GOAL, _NOISE, _EPISODES = 2.0, 0.1, 4096
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import as_constant, chosen_rows
 from jaxrl_recover.inputs import as_count, as_dtype
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
-from jaxrl_recover.tracing import pytree
 
 # The most numbers in one table of a level, which is 400 MB.
 _LARGEST_TABLE = 50_000_000

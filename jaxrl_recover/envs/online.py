@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Ball
 from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
 from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.low_rank import LowRank
-from jaxrl_recover.tracing import compiled, pytree, static
 
 # The first direction pays most now, and the second leaves most for later.
 _REWARD, _GROWTH = (1.0, 0.2, 0.5), (0.2, 1.5, 0.6)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import as_constant, chosen_rows
 from jaxrl_recover.inputs import as_count, as_dtype
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
-from jaxrl_recover.tracing import pytree
 
 HOLD, EXERCISE = 0, 1
 

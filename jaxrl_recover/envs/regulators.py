@@ -1,18 +1,186 @@
-"""Linear quadratic regulators: from any matrices, and the Laplacian system."""
+"""Linear quadratic regulators, solved by the Riccati recursion."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxrl_recover.actions import Ball, Box, Unbounded
-from jaxrl_recover.envs.riccati import Regulator, System, build_regulator
+from jaxrl_recover._jax import compiled, is_traced, pytree
+from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
+from jaxrl_recover.envs.problem import Problem, checked_action
 from jaxrl_recover.inputs import as_count, as_dtype, as_floats, check_positive
 from jaxrl_recover.numerics.arrays import all_finite, cast_floats
+from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.polynomials.dense import Polynomial
-from jaxrl_recover.tracing import is_traced
+from jaxrl_recover.recovery.family import Family
+
+
+class System(NamedTuple):
+    A: jax.Array  # (n, n)
+    B: jax.Array  # (n, m)
+    Q: jax.Array  # (n, n), symmetric
+    R: jax.Array  # (m, m), symmetric
+    start: jax.Array  # (n,)
+    noise: jax.Array  # The deviation of each coordinate of the process noise.
+
+
+@pytree
+class Regulator(Problem):
+    """A `Problem` whose optimal action is `-gains[h] @ state`. `gains` has shape (H, m, n)."""
+
+    gains: jax.Array
+    system: System
+
+    def value(self, policy: Any) -> jax.Array:
+        """The exact expected return of gains, (H, m, n) or (m, n), or of an affine policy.
+
+        A policy `(h, state) -> action` is read at n + 1 states a level and tested at two more.
+        The value is NaN if it is not affine there.
+        """
+        if callable(policy):
+            return _value(self.system, *_read(self.system, as_policy(policy), len(self.gains)))
+        gains, shape = as_floats("policy", policy).astype(self.gains.dtype), self.gains.shape
+        if gains.shape not in (shape, shape[1:]):
+            raise ValueError(f"gains must have shape {shape} or {shape[1:]}, got {gains.shape}")
+        return _value(
+            self.system, jnp.broadcast_to(gains, shape), jnp.zeros(shape[:2], gains.dtype)
+        )
+
+    def gains_of(self, policy: Policy) -> jax.Array:
+        """The gains (H, m, n) of an affine policy, such as `plan.policy`. NaN if it is not one."""
+        return _read(self.system, as_policy(policy), len(self.gains))[0]
+
+
+@compiled("family", "horizon", "stochastic")
+def build_regulator(
+    system: System,
+    actions: ActionSet,
+    radius: jax.Array | float,
+    family: Family,
+    horizon: int,
+    stochastic: bool,
+) -> Regulator:
+    """The gains are NaN from the first level, counted backwards, whose cost has no minimum."""
+    gains, hessians, constants, cost = _riccati(system, horizon)
+    simulator = Simulator(
+        horizon=horizon,
+        dim=sum(system.B.shape),
+        actions=actions,
+        features=Partial(_features),
+        step=Partial(_noisy_step if stochastic else _step, system),
+        reset=Partial(_reset, system.start),
+        locate=Partial(_locate, system.start),
+        radius=radius,
+        affine=True,
+        stochastic=stochastic,
+    )
+    idle = jnp.zeros_like(gains)
+    return Regulator(
+        simulator,
+        family,
+        q=Partial(_q, hessians, constants),
+        optimal_policy=Partial(_act, actions, gains),
+        myopic_policy=Partial(_act, actions, idle),
+        optimal_return=-cost,
+        myopic_return=_value(system, idle, idle[..., 0]),
+        gains=gains,
+        system=system,
+    )
+
+
+def _riccati(system: System, horizon: int) -> tuple[jax.Array, ...]:
+    """The gains, M_h and c_h of -Q*_h = x.M_h x + c_h, and the optimal cost from the start."""
+    n = len(system.A)
+    dynamics = jnp.hstack([system.A, system.B])
+    stage = jax.scipy.linalg.block_diag(system.Q, system.R)
+
+    def back(later: tuple[jax.Array, jax.Array], _: None) -> Any:
+        to_go, constant = later
+        hessian = stage + dynamics.T @ to_go @ dynamics
+        constant = constant + system.noise**2 * jnp.trace(to_go)
+        factor = jnp.linalg.cholesky(hessian[n:, n:])
+        gain = jax.scipy.linalg.cho_solve((factor, True), hessian[n:, :n])
+        to_go = hessian[:n, :n] - hessian[:n, n:] @ gain
+        return ((to_go + to_go.T) / 2, constant), (gain, hessian, constant)
+
+    last = jnp.zeros_like(system.Q), jnp.zeros_like(system.noise)
+    (to_go, constant), levels = jax.lax.scan(back, last, length=horizon, reverse=True)
+    return *levels, system.start @ to_go @ system.start + constant
+
+
+@compiled()
+def _value(system: System, gains: jax.Array, offsets: jax.Array) -> jax.Array:
+    """The return of a = offsets[h] - gains[h] s, from the state's mean and covariance."""
+    A, B, Q, R, start, noise = system
+
+    def forward(moments: tuple[jax.Array, jax.Array], level: tuple[jax.Array, jax.Array]) -> Any:
+        (mean, spread), (gain, offset) = moments, level
+        action, loop = offset - gain @ mean, A - B @ gain
+        cost = mean @ Q @ mean + action @ R @ action + jnp.sum((Q + gain.T @ R @ gain) * spread)
+        spread = loop @ spread @ loop.T + noise**2 * jnp.eye(len(A), dtype=A.dtype)
+        return (A @ mean + B @ action, spread), cost
+
+    return -jax.lax.scan(forward, (start, jnp.zeros_like(A)), (gains, offsets))[1].sum()
+
+
+@compiled("horizon")
+def _read(system: System, policy: Policy, horizon: int) -> tuple[jax.Array, jax.Array]:
+    (n, m), dtype = system.B.shape, system.B.dtype
+    tests = jnp.stack([system.start, -jnp.linspace(2, 3, n, dtype=dtype)])
+    states = jnp.vstack([jnp.zeros(n, dtype), jnp.eye(n, dtype=dtype), tests])
+    like = jax.ShapeDtypeStruct((m,), dtype)
+
+    def on_level(h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        actions = jax.vmap(lambda state: checked_action(policy, h, state, like))(states)
+        offset, slopes = actions[0], actions[1:-2] - actions[0]
+        error = jnp.abs(offset + tests @ slopes - actions[-2:]).max()
+        affine = error <= jnp.finfo(dtype).eps ** 0.5 * (1 + jnp.abs(actions).max())
+        return jnp.where(affine, -slopes.T, jnp.nan), offset
+
+    return jax.lax.map(on_level, jnp.arange(horizon, dtype=jnp.int32))
+
+
+def _features(h: Any, state: jax.Array, action: jax.Array) -> jax.Array:
+    return jnp.concatenate([state, action])
+
+
+@compiled()
+def _step(
+    system: System, key: Any, h: Any, state: jax.Array, action: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    cost = state @ system.Q @ state + action @ system.R @ action
+    return -cost, system.A @ state + system.B @ action
+
+
+def _noisy_step(
+    system: System, key: jax.Array, h: Any, state: jax.Array, action: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    reward, mean = _step(system, key, h, state, action)
+    return reward, mean + system.noise * jax.random.normal(key, mean.shape, mean.dtype)
+
+
+def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
+    return start
+
+
+def _locate(start: jax.Array, h: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x[: len(start)], x[len(start) :]
+
+
+@compiled()
+def _q(
+    hessians: jax.Array, constants: jax.Array, h: Any, state: jax.Array, action: jax.Array
+) -> jax.Array:
+    x = _features(h, state, action)
+    return -(x @ hessians[h] @ x + constants[h])
+
+
+@compiled()
+def _act(actions: ActionSet, gains: jax.Array, h: Any, state: jax.Array) -> jax.Array:
+    return actions.project(-gains[h] @ state)
 
 
 def lqr(

@@ -6,16 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.problem import Problem
-from jaxrl_recover.envs.teachers import teacher
+from jaxrl_recover.envs.problem import Problem, teacher
 from jaxrl_recover.inputs import as_count, as_dtype, as_key
-from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.family import TwoLayer
-from jaxrl_recover.networks.model import Network
+from jaxrl_recover.networks.model import Activation, Network
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.tracing import compiled, replace
 
 _STARTS = 16
 

@@ -2,35 +2,202 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.extraction.oracle import Oracle, shortened
+from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, as_flag
-from jaxrl_recover.networks.activations import Activation, as_activation
-from jaxrl_recover.networks.auto import fit_auto
-from jaxrl_recover.networks.curvature import precondition_network
 from jaxrl_recover.networks.maximize import maximize_network
-from jaxrl_recover.networks.model import Network, padded_parts, scale_output
-from jaxrl_recover.networks.moments import moment_estimate
-from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, split_moments
-from jaxrl_recover.networks.queries import network_structure
-from jaxrl_recover.numerics.arrays import nonzero, rms
-from jaxrl_recover.numerics.linearization import Preconditioner
-from jaxrl_recover.numerics.waring import power_sum_dimension
+from jaxrl_recover.networks.model import (
+    Activation,
+    Network,
+    as_activation,
+    padded_parts,
+    scale_output,
+)
+from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
+from jaxrl_recover.networks.relaxed import (
+    Relaxed,
+    Task,
+    empty_relaxed,
+    normalized,
+    precondition_network,
+)
+from jaxrl_recover.networks.stages import (
+    chance_gain,
+    has_suspect,
+    orient,
+    polish,
+    prune,
+    refine_and_simplify,
+    search,
+    tidy,
+)
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms
+from jaxrl_recover.numerics.least_squares import Preconditioner, Solution
+from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
-from jaxrl_recover.recovery.core import extract_by_core
 from jaxrl_recover.recovery.family import Estimate, Maximum
-from jaxrl_recover.recovery.oracle import Oracle
-from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import replace
+from jaxrl_recover.storage.files import register
+
+# For each attempt. A kink that inputs of the oracle's scale rarely cross shows from further out.
+_QUERY_WIDTHS = (4, 16, 1, 8)
+# If a radius allows less than this width, such a kink can matter and still go unseen.
+_SAFE_WIDTH = 3
+# A kink further than this many deviations from the origin is left on its usual side.
+_REACH = 3.0
+# Keeps nearly parallel units from sending a point far away.
+_RIDGE = 1e-3
+
+_MAX_ROUNDS = 12
+# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
+_NOISY_PATIENCE = 2
+# With this many samples a parameter, one such round is enough if every unit has been found.
+_AMPLE = 1000
+_MIN_STEPS, _MAX_STEPS = 20, 500
 
 _POINTS_PER_KINK = 4
 # A kink further than this many deviations from the inputs' mean affects no prediction.
 _KINK_REACH = 6.0
+
+
+def network_structure(
+    width: int, activation: Activation, bias: bool, oracle: Oracle, attempt: int
+) -> Structure:
+    structure = Structure(width, _substitute, _apart_from_kinks if activation.kinked_part else None)
+    if not (bias and activation.kinked_part):
+        return structure
+    if oracle.typical_length(np.inf) < _SAFE_WIDTH * oracle.typical_length():
+        structure = structure._replace(is_complete=_every_kink_is_crossed)
+    return structure._replace(width=_QUERY_WIDTHS[attempt])
+
+
+def _substitute(network: Network, matrix: jax.Array) -> Network:
+    return replace(network, w=jnp.matmul(network.w, matrix, precision="highest"))
+
+
+def _every_kink_is_crossed(network: Network, points: np.ndarray) -> bool:
+    z = np.asarray(network.preactivations(points.astype(network.w.dtype)))
+    return bool(np.all((z.min(axis=0) < 0) & (z.max(axis=0) > 0)))
+
+
+def _apart_from_kinks(
+    network: Network, points: np.ndarray, limit: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Candidates no longer than `limit`, and each one's distance from the nearest kink.
+
+    They are the random `points`, the centres of their cells, and the points at which just one
+    unit is on. Distances are in deviations of `points`, and count up to 1.
+    """
+    lengths = np.linalg.norm(np.asarray(network.w, float), axis=1)
+    live, deviation = lengths > 0, np.sqrt(np.mean(points**2))
+    normals = np.asarray(network.w, float)[live] / lengths[live, None]
+    biases = np.zeros_like(lengths) if network.b is None else np.asarray(network.b, float)
+    offsets = biases[live] / lengths[live]
+
+    near = np.abs(offsets) < _REACH * deviation
+    rows, identity = normals[near], np.eye(near.sum())
+    sides = np.vstack([2 * identity - 1, np.sign(points @ rows.T + offsets[near])])
+    inverse = np.linalg.solve(rows @ rows.T + _RIDGE * identity, rows)
+    centres = shortened((deviation * sides - offsets[near]) @ inverse, limit)
+    candidates = np.vstack([centres, points])
+    return candidates, np.min(np.abs(candidates @ normals.T + offsets) / deviation, 1, initial=1)
+
+
+class _Progress(NamedTuple):
+    start: Relaxed  # Where the next round begins.
+    start_error: jax.Array
+    best: Solution
+    done: jax.Array
+    idle: jax.Array  # Rounds since the best improved by more than chance.
+    rounds: jax.Array
+
+
+def fit_auto(
+    key: jax.Array,
+    x: jax.Array,
+    y: jax.Array,
+    width: int,
+    activation: Activation,
+    bias: bool,
+    noisy: bool,
+    tolerance: jax.Array,
+    search_rounds: int | None = None,
+) -> Estimate:
+    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
+    scale = rms(y)
+    task = Task(x, y / nonzero(scale), whiten(x, affine=bias), activation)
+    empty = empty_relaxed(task, width)
+    unknown = jnp.full_like(scale, jnp.inf)
+    # With the linear term, the search then has 2k rows, a size that matrix products like.
+    search_width = max(2 * width, 8) - len(empty.linear)
+    # The search needs longer as the samples near the number of parameters, and for many units.
+    effort = max(1, (4 * width * x.shape[1] / len(y)) ** 2, width / 8)
+    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
+    chance = 4 * ((task.whitening.size + 5) / len(y)) ** 0.5
+    gain = chance_gain(task, width)
+    worthwhile = min(gain, 1.25) if noisy else 1.25
+
+    def score(solution: Solution) -> jax.Array:
+        """The residual, with a charge for each unit, so that none is kept to fit noise."""
+        units = jnp.any(solution.params.w != 0, axis=1).sum()
+        return solution.norm * (gain if noisy else 1) ** units
+
+    def one_round(state: _Progress) -> _Progress:
+        steps = jnp.minimum(first_steps * (1 + state.rounds) ** 2, _MAX_STEPS)
+        wide = search(jax.random.fold_in(key, state.rounds), task, state.start, search_width, steps)
+        narrow = prune(task, wide, width)
+        hurry = (state.rounds == 0) & (not noisy)
+        relaxed = refine_and_simplify(task, narrow, tolerance / 4, hurry)
+        network = orient(task, relaxed.params, jnp.maximum(10 * tolerance, chance * relaxed.norm))
+        solution = polish(task, network)
+        paid = (worthwhile * relaxed.norm < state.start_error) & (relaxed.norm > tolerance)
+        start, start_error = choose(paid, (relaxed.params, relaxed.norm), (empty, unknown))
+        matched = solution.norm <= tolerance
+        best = choose(matched | (score(solution) < score(state.best)), solution, state.best)
+        # After a hurried round, a unit that looked needed may have faded or joined another.
+        done = matched & ~(
+            (relaxed.steps == 0) & hurry & has_suspect(task, _units(task, best.params))
+        )
+        idle = jnp.where(worthwhile * solution.norm < state.best.norm, 0, state.idle + 1)
+        return _Progress(start, start_error, best, done, idle, state.rounds + 1)
+
+    def unfinished(state: _Progress) -> jax.Array:
+        patient = state.idle < (_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
+        if noisy and len(y) >= _AMPLE * width * x.shape[1]:
+            patient &= (state.idle == 0) | jnp.all(state.best.params.w == 0, axis=1).any()
+        patient &= state.rounds < (search_rounds or _MAX_ROUNDS)
+        return ~state.done & patient & (state.rounds < _MAX_ROUNDS) & jnp.isfinite(scale)
+
+    nothing = Solution(_constant(task, empty), unknown, jnp.int32(0), jnp.bool_(False))
+    final = jax.lax.while_loop(
+        unfinished,
+        one_round,
+        _Progress(empty, unknown, nothing, jnp.bool_(False), jnp.int32(0), jnp.int32(0)),
+    )
+    network = tidy(task, final.best.params, tolerance)
+    return Estimate(scale_output(network, scale), final.best.converged)
+
+
+def _constant(task: Task, empty: Relaxed) -> Network:
+    """The best network with no units."""
+    w, b = task.whitening.to_raw(empty.rows)
+    offset = task.y.mean() if task.has_bias else None
+    return Network(jnp.ones(len(w), w.dtype), w, b, offset, task.activation)
+
+
+def _units(task: Task, network: Network) -> Relaxed:
+    """A network's rows and their sizes, which is all that it takes to compare them."""
+    empty = empty_relaxed(task, len(network.v))
+    rows = task.whitening.from_raw(network.w, network.b)
+    return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
 
 
 @dataclasses.dataclass(frozen=True)

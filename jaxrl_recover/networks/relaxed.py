@@ -1,5 +1,9 @@
 """A relaxation of the network in which a unit has no orientation.
 
+The block of J^T J / n for units i and j is mean(g_i g_j x x^T), with g the units' slopes. It is
+close to mean(g_i g_j) times the inputs' covariance, a Kronecker product that is cheap to invert
+and that absorbs faint units, nearly parallel units and badly scaled inputs alike.
+
 Every activation is a mix of a kinked shape, sign(z) z^p, and a smooth one, z^p. Giving each
 shape its own amplitude removes the local minima in which a row points backwards. At degree 1
 the smooth shapes add up to one free linear term. A constant is always free: residuals are
@@ -13,12 +17,40 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover.networks.activations import Activation
-from jaxrl_recover.networks.curvature import mean_gram_inverse, slopes
-from jaxrl_recover.numerics.arrays import nonzero
-from jaxrl_recover.numerics.local import Solution, least_squares
+from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover.networks.model import Activation, Network
+from jaxrl_recover.numerics.arrays import gram_inverse, nonzero
+from jaxrl_recover.numerics.least_squares import Solution, least_squares
 from jaxrl_recover.numerics.whitening import Whitening
-from jaxrl_recover.tracing import pytree, static
+
+_RIDGE = 1e-4
+
+
+def slopes(function: Callable[[jax.Array], jax.Array], z: jax.Array) -> jax.Array:
+    """The derivative of an entrywise function."""
+    return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
+
+
+def mean_gram_inverse(columns: jax.Array) -> jax.Array:
+    return gram_inverse(columns.T @ columns / len(columns), _RIDGE)
+
+
+def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
+    """The inverse of mean(g_i g_j), (k, k)."""
+    return mean_gram_inverse(network.v * slopes(network.act, network.preactivations(x)))
+
+
+def precondition_network(
+    whitening: Whitening, x: jax.Array, network: Network
+) -> Callable[[Network], Network]:
+    """Gradient to step. The step in v is zero, which keeps it at +1 or -1."""
+    mixing = unit_mixing(x, network)
+
+    def apply(gradient: Network) -> Network:
+        w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
+        return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
+
+    return apply
 
 
 @pytree

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl_recover._jax import as_pytree, compiled
 from jaxrl_recover.numerics.arrays import choose, nonzero
-from jaxrl_recover.numerics.local import Residual, Solution
-from jaxrl_recover.tracing import as_pytree, compiled
+from jaxrl_recover.numerics.least_squares import Residual, Solution
 
 
 class _State(NamedTuple):

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import choose, nonzero
-from jaxrl_recover.tracing import compiled
 
 Activation = Callable[[jax.Array], jax.Array]
 Hidden = tuple[jax.Array, ...]

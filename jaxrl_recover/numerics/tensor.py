@@ -4,16 +4,65 @@ The method is that of Kuleshov, Chaganty and Liang, "Tensor Factorization via Ma
 Factorization" (2015): random projections, joint diagonalisation, and a plug-in round.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms, take, unit_rows
-from jaxrl_recover.numerics.joint_diagonal import joint_diagonalize
-from jaxrl_recover.tracing import compiled
+
+_MAX_SWEEPS = 100
+_MAX_UPDATE = 0.9  # Below 1, so that I + update stays invertible.
+
+# Alexander and Hirschowitz: above degree 2, only these (d, degree, terms) fall short, by one.
+_DEFECTIVE = {(3, 4, 5), (4, 4, 9), (5, 4, 14), (5, 3, 7)}
 
 _STARTS = 4
+
+
+def joint_diagonalize(matrices: jax.Array, start: jax.Array) -> jax.Array:
+    """B with unit rows such that every B M B^T is nearly diagonal, for `matrices` (L, k, k).
+
+    Each sweep writes B M B^T = (I + E) D (I + E)^T to first order in E. That leaves a 2 x 2
+    least-squares problem for each pair (E_ij, E_ji), and convergence is quadratic when an
+    exact answer exists. The matrices may be indefinite.
+    """
+    identity = jnp.eye(len(start), dtype=start.dtype)
+    resolution = jnp.finfo(start.dtype).eps
+    matrices = matrices / nonzero(jnp.max(jnp.abs(matrices)))
+
+    def sweep(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        basis, _, count = state
+        rotated = basis @ matrices @ basis.T
+        diagonals = jnp.diagonal(rotated, axis1=1, axis2=2)
+        overlap = diagonals.T @ diagonals
+        energy = jnp.diag(overlap) * (1 + 10 * resolution) + resolution * jnp.max(overlap)
+        pull = jnp.einsum("lij,lj->ij", rotated, diagonals)
+        determinant = jnp.outer(energy, energy) - overlap**2
+        update = (energy[:, None] * pull - overlap * pull.T) / nonzero(determinant) * (1 - identity)
+        size = jnp.linalg.norm(update)
+        # Limit each pair by itself first, so that one degenerate pair cannot freeze the rest.
+        update = update / jnp.maximum(1, jnp.hypot(update, update.T) / _MAX_UPDATE)
+        square = update.T @ update
+        spectral_bound = jnp.linalg.norm(square @ square) ** 0.25
+        update = update / jnp.maximum(1, spectral_bound / _MAX_UPDATE)
+        return unit_rows(jnp.linalg.solve(identity + update, basis)), size, count + 1
+
+    first: tuple[jax.Array, ...] = (unit_rows(start), jnp.ones((), start.dtype), jnp.int32(0))
+    return jax.lax.while_loop(
+        lambda state: (state[1] > jnp.sqrt(resolution)) & (state[2] < _MAX_SWEEPS),
+        sweep,
+        first,
+    )[0]
+
+
+def power_sum_dimension(d: int, degree: int, terms: int) -> int:
+    if degree == 2:
+        rank = min(terms, d)
+        return rank * d - math.comb(rank, 2)
+    return min(terms * d, math.comb(d + degree - 1, degree)) - ((d, degree, terms) in _DEFECTIVE)
 
 
 class Components(NamedTuple):

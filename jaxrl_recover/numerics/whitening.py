@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import pytree
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.chunks import (
     Chunks,
@@ -12,7 +13,6 @@ from jaxrl_recover.numerics.chunks import (
     first_row,
     over_rows,
 )
-from jaxrl_recover.tracing import pytree
 
 MAX_DENSE_DIM = 512
 """Above this dimension only the columns' scales are equalised, so that no d x d array exists."""

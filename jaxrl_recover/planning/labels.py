@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import rms, take
-from jaxrl_recover.planning.episodes import Episodes, advance
+from jaxrl_recover.planning.episodes import Episodes, advance, map_states
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.signature import Signature
-from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.planning.statewise import map_states
+from jaxrl_recover.planning.simulator import Signature, State
 
 TRAIL_EPISODES = 96
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
 from jaxrl_recover.planning.episodes import (
@@ -22,15 +23,13 @@ from jaxrl_recover.planning.episodes import (
     in_batches,
     random_actions,
 )
-from jaxrl_recover.planning.evaluation import Value
+from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.probes import draw_query
-from jaxrl_recover.planning.signature import Signature, find_signature
-from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.planning.samplers import draw_query
+from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.judge import default_tolerance, promised_error
-from jaxrl_recover.tracing import compiled
+from jaxrl_recover.recovery.verdict import default_tolerance, promised_error
 
 # Episodes in an act: the least, the least under noise, and how many for each finite action.
 # Online there are fewer, since each level's trials need episodes of their own.

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_recover.planning.evaluation import Value
+from jaxrl_recover._jax import is_traced, pytree, static
+from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.rehearsal import Objection
 from jaxrl_recover.planning.simulator import State
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.status import RecoveryError, Status, is_ok
-from jaxrl_recover.tracing import is_traced, pytree, static
 
 _ABSENT: Any = None  # The planners and `load` give every field. These follow optional ones.
 _NAN_REWARD = (

@@ -6,17 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover._jax import compiled, raises_host_errors, replace
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, restore_like
-from jaxrl_recover.planning.evaluation import Value
-from jaxrl_recover.planning.fingerprint import same_answers
+from jaxrl_recover.planning.checkpoint import same_answers
+from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
 from jaxrl_recover.planning.result import Plan
-from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Simulator, check_features, check_simulator
-from jaxrl_recover.storage import CODECS, Codec
-from jaxrl_recover.tracing import compiled, replace
+from jaxrl_recover.planning.simulator import (
+    Simulator,
+    check_features,
+    check_simulator,
+    find_signature,
+)
+from jaxrl_recover.storage.files import CODECS, Codec
 
 _AS_THEY_ARE = (
     "fits",

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from jaxrl_recover.inputs import as_count, as_dtype
 from jaxrl_recover.numerics.arrays import cast_floats
 from jaxrl_recover.planning.policy import Families, schedule_families
-from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.planning.simulator import Simulator, find_signature
 from jaxrl_recover.recovery.family import Family, check_family
 
 # A level's steps are counted in int32, over rounds that at least double.

@@ -10,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_numbers, check_choice
 from jaxrl_recover.numerics.arrays import nonzero, rms
-from jaxrl_recover.numerics.linearization import Preconditioner
-from jaxrl_recover.polynomials.maximize import maximize_polynomial
-from jaxrl_recover.polynomials.monomials import exponents, factors, monomial_count, monomials
+from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.polynomials.forms import (
+    exponents,
+    factors,
+    maximize_polynomial,
+    monomial_count,
+    monomials,
+)
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import refine
-from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import pytree, replace, static
+from jaxrl_recover.storage.files import register
 
 MAX_COEFFICIENTS = 10_000
 """The solver holds a few square matrices of this size, 0.8 GB each in float64."""

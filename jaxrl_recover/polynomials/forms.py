@@ -1,12 +1,119 @@
-"""What the structured models share: each is a polynomial in a few linear forms of its input."""
+"""What the polynomial families share: monomials, linear forms, and a quadratic's exact maximum."""
 
+import functools
+import itertools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrl_recover._jax import compiled, replace
+from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
 from jaxrl_recover.inputs import as_floats, as_numbers
-from jaxrl_recover.tracing import replace
+from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.maximize import (
+    Quadratic,
+    maximize_on_ball,
+    maximize_on_box,
+    maximize_unbounded,
+)
+from jaxrl_recover.recovery.family import Maximum, Model
+
+# By the float type's size: the share of a recovered model's size that may be round-off.
+_ROUND_OFF = {4: 4e-6, 8: 1e-12}
+
+
+def monomial_count(dim: int, degree: int, homogeneous: bool = False) -> int:
+    """How many monomials in `dim` variables have at most (or exactly) that degree."""
+    return math.comb(dim + degree - homogeneous, degree)
+
+
+@functools.lru_cache(maxsize=32)
+def factors(dim: int, degree: int, homogeneous: bool = False) -> np.ndarray:
+    """Each monomial's factors, (count, degree), as sorted indices into (1, x_1, ..., x_dim)."""
+    rows = itertools.combinations_with_replacement(range(homogeneous, dim + 1), degree)
+    table = np.array(list(rows), np.int32)
+    table.flags.writeable = False
+    return table
+
+
+def exponents(dim: int, degree: int, homogeneous: bool = False) -> np.ndarray:
+    """Each monomial's power of each variable, (count, dim)."""
+    table = factors(dim, degree, homogeneous)
+    powers = np.zeros((len(table), dim + 1), np.int32)
+    np.add.at(powers, (np.arange(len(table))[:, None], table), 1)
+    return powers[:, 1:]
+
+
+def monomials(x: jax.Array, degree: int, homogeneous: bool = False) -> jax.Array:
+    """(..., count) from (..., dim)."""
+    table = factors(x.shape[-1], degree, homogeneous)
+    padded = jnp.concatenate([jnp.ones_like(x[..., :1]), x], axis=-1)
+    product = jnp.ones((*x.shape[:-1], len(table)), x.dtype)
+    for column in table.T:
+        product = product * padded[..., column]
+    return product
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def link(z: jax.Array, coefficients: jax.Array, degree: int) -> jax.Array:
+    """q(z), (...) from (..., k)."""
+    return jnp.matmul(monomials(z, degree), coefficients, precision="highest")
+
+
+@link.defjvp
+def _link_change(
+    degree: int, point: tuple[jax.Array, jax.Array], change: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # Differentiating through `monomials` would put a slow scatter in every product with J^T.
+    (z, coefficients), (z_change, coefficient_change) = point, change
+    direct = jnp.matmul(monomials(z, degree), coefficient_change, precision="highest")
+    through_z = jnp.sum(link_gradient(z, coefficients, degree) * z_change, axis=-1)
+    return link(z, coefficients, degree), direct + through_z
+
+
+def link_gradient(z: jax.Array, coefficients: jax.Array, degree: int) -> jax.Array:
+    """The gradient of q, (..., k)."""
+    lower = exponents(z.shape[-1], degree - 1)
+    raised = lower[:, None] + np.eye(z.shape[-1], dtype=lower.dtype)
+    derivatives = coefficients[positions(raised, degree)] * jnp.array(lower + 1, z.dtype)
+    return jnp.matmul(monomials(z, degree - 1), derivatives, precision="highest")
+
+
+def positions(powers: np.ndarray, degree: int) -> np.ndarray:
+    """Where the monomials with these exponents (..., k) stand among those up to `degree`."""
+    rank = powers.shape[-1]
+    position = {tuple(row): index for index, row in enumerate(exponents(rank, degree).tolist())}
+    found = [position[tuple(row)] for row in powers.reshape(-1, rank).tolist()]
+    return np.reshape(found, powers.shape[:-1])
+
+
+def orderings(powers: np.ndarray) -> np.ndarray:
+    """In how many orders each monomial's factors can be written: multinomial coefficients."""
+    counts = [
+        math.factorial(sum(row)) / math.prod(map(math.factorial, row)) for row in powers.tolist()
+    ]
+    return np.array(counts)
+
+
+def substitute(
+    coefficients: jax.Array, degree: int, matrix: jax.Array, shift: jax.Array
+) -> jax.Array:
+    """The coefficients of t -> q(matrix @ t + shift), for a small `matrix` (k, m)."""
+    rank, size = matrix.shape
+    # Row 0 is the constant 1, as in `factors`.
+    forms = jnp.vstack(
+        [jnp.eye(1, size + 1, dtype=matrix.dtype), jnp.column_stack([shift, matrix])]
+    )
+    products = coefficients[:, None]
+    for done, column in enumerate(factors(rank, degree).T):
+        steps = np.eye(size + 1, dtype=np.int32)[:, 1:]
+        targets = positions(exponents(size, done)[:, None] + steps, done + 1)
+        terms = products[:, :, None] * forms[column][:, None]
+        products = jnp.zeros((len(terms), targets.max() + 1), terms.dtype).at[:, targets].add(terms)
+    return products.sum(axis=0)
 
 
 def as_rows(name: str, value: Any) -> jax.Array:
@@ -44,3 +151,31 @@ def check_comparable(rows: jax.Array, reference_rows: jax.Array) -> None:
             "model and reference must be single polynomials on inputs of one length, "
             f"got directions of shapes {rows.shape} and {reference_rows.shape}"
         )
+
+
+@compiled("degree")
+def maximize_polynomial(
+    model: Model, degree: int, offset: jax.Array, slope: jax.Array, actions: ActionSet
+) -> Maximum | None:
+    """Maximise `model(offset + slope @ action)`. None for a degree that needs ascent."""
+    if degree > 2:
+        return None
+    gradient, curve = jax.linearize(jax.grad(model), offset)
+    hessian = jax.vmap(curve)(slope.T) @ slope
+    quadratic = Quadratic(gradient @ slope, (hessian + hessian.T) / 2)
+    finite = jnp.isfinite(quadratic.gradient).all() & jnp.isfinite(hessian).all()
+    if isinstance(actions, Ball):
+        return Maximum(maximize_on_ball(quadratic, actions.radius), finite, jnp.bool_(True))
+    if isinstance(actions, Box):
+        action, proved = maximize_on_box(quadratic, actions.low, actions.high)
+        return Maximum(action, proved & finite, jnp.bool_(True))
+    if not isinstance(actions, Unbounded):
+        return None
+    # In units that move the features by 1, so that one threshold serves every coordinate.
+    units = 1 / nonzero(jnp.linalg.norm(slope, axis=0))
+    scaled = Quadratic(quadratic.gradient * units, quadratic.hessian * units * units[:, None])
+    # Where Q ignores an action, the recovered slope and curvature are round-off of the rest.
+    across = jnp.cos(jnp.arange(len(offset), dtype=offset.dtype))
+    size = jnp.abs(model(0 * offset)) + jnp.max(jnp.abs(gradient) + jnp.abs(curve(across)))
+    point, bounded = maximize_unbounded(scaled, _ROUND_OFF[offset.dtype.itemsize] * size)
+    return Maximum(units * point, bounded & finite, bounded | ~finite)

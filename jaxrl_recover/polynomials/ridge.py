@@ -3,24 +3,110 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.extraction.oracle import Oracle
+from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, check_choice
-from jaxrl_recover.numerics.linearization import Preconditioner
+from jaxrl_recover.numerics.arrays import regress
+from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.numerics.whitening import column_moments, whiten
-from jaxrl_recover.polynomials.curvature import precondition_ridge
-from jaxrl_recover.polynomials.forms import substituted
-from jaxrl_recover.polynomials.maximize import maximize_polynomial
-from jaxrl_recover.polynomials.monomials import monomial_count
-from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial, enlarged
-from jaxrl_recover.polynomials.search import search
-from jaxrl_recover.polynomials.task import Task, centred, make_task
-from jaxrl_recover.polynomials.wide_ridge import empty_ridge
-from jaxrl_recover.recovery.core import Structure, extract_by_core
+from jaxrl_recover.polynomials.forms import (
+    exponents,
+    link,
+    link_gradient,
+    maximize_polynomial,
+    monomial_count,
+    monomials,
+    orderings,
+    positions,
+    substituted,
+)
+from jaxrl_recover.polynomials.models import RidgePolynomial, enlarged, precondition_ridge
+from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
-from jaxrl_recover.recovery.oracle import Oracle
-from jaxrl_recover.storage import register
+from jaxrl_recover.storage.files import register
+
+_SPARE_ROWS = 2
+
+
+@pytree
+class WideRidge:
+    """q(rows @ x). The rows in use come first.
+
+    Attributes:
+        rank: The family's.
+    """
+
+    rows: jax.Array
+    coefficients: jax.Array
+    active: jax.Array
+    rank: int = static()
+    degree: int = static()
+
+    def output(self, z: jax.Array) -> jax.Array:
+        return link(z, self.coefficients, self.degree)
+
+    def features(self, z: jax.Array) -> jax.Array:
+        return monomials(z, self.degree)
+
+    def slopes(self, z: jax.Array) -> jax.Array:
+        return link_gradient(z, self.coefficients, self.degree)
+
+    def stiffness(self, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """On q it is the norm of its symmetric tensors, which no rotation of the rows changes."""
+        copies = jnp.array(orderings(exponents(len(self.rows), self.degree)), level.dtype)
+        decay = level**1.5
+        return jnp.full(len(self.rows), decay), (decay / copies).at[0].set(0)
+
+    def widened(self, fresh: jax.Array, level: jax.Array) -> "WideRidge":
+        rows = jnp.where(self.active[:, None], self.rows, level**0.25 * fresh)
+        return replace(self, rows=rows, active=jnp.ones_like(self.active))
+
+    def narrowed(self, task: Task) -> tuple["WideRidge", jax.Array]:
+        """Drop the direction in which the function varies least, and refit q."""
+        basis, coordinates = jnp.linalg.qr(self.rows.T)
+        gradients = task.weights[:, None] * self.slopes(task.project(self.rows)) @ coordinates.T
+        variation = gradients.T @ gradients / len(gradients)
+        # Directions not in use get a negative variation, which puts them last.
+        energies, turn = jnp.linalg.eigh(variation - jnp.diag(~self.active) * (1 + variation.max()))
+        kept = jnp.maximum(self.active.sum() - 1, 0)
+        active = jnp.arange(len(self.rows)) < kept
+        rows = (basis @ turn[:, ::-1]).T * active[:, None]
+        features = task.weights[:, None] * self.features(task.project(rows))
+        coefficients = regress(features, task.weights * task.y)
+        narrower = replace(self, rows=rows, coefficients=coefficients, active=active)
+        return narrower, energies[::-1][kept]
+
+    def too_wide(self) -> jax.Array:
+        return self.active.sum() > self.rank
+
+    def to_model(self, task: Task, mean: jax.Array) -> RidgePolynomial:
+        """As a function of the inputs before their `mean` was taken off."""
+        rank = min(self.rank, len(self.rows))
+        powers = exponents(len(self.rows), self.degree)
+        powers = powers[powers[:, rank:].sum(axis=1) == 0]
+        coefficients = task.scale * self.coefficients[positions(powers, self.degree)]
+        directions, _ = task.whitening.to_raw(self.rows[:rank])
+        thin = thin_direction(task.x, ~self.active[0])
+        directions = directions.at[0].set(jnp.where(self.active[0], directions[0], thin))
+        model = RidgePolynomial(
+            coefficients.at[0].add(task.centre), directions, self.degree, -directions @ mean
+        )
+        return enlarged(model, self.rank, self.degree)
+
+
+def empty_ridge(task: Task, rank: int, degree: int) -> WideRidge:
+    dim, dtype = task.x.shape[1], task.x.dtype
+    width = min(rank + _SPARE_ROWS, dim)
+    coefficients = jnp.zeros(monomial_count(width, degree), dtype)
+    return WideRidge(
+        jnp.zeros((width, dim), dtype), coefficients, jnp.zeros(width, bool), rank, degree
+    )
+
 
 MAX_LINK_COEFFICIENTS = 1000
 """Every step of the search inverts a square matrix a few times this size."""

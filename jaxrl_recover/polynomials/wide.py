@@ -1,22 +1,106 @@
-"""What the search needs from a model with spare rows, and the one solve that fits it."""
+"""The search behind `LowRank` and `Ridge`: fit a wider model under weight decay, then narrow it.
+
+A round is a sequence of stages, each one least-squares solve, so the solver is compiled once:
+
+1. Anneal: add small random rows, and fit under falling weight decay.
+2. Prune: drop the rows that matter least, refitting, until the model lies in the family.
+3. Finish: fit with no decay, then drop every row that the labels turn out not to need.
+"""
 
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.numerics.arrays import rms
-from jaxrl_recover.numerics.local import Solution, least_squares
-from jaxrl_recover.polynomials.curvature import gram_solver
-from jaxrl_recover.polynomials.task import Task
+from jaxrl_recover._jax import replace
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.least_squares import Solution, least_squares, linearize, solve_linear
+from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
+from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
-from jaxrl_recover.tracing import replace
+
+# Where most labels are equal, their typical size is taken as this share of their RMS.
+_LEAST_TYPICAL_SIZE = 0.02
+_THIN = 0.1  # As an RMS, on columns of RMS 1.
+_MAX_SOLVE_STEPS = 200
 
 _STEPS, _LINEAR_STEPS = 15, 10
 _FINISHING_FACTOR = 4  # With no decay, a solve may take this many times more of both.
 _STALL = 1e-3
 _LEVENBERG_FLOOR = 0.5
+
+_DECAYS = (0.1, 0.03, 0.01)
+_DECAY_SPREAD = 3.0  # Each round scales them by a random factor within this.
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 60
+_QUICK_ROUNDS = 4  # Later ones take twice the steps.
+_ENTRIES_IN_ALL_ROUNDS = 4_000_000  # Of x. It bounds the time that a large misfit takes.
+# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
+_NOISY_PATIENCE = 3
+_WORTHWHILE = 1.25  # As a factor on the RMS error.
+# A row is tried for removal if that costs less than this share of the labels' energy.
+_SUSPECT_SHARE = 0.01
+
+
+class Task(NamedTuple):
+    """The labels given are `centre + scale * y`.
+
+    Attributes:
+        weights: For each residual. A polynomial's largest labels would otherwise decide the search.
+    """
+
+    x: jax.Array
+    y: jax.Array
+    whitening: Whitening
+    weights: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+
+    def project(self, rows: jax.Array) -> jax.Array:
+        return self.whitening.project(self.x, rows)
+
+    def random_rows(self, key: jax.Array, count: int) -> jax.Array:
+        """Whitened rows of about unit length, in the span of the inputs."""
+        samples, dim = self.x.shape
+        noise = jax.random.normal(key, (samples, count), self.x.dtype)
+        return self.whitening.correlate(self.x, noise) * (samples / dim) ** 0.5
+
+
+def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
+    """The labels are centred only for a family that has a constant."""
+    centre = jnp.median(y) if has_constant else jnp.zeros((), y.dtype)
+    typical = jnp.maximum(
+        2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
+    )
+    scale = nonzero(jnp.maximum(typical, jnp.finfo(y.dtype).eps * jnp.abs(centre)))
+    labels = (y - centre) / scale
+    weights = (1 + labels**2) ** -0.25
+    weights = weights / nonzero(rms(weights * labels))
+    return Task(x, labels, whiten(x, affine=False), weights, centre, scale)
+
+
+def centred(x: jax.Array) -> jax.Array:
+    """Each column less its mean. One that is constant to round-off becomes exactly zero."""
+    mean, spread = column_moments(x)
+    return jnp.where(spread > 0, x - mean, 0)
+
+
+def thin_direction(x: jax.Array, needed: jax.Array) -> jax.Array:
+    """A linear form that all but vanishes on the rows of `x`, or zeros if there is none.
+
+    A constant model is given this direction, with no weight. With no direction at all, its
+    Jacobian would not show the judge that the inputs miss one.
+    """
+    sizes = nonzero(rms(x, axis=0))
+    if x.shape[1] <= MAX_DENSE_DIM:
+        direction = jnp.linalg.eigh((x / sizes).T @ (x / sizes) / len(x))[1][:, 0]
+    else:  # What is left of any vector, once the part that the rows see is taken off.
+        start = jax.random.normal(jax.random.key(0), sizes.shape, x.dtype)
+        seen = linearize(lambda it: x @ (it / sizes), start, lambda _: lambda gradient: gradient)
+        steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
+        fit = solve_linear(seen, seen.value, tolerance=1e-5, max_steps=steps)
+        direction = unit_rows(start - fit.solution)
+    return jnp.where(rms(x @ (direction / sizes)) < _THIN, direction / sizes, 0)
 
 
 class Wide(Protocol):
@@ -97,3 +181,115 @@ def solve(
         max_linear_steps=_LINEAR_STEPS * patience,
     )
     return solution._replace(norm=rms(errors(task, solution.params)))
+
+
+_Wide = TypeVar("_Wide", bound=Wide)
+
+
+class _Limits(NamedTuple):
+    goal: jax.Array  # The RMS error that counts as a match.
+    chance: float  # The factor by which one useless row can lower the RMS error.
+    noisy: bool
+
+
+class _Stage(NamedTuple):
+    start: Wide
+    accepted: Solution
+    number: jax.Array
+    go_on: jax.Array
+
+
+class _Progress(NamedTuple):
+    base: Wide  # What the next round builds on.
+    base_error: jax.Array
+    best: Solution
+    idle: jax.Array  # Rounds since the best improved by more than chance.
+    rounds: jax.Array
+
+
+def search(
+    key: jax.Array,
+    task: Task,
+    empty: Wide,
+    parameters: int,
+    noisy: bool,
+    tolerance: jax.Array,
+    search_rounds: int | None = None,
+) -> Solution:
+    """A round builds on the last while that pays, and otherwise starts afresh."""
+    count, dim = task.x.shape
+    goal = tolerance * rms(task.y + task.centre / task.scale)
+    chance = (1 + (3 * dim + 15) / max(count - parameters, dim)) ** 0.5
+    limits = _Limits(goal, chance, noisy)
+    # Restarts matter less as the samples outnumber the parameters.
+    affordable = min(3 * _MAX_ROUNDS * parameters // count, _ENTRIES_IN_ALL_ROUNDS // task.x.size)
+    max_rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, affordable))
+    max_rounds = min(max_rounds, search_rounds or max_rounds)
+
+    def score(solution: Solution) -> jax.Array:
+        """The residual, with a charge for each row, so that none is kept to fit noise."""
+        return solution.norm * (chance ** solution.params.active.sum() if noisy else 1)
+
+    def one_round(state: _Progress) -> _Progress:
+        solution = _round(key, task, state.base, state.rounds, limits)
+        paid = _WORTHWHILE * solution.norm < state.base_error
+        base, base_error = choose(paid, (solution.params, solution.norm), (empty, unknown))
+        better = (solution.norm <= goal) | (score(solution) < score(state.best))
+        news = min(chance, _WORTHWHILE) * solution.norm < state.best.norm
+        best, idle = choose(better, solution, state.best), jnp.where(news, 0, state.idle + 1)
+        return _Progress(base, base_error, best, idle, state.rounds + 1)
+
+    def unfinished(state: _Progress) -> jax.Array:
+        patient = state.idle < (_NOISY_PATIENCE if noisy else max_rounds)
+        return (state.best.norm > goal) & patient & (state.rounds < max_rounds)
+
+    unknown = jnp.full_like(goal, jnp.inf)
+    nothing = Solution(empty, rms(task.y), jnp.int32(0), jnp.bool_(True))
+    first = _Progress(empty, unknown, nothing, jnp.int32(0), jnp.int32(0))
+    return jax.lax.while_loop(unfinished, one_round, first).best
+
+
+def _round(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:
+    row_key, decay_key = jax.random.split(jax.random.fold_in(key, number))
+    dtype = task.y.dtype
+    spread = _DECAY_SPREAD ** jax.random.uniform(decay_key, (), dtype, -1, 1)
+    decays = spread * jnp.array(_DECAYS, dtype)
+    # New rows and the decay take the scale of what is left to explain, so faint terms are found.
+    level = jnp.minimum(1, 2 * rms(task.weights * errors(task, base)))
+    effort = 1 + (number >= _QUICK_ROUNDS).astype(jnp.int32)
+    # The weights bias a fit that cannot match the labels, so some rounds finish without them.
+    unweighted = limits.noisy | (number % 3 == 2)
+
+    def stage(state: _Stage) -> _Stage:
+        finishing = (state.number >= len(_DECAYS)) & ~state.start.too_wide()
+        decay = jnp.where(finishing, 0, decays[jnp.minimum(state.number, len(_DECAYS) - 1)])
+        weights = jnp.where(finishing & unweighted, 1, task.weights)
+        solution = solve(task._replace(weights=weights), state.start, decay, level, effort)
+        model = solution.params
+        allowed = jnp.maximum(limits.chance * state.accepted.norm, limits.goal / 4)
+        no_worse = finishing & (solution.norm <= allowed)
+        energy = rms(task.weights * errors(task, model)) ** 2
+        narrower, cost = _prune(task, model, energy / 10)
+        suspect = model.active.any() & (cost < _SUSPECT_SHARE + limits.chance**2 * energy)
+        keep_rows = (state.number + 1 < len(_DECAYS)) | ~finishing & ~model.too_wide()
+        return _Stage(
+            start=choose(keep_rows, model, narrower),
+            accepted=choose(no_worse, solution, state.accepted),
+            number=state.number + 1,
+            go_on=jnp.where(finishing, no_worse & suspect, jnp.isfinite(solution.norm)),
+        )
+
+    start = base.widened(task.random_rows(row_key, len(base.rows)), level)
+    nothing = Solution(base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False))
+    first = _Stage(start, nothing, jnp.int32(0), jnp.bool_(True))
+    return jax.lax.while_loop(lambda state: state.go_on, stage, first).accepted
+
+
+def _prune(task: Task, model: _Wide, slight: jax.Array) -> tuple[_Wide, jax.Array]:
+    """Drop one row, and go on while the model is too wide and the last cost was `slight`."""
+
+    def drop(state: tuple[_Wide, jax.Array, jax.Array]) -> tuple[_Wide, jax.Array, jax.Array]:
+        narrower, cost = state[0].narrowed(task)
+        return narrower, cost, narrower.too_wide() & (cost < slight)
+
+    return jax.lax.while_loop(lambda state: state[2], drop, (model, slight, jnp.bool_(True)))[:2]

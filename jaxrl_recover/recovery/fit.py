@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import pytree
 from jaxrl_recover.inputs import as_numbers
 from jaxrl_recover.recovery.uncertainty import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, is_ok
-from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import pytree
+from jaxrl_recover.storage.files import register
 
 _MISFIT_UNDER_NOISE = (
     "MISFIT: the residual depends on x by more than noise explains. Try a larger family "

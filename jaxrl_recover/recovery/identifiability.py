@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.chunks import by_bands, by_rows
-from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
+from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve_linear
 from jaxrl_recover.numerics.whitening import column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Model
 from jaxrl_recover.recovery.refine import family_preconditioner

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.recovery.family import Estimate, Family, Model
 from jaxrl_recover.recovery.refine import family_preconditioner, refine, round_off
-from jaxrl_recover.recovery.trends import Views, make_views, noise_variances
+from jaxrl_recover.recovery.residual_tests import Views, make_views, noise_variances
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
 _BIWEIGHT_REACH = 4.685

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import as_pytree
 from jaxrl_recover.numerics.arrays import cast_floats, choose, is_float, nonzero, rms
-from jaxrl_recover.numerics.linearization import Preconditioner
-from jaxrl_recover.numerics.local import Solution, least_squares
+from jaxrl_recover.numerics.least_squares import Preconditioner, Solution, least_squares
 from jaxrl_recover.recovery.family import Estimate, Family, Model
-from jaxrl_recover.tracing import as_pytree
 
 _MAX_STARTS = 20
 

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
-from jaxrl_recover.numerics.linearization import linearize, solve_linear
+from jaxrl_recover.numerics.least_squares import linearize, solve_linear
 from jaxrl_recover.recovery.family import Family, Model
 from jaxrl_recover.recovery.identifiability import model_jacobian
 from jaxrl_recover.recovery.noise import Noise, scaled_residuals
 from jaxrl_recover.recovery.refine import family_preconditioner
-from jaxrl_recover.storage import register
-from jaxrl_recover.tracing import compiled, pytree
+from jaxrl_recover.storage.files import register
 
 _DRAWS, _DRAWS_AT_ONCE = 64, 8
 

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.planning.episodes import Episodes, advance, begin
-from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Simulator, State
+from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.values import Labels
-from jaxrl_recover.tracing import compiled
 
 # States that share their random keys. Drawing often costs more than all else in a step.
 SHARING = 8

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import replace
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.backward import Stages
 from jaxrl_recover.planning.simulator import State
@@ -18,14 +19,12 @@ from jaxrl_recover.solving.labels import (
     label_by_transitions,
     try_actions,
 )
-from jaxrl_recover.solving.player import Player
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.sizes import Sizes
-from jaxrl_recover.solving.states import Trail, level_states, thin
+from jaxrl_recover.solving.states import Player, Trail, level_states, thin
 from jaxrl_recover.solving.survey import Survey
 from jaxrl_recover.solving.values import Labels, Level, Style, blank_level, fit_level
 from jaxrl_recover.solving.view import View
-from jaxrl_recover.tracing import replace
 
 _FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
 _SOLVER_STEPS = 200  # For each network in a pass.

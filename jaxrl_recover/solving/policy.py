@@ -6,14 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover._jax import compiled, pytree, raises_host_errors, static
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.signature import as_level, conform
-from jaxrl_recover.planning.simulator import Observe, State, Terminal
+from jaxrl_recover.planning.simulator import Observe, State, Terminal, as_level, conform
 from jaxrl_recover.solving.choices import Choices, best_of, mix_at
 from jaxrl_recover.solving.values import Level
 from jaxrl_recover.solving.view import View, observation
-from jaxrl_recover.tracing import compiled, pytree, static
 
 
 @pytree

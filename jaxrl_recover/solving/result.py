@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_recover.planning.evaluation import Value
+from jaxrl_recover._jax import is_traced, pytree
+from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.simulator import State
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.status import RecoveryError, Status, is_ok
-from jaxrl_recover.tracing import is_traced, pytree
 
 
 @pytree

@@ -10,14 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover._jax import is_traced, raises_host_errors, replace
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, as_path
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
 from jaxrl_recover.planning.checkpoint import Checkpoint
-from jaxrl_recover.planning.evaluation import Value
-from jaxrl_recover.planning.signature import LEVEL, Signature, find_signature, result_of
-from jaxrl_recover.planning.simulator import Simulator, check_simulator
+from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.planning.simulator import (
+    LEVEL,
+    Signature,
+    Simulator,
+    check_simulator,
+    find_signature,
+    result_of,
+)
 from jaxrl_recover.solving.choices import make_choices
 from jaxrl_recover.solving.passes import (
     blank_policy,
@@ -26,16 +32,14 @@ from jaxrl_recover.solving.passes import (
     make_stages,
     unguided_passes,
 )
-from jaxrl_recover.solving.player import Player
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.sizes import Request, Sizes, batch_size, plan_sizes
-from jaxrl_recover.solving.states import Trail
+from jaxrl_recover.solving.states import Player, Trail
 from jaxrl_recover.solving.survey import SURVEY_BATCHES, Survey, survey
 from jaxrl_recover.solving.values import Level
 from jaxrl_recover.solving.view import observation
 from jaxrl_recover.status import Status
-from jaxrl_recover.tracing import is_traced, replace
 
 _KIND = "solving checkpoint"
 _REMEMBERED_EPISODES = 64  # Of the survey. By them a checkpoint knows its simulator.

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.episodes import Episodes, advance
-from jaxrl_recover.planning.signature import find_signature
-from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.solving.player import Player
-from jaxrl_recover.solving.states import Trail
+from jaxrl_recover.planning.simulator import Simulator, find_signature
+from jaxrl_recover.solving.states import Player, Trail
 from jaxrl_recover.solving.view import Moves, View, choose_view, observation
-from jaxrl_recover.tracing import compiled
 
 SURVEY_BATCHES, REPLAYS = 4, 3
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.projection import (
     Layers,
@@ -17,7 +18,6 @@ from jaxrl_recover.numerics.projection import (
     random_hidden,
 )
 from jaxrl_recover.solving.choices import Choices, best_of, value_at
-from jaxrl_recover.tracing import compiled
 
 _KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
 _RUIN = 10  # An action that loses this many times the range of the values is ruinous.

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.planning.simulator import Observe, State
-from jaxrl_recover.tracing import pytree, replace, static
 
 MAX_INPUTS = 512
 _RANKS = 8  # Order statistics kept.

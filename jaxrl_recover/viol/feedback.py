@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree
 from jaxrl_recover.numerics.arrays import flatten_floats
-from jaxrl_recover.planning.signature import conform
-from jaxrl_recover.tracing import pytree
+from jaxrl_recover.planning.simulator import conform
 
 Model = Callable[..., Any]
 """action -> reward for a bandit, and (state, action) -> next state for RL"""

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.inputs import as_count, as_dtype, check_finite, check_positive
 from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.tracing import pytree, static
 from jaxrl_recover.viol.region import Region, centre, check_region
 from jaxrl_recover.viol.settings import as_function, as_parameters
 

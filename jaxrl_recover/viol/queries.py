@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.host_errors import raises_host_errors
+from jaxrl_recover._jax import as_pytree, compiled, is_traced, raises_host_errors
 from jaxrl_recover.inputs import as_numbers
-from jaxrl_recover.tracing import as_pytree, compiled, is_traced
-from jaxrl_recover.viol.virtual import Reward
+from jaxrl_recover.viol.region import Reward
 
 
 class Asker(Protocol):

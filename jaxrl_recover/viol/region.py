@@ -1,18 +1,25 @@
-"""Continuous action sets as ViOL needs them: points that are inside despite round-off."""
+"""Continuous action sets as ViOL needs them, and virtual ascent within one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
+from jaxrl_recover._jax import is_traced, replace
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
 from jaxrl_recover.inputs import as_floats
 from jaxrl_recover.numerics.arrays import all_finite
-from jaxrl_recover.tracing import is_traced, replace
+from jaxrl_recover.numerics.maximize import climb_from
+from jaxrl_recover.viol.feedback import reward_of
+from jaxrl_recover.viol.learners.protocol import Learner
 
-Region = Ball | Box | Unbounded
 # By the float type's size: an action that has climbed this far is taken to climb for ever.
 _ESCAPED = {4: 1e5, 8: 1e9}
+
+
+Region = Ball | Box | Unbounded
 
 
 def check_region(name: str, actions: Any) -> None:
@@ -103,3 +110,42 @@ def ring(
     far = jax.vmap(lambda key: probe(key, actions, anchor, 2 * step))(keys)
     inside = jax.vmap(actions.project)
     return inside(far / 2 + anchor / 2), inside(far / 2 + jnp.roll(far, 1, axis=0) / 2)
+
+
+Reward = Callable[[jax.Array], Any]
+"""action (d,) -> scalar"""
+
+
+def mean_gain(learner: Learner, state: Any, origin: jax.Array) -> Reward:
+    """a -> E[eta(theta, a) - eta(theta, origin)] under the learner's mixture.
+
+    Subtracting first keeps a long sum's round-off out of small differences.
+    """
+    weights, thetas = learner.mixture(state)
+
+    def values(action: jax.Array) -> jax.Array:
+        return jax.vmap(lambda theta: reward_of(Partial(learner.eta, theta), action))(thetas)
+
+    # A model may be undefined at the origin, and an ascent should still get away from it.
+    offsets = jnp.nan_to_num(values(origin), nan=0, posinf=0, neginf=0)
+    return lambda action: jnp.sum(weights * (values(action) - offsets)).astype(action.dtype)
+
+
+def best_action(
+    key: jax.Array, learner: Learner, state: Any, actions: Region, current: jax.Array, starts: int
+) -> jax.Array:
+    """The learner's own maximiser, or else the best of `starts` climbs."""
+    if (maximize := getattr(learner, "maximize", None)) is None:
+        return ascend(key, mean_gain(learner, state, current), actions, current, starts)
+    found = maximize(state, within_reach(actions, current))
+    return actions.project(jnp.asarray(found, current.dtype))
+
+
+def ascend(
+    key: jax.Array, objective: Reward, actions: Region, current: jax.Array, starts: int
+) -> jax.Array:
+    """The highest of the climbs from `current`, the centre, and random points."""
+    others = scatter(key, actions, starts - 2, current.dtype)
+    points = jnp.vstack([current, centre(actions, current.dtype), others])
+    found, _ = climb_from(points, objective, within_reach(actions, current).project)
+    return actions.project(found)

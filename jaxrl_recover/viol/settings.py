@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import as_pytree, is_traced
 from jaxrl_recover.actions import Unbounded
 from jaxrl_recover.inputs import (
     as_dtype,
@@ -16,7 +17,6 @@ from jaxrl_recover.inputs import (
     working_dtype,
 )
 from jaxrl_recover.numerics.arrays import same_shapes
-from jaxrl_recover.tracing import as_pytree, is_traced
 
 
 def as_function(name: str, function: Any) -> Any:

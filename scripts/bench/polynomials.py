@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 import jaxrl_recover as rr
-from jaxrl_recover.polynomials.monomials import exponents
+from jaxrl_recover.polynomials.forms import exponents
 from scripts.bench import common
 from scripts.bench.common import WRONG_ABOVE
 from scripts.bench.coverage import INPUTS

@@ -140,7 +140,7 @@ def test_declines_what_it_cannot_do_exactly():
 
 @pytest.mark.parametrize("actions", [rr.Ball(2), rr.Box([-1, -1], [1, 1])], ids=["ball", "box"])
 def test_products_keep_full_precision_on_a_gpu(actions):
-    traced = maximize.trace(instance(0, "dense", 3, 2), np.zeros(2), np.eye(2), actions)
+    traced = jax.jit(maximize).trace(instance(0, "dense", 3, 2), np.zeros(2), np.eye(2), actions)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products

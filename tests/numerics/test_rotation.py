@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_recover.numerics.rotation import Rotation
+from jaxrl_recover.extraction.subspace import Rotation
 
 
 @given(st.integers(0, 1000), st.integers(1, 40))

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_recover.planning.episodes import Episodes
-from jaxrl_recover.planning.statewise import map_states
+from jaxrl_recover.planning.episodes import Episodes, map_states
 from tests.planning.drift import drift
 from tests.support import KEY
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.planning.argmax import ascend
+from jaxrl_recover.planning.policy import ascend
 from tests.support import KEY
 
 KEYS = jax.random.split(KEY, 16)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_recover as rr
-from jaxrl_recover.polynomials.power_sum import PowerSum
+from jaxrl_recover.polynomials.models import PowerSum
 from tests.polynomials.teachers import (
     AWKWARD_INPUTS,
     DEFICIENT_INPUTS,

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import jaxrl_recover as rr
-from jaxrl_recover.numerics.box_quadratic import maximize_on_box
-from jaxrl_recover.numerics.quadratic import Quadratic, maximize_on_ball
-from jaxrl_recover.tracing import compiled
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.numerics.maximize import Quadratic, maximize_on_ball, maximize_on_box
 
 on_ball, on_box = compiled()(maximize_on_ball), compiled()(maximize_on_box)
 KINDS = ("indefinite", "concave", "singular", "convex", "linear", "hard", "nearly hard", "no slope")

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.polynomials.power_sum import PowerSum
-from jaxrl_recover.polynomials.ridge_polynomial import RidgePolynomial
+from jaxrl_recover.polynomials.models import PowerSum, RidgePolynomial
 from tests.polynomials.teachers import all_monomials, orthonormal, power_sum, ridge
 from tests.support import KEY, gaussian, largest_array
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover.numerics.whitening import whiten
-from jaxrl_recover.polynomials.task import thin_direction
+from jaxrl_recover.polynomials.wide import thin_direction
 from tests.support import KEY, Linear, gaussian, largest_array, predict, samples
 
 pytestmark = pytest.mark.optimized

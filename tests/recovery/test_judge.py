@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.recovery.judge import judge
+from jaxrl_recover.recovery.verdict import judge
 from tests.support import KEY, Linear, fresh_error, gaussian, predict, samples, teacher
 
 pytestmark = pytest.mark.optimized

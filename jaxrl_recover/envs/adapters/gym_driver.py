@@ -1,4 +1,4 @@
-"""A Gymnasium environment on the host, seen as flat vectors."""
+"""A Gymnasium environment on the host: as flat vectors, with a state to restore and to test."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+
+_EPISODES = 3
+# Loose enough for a state in float32, and for a solver that starts from its last answer.
+_TOLERANCE = 1e-5
 
 
 class Outcome(NamedTuple):
@@ -125,3 +129,119 @@ def _layers(env: Any, wrapper: type) -> Iterator[Any]:
     while isinstance(env, wrapper):
         yield env
         env = env.env  # type: ignore[attr-defined]
+
+
+# How many of the state's first entries are angles, which are seen as a cosine and a sine.
+_ANGLES = dict(
+    CartPoleEnv=0, PendulumEnv=1, MountainCarEnv=0, Continuous_MountainCarEnv=0, AcrobotEnv=2
+)
+
+
+class ClassicDriver(Driver):
+    """It steps the environment without its wrappers, which only check and count."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, _get_state, _set_state)
+        from gymnasium import wrappers
+        from gymnasium.envs import classic_control
+
+        angles = {getattr(classic_control, name): count for name, count in _ANGLES.items()}
+        self.env, self.timers = env.unwrapped, []
+        if type(self.env) not in angles:
+            raise ValueError(
+                "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous and "
+                f"Acrobot, but env is a {type(self.env).__name__}. Give get_state and set_state."
+            )
+        for kind in map(type, self.layers):
+            if kind not in (
+                wrappers.TimeLimit,
+                wrappers.OrderEnforcing,
+                wrappers.PassiveEnvChecker,
+            ):
+                raise ValueError(
+                    f"restore=True cannot restore the wrapper {kind.__name__}. Remove it, or "
+                    "give get_state and set_state."
+                )
+        self.angles = angles[type(self.env)]
+
+    def observe(self, vector: jax.Array) -> jax.Array:
+        angles, rest = vector[: self.angles], vector[self.angles :]
+        return jnp.append(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1), rest)
+
+    def step_from(
+        self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        # These states need no checks, so the loop holds little but the environment's own step.
+        env: Any = self.env
+        space, outcomes = env.action_space, []
+        chosen = actions.astype(space.dtype).reshape(-1, *space.shape)
+        # Python's own numbers are quicker to compute with, and to check for membership.
+        rows = zip(states.tolist(), chosen if space.shape else chosen.tolist(), rngs, strict=False)
+        for state, action, rng in rows:
+            _set_state(env, state)
+            env.np_random = rng
+            _, reward, terminated, _, _ = env.step(action)
+            outcomes.append((reward, env.state, terminated))
+        rewards, following, ended = map(np.array, zip(*outcomes, strict=True))
+        return rewards, following, ended | (h + 1 == self.time_limit)
+
+
+def _get_state(env: Any) -> np.ndarray:
+    return np.array(env.state, float)
+
+
+def _set_state(env: Any, state: Any) -> None:
+    # The second is CartPole's mark that the pole has fallen.
+    env.state, env.steps_beyond_terminated = state, None
+
+
+class Transition(NamedTuple):
+    h: int
+    state: np.ndarray
+    action: np.ndarray
+    seed: int
+    outcome: Outcome
+
+
+def record(driver: Driver, actions: np.ndarray, horizon: int, steps: int) -> list[Transition]:
+    """Whole episodes of random rows of `actions`, with no `set_state`: at least `steps` steps."""
+    rng = np.random.default_rng(0)
+    transitions: list[Transition] = []
+    episodes = 0
+    while episodes < _EPISODES or len(transitions) < steps:
+        state, episodes = driver.reset(rng), episodes + 1
+        for h in range(horizon):
+            action, seed = rng.choice(actions), len(transitions)
+            outcome = driver.step(np.random.default_rng(seed), action)
+            transitions.append(Transition(h, state, action, seed, outcome))
+            if any(timer._elapsed_steps != h + 1 for timer in driver.timers):
+                raise ValueError(
+                    "env's TimeLimit must count one step a level: apply it after any wrapper "
+                    "that repeats actions, and give gymnasium.make max_episode_steps=-1"
+                )
+            state = outcome.state
+            if outcome.terminated or outcome.truncated:
+                break
+    return transitions
+
+
+def check_replay(driver: Driver, transitions: list[Transition]) -> None:
+    """Replay backwards, so that whatever `set_state` leaves out has the wrong value."""
+    for h, state, action, seed, recorded in reversed(transitions):
+        driver.restore(h, state)
+        replayed = driver.step(np.random.default_rng(seed), action)
+        for name, *pair in zip(Outcome._fields, recorded, replayed, strict=True):
+            first, second = map(driver.flat, pair) if name == "observation" else pair
+            if not _alike(np.asarray(first, float), np.asarray(second, float)):
+                raise ValueError(
+                    f"get_state and set_state do not replay: step {h} gave the {name} {first}, "
+                    f"and after set_state the same action gave {second}. They must cover all "
+                    "that a step depends on, in wrappers too, and set_state must clear any mark "
+                    "that an episode has ended (CartPole's steps_beyond_terminated). "
+                    "Randomness must come from env.np_random."
+                )
+
+
+def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+    scale = np.max(np.abs(first), initial=1e-3, where=np.isfinite(first))
+    return np.allclose(first, second, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.numerics.arrays import choose, take
 from jaxrl_recover.planning.simulator import Simulator
-from jaxrl_recover.tracing import compiled, is_traced
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 16, 100
 

@@ -14,17 +14,17 @@ from jaxrl_recover.envs.adapters.callbacks import (
     distinct_seeds,
     float_type,
     generator,
+    host_features,
     put_rows,
     seed_of,
     seeded_layers,
     shaped,
     to_host,
+    try_features,
 )
-from jaxrl_recover.envs.adapters.features import host_features, try_features
 from jaxrl_recover.inputs import as_count, as_flag, as_pair, check_function
 from jaxrl_recover.numerics.arrays import cast_floats, take
-from jaxrl_recover.planning.signature import conform
-from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.planning.simulator import Simulator, conform
 
 _TRIAL_BATCH = 7
 _DEFAULT_BUDGET = 40_000_000

@@ -1,0 +1,168 @@
+"""The package's conventions for JAX: pytrees, compiled stages, loops, errors from callbacks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+from jax.tree_util import GetAttrKey, Partial
+
+PyTree: TypeAlias = Any
+"""Any nest of containers with arrays at its leaves."""
+
+_Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_State = TypeVar("_State")
+
+with jax.ensure_compile_time_eval():  # The package may be imported while a function is traced.
+    _EAGER = get_opaque_trace_state()
+# It halves the time to compile for a CPU. Later versions of JAX refuse the option.
+_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+def static(**options: Any) -> Any:
+    """A field of a `pytree` class that is part of its structure, not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: _Class) -> _Class:
+    """Make `cls` a frozen dataclass and a pytree.
+
+    `jax.tree_util.register_dataclass` would rerun `__post_init__` on batches, tangents and
+    placeholders. Here it runs only when a user calls the class, so it can check their input.
+    """
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    dynamic = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(node: Any) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
+        children = [(GetAttrKey(name), getattr(node, name)) for name in dynamic]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(settings: tuple[Any, ...], children: Any) -> Any:
+        node: Any = object.__new__(cls)
+        vars(node).update(zip(fixed + dynamic, (*settings, *children), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def replace(node: Any, **changes: Any) -> Any:
+    """A copy of a `pytree` instance with some fields changed, and no checks rerun."""
+    copy = object.__new__(type(node))
+    vars(copy).update(vars(node), **changes)
+    return copy
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every `jit`, `vmap` and `grad`."""
+    return get_opaque_trace_state() == _EAGER
+
+
+def compiled(*static_names: str) -> Callable[[_Function], _Function]:
+    """`jax.jit` with full-precision products: a GPU's default, TF32, cannot be exact."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def precise(*args: Any, **kwargs: Any) -> Any:
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        # Only an outermost jit may have compiler options.
+        nested = jax.jit(precise, static_argnames=static_names)
+        outermost = jax.jit(precise, static_argnames=static_names, compiler_options=_QUICK_COMPILER)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (outermost if is_eager() else nested)(*args, **kwargs)
+
+        return cast(_Function, call)
+
+    return decorate
+
+
+def loop(
+    unfinished: Callable[[_State], jax.Array], step: Callable[[_State], _State], state: _State
+) -> _State:
+    """`lax.while_loop`, but on the host when eager: a stage then compiles only if it is reached.
+
+    Array work in `unfinished` and `step` belongs in `compiled` stages, since each loose operation
+    would be compiled apart.
+    """
+    if not is_eager():
+        return jax.lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def branch(
+    condition: jax.Array | bool, if_true: Callable[[], _State], if_false: Callable[[], _State]
+) -> _State:
+    """`lax.cond`, but on the host when eager, as `loop` is."""
+    if not is_eager():
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def as_pytree(function: _Function) -> _Function:
+    """A callable that can be an argument of a jitted function.
+
+    A plain function gets a new identity, since what it reads may have changed since it was last
+    compiled. Callables that are pytrees already, such as a `Partial`, share compilations.
+    """
+    if jax.tree_util.all_leaves([function]):
+        return cast(_Function, Partial(lambda *args, **kwargs: function(*args, **kwargs)))
+    return function
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to an enclosing `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+# JAX turns a callback's exception into text. The note in that text finds the original here.
+_RAISED: dict[str, BaseException] = {}
+_KEPT = 16
+
+
+class _CallbackFailed(RuntimeError):
+    pass
+
+
+def keep_errors(callback: _Function) -> _Function:
+    """Wrap a host callback, so that `raises_host_errors` can raise its exceptions unchanged."""
+
+    @functools.wraps(callback)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return callback(*args, **kwargs)
+        except BaseException as error:
+            ticket = f"[host error {id(error):x}]"
+            _RAISED[ticket] = error
+            for stale in list(_RAISED)[:-_KEPT]:
+                _RAISED.pop(stale, None)
+            raise _CallbackFailed(f"{error!r} {ticket}") from error
+
+    return cast(_Function, guarded)
+
+
+def raises_host_errors(function: _Function) -> _Function:
+    """Wait for an eager call's result, and raise a callback's exception as it was raised."""
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+            return result if is_traced(result) else jax.block_until_ready(result)
+        except Exception as error:
+            tickets = [ticket for ticket in list(_RAISED) if ticket in str(error)]
+            if not tickets:
+                raise
+        raise _RAISED.pop(tickets[0])
+
+    return cast(_Function, guarded)

@@ -1,0 +1,1 @@
+"""A model from queries of the library's own choosing."""

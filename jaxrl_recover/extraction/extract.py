@@ -1,0 +1,228 @@
+"""`extract`: a model from queries of the library's own choosing, checked on fresh ones."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import compiled, is_traced
+from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
+from jaxrl_recover.extraction.subspace import ATTEMPTS, extract_by_sampling, split_for_host
+from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_finite, check_positive
+from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
+from jaxrl_recover.recovery.family import Estimate, Family, Model, check_family
+from jaxrl_recover.recovery.fit import Fit, describe_failure
+from jaxrl_recover.recovery.verdict import check_tolerance
+from jaxrl_recover.status import RecoveryWarning, Status
+
+# There are two sets of fresh queries. One is at the oracle's scale. The other is at least this many
+# times wider, so that it meets what is rare at that scale, such as a clipped output.
+_LEAST_WIDTH = 3
+_FRESH_QUERIES, _MORE_A_PARAMETER, _MOST_FRESH_QUERIES = 24, 0.005, 256
+_REPEATS = 8
+# A few values can all be zero, so they count as at least this share of the largest ones seen.
+_LEAST_SHARE = 1e-4
+
+# Differences magnify round-off, so the checks allow this many tolerances. `ok` promises 100.
+_MAGNIFICATION = 10
+
+
+def count_checks(family: Family, model: Any, dim: int, dtype: Any) -> int:
+    """How many queries `ask_fresh` makes for a model of this shape."""
+    count = _fresh_count(family, dim)
+    x = jax.ShapeDtypeStruct((count, dim), dtype)
+    stressed = jax.eval_shape(lambda *it: _stress_points(family, *it), model, x)
+    return 2 * count + len(stressed)
+
+
+def ask_fresh(rng: np.random.Generator, family: Family, model: Model, oracle: Oracle) -> None:
+    """Add to the oracle's evidence: random inputs, and those where the model could hide a fault."""
+    count, widths = _fresh_count(family, oracle.dim), (1, max(oracle.widest, _LEAST_WIDTH))
+    usual, wide = (oracle.draw(rng, count, oracle.dim, width) for width in widths)
+    stressed = np.asarray(_stress_points(family, model, jnp.asarray(wide, oracle.dtype)), float)
+    stressed = shortened(np.nan_to_num(stressed, posinf=0, neginf=0), oracle.longest)
+    for x in (usual, np.vstack([wide, stressed])):
+        oracle.ask(len(x), lambda start, stop, x=x: x[start:stop].copy(), keep=True)  # type: ignore[misc]
+
+
+def error_on_evidence(model: Model, oracle: Oracle) -> float:
+    """The worst relative RMS error over the sets of kept queries."""
+    sizes = [_rms(values) for _, values in oracle.evidence]
+    worst = 0.0
+    for (rows, values), size in zip(oracle.evidence, sizes, strict=True):
+        batches = (jnp.asarray(rows(*span), oracle.dtype) for span in oracle.spans(len(values)))
+        error = _rms(np.concatenate([_predict(model, x) for x in batches]) - values)
+        worst = max(worst, error / (max(size, _LEAST_SHARE * max(sizes)) or 1))
+    return worst
+
+
+def is_noisy(oracle: Oracle) -> bool:
+    """Whether some earlier queries get other answers when they are repeated."""
+    if not oracle.evidence or oracle.remaining < _REPEATS:
+        return False
+    rows, values = oracle.evidence[0]
+    again = oracle.ask(min(_REPEATS, len(values)), rows)
+    return _rms(again - values[: len(again)]) > oracle.tolerance * _rms(values)
+
+
+def _fresh_count(family: Family, dim: int) -> int:
+    more = int(_MORE_A_PARAMETER * family.dimension(dim))
+    return min(_FRESH_QUERIES + more, _MOST_FRESH_QUERIES)
+
+
+@compiled("family")
+def _stress_points(family: Family, model: Model, x: jax.Array) -> jax.Array:
+    return family.stress_points(model, x) if hasattr(family, "stress_points") else x[:0]
+
+
+@compiled()
+def _predict(model: Model, x: jax.Array) -> jax.Array:
+    return model(x)
+
+
+def _rms(values: np.ndarray) -> float:
+    """Infinite if any value is NaN, so that no comparison passes it."""
+    peak = np.max(np.abs(values))
+    if not np.isfinite(peak):
+        return np.inf
+    return float(peak * np.sqrt(np.mean((values / (peak or 1)) ** 2)))
+
+
+def extract(
+    key: jax.Array,
+    family: Family,
+    oracle: Callable[[np.ndarray], Any],
+    dim: int,
+    *,
+    radius: float = math.inf,
+    budget: int | None = None,
+    scale: float = 1.0,
+    batch_size: int | None = None,
+    tolerance: float | None = None,
+    dtype: Any = None,
+) -> Fit:
+    """Find the member of `family` that `oracle` computes, from about one query a parameter.
+
+    It is driven from the host, and gives a `RecoveryWarning` when the fit is not `ok`.
+    `fit.queries` counts every query, and `fit.residual` is the error on those that check it.
+
+    Args:
+        key: A JAX random key.
+        family: `TwoLayer`, `LowRank` or `Ridge`. Any other is recovered from random queries.
+        oracle: Any callable from a NumPy array (m, dim) to m exact values.
+        dim: d, the length of an input.
+        radius: No query is longer than this.
+        budget: The most queries to make. If that is too few, the status is `BUDGET_SPENT`.
+        scale: The deviation, in each coordinate, of the inputs on which the model must be right.
+        batch_size: The most queries in one call. The default makes 2^24 numbers.
+        tolerance: As in `recover`.
+        dtype: float32 or float64. None is JAX's default. An oracle that answers in float32
+            lowers it to that.
+
+    Example:
+        >>> fit = extract(jax.random.key(0), TwoLayer(8, bias=True), regressor.predict, 64)
+    """
+    key, dim = as_key(key), as_count("dim", dim)
+    check_family(family)
+    if not callable(oracle):
+        raise TypeError(f"oracle must be a function of queries (m, dim), got {oracle!r}")
+    if is_traced((jax.random.key_data(key), radius, scale, tolerance, oracle)):
+        raise TypeError("extract is driven from the host, so it cannot run under jit or vmap")
+    check_positive("radius", radius)
+    check_positive("scale", scale)
+    check_finite("scale", scale)
+    if tolerance is not None:
+        check_tolerance(tolerance)
+    counted = Oracle(
+        oracle,
+        dim,
+        as_dtype(dtype),
+        float(scale),
+        float(radius),
+        remaining=math.inf if budget is None else as_count("budget", budget),
+        batch_size=None if batch_size is None else as_count("batch_size", batch_size),
+        asked_tolerance=None if tolerance is None else float(tolerance),
+    )
+    fit = extract_and_check(key, family, counted)
+    if not fit.ok:
+        warnings.warn(_describe(fit, counted), RecoveryWarning, stacklevel=2)
+    return fit
+
+
+def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
+    """`extract`, on arguments that have been checked."""
+    blank = blank_model(family, oracle.dim, oracle.dtype)
+    checks = count_checks(family, blank, oracle.dim, oracle.dtype)
+    models, checked = [], False
+
+    def verdict(model: Any, status: Status, error: float) -> Fit:
+        residual, queries = jnp.asarray(error, oracle.dtype), jnp.int32(oracle.queries)
+        return Fit(cast_floats(model, oracle.dtype), jnp.int32(status), residual, queries)
+
+    with contextlib.suppress(OracleStopped):
+        for attempt in range(ATTEMPTS):
+            search_key, rng = split_for_host(jax.random.fold_in(key, attempt))
+            model, settled = _search(search_key, family, oracle, attempt, checks)
+            models.append(model)
+            if oracle.stopped is not None:
+                break
+            if settled:
+                ask_fresh(rng, family, model, oracle)
+                checked, error = True, error_on_evidence(model, oracle)
+                if error <= _MAGNIFICATION * oracle.tolerance:
+                    return verdict(model, Status.EXACT, error)
+            if attempt == 0 and is_noisy(oracle):
+                break
+
+    if not models:
+        return verdict(blank, oracle.stopped or Status.MISFIT, math.nan)
+    # Otherwise the residual would speak only of the model's own core.
+    if not checked and oracle.stopped != Status.NON_FINITE and oracle.remaining >= checks:
+        with contextlib.suppress(OracleStopped):
+            ask_fresh(rng, family, models[-1], oracle)
+    errors = [error_on_evidence(model, oracle) for model in models]
+    matched = min(errors) <= _MAGNIFICATION * oracle.tolerance
+    status = oracle.stopped or (Status.UNDERDETERMINED if matched else Status.MISFIT)
+    return verdict(models[np.argmin(errors)], status, min(errors))
+
+
+def blank_model(family: Family, dim: int, dtype: Any) -> Any:
+    """Zeros in a model's shape. A family that refuses this size does so here, before any query."""
+    x = jax.ShapeDtypeStruct((family.dimension(dim) + 1, dim), dtype)
+    like = zeros_like_result(lambda x: family.init(jax.random.key(0), x, x[:, 0]), x)
+    return cast_floats(like, dtype)
+
+
+def _describe(fit: Fit, oracle: Oracle) -> str:
+    status, remark = Status(int(fit.status)), ""
+    if status == Status.NON_FINITE:
+        remark = "The oracle answered NaN or infinity. A radius may keep clear of that. "
+    if status == Status.UNDERDETERMINED and math.isfinite(oracle.radius):
+        remark = (
+            "Under a radius, a network with biases must show a kink for each unit: "
+            "widen the radius, or lower the width. "
+        )
+    if status == Status.MISFIT:
+        remark = (
+            "The oracle is noisy or outside the family, or has parts too alike or too rarely seen "
+            "to tell apart. extract needs exact answers, and rr.recover does not. "
+        )
+    if status == Status.MISFIT and oracle.dtype == np.float64 and fit.residual < 1e-4:
+        remark += 'If it computes in float32, pass dtype="float32". '
+    return remark + describe_failure(fit)
+
+
+def _search(key: jax.Array, family: Family, oracle: Oracle, attempt: int, checks: int) -> Estimate:
+    """One attempt, with the queries for its check held back."""
+    oracle.remaining -= checks
+    try:
+        if hasattr(family, "extract"):
+            return family.extract(key, oracle, attempt)
+        return extract_by_sampling(key, family, oracle, attempt)
+    finally:
+        oracle.remaining += checks

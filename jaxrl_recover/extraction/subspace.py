@@ -1,0 +1,314 @@
+"""Chosen queries for a function of a few linear forms: recover a small core, then extend it.
+
+A function of r linear forms responds to a step along any new axis just as it does to some step
+within the core. Its changes at r probes say which, by r equations in r unknowns.
+
+The core is the function on a random subspace. Each further axis then costs one query for each
+linear form, since a step along it acts as some step within the core does.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
+from jaxrl_recover.recovery.family import Estimate, Family
+from jaxrl_recover.recovery.search import Options, fit_and_judge
+
+_MAX_ITERATIONS = 100
+_MOVES_AT_ONCE = 256
+# A move is trusted if one this many times longer would also have been read correctly.
+_HEADROOM = 1.5
+_REHEARSALS = 128
+_STEP_SIZES = 16  # Each is half the last.
+
+# For each attempt. Only samples between two nearly parallel kinks can tell them apart.
+_SAMPLE_FACTORS = (1, 4, 16, 16)
+_MANY_SAMPLES = 10_000  # Beyond this, they at most double.
+ATTEMPTS = len(_SAMPLE_FACTORS)
+# The last attempt extends a core that is not settled but has a residual below this.
+_USEFUL = 1e-3
+_SPARE_SAMPLES = 48
+_CANDIDATES = 512
+# Under a radius, a probe may use this share of it. The rest is left for the step.
+_PROBE_SHARE = 0.9
+_REQUERIES, _SHRINKAGE = 4, 3.0
+
+
+class Rotation:
+    """Cyclic shifts of a vector with a flat spectrum, in random order and under random signs.
+
+    Any fixed vector, sparse or not, has coordinates of about equal size in this basis.
+    """
+
+    def __init__(self, rng: np.random.Generator, dim: int) -> None:
+        spectrum = np.fft.rfft(rng.normal(size=dim))
+        self._spectrum = spectrum / np.abs(spectrum)
+        self._signs, self._shifts = rng.choice([-1.0, 1.0], dim), rng.permutation(dim)
+        self._windows = sliding_window_view(np.tile(np.fft.irfft(self._spectrum, dim), 2), dim)
+
+    def axes(self, indices: np.ndarray) -> np.ndarray:
+        """Those basis vectors, one a row."""
+        return self._windows[len(self._signs) - self._shifts[indices]] * self._signs
+
+    def combine(self, coordinates: np.ndarray) -> np.ndarray:
+        """`coordinates @ axes`, for rows of d coordinates."""
+        spectrum = np.fft.rfft(coordinates[:, np.argsort(self._shifts)]) * self._spectrum
+        return np.fft.irfft(spectrum, len(self._signs)) * self._signs
+
+
+class Stencil(NamedTuple):
+    """A core model, and where to take its differences. A move is r coordinates in `basis`."""
+
+    model: Any
+    probes: jax.Array  # (r, m)
+    basis: jax.Array  # (r, m), orthonormal rows that span the model's gradients.
+    inverse: jax.Array  # Of the changes' Jacobian in the move, (r, r).
+    weights: jax.Array  # Turn an error in a move into a relative error of the function, (r,).
+
+
+def make_stencil(
+    model: Any, candidates: jax.Array, clearance: np.ndarray, tolerance: float
+) -> Stencil | None:
+    """Choose probes far from kinks, whose gradients differ most. None if the model is flat."""
+    values, gradients = (np.asarray(it, float) for it in _values_and_gradients(model, candidates))
+    left, strengths, basis = np.linalg.svd(gradients, full_matrices=False)
+    rank = int(np.sum(strengths > tolerance * strengths[0]))
+    if rank == 0:
+        return None
+    strengths, basis = strengths[:rank] / strengths[0], basis[:rank]
+    # Round-off in a difference grows with the values that it is taken between.
+    sizes = np.abs(values) + np.mean(np.abs(values))
+    chosen = _most_independent(left[:, :rank] * (clearance * sizes.min() / sizes)[:, None])
+    weights = strengths * basis.shape[1] ** 0.5 / np.linalg.norm(strengths)
+    parts = basis, np.linalg.pinv(gradients[chosen] @ basis.T, rcond=0), weights
+    return Stencil(model, candidates[chosen], *(jnp.asarray(it, candidates.dtype) for it in parts))
+
+
+def choose_step(
+    rng: np.random.Generator, stencil: Stencil, longest: float, tolerance: float
+) -> tuple[float, float]:
+    """The longest step at which moves of the expected sizes are read correctly, and their error."""
+    rank, size = stencil.basis.shape
+    # The core's own axes are a sample of the new ones, so a move follows Student's t.
+    moves = rng.normal(size=(_REHEARSALS, rank))
+    moves /= np.sqrt(rng.chisquare(size - rank + 1, (_REHEARSALS, 1)))
+    errors: dict[float, float] = {}
+    for step in longest / 2 ** np.arange(_STEP_SIZES):
+        misread = _rehearse(stencil, jnp.asarray(step * moves, stencil.basis.dtype))
+        errors[float(step)] = float(misread.max()) / step
+        if errors[step] <= tolerance:
+            break
+    return min(errors.items(), key=lambda pair: pair[1])
+
+
+@compiled()
+def read_moves(stencil: Stencil, changes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each row of changes at the probes, the move behind it, and how far off that may be."""
+
+    def read(change: jax.Array) -> tuple[jax.Array, jax.Array]:
+        move, unsettled = _solve(stencil, change)
+        return move, jnp.maximum(unsettled, _misreading(stencil, move))
+
+    return jax.lax.map(read, changes, batch_size=_MOVES_AT_ONCE)
+
+
+@compiled()
+def _rehearse(stencil: Stencil, moves: jax.Array) -> jax.Array:
+    return jax.vmap(_misreading, (None, 0))(stencil, moves)
+
+
+def _misreading(stencil: Stencil, move: jax.Array) -> jax.Array:
+    """Large if a kink or a second root lies just beyond `move`, and otherwise round-off."""
+    longer = _HEADROOM * move
+    return _size(stencil, _solve(stencil, _changes(stencil, longer))[0] - longer)
+
+
+def _solve(stencil: Stencil, change: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Newton's method with the Jacobian held at the probes, and the size of its last step."""
+
+    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        move, size, _, count = state
+        update = stencil.inverse @ (change - _changes(stencil, move))
+        return move + update, _size(stencil, update), size, count + 1
+
+    def shrinking(state: tuple[jax.Array, ...]) -> jax.Array:
+        _, size, previous, count = state
+        return (count < 3) | (size < previous) & (count < _MAX_ITERATIONS)
+
+    zero = jnp.zeros_like(change)
+    first: tuple[jax.Array, ...] = zero, zero[0], zero[0], jnp.int32(0)
+    move, size, *_ = jax.lax.while_loop(shrinking, step, first)
+    return move, size
+
+
+def _changes(stencil: Stencil, move: jax.Array) -> jax.Array:
+    return stencil.model(stencil.probes + move @ stencil.basis) - stencil.model(stencil.probes)
+
+
+def _size(stencil: Stencil, move: jax.Array) -> jax.Array:
+    return jnp.nan_to_num(jnp.max(jnp.abs(stencil.weights * move)), nan=jnp.inf, posinf=jnp.inf)
+
+
+@compiled()
+def _values_and_gradients(model: Any, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(jax.value_and_grad(lambda point: model(point)))(points)
+
+
+def _most_independent(rows: np.ndarray) -> np.ndarray:
+    """Pivoted Gram-Schmidt: as many rows as there are columns, of a large volume."""
+    chosen = []
+    for _ in range(rows.shape[1]):
+        chosen.append(np.argmax(np.linalg.norm(rows, axis=1)))
+        pivot = rows[chosen[-1]]
+        rows = rows - np.outer(rows @ pivot, pivot) / (pivot @ pivot or 1)
+    return np.array(chosen)
+
+
+Substitute = Callable[[Any, jax.Array], Any]
+"""(model, matrix (m, d)) -> the model x -> model(matrix @ x)."""
+Place = Callable[[Any, np.ndarray, float], tuple[np.ndarray, np.ndarray]]
+"""(model, random points, a length) -> probes within that length, and their distance from kinks."""
+
+
+class Structure(NamedTuple):
+    """What a family knows of its own models."""
+
+    rank: int  # The most linear forms that one depends on.
+    substitute: Substitute
+    place: Place | None = None
+    width: float = 1.0  # Of the core's samples, in units of the oracle's scale.
+    # (model, its samples) -> whether it accounts for all that the family could hide from them.
+    is_complete: Callable[[Any, np.ndarray], bool] = lambda model, points: True
+
+
+class _Core(NamedTuple):
+    model: Any
+    settled: bool
+    residual: float
+
+
+def extract_by_core(
+    key: jax.Array, family: Family, oracle: Oracle, attempt: int, structure: Structure
+) -> Estimate:
+    """Each attempt takes another subspace, and later ones more samples of it."""
+    size = 2 * structure.rank + 8
+    if size >= oracle.dim:
+        return extract_by_sampling(key, family, oracle, attempt, structure)
+    fit_key, rng = split_for_host(key)
+    rotation = Rotation(rng, oracle.dim)
+    axes = rotation.axes(np.arange(size))
+    affordable = oracle.remaining - structure.rank * (oracle.dim - size + 2)
+    count = _sample_count(family, size, attempt, affordable)
+    points = oracle.draw(rng, count, size, structure.width)
+    core = _recover(fit_key, family, oracle, structure, points, lambda it: it @ axes)
+    wanted = core.settled or (attempt == ATTEMPTS - 1 and core.residual < _USEFUL)
+
+    # Row i holds the weight, on the core's axis i, of each axis of the rotation.
+    matrix = np.eye(size, oracle.dim)
+    with contextlib.suppress(OracleStopped):
+        if wanted and (stencil := _place_probes(rng, core.model, oracle, size, structure)):
+            matrix[:, size:] = _extend(rng, stencil, oracle, rotation, structure.width).T
+    model = structure.substitute(core.model, jnp.asarray(rotation.combine(matrix), oracle.dtype))
+    return Estimate(model, jnp.bool_(core.settled))
+
+
+def extract_by_sampling(
+    key: jax.Array, family: Family, oracle: Oracle, attempt: int, structure: Structure | None = None
+) -> Estimate:
+    """`recover` on random queries, for a family or a size that leaves nothing to choose."""
+    fit_key, rng = split_for_host(key)
+    count = _sample_count(family, oracle.dim, attempt, oracle.remaining)
+    oracle.require(count)
+    points = oracle.draw(rng, count, oracle.dim, structure.width if structure else 1)
+    core = _recover(fit_key, family, oracle, structure, points, np.copy)
+    return Estimate(core.model, jnp.bool_(core.settled))
+
+
+def split_for_host(key: jax.Array) -> tuple[jax.Array, np.random.Generator]:
+    device_key, host_key = jax.random.split(key)
+    seed = np.asarray(jax.random.bits(host_key, (4,), jnp.uint32))
+    return device_key, np.random.default_rng(seed)
+
+
+def _sample_count(family: Family, dim: int, attempt: int, affordable: float) -> int:
+    parameters = family.dimension(dim)
+    ample = 6 * parameters + 200
+    usual = family.default_samples(dim) if hasattr(family, "default_samples") else ample
+    fewest = 2 * parameters + _SPARE_SAMPLES
+    first = max(min(usual, ample), fewest)
+    wanted = min(first * _SAMPLE_FACTORS[attempt], max(2 * first, _MANY_SAMPLES))
+    return int(max(min(wanted, affordable), fewest))
+
+
+def _recover(
+    key: jax.Array,
+    family: Family,
+    oracle: Oracle,
+    structure: Structure | None,
+    points: np.ndarray,
+    embed: Callable[[np.ndarray], np.ndarray],
+) -> _Core:
+    values = oracle.ask(len(points), lambda start, stop: embed(points[start:stop]), keep=True)
+    x, y, tolerance = (jnp.asarray(it, oracle.dtype) for it in (points, values, oracle.tolerance))
+    fit = fit_and_judge(key, family, x, y, tolerance, Options())
+    settled = bool(fit.ok) and (structure is None or structure.is_complete(fit.model, points))
+    return _Core(fit.model, settled, float(fit.residual))
+
+
+def _place_probes(
+    rng: np.random.Generator, model: Any, oracle: Oracle, size: int, structure: Structure
+) -> Stencil | None:
+    limit = min(oracle.typical_length(structure.width), _PROBE_SHARE * oracle.longest)
+    points = oracle.draw(rng, _CANDIDATES + 8 * size, size, structure.width)
+    points, clearance = shortened(points, limit), np.ones(len(points))
+    if structure.place is not None:
+        points, clearance = structure.place(model, points, limit)
+    return make_stencil(model, jnp.asarray(points, oracle.dtype), clearance, oracle.tolerance)
+
+
+def _extend(
+    rng: np.random.Generator, stencil: Stencil, oracle: Oracle, rotation: Rotation, width: float
+) -> np.ndarray:
+    """The move within the core that stands for each further axis, (d - m, m)."""
+    rank, size = stencil.basis.shape
+    probes = np.asarray(stencil.probes, float) @ rotation.axes(np.arange(size))
+    room = math.sqrt(1 - (np.linalg.norm(probes, axis=1).max() / oracle.longest) ** 2)
+    longest = min(2 * oracle.typical_length(width), room * oracle.longest)
+    step, error = choose_step(rng, stencil, longest, oracle.tolerance)
+    allowed = max(oracle.tolerance, 4 * error)
+
+    steps, changes = np.full(oracle.dim - size, step), np.zeros((oracle.dim - size, rank))
+    oracle.require(changes.size + rank)
+    at_probes = oracle(probes)
+    doubtful = np.arange(len(steps))
+    for _ in range(1 + _REQUERIES):
+        changes[doubtful] = _step_along(oracle, probes, rotation, size + doubtful, step) - at_probes
+        steps[doubtful] = step
+        moves, errors = map(np.asarray, read_moves(stencil, jnp.asarray(changes, oracle.dtype)))
+        # Against the first step, since a shorter one cannot cure round-off.
+        doubtful = np.flatnonzero(~(errors <= allowed * steps.max()))
+        if len(doubtful) == 0 or len(doubtful) * rank > oracle.remaining:
+            break
+        step /= _SHRINKAGE
+    return np.nan_to_num(moves / steps[:, None], posinf=0, neginf=0) @ np.asarray(stencil.basis)
+
+
+def _step_along(
+    oracle: Oracle, probes: np.ndarray, rotation: Rotation, axes: np.ndarray, step: float
+) -> np.ndarray:
+    """The answers one step from each probe along each axis, (axes, probes)."""
+    rank = len(probes)
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        moves = step * rotation.axes(axes[start // rank : -(-stop // rank)])
+        return (moves[:, None] + probes).reshape(-1, oracle.dim)[start % rank :][: stop - start]
+
+    return oracle.ask(len(axes) * rank, rows).reshape(-1, rank)

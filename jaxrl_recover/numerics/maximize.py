@@ -1,0 +1,257 @@
+"""Maxima over a set of actions: of any function by ascent, and of a quadratic exactly."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import bits, choose, nonzero, rms
+
+_MAX_STEPS, _NEWTON_STEPS = 200, 8
+# Newton's method holds a square matrix for each problem.
+_MAX_NEWTON_DIM = 128
+
+_MAX_NEWTON_STEPS = 100
+_STARTS = 32
+
+
+Objective = Callable[[jax.Array], jax.Array]
+Projection = Callable[[jax.Array], jax.Array]
+
+
+class _Climber(NamedTuple):
+    point: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+
+
+def climb_from(
+    starts: jax.Array,
+    objective: Objective,
+    project: Projection,
+    *,
+    flat: jax.Array | float = 0.0,
+    limit: float = jnp.inf,
+    wanted: jax.Array | bool = True,
+) -> tuple[jax.Array, jax.Array]:
+    """The highest local maximum reached from `starts` (count, m), and whether it ran away.
+
+    Slopes up to `flat` count as 0, and a point whose norm passes `limit` has run away.
+    Where not `wanted`, no step is taken.
+    """
+    extent = nonzero(jnp.median(rms(starts - jnp.median(starts, axis=0), axis=1)))
+    extent = extent * starts.shape[1] ** 0.5
+    resolution = jnp.finfo(starts.dtype).eps
+
+    def at(point: jax.Array) -> _Climber:
+        return _Climber(point, *jax.value_and_grad(objective)(point))
+
+    def step(state: tuple[_Climber, jax.Array, jax.Array]) -> tuple[_Climber, jax.Array, jax.Array]:
+        here, length, count = state
+        heading = here.gradient / nonzero(jnp.linalg.norm(here.gradient))
+        there = at(project(here.point + length * heading))
+        move = there.point - here.point
+        # Barzilai and Borwein's step, from the curvature along the last move.
+        curvature = move @ (here.gradient - there.gradient)
+        secant = (move @ move) / nonzero(curvature) * jnp.linalg.norm(there.gradient)
+        onward = jnp.where(curvature > 0, jnp.minimum(secant, 100 * length), 4 * length)
+        better = there.value > here.value
+        length = jnp.where(better, jnp.minimum(onward, 1e6 * extent), length / 4)
+        return choose(better, there, here), jnp.where(jnp.any(move != 0), length, 0), count + 1
+
+    def climbing(state: tuple[_Climber, jax.Array, jax.Array]) -> jax.Array:
+        here, length, count = state
+        inside = jnp.linalg.norm(here.point) < limit
+        sloped = jnp.linalg.norm(here.gradient) > flat
+        moving = (length > resolution * extent) & (count < _MAX_STEPS)
+        return wanted & sloped & moving & inside
+
+    def climb(start: jax.Array) -> _Climber:
+        return jax.lax.while_loop(climbing, step, (at(start), extent, jnp.int32(0)))[0]
+
+    tops = jax.vmap(climb)(starts)
+    best = jnp.argmax(jnp.nan_to_num(tops.value, nan=-jnp.inf))
+    point = tops.point[best]
+    escaped = (jnp.linalg.norm(point) >= limit) | jnp.isposinf(tops.value[best])
+    if len(point) <= _MAX_NEWTON_DIM:
+        unsettled = wanted & ~escaped & (jnp.linalg.norm(tops.gradient[best]) > flat)
+        point = _newton_finish(point, objective, project, extent, unsettled)
+    return point, escaped | (jnp.linalg.norm(point) >= limit)
+
+
+def _newton_finish(
+    start: jax.Array,
+    objective: Objective,
+    project: Projection,
+    extent: jax.Array,
+    wanted: jax.Array,
+) -> jax.Array:
+    """Solve a = project(a + t grad(a)). Values alone give half of a maximiser's digits."""
+    resolution = jnp.finfo(start.dtype).eps
+    identity = jnp.eye(len(start), dtype=start.dtype)
+
+    def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        point, steps = state
+        (value, gradient), curve = jax.linearize(jax.value_and_grad(objective), point)
+        hessian = jax.vmap(curve)(identity)[1]
+        rate = 1 / nonzero(jnp.linalg.norm(hessian) + jnp.linalg.norm(gradient) / extent)
+        ahead, turn = jax.linearize(project, point + rate * gradient)
+        jacobian = (1 + 4 * resolution) * identity - jax.vmap(turn)(identity + rate * hessian).T
+        move = jnp.linalg.solve(jacobian, ahead - point)
+        trial = project(point + move)
+        terms = jnp.abs(value) + jnp.abs(gradient) @ jnp.abs(point)
+        good = objective(trial) >= value - 8 * resolution * terms
+        onward = good & (jnp.linalg.norm(move) > resolution**0.75 * extent)
+        return jnp.where(good, trial, point), jnp.where(onward, steps + 1, _NEWTON_STEPS)
+
+    first = start, jnp.int32(0)
+    return jax.lax.while_loop(lambda state: wanted & (state[1] < _NEWTON_STEPS), step, first)[0]
+
+
+class Quadratic(NamedTuple):
+    """a -> gradient . a + a . hessian a / 2, on points (..., m)."""
+
+    gradient: jax.Array
+    hessian: jax.Array
+
+    def __call__(self, points: jax.Array) -> jax.Array:
+        return jnp.sum((self.gradient + points @ self.hessian / 2) * points, axis=-1)
+
+    def slope_at(self, point: jax.Array) -> jax.Array:
+        return self.gradient + self.hessian @ point
+
+
+def maximize_unbounded(quadratic: Quadratic, flat: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The maximiser, and whether there is one. Slopes and curvatures up to `flat` count as 0.
+
+    If there is none, the point is the best along the directions that do curve down.
+    """
+    curvatures, axes = jnp.linalg.eigh(quadratic.hessian)
+    slopes = quadratic.gradient @ axes
+    curves_down = curvatures < -flat
+    level = (curvatures <= flat) & (jnp.abs(slopes) <= flat)
+    point = axes @ jnp.where(curves_down, -slopes / nonzero(curvatures), 0)
+    return point, jnp.all(curves_down | level)
+
+
+def maximize_on_ball(quadratic: Quadratic, radius: jax.Array | float) -> jax.Array:
+    """The trust-region problem, by Newton's method on its multiplier (More and Sorensen, 1983)."""
+    curvatures, axes = jnp.linalg.eigh(quadratic.hessian * radius)
+    slopes = quadratic.gradient @ axes
+    size = nonzero(jnp.maximum(jnp.abs(curvatures).max(), jnp.abs(slopes).max()))
+    # The multiplier is measured from its lowest allowed value, which keeps tiny excesses exact.
+    # Subtracting before scaling keeps the last gap at 0 when the compiler fuses operations.
+    gaps, slopes = (jnp.maximum(curvatures[-1], 0) - curvatures) / size, slopes / size
+
+    def point_at(excess: jax.Array) -> jax.Array:
+        return slopes / nonzero(gaps + excess)
+
+    def newton(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        excess, _, steps = state
+        point = point_at(excess)
+        rate = jnp.sum(point**2 / nonzero(gaps + excess)) / nonzero(point @ point)
+        return (
+            excess + jnp.maximum(jnp.linalg.norm(point) - 1, 0) / nonzero(rate),
+            excess,
+            steps + 1,
+        )
+
+    # From below the root, the iterates rise to it and never overshoot.
+    lowest = jnp.maximum(jnp.max(jnp.abs(slopes) - gaps), 0)
+    excess, _, _ = jax.lax.while_loop(
+        lambda state: (state[0] > state[1]) & (state[2] < _MAX_NEWTON_STEPS),
+        newton,  # type: ignore[arg-type]
+        (lowest, -jnp.ones_like(lowest), jnp.int32(0)),
+    )
+    point = point_at(excess)
+    # The hard case: there is no slope along the axis that curves up most, and room to go along it.
+    hard = (excess == 0) & (curvatures[-1] > 0)
+    point = point.at[-1].add(jnp.where(hard, jnp.sqrt(jnp.maximum(1 - point @ point, 0)), 0))
+    point = axes @ point
+    return radius * point / jnp.maximum(1, jnp.linalg.norm(point))
+
+
+MAX_ENUMERATED = 10
+"""Above this dimension, a quadratic that is not concave is left to multi-start ascent."""
+
+
+def maximize_on_box(
+    quadratic: Quadratic, low: jax.Array, high: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The best point found, and whether it is proved best."""
+    dim, width = len(low), high - low
+    # Units in which each variable's own terms have size 1, however uneven the box.
+    sizes = jnp.abs(jnp.diag(quadratic.hessian)) + jnp.abs(quadratic.gradient) / nonzero(width)
+    units = jnp.where(width > 0, 1 / jnp.sqrt(nonzero(sizes)), 0)
+    point, proved = _by_active_sets(quadratic, units, low, high)
+    if dim <= MAX_ENUMERATED:
+        return _by_faces(quadratic, low, high, point, ~proved), jnp.bool_(True)
+    # Fixed starts, so that the answer is a function of the problem.
+    starts = jax.random.uniform(jax.random.key(0), (_STARTS, dim), low.dtype, low, high)
+    climbed, _ = climb_from(
+        starts, quadratic.__call__, lambda a: jnp.clip(a, low, high), wanted=~proved
+    )
+    return jnp.where(proved, point, climbed), proved
+
+
+def _solve_free(matrix: jax.Array, free: jax.Array, targets: jax.Array) -> jax.Array:
+    """Solve in the free variables, for targets (..., m). NaN unless that block is definite."""
+    block = jnp.where(free & free[:, None], matrix, jnp.eye(len(free), dtype=matrix.dtype))
+    factor = jnp.linalg.cholesky(block)
+    return jax.scipy.linalg.cho_solve((factor, True), jnp.where(free, targets, 0).T).T
+
+
+def _by_active_sets(
+    quadratic: Quadratic, units: jax.Array, low: jax.Array, high: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Newton steps in the variables off their bounds. Proved if concave and no slope is left."""
+    dim = len(low)
+    resolution = 8 * dim * jnp.finfo(low.dtype).eps
+    matrix = resolution * jnp.eye(dim, dtype=low.dtype) - quadratic.hessian * units * units[:, None]
+    concave = jnp.isfinite(jnp.linalg.cholesky(matrix)).all()
+
+    def usable_slope(point: jax.Array) -> jax.Array:
+        slope = quadratic.slope_at(point)
+        terms = jnp.abs(quadratic.gradient) + jnp.abs(quadratic.hessian) @ jnp.abs(point)
+        has_room = jnp.where(slope > 0, point < high, point > low)
+        return jnp.where(has_room & (jnp.abs(slope) > resolution * terms), slope * units, 0)
+
+    def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        point, steps = state
+        slope, free = usable_slope(point), (point > low) & (point < high)
+        # One variable leaves its bound, and only once the free ones are at their best.
+        free |= (jnp.arange(dim) == jnp.argmax(jnp.abs(slope))) & ~jnp.any(free & (slope != 0))
+        heading = units * _solve_free(matrix, free, slope)
+        walls = jnp.where(heading > 0, high, low)
+        room = jnp.where(heading == 0, jnp.inf, (walls - point) / nonzero(heading))
+        length = jnp.minimum(room.min(), 1)
+        moved = jnp.where(room <= length, walls, jnp.clip(point + length * heading, low, high))
+        return moved, steps + 1
+
+    point, _ = jax.lax.while_loop(
+        lambda state: concave & jnp.any(usable_slope(state[0]) != 0) & (state[1] < 20 * dim + 20),
+        step,
+        (jnp.clip(jnp.zeros_like(low), low, high), jnp.int32(0)),
+    )
+    return point, concave & jnp.all(usable_slope(point) == 0) & jnp.isfinite(point).all()
+
+
+def _by_faces(
+    quadratic: Quadratic, low: jax.Array, high: jax.Array, start: jax.Array, wanted: jax.Array
+) -> jax.Array:
+    """The best stationary point of any face. A face that is not concave peaks on its edge."""
+    dim = len(low)
+    corners = jnp.where(bits(jnp.arange(2**dim), dim), high, low)
+
+    def try_free_set(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        best, code = state
+        free = bits(code, dim)
+        fixed = jnp.where(free, 0, corners)
+        slopes = quadratic.gradient + fixed @ quadratic.hessian
+        points = jnp.clip(fixed + _solve_free(-quadratic.hessian, free, slopes), low, high)
+        values = jnp.nan_to_num(quadratic(points), nan=-jnp.inf)
+        return choose(quadratic(best) >= values.max(), best, points[jnp.argmax(values)]), code + 1
+
+    first = jnp.where(wanted, low, start), jnp.int32(0)
+    return jax.lax.while_loop(lambda state: wanted & (state[1] < 2**dim), try_free_set, first)[0]

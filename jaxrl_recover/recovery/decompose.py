@@ -1,0 +1,206 @@
+"""`decompose`: a symmetric tensor as a sum of rank-one terms, refined and judged."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover._jax import compiled, is_traced, pytree
+from jaxrl_recover.inputs import as_count, as_key, as_numbers, check_finite, working_dtype
+from jaxrl_recover.numerics.arrays import (
+    all_finite,
+    choose,
+    gram_inverse,
+    nonzero,
+    rms,
+    sign,
+    unit_rows,
+)
+from jaxrl_recover.numerics.least_squares import least_squares
+from jaxrl_recover.numerics.tensor import Components, check_tensor, compose, decompose_symmetric
+from jaxrl_recover.recovery.refine import round_off
+from jaxrl_recover.recovery.verdict import default_tolerance
+from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
+from jaxrl_recover.storage.files import register
+
+# In units of the residual's spectral norm: what a term that only fits noise can explain, and
+# how far a term must stand clear of the others to be trusted.
+_NOISE_TERM, _CLEAR_TERM = 2.0, 3.0
+_SUSPECT_CLARITY = 5.0
+_MAX_ASYMMETRY = 0.7
+
+_REMEDIES = {
+    Status.MISFIT: "the residual holds another term. Raise the rank.",
+    Status.UNDERDETERMINED: (
+        "some term does not stand clear of the residual and of the other terms. The rank may "
+        "be too low, the noise too high, or the factors linearly dependent."
+    ),
+    Status.NOT_CONVERGED: "refinement did not settle. Try another key or another rank.",
+    Status.NON_FINITE: "the tensor or its terms hold NaN or infinity.",
+}
+
+
+@pytree
+class Decomposition:
+    """The tensor is about sum_i weights[i] factors[i]^(x order).
+
+    Attributes:
+        weights: (rank,), signed, by falling magnitude. Surplus terms have weight 0.
+        factors: (rank, d), with unit rows.
+        status: `EXACT`, `NOISY` if every term stands clear of the residual, or a failure.
+        residual: Relative to the tensor, in the Frobenius norm.
+    """
+
+    weights: jax.Array
+    factors: jax.Array
+    status: jax.Array
+    residual: jax.Array
+
+    @property
+    def ok(self) -> jax.Array:
+        return is_ok(self.status)
+
+    def check(self) -> None:
+        """Raise `RecoveryError`, with the cause and the remedy, unless it is `ok`."""
+        if not self.ok.all():
+            raise RecoveryError(_describe_failure(self))
+
+
+def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
+    """Decompose a symmetric tensor of order 3 or 4 into at most `rank` terms, with rank <= d.
+
+    The factors need not be orthogonal, only linearly independent. Noise need not be symmetric.
+    It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
+    """
+    key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
+    check_tensor(tensor, rank)
+    check_finite("tensor", tensor)
+    parts, asymmetry = _decompose(key, jnp.asarray(tensor, working_dtype(tensor.dtype)), rank)
+    if is_traced(parts):
+        return parts
+    if asymmetry > _MAX_ASYMMETRY:
+        raise ValueError(
+            f"tensor must be symmetric up to noise, but {asymmetry:.0%} of its norm is not. "
+            "If that is noise, average it over the permutations of its axes first."
+        )
+    if not parts.ok:
+        warnings.warn(_describe_failure(parts), RecoveryWarning, stacklevel=2)
+    return parts
+
+
+def _describe_failure(parts: Decomposition) -> str:
+    first = jnp.argmin(parts.ok.ravel())
+    status = Status(int(parts.status.ravel()[first]))
+    residual = float(parts.residual.ravel()[first])
+    return f"{status.name}: {_REMEDIES[status]} (relative residual {residual:.2g})"
+
+
+class _Terms(NamedTuple):
+    weights: jax.Array
+    factors: jax.Array
+    spectral: jax.Array  # The norm of the residual, unfolded to a matrix.
+    frobenius: jax.Array
+    converged: jax.Array
+
+
+@compiled("rank")
+def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decomposition, jax.Array]:
+    scale = nonzero(rms(given)) * given.size**0.5
+    given = given / scale
+    orders = list(itertools.permutations(range(given.ndim)))
+    tensor = functools.reduce(jnp.add, (given.transpose(axes) for axes in orders)) / len(orders)
+    asymmetry = jnp.linalg.norm(given - tensor)
+    tolerance = default_tolerance(given.dtype)
+
+    terms = _drop_surplus(tensor, decompose_symmetric(key, tensor, rank))
+    residual = jnp.hypot(terms.frobenius, asymmetry)
+    exact = terms.frobenius <= tolerance
+    # Noise spreads over all d directions of the unfolding, and a missing term fills one.
+    lopsided = terms.spectral**2 > min(0.95, 4 / len(given)) * terms.frobenius**2
+    status = first_status(
+        (~all_finite((given, terms)), Status.NON_FINITE),
+        (asymmetry > _MAX_ASYMMETRY, Status.MISFIT),
+        (~exact & lopsided & (jnp.count_nonzero(terms.weights) < len(given)), Status.MISFIT),
+        (jnp.any(_clarity(terms) < 1), Status.UNDERDETERMINED),
+        (residual <= tolerance, Status.EXACT),
+        (terms.converged, Status.NOISY),
+        otherwise=Status.NOT_CONVERGED,
+    )
+    order = jnp.argsort(-jnp.abs(terms.weights))
+    return Decomposition(
+        scale * terms.weights[order], terms.factors[order], status, residual
+    ), asymmetry
+
+
+def _clarity(terms: _Terms) -> jax.Array:
+    """At least 1 for a term that stands clear of the residual and the others, or is unused."""
+    used, dtype = terms.weights != 0, terms.weights.dtype
+    overlaps = (terms.factors @ terms.factors.T) * jnp.outer(used, used) + jnp.diag(~used)
+    # Each factor's distance from the span of the others.
+    clearance = jnp.diag(gram_inverse(overlaps)) ** -0.5
+    clarity = jnp.abs(terms.weights) * clearance / (_CLEAR_TERM * _noise_level(terms))
+    independence = clearance / default_tolerance(dtype) ** 0.5
+    return jnp.where(used, jnp.minimum(clarity, independence), jnp.inf)
+
+
+def _noise_level(terms: _Terms) -> jax.Array:
+    return jnp.maximum(terms.spectral, 25 * round_off(terms.weights.dtype))
+
+
+def _drop_surplus(tensor: jax.Array, start: Components) -> _Terms:
+    """Refine, then zero the least clear term for as long as only noise is lost by it."""
+
+    def attempt(state: tuple[_Terms, jax.Array, jax.Array]) -> tuple[_Terms, jax.Array, jax.Array]:
+        old, weights, _ = state
+        new = _refine(tensor, weights, old.factors)
+        no_worse = ~(new.frobenius > jnp.hypot(old.frobenius, _NOISE_TERM * _noise_level(old)))
+        kept = choose(no_worse, new, old)
+        clarity = _clarity(kept)
+        # Where no term stands out, they are all kept as the best that was found.
+        stands_out = jnp.abs(kept.weights).max() > 2 * _CLEAR_TERM * _noise_level(kept)
+        go_on = no_worse & stands_out & ((clarity.min() < _SUSPECT_CLARITY) | ~kept.converged)
+        return kept, kept.weights.at[jnp.argmin(clarity)].set(0), go_on
+
+    unknown = jnp.array(jnp.inf, tensor.dtype)
+    first = _Terms(start.weights, start.factors, unknown, unknown, jnp.bool_(False))
+    return jax.lax.while_loop(
+        lambda state: state[2], attempt, (first, start.weights, jnp.bool_(True))
+    )[0]
+
+
+def _refine(tensor: jax.Array, weights: jax.Array, factors: jax.Array) -> _Terms:
+    """The nearest least-squares fit. Terms of weight 0 stay so."""
+    order, signs = tensor.ndim, sign(weights)
+    solution = least_squares(
+        Partial(_errors, tensor, signs),
+        jnp.abs(weights[:, None]) ** (1 / order) * factors,
+        preconditioner=Partial(_precondition, tensor, signs),
+        target=round_off(tensor.dtype),
+        max_steps=200,
+    )
+    lengths = jnp.linalg.norm(solution.params, axis=1)
+    unfolded = _errors(tensor, signs, solution.params).reshape(len(tensor), -1)
+    spectral = jnp.sqrt(jnp.linalg.eigvalsh(unfolded @ unfolded.T)[-1])
+    factors = jnp.where(lengths[:, None] > 0, unit_rows(solution.params), factors)
+    return _Terms(signs * lengths**order, factors, spectral, solution.norm, solution.converged)
+
+
+def _errors(tensor: jax.Array, signs: jax.Array, rows: jax.Array) -> jax.Array:
+    return compose(signs, rows, tensor.ndim) - tensor
+
+
+def _precondition(
+    tensor: jax.Array, signs: jax.Array, rows: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The normal matrix of alternating least squares, which is J^T J off the factors' span."""
+    order = tensor.ndim
+    mixing = gram_inverse(order * jnp.outer(signs, signs) * (rows @ rows.T) ** (order - 1), 1e-6)
+    return lambda gradient: mixing @ gradient
+
+
+register(Decomposition, "rr.Decomposition")

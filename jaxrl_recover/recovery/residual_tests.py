@@ -1,0 +1,259 @@
+"""Looking in the residuals for what the model lacks: a trend, a rare unit, a higher degree.
+
+A missing unit, a wrong activation or an offset leaves a trend in the residuals' mean, and noise
+that varies with x leaves one in their size. Both are sought by binning the samples along each view.
+
+Binned trends take such a patch for noise of high variance. The difference is that one hinge,
+relu(u.x + b), can explain it.
+
+Their misfit is largest on a few outlying samples, so binned trends take it for uneven noise.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms
+from jaxrl_recover.numerics.chunks import by_rows, over_rows
+from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
+from jaxrl_recover.numerics.moments import power_iteration
+from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
+from jaxrl_recover.recovery.family import Family, Model
+from jaxrl_recover.recovery.identifiability import model_jacobian
+
+# In deviations from a view's mean.
+_EDGES = (-2.2, -1.6, -1.1, -0.7, -0.35, -0.12, 0.12, 0.35, 0.7, 1.1, 1.6, 2.2)
+_BINS = len(_EDGES) + 1
+_POWER_STEPS = 10
+_VARIANCE_PASSES = 3
+
+_DIRECTIONS = 3
+_SPAN_STEPS = 4
+_PROBES = 32
+_MAX_SAMPLES = 20_000  # With more than this, the binned trends see such terms.
+# The Wald statistic for each term. It is about 1 by chance, and up to 4 under very uneven noise.
+_CHANCE = 4.5
+
+
+class Views(NamedTuple):
+    """The inputs, with the views of them that do not depend on the residuals, (2, n)."""
+
+    x: jax.Array
+    whitening: Whitening
+    fixed: jax.Array
+
+
+def make_views(x: jax.Array, predictions: jax.Array) -> Views:
+    whitening = whiten(x, affine=True)
+    distances = by_rows(lambda x: jnp.linalg.norm(_standardized(x, whitening), axis=1), x)
+    return Views(x, whitening, jnp.stack([predictions, distances]))
+
+
+def _standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
+    assert whitening.mean is not None
+    return (x - whitening.mean) / whitening.scale
+
+
+def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
+    """Whether the residuals' mean depends on x by more than chance explains."""
+    residuals = residuals / nonzero(rms(residuals))
+    # An odd function of a direction has no second moment there, but its size does.
+    signals = jnp.stack([residuals, jnp.abs(residuals)])
+    bins, chance = _binned_views(key, views, signals)
+    # Each bin is measured against its own scatter, so that uneven noise is no trend. It is
+    # taken to be at least the average, since a bin may have missed skewed noise's rare values.
+    scatter = jnp.maximum(_bin_sums(bins, residuals**2), _bin_sums(bins, jnp.ones_like(residuals)))
+    scores = _bin_sums(bins, residuals) ** 2 / nonzero(scatter)
+    return jnp.any(scores.sum(axis=1) > chance)
+
+
+def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.Array) -> jax.Array:
+    """The noise variance at each sample, from the squared residuals of the `kept` ones.
+
+    It is constant but for a factor from each view that shows more than chance.
+    """
+
+    def add_factor(index: jax.Array, variances: jax.Array) -> jax.Array:
+        ratios = kept * squares / variances
+        # Sizes, as their tails are lighter than those of squares.
+        sizes = jnp.sqrt(ratios)
+        sizes = kept * (sizes - sizes.sum() / kept.sum())
+        sizes = sizes / nonzero(rms(sizes))
+        bins, chance = _binned_views(jax.random.fold_in(key, index), views, sizes[None])
+        counts = _bin_sums(bins, kept)
+        excess = jnp.sum(_bin_sums(bins, sizes) ** 2 / nonzero(counts), axis=1) / chance
+        best = jnp.argmax(excess)
+        sums, counts = _bin_sums(bins[best][None], ratios)[0], counts[best]
+        # Imaginary samples at the present level steady the thin bins. Heavy-tailed noise needs
+        # more, or a bin that missed its rare values would get a weight that biases the fit.
+        within = ratios / nonzero(sums / nonzero(counts))[bins[best]]
+        imagined = jnp.maximum(within @ within / kept.sum() - 1, 2)
+        factors = (sums + imagined) / (counts + imagined)
+        return jnp.where(excess[best] > 1, variances * factors[bins[best]], variances)
+
+    level = nonzero(kept @ squares / kept.sum())
+    return jax.lax.fori_loop(0, _VARIANCE_PASSES, add_factor, jnp.full_like(squares, level))
+
+
+def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each sample's bin in each view, and the chi-square score that chance reaches in each.
+
+    The views are the fixed ones, and the directions and the columns along which the signals
+    have the strongest linear and quadratic trends.
+    """
+    x, whitening, fixed = views
+    dim = x.shape[1]
+    signals = jnp.tanh((signals - signals.mean(axis=1, keepdims=True)) / 2)
+    signals = signals - signals.mean(axis=1, keepdims=True)
+
+    def curved_direction(signal: jax.Array) -> jax.Array:
+        operator = Partial(Whitening.second_moment, whitening, x, signal)
+        size = whitening.size
+        pairs = power_iteration(key, operator, size, 2, max_steps=_POWER_STEPS, dtype=x.dtype)
+        return pairs.vectors.T
+
+    curved = jax.lax.map(curved_direction, signals).reshape(-1, whitening.size)
+    directions = jnp.vstack([whitening.correlate(x, signals.T), curved])
+    values = jnp.vstack(
+        [fixed, _strongest_column(x, whitening, signals[0]), whitening.project(x, directions).T]
+    )
+    values = values - values.mean(axis=1, keepdims=True)
+    values = values / nonzero(rms(values, axis=1))[:, None]
+    bins = jnp.sum(values[..., None] > jnp.array(_EDGES, x.dtype), axis=-1, dtype=jnp.int32)
+    # Choosing a column or a direction to suit the residuals raises what chance can reach.
+    choice = (
+        [0] * len(fixed)
+        + [2 * jnp.log(dim)]
+        + [2.5 * (dim - 1) + 4 * (dim - 1) ** 0.5] * len(directions)
+    )
+    return bins, 2.8 * _BINS + jnp.array(choice, x.dtype)
+
+
+def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> jax.Array:
+    def trends(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
+        standard = _standardized(x, whitening)
+        return signal @ standard, signal @ standard**2
+
+    linear, quadratic = over_rows(trends, x, signal)
+    best = jnp.argmax(linear**2 + quadratic**2 / 2)
+    return by_rows(lambda x: _standardized(x, whitening)[:, best], x)
+
+
+def _bin_sums(bins: jax.Array, values: jax.Array) -> jax.Array:
+    # A masked sum, since a scatter adds in a different order on each GPU run.
+    return jnp.sum(jnp.where(bins[:, None] == jnp.arange(_BINS)[:, None], values, 0), axis=-1)
+
+
+def has_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
+    """Whether a hinge, up or down, explains more of the residuals than chance could."""
+    residuals = residuals / nonzero(rms(residuals))
+    both_ways = jnp.stack([residuals, -residuals])
+    return jax.lax.map(Partial(_rises_along_hinge, x, whitening), both_ways).any()
+
+
+def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
+    size = whitening.size
+    # The start points at the largest residuals, and is on for a few times as many samples.
+    peaks = min(max(size, 10) / len(x), 0.1)
+    excess = jnp.maximum(residuals - jnp.quantile(residuals, 1 - peaks), 0)
+    row = whitening.correlate(x, jnp.sqrt(excess)[:, None]).at[0, -1].set(0)
+    along = whitening.project(x, row)[:, 0]
+    kink = jnp.quantile(along, 1 - 4 * peaks)
+    shape = jax.nn.relu(along - kink)
+    start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
+
+    errors = Partial(_errors, x, whitening, residuals)
+    limits: dict[str, Any] = {"stall": 1e-4, "max_steps": 20, "max_linear_steps": 20}
+    scaling = Partial(_scaling, 4 * peaks * len(x))
+    row = least_squares(errors, start, preconditioner=scaling, **limits).params
+    on, left = whitening.project(x, row)[:, 0] > 0, errors(row)
+    # Any `size` samples can be matched, so only those beyond that number are evidence.
+    spare = on.sum() - size
+    scatter = jnp.maximum(jnp.sum(on * left**2) / jnp.maximum(spare, 1), jnp.mean(left**2))
+    explained = residuals @ residuals - left @ left
+    return (spare >= max(5, size / 2)) & (explained > (6 * size + 40) * scatter)
+
+
+def _scaling(active: jax.Array, row: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """On whitened inputs, J^T J is about the number of active samples times the identity."""
+    return lambda gradient: gradient / active
+
+
+def _errors(x: jax.Array, whitening: Whitening, residuals: jax.Array, row: jax.Array) -> jax.Array:
+    return jax.nn.relu(whitening.project(x, row)[:, 0]) - residuals
+
+
+def has_higher_terms(
+    key: jax.Array, family: Family, model: Model, x: jax.Array, residuals: jax.Array
+) -> jax.Array:
+    """Whether the next two degrees explain the residuals, along a few directions.
+
+    Those are where the model varies most, or where the residuals are largest.
+    """
+    degree, parameters = getattr(family, "top_degree", None), family.dimension(x.shape[1])
+    if degree is None:
+        return jnp.bool_(False)
+    kept = max(_MAX_SAMPLES, 4 * parameters)
+    x, residuals = x[:kept], residuals[:kept]
+    direction_key, probe_key = jax.random.split(key)
+    mean, spread = column_moments(x)
+    standard = (x if getattr(family, "homogeneity", None) else x - mean) / nonzero(spread)
+    gradients = jax.grad(lambda x: model(x).sum())(x) * spread
+
+    def terms_along(rows: jax.Array) -> jax.Array:
+        z = standard @ _main_directions(direction_key, rows)
+        z /= nonzero(rms(z, axis=0))
+        return jnp.hstack([_products(z, degree + 1), _products(z, degree + 2)])
+
+    terms = jax.vmap(terms_along)(jnp.stack([gradients, residuals[:, None] * standard]))
+    if len(x) < parameters + 2 * terms.shape[-1]:
+        return jnp.bool_(False)
+    return jax.lax.map(partial(_explain, probe_key, family, model, x, residuals), terms).any()
+
+
+def _explain(
+    key: jax.Array,
+    family: Family,
+    model: Model,
+    x: jax.Array,
+    residuals: jax.Array,
+    terms: jax.Array,
+) -> jax.Array:
+    """A Wald test of `terms`, as further features beside the model's Jacobian."""
+    count, size = terms.shape
+    jacobian = model_jacobian(family, model, x)
+
+    def beyond_the_model(column: jax.Array) -> jax.Array:
+        target = column / nonzero(rms(column)) / count**0.5
+        return solve_linear(jacobian, target, tolerance=1e-4, max_steps=200).remainder
+
+    probes = jax.random.rademacher(key, (count, _PROBES), x.dtype)
+    columns = jax.vmap(beyond_the_model, 1, 1)(jnp.column_stack([terms, residuals, probes]))
+    basis = jnp.linalg.qr(columns[:, :size])[0]
+    coefficients = basis.T @ columns[:, size:]
+    left = columns[:, size:] - basis @ coefficients
+    # Each sample's noise is what a fit without it would leave there, which allows for uneven
+    # noise. What is left of the probes measures one minus its leverage.
+    variances = (left[:, 0] / nonzero(count * jnp.mean(left[:, 1:] ** 2, axis=1))) ** 2
+    effect = coefficients[:, 0]
+    return effect @ gram_inverse(basis.T * variances @ basis) @ effect > _CHANCE * size
+
+
+def _main_directions(key: jax.Array, rows: jax.Array) -> jax.Array:
+    """The leading right singular vectors, roughly."""
+    rows /= nonzero(rms(rows))
+    start = jax.random.normal(key, (rows.shape[1], min(_DIRECTIONS, rows.shape[1])), rows.dtype)
+    return jax.lax.fori_loop(
+        0, _SPAN_STEPS, lambda _, block: jnp.linalg.qr(rows.T @ (rows @ block))[0], start
+    )
+
+
+def _products(z: jax.Array, degree: int) -> jax.Array:
+    factors = itertools.combinations_with_replacement(range(z.shape[1]), degree)
+    return z[:, np.array(list(factors))].prod(axis=-1)

@@ -1,0 +1,135 @@
+"""The verdict on an estimate. It is reached the same way for every family."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import is_traced
+from jaxrl_recover.inputs import check_positive
+from jaxrl_recover.numerics.arrays import all_finite
+from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.numerics.whitening import column_moments
+from jaxrl_recover.recovery.family import Estimate, Family, Model
+from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.identifiability import gather_evidence
+from jaxrl_recover.recovery.noise import Noise, scaled_residuals
+from jaxrl_recover.recovery.refine import relative_residual, round_off
+from jaxrl_recover.recovery.residual_tests import has_higher_terms, has_hinge, has_trend, make_views
+from jaxrl_recover.recovery.uncertainty import sketch_uncertainty
+from jaxrl_recover.status import Status, first_status
+
+# By the float type's size: the residual that counts as round-off, and the error on fresh
+# inputs that an exact model is promised to be within.
+_TOLERANCE = {4: 1e-5, 8: 1e-10}
+_PROMISED_ERROR = {4: 1e-3, 8: 1e-6}
+# Beyond 2D, the samples that it takes to measure the noise.
+_SAMPLES_FOR_NOISE = 10
+# Standard errors rest on a linearisation, so the noise may not be magnified beyond the labels'
+# own size. The limit stays within these: ordinary data reach the first, and the solves behind
+# the standard errors are too loose beyond the second.
+_NOISE_AMPLIFICATION_LIMITS = (8, 100)
+
+
+class Domain(NamedTuple):
+    """The inputs on which a model has to be right, in place of all of them.
+
+    Attributes:
+        inputs: A spread of them, (m, d).
+        sampled: There are no others, and each is among the samples.
+        generic: The samples are such that, if they fix the model locally, they fix it outright.
+    """
+
+    inputs: jax.Array
+    sampled: jax.Array
+    generic: jax.Array
+
+
+def default_tolerance(dtype: Any) -> float:
+    return _TOLERANCE[jnp.dtype(dtype).itemsize]
+
+
+def promised_error(dtype: Any) -> float:
+    return _PROMISED_ERROR[jnp.dtype(dtype).itemsize]
+
+
+def check_tolerance(tolerance: Any) -> None:
+    check_positive("tolerance", tolerance)
+    if not is_traced(tolerance) and tolerance >= 1:
+        raise ValueError(
+            f"tolerance is relative to the labels and must be below 1, got {tolerance}"
+        )
+
+
+def judge(
+    key: jax.Array,
+    family: Family,
+    estimate: Estimate,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    noise: Noise | None = None,
+    domain: Domain | None = None,
+) -> Fit:
+    """`noise` is given if the labels may be noisy, and `domain` if only some inputs matter."""
+    count, dim = x.shape
+    model = estimate.model
+    residual = jnp.linalg.norm(relative_residual(x, y, model))
+    # A NaN in x reaches its column's mean, which is needed anyway. In chunks, the residual tells.
+    means = None if isinstance(x, Chunks) else column_moments(x)[0]
+    broken = ~all_finite((means, y, model, residual))
+    if estimate.converged is None:
+        status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
+        return Fit(model, status, residual, jnp.int32(count))
+
+    evidence_key, trend_key, sketch_key = jax.random.split(key, 3)
+    parameters = family.dimension(dim)
+    matched = residual <= tolerance
+    needed, inputs = matched | (noise is not None), None if domain is None else domain.inputs
+    evidence = gather_evidence(evidence_key, family, model, x, needed, inputs)
+    pinned = evidence.determined & evidence.checked
+    if domain is not None:
+        pinned = domain.sampled | pinned & domain.generic
+        evidence = evidence._replace(
+            distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
+        )
+    fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
+    # That is only an estimate, so it must be well within the promise.
+    stable = fresh_error <= jnp.maximum(promised_error(y.dtype) / 10, 10 * tolerance)
+    cases: list[tuple[jax.Array | bool, Status]] = [
+        (broken, Status.NON_FINITE),
+        (evidence.distinct <= parameters, Status.UNDERDETERMINED),
+        (matched & pinned & stable, Status.EXACT),
+        (matched, Status.UNDERDETERMINED),
+    ]
+    uncertainty = None
+    if noise is None:
+        cases.append((estimate.converged, Status.MISFIT))
+    else:
+        uncertainty = sketch_uncertainty(sketch_key, family, model, x, y, noise)
+        gain = evidence.amplification
+        deviation = jnp.sqrt(noise.variances.mean())
+        linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
+        cases += [
+            (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
+            (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
+            (_has_structure(trend_key, family, model, x, y, noise), Status.MISFIT),
+            (~pinned | ~linear_regime, Status.UNDERDETERMINED),
+            (estimate.converged, Status.NOISY),
+        ]
+    status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
+    return Fit(model, status, residual, jnp.int32(count), uncertainty)
+
+
+def _has_structure(
+    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+) -> jax.Array:
+    views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
+    # An outlier counts with its sign: a model that disowns a whole region is a misfit.
+    standard = jnp.where(noise.trust < 0.5, jnp.sign(residuals), residuals / noise.variances**0.5)
+    trusted = jnp.where(noise.trust < 0.5, 0, residuals)
+    return (
+        has_trend(key, views, standard)
+        | has_hinge(x, views.whitening, residuals)
+        | has_higher_terms(key, family, model, x, trusted)
+    )

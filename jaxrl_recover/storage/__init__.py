@@ -1,0 +1,1 @@
+"""Files: saved results, checkpoints, and the identity of a run."""

@@ -1,0 +1,1 @@
+"""The online learners that ViOL can use."""

@@ -1,0 +1,145 @@
+"""Any differentiable model, such as neural dynamics, trained by optax on the latest rounds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jaxrl_recover._jax import pytree, static
+from jaxrl_recover.inputs import as_count, as_dtype
+from jaxrl_recover.planning.simulator import Simulator, State, find_signature
+from jaxrl_recover.viol.feedback import Feedback, Replay
+from jaxrl_recover.viol.learners.protocol import Theta
+from jaxrl_recover.viol.region import check_region
+from jaxrl_recover.viol.settings import as_function, as_parameters
+
+
+class _Trained(NamedTuple):
+    thetas: Theta  # One for each member.
+    optimizer: Any
+    replay: Replay
+
+
+@pytree
+class OnlineGradient:
+    """After each round, `steps` steps on the mean loss of the last `memory` rounds.
+
+    With `steps=1, memory=1` and `optax.sgd`, this is online gradient descent. It is Euclidean,
+    so the rounds that it needs grow with the number of parameters.
+
+    Attributes:
+        eta: (theta, action) -> scalar, or for RL, (theta, state, action) -> next state.
+        theta: The first parameters, or a function that draws them from a key.
+        optimizer: Any optax optimiser, those with a line search included.
+        steps: Optimiser steps a round.
+        memory: How many rounds are replayed.
+        members: How many models to train from separate draws. They have equal weights.
+    """
+
+    eta: Callable[..., Any]
+    theta: Theta
+    optimizer: optax.GradientTransformation = static()
+    steps: int = static(default=50)
+    memory: int = static(default=128)
+    members: int = static(default=1)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields.update({n: as_count(n, fields[n]) for n in ("steps", "memory", "members")})
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            raise TypeError(
+                f"optimizer must be an optax optimiser, such as optax.adam(0.01); "
+                f"got {self.optimizer!r:.200}"
+            )
+        if self.members > 1 and not _is_draw(self.theta):
+            raise ValueError("with members > 1, theta must be a function of a key, so they differ")
+        convert = as_function if _is_draw(self.theta) else as_parameters
+        fields.update(eta=as_function("eta", self.eta), theta=convert("theta", self.theta))
+
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Trained:
+        dtype = jnp.result_type(*jax.tree.leaves(example))
+
+        def draw(key: jax.Array) -> Theta:
+            theta = as_parameters("theta", self.theta(key)) if _is_draw(self.theta) else self.theta
+            return optax.tree.cast(theta, dtype)
+
+        thetas = jax.vmap(draw)(jax.random.split(key, self.members))
+        replay = Replay.empty(example, min(rounds, self.memory))
+        return _Trained(thetas, jax.vmap(self.optimizer.init)(thetas), replay)
+
+    def update(self, key: jax.Array, state: _Trained, feedback: Feedback) -> _Trained:
+        replay = state.replay.add(feedback)
+        optimizer = optax.with_extra_args_support(self.optimizer)
+
+        def loss(theta: Theta) -> jax.Array:
+            squares = replay.residuals(Partial(self.eta, theta)) ** 2
+            return squares.sum() / replay.filled.sum(dtype=squares.dtype)
+
+        def step(_: int, carried: tuple[Theta, Any]) -> tuple[Theta, Any]:
+            theta, inner = carried
+            value, grad = jax.value_and_grad(loss)(theta)
+            extras = {"value": value, "grad": grad, "value_fn": loss}
+            updates, inner = optimizer.update(grad, inner, theta, **extras)
+            return optax.tree.cast_like((optax.apply_updates(theta, updates), inner), carried)
+
+        def train(theta: Theta, inner: Any) -> tuple[Theta, Any]:
+            return jax.lax.fori_loop(0, self.steps, step, (theta, inner))
+
+        thetas, inner = jax.vmap(train)(state.thetas, state.optimizer)
+        return _Trained(thetas, inner, replay)
+
+    def mixture(self, state: _Trained) -> tuple[jax.Array, Theta]:
+        dtype = jax.tree.leaves(state.thetas)[0].dtype
+        return jnp.full(self.members, 1 / self.members, dtype), state.thetas
+
+
+def _is_draw(theta: Any) -> bool:
+    """A callable pytree other than a `Partial` is a model, whose leaves are parameters."""
+    return callable(theta) and (isinstance(theta, Partial) or jax.tree_util.all_leaves([theta]))
+
+
+_ADAM = optax.adam(0.01)
+
+
+def neural_dynamics(
+    sim: Simulator,
+    *,
+    width: int = 32,
+    members: int = 4,
+    optimizer: optax.GradientTransformation = _ADAM,
+    steps: int = 200,
+    memory: int = 128,
+) -> OnlineGradient:
+    """An ensemble of `s' = s + A x + V tanh(W x + b) + c`, with x = (s, a).
+
+    Only the shapes of `sim` are used. States and actions should be of order 1.
+    """
+    signature = find_signature(sim, as_dtype(None))
+    check_region("sim.actions", sim.actions)
+    outputs = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
+    # The shapes travel as a leaf, so that equal ones share a compilation.
+    like = jnp.zeros((as_count("width", width), outputs + signature.action.size), bool)
+    draw = Partial(_draw, like, jnp.zeros(outputs, bool))
+    return OnlineGradient(Partial(_next_state), draw, optimizer, steps, memory, members)
+
+
+def _draw(first: jax.Array, output: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+    (width, inputs), (w_key, b_key, v_key) = first.shape, jax.random.split(key, 3)
+    return {
+        "w": jax.random.normal(w_key, first.shape) / inputs**0.5,
+        "b": jax.random.normal(b_key, (width,)) / 2,
+        "v": jax.random.normal(v_key, (len(output), width)) / width,
+        "a": jnp.zeros((len(output), inputs)),
+        "c": jnp.zeros(len(output)),
+    }
+
+
+def _next_state(theta: dict[str, jax.Array], state: State, action: jax.Array) -> Any:
+    flat, unravel = ravel_pytree(state)
+    x = jnp.concatenate([flat, action])
+    hidden = jnp.tanh(theta["w"] @ x + theta["b"])
+    return unravel(flat + theta["a"] @ x + theta["v"] @ hidden + theta["c"])

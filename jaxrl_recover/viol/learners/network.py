@@ -1,0 +1,257 @@
+"""The online learner over two-layer networks with small l1 norms.
+
+The objective is |residual| + penalty (|w|_1 + 2 |v|^2), on data of unit scale. As in the
+square-root lasso, the penalty biases no exact fit. Each step is Gauss-Newton's, with |w|_1
+replaced by the quadratic that touches it, and is solved in the space of the equations.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_positive
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, unit_rows
+from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, check_bandit
+from jaxrl_recover.viol.learners.protocol import certain
+
+_PENALTY, _OUTPUT_COST = 0.01, 4.0
+_WIDE_STEPS, _NARROW_STEPS, _RESTARTS, _INPUTS_A_UNIT = 6, 25, 3, 8
+
+
+Weights = dict[str, jax.Array]
+"""w (k, d), b (k,), v (k,) and c (), of v . act(w a + b) + c"""
+Activation = Callable[[jax.Array], jax.Array]
+
+
+def forward(activation: Activation, theta: Weights, action: jax.Array) -> jax.Array:
+    return activation(action @ theta["w"].T + theta["b"]) @ theta["v"] + theta["c"]
+
+
+class Task(NamedTuple):
+    activation: Activation
+    constrain: Callable[[Weights], Weights]
+    replay: Replay
+
+    def terms(self, values: jax.Array) -> jax.Array:
+        """Values at all remembered points, (rounds, points, ...), as (equations, ...)."""
+        # The value at a_{t-1} is the last round's value at a_t.
+        terms = jax.vmap(Probes.terms)(self.replay.stack, values)[:, 1:]
+        terms *= jnp.expand_dims(self.replay.filled, range(1, terms.ndim))
+        return terms.reshape(-1, *terms.shape[2:])
+
+    def residuals(self, theta: Weights) -> jax.Array:
+        return self.replay.residuals(lambda a: forward(self.activation, theta, a))[:, 1:].ravel()
+
+    def jacobian(self, theta: Weights) -> jax.Array:
+        """Of the residuals, with columns in the order of `ravel_pytree(theta)`."""
+        points = self.replay.stack.points
+        inputs = points @ theta["w"].T + theta["b"]
+        units, slopes = jax.jvp(self.activation, (inputs,), (jnp.ones_like(inputs),))
+        gains, ones = slopes * theta["v"], jnp.ones_like(units[..., :1])
+        outer = (gains[..., None] * points[..., None, :]).reshape(*points.shape[:2], -1)
+        jacobian = self.terms(jnp.concatenate([gains, ones, units, outer], axis=-1))
+        if (limits := self.replay.stack.limits) is None:
+            return jacobian
+        return jacobian * (jnp.abs(self.residuals(theta)) < limits[:, 1:].ravel())[:, None]
+
+    def objective(self, theta: Weights) -> jax.Array:
+        size = jnp.abs(theta["w"]).sum() + _OUTPUT_COST * theta["v"] @ theta["v"] / 2
+        return jnp.linalg.norm(self.residuals(theta)) + _PENALTY * size
+
+    def on_inputs(self, columns: jax.Array) -> "Task":
+        stack = replace(self.replay.stack, points=self.replay.stack.points[..., columns])
+        return self._replace(replay=self.replay._replace(stack=stack))
+
+
+def refit(key: jax.Array, task: Task, theta: Weights) -> Weights:
+    """Descend over all inputs, and then try fresh units on the inputs that matter most."""
+    theta = _descend(task, theta, _WIDE_STEPS)
+    width, dim = theta["w"].shape
+    importance = jnp.abs(theta["v"]) @ jnp.abs(theta["w"])
+    importance, columns = jax.lax.top_k(importance, min(_INPUTS_A_UNIT * width, dim))
+    narrow = task.on_inputs(columns)
+    keys = jax.random.split(key, _RESTARTS)
+    starts = jax.vmap(lambda key: task.constrain(fresh_units(key, importance, width)))(keys)
+    kept = {**theta, "w": theta["w"][:, columns]}
+    starts = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), starts, kept)
+    found = jax.lax.map(lambda start: _descend(narrow, start, _NARROW_STEPS), starts)
+    best = take(found, jnp.argmin(jnp.nan_to_num(jax.vmap(narrow.objective)(found), nan=jnp.inf)))
+    best["w"] = jnp.zeros_like(theta["w"]).at[:, columns].set(best["w"])
+    return choose(task.objective(best) < task.objective(theta), best, theta)
+
+
+def fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
+    w_key, b_key, v_key = jax.random.split(key, 3)
+    dtype = importance.dtype
+    w = jax.random.normal(w_key, (width, len(importance)), dtype) * unit_rows(importance)
+    b = jax.random.normal(b_key, (width,), dtype)
+    v = jax.random.rademacher(v_key, (width,), dtype) / 2
+    return {"w": w, "b": b, "v": v, "c": jnp.zeros((), dtype)}
+
+
+def _descend(task: Task, theta: Weights, steps: int) -> Weights:
+    def attempt(_: int, carried: tuple[Weights, jax.Array]) -> tuple[Weights, jax.Array]:
+        theta, damping = carried
+        trial = task.constrain(_step(task, theta, damping))
+        better = task.objective(trial) < task.objective(theta)
+        return choose(better, trial, theta), jnp.where(better, damping / 3, damping * 6)
+
+    return jax.lax.fori_loop(0, steps, attempt, (theta, jnp.full_like(theta["c"], 0.1)))[0]
+
+
+def _step(task: Task, theta: Weights, damping: jax.Array) -> Weights:
+    w, v = theta["w"], theta["v"]
+    residuals, jacobian = task.residuals(theta), task.jacobian(theta)
+    # An input that one unit uses is cheap for the others, so that it can move between them.
+    sizes = jnp.sqrt((w**2 + jnp.mean(w**2, axis=0)) / 2) + 0.01 / w.shape[1]
+    ones, zeros = (jax.tree.map(fill, theta) for fill in (jnp.ones_like, jnp.zeros_like))
+    freedom, unravel = ravel_pytree({**ones, "w": sizes, "v": ones["v"] / _OUTPUT_COST})
+    pull = ravel_pytree({**zeros, "w": w, "v": v})[0] * _PENALTY / (_PENALTY + damping)
+    kernel = (jacobian * freedom) @ jacobian.T
+    ridge = (_PENALTY + damping) * jnp.linalg.norm(residuals)
+    ridge += 8 * jnp.finfo(w.dtype).eps * jnp.trace(kernel)
+    factor = jax.scipy.linalg.cho_factor(kernel + ridge * jnp.eye(len(kernel), dtype=w.dtype))
+    duals = jax.scipy.linalg.cho_solve(factor, residuals - jacobian @ pull)
+    return jax.tree.map(jnp.subtract, theta, unravel(pull + freedom * (duals @ jacobian)))
+
+
+def logcosh(z: jax.Array) -> jax.Array:
+    return jnp.logaddexp(z, -z) - float(np.log(2))
+
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "softplus": jax.nn.softplus,
+    "logcosh": logcosh,
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+}
+
+
+class _Fitted(NamedTuple):
+    theta: Weights
+    replay: Replay
+
+
+class _Units(NamedTuple):
+    """The data's own origins and scales, in which the fit's constants hold."""
+
+    origin: jax.Array
+    length: jax.Array
+    level: jax.Array
+    height: jax.Array
+
+    def to_fit(self, theta: Weights) -> Weights:
+        w, b, v, c = (theta[name] for name in "wbvc")
+        c = (c - self.level) / self.height
+        return {"w": w * self.length, "b": b + w @ self.origin, "v": v / self.height, "c": c}
+
+    def from_fit(self, theta: Weights) -> Weights:
+        w, v, c = theta["w"] / self.length, theta["v"] * self.height, theta["c"] * self.height
+        return {"w": w, "b": theta["b"] - w @ self.origin, "v": v, "c": c + self.level}
+
+
+@pytree
+class L1Network:
+    """Rewards `v @ activation(w @ a + b) + c`, with those four names as the keys of theta.
+
+    After each round it seeks the network of least l1 norm that explains the rounds so far. The
+    rounds needed grow with that norm, and only as log(dim).
+
+    Attributes:
+        dim: The length of an action.
+        width: The number of hidden units.
+        activation: "softplus", "logcosh", "relu", "tanh", or an elementwise JAX function.
+        concave: Keep v <= 0. With a convex activation, every local maximum is then global.
+        row_norm: A bound on the l1 norm of each row of w, or None.
+        output_norm: A bound on the l1 norm of v, or None.
+        memory: How many of the latest rounds are fitted. A round's time grows as its square.
+    """
+
+    dim: int = static()
+    width: int = static()
+    activation: str | Callable[[jax.Array], jax.Array] = static(default="softplus")
+    concave: bool = static(default=False)
+    row_norm: Any = None
+    output_norm: Any = None
+    memory: int = static(default=128)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields.update({name: as_count(name, fields[name]) for name in ("dim", "width", "memory")})
+        fields["concave"] = as_flag("concave", self.concave)
+        if not callable(self.activation):
+            check_choice("activation", self.activation, list(_ACTIVATIONS))
+        for name in ("row_norm", "output_norm"):
+            if fields[name] is not None:
+                check_positive(name, fields[name])
+        if self.concave and not _is_convex(self._activate):
+            raise ValueError(f"concave=True needs a convex activation, got {self.activation!r}")
+
+    def eta(self, theta: Weights, action: jax.Array) -> jax.Array:
+        return forward(self._activate, theta, action)
+
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
+        probes = check_bandit(self, example)
+        theta = self._constrain(fresh_units(key, jnp.zeros_like(probes.points[0]), self.width))
+        return _Fitted(theta, Replay.empty(probes, min(rounds, self.memory)))
+
+    def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
+        replay = state.replay.add(feedback)
+        units, probes = _find_units(replay), replay.stack
+        scaled = replace(
+            probes,
+            points=(probes.points - units.origin) / units.length,
+            rewards=(probes.rewards - units.level) / units.height,
+            limits=jax.tree.map(lambda limits: limits / units.height, probes.limits),
+        )
+
+        def constrain(theta: Weights) -> Weights:
+            return self._constrain(theta, units.length, units.height)
+
+        # The first parameters were drawn before any scale was known.
+        start = choose(replay.added == 1, constrain(state.theta), units.to_fit(state.theta))
+        theta = refit(key, Task(self._activate, constrain, Replay(scaled, replay.added)), start)
+        return _Fitted(units.from_fit(theta), replay)
+
+    def mixture(self, state: _Fitted) -> tuple[jax.Array, Weights]:
+        return certain(state.theta)
+
+    def _activate(self, z: jax.Array) -> jax.Array:
+        named = isinstance(self.activation, str)
+        return (_ACTIVATIONS[self.activation] if named else self.activation)(z)  # type: ignore
+
+    def _constrain(self, theta: Weights, length: Any = 1.0, height: Any = 1.0) -> Weights:
+        w, v = theta["w"], -jnp.abs(theta["v"]) if self.concave else theta["v"]
+        if self.row_norm is not None:
+            w = jax.vmap(_onto_l1_ball, (0, None))(w, self.row_norm * length)
+        if self.output_norm is not None:
+            v = _onto_l1_ball(v, self.output_norm / height)
+        return {**theta, "w": w, "v": v}
+
+
+def _onto_l1_ball(vector: jax.Array, radius: Any) -> jax.Array:
+    return optax.projections.projection_l1_ball(vector, jnp.asarray(radius, vector.dtype))
+
+
+def _find_units(replay: Replay) -> _Units:
+    probes, share = replay.stack, replay.filled / replay.filled.sum()
+    share = share.astype(probes.rewards.dtype)
+    terms = jax.vmap(Probes.terms)
+    moves, slopes = terms(probes, probes.points)[:, 2], terms(probes, probes.rewards)[:, 2]
+    length = jnp.sqrt(share @ jnp.mean(moves**2, axis=1))
+    level = share @ probes.rewards[:, 1]
+    # Slopes vanish at an inner maximum, where the values' range keeps the scale from doing so.
+    height = jnp.maximum(rms(slopes * jnp.sqrt(share * len(share))), jnp.ptp(probes.rewards))
+    return _Units(share @ probes.points[:, 1], nonzero(length), level, nonzero(height))
+
+
+def _is_convex(function: Callable[[jax.Array], jax.Array]) -> bool:
+    with jax.ensure_compile_time_eval():
+        values = np.asarray(function(jnp.linspace(-8, 8, 65)))
+    return bool(np.all(np.diff(values, 2) >= -1e-5 * np.abs(values).max()))

@@ -1,0 +1,151 @@
+"""Sparse linear rewards, by greedy least squares on the rounds so far."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import pytree, static
+from jaxrl_recover.actions import Ball, Box
+from jaxrl_recover.inputs import as_count
+from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
+from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, check_bandit
+from jaxrl_recover.viol.learners.protocol import certain
+from jaxrl_recover.viol.region import centre
+
+_SWAPS = 8
+
+
+class _Equations(NamedTuple):
+    """design @ w + constant * c = target, for each term of the loss."""
+
+    design: jax.Array
+    constant: jax.Array
+    target: jax.Array
+    limits: jax.Array | None
+
+
+class _Fitted(NamedTuple):
+    theta: dict[str, jax.Array]
+    support: jax.Array
+    replay: Replay
+
+
+@pytree
+class SparseLinear:
+    """Rewards `theta["w"] @ a + theta["c"]`, in which at most `sparsity` entries of w are not 0.
+
+    It needs about `sparsity * log(dim)` rounds, and remembers four times as many.
+    """
+
+    dim: int = static()
+    sparsity: int = static()
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: as_count(name, value) for name, value in vars(self).items()})
+        if self.sparsity > self.dim:
+            raise ValueError(f"sparsity must be at most dim = {self.dim}, got {self.sparsity}")
+
+    def eta(self, theta: dict[str, jax.Array], action: jax.Array) -> jax.Array:
+        return jnp.sum(theta["w"] * action, axis=-1) + theta["c"]
+
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
+        equations = _equations(check_bandit(self, example))
+        memory = 16 + math.ceil(4 * self.sparsity * math.log(2 * self.dim / self.sparsity))
+        zeros = jnp.zeros_like(equations.design[0])
+        support = jnp.arange(self.sparsity, dtype=jnp.int32)
+        replay = Replay.empty(equations, min(rounds, memory))
+        return _Fitted({"w": zeros, "c": zeros[0]}, support, replay)
+
+    def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
+        replay = state.replay.add(_equations(check_bandit(self, feedback)))
+        rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), replay.stack)
+        used = jnp.repeat(replay.filled, len(rows.target) // len(replay.filled))
+        theta, support = _fit(rows, used, state.support)
+        if rows.limits is not None:
+            # A clipped term is constant, so the fit is repeated without it.
+            errors = rows.design @ theta["w"] + rows.constant * theta["c"] - rows.target
+            theta, support = _fit(rows, used & (jnp.abs(errors) <= rows.limits), support)
+        return _Fitted(theta, support, replay)
+
+    def mixture(self, state: _Fitted) -> tuple[jax.Array, dict[str, jax.Array]]:
+        return certain(state.theta)
+
+    def maximize(self, state: _Fitted, actions: Ball | Box) -> jax.Array:
+        w = state.theta["w"]
+        if isinstance(actions, Ball):
+            return actions.radius * unit_rows(w / nonzero(jnp.abs(w).max()))
+        return jnp.select([w > 0, w < 0], [actions.high, actions.low], centre(actions, w.dtype))
+
+
+def _equations(probes: Probes) -> _Equations:
+    parts = probes.points, jnp.ones_like(probes.rewards), probes.rewards
+    # The value at a_{t-1} is a round old, and a linear model has no curvature to match.
+    equations = _Equations(*map(probes.terms, parts), limits=probes.limits)  # type: ignore[misc]
+    return jax.tree.map(lambda leaf: leaf[1:4], equations)
+
+
+def _fit(
+    rows: _Equations, used: jax.Array, previous: jax.Array
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """The better of a fresh greedy support and the last one, after swaps."""
+    design, constant, target = rows.design * used[:, None], rows.constant * used, rows.target * used
+    means = [constant @ part / constant.sum() for part in (design, target)]
+    design, target = design - jnp.outer(constant, means[0]), target - constant * means[1]
+    lengths, size = nonzero(jnp.linalg.norm(design, axis=0)), nonzero(rms(target))
+    design, target = design / lengths, target / size
+
+    def improve(support: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def swap(_: int, support: jax.Array) -> jax.Array:
+            return _swap(design, target, support)
+
+        if len(support) < design.shape[1]:
+            support = jax.lax.fori_loop(0, _SWAPS, swap, support)
+        chosen = design[:, support]
+        return support, jnp.sum((target - chosen @ regress(chosen, target)) ** 2)
+
+    supports, errors = jax.vmap(improve)(
+        jnp.stack([previous, _grow(design, target, len(previous))])
+    )
+    support = choose(errors[1] < errors[0], supports[1], supports[0])
+    weights = regress(design[:, support], target)
+    # What is round-off must be 0, or on a box it would send its coordinate to a bound.
+    weights = jnp.where(jnp.abs(weights) > 64 * jnp.finfo(weights.dtype).eps, weights, 0)
+    w = jnp.zeros_like(lengths).at[support].set(weights) * size / lengths
+    return {"w": w, "c": means[1] - means[0] @ w}, support
+
+
+def _gains(correlations: jax.Array, room: jax.Array) -> jax.Array:
+    """What each unit column would take off the squared error. `room` is its part off the span."""
+    floor = jnp.finfo(room.dtype).eps ** 0.75
+    return jnp.where(room > floor, correlations**2 / jnp.maximum(room, floor), 0)
+
+
+def _grow(design: jax.Array, target: jax.Array, count: int) -> jax.Array:
+    """Orthogonal least squares: add the column that helps most, `count` times."""
+
+    def add(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, ...], jax.Array]:
+        rest, taken = state
+        gains = _gains(target @ rest, jnp.sum(rest**2, axis=0))
+        best = jnp.argmax(jnp.where(taken, -1, gains)).astype(jnp.int32)
+        direction = unit_rows(rest[:, best])
+        return (rest - jnp.outer(direction, direction @ rest), taken.at[best].set(True)), best
+
+    return jax.lax.scan(add, (design, jnp.zeros(design.shape[1], bool)), length=count)[1]  # type: ignore[arg-type]
+
+
+def _swap(design: jax.Array, target: jax.Array, support: jax.Array) -> jax.Array:
+    """The support after the best exchange of one column, if any helps."""
+    chosen = design[:, support]
+    duals = gram_inverse(chosen.T @ chosen) @ chosen.T
+    residual = target - chosen @ (duals @ target)
+    room = jnp.sum((design - chosen @ (duals @ design)) ** 2, axis=0)
+    # Dropping column i frees one direction, that of its dual vector.
+    freed = unit_rows(duals)
+    lost, overlap = (freed @ target)[:, None], freed @ design
+    gains = _gains(residual @ design + lost * overlap, room + overlap**2) - lost**2
+    gains = gains.at[:, support].set(0)
+    out, new = jnp.unravel_index(jnp.argmax(gains), gains.shape)
+    helps = gains[out, new] > 1e-3 * (residual @ residual)
+    return jnp.where(helps, support.at[out].set(new.astype(support.dtype)), support)

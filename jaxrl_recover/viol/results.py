@@ -1,0 +1,197 @@
+"""The results of ViOL's runs, which are also their running records."""
+
+import warnings
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import is_traced, pytree, replace, static
+from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, is_ok
+from jaxrl_recover.storage.files import register
+from jaxrl_recover.viol.policy import GaussianPolicy
+
+
+class Judged:
+    """A result with a `status`, and its own words for each."""
+
+    status: jax.Array
+    _MESSAGES: ClassVar[dict[Status, str]]
+
+    @property
+    def ok(self) -> jax.Array:
+        """Whether real queries confirmed a local maximum."""
+        return is_ok(self.status)
+
+    def check(self) -> None:
+        """Raise `RecoveryError`, with the cause and the remedy, unless every run is `ok`."""
+        failed = np.argwhere(~np.asarray(self.ok))
+        if len(failed):
+            index = tuple(failed[0].tolist())
+            status = Status(int(self.status[index]))
+            prefix = f"{len(failed)} of {self.status.size} runs are not ok, first at {index}. "
+            raise RecoveryError(f"{prefix if index else ''}{status.name}: {self._MESSAGES[status]}")
+
+    def _summary(self, *names: str) -> str:
+        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self):
+            return f"{type(self).__name__}(status={self.status!r})"
+        codes = np.ravel(self.status).tolist()
+        counts = [f"{codes.count(code)} {Status(code).name}" for code in sorted(set(codes))]
+        cells = [", ".join(counts) if self.status.ndim else Status(codes[0]).name]
+        for name in names:
+            values = np.asarray(getattr(self, name))
+            text = np.array2string(values, precision=6, threshold=6, separator=", ")
+            cells.append(f"{name}={' '.join(text.split())}")
+        return f"{type(self).__name__}({', '.join(cells)})"
+
+
+@pytree
+class Run(Judged):
+    """What a bandit algorithm found. Under `vmap`, every array has the batch axis.
+
+    Attributes:
+        action: The best of the rounds' actions. At best it is a local maximum.
+        reward: Its real reward.
+        rewards: The real reward of each round's action, and NaN after the run has stopped.
+        rounds: How many rounds were completed.
+        queries: How often the reward was evaluated, probes and the final check included.
+        status: An int32 array of `Status` values.
+        round_cost: The queries in one round.
+        weights: The learner's last mixture.
+        theta: The parameters with the most weight in it.
+    """
+
+    action: jax.Array
+    reward: jax.Array
+    rewards: jax.Array
+    rounds: jax.Array
+    queries: jax.Array
+    status: jax.Array
+    round_cost: int = static()
+    weights: jax.Array | None = None
+    theta: Any = None
+
+    _MESSAGES: ClassVar = {
+        Status.UNREFINED: "this baseline does not check its answer.",
+        Status.MISFIT: (
+            "the learner's model does not predict the real rewards around the action, so no "
+            "maximum is confirmed. Run more rounds, with curvature=True if this may be a saddle. "
+            "If that fails, the class does not hold the reward, or the reward is noisy."
+        ),
+        Status.UNDERDETERMINED: (
+            "the rewards seen differ by too little, beside their round-off, to show a slope or a "
+            "curvature. Try another start, a larger step or float64, or subtract their offset."
+        ),
+        Status.NOT_CONVERGED: (
+            "the learner's parameters or weights became NaN or infinite, which stopped the run. "
+            "Lower its learning rate, and see that eta is finite on the whole action set."
+        ),
+        Status.NON_FINITE: (
+            "a reward was NaN or infinite, which stopped the run. The history so far is "
+            "run.rewards[:run.rounds]. Keep the action set to where the reward is defined."
+        ),
+        Status.UNBOUNDED: (
+            "the actions grew without limit, which stopped the run. Bound them with Ball or Box."
+        ),
+        Status.BUDGET_SPENT: (
+            "the rounds ended before a local maximum was confirmed. Run more; the check needs 8."
+        ),
+    }
+
+    def queries_to_reach(self, reward: Any) -> jax.Array:
+        """The queries up to the end of the first round that earned `reward`, or infinity."""
+        reached = self.rewards >= jnp.asarray(reward)[..., None]
+        return jnp.where(reached.any(-1), self.round_cost * (reached.argmax(-1) + 1), jnp.inf)
+
+    def __repr__(self) -> str:
+        return self._summary("reward", "rounds", "queries", "action")
+
+
+def blank_run(action: jax.Array, rounds: int, round_cost: int, status: Status) -> Run:
+    unknown, zero = jnp.full(rounds, jnp.nan, action.dtype), jnp.int32(0)
+    return Run(action, unknown[0], unknown, zero, zero, jnp.int32(status), round_cost)
+
+
+def record(run: Run, action: jax.Array, rewards: jax.Array) -> Run:
+    """The run after a round whose first query was `action`. A NaN or infinity stops it."""
+    finite = jnp.isfinite(rewards).all()
+    best = jnp.isfinite(rewards[0]) & ~(rewards[0] < run.reward)
+    return replace(
+        run,
+        action=jnp.where(best, action, run.action),
+        reward=jnp.where(best, rewards[0], run.reward),
+        rewards=run.rewards.at[run.rounds].set(jnp.where(finite, rewards[0], jnp.nan)),
+        rounds=run.rounds + finite,
+        queries=run.queries + len(rewards),
+        status=jnp.where(finite, run.status, jnp.int32(Status.NON_FINITE)),
+    )
+
+
+def is_sound(run: Run) -> jax.Array:
+    """Whether nothing has stopped the run."""
+    return (run.status == int(Status.BUDGET_SPENT)) | (run.status == int(Status.UNREFINED))
+
+
+def has_rounds_left(run: Run) -> jax.Array:
+    return is_sound(run) & (run.rounds < len(run.rewards))
+
+
+def warn_unless_ok(result: Judged, stacklevel: int = 3) -> None:
+    if is_traced(result) or result.status == Status.UNREFINED:
+        return
+    try:
+        result.check()
+    except RecoveryError as error:
+        warnings.warn(str(error), RecoveryWarning, stacklevel=stacklevel)
+
+
+register(Run, "rr.viol.Run")
+
+
+@pytree
+class PolicyRun(Judged):
+    """What `rl` learned. Under `vmap`, every array has the batch axis.
+
+    Attributes:
+        policy: The last policy. At best it is a local maximum.
+        psis: The policy's parameters after each episode, stacked on axis 0.
+        returns: The real return of each episode, and NaN after the run has stopped.
+        errors: The mixture's error on each episode before the learner saw it, relative to the
+            effect of the policy's noise: the larger of the next states' and the rewards'.
+        episodes: How many were completed.
+        steps: How many real steps were taken.
+        status: An int32 array of `Status` values.
+        weights: The learner's last mixture.
+        theta: The parameters with the most weight in it.
+    """
+
+    policy: GaussianPolicy
+    psis: Any
+    returns: jax.Array
+    errors: jax.Array
+    episodes: jax.Array
+    steps: jax.Array
+    status: jax.Array
+    weights: jax.Array | None = None
+    theta: Any = None
+
+    _MESSAGES: ClassVar = {
+        Status.MISFIT: (
+            "the model did not predict the last real episodes to within tolerance (see "
+            "run.errors), so no maximum is confirmed. Run more episodes, enlarge the class, or "
+            "see that reward is the simulator's own."
+        ),
+        Status.NOT_CONVERGED: (
+            "the learner or the virtual return became NaN or infinite, which stopped the run. "
+            "Lower the learning rate, or bound the policy's parameters with project."
+        ),
+        Status.NON_FINITE: (
+            "a real action, reward or state was NaN or infinite, which stopped the run. The "
+            "history so far is run.returns[:run.episodes]."
+        ),
+        Status.BUDGET_SPENT: "the episodes ended before the policy had settled. Run more.",
+    }
+
+    def __repr__(self) -> str:
+        return self._summary("episodes", "steps", "returns")
