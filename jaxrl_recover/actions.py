@@ -1,10 +1,9 @@
 """Action sets. Each can sample a member, project onto itself, and test membership."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import (
@@ -32,7 +31,7 @@ class Finite:
         check_no_wrapping("array", array)
         object.__setattr__(self, "array", jnp.asarray(array))
 
-    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A uniformly chosen row, in the array's own type."""
         return jax.random.choice(key, self.array)
 
@@ -57,10 +56,9 @@ class Ball:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", as_count("dim", self.dim))
-        check_positive("radius", self.radius)
-        check_finite("radius", self.radius)
+        check_positive("radius", self.radius, finite=True)
 
-    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A uniform point: a uniform point on a sphere, less two of its coordinates."""
         on_sphere = unit_rows(jax.random.normal(key, (self.dim + 2,), dtype))
         return (self.radius * on_sphere[2:]).astype(on_sphere.dtype)
@@ -96,7 +94,7 @@ class Box:
     def dim(self) -> int:
         return self.low.shape[-1]
 
-    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A uniform point."""
         return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
 
@@ -117,7 +115,7 @@ class Unbounded:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", as_count("dim", self.dim))
 
-    def sample(self, key: jax.Array, dtype: Any = float) -> jax.Array:
+    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A standard Gaussian point."""
         return jax.random.normal(key, (self.dim,), dtype)
 
@@ -131,9 +129,16 @@ class Unbounded:
 ActionSet = Finite | Ball | Box | Unbounded
 
 
-def check_set(name: str, value: Any) -> None:
+def check_set(name: str, value: object) -> None:
     if not isinstance(value, ActionSet):
         raise TypeError(f"{name} must be Finite, Ball, Box or Unbounded, got {value!r}")
+
+
+def sample_many(
+    key: jax.Array, actions: ActionSet, count: int, dtype: DTypeLike = float
+) -> jax.Array:
+    """`count` independent samples, one a row."""
+    return jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, count))
 
 
 def _slack(action: jax.Array) -> float:

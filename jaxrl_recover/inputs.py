@@ -4,25 +4,33 @@ import numbers
 import operator
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import is_traced
+from jaxrl_recover._jax import PyTree, as_pytree, is_traced
+
+Scalar: TypeAlias = float | jax.Array
+"""One number, which may be traced."""
+Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
+"""An array, a number, or nested lists of them."""
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def as_count(name: str, value: Any, minimum: int = 1) -> int:
+def as_count(name: str, value: object, minimum: int = 1) -> int:
     """A Python int of at least `minimum`. Whole floats such as 1e5 count."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     try:
-        if isinstance(value, bool):
+        if isinstance(value, bool) or not isinstance(value, SupportsIndex):
             raise TypeError
-        count = operator.index(value)
+        count = operator.index(value)  # Every array has the method, and most refuse.
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if count < minimum:
@@ -30,30 +38,36 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     return count
 
 
-def as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def check_function(name: str, function: Any) -> None:
+def check_function(name: str, function: object) -> None:
     if not callable(function):
         raise TypeError(f"{name} must be a function, got {function!r:.200}")
 
 
-def as_pair(name: str, what: str, value: Any) -> tuple[Any, Any]:
+def as_function(name: str, function: _Function) -> _Function:
+    """The user's function, in a form that compiled code can take as an argument."""
+    check_function(name, function)
+    return as_pytree(function)
+
+
+def as_pair(name: str, what: str, value: object) -> tuple[PyTree, PyTree]:
     """The two results of the user's function `name`."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError(f"{name} must return a pair {what}, got {value!r:.200}")
     return value[0], value[1]
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: object, *, finite: bool = False) -> None:
     """Refuse all but one number above zero. A traced value is checked for its shape alone."""
     if (
         not isinstance(value, numbers.Real | np.ndarray | jax.Array)
@@ -62,9 +76,18 @@ def check_positive(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a single number, got {value!r}")
     if not is_traced(value) and not np.asarray(value) > 0:
         raise ValueError(f"{name} must be positive, got {value}")
+    if finite:
+        check_finite(name, value)
 
 
-def as_key(key: Any) -> jax.Array:
+def check_share(name: str, value: object, limit: float = 1) -> None:
+    """Refuse all but one finite number above zero and at most `limit`."""
+    check_positive(name, value, finite=True)
+    if not is_traced(value) and np.asarray(value) > limit:
+        raise ValueError(f"{name} is relative, and must be at most {limit}; got {value}")
+
+
+def as_key(key: object) -> jax.Array:
     """One typed random key, from `jax.random.key` or `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == jnp.uint32 and key.shape == (2,):
@@ -74,7 +97,7 @@ def as_key(key: Any) -> jax.Array:
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
 
 
-def as_path(name: str, value: Any) -> Path:
+def as_path(name: str, value: object) -> Path:
     """The path of a file, which need not exist."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, got {value!r:.200}")
@@ -84,7 +107,7 @@ def as_path(name: str, value: Any) -> Path:
     return path
 
 
-def as_numbers(name: str, value: Any) -> Any:
+def as_numbers(name: str, value: Any) -> np.ndarray | jax.Array:
     """A real NumPy or JAX array, in the type that it came in."""
     if not isinstance(value, jax.Array):
         if np.ma.is_masked(value):
@@ -103,7 +126,7 @@ def as_numbers(name: str, value: Any) -> Any:
     return value
 
 
-def would_wrap(array: Any) -> bool:
+def would_wrap(array: object) -> bool:
     """Whether these are integers that JAX's own type cannot hold, as without `jax_enable_x64`."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:
         return False
@@ -114,7 +137,7 @@ def would_wrap(array: Any) -> bool:
     )
 
 
-def check_no_wrapping(name: str, array: Any) -> None:
+def check_no_wrapping(name: str, array: object) -> None:
     if would_wrap(array):
         raise ValueError(
             f"{name} holds integers beyond 32 bits. Give floats, or call "
@@ -122,7 +145,7 @@ def check_no_wrapping(name: str, array: Any) -> None:
         )
 
 
-def as_floats(name: str, value: Any) -> jax.Array:
+def as_floats(name: str, value: object) -> jax.Array:
     """A finite JAX array of floats. Integers take JAX's default float type."""
     array = as_numbers(name, value)
     check_finite(name, array)
@@ -146,7 +169,7 @@ def check_finite(name: str, array: Any) -> None:
     )
 
 
-def working_dtype(*dtypes: Any, stacklevel: int = 3) -> np.dtype:
+def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
     """The float type to compute in: the coarsest given, since it limits every digit."""
     floats = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     default = jnp.result_type(float)
@@ -163,10 +186,16 @@ def working_dtype(*dtypes: Any, stacklevel: int = 3) -> np.dtype:
     return default
 
 
-def as_dtype(dtype: Any) -> np.dtype:
-    """The float type that a `dtype` argument names; None is JAX's default."""
+def as_dtype(dtype: DTypeLike | None, *seen: np.dtype) -> np.dtype:
+    """The float type that a `dtype` argument names. None is JAX's default, or a coarser `seen`."""
     if dtype is None:
-        return working_dtype()
+        return working_dtype(*(kind for kind in seen if kind != np.float64))
     if not any(dtype == allowed for allowed in (np.dtype("float32"), np.dtype("float64"))):
         raise ValueError(f"dtype must be float32, float64 or None, got {dtype!r}")
     return working_dtype(np.dtype(dtype), stacklevel=4)
+
+
+def dtypes_in(*trees: PyTree) -> list[np.dtype]:
+    """The types of the JAX arrays in `trees`, less those that came from Python's numbers."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    return [array.dtype for array in arrays if not array.weak_type]
