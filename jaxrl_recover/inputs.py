@@ -19,6 +19,8 @@ Scalar: TypeAlias = float | jax.Array
 """One number, which may be traced."""
 Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
 """An array, a number, or nested lists of them."""
+FloatType: TypeAlias = DTypeLike | None
+"""float32 or float64. None leaves the choice to the library."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -186,7 +188,7 @@ def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
     return default
 
 
-def as_dtype(dtype: DTypeLike | None, *seen: np.dtype) -> np.dtype:
+def as_dtype(dtype: FloatType, *seen: np.dtype) -> np.dtype:
     """The float type that a `dtype` argument names. None is JAX's default, or a coarser `seen`."""
     if dtype is None:
         return working_dtype(*(kind for kind in seen if kind != np.float64))

@@ -1,34 +1,36 @@
-"""What ViOL is compared against: model-based UCB, and model-free zero-order ascent."""
+"""Bandit algorithms to compare with: model-based UCB, zero-order ascent, and arm elimination."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import compiled, pytree, replace, static
-from jaxrl_recover.actions import Unbounded
-from jaxrl_recover.inputs import as_count, as_key, check_finite, check_function, check_positive
+from jaxrl_recover import inputs
+from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
+from jaxrl_recover.actions import Finite, Unbounded
+from jaxrl_recover.inputs import FloatType, Numbers, Scalar
 from jaxrl_recover.numerics.arrays import all_finite, take
-from jaxrl_recover.planning.simulator import conform
+from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
+from jaxrl_recover.planning.simulator import (
+    Policy,
+    Simulator,
+    check_simulator,
+    conform,
+    find_signature,
+)
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol import region
 from jaxrl_recover.viol.feedback import reward_of
-from jaxrl_recover.viol.learners.protocol import Theta
-from jaxrl_recover.viol.queries import answer
-from jaxrl_recover.viol.region import Reward, ascend
-from jaxrl_recover.viol.results import (
-    Run,
-    blank_run,
-    has_rounds_left,
-    is_sound,
-    record,
-    warn_unless_ok,
-)
-from jaxrl_recover.viol.settings import as_class, as_function, check_step, float_type
+from jaxrl_recover.viol.learners import Eta, Theta
+from jaxrl_recover.viol.learners.exponential import as_class
+from jaxrl_recover.viol.policy import row_of_level
+from jaxrl_recover.viol.queries import Reward, answer, blank_run, has_rounds_left, is_sound, record
+from jaxrl_recover.viol.results import Run, warn_unless_ok
 
-_STARTS, _BATCH = 16, 128
+_STARTS, _BATCH = 16, 128  # The climbs to a model's maximum, and the models climbed at a time.
 
 
 def model_ucb(
@@ -40,8 +42,8 @@ def model_ucb(
     *,
     rounds: int,
     argmax: Callable[[Theta], jax.Array] | None = None,
-    tolerance: Any = 1e-3,
-    dtype: Any = None,
+    tolerance: Scalar = 1e-3,
+    dtype: FloatType = None,
 ) -> Run:
     """(a_t, theta_t) = argmax eta(theta, a), over the actions and the confidence set.
 
@@ -59,18 +61,19 @@ def model_ucb(
             w^2 of the least, where w is this share of the largest optimum in the class.
         dtype: None is the coarsest float type in `eta`, `thetas` and `actions`.
     """
-    check_function("reward", reward)
-    region.check_region("actions", actions)
+    inputs.check_function("reward", reward)
+    region.as_region("actions", actions)
     if isinstance(actions, Unbounded):
         raise TypeError("actions must be Ball or Box: optimism needs each model's maximum")
-    check_positive("tolerance", tolerance)
-    eta, thetas = as_function("eta", eta), as_class(thetas)
-    argmax = None if argmax is None else as_function("argmax", argmax)
-    settings = as_count("rounds", rounds), float_type(dtype, eta, thetas, actions)
-    ucb = _Optimist(as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
-    run: Run = answer(ucb, ucb.begin(), reward).run
-    warn_unless_ok(run)
-    return run
+    inputs.check_positive("tolerance", tolerance)
+    eta, thetas = inputs.as_function("eta", eta), as_class(thetas)
+    argmax = None if argmax is None else inputs.as_function("argmax", argmax)
+    settings = (
+        inputs.as_count("rounds", rounds),
+        inputs.as_dtype(dtype, *inputs.dtypes_in(eta, thetas, actions)),
+    )
+    ucb = _Optimist(inputs.as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
+    return warn_unless_ok(answer(ucb, ucb.begin(), reward).run)
 
 
 class _Guess(NamedTuple):
@@ -84,13 +87,13 @@ class _Guess(NamedTuple):
 @pytree
 class _Optimist:
     key: jax.Array
-    eta: Any
+    eta: Eta
     thetas: Theta
     actions: region.Region
-    argmax: Any
-    tolerance: Any
+    argmax: Callable[[Theta], jax.Array] | None
+    tolerance: Scalar
     rounds: int = static()
-    dtype: Any = static()
+    dtype: DTypeLike = static()
 
     @compiled()
     def begin(self) -> _Guess:
@@ -121,9 +124,9 @@ class _Optimist:
         middle = region.centre(inside, self.dtype)
         if self.argmax is None:
             model = Partial(reward_of, Partial(self.eta, theta))
-            return ascend(self.key, model, inside, middle, _STARTS)
+            return region.ascend(self.key, model, inside, middle, _STARTS)
         found = conform("the result of argmax", self.argmax(theta), middle)
-        return region.first_action(inside, found, self.dtype)
+        return region.admit(inside, found, self.dtype)
 
 
 def zero_order_ascent(
@@ -132,11 +135,11 @@ def zero_order_ascent(
     actions: region.Region,
     *,
     rounds: int,
-    rate: Any = 0.5,
-    patience: Any = jnp.inf,
-    start: Any = None,
-    step: Any = 0.01,
-    dtype: Any = None,
+    rate: Scalar = 0.5,
+    patience: Scalar = jnp.inf,
+    start: Numbers | None = None,
+    step: Scalar = 0.01,
+    dtype: FloatType = None,
 ) -> Run:
     """a <- project(a + rate_t / d * u * (reward(a + alpha u) - reward(a)) / alpha), u Gaussian.
 
@@ -153,18 +156,15 @@ def zero_order_ascent(
         step: A probe's length, alpha sqrt(d), in radii of the ball or half-sides of the box.
         dtype: None is the coarsest float type in `actions` and `start`.
     """
-    check_function("reward", reward)
-    region.check_region("actions", actions)
+    inputs.check_function("reward", reward)
+    region.as_region("actions", actions)
     start = region.as_start(start, actions)
-    check_positive("rate", rate)
-    check_finite("rate", rate)
-    check_positive("patience", patience)
-    check_step(step, actions)
-    dtype = float_type(dtype, actions, start)
-    ascent = _Ascent(actions, rate, patience, step, as_count("rounds", rounds), dtype)
-    run: Run = answer(ascent, ascent.begin(as_key(key), start), reward).run
-    warn_unless_ok(run)
-    return run
+    inputs.check_positive("rate", rate, finite=True)
+    inputs.check_positive("patience", patience)
+    region.check_step(step, actions)
+    dtype = inputs.as_dtype(dtype, *inputs.dtypes_in(actions, start))
+    ascent = _Ascent(actions, rate, patience, step, inputs.as_count("rounds", rounds), dtype)
+    return warn_unless_ok(answer(ascent, ascent.begin(inputs.as_key(key), start), reward).run)
 
 
 class _Step(NamedTuple):
@@ -177,25 +177,23 @@ class _Step(NamedTuple):
 @pytree
 class _Ascent:
     actions: region.Region
-    rate: Any
-    patience: Any
-    step: Any
+    rate: Scalar
+    patience: Scalar
+    step: Scalar
     rounds: int = static()
-    dtype: Any = static()
+    dtype: DTypeLike = static()
 
     @compiled()
     def begin(self, key: jax.Array, start: jax.Array | None) -> _Step:
-        action = region.first_action(region.tighten(self.actions, self.dtype), start, self.dtype)
+        action = region.admit(region.tighten(self.actions, self.dtype), start, self.dtype)
         return self._ask(key, blank_run(action, self.rounds, 2, Status.UNREFINED), action)
 
     def hear(self, state: _Step, rewards: jax.Array) -> _Step:
         action, move = state.points[0], state.points[1] - state.points[0]
         run = record(state.run, action, rewards)
         rate = self.rate / (1 + state.run.rounds.astype(self.dtype) / (self.patience * len(action)))
-        onward = (
-            action + (rate * (rewards[1] - rewards[0]) / self.step**2).astype(self.dtype) * move
-        )
-        onward = region.tighten(self.actions, self.dtype).project(onward)
+        gain = (rate * (rewards[1] - rewards[0]) / self.step**2).astype(self.dtype)
+        onward = region.tighten(self.actions, self.dtype).project(action + gain * move)
         lost = is_sound(run) & (region.escaped(self.actions, onward) | ~all_finite(onward))
         run = replace(run, status=jnp.where(lost, jnp.int32(Status.UNBOUNDED), run.status))
         return self._ask(state.key, run, jnp.where(is_sound(run), onward, action))
@@ -205,3 +203,89 @@ class _Ascent:
         alpha = jnp.asarray(self.step / len(action) ** 0.5, self.dtype)
         probe = region.probe(probe_key, region.tighten(self.actions, self.dtype), action, alpha)
         return _Step(jnp.stack([action, probe]), has_rounds_left(run), run, key)
+
+
+@pytree
+class Elimination:
+    """What `arm_elimination` found.
+
+    Attributes:
+        policy: It plays the best arm seen on each level.
+        episodes: How many were run.
+        ok: Whether it earned `best_reward` on every level of one episode.
+    """
+
+    policy: Policy
+    episodes: jax.Array
+    ok: jax.Array
+
+
+class _Search(NamedTuple):
+    arms: jax.Array  # The best so far on each level, (H,).
+    rewards: jax.Array  # What they earned.
+    episodes: jax.Array
+    ok: jax.Array  # Of the last episode: an arm's reward may depend on the arms before it.
+
+
+@raises_host_errors
+def arm_elimination(
+    key: jax.Array, sim: Simulator, *, best_reward: Scalar = 1.0, max_episodes: int | None = None
+) -> Elimination:
+    """Treat each level as a bandit, and try its arms in random order until one earns enough.
+
+    Every episode tries a new arm on every level that is still open. Only `reset` and `step`
+    are run. The policy is optimal if a reward depends on the level and the action alone. No
+    online learner does better on the MDPs of Theorem 4.9.
+
+    Args:
+        key: A JAX random key.
+        sim: Deterministic, with `Finite` actions.
+        best_reward: The most that one step can earn. An arm that earns less is eliminated.
+        max_episodes: None allows one for each arm, which always suffices.
+    """
+    check_simulator(sim)
+    if not isinstance(sim.actions, Finite) or sim.stochastic:
+        raise ValueError("sim must be deterministic and have Finite actions")
+    best_reward = inputs.as_floats("best_reward", best_reward)
+    if best_reward.ndim:
+        raise ValueError(f"best_reward must be a single number, got shape {best_reward.shape}")
+    limit = len(sim.actions.array)
+    if max_episodes is not None:
+        limit = min(limit, inputs.as_count("max_episodes", max_episodes))
+    return _eliminate(inputs.as_key(key), sim, sim.actions.array, best_reward, limit)
+
+
+@compiled()
+def _eliminate(
+    key: jax.Array, sim: Simulator, actions: jax.Array, best_reward: jax.Array, limit: int
+) -> Elimination:
+    order_key, run_key = jax.random.split(key)
+    signature = find_signature(sim, inputs.as_dtype(None))
+    levels = jnp.arange(sim.horizon, dtype=jnp.int32)
+    arms = jnp.broadcast_to(jnp.arange(len(actions)), (sim.horizon, len(actions)))
+    orders = jax.random.permutation(order_key, arms, axis=1, independent=True)
+    slack = 64 * jnp.finfo(signature.dtype).eps * jnp.abs(best_reward)
+
+    def is_open(search: _Search) -> jax.Array:
+        return search.rewards < best_reward - slack
+
+    def run_episode(search: _Search) -> _Search:
+        reset_key, step_key = jax.random.split(jax.random.fold_in(run_key, search.episodes))
+        tried = jnp.where(is_open(search), orders[:, search.episodes], search.arms)
+
+        def play(episode: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
+            episode = episode._replace(returns=jnp.zeros_like(episode.returns))
+            episode = advance(step_key, sim, signature, h, episode, actions[tried[h], None])
+            return episode, episode.returns[0]
+
+        _, rewards = jax.lax.scan(play, begin_at_reset(reset_key, sim, signature, 1), levels)
+        kept = jnp.where(rewards > search.rewards, tried, search.arms)
+        ok = jnp.all(jnp.abs(rewards - best_reward) <= slack)
+        return _Search(kept, jnp.fmax(rewards, search.rewards), search.episodes + 1, ok)
+
+    nothing = jnp.full(sim.horizon, -jnp.inf, signature.dtype)
+    start = _Search(orders[:, 0], nothing, jnp.int32(0), jnp.bool_(False))
+    search = jax.lax.while_loop(
+        lambda search: is_open(search).any() & (search.episodes < limit), run_episode, start
+    )
+    return Elimination(Partial(row_of_level, actions[search.arms]), search.episodes, search.ok)

@@ -1,32 +1,186 @@
-"""Ridge regression on fixed features, such as all d^p monomials (Table 1 of Huang et al.)."""
+"""The usual regressions, as families: on all monomials, on random ReLU features, and by Adam."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxrl_recover._jax import replace
-from jaxrl_recover.inputs import check_choice
-from jaxrl_recover.numerics.arrays import nonzero, rms, zeros_like_result
+from jaxrl_recover._jax import PyTree, replace
+from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_positive
+from jaxrl_recover.networks.maximize import maximize_network
+from jaxrl_recover.networks.model import Network, scale_output
+from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows, zeros_like_result
+from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.polynomials.forms import monomials
-from jaxrl_recover.recovery.family import Estimate
+from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.storage.files import register
 
-_PENALTIES = 48
-_BLOCK_ENTRIES = 2**22
-
-
-MAX_FEATURES = 10_000
-"""The solver holds a few square matrices of this size, 0.8 GB each in float64."""
-
-Features = Callable[[jax.Array], jax.Array]
+_Features = Callable[[jax.Array], jax.Array]
 """Inputs (m, d) -> features (m, size), each of about unit RMS."""
 
+_MAX_FEATURES = 10_000  # The solver holds a few square matrices of this size, 0.8 GB each.
+_PENALTIES = 48  # How many ridge penalties are tried.
+_BLOCK_ENTRIES = 2**22  # How many features are held at a time.
 
-def ridge_regression(features: Features, x: jax.Array, y: jax.Array) -> jax.Array:
+
+@dataclasses.dataclass(frozen=True)
+class Lifted(Polynomial):
+    """`Polynomial`, fitted by ridge regression and not judged: its status is `UNREFINED`.
+
+    It is exact for a polynomial of its degree, from a few more labels than it has coefficients.
+    For a network it is the polynomial stand-in of Huang et al. (Table 1), for any number of labels.
+    """
+
+    def fit(
+        self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: object
+    ) -> Estimate:
+        check_choice(f"method for {self}", method, ("auto",))
+        model, scale = self.init(key, x, y), nonzero(rms(x, axis=0))
+
+        def lift(x: jax.Array) -> jax.Array:
+            return monomials(x, self.degree, self.homogeneous)
+
+        coefficients = ridge_regression(lambda rows: lift(rows / scale), x, y) / lift(scale)
+        return Estimate(replace(model, coefficients=coefficients), converged=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReluBaseline(abc.ABC):
+    """Its models are `Network`s with any real v. They are not judged: the status is `UNREFINED`."""
+
+    width: int
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(width=as_count("width", self.width), bias=as_flag("bias", self.bias))
+
+    @property
+    def homogeneity(self) -> int | None:
+        return None if self.bias else 1
+
+    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+        """The zero function, with random rows whose products with `x` have unit RMS."""
+        whitening = whiten(x, affine=self.bias)
+        return self._network(whitening, self._rows(key, whitening), jnp.zeros(self.width + 1))
+
+    def fit(
+        self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: object
+    ) -> Estimate:
+        check_choice(f"method for {self}", method, ("auto",))
+        scale = nonzero(rms(y))
+        return Estimate(scale_output(self._train(key, x, y / scale), scale), converged=None)
+
+    def maximize(
+        self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    ) -> Maximum | None:
+        return maximize_network(model, offset, slope, actions)
+
+    @abc.abstractmethod
+    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+        """From labels of unit RMS."""
+
+    def _rows(self, key: jax.Array, whitening: Whitening) -> jax.Array:
+        rows = jax.random.normal(key, (self.width, whitening.size), whitening.scale.dtype)
+        if self.bias:  # As large as the rest together, so that kinks spread over the data.
+            rows = rows.at[:, -1].multiply((whitening.size - 1) ** 0.5)
+        return unit_rows(rows)
+
+    def _network(self, whitening: Whitening, rows: jax.Array, outer: jax.Array) -> Network:
+        """`outer` holds v and then c."""
+        return Network(outer[:-1], *whitening.to_raw(rows), outer[-1] if self.bias else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomFeatures(_ReluBaseline):
+    """Ridge regression on `width` random ReLU units, with a cross-validated penalty.
+
+    Attributes:
+        width: The number of features, at most 10,000.
+        bias: Whether units have random biases, and the model an offset.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width > _MAX_FEATURES:
+            raise ValueError(f"width must be at most {_MAX_FEATURES:,}, got {self.width:,}")
+
+    def dimension(self, d: int) -> int:
+        """The number of coefficients, which d does not change."""
+        return self.width + self.bias
+
+    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+        network = self.init(key, x, y)
+
+        def features(rows: jax.Array) -> jax.Array:
+            units = network.act(network.preactivations(rows))
+            return jnp.pad(units, ((0, 0), (0, int(self.bias))), constant_values=1)
+
+        outer = ridge_regression(features, x, y)
+        return replace(network, v=outer[: self.width], c=outer[-1] if self.bias else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamNetwork(_ReluBaseline):
+    """Both layers trained by Adam from a small random start, on whitened inputs.
+
+    With `plan(..., labels="backup")` this is fitted Q-iteration.
+
+    Attributes:
+        width: The number of units. Up to 10 have an exact argmax.
+        bias: Whether the network has biases and an offset.
+        rate: The first learning rate, which falls to 0 along a cosine.
+        steps: The number of updates.
+        batch_size: Samples an update, drawn with replacement. If there are fewer, it uses all.
+        decay: The weight of half the parameters' squared norm, beside half the mean squared error.
+    """
+
+    rate: float = 0.02
+    steps: int = 2000
+    batch_size: int = 256
+    decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("rate", "decay") if self.decay != 0 else ("rate",):
+            check_positive(name, getattr(self, name), finite=True)
+        counts = {name: as_count(name, getattr(self, name)) for name in ("steps", "batch_size")}
+        vars(self).update(counts, rate=float(self.rate), decay=float(self.decay))
+
+    def dimension(self, d: int) -> int:
+        """The number of independent parameters on inputs of length d."""
+        return self.width * (as_count("d", d) + self.bias) + self.bias
+
+    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+        row_key, batch_key = jax.random.split(key)
+        whitening = whiten(x, affine=self.bias)
+        optimizer = optax.chain(
+            optax.add_decayed_weights(self.decay),
+            optax.adam(optax.cosine_decay_schedule(self.rate, self.steps)),
+        )
+
+        def loss(params: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
+            drawn = jax.random.randint(key, (self.batch_size,), 0, len(y))
+            at = drawn if len(y) > self.batch_size else slice(None)
+            return jnp.mean((self._network(whitening, *params)(x[at]) - y[at]) ** 2) / 2
+
+        def update(index: jax.Array, state: PyTree) -> PyTree:
+            params, moments = state
+            gradient = jax.grad(loss)(params, jax.random.fold_in(batch_key, index))
+            change, moments = optimizer.update(gradient, moments, params)
+            return optax.apply_updates(params, change), moments
+
+        signs = jnp.resize(jnp.array([1, -1], y.dtype), (self.width,))
+        start = 0.1 * self._rows(row_key, whitening), 0.1 * jnp.append(signs, 0)
+        params, _ = jax.lax.fori_loop(0, self.steps, update, (start, optimizer.init(start)))
+        return self._network(whitening, *params)
+
+
+def ridge_regression(features: _Features, x: jax.Array, y: jax.Array) -> jax.Array:
     """The coefficients under the penalty that generalised cross-validation prefers.
 
     Penalties run from round-off upwards, so labels that the features span are matched.
@@ -57,40 +211,23 @@ def ridge_regression(features: Features, x: jax.Array, y: jax.Array) -> jax.Arra
 
 
 def _sum_over_blocks(
-    function: Callable, features: Features, x: jax.Array, y: jax.Array, size: int
-) -> Any:
+    function: Callable[..., PyTree], features: _Features, x: jax.Array, y: jax.Array, size: int
+) -> PyTree:
     """`function(features(x), y)` for a sum over rows, with no array of n x size."""
     rows = min(len(x), max(_BLOCK_ENTRIES // size, size))
 
-    def on_block(start: jax.Array) -> Any:
+    def on_block(start: jax.Array) -> PyTree:
         at = start + jnp.arange(rows)
         counted, at = at < len(x), jnp.minimum(at, len(x) - 1)
         return function(jnp.where(counted[:, None], features(x[at]), 0), counted * y[at])
 
-    def add(index: jax.Array, total: Any) -> Any:
+    def add(index: jax.Array, total: PyTree) -> PyTree:
         return jax.tree.map(jnp.add, total, on_block(index * rows))
 
     zeros = zeros_like_result(on_block, jnp.int32(0))
     return jax.lax.fori_loop(0, -(-len(x) // rows), add, zeros)
 
 
-@dataclasses.dataclass(frozen=True)
-class Lifted(Polynomial):
-    """`Polynomial`, fitted by ridge regression and not judged: its status is `UNREFINED`.
-
-    It is exact for a polynomial of its degree, from a few more labels than it has coefficients.
-    For a network it is the paper's polynomial stand-in, and takes any number of labels.
-    """
-
-    def fit(self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: Any) -> Estimate:
-        check_choice(f"method for {self}", method, ("auto",))
-        model, scale = self.init(key, x, y), nonzero(rms(x, axis=0))
-
-        def lift(x: jax.Array) -> jax.Array:
-            return monomials(x, self.degree, self.homogeneous)
-
-        coefficients = ridge_regression(lambda rows: lift(rows / scale), x, y) / lift(scale)
-        return Estimate(replace(model, coefficients=coefficients), converged=None)
-
-
 register(Lifted, "rr.baselines.Lifted")
+register(RandomFeatures, "rr.baselines.RandomFeatures")
+register(AdamNetwork, "rr.baselines.AdamNetwork")

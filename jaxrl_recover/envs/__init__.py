@@ -15,15 +15,13 @@ from jaxrl_recover.envs.bandits import (
 )
 from jaxrl_recover.envs.budget import budget_mdp
 from jaxrl_recover.envs.complete import bellman_complete_mdp, policy_complete_mdp
-from jaxrl_recover.envs.gap import gap_mdp
-from jaxrl_recover.envs.hard import hard_mdp
 from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
 from jaxrl_recover.envs.inventory import lost_sales
-from jaxrl_recover.envs.online import online_mdp
 from jaxrl_recover.envs.options import OptionState, bermudan_put, max_call
-from jaxrl_recover.envs.problem import Problem, teacher
+from jaxrl_recover.envs.planted import gap_mdp, tanh_mdp, teacher
+from jaxrl_recover.envs.polynomial import hard_mdp, online_mdp
+from jaxrl_recover.envs.problem import Problem
 from jaxrl_recover.envs.regulators import laplacian, lqr
-from jaxrl_recover.envs.tanh import tanh_mdp
 
 __all__ = [
     "Bandit",

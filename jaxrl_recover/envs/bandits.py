@@ -1,23 +1,24 @@
 """Bandits on the unit ball: those whose every local maximum is global, and those that hide one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.actions import Ball, Box
-from jaxrl_recover.inputs import as_count, as_dtype, as_key
+from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype, as_key
 from jaxrl_recover.numerics import arrays
 from jaxrl_recover.numerics.arrays import take, unit_rows
+from jaxrl_recover.viol.learners import Eta, Learner, Theta
 from jaxrl_recover.viol.learners.exponential import ExponentialWeights
 from jaxrl_recover.viol.learners.network import L1Network, logcosh
-from jaxrl_recover.viol.learners.protocol import Learner
 from jaxrl_recover.viol.learners.sparse import SparseLinear
 
-_RIM, _NEEDLE_SLOPE, _MOST_BITS = 0.9, 20, 24
+_RIM, _NEEDLE_SLOPE = 0.9, 20  # Where a hidden cap of the ball begins, and how steep it is.
+_MOST_BITS = 24
 
 
 @pytree
@@ -38,42 +39,18 @@ class Bandit:
     actions: Ball | Box
     best_action: jax.Array
     optimum: jax.Array
-    argmax: Callable[[Any], jax.Array] | None = None
-
-
-def finite_bandit(
-    key: jax.Array, eta: Any, thetas: Any, argmax: Any, actions: Ball | Box
-) -> Bandit:
-    """The bandit whose reward is a uniformly drawn member of a finite class."""
-    truth = take(thetas, jax.random.randint(key, (), 0, len(jax.tree.leaves(thetas)[0])))
-    reward, best = Partial(_call, eta, truth), argmax(truth)
-    return Bandit(reward, ExponentialWeights(eta, thetas), actions, best, reward(best), argmax)
-
-
-def unit_vector_bandit(key: Any, eta: Any, dim: Any, models: Any, dtype: Any) -> Bandit:
-    """A class of random unit vectors, each of which is its own best action."""
-    class_key, truth_key = jax.random.split(as_key(key))
-    thetas = directions(class_key, as_count("models", models), as_count("dim", dim), dtype)
-    return finite_bandit(truth_key, Partial(eta), thetas, Partial(itself), Ball(dim))
-
-
-def directions(key: jax.Array, count: int, dim: int, dtype: Any) -> jax.Array:
-    return unit_rows(jax.random.normal(key, (count, dim), as_dtype(dtype)))
-
-
-def itself(theta: jax.Array) -> jax.Array:
-    return theta
+    argmax: Callable[[Theta], jax.Array] | None = None
 
 
 def linear_bandit(
-    key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: Any = None
+    key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
     """theta.a, where theta is one of `models` random unit vectors. The optimum is 1."""
-    return unit_vector_bandit(key, _dot, dim, models, dtype)
+    return _unit_vector_bandit(key, _dot, dim, models, dtype)
 
 
 def sparse_bandit(
-    key: jax.Array, dim: int = 1000, sparsity: int = 3, *, dtype: Any = None
+    key: jax.Array, dim: int = 1000, sparsity: int = 3, *, dtype: FloatType = None
 ) -> Bandit:
     """theta.a for a unit vector with `sparsity` entries, of sizes within a factor 2."""
     learner = SparseLinear(dim, sparsity)
@@ -82,7 +59,7 @@ def sparse_bandit(
 
 
 def concave_bandit(
-    key: jax.Array, dim: int = 1000, width: int = 3, sparsity: int = 2, *, dtype: Any = None
+    key: jax.Array, dim: int = 1000, width: int = 3, sparsity: int = 2, *, dtype: FloatType = None
 ) -> Bandit:
     """-sum_i logcosh(2 (w_i.a - b_i)), whose optimum is 0.
 
@@ -99,66 +76,40 @@ def concave_bandit(
     return Bandit(Partial(_concave, w, b), learner, Ball(dim), best, jnp.zeros((), dtype))
 
 
-def _sparse_rows(key: jax.Array, count: int, sparsity: int, dim: int, dtype: Any) -> jax.Array:
-    place_key, size_key, sign_key = jax.random.split(key, 3)
-    places = jax.random.choice(place_key, dim, (count, sparsity), replace=False)
-    sizes = jax.random.uniform(size_key, places.shape, dtype, 0.5, 1)
-    entries = unit_rows(sizes * jax.random.rademacher(sign_key, places.shape, dtype))
-    return jnp.zeros((count, dim), dtype).at[jnp.arange(count)[:, None], places].set(entries)
-
-
-def _call(eta: Any, theta: Any, action: Any) -> jax.Array:
-    return _evaluate(eta, theta, jnp.asarray(action))
-
-
-@compiled()
-def _evaluate(eta: Any, theta: Any, action: jax.Array) -> jax.Array:
-    return eta(theta, action)
-
-
-def _dot(theta: jax.Array, action: Any) -> jax.Array:
-    return jnp.dot(theta, jnp.asarray(action), precision="highest")
-
-
-def _concave(w: jax.Array, b: jax.Array, action: Any) -> jax.Array:
-    return -jnp.sum(logcosh(2 * (_dot(w, action) - b)))
-
-
-def flat_bandit(key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: Any = None) -> Bandit:
+def flat_bandit(
+    key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
+) -> Bandit:
     """relu(theta.a - 0.9), which is 0 on all but a tiny cap of the ball. The optimum is 0.1."""
-    return unit_vector_bandit(key, _flat, dim, models, dtype)
+    return _unit_vector_bandit(key, _flat, dim, models, dtype)
 
 
 def saddle_bandit(
-    key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: Any = None
+    key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
     """2 (theta.a)^2 - |a|^2, whose optimum is 1, at theta and at -theta.
 
     Every model has a saddle at 0. With dim > 2 and many models, their mean is highest there.
     """
-    return unit_vector_bandit(key, _saddle, dim, models, dtype)
+    return _unit_vector_bandit(key, _saddle, dim, models, dtype)
 
 
 def needle_bandit(
-    key: jax.Array, dim: int = 50, slopes: int = 10, needles: int = 1000, *, dtype: Any = None
+    key: jax.Array, dim: int = 50, slopes: int = 10, needles: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
     """theta.a + 20 relu(beta.a - 0.9), with `slopes` choices of theta and `needles` of beta.
 
     Unless theta is near beta, it is a local maximum of reward 1, and the optimum is about 2.
     A model's parameters are its two row numbers.
     """
-    slope_key, needle_key, truth_key = jax.random.split(as_key(key), 3)
+    *keys, truth_key = jax.random.split(as_key(key), 3)
     dim, counts = as_count("dim", dim), (as_count("slopes", slopes), as_count("needles", needles))
-    tables = [
-        directions(part, count, dim, dtype)
-        for part, count in zip((slope_key, needle_key), counts, strict=True)
-    ]
+    tables = [directions(key, count, dim, dtype) for key, count in zip(keys, counts, strict=True)]
     pairs = jnp.indices(counts).reshape(2, -1).T
     eta, argmax = Partial(_needle, *tables), Partial(_needle_argmax, *tables)
-    return finite_bandit(truth_key, eta, pairs, argmax, Ball(dim))
+    return _finite_bandit(truth_key, eta, pairs, argmax, Ball(dim))
 
 
-def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: Any = None) -> Bandit:
+def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: FloatType = None) -> Bandit:
     """A combination lock: theta is one of the 2^bits sign vectors, and a lies in [-1, 1]^bits.
 
     The reward is sum_j (1 + theta_j a_j) / 2 * prod_{i<j} relu(theta_i a_i), and the optimum is
@@ -169,7 +120,65 @@ def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: Any = None) -> Bandit:
         raise ValueError(f"bits must be at most {_MOST_BITS}, as all models are held; got {bits}")
     ones = jnp.ones(bits, as_dtype(dtype))
     thetas = jnp.where(arrays.bits(jnp.arange(2**bits), bits), ones, -ones)
-    return finite_bandit(as_key(key), Partial(_lock), thetas, Partial(itself), Box(-ones, ones))
+    return _finite_bandit(as_key(key), Partial(_lock), thetas, Partial(_itself), Box(-ones, ones))
+
+
+def _finite_bandit(
+    key: jax.Array,
+    eta: Eta,
+    thetas: Theta,
+    argmax: Callable[[Theta], jax.Array],
+    actions: Ball | Box,
+) -> Bandit:
+    """The bandit whose reward is a uniformly drawn member of a finite class."""
+    truth = take(thetas, jax.random.randint(key, (), 0, len(jax.tree.leaves(thetas)[0])))
+    reward, best = Partial(_call, eta, truth), argmax(truth)
+    return Bandit(reward, ExponentialWeights(eta, thetas), actions, best, reward(best), argmax)
+
+
+def _unit_vector_bandit(
+    key: jax.Array, eta: Eta, dim: int, models: int, dtype: FloatType
+) -> Bandit:
+    """A class of random unit vectors, each of which is its own best action."""
+    class_key, truth_key = jax.random.split(as_key(key))
+    thetas = directions(class_key, as_count("models", models), as_count("dim", dim), dtype)
+    return _finite_bandit(truth_key, Partial(eta), thetas, Partial(_itself), Ball(dim))
+
+
+def directions(key: jax.Array, count: int, dim: int, dtype: FloatType) -> jax.Array:
+    """`count` random unit vectors."""
+    return unit_rows(jax.random.normal(key, (count, dim), as_dtype(dtype)))
+
+
+def _itself(theta: jax.Array) -> jax.Array:
+    return theta
+
+
+def _sparse_rows(
+    key: jax.Array, count: int, sparsity: int, dim: int, dtype: DTypeLike
+) -> jax.Array:
+    place_key, size_key, sign_key = jax.random.split(key, 3)
+    places = jax.random.choice(place_key, dim, (count, sparsity), replace=False)
+    sizes = jax.random.uniform(size_key, places.shape, dtype, 0.5, 1)
+    entries = unit_rows(sizes * jax.random.rademacher(sign_key, places.shape, dtype))
+    return jnp.zeros((count, dim), dtype).at[jnp.arange(count)[:, None], places].set(entries)
+
+
+def _call(eta: Eta, theta: Theta, action: Numbers) -> jax.Array:
+    return _evaluate(eta, theta, jnp.asarray(action))
+
+
+@compiled()
+def _evaluate(eta: Eta, theta: Theta, action: jax.Array) -> jax.Array:
+    return eta(theta, action)
+
+
+def _dot(theta: jax.Array, action: Numbers) -> jax.Array:
+    return jnp.dot(theta, jnp.asarray(action), precision="highest")
+
+
+def _concave(w: jax.Array, b: jax.Array, action: Numbers) -> jax.Array:
+    return -jnp.sum(logcosh(2 * (_dot(w, action) - b)))
 
 
 def _flat(theta: jax.Array, action: jax.Array) -> jax.Array:

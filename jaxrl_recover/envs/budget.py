@@ -1,20 +1,21 @@
 """A deterministic MDP in which present reward is traded for a budget of future reward."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Box
-from jaxrl_recover.envs.problem import Problem
-from jaxrl_recover.inputs import as_count, as_dtype, as_key
+from jaxrl_recover.envs.problem import Problem, start_at
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.numerics.arrays import nonzero, sign, take
 from jaxrl_recover.planning.simulator import Simulator
 
-_DRAWS = 64
+_DRAWS = 64  # Of the rates, among which one is chosen that punishes myopia.
 
 
 class BudgetState(NamedTuple):
@@ -29,7 +30,7 @@ class _Rates(NamedTuple):
 
 
 def budget_mdp(
-    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: Any = None
+    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: FloatType = None
 ) -> Problem:
     """Actions in [-1, 1]^k, a state (z, b), and features x = (z, b a). It needs d >= 2k.
 
@@ -38,14 +39,19 @@ def budget_mdp(
     Other widths draw them until the myopic return is at most half the optimal one, where some
     draw allows that: none does at width 1 or horizon 1.
     """
+    return _build(as_key(key), *as_sizes(dim, width, horizon), as_dtype(dtype))
+
+
+def as_sizes(dim: int, width: int, horizon: int) -> tuple[int, int, int]:
+    """The sizes of a problem whose position and action each need `width` features."""
     dim, width = as_count("dim", dim), as_count("width", width)
     if dim < 2 * width:
         raise ValueError(f"dim must be at least 2 * width = {2 * width}, got {dim}")
-    return _build(as_key(key), dim, width, as_count("horizon", horizon), as_dtype(dtype))
+    return dim, width, as_count("horizon", horizon)
 
 
 @compiled("dim", "width", "horizon", "dtype")
-def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Problem:
+def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: DTypeLike) -> Problem:
     basis_key, rate_key = jax.random.split(key)
     basis = jax.random.orthogonal(basis_key, width, dtype=dtype, m=dim - width)
     rates = _fixed_rates(dtype) if width == 3 else _random_rates(rate_key, width, horizon, dtype)
@@ -56,7 +62,7 @@ def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Pr
         actions=Box(-jnp.ones(width, dtype), jnp.ones(width, dtype)),
         features=Partial(budget_features),
         step=Partial(_step, basis, rates),
-        reset=Partial(_reset, basis),
+        reset=start_at(BudgetState(jnp.zeros(dim - width, dtype), jnp.ones((), dtype))),
         locate=Partial(_locate, basis),
         affine=True,
     )
@@ -71,13 +77,13 @@ def _build(key: jax.Array, dim: int, width: int, horizon: int, dtype: Any) -> Pr
     )
 
 
-def _fixed_rates(dtype: Any) -> _Rates:
+def _fixed_rates(dtype: DTypeLike) -> _Rates:
     budget = jnp.array([0.1, 0.9, 0.2], dtype)
     shares = jnp.array([[0.5, 0.9, 0.1], [0.2, 0.5, 0.3], [0.4, 0.1, 0.6]], dtype)
     return _Rates(jnp.array([1, -0.3, -1], dtype), budget, shares * budget)
 
 
-def _random_rates(key: jax.Array, width: int, horizon: int, dtype: Any) -> _Rates:
+def _random_rates(key: jax.Array, width: int, horizon: int, dtype: DTypeLike) -> _Rates:
     def draw(key: jax.Array) -> _Rates:
         size_key, sign_key, budget_key, share_key = jax.random.split(key, 4)
         signs = jax.random.permutation(sign_key, jnp.where(jnp.arange(width) % 2, -1, 1))
@@ -124,10 +130,6 @@ def _step(
 ) -> tuple[jax.Array, BudgetState]:
     y = _units(basis, state, action)
     return rates.reward @ y, BudgetState(rates.carry @ y @ basis, rates.budget @ y)
-
-
-def _reset(basis: jax.Array, key: jax.Array) -> BudgetState:
-    return BudgetState(jnp.zeros_like(basis[0]), jnp.ones((), basis.dtype))
 
 
 def _locate(basis: jax.Array, h: jax.Array, x: jax.Array) -> tuple[BudgetState, jax.Array]:

@@ -1,39 +1,37 @@
-"""Stochastic MDPs in which every Bellman backup, or every policy's Q, is a ReLU network."""
+"""Stochastic MDPs in which every Bellman backup, or every policy's Q, is a ReLU network.
+
+In both, each unit y_i of a ReLU layer leads to a few next states of its own, with the law mu_i.
+The reward is theta.y, and so a Q-function is c_h.y, with c_h = theta + E_mu[V] / C.
+"""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import compiled
-from jaxrl_recover.envs.budget import BudgetState
-from jaxrl_recover.envs.mixture import (
-    POINTS_A_UNIT,
-    Mixture,
-    action_of,
-    checked_sizes,
-    draw_point,
-    mixture_problem,
-    return_over_points,
-    units,
-)
-from jaxrl_recover.envs.problem import StochasticProblem
-from jaxrl_recover.inputs import as_dtype, as_key
-from jaxrl_recover.numerics.arrays import nonzero, take, unit_rows
-from jaxrl_recover.planning.simulator import Policy
+from jaxrl_recover._jax import PyTree, compiled, pytree, static
+from jaxrl_recover.actions import Ball
+from jaxrl_recover.envs.budget import BudgetState, as_sizes, budget_features
+from jaxrl_recover.envs.problem import StochasticProblem, checked_action, start_at
+from jaxrl_recover.inputs import FloatType, as_dtype, as_key
+from jaxrl_recover.networks.family import TwoLayer
+from jaxrl_recover.numerics.arrays import bits, choose, nonzero, take, unit_rows
+from jaxrl_recover.planning.simulator import Policy, Simulator
 
-_REWARD, _BUDGET, _SCATTER = (1, -0.1, -0.5), (0.1, 1.5, 0.3), 0.2
-_MAX_PATHS, _CHUNK = 2**20, 144
+_MAX_WIDTH = 16  # Every on/off pattern of the units is tried.
+_POINTS_A_UNIT, _SCATTER = 4, 0.2  # A unit's next states, and their spread.
+_REWARD, _BUDGET = (1, -0.1, -0.5), (0.1, 1.5, 0.3)  # Of every three Bellman-complete units.
+_WEAK = 0.2  # How far a policy-complete unit follows the input that is not its own.
+_MAX_PATHS, _CHUNK = 2**20, 144  # How many paths `value` follows, in all and at a time.
 # Powers of two change no digit, so a policy that ignores scale breaks its ties alike at each.
 _TEST_SCALES = (1, 2**-10, 2**6)
 
-_WEAK, _POLICY_SCATTER = 0.2, 0.2
-
 
 def bellman_complete_mdp(
-    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: Any = None
+    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: FloatType = None
 ) -> StochasticProblem:
     """A state (z, b), actions in the unit ball, and features x = (z, b a). It needs d >= 2k.
 
@@ -45,100 +43,11 @@ def bellman_complete_mdp(
     at all positive multiples of a state, as a greedy one for a network without biases does. It
     tests that at three scales, and is NaN otherwise.
     """
-    return _build_bellman_complete(
-        as_key(key), *checked_sizes(dim, width, horizon), as_dtype(dtype)
-    )
-
-
-@compiled("dim", "width", "horizon", "dtype")
-def _build_bellman_complete(
-    key: jax.Array, dim: int, width: int, horizon: int, dtype: Any
-) -> StochasticProblem:
-    state_key, action_key, point_key = jax.random.split(key, 3)
-    size = dim - dim // 2
-    budgets = jnp.repeat(jnp.resize(jnp.array(_BUDGET, dtype), (width,)), POINTS_A_UNIT)
-    directions = unit_rows(jax.random.normal(point_key, (len(budgets), size), dtype))
-    one = jnp.ones((), dtype)
-    world = Mixture(
-        sensing=jax.random.orthogonal(state_key, width, dtype=dtype, m=size),
-        steering=jax.random.orthogonal(action_key, width, dtype=dtype, m=dim // 2),
-        slopes=jnp.ones(width, dtype),
-        reward=jnp.resize(jnp.array(_REWARD, dtype), (width,)),
-        points=BudgetState(_SCATTER * budgets[:, None] * directions, budgets),
-        normalizer=one,
-        start=BudgetState(jnp.zeros(size, dtype), one),
-    )
-    few = len(budgets) ** (horizon - 1) <= _MAX_PATHS
-    return mixture_problem(
-        world,
-        horizon,
-        step=_step,
-        locate=Partial(_locate, world.start),
-        radius=math.inf,
-        policy_return=_return_over_paths if few else _return_at_any_scale,
-    )
-
-
-def _scaled(state: BudgetState, scale: jax.Array) -> BudgetState:
-    return BudgetState(scale * state.position, scale * state.budget)
-
-
-@compiled()
-def _step(
-    world: Mixture, key: jax.Array, h: Any, state: BudgetState, action: jax.Array
-) -> tuple[jax.Array, BudgetState]:
-    y = units(world, state, action)
-    return world.reward @ y, _scaled(draw_point(key, world, y / nonzero(y.sum())), y.sum())
-
-
-def _locate(start: BudgetState, h: Any, x: jax.Array) -> tuple[BudgetState, jax.Array]:
-    position, spent = jnp.split(x, [len(start.position)])
-    budget = jnp.linalg.norm(spent)
-    return BudgetState(position, budget), spent / nonzero(budget)
-
-
-def _return_over_paths(world: Mixture, levels: jax.Array, policy: Policy) -> jax.Array:
-    """Path j of a level ends at a multiple of point j % 4k, and extends path j // 4k."""
-    branches, dtype = len(world.points.budget), world.reward.dtype
-    chunk = min(_CHUNK, branches ** (len(levels) - 1))
-    size = -(-(branches ** (len(levels) - 1)) // chunk) * chunk
-    paths = jnp.arange(size)
-
-    def forward(reached: tuple[jax.Array, jax.Array], h: jax.Array) -> Any:
-        scales, chances = reached
-        # Few paths are possible, so those go first, and the policy is asked about them alone.
-        order = jnp.nonzero(chances, size=size, fill_value=size)[0].reshape(-1, chunk)
-
-        def units_at(path: jax.Array) -> jax.Array:
-            point = _scaled(take(world.points, path % branches), scales[path])
-            state = jax.tree.map(lambda a, b: jnp.where(h == 0, a, b), world.start, point)
-            return units(world, state, action_of(world, policy, h, state)).astype(dtype)
-
-        def fill(row: jax.Array, y: jax.Array) -> jax.Array:
-            return y.at[order[row]].set(jax.vmap(units_at)(order[row]), mode="drop")
-
-        rows = -(-jnp.count_nonzero(chances) // chunk)
-        y = jax.lax.fori_loop(0, rows, fill, jnp.zeros((size, len(world.reward)), dtype))
-        parents, totals = paths // branches, y.sum(axis=1)
-        shares = y[parents, paths % branches // POINTS_A_UNIT] / nonzero(totals[parents])
-        following = totals[parents], chances[parents] * shares / POINTS_A_UNIT
-        return following, chances @ y @ world.reward
-
-    root = (paths == 0).astype(dtype)
-    return jax.lax.scan(forward, (root, root), levels)[1].sum()
-
-
-def _return_at_any_scale(world: Mixture, levels: jax.Array, policy: Policy) -> jax.Array:
-    def at(scale: jax.Array) -> jax.Array:
-        return return_over_points(world, levels, lambda h, state: policy(h, _scaled(state, scale)))
-
-    returns = jax.vmap(at)(jnp.array(_TEST_SCALES, world.reward.dtype))
-    alike = jnp.ptp(returns) <= jnp.finfo(returns.dtype).eps ** 0.5 * (1 + jnp.abs(returns[0]))
-    return jnp.where(alike, returns[0], jnp.nan)
+    return _build(as_key(key), _bellman_complete, *_as_sizes(dim, width, horizon), as_dtype(dtype))
 
 
 def policy_complete_mdp(
-    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: Any = None
+    key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: FloatType = None
 ) -> StochasticProblem:
     """Features x = (z, a), both in unit balls, so `locate` has radius 1. It needs d >= 2k.
 
@@ -147,26 +56,62 @@ def policy_complete_mdp(
     follows the state and pays well. The others follow the action: alternately they pay a
     little and turn the last one off, or cost a little and turn it on. Algorithm 2 applies.
     """
-    return _build_policy_complete(as_key(key), *checked_sizes(dim, width, horizon), as_dtype(dtype))
+    return _build(as_key(key), _policy_complete, *_as_sizes(dim, width, horizon), as_dtype(dtype))
 
 
-@compiled("dim", "width", "horizon", "dtype")
-def _build_policy_complete(
-    key: jax.Array, dim: int, width: int, horizon: int, dtype: Any
-) -> StochasticProblem:
-    state_key, action_key, point_key = jax.random.split(key, 3)
-    basis = jax.random.orthogonal(state_key, width, dtype=dtype, m=dim - dim // 2)
-    steering = jax.random.orthogonal(action_key, width, dtype=dtype, m=dim // 2)
+def _as_sizes(dim: int, width: int, horizon: int) -> tuple[int, int, int]:
+    dim, width, horizon = as_sizes(dim, width, horizon)
+    if width > _MAX_WIDTH:
+        raise ValueError(
+            f"width must be at most {_MAX_WIDTH}, since the answer tries 2^width cases; got {width}"
+        )
+    return dim, width, horizon
+
+
+@pytree
+class _World:
+    """The units are y = relu(sensing z + b * slopes * (steering a))."""
+
+    sensing: jax.Array  # (k, d - m)
+    steering: jax.Array  # (k, m), with orthonormal rows
+    slopes: jax.Array  # (k,)
+    reward: jax.Array  # theta, (k,)
+    points: BudgetState  # A stack of 4k. Unit i's mu_i is uniform on the ith four.
+    normalizer: jax.Array  # C
+    start: BudgetState
+    scaled: bool = static()  # The next state is sum(y) times a point, and is never absorbed.
+
+
+_Draw = Callable[[jax.Array, jax.Array, jax.Array], _World]
+"""(key, orthonormal rows for the position, and for the action) -> a random instance"""
+
+
+def _bellman_complete(key: jax.Array, basis: jax.Array, steering: jax.Array) -> _World:
+    (width, size), dtype = basis.shape, basis.dtype
+    budgets = jnp.repeat(jnp.resize(jnp.array(_BUDGET, dtype), (width,)), _POINTS_A_UNIT)
+    directions = unit_rows(jax.random.normal(key, (len(budgets), size), dtype))
+    return _World(
+        sensing=basis,
+        steering=steering,
+        slopes=jnp.ones(width, dtype),
+        reward=jnp.resize(jnp.array(_REWARD, dtype), (width,)),
+        points=BudgetState(_SCATTER * budgets[:, None] * directions, budgets),
+        normalizer=jnp.ones((), dtype),
+        start=BudgetState(jnp.zeros(size, dtype), jnp.ones((), dtype)),
+        scaled=True,
+    )
+
+
+def _policy_complete(key: jax.Array, basis: jax.Array, steering: jax.Array) -> _World:
+    width, dtype = len(basis), basis.dtype
 
     def by_role(tempting: float, costly: float, paying: float) -> jax.Array:
         return jnp.resize(jnp.array([tempting, costly], dtype), (width,)).at[-1].set(paying)
 
     senses, slopes = by_role(_WEAK, _WEAK, 1), by_role(1, 1, _WEAK)
-    centres = jnp.repeat(by_role(-1, 1, 1), POINTS_A_UNIT)[:, None] * basis[-1]
-    points = unit_rows(
-        centres + _POLICY_SCATTER * jax.random.normal(point_key, centres.shape, dtype)
-    )
-    world = Mixture(
+    centres = jnp.repeat(by_role(-1, 1, 1), _POINTS_A_UNIT)[:, None] * basis[-1]
+    points = unit_rows(centres + _SCATTER * jax.random.normal(key, centres.shape, dtype))
+    return _World(
         sensing=senses[:, None] * basis,
         steering=steering,
         slopes=slopes,
@@ -175,26 +120,184 @@ def _build_policy_complete(
         # The most that sum(y) can be.
         normalizer=jnp.linalg.norm(senses) + jnp.linalg.norm(slopes),
         start=BudgetState(-basis[-1], jnp.ones((), dtype)),
+        scaled=False,
     )
-    locate = Partial(_locate_unscaled, world.start)
-    return mixture_problem(
-        world,
-        horizon,
-        step=_step_unscaled,
-        locate=locate,
-        radius=1.0,
-        policy_return=return_over_points,
+
+
+@compiled("draw", "dim", "width", "horizon", "dtype")
+def _build(
+    key: jax.Array, draw: _Draw, dim: int, width: int, horizon: int, dtype: DTypeLike
+) -> StochasticProblem:
+    state_key, action_key, point_key = jax.random.split(key, 3)
+    basis = jax.random.orthogonal(state_key, width, dtype=dtype, m=dim - dim // 2)
+    steering = jax.random.orthogonal(action_key, width, dtype=dtype, m=dim // 2)
+    world = draw(point_key, basis, steering)
+    levels = jnp.arange(horizon, dtype=jnp.int32)
+    optimal, coefficients = _back_up(world, levels, lambda h, c, state: _greedy(world, c, state))
+    myopic = Partial(_act, world, jnp.broadcast_to(world.reward, coefficients.shape))
+    simulator = Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=Ball(dim // 2),
+        features=Partial(budget_features),
+        step=Partial(_step, world),
+        reset=start_at(world.start),
+        locate=Partial(_locate, world),
+        radius=math.inf if world.scaled else 1.0,
+        affine=True,
+        stochastic=True,
+    )
+    policy_return = _return_over_points
+    if world.scaled:
+        few = len(world.points.budget) ** (horizon - 1) <= _MAX_PATHS
+        policy_return = _return_over_paths if few else _return_at_any_scale
+    return StochasticProblem(
+        simulator,
+        TwoLayer(width),
+        q=Partial(_q, world, coefficients),
+        optimal_policy=Partial(_act, world, coefficients),
+        myopic_policy=myopic,
+        optimal_return=optimal,
+        myopic_return=_return_over_points(world, levels, myopic),
+        policy_return=Partial(policy_return, world, levels),
     )
 
 
 @compiled()
-def _step_unscaled(
-    world: Mixture, key: jax.Array, h: Any, state: BudgetState, action: jax.Array
+def _units(world: _World, state: BudgetState, action: jax.Array) -> jax.Array:
+    steered = state.budget * world.slopes * (world.steering @ action)
+    return jax.nn.relu(world.sensing @ state.position + steered)
+
+
+@compiled()
+def _step(
+    world: _World, key: jax.Array, h: ArrayLike, state: BudgetState, action: jax.Array
 ) -> tuple[jax.Array, BudgetState]:
-    y = units(world, state, action)
-    return world.reward @ y, draw_point(key, world, y / world.normalizer)
+    y = _units(world, state, action)
+    chances = y / (nonzero(y.sum()) if world.scaled else world.normalizer)
+    # A point of mu_i with probability `chances[i]`, and the zero state with the rest.
+    bounds = jnp.cumsum(jnp.repeat(chances / _POINTS_A_UNIT, _POINTS_A_UNIT))
+    index = jnp.sum(jax.random.uniform(key, (), chances.dtype) >= bounds)
+    point = jax.tree.map(lambda leaf: leaf.at[index].get(mode="fill", fill_value=0), world.points)
+    return world.reward @ y, _scaled(point, y.sum()) if world.scaled else point
 
 
-def _locate_unscaled(start: BudgetState, h: Any, x: jax.Array) -> tuple[BudgetState, jax.Array]:
-    position, action = jnp.split(x, [len(start.position)])
-    return BudgetState(position, start.budget), action
+def _scaled(state: BudgetState, scale: jax.Array) -> BudgetState:
+    return BudgetState(scale * state.position, scale * state.budget)
+
+
+def _locate(world: _World, h: ArrayLike, x: jax.Array) -> tuple[BudgetState, jax.Array]:
+    position, spent = jnp.split(x, [len(world.start.position)])
+    if not world.scaled:
+        return BudgetState(position, world.start.budget), spent
+    budget = jnp.linalg.norm(spent)
+    return BudgetState(position, budget), spent / nonzero(budget)
+
+
+def _q(
+    world: _World, coefficients: jax.Array, h: ArrayLike, state: BudgetState, action: jax.Array
+) -> jax.Array:
+    return jnp.sum(coefficients[h] * _units(world, state, action))
+
+
+def _act(world: _World, coefficients: jax.Array, h: ArrayLike, state: BudgetState) -> jax.Array:
+    return _greedy(world, coefficients[h], state)
+
+
+@compiled()
+def _greedy(world: _World, c: jax.Array, state: BudgetState) -> jax.Array:
+    offsets = world.sensing @ state.position
+    return best_in_ball(c, offsets, state.budget * world.slopes) @ world.steering
+
+
+def best_in_ball(weights: jax.Array, offsets: jax.Array, slopes: jax.Array) -> jax.Array:
+    """The b, of norm at most 1, that maximises sum(weights * relu(offsets + slopes * b)).
+
+    All have shape (k,), and slopes >= 0. Once it is settled which positive units are on, the
+    problem is concave. Each |b_i| is then one multiple of its unit's pull, |weight| * slope,
+    except that a negative unit is pushed no further than off.
+    """
+    width = len(weights)
+    pulls = jnp.abs(weights) * slopes
+    negative = (weights < 0) & (pulls > 0)
+    caps = jnp.where(negative, jax.nn.relu(offsets) / nonzero(slopes), 0)
+    thresholds = caps / nonzero(pulls)
+    # Row j: the negative units that are off once the multiple has reached the jth threshold.
+    off = jnp.vstack([thresholds <= thresholds[:, None], jnp.zeros(width, bool)])
+    room = 1 - jnp.where(off, caps**2, 0).sum(axis=1)
+    pulling = jnp.where(negative & ~off, pulls**2, 0).sum(axis=1)
+
+    def candidate(on: jax.Array) -> jax.Array:
+        raised = jnp.where(on & (weights > 0), pulls, 0)
+        total = pulling + jnp.sum(raised**2)
+        # |b|^2 is the least of these rows' lines in the squared multiple, so it is 1 at the
+        # largest of their roots. If no unit is left to pull, the last threshold is enough.
+        roots = jnp.where(total > 0, room / nonzero(total), thresholds.max() ** 2 * (room >= 0))
+        multiple = jnp.sqrt(roots.max())
+        return multiple * raised - jnp.minimum(multiple * pulls, caps)
+
+    candidates = jax.vmap(candidate)(bits(jnp.arange(2**width), width))
+    return candidates[jnp.argmax(jax.nn.relu(offsets + slopes * candidates) @ weights)]
+
+
+def _action_of(world: _World, policy: Policy, h: jax.Array, state: BudgetState) -> jax.Array:
+    return checked_action(policy, h, state, world.steering[0])
+
+
+def _return_over_points(world: _World, levels: jax.Array, policy: Policy) -> jax.Array:
+    """The return of a policy that is asked at the start and the 4k points alone."""
+    return _back_up(world, levels, lambda h, c, state: _action_of(world, policy, h, state))[0]
+
+
+def _back_up(
+    world: _World, levels: jax.Array, act: Callable[..., jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The return and the c_h, (H, k), of the policy `act(h, c_h, state)`."""
+    states = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), world.start, world.points)
+
+    def back(later: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        c = world.reward + later[1:].reshape(-1, _POINTS_A_UNIT).mean(axis=1) / world.normalizer
+        return jax.vmap(lambda state: c @ _units(world, state, act(h, c, state)))(states), c
+
+    values, coefficients = jax.lax.scan(back, jnp.zeros_like(states.budget), levels, reverse=True)
+    return values[0], coefficients
+
+
+def _return_over_paths(world: _World, levels: jax.Array, policy: Policy) -> jax.Array:
+    """Path j of a level ends at a multiple of point j % 4k, and extends path j // 4k."""
+    branches, dtype = len(world.points.budget), world.reward.dtype
+    chunk = min(_CHUNK, branches ** (len(levels) - 1))
+    size = -(-(branches ** (len(levels) - 1)) // chunk) * chunk
+    paths = jnp.arange(size)
+
+    def forward(reached: tuple[jax.Array, jax.Array], h: jax.Array) -> PyTree:
+        scales, chances = reached
+        # Few paths are possible, so those go first, and the policy is asked about them alone.
+        order = jnp.nonzero(chances, size=size, fill_value=size)[0].reshape(-1, chunk)
+
+        def units_at(path: jax.Array) -> jax.Array:
+            point = _scaled(take(world.points, path % branches), scales[path])
+            state = choose(h == 0, world.start, point)
+            return _units(world, state, _action_of(world, policy, h, state)).astype(dtype)
+
+        def fill(row: jax.Array, y: jax.Array) -> jax.Array:
+            return y.at[order[row]].set(jax.vmap(units_at)(order[row]), mode="drop")
+
+        rows = -(-jnp.count_nonzero(chances) // chunk)
+        y = jax.lax.fori_loop(0, rows, fill, jnp.zeros((size, len(world.reward)), dtype))
+        parents, totals = paths // branches, y.sum(axis=1)
+        shares = y[parents, paths % branches // _POINTS_A_UNIT] / nonzero(totals[parents])
+        following = totals[parents], chances[parents] * shares / _POINTS_A_UNIT
+        return following, chances @ y @ world.reward
+
+    root = (paths == 0).astype(dtype)
+    return jax.lax.scan(forward, (root, root), levels)[1].sum()
+
+
+def _return_at_any_scale(world: _World, levels: jax.Array, policy: Policy) -> jax.Array:
+    def at(scale: jax.Array) -> jax.Array:
+        return _return_over_points(world, levels, lambda h, state: policy(h, _scaled(state, scale)))
+
+    returns = jax.vmap(at)(jnp.array(_TEST_SCALES, world.reward.dtype))
+    alike = jnp.ptp(returns) <= jnp.finfo(returns.dtype).eps ** 0.5 * (1 + jnp.abs(returns[0]))
+    return jnp.where(alike, returns[0], jnp.nan)

@@ -1,7 +1,6 @@
 """An RL problem for ViOL: push a cart over a hill, along a hidden direction of the actions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,11 @@ from jax.tree_util import Partial
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.actions import Ball, Unbounded
 from jaxrl_recover.envs.bandits import directions
-from jaxrl_recover.inputs import as_count, as_key
+from jaxrl_recover.envs.problem import joined, start_at
+from jaxrl_recover.inputs import FloatType, as_count, as_key
 from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.viol.learners import Learner
 from jaxrl_recover.viol.learners.exponential import ExponentialWeights
-from jaxrl_recover.viol.learners.protocol import Learner
 from jaxrl_recover.viol.policy import GaussianPolicy, open_loop
 from jaxrl_recover.viol.rl import KnownReward
 
@@ -42,7 +42,7 @@ class DynamicsProblem:
 
 
 def hill_mdp(
-    key: jax.Array, dim: int = 50, models: int = 1000, horizon: int = 5, *, dtype: Any = None
+    key: jax.Array, dim: int = 50, models: int = 1000, horizon: int = 5, *, dtype: FloatType = None
 ) -> DynamicsProblem:
     """A state (p, v) from 0, with v' = .8 v + tanh(theta.a) - .3 sin p and p' = p + .5 v'.
 
@@ -57,9 +57,9 @@ def hill_mdp(
         horizon=horizon,
         dim=2 + dim,
         actions=Unbounded(dim),
-        features=Partial(_features),
+        features=Partial(joined),
         step=Partial(_step, theta),
-        reset=Partial(_reset, jnp.zeros(2, thetas.dtype)),
+        reset=start_at(jnp.zeros(2, thetas.dtype)),
     )
     draws = jax.random.normal(value_key, (simulator.horizon, _EPISODES // 2), thetas.dtype)
     return DynamicsProblem(
@@ -82,7 +82,7 @@ def _next_state(theta: jax.Array, state: jax.Array, action: jax.Array) -> jax.Ar
     return _push(state, jnp.dot(theta, action, precision="highest"))
 
 
-def _reward(h: Any, state: jax.Array, action: Any, following: jax.Array) -> jax.Array:
+def _reward(h: object, state: jax.Array, action: object, following: jax.Array) -> jax.Array:
     return -((following[0] - _GOAL) ** 2)
 
 
@@ -91,14 +91,6 @@ def _step(
 ) -> tuple[jax.Array, jax.Array]:
     following = _next_state(theta, state, action)
     return _reward(h, state, action, following), following
-
-
-def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
-    return start
-
-
-def _features(h: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
-    return jnp.concatenate([state, action])
 
 
 @compiled()

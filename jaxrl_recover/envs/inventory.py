@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.problem import as_constant, chosen_rows
-from jaxrl_recover.inputs import as_count, as_dtype
+from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
+from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 
 # The most numbers in one table of a level, which is 400 MB.
@@ -55,8 +54,8 @@ class LostSales:
 
     def value(self, policy: Policy) -> float:
         """The expected return of `policy(h, state)`, summed over the states that it can reach."""
-        policy, actions = as_policy(policy), self.simulator.actions
-        return self._expect(lambda h, states: chosen_rows(policy, h, states, actions))
+        policy, choices = as_policy(policy), self._choices()
+        return self._expect(lambda h, states: chosen_rows(policy, h, states, choices))
 
     def _period(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """For each stock up to `most`, the expected reward and the law of what is left."""
@@ -120,8 +119,8 @@ def lost_sales(
     holding: float = 1.0,
     horizon: int = 40,
     largest_order: int = 13,
-    start: Any = 5,
-    dtype: Any = None,
+    start: Numbers = 5,
+    dtype: FloatType = None,
 ) -> LostSales:
     """One product with Poisson demand, where unmet demand is lost. It is Zipkin's test bed.
 
@@ -152,14 +151,10 @@ def lost_sales(
         horizon=horizon,
         actions=Finite(jnp.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
         step=Partial(_step, cumulative, *costs),
-        reset=Partial(_reset, state),
+        reset=start_at(state),
         stochastic=True,
     )
     return LostSales(simulator, state, mean, *costs)
-
-
-def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
-    return start
 
 
 def _step(

@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.problem import as_constant, chosen_rows
-from jaxrl_recover.inputs import as_count, as_dtype
+from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
+from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 
 HOLD, EXERCISE = 0, 1
+_Gain = Callable[[jax.Array, jax.Array], jax.Array]
+"""(strike, prices) -> what exercise would pay, which may be negative"""
 
 # Becker, Cheridito and Jentzen, "Deep Optimal Stopping", Table 1: assets -> (lower, upper).
 _MAX_CALLS = {
@@ -37,8 +40,8 @@ _POINTS, _DEVIATIONS = 16, 7
 class OptionState(NamedTuple):
     """The price of each asset, and whether the option has been exercised."""
 
-    prices: Any
-    exercised: Any = False
+    prices: jax.Array
+    exercised: ArrayLike = False
 
 
 class Market(NamedTuple):
@@ -80,12 +83,12 @@ class Put(Option):
 
     def value(self, policy: Policy) -> float:
         """The expected return of `policy(h, state)`, with no sampling."""
-        policy, sim = as_policy(policy), self.simulator
+        policy = as_policy(policy)
 
         def exercises(h: int, prices: np.ndarray, paid: np.ndarray, held: np.ndarray) -> np.ndarray:
             column = prices[:, None].astype(self.market.spot.dtype)
-            states = OptionState(column, np.zeros(len(prices), bool))
-            return chosen_rows(policy, h, states, sim.actions) == EXERCISE
+            states = OptionState._make([column, np.zeros(len(prices), bool)])
+            return chosen_rows(policy, h, states, 2) == EXERCISE
 
         return self._roll_back(exercises)
 
@@ -109,14 +112,14 @@ class Put(Option):
 def max_call(
     dim: int,
     *,
-    spot: Any = 100.0,
+    spot: Numbers = 100.0,
     strike: float = 100.0,
     rate: float = 0.05,
-    dividend: Any = 0.1,
-    volatility: Any = 0.2,
+    dividend: Numbers = 0.1,
+    volatility: Numbers = 0.2,
     maturity: float = 3.0,
     dates: int = 9,
-    dtype: Any = None,
+    dtype: FloatType = None,
 ) -> Option:
     """A call on the dearest of `dim` independent assets: it pays (max S - strike)+.
 
@@ -134,10 +137,10 @@ def max_call(
         dtype: float32 or float64. None is JAX's default.
     """
     dim, dates = as_count("dim", dim), as_count("dates", dates)
-    market = _market(dim, spot, volatility, dividend, strike, rate, maturity, dates)
+    market = _as_market(dim, dates, spot, volatility, dividend, strike, rate, maturity)
     published = dates == 9 and _same(market, Market(100, 0.2, 0.1, 100, 0.05, 1 / 3))
     lower, upper = _MAX_CALLS[dim] if published and dim in _MAX_CALLS else (None, None)
-    return Option(*_build(market, _call_step, dates, dtype), lower, upper)
+    return Option(*_build(market, _call_gain, dates, dtype), lower, upper)
 
 
 def bermudan_put(
@@ -149,29 +152,22 @@ def bermudan_put(
     volatility: float = 0.2,
     maturity: float = 1.0,
     dates: int = 50,
-    dtype: Any = None,
+    dtype: FloatType = None,
 ) -> Put:
     """A put on one asset: it pays (strike - S)+. The arguments are those of `max_call`.
 
     The defaults are those of Longstaff and Schwartz, whose value is `lower`.
     """
     dates = as_count("dates", dates)
-    market = _market(1, spot, volatility, dividend, strike, rate, maturity, dates)
+    market = _as_market(1, dates, spot, volatility, dividend, strike, rate, maturity)
     published = dates == 50 and _same(market, Market(market.spot, 0.2, 0, 40, 0.06, 1 / 50))
     lower = _PUTS.get(market.spot.item()) if published else None
-    return Put(*_build(market, _put_step, dates, dtype), lower, None)
+    return Put(*_build(market, _put_gain, dates, dtype), lower, None)
 
 
-def _market(
-    dim: int,
-    spot: Any,
-    volatility: Any,
-    dividend: Any,
-    strike: Any,
-    rate: Any,
-    maturity: Any,
-    dates: int,
-) -> Market:
+def _as_market(dim: int, dates: int, *given: Numbers) -> Market:
+    """From the arguments in the order of its fields, with the maturity last."""
+    spot, volatility, dividend, strike, rate, maturity = given
     return Market(
         as_constant("spot", spot, dim, positive=True),
         as_constant("volatility", volatility, dim, positive=True),
@@ -186,42 +182,39 @@ def _same(first: Market, second: Market) -> bool:
     return all(np.allclose(*pair, rtol=1e-6, atol=0) for pair in zip(first, second, strict=True))
 
 
-def _build(market: Market, step: Any, dates: int, dtype: Any) -> tuple[Simulator, Market]:
+def _build(market: Market, gain: _Gain, dates: int, dtype: FloatType) -> tuple[Simulator, Market]:
     dtype = as_dtype(dtype)
     market = Market(*(jnp.asarray(np.asarray(constant, dtype)) for constant in market))
     simulator = Simulator(
         horizon=dates + 1,
         actions=Finite(jnp.array([HOLD, EXERCISE], np.int32)),
-        step=Partial(step, market),
-        reset=Partial(_reset, market.spot),
+        step=Partial(_step, Partial(gain), market),
+        reset=start_at(OptionState(market.spot, jnp.bool_(False))),
         terminal=Partial(_exercised),
         stochastic=True,
     )
     return simulator, market
 
 
-def _reset(spot: jax.Array, key: jax.Array) -> OptionState:
-    return OptionState(spot, jnp.bool_(False))
-
-
-def _exercised(h: jax.Array, state: OptionState) -> jax.Array:
+def _exercised(h: jax.Array, state: OptionState) -> ArrayLike:
     return state.exercised
 
 
-def _call_step(market: Market, key: jax.Array, h: jax.Array, state: OptionState, act: Any) -> Any:
-    return _step(market, key, h, state, act, jnp.max(state.prices) - market.strike)
+def _call_gain(strike: jax.Array, prices: jax.Array) -> jax.Array:
+    return jnp.max(prices) - strike
 
 
-def _put_step(market: Market, key: jax.Array, h: jax.Array, state: OptionState, act: Any) -> Any:
-    return _step(market, key, h, state, act, market.strike - state.prices[0])
+def _put_gain(strike: jax.Array, prices: jax.Array) -> jax.Array:
+    return strike - prices[0]
 
 
 def _step(
-    market: Market, key: jax.Array, h: jax.Array, state: OptionState, action: Any, gain: jax.Array
+    gain: _Gain, market: Market, key: jax.Array, h: jax.Array, state: OptionState, action: jax.Array
 ) -> tuple[jax.Array, OptionState]:
-    spot, volatility, dividend, _, rate, interval = market
+    spot, volatility, dividend, strike, rate, interval = market
     exercise = action == EXERCISE
-    paid = jnp.exp(-rate * interval * jnp.asarray(h, spot.dtype)) * jnp.maximum(gain, 0)
+    discount = jnp.exp(-rate * interval * jnp.asarray(h, spot.dtype))
+    paid = discount * jnp.maximum(gain(strike, state.prices), 0)
     noise = volatility * jnp.sqrt(interval) * jax.random.normal(key, spot.shape, spot.dtype)
     prices = state.prices * jnp.exp((rate - dividend - volatility**2 / 2) * interval + noise)
     reward = jnp.where(exercise & jnp.logical_not(state.exercised), paid, 0)

@@ -1,57 +1,21 @@
-"""A simulator together with its answer, and random networks to plant in one."""
+"""A simulator together with its answer, and the parts that the known problems share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import compiled, is_traced, pytree, static
-from jaxrl_recover.inputs import (
-    as_count,
-    as_dtype,
-    as_key,
-    as_numbers,
-    check_finite,
-    check_positive,
-)
-from jaxrl_recover.networks.model import Activation, Network
+from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, static
+from jaxrl_recover.inputs import as_numbers, check_finite
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.simulator import Policy, Simulator, State, as_policy, conform
+from jaxrl_recover.planning.simulator import Policy, Reset, Simulator, State, as_policy, conform
 from jaxrl_recover.recovery.family import Family
 
 # A policy is asked about this many states at a time, so that it compiles once.
 _CHUNK = 2048
-
-
-def teacher(
-    key: jax.Array,
-    dim: int,
-    width: int,
-    *,
-    kappa: float = 2.0,
-    activation: str | Activation = "relu",
-    bias: bool = False,
-    dtype: Any = None,
-) -> Network:
-    """The standard teacher of Zhong et al. (2017), with random signs v.
-
-    w = U diag(linspace(1, kappa)) V^T, for random U and V with orthonormal columns. With
-    `bias`, b and c are Gaussian, with deviations of half a row's length and 1.
-    """
-    dim, width, dtype = as_count("dim", dim), as_count("width", width), as_dtype(dtype)
-    check_positive("kappa", kappa)
-    left_key, right_key, sign_key, bias_key, offset_key = jax.random.split(as_key(key), 5)
-    rank = min(dim, width)
-    left = jax.random.orthogonal(left_key, width, dtype=dtype, m=rank)
-    right = jax.random.orthogonal(right_key, dim, dtype=dtype, m=rank)
-    w = jnp.matmul(left * jnp.linspace(1, kappa, rank, dtype=dtype), right.T, precision="highest")
-    v = jax.random.rademacher(sign_key, (width,), dtype)
-    if not bias:
-        return Network(v, w, activation=activation)
-    b = jax.random.normal(bias_key, (width,), dtype) * jnp.linalg.norm(w, axis=1) / 2
-    return Network(v, w, b, jax.random.normal(offset_key, (), dtype), activation)
 
 
 @pytree
@@ -91,17 +55,22 @@ class StochasticProblem(Problem):
         return _apply(self.policy_return, as_policy(policy))
 
 
-def checked_action(policy: Policy, h: jax.Array, state: State, like: Any) -> jax.Array:
+def start_at(state: State) -> Reset:
+    """The `reset` that always gives `state`."""
+    return Partial(_start, state)
+
+
+def joined(h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
+    """The features (state, action)."""
+    return jnp.concatenate([state, action])
+
+
+def checked_action(policy: Policy, h: jax.Array, state: State, like: PyTree) -> jax.Array:
     return conform("policy's action", policy(h, state), like)
 
 
-@compiled()
-def _apply(policy_return: Callable[[Policy], jax.Array], policy: Policy) -> jax.Array:
-    return policy_return(policy)
-
-
 def as_constant(
-    name: str, value: Any, length: int | None = None, *, positive: bool = False
+    name: str, value: object, length: int | None = None, *, positive: bool = False
 ) -> np.ndarray:
     """A problem's constant in float64: one number, or `length` of them, which one may stand for."""
     if is_traced(value):
@@ -117,16 +86,16 @@ def as_constant(
     return np.broadcast_to(array, shape)
 
 
-def chosen_rows(policy: Policy, h: int, states: State, actions: Any) -> np.ndarray:
-    """What `policy` does at a NumPy batch of states, where the actions are 0, 1, 2 and so on."""
+def chosen_rows(policy: Policy, h: int, states: State, choices: int) -> np.ndarray:
+    """What `policy` does at a NumPy batch of states, where the actions are `range(choices)`."""
     count, found = len(jax.tree.leaves(states)[0]), []
     for first in range(0, count, _CHUNK):
         rows = np.minimum(first + np.arange(_CHUNK), count - 1)
-        found.append(_act(policy, np.int32(h), take(states, rows)))
+        found.append(_act(policy, jax.device_put(np.int32(h)), take(states, rows)))
     chosen = np.concatenate(found)[:count]
     if chosen.shape != (count,):
         raise ValueError(f"policy must return one number, got shape {chosen.shape[1:]}")
-    outside = ~np.isin(chosen, np.asarray(actions.array))
+    outside = ~np.isin(chosen, np.arange(choices))
     if outside.any():
         raise ValueError(
             f"policy returns {chosen[outside][0]} at level {h}, which is not in actions"
@@ -134,6 +103,15 @@ def chosen_rows(policy: Policy, h: int, states: State, actions: Any) -> np.ndarr
     return chosen.astype(np.int32)
 
 
+def _start(state: State, key: jax.Array) -> State:
+    return state
+
+
 @compiled()
-def _act(policy: Policy, h: Any, states: State) -> jax.Array:
+def _apply(policy_return: Callable[[Policy], jax.Array], policy: Policy) -> jax.Array:
+    return policy_return(policy)
+
+
+@compiled()
+def _act(policy: Policy, h: jax.Array, states: State) -> jax.Array:
     return jax.vmap(lambda state: policy(h, state))(states)

@@ -1,21 +1,31 @@
 """Linear quadratic regulators, solved by the Riccati recursion."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import compiled, is_traced, pytree
-from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
-from jaxrl_recover.envs.problem import Problem, checked_action
-from jaxrl_recover.inputs import as_count, as_dtype, as_floats, check_positive
+from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree
+from jaxrl_recover.actions import ActionSet, Box, Unbounded
+from jaxrl_recover.envs.problem import Problem, checked_action, joined, start_at
+from jaxrl_recover.inputs import (
+    FloatType,
+    Numbers,
+    Scalar,
+    as_count,
+    as_dtype,
+    as_floats,
+    check_positive,
+)
 from jaxrl_recover.numerics.arrays import all_finite, cast_floats
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.recovery.family import Family
+from jaxrl_recover.viol.region import Region
 
 
 class System(NamedTuple):
@@ -34,7 +44,7 @@ class Regulator(Problem):
     gains: jax.Array
     system: System
 
-    def value(self, policy: Any) -> jax.Array:
+    def value(self, policy: Policy | Numbers) -> jax.Array:
         """The exact expected return of gains, (H, m, n) or (m, n), or of an affine policy.
 
         A policy `(h, state) -> action` is read at n + 1 states a level and tested at two more.
@@ -45,20 +55,112 @@ class Regulator(Problem):
         gains, shape = as_floats("policy", policy).astype(self.gains.dtype), self.gains.shape
         if gains.shape not in (shape, shape[1:]):
             raise ValueError(f"gains must have shape {shape} or {shape[1:]}, got {gains.shape}")
-        return _value(
-            self.system, jnp.broadcast_to(gains, shape), jnp.zeros(shape[:2], gains.dtype)
-        )
+        offsets = jnp.zeros(shape[:2], gains.dtype)
+        return _value(self.system, jnp.broadcast_to(gains, shape), offsets)
 
     def gains_of(self, policy: Policy) -> jax.Array:
         """The gains (H, m, n) of an affine policy, such as `plan.policy`. NaN if it is not one."""
         return _read(self.system, as_policy(policy), len(self.gains))[0]
 
 
+def lqr(
+    A: Numbers,
+    B: Numbers,
+    Q: Numbers,
+    R: Numbers,
+    *,
+    horizon: int,
+    start: Numbers,
+    noise: Scalar = 0.0,
+    actions: Region | None = None,
+    dtype: FloatType = None,
+) -> Regulator:
+    """The next state is A s + B a + noise, the reward -(s.Q s + a.R a), and the features (s, a).
+
+    Args:
+        A: (n, n). A number will do for any 1 x 1 matrix.
+        B: (n, m), or (n,) for one input.
+        Q: (n, n). Only its symmetric part matters.
+        R: (m, m), likewise. It must be positive definite.
+        horizon: H. There is no cost after the last step.
+        start: (n,), the state that `reset` gives.
+        noise: The deviation of the Gaussian noise on each coordinate of the next state.
+        actions: None is `Unbounded(m)`. A `Ball` or `Box` must have 0 inside it. The answers
+            remain those of the unbounded problem, so they hold only where no bound is reached.
+        dtype: float32 or float64. None is JAX's default.
+    """
+    horizon, dtype = as_count("horizon", horizon), as_dtype(dtype)
+    system = _checked_system(dict(A=A, B=B, Q=Q, R=R, start=start, noise=noise), dtype)
+    inputs = system.B.shape[1]
+    actions = Unbounded(inputs) if actions is None else actions
+    radius = _inner_radius(actions, inputs)
+    stochastic = is_traced(noise) or bool(np.asarray(noise) > 0)
+    family = Polynomial(2, homogeneous=not stochastic)
+    actions = cast_floats(actions, dtype)
+    problem = _build(system, actions, radius, family, horizon, stochastic)
+    if not is_traced(problem) and not all_finite((problem.gains, problem.optimal_return)):
+        raise ValueError(
+            "the cost has no finite, unique minimum. R must be positive definite; Q should be "
+            "positive semidefinite; and a mode that B cannot steer must not overflow."
+        )
+    return problem
+
+
+def laplacian(
+    horizon: int = 100,
+    noise: Scalar = 0.0,
+    *,
+    start: Numbers = (1, 1, 1),
+    actions: Region | None = None,
+    dtype: FloatType = None,
+) -> Regulator:
+    """The slightly unstable system of Dean, Mania, Matni, Recht and Tu, as an `lqr`.
+
+    A is 3 x 3, with 1.01 on the diagonal and 0.01 beside it. B = I, Q = 0.001 I and R = I.
+    """
+    identity = np.eye(3)
+    A = 1.01 * identity + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1))
+    matrices = A, identity, 0.001 * identity, identity
+    return lqr(*matrices, horizon=horizon, start=start, noise=noise, actions=actions, dtype=dtype)
+
+
+def _checked_system(given: dict[str, Numbers], dtype: DTypeLike) -> System:
+    arrays = {name: as_floats(name, value).astype(dtype) for name, value in given.items()}
+    n = len(jnp.atleast_2d(arrays["A"]))
+    m = arrays["B"].shape[1] if arrays["B"].ndim == 2 else 1
+    if 0 in (n, m):
+        raise ValueError(f"A and B must not be empty, got {n} states and {m} inputs")
+    shapes = dict(A=(n, n), B=(n, m), Q=(n, n), R=(m, m), start=(n,), noise=())
+    for name, shape in shapes.items():
+        found = arrays[name].shape
+        # Trailing axes of length 1 may be left out.
+        if found + (1,) * (len(shape) - len(found)) != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {found}")
+        arrays[name] = arrays[name].reshape(shape)
+    if not is_traced(given["noise"]) and np.asarray(given["noise"]) < 0:
+        raise ValueError(f"noise must not be negative, got {given['noise']}")
+    arrays.update({name: (arrays[name] + arrays[name].T) / 2 for name in "QR"})
+    return System(**arrays)
+
+
+def _inner_radius(actions: object, inputs: int) -> Scalar:
+    """How far from 0 every action is allowed, which is how far `locate` works."""
+    if not isinstance(actions, Region):
+        raise TypeError(f"actions must be Unbounded, Ball, Box or None, got {actions!r}")
+    if actions.dim != inputs:
+        raise ValueError(f"actions must have length {inputs}, as B has columns; got {actions.dim}")
+    if not isinstance(actions, Box):
+        return getattr(actions, "radius", math.inf)
+    radius = jnp.minimum(-actions.low, actions.high).min()
+    check_positive("the distance from 0 to the bounds of actions, which must surround it,", radius)
+    return radius
+
+
 @compiled("family", "horizon", "stochastic")
-def build_regulator(
+def _build(
     system: System,
     actions: ActionSet,
-    radius: jax.Array | float,
+    radius: Scalar,
     family: Family,
     horizon: int,
     stochastic: bool,
@@ -69,9 +171,9 @@ def build_regulator(
         horizon=horizon,
         dim=sum(system.B.shape),
         actions=actions,
-        features=Partial(_features),
+        features=Partial(joined),
         step=Partial(_noisy_step if stochastic else _step, system),
-        reset=Partial(_reset, system.start),
+        reset=start_at(system.start),
         locate=Partial(_locate, system.start),
         radius=radius,
         affine=True,
@@ -97,7 +199,7 @@ def _riccati(system: System, horizon: int) -> tuple[jax.Array, ...]:
     dynamics = jnp.hstack([system.A, system.B])
     stage = jax.scipy.linalg.block_diag(system.Q, system.R)
 
-    def back(later: tuple[jax.Array, jax.Array], _: None) -> Any:
+    def back(later: tuple[jax.Array, jax.Array], _: None) -> PyTree:
         to_go, constant = later
         hessian = stage + dynamics.T @ to_go @ dynamics
         constant = constant + system.noise**2 * jnp.trace(to_go)
@@ -116,7 +218,7 @@ def _value(system: System, gains: jax.Array, offsets: jax.Array) -> jax.Array:
     """The return of a = offsets[h] - gains[h] s, from the state's mean and covariance."""
     A, B, Q, R, start, noise = system
 
-    def forward(moments: tuple[jax.Array, jax.Array], level: tuple[jax.Array, jax.Array]) -> Any:
+    def forward(moments: tuple[jax.Array, jax.Array], level: PyTree) -> PyTree:
         (mean, spread), (gain, offset) = moments, level
         action, loop = offset - gain @ mean, A - B @ gain
         cost = mean @ Q @ mean + action @ R @ action + jnp.sum((Q + gain.T @ R @ gain) * spread)
@@ -143,134 +245,33 @@ def _read(system: System, policy: Policy, horizon: int) -> tuple[jax.Array, jax.
     return jax.lax.map(on_level, jnp.arange(horizon, dtype=jnp.int32))
 
 
-def _features(h: Any, state: jax.Array, action: jax.Array) -> jax.Array:
-    return jnp.concatenate([state, action])
-
-
 @compiled()
 def _step(
-    system: System, key: Any, h: Any, state: jax.Array, action: jax.Array
+    system: System, key: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     cost = state @ system.Q @ state + action @ system.R @ action
     return -cost, system.A @ state + system.B @ action
 
 
 def _noisy_step(
-    system: System, key: jax.Array, h: Any, state: jax.Array, action: jax.Array
+    system: System, key: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     reward, mean = _step(system, key, h, state, action)
     return reward, mean + system.noise * jax.random.normal(key, mean.shape, mean.dtype)
 
 
-def _reset(start: jax.Array, key: jax.Array) -> jax.Array:
-    return start
-
-
-def _locate(start: jax.Array, h: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _locate(start: jax.Array, h: ArrayLike, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x[: len(start)], x[len(start) :]
 
 
 @compiled()
 def _q(
-    hessians: jax.Array, constants: jax.Array, h: Any, state: jax.Array, action: jax.Array
+    hessians: jax.Array, constants: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
 ) -> jax.Array:
-    x = _features(h, state, action)
+    x = joined(h, state, action)
     return -(x @ hessians[h] @ x + constants[h])
 
 
 @compiled()
-def _act(actions: ActionSet, gains: jax.Array, h: Any, state: jax.Array) -> jax.Array:
+def _act(actions: ActionSet, gains: jax.Array, h: ArrayLike, state: jax.Array) -> jax.Array:
     return actions.project(-gains[h] @ state)
-
-
-def lqr(
-    A: Any,
-    B: Any,
-    Q: Any,
-    R: Any,
-    *,
-    horizon: int,
-    start: Any,
-    noise: Any = 0.0,
-    actions: Unbounded | Ball | Box | None = None,
-    dtype: Any = None,
-) -> Regulator:
-    """The next state is A s + B a + noise, the reward -(s.Q s + a.R a), and the features (s, a).
-
-    Args:
-        A: (n, n). A number will do for any 1 x 1 matrix.
-        B: (n, m), or (n,) for one input.
-        Q: (n, n). Only its symmetric part matters.
-        R: (m, m), likewise. It must be positive definite.
-        horizon: H. There is no cost after the last step.
-        start: (n,), the state that `reset` gives.
-        noise: The deviation of the Gaussian noise on each coordinate of the next state.
-        actions: None is `Unbounded(m)`. A `Ball` or `Box` must have 0 inside it. The answers
-            remain those of the unbounded problem, so they hold only where no bound is reached.
-        dtype: float32 or float64. None is JAX's default.
-    """
-    horizon, dtype = as_count("horizon", horizon), as_dtype(dtype)
-    system = _checked_system(dict(A=A, B=B, Q=Q, R=R, start=start, noise=noise), dtype)
-    inputs = system.B.shape[1]
-    actions = Unbounded(inputs) if actions is None else actions
-    radius = _inner_radius(actions, inputs)
-    stochastic = is_traced(noise) or bool(np.asarray(noise) > 0)
-    family = Polynomial(2, homogeneous=not stochastic)
-    actions = cast_floats(actions, dtype)
-    problem = build_regulator(system, actions, radius, family, horizon, stochastic)
-    if not is_traced(problem) and not all_finite((problem.gains, problem.optimal_return)):
-        raise ValueError(
-            "the cost has no finite, unique minimum. R must be positive definite; Q should be "
-            "positive semidefinite; and a mode that B cannot steer must not overflow."
-        )
-    return problem
-
-
-def laplacian(
-    horizon: int = 100,
-    noise: Any = 0.0,
-    *,
-    start: Any = (1, 1, 1),
-    actions: Unbounded | Ball | Box | None = None,
-    dtype: Any = None,
-) -> Regulator:
-    """The slightly unstable system of Dean, Mania, Matni, Recht and Tu, as an `lqr`.
-
-    A is 3 x 3, with 1.01 on the diagonal and 0.01 beside it. B = I, Q = 0.001 I and R = I.
-    """
-    identity = np.eye(3)
-    A = 1.01 * identity + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1))
-    options = dict(start=start, noise=noise, actions=actions, dtype=dtype)
-    return lqr(A, identity, 0.001 * identity, identity, horizon=horizon, **options)
-
-
-def _checked_system(given: dict[str, Any], dtype: Any) -> System:
-    arrays = {name: as_floats(name, value).astype(dtype) for name, value in given.items()}
-    n = len(jnp.atleast_2d(arrays["A"]))
-    m = arrays["B"].shape[1] if arrays["B"].ndim == 2 else 1
-    if 0 in (n, m):
-        raise ValueError(f"A and B must not be empty, got {n} states and {m} inputs")
-    shapes = dict(A=(n, n), B=(n, m), Q=(n, n), R=(m, m), start=(n,), noise=())
-    for name, shape in shapes.items():
-        found = arrays[name].shape
-        # Trailing axes of length 1 may be left out.
-        if found + (1,) * (len(shape) - len(found)) != shape:
-            raise ValueError(f"{name} must have shape {shape}, got {found}")
-        arrays[name] = arrays[name].reshape(shape)
-    if not is_traced(given["noise"]) and np.asarray(given["noise"]) < 0:
-        raise ValueError(f"noise must not be negative, got {given['noise']}")
-    arrays.update({name: (arrays[name] + arrays[name].T) / 2 for name in "QR"})
-    return System(**arrays)
-
-
-def _inner_radius(actions: Any, inputs: int) -> jax.Array | float:
-    """How far from 0 every action is allowed, which is how far `locate` works."""
-    if not isinstance(actions, Unbounded | Ball | Box):
-        raise TypeError(f"actions must be Unbounded, Ball, Box or None, got {actions!r}")
-    if actions.dim != inputs:
-        raise ValueError(f"actions must have length {inputs}, as B has columns; got {actions.dim}")
-    if not isinstance(actions, Box):
-        return getattr(actions, "radius", math.inf)
-    radius = jnp.minimum(-actions.low, actions.high).min()
-    check_positive("the distance from 0 to the bounds of actions, which must surround it,", radius)
-    return radius

@@ -2,10 +2,10 @@
 
 from jaxrl_recover.viol.bandit import AskTell, bandit
 from jaxrl_recover.viol.feedback import Feedback
+from jaxrl_recover.viol.learners import Learner
 from jaxrl_recover.viol.learners.exponential import ExponentialWeights
 from jaxrl_recover.viol.learners.gradient import OnlineGradient, neural_dynamics
 from jaxrl_recover.viol.learners.network import L1Network
-from jaxrl_recover.viol.learners.protocol import Learner
 from jaxrl_recover.viol.learners.sparse import SparseLinear
 from jaxrl_recover.viol.policy import GaussianPolicy, open_loop
 from jaxrl_recover.viol.results import PolicyRun, Run

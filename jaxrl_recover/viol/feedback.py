@@ -2,17 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import pytree
+from jaxrl_recover._jax import PyTree, pytree
 from jaxrl_recover.numerics.arrays import flatten_floats
-from jaxrl_recover.planning.simulator import conform
+from jaxrl_recover.planning.simulator import State, conform
 
-Model = Callable[..., Any]
+Model = Callable[..., PyTree]
 """action -> reward for a bandit, and (state, action) -> next state for RL"""
 
 
@@ -64,13 +64,13 @@ class Probes(Feedback):
 class Transitions(Feedback):
     """An episode, with one row a level. `live` is False after a terminal state."""
 
-    states: Any
+    states: State
     actions: jax.Array
-    next_states: Any
+    next_states: State
     live: jax.Array
 
     def residuals(self, model: Model) -> jax.Array:
-        def error(state: Any, action: jax.Array, next_state: Any) -> jax.Array:
+        def error(state: State, action: jax.Array, next_state: State) -> jax.Array:
             return flatten_floats(predict(model, state, action))[0] - flatten_floats(next_state)[0]
 
         errors = jax.vmap(error)(self.states, self.actions, self.next_states)
@@ -88,18 +88,18 @@ def reward_of(model: Model, action: jax.Array) -> jax.Array:
     return conform("the result of eta(theta, action)", value, action[0])
 
 
-def predict(model: Model, state: Any, action: jax.Array) -> Any:
+def predict(model: Model, state: State, action: jax.Array) -> State:
     return conform("the result of eta(theta, state, action)", model(state, action), state)
 
 
 class Replay(NamedTuple):
     """The latest rounds, stacked on axis 0, and how many have been added in all."""
 
-    stack: Any
+    stack: PyTree
     added: jax.Array
 
     @classmethod
-    def empty(cls, example: Any, capacity: int) -> "Replay":
+    def empty(cls, example: PyTree, capacity: int) -> "Replay":
         stack = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], capacity, axis=0), example)
         return cls(stack, jnp.int32(0))
 
@@ -107,7 +107,7 @@ class Replay(NamedTuple):
     def filled(self) -> jax.Array:
         return jnp.arange(len(jax.tree.leaves(self.stack)[0])) < self.added
 
-    def add(self, entry: Any) -> "Replay":
+    def add(self, entry: PyTree) -> "Replay":
         def put(old: jax.Array, new: jax.Array) -> jax.Array:
             # Spare slots repeat the first entry: a NaN there would survive a weight of 0.
             return jnp.where(self.added == 0, new, old.at[self.added % len(old)].set(new))
@@ -120,11 +120,11 @@ class Replay(NamedTuple):
         return jnp.where(self.filled[:, None], rows, 0)
 
 
-def check_bandit(learner: Any, example: Feedback) -> Probes:
-    """For learners whose models are rewards on `learner.dim` inputs."""
+def as_probes(feedback: Feedback, learner: object, dim: int) -> Probes:
+    """For a learner whose models are rewards on `dim` inputs."""
     name = type(learner).__name__
-    if not isinstance(example, Probes):
+    if not isinstance(feedback, Probes):
         raise TypeError(f"{name} models a bandit's reward, and cannot learn dynamics")
-    if (dim := example.points.shape[1]) != learner.dim:
-        raise ValueError(f"{name} has dim {learner.dim}, but actions have dim {dim}")
-    return example
+    if (found := feedback.points.shape[1]) != dim:
+        raise ValueError(f"{name} has dim {dim}, but actions have dim {found}")
+    return feedback

@@ -1,17 +1,22 @@
-"""Stochastic policies: a mean that depends on parameters, and Gaussian noise around it."""
+"""Policies for `rl`: a mean with parameters, Gaussian noise around it, and ascent in them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import pytree, static
-from jaxrl_recover.inputs import as_count, as_dtype, check_finite, check_positive
+from jaxrl_recover._jax import PyTree, pytree, replace, static
+from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_function, check_positive
+from jaxrl_recover.numerics.arrays import rms
+from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.viol.region import Region, centre, check_region
-from jaxrl_recover.viol.settings import as_function, as_parameters
+from jaxrl_recover.viol.learners import as_parameters
+from jaxrl_recover.viol.region import Region, as_region, centre
+
+_STARTS = 3
 
 
 @pytree
@@ -29,34 +34,57 @@ class GaussianPolicy:
         horizon: The one horizon that it is made for, or None.
     """
 
-    mean: Callable[[Any, jax.Array, State], jax.Array]
-    psi: Any
-    noise: Any = 0.1
-    project: Callable[[Any], Any] | None = None
+    mean: Callable[[PyTree, ArrayLike, State], jax.Array]
+    psi: PyTree
+    noise: Scalar = 0.1
+    project: Callable[[PyTree], PyTree] | None = None
     horizon: int | None = static(default=None)
 
     def __post_init__(self) -> None:
-        check_positive("noise", self.noise)
-        check_finite("noise", self.noise)
+        check_positive("noise", self.noise, finite=True)
         vars(self).update(mean=as_function("mean", self.mean), psi=as_parameters("psi", self.psi))
         if self.project is not None:
             vars(self).update(project=as_function("project", self.project))
 
-    def __call__(self, h: Any, state: State) -> jax.Array:
+    def __call__(self, h: ArrayLike, state: State) -> jax.Array:
         return self.mean(self.psi, h, state)
 
 
 def open_loop(
-    horizon: int, means: Region, *, noise: Any = 0.1, dtype: Any = None
+    horizon: int, means: Region, *, noise: Scalar = 0.1, dtype: FloatType = None
 ) -> GaussianPolicy:
     """The policy a_h = psi[h] + noise, with each psi[h] in `means` and at first its centre."""
-    check_region("means", means)
+    means = as_region("means", means)
     psi = jnp.tile(centre(means, as_dtype(dtype)), (as_count("horizon", horizon), 1))
-    return GaussianPolicy(Partial(_row), psi, noise, Partial(_project_rows, means), len(psi))
+    return GaussianPolicy(
+        Partial(row_of_level), psi, noise, Partial(_project_rows, means), len(psi)
+    )
 
 
-def _row(psi: jax.Array, h: Any, state: State) -> jax.Array:
-    return psi[h]
+def row_of_level(actions: jax.Array, h: ArrayLike, state: State) -> jax.Array:
+    """The policy that plays `actions[h]`, whatever the state."""
+    return actions[h]
+
+
+def improve(
+    key: jax.Array, objective: Callable[[GaussianPolicy], jax.Array], policy: GaussianPolicy
+) -> GaussianPolicy:
+    """The highest of the climbs from `policy` and from points near it."""
+    here, unravel = ravel_pytree(policy.psi)
+
+    def project(flat: jax.Array) -> jax.Array:
+        if policy.project is None:
+            return flat
+        return ravel_pytree(policy.project(unravel(flat)))[0].astype(flat.dtype)
+
+    def value(flat: jax.Array) -> jax.Array:
+        return objective(replace(policy, psi=unravel(flat)))
+
+    # The nudges lead off a saddle, and set the length of the first step.
+    size = 0.1 * jnp.maximum(rms(here), len(here) ** -0.5)
+    nudges = size * jax.random.normal(key, (_STARTS - 1, len(here)), here.dtype)
+    starts = jnp.vstack([here, jax.vmap(project)(here + nudges)])
+    return replace(policy, psi=unravel(climb_from(starts, value, project)[0]))
 
 
 def _project_rows(means: Region, psi: jax.Array) -> jax.Array:

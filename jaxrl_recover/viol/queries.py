@@ -1,30 +1,31 @@
-"""The one place where a real reward is evaluated: in a compiled loop, or from the host."""
+"""Real rewards: asking for them, in a compiled loop or from the host, and recording them."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import as_pytree, compiled, is_traced, raises_host_errors
+from jaxrl_recover._jax import PyTree, as_pytree, compiled, is_traced, raises_host_errors, replace
 from jaxrl_recover.inputs import as_numbers
-from jaxrl_recover.viol.region import Reward
+from jaxrl_recover.status import Status
+from jaxrl_recover.viol.results import Run
+
+Reward = Callable[..., ArrayLike]
+"""action (d,) -> scalar"""
 
 
 class Asker(Protocol):
-    """A pytree that wants rewards. Its state has `points` (n, d), and says if it is `asking`."""
+    """A pytree that wants rewards. Its state has `points` (n, d), `asking` and the `run` so far."""
 
-    def hear(self, state: Any, rewards: jax.Array) -> Any:
+    def hear(self, state: PyTree, rewards: jax.Array) -> PyTree:
         """The state after the rewards of `state.points`."""
 
 
-@compiled()
-def tell(asker: Asker, state: Any, rewards: jax.Array) -> Any:
-    return asker.hear(state, rewards)
-
-
 @raises_host_errors
-def answer(asker: Asker, state: Any, reward: Reward) -> Any:
+def answer(asker: Asker, state: PyTree, reward: Reward) -> PyTree:
     """The state once it asks no more.
 
     A plain function is never traced if that can be avoided: it may use NumPy or count its calls.
@@ -33,15 +34,55 @@ def answer(asker: Asker, state: Any, reward: Reward) -> Any:
     while plain and not is_traced((asker, state)):
         if not state.asking:
             return state
-        points = np.array(state.points)
-        rewards = [_call_on_host(reward, point) for point in points]
+        rewards = [_call_on_host(reward, point) for point in np.array(state.points)]
         if is_traced(rewards):
             break
-        state = tell(asker, state, in_type(rewards, points.dtype))
+        state = tell(asker, state, np.asarray(rewards))
     return _answer_compiled(asker, state, as_pytree(reward))
 
 
-def _call_on_host(reward: Any, point: np.ndarray) -> Any:
+def tell(asker: Asker, state: PyTree, rewards: np.ndarray) -> PyTree:
+    """`hear`, from the host. What overflows becomes infinite, and so stops the run."""
+    with np.errstate(over="ignore"):
+        rewards = rewards.astype(state.points.dtype)
+    return _hear(asker, state, rewards)
+
+
+def blank_run(action: jax.Array, rounds: int, round_cost: int, status: Status) -> Run:
+    unknown, zero = jnp.full(rounds, jnp.nan, action.dtype), jnp.int32(0)
+    return Run(action, unknown[0], unknown, zero, zero, jnp.int32(status), round_cost)
+
+
+def record(run: Run, action: jax.Array, rewards: jax.Array) -> Run:
+    """The run after a round whose first query was `action`. A NaN or infinity stops it."""
+    finite = jnp.isfinite(rewards).all()
+    best = jnp.isfinite(rewards[0]) & ~(rewards[0] < run.reward)
+    return replace(
+        run,
+        action=jnp.where(best, action, run.action),
+        reward=jnp.where(best, rewards[0], run.reward),
+        rewards=run.rewards.at[run.rounds].set(jnp.where(finite, rewards[0], jnp.nan)),
+        rounds=run.rounds + finite,
+        queries=run.queries + len(rewards),
+        status=jnp.where(finite, run.status, jnp.int32(Status.NON_FINITE)),
+    )
+
+
+def is_sound(run: Run) -> jax.Array:
+    """Whether nothing has stopped the run."""
+    return (run.status == int(Status.BUDGET_SPENT)) | (run.status == int(Status.UNREFINED))
+
+
+def has_rounds_left(run: Run) -> jax.Array:
+    return is_sound(run) & (run.rounds < len(run.rewards))
+
+
+@compiled()
+def _hear(asker: Asker, state: PyTree, rewards: ArrayLike) -> PyTree:
+    return asker.hear(state, jnp.asarray(rewards))
+
+
+def _call_on_host(reward: Reward, point: np.ndarray) -> np.ndarray | jax.Array:
     try:
         return _as_scalar(reward(point))
     except AttributeError as error:
@@ -50,14 +91,8 @@ def _call_on_host(reward: Any, point: np.ndarray) -> Any:
         raise
 
 
-def in_type(rewards: Any, dtype: Any) -> Any:
-    """What overflows becomes infinite, and stops the run as any infinity does."""
-    with np.errstate(over="ignore"):
-        return np.asarray(rewards).astype(dtype)
-
-
 @compiled()
-def _answer_compiled(asker: Asker, state: Any, reward: Reward) -> Any:
+def _answer_compiled(asker: Asker, state: PyTree, reward: Reward) -> PyTree:
     def evaluate(point: jax.Array) -> jax.Array:
         try:
             value = reward(point)
@@ -68,16 +103,16 @@ def _answer_compiled(asker: Asker, state: Any, reward: Reward) -> Any:
             ) from error
         return jax.lax.stop_gradient(jnp.asarray(_as_scalar(value), point.dtype))
 
-    def ask_once(state: Any) -> Any:
+    def ask_once(state: PyTree) -> PyTree:
         return asker.hear(state, jax.lax.map(evaluate, state.points))
 
     return jax.lax.while_loop(lambda state: state.asking, ask_once, state)
 
 
-def _as_scalar(value: Any) -> Any:
+def _as_scalar(value: object) -> np.ndarray | jax.Array:
     if value is None:
         raise TypeError("reward must return a number, got None")
-    value = as_numbers("reward's result", value)
-    if value.size != 1:
-        raise ValueError(f"reward must return one number for one action, got shape {value.shape}")
-    return value.reshape(())
+    array = as_numbers("reward's result", value)
+    if array.size != 1:
+        raise ValueError(f"reward must return one number for one action, got shape {array.shape}")
+    return array.reshape(())

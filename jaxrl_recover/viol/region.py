@@ -1,37 +1,39 @@
 """Continuous action sets as ViOL needs them, and virtual ascent within one."""
 
-from collections.abc import Callable
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import is_traced, replace
-from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
-from jaxrl_recover.inputs import as_floats
+from jaxrl_recover.actions import Ball, Box, Finite, Unbounded, sample_many
+from jaxrl_recover.inputs import as_floats, check_share
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.maximize import climb_from
-from jaxrl_recover.viol.feedback import reward_of
-from jaxrl_recover.viol.learners.protocol import Learner
+from jaxrl_recover.viol.feedback import Model
+
+Region = Ball | Box | Unbounded
 
 # By the float type's size: an action that has climbed this far is taken to climb for ever.
 _ESCAPED = {4: 1e5, 8: 1e9}
 
 
-Region = Ball | Box | Unbounded
-
-
-def check_region(name: str, actions: Any) -> None:
+def as_region(name: str, actions: object) -> Region:
     if isinstance(actions, Finite):
         raise TypeError(
             f"{name} must be Ball, Box or Unbounded: ascent needs slopes, and Finite has none"
         )
     if not isinstance(actions, Region):
         raise TypeError(f"{name} must be Ball, Box or Unbounded, got {actions!r:.200}")
+    return actions
 
 
-def as_start(start: Any, actions: Region) -> jax.Array | None:
+def check_step(step: object, actions: Region) -> None:
+    check_share("step", step, limit=math.inf if isinstance(actions, Unbounded) else 1)
+
+
+def as_start(start: object, actions: Region) -> jax.Array | None:
     if start is None:
         return None
     start = jnp.atleast_1d(as_floats("start", start))
@@ -42,7 +44,7 @@ def as_start(start: Any, actions: Region) -> jax.Array | None:
     return start
 
 
-def tighten(actions: Region, dtype: Any) -> Region:
+def tighten(actions: Region, dtype: DTypeLike) -> Region:
     """The set in `dtype`, such that what is projected on it lies in the original exactly."""
     if isinstance(actions, Ball):
         margin = float(jnp.finfo(dtype).eps) * (8 + actions.dim**0.5)
@@ -55,24 +57,18 @@ def tighten(actions: Region, dtype: Any) -> Region:
     return actions
 
 
-def centre(actions: Region, dtype: Any) -> jax.Array:
+def centre(actions: Region, dtype: DTypeLike) -> jax.Array:
     if isinstance(actions, Box):
         return actions.project(actions.low / 2 + actions.high / 2).astype(dtype)
     return jnp.zeros(actions.dim, dtype)
 
 
-def first_action(actions: Region, start: jax.Array | None, dtype: Any) -> jax.Array:
+def admit(actions: Region, action: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """The nearest member. The centre stands in for an action that is missing or not finite."""
     middle = centre(actions, dtype)
-    if start is None:
+    if action is None:
         return middle
-    return actions.project(jnp.where(all_finite(start), start.astype(dtype), middle))
-
-
-def extent(actions: Region) -> jax.Array | float:
-    """The unit of length: the radius, half of each side of a box, or 1."""
-    if isinstance(actions, Box):
-        return actions.high / 2 - actions.low / 2
-    return actions.radius if isinstance(actions, Ball) else 1.0
+    return actions.project(jnp.where(all_finite(action), action.astype(dtype), middle))
 
 
 def within_reach(actions: Region, action: jax.Array) -> Ball | Box:
@@ -86,15 +82,15 @@ def escaped(actions: Region, action: jax.Array) -> jax.Array:
     return isinstance(actions, Unbounded) & (jnp.linalg.norm(action) > _ESCAPED[action.itemsize])
 
 
-def scatter(key: jax.Array, actions: Region, count: int, dtype: Any) -> jax.Array:
+def scatter(key: jax.Array, actions: Region, count: int, dtype: DTypeLike) -> jax.Array:
     """Uniform points, (count, d). With no bounds, they are from the unit ball."""
     source = Ball(actions.dim) if isinstance(actions, Unbounded) else actions
-    return jax.vmap(lambda key: source.sample(key, dtype))(jax.random.split(key, count))
+    return sample_many(key, source, count, dtype)
 
 
 def probe(key: jax.Array, actions: Region, anchor: jax.Array, step: jax.Array) -> jax.Array:
     """anchor + step u for a Gaussian u, turned inward where that would leave the set."""
-    move = step * extent(actions) * jax.random.normal(key, anchor.shape, anchor.dtype)
+    move = step * _extent(actions) * jax.random.normal(key, anchor.shape, anchor.dtype)
     leaves = actions.project(anchor + move) != anchor + move
     if isinstance(actions, Ball):
         leaves = (jnp.linalg.norm(anchor + move) > actions.radius) & (move @ anchor > 0)
@@ -112,40 +108,18 @@ def ring(
     return inside(far / 2 + anchor / 2), inside(far / 2 + jnp.roll(far, 1, axis=0) / 2)
 
 
-Reward = Callable[[jax.Array], Any]
-"""action (d,) -> scalar"""
-
-
-def mean_gain(learner: Learner, state: Any, origin: jax.Array) -> Reward:
-    """a -> E[eta(theta, a) - eta(theta, origin)] under the learner's mixture.
-
-    Subtracting first keeps a long sum's round-off out of small differences.
-    """
-    weights, thetas = learner.mixture(state)
-
-    def values(action: jax.Array) -> jax.Array:
-        return jax.vmap(lambda theta: reward_of(Partial(learner.eta, theta), action))(thetas)
-
-    # A model may be undefined at the origin, and an ascent should still get away from it.
-    offsets = jnp.nan_to_num(values(origin), nan=0, posinf=0, neginf=0)
-    return lambda action: jnp.sum(weights * (values(action) - offsets)).astype(action.dtype)
-
-
-def best_action(
-    key: jax.Array, learner: Learner, state: Any, actions: Region, current: jax.Array, starts: int
-) -> jax.Array:
-    """The learner's own maximiser, or else the best of `starts` climbs."""
-    if (maximize := getattr(learner, "maximize", None)) is None:
-        return ascend(key, mean_gain(learner, state, current), actions, current, starts)
-    found = maximize(state, within_reach(actions, current))
-    return actions.project(jnp.asarray(found, current.dtype))
-
-
 def ascend(
-    key: jax.Array, objective: Reward, actions: Region, current: jax.Array, starts: int
+    key: jax.Array, objective: Model, actions: Region, current: jax.Array, starts: int
 ) -> jax.Array:
     """The highest of the climbs from `current`, the centre, and random points."""
     others = scatter(key, actions, starts - 2, current.dtype)
     points = jnp.vstack([current, centre(actions, current.dtype), others])
     found, _ = climb_from(points, objective, within_reach(actions, current).project)
     return actions.project(found)
+
+
+def _extent(actions: Region) -> jax.Array | float:
+    """The unit of length: the radius, half of each side of a box, or 1."""
+    if isinstance(actions, Box):
+        return actions.high / 2 - actions.low / 2
+    return actions.radius if isinstance(actions, Ball) else 1.0

@@ -1,19 +1,21 @@
-"""The results of ViOL's runs, which are also their running records."""
+"""The results of `bandit`, of `rl` and of the baselines that they are compared with."""
 
 import warnings
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import is_traced, pytree, replace, static
+from jaxrl_recover._jax import PyTree, is_traced, pytree, static
+from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, is_ok
 from jaxrl_recover.storage.files import register
+from jaxrl_recover.viol.learners import Theta
 from jaxrl_recover.viol.policy import GaussianPolicy
 
 
-class Judged:
+class _Judged:
     """A result with a `status`, and its own words for each."""
 
     status: jax.Array
@@ -47,7 +49,7 @@ class Judged:
 
 
 @pytree
-class Run(Judged):
+class Run(_Judged):
     """What a bandit algorithm found. Under `vmap`, every array has the batch axis.
 
     Attributes:
@@ -70,7 +72,7 @@ class Run(Judged):
     status: jax.Array
     round_cost: int = static()
     weights: jax.Array | None = None
-    theta: Any = None
+    theta: Theta = None
 
     _MESSAGES: ClassVar = {
         Status.UNREFINED: "this baseline does not check its answer.",
@@ -99,7 +101,7 @@ class Run(Judged):
         ),
     }
 
-    def queries_to_reach(self, reward: Any) -> jax.Array:
+    def queries_to_reach(self, reward: Numbers) -> jax.Array:
         """The queries up to the end of the first round that earned `reward`, or infinity."""
         reached = self.rewards >= jnp.asarray(reward)[..., None]
         return jnp.where(reached.any(-1), self.round_cost * (reached.argmax(-1) + 1), jnp.inf)
@@ -108,49 +110,8 @@ class Run(Judged):
         return self._summary("reward", "rounds", "queries", "action")
 
 
-def blank_run(action: jax.Array, rounds: int, round_cost: int, status: Status) -> Run:
-    unknown, zero = jnp.full(rounds, jnp.nan, action.dtype), jnp.int32(0)
-    return Run(action, unknown[0], unknown, zero, zero, jnp.int32(status), round_cost)
-
-
-def record(run: Run, action: jax.Array, rewards: jax.Array) -> Run:
-    """The run after a round whose first query was `action`. A NaN or infinity stops it."""
-    finite = jnp.isfinite(rewards).all()
-    best = jnp.isfinite(rewards[0]) & ~(rewards[0] < run.reward)
-    return replace(
-        run,
-        action=jnp.where(best, action, run.action),
-        reward=jnp.where(best, rewards[0], run.reward),
-        rewards=run.rewards.at[run.rounds].set(jnp.where(finite, rewards[0], jnp.nan)),
-        rounds=run.rounds + finite,
-        queries=run.queries + len(rewards),
-        status=jnp.where(finite, run.status, jnp.int32(Status.NON_FINITE)),
-    )
-
-
-def is_sound(run: Run) -> jax.Array:
-    """Whether nothing has stopped the run."""
-    return (run.status == int(Status.BUDGET_SPENT)) | (run.status == int(Status.UNREFINED))
-
-
-def has_rounds_left(run: Run) -> jax.Array:
-    return is_sound(run) & (run.rounds < len(run.rewards))
-
-
-def warn_unless_ok(result: Judged, stacklevel: int = 3) -> None:
-    if is_traced(result) or result.status == Status.UNREFINED:
-        return
-    try:
-        result.check()
-    except RecoveryError as error:
-        warnings.warn(str(error), RecoveryWarning, stacklevel=stacklevel)
-
-
-register(Run, "rr.viol.Run")
-
-
 @pytree
-class PolicyRun(Judged):
+class PolicyRun(_Judged):
     """What `rl` learned. Under `vmap`, every array has the batch axis.
 
     Attributes:
@@ -167,14 +128,14 @@ class PolicyRun(Judged):
     """
 
     policy: GaussianPolicy
-    psis: Any
+    psis: PyTree
     returns: jax.Array
     errors: jax.Array
     episodes: jax.Array
     steps: jax.Array
     status: jax.Array
     weights: jax.Array | None = None
-    theta: Any = None
+    theta: Theta = None
 
     _MESSAGES: ClassVar = {
         Status.MISFIT: (
@@ -195,3 +156,19 @@ class PolicyRun(Judged):
 
     def __repr__(self) -> str:
         return self._summary("episodes", "steps", "returns")
+
+
+_Result = TypeVar("_Result", Run, PolicyRun)
+
+
+def warn_unless_ok(result: _Result, stacklevel: int = 3) -> _Result:
+    """`result`, after a warning if an eager run has failed."""
+    if not is_traced(result) and result.status != Status.UNREFINED:
+        try:
+            result.check()
+        except RecoveryError as error:
+            warnings.warn(str(error), RecoveryWarning, stacklevel=stacklevel)
+    return result
+
+
+register(Run, "rr.viol.Run")

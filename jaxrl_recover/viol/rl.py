@@ -1,17 +1,18 @@
 """ViOL for reinforcement learning: learn the dynamics online, and ascend a policy on them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import compiled, raises_host_errors, replace
-from jaxrl_recover.inputs import as_count, as_key
-from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, rms, take
-from jaxrl_recover.numerics.maximize import climb_from
+from jaxrl_recover import inputs
+from jaxrl_recover._jax import PyTree, compiled, raises_host_errors, replace
+from jaxrl_recover.inputs import FloatType, Scalar
+from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
 from jaxrl_recover.planning.simulator import (
     LEVEL,
     Simulator,
@@ -25,169 +26,17 @@ from jaxrl_recover.planning.simulator import (
 )
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.viol.feedback import Transitions, predict
-from jaxrl_recover.viol.learners.protocol import Learner, as_learner, diverged, leader
-from jaxrl_recover.viol.policy import GaussianPolicy
-from jaxrl_recover.viol.region import Region, check_region, first_action, tighten
+from jaxrl_recover.viol.learners import Belief, Learner, Theta, as_learner, diverged, leader
+from jaxrl_recover.viol.policy import GaussianPolicy, improve
+from jaxrl_recover.viol.region import Region, admit, as_region, tighten
 from jaxrl_recover.viol.results import PolicyRun, warn_unless_ok
-from jaxrl_recover.viol.settings import as_function, check_share, float_type
-
-_STARTS = 3
-
-_CONFIRMATIONS = 3
-
 
 KnownReward = Callable[[jax.Array, State, jax.Array, State], jax.Array]
 """(h, state, action, next_state) -> scalar"""
-Move = Callable[[jax.Array, State, jax.Array], tuple[jax.Array, State]]
+_Move = Callable[[jax.Array, State, jax.Array], tuple[Scalar, State]]
 """(h, state, action) -> (reward, next_state)"""
 
-
-class Stage(NamedTuple):
-    """What real and virtual episodes share. Of `sim`, a virtual one never calls `step`."""
-
-    sim: Simulator
-    actions: Region
-    state: Any  # The shapes and types of a state.
-
-    def reset(self, key: jax.Array) -> State:
-        return conform("state", self.sim.reset(key), self.state)
-
-    def play(
-        self, move: Move, policy: GaussianPolicy, start: State, draws: jax.Array
-    ) -> tuple[jax.Array, Transitions]:
-        """The rewards (H,) and transitions of one episode. `draws` is standard noise, (H, d)."""
-
-        def step(carried: tuple[State, jax.Array], h: jax.Array) -> Any:
-            state, live = carried
-            live &= ~is_terminal(self.sim, h, jax.lax.stop_gradient(state))
-            mean = conform("policy's action", policy(h, state), draws[0])
-            action = (mean + policy.noise * draws[h]).astype(draws.dtype)
-            valid = all_finite(action)
-            action = first_action(self.actions, action, draws.dtype)
-            reward, following = move(h, state, action)
-            following = choose(live, conform("next state", following, self.state), state)
-            reward = jnp.where(live, jnp.where(valid, reward, jnp.nan), 0).astype(draws.dtype)
-            return (following, live), (reward, Transitions(state, action, following, live))
-
-        levels = jnp.arange(len(draws), dtype=jnp.int32)
-        return jax.lax.scan(step, (start, jnp.bool_(True)), levels)[1]
-
-
-def set_stage(sim: Simulator, reward: KnownReward, dtype: Any) -> Stage:
-    """Raises an error that names the function, if one returns the wrong thing."""
-    state, action, _ = find_signature(sim, dtype)
-    if not all(map(is_float, jax.tree.leaves(state))):
-        raise TypeError("sim's states must hold only floats, so that a model can predict them")
-    expect_shape("reward", "a scalar", result_of("reward", reward, LEVEL, state, action, state), ())
-    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), state)
-    return Stage(sim, tighten(sim.actions, dtype), state)  # type: ignore[arg-type]
-
-
-def surprise(
-    stage: Stage,
-    learner: Learner,
-    belief: Any,
-    reward: KnownReward,
-    policy: GaussianPolicy,
-    rewards: jax.Array,
-    seen: Transitions,
-) -> jax.Array:
-    """The mixture's RMS error on a real episode, relative to the effect of the policy's noise.
-
-    That ratio is the relative error of the slopes in the action, on which the ascent relies.
-    It is the larger of the next states' and the rewards'.
-    """
-    weights, thetas = learner.mixture(belief)
-
-    def squares(theta: Any, h: jax.Array, earned: jax.Array, step: Transitions) -> jax.Array:
-        move = Partial(_virtual_move, learner.eta, reward, theta, h, step.states)
-        mean = conform("policy's action", policy(h, step.states), step.actions)
-        noisy, calm = move(step.actions), move(stage.actions.project(mean))
-        real = earned, step.next_states
-        table = [[_distance(noisy[part], other[part]) for part in (0, 1)] for other in (real, calm)]
-        return jnp.where(step.live, jnp.array(table), 0)
-
-    levels = jnp.arange(len(rewards), dtype=jnp.int32)
-    totals = jax.vmap(lambda theta: jax.vmap(Partial(squares, theta))(levels, rewards, seen).sum(0))
-    errors, effects = jnp.tensordot(weights, totals(thetas), 1)
-    return jnp.sqrt(jnp.where(errors == 0, 0, errors / effects).max())
-
-
-def _distance(first: Any, second: Any) -> jax.Array:
-    """Squared, and less what round-off explains."""
-    first, second = ravel_pytree(first)[0], ravel_pytree(second)[0]
-    slack = 4 * jnp.finfo(first.dtype).eps * jnp.abs(first)
-    return jnp.sum(jnp.maximum(jnp.abs(first - second) - slack, 0) ** 2)
-
-
-def _virtual_move(
-    eta: Any, reward: KnownReward, theta: Any, h: jax.Array, state: State, action: jax.Array
-) -> tuple[jax.Array, State]:
-    following = predict(Partial(eta, theta), state, action)
-    return jnp.asarray(reward(h, state, action, following), action.dtype), following
-
-
-def virtual_return(
-    key: jax.Array,
-    stage: Stage,
-    learner: Learner,
-    belief: Any,
-    reward: KnownReward,
-    samples: int,
-    dtype: Any,
-) -> Callable[[GaussianPolicy], jax.Array]:
-    """policy -> its mean return over `samples` draws of a model, a start and the noise.
-
-    The draws are fixed, so that the ascent has one deterministic function to climb.
-    """
-    model_key, start_key, noise_key = jax.random.split(key, 3)
-    weights, thetas = learner.mixture(belief)
-    # Evenly spaced draws give each model its share of the episodes, to within one.
-    marks = (jnp.arange(samples) + jax.random.uniform(model_key)) / samples
-    totals = jnp.cumsum(weights)
-    thetas = take(thetas, jnp.searchsorted(totals, marks * totals[-1]))
-    starts = jax.vmap(stage.reset)(jax.random.split(start_key, samples))
-    shape = -(-samples // 2), stage.sim.horizon, stage.actions.dim
-    draws = jax.random.normal(noise_key, shape, dtype)
-    draws = jnp.stack([draws, -draws], axis=1).reshape(-1, *shape[1:])[:samples]
-
-    def mean_return(policy: GaussianPolicy) -> jax.Array:
-        def one(theta: Any, start: State, draws: jax.Array) -> jax.Array:
-            move = Partial(_virtual_move, learner.eta, reward, theta)
-            return stage.play(move, policy, start, draws)[0].sum()
-
-        return jax.vmap(one)(thetas, starts, draws).mean()
-
-    return mean_return
-
-
-def improve(
-    key: jax.Array,
-    objective: Callable[[GaussianPolicy], jax.Array],
-    policy: GaussianPolicy,
-) -> GaussianPolicy:
-    """The highest of the climbs from `policy` and from points near it."""
-    here, unravel = ravel_pytree(policy.psi)
-
-    def project(flat: jax.Array) -> jax.Array:
-        if policy.project is None:
-            return flat
-        return ravel_pytree(policy.project(unravel(flat)))[0].astype(flat.dtype)
-
-    def value(flat: jax.Array) -> jax.Array:
-        return objective(replace(policy, psi=unravel(flat)))
-
-    # The nudges lead off a saddle, and set the length of the first step.
-    size = 0.1 * jnp.maximum(rms(here), len(here) ** -0.5)
-    nudges = size * jax.random.normal(key, (_STARTS - 1, len(here)), here.dtype)
-    starts = jnp.vstack([here, jax.vmap(project)(here + nudges)])
-    return replace(policy, psi=unravel(climb_from(starts, value, project)[0]))
-
-
-class _Progress(NamedTuple):
-    run: PolicyRun
-    belief: Any
-    settled: jax.Array  # The last ascent found nothing that matters.
+_CONFIRMATIONS = 3  # The last episodes, which the model must have predicted.
 
 
 @raises_host_errors
@@ -200,8 +49,8 @@ def rl(
     reward: KnownReward,
     episodes: int,
     samples: int = 32,
-    tolerance: Any = 0.01,
-    dtype: Any = None,
+    tolerance: Scalar = 0.01,
+    dtype: FloatType = None,
 ) -> PolicyRun:
     """Find a locally best policy from real episodes, by ViOL (Dong, Yang and Ma, 2021).
 
@@ -221,20 +70,25 @@ def rl(
         dtype: None is the coarsest float type in `sim`, `learner` and `policy`.
     """
     check_simulator(sim)
-    check_region("sim.actions", sim.actions)
+    as_region("sim.actions", sim.actions)
     if sim.sequential:
         raise ValueError("sim must not be sequential: virtual episodes need its start states")
     if not isinstance(policy, GaussianPolicy):
         raise TypeError(f"policy must be a rr.viol.GaussianPolicy, got {policy!r:.200}")
     if policy.horizon not in (None, sim.horizon):
         raise ValueError(f"policy has horizon {policy.horizon}, but sim has {sim.horizon}")
-    check_share("tolerance", tolerance)
-    learner, reward = as_learner(learner), as_function("reward", reward)
-    counts = as_count("episodes", episodes), as_count("samples", samples)
-    dtype = float_type(dtype, sim, learner, policy)
-    run = _learn(as_key(key), sim, learner, policy, reward, tolerance, *counts, dtype)
-    warn_unless_ok(run, stacklevel=4)
-    return run
+    inputs.check_share("tolerance", tolerance)
+    learner, reward = as_learner(learner), inputs.as_function("reward", reward)
+    counts = inputs.as_count("episodes", episodes), inputs.as_count("samples", samples)
+    dtype = inputs.as_dtype(dtype, *inputs.dtypes_in(sim, learner, policy))
+    run = _learn(inputs.as_key(key), sim, learner, policy, reward, tolerance, *counts, dtype)
+    return warn_unless_ok(run, stacklevel=4)
+
+
+class _Progress(NamedTuple):
+    run: PolicyRun
+    belief: Belief
+    settled: jax.Array  # The last ascent found nothing that matters.
 
 
 @compiled("episodes", "samples", "dtype")
@@ -244,17 +98,17 @@ def _learn(
     learner: Learner,
     policy: GaussianPolicy,
     reward: KnownReward,
-    tolerance: Any,
+    tolerance: Scalar,
     episodes: int,
     samples: int,
-    dtype: Any,
+    dtype: DTypeLike,
 ) -> PolicyRun:
-    stage = set_stage(sim, reward, dtype)
+    stage = _set_stage(sim, learner, reward, dtype)
     psi = policy.psi if policy.project is None else policy.project(policy.psi)
     policy = replace(policy, psi=jax.tree.map(lambda leaf: leaf.astype(dtype), psi))
     example_key, init_key, loop_key = jax.random.split(key, 3)
 
-    def play(key: jax.Array, move: Any, policy: GaussianPolicy) -> tuple[jax.Array, Transitions]:
+    def play(key: jax.Array, move: _Move, policy: GaussianPolicy) -> tuple[jax.Array, Transitions]:
         reset_key, noise_key = jax.random.split(key)
         draws = jax.random.normal(noise_key, (sim.horizon, stage.actions.dim), dtype)
         return stage.play(move, policy, stage.reset(reset_key), draws)
@@ -262,10 +116,10 @@ def _learn(
     def run_episode(progress: _Progress) -> _Progress:
         run, belief, _ = progress
         keys = jax.random.split(jax.random.fold_in(loop_key, run.episodes), 5)
-        rewards, seen = play(keys[0], Partial(_real_move, keys[1], sim), run.policy)
-        error = surprise(stage, learner, belief, reward, run.policy, rewards, seen).astype(dtype)
+        rewards, seen = play(keys[0], Partial(stage.real_move, keys[1]), run.policy)
+        error = _surprise(stage, belief, run.policy, rewards, seen).astype(dtype)
         learned = learner.update(keys[2], belief, seen)
-        objective = virtual_return(keys[3], stage, learner, learned, reward, samples, dtype)
+        objective = _virtual_return(keys[3], stage, learned, samples)
         improved = improve(keys[4], objective, run.policy)
         first, before, after = map(objective, (policy, run.policy, improved))
         finite = all_finite((rewards, seen))
@@ -274,13 +128,10 @@ def _learn(
             (diverged(learner, learned) | ~all_finite((after, improved.psi)), Status.NOT_CONVERGED),
             otherwise=run.status,
         )
-        belief, psi = choose(
-            status == run.status, (learned, improved.psi), (belief, run.policy.psi)
-        )
-        logs = run.psis, run.returns, run.errors
-        logged = jax.tree.map(
-            lambda log, entry: log.at[run.episodes].set(entry), logs, (psi, rewards.sum(), error)
-        )
+        sound = status == run.status
+        belief, psi = choose(sound, (learned, improved.psi), (belief, run.policy.psi))
+        logs, entries = (run.psis, run.returns, run.errors), (psi, rewards.sum(), error)
+        logged = jax.tree.map(lambda log, entry: log.at[run.episodes].set(entry), logs, entries)
         psis, returns, errors = choose(finite, logged, logs)
         done, steps = run.episodes + finite, run.steps + seen.live.sum(dtype=jnp.int32)
         run = PolicyRun(replace(policy, psi=psi), psis, returns, errors, done, steps, status)
@@ -308,5 +159,111 @@ def _learn(
     return replace(run, status=status, weights=weights, theta=theta)
 
 
-def _real_move(key: jax.Array, sim: Simulator, h: jax.Array, state: Any, action: jax.Array) -> Any:
-    return sim.step(jax.random.fold_in(key, h), h, state, action)
+class _Stage(NamedTuple):
+    """What real and virtual episodes share. Of `sim`, a virtual one never calls `step`."""
+
+    sim: Simulator
+    learner: Learner
+    reward: KnownReward
+    actions: Region
+    state: State  # Its shapes and types.
+    dtype: DTypeLike
+
+    def reset(self, key: jax.Array) -> State:
+        return conform("state", self.sim.reset(key), self.state)
+
+    def real_move(self, key: jax.Array, h: jax.Array, state: State, action: jax.Array) -> PyTree:
+        return self.sim.step(jax.random.fold_in(key, h), h, state, action)
+
+    def virtual_move(self, theta: Theta, h: jax.Array, state: State, action: jax.Array) -> PyTree:
+        following = predict(Partial(self.learner.eta, theta), state, action)
+        return jnp.asarray(self.reward(h, state, action, following), action.dtype), following
+
+    def play(
+        self, move: _Move, policy: GaussianPolicy, start: State, draws: jax.Array
+    ) -> tuple[jax.Array, Transitions]:
+        """The rewards (H,) and transitions of one episode. `draws` is standard noise, (H, d)."""
+
+        def step(carried: tuple[State, jax.Array], h: jax.Array) -> PyTree:
+            state, live = carried
+            live &= ~is_terminal(self.sim, h, jax.lax.stop_gradient(state))
+            mean = conform("policy's action", policy(h, state), draws[0])
+            action = (mean + policy.noise * draws[h]).astype(draws.dtype)
+            valid = all_finite(action)
+            action = admit(self.actions, action, draws.dtype)
+            reward, following = move(h, state, action)
+            following = choose(live, conform("next state", following, self.state), state)
+            reward = jnp.where(live, jnp.where(valid, reward, jnp.nan), 0).astype(draws.dtype)
+            return (following, live), (reward, Transitions(state, action, following, live))
+
+        levels = jnp.arange(len(draws), dtype=jnp.int32)
+        return jax.lax.scan(step, (start, jnp.bool_(True)), levels)[1]
+
+
+def _set_stage(sim: Simulator, learner: Learner, reward: KnownReward, dtype: DTypeLike) -> _Stage:
+    """Raises an error that names the function, if one returns the wrong thing."""
+    state, action, _ = find_signature(sim, dtype)
+    if not all(map(is_float, jax.tree.leaves(state))):
+        raise TypeError("sim's states must hold only floats, so that a model can predict them")
+    expect_shape("reward", "a scalar", result_of("reward", reward, LEVEL, state, action, state), ())
+    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), state)
+    actions = tighten(as_region("sim.actions", sim.actions), dtype)
+    return _Stage(sim, learner, reward, actions, state, dtype)
+
+
+def _virtual_return(
+    key: jax.Array, stage: _Stage, belief: Belief, samples: int
+) -> Callable[[GaussianPolicy], jax.Array]:
+    """policy -> its mean return over `samples` draws of a model, a start and the noise.
+
+    The draws are fixed, so that the ascent has one deterministic function to climb.
+    """
+    model_key, start_key, noise_key = jax.random.split(key, 3)
+    weights, thetas = stage.learner.mixture(belief)
+    # Evenly spaced draws give each model its share of the episodes, to within one.
+    marks = (jnp.arange(samples) + jax.random.uniform(model_key)) / samples
+    totals = jnp.cumsum(weights)
+    thetas = take(thetas, jnp.searchsorted(totals, marks * totals[-1]))
+    starts = jax.vmap(stage.reset)(jax.random.split(start_key, samples))
+    shape = -(-samples // 2), stage.sim.horizon, stage.actions.dim
+    draws = jax.random.normal(noise_key, shape, stage.dtype)
+    draws = jnp.stack([draws, -draws], axis=1).reshape(-1, *shape[1:])[:samples]
+
+    def mean_return(policy: GaussianPolicy) -> jax.Array:
+        def one(theta: Theta, start: State, draws: jax.Array) -> jax.Array:
+            return stage.play(Partial(stage.virtual_move, theta), policy, start, draws)[0].sum()
+
+        return jax.vmap(one)(thetas, starts, draws).mean()
+
+    return mean_return
+
+
+def _surprise(
+    stage: _Stage, belief: Belief, policy: GaussianPolicy, rewards: jax.Array, seen: Transitions
+) -> jax.Array:
+    """The mixture's RMS error on a real episode, relative to the effect of the policy's noise.
+
+    That ratio is the relative error of the slopes in the action, on which the ascent relies.
+    It is the larger of the next states' and the rewards'.
+    """
+    weights, thetas = stage.learner.mixture(belief)
+
+    def squares(theta: Theta, h: jax.Array, earned: jax.Array, step: Transitions) -> jax.Array:
+        move = Partial(stage.virtual_move, theta, h, step.states)
+        mean = conform("policy's action", policy(h, step.states), step.actions)
+        noisy, calm = move(step.actions), move(stage.actions.project(mean))
+        real = earned, step.next_states
+        table = [[_distance(noisy[part], other[part]) for part in (0, 1)] for other in (real, calm)]
+        return jnp.where(step.live, jnp.array(table), 0)
+
+    levels = jnp.arange(len(rewards), dtype=jnp.int32)
+    totals = jax.vmap(lambda theta: jax.vmap(Partial(squares, theta))(levels, rewards, seen).sum(0))
+    errors, effects = jnp.tensordot(weights, totals(thetas), 1)
+    return jnp.sqrt(jnp.where(errors == 0, 0, errors / effects).max())
+
+
+def _distance(first: PyTree, second: PyTree) -> jax.Array:
+    """Squared, and less what round-off explains."""
+    first, second = ravel_pytree(first)[0], ravel_pytree(second)[0]
+    slack = 4 * jnp.finfo(first.dtype).eps * jnp.abs(first)
+    return jnp.sum(jnp.maximum(jnp.abs(first - second) - slack, 0) ** 2)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from jaxrl_recover.envs.gap import GapState
-from jaxrl_recover.envs.mixture import best_in_ball
+from jaxrl_recover.envs.complete import best_in_ball
+from jaxrl_recover.envs.planted import GapState
 from tests.support import KEY, gaussian
 
 BUILDERS = [rr.envs.policy_complete_mdp, rr.envs.bellman_complete_mdp, rr.envs.gap_mdp]

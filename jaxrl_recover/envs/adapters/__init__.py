@@ -1,1 +1,1 @@
-"""Simulators that were not written in JAX, called from compiled code."""
+"""Outside environments as simulators: NumPy functions, Gymnasium and gymnax."""

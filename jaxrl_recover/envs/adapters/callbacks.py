@@ -2,27 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import keep_errors
-from jaxrl_recover.actions import ActionSet, Ball, Box, Finite
-from jaxrl_recover.inputs import as_dtype, as_key
+from jaxrl_recover._jax import PyTree, keep_errors
+from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, sample_many
+from jaxrl_recover.inputs import as_key
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.planning.simulator import Features, State
 
+Function = Callable[..., PyTree]
+"""One of the user's own, in NumPy."""
+
+TRIAL_BATCH = 7  # The rows on which it is first tried.
 # XLA may run two callbacks at once, and they may share one environment.
 _ONE_AT_A_TIME = threading.RLock()
 
 
 def call_on_host(
-    function: Callable[..., Any], result: Any, h: Any, *arguments: Any, once: bool = False
-) -> Any:
+    function: Function, result: PyTree, h: ArrayLike, *arguments: PyTree, once: bool = False
+) -> PyTree:
     """One row of `function(h, *batches)`, which is shaped like `result`.
 
     Under any nest of `vmap`s there is one call a level, with an int `h` and one batch axis. The
@@ -31,10 +35,10 @@ def call_on_host(
     """
 
     @keep_errors
-    def on_host(h: Any, *arguments: Any) -> Any:
+    def on_host(h: ArrayLike, *arguments: PyTree) -> PyTree:
         outer, levels = np.shape(h), np.ravel(np.asarray(h))
         batches = jax.tree.map(
-            lambda leaf: to_host(leaf).reshape(len(levels), *leaf.shape[len(outer) :]), arguments
+            lambda leaf: _to_host(leaf).reshape(len(levels), *leaf.shape[len(outer) :]), arguments
         )
         rows = jax.tree.map(lambda like: np.empty((len(levels), *like.shape), like.dtype), result)
         for level in np.unique(levels):
@@ -48,12 +52,12 @@ def call_on_host(
     return jax.pure_callback(on_host, result, h, *arguments, vmap_method="broadcast_all")
 
 
-def to_host(leaf: Any) -> np.ndarray:
+def _to_host(leaf: ArrayLike) -> np.ndarray:
     array = np.asarray(leaf)
     return array.astype(np.float64) if array.dtype.kind == "f" else array
 
 
-def put_rows(tree: Any, rows: np.ndarray, values: Any) -> None:
+def put_rows(tree: PyTree, rows: np.ndarray, values: PyTree) -> None:
     for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
         leaf[rows] = value
 
@@ -101,20 +105,13 @@ def seeded_layers(
             yield generator(seeds[layer[:1]]), layer
 
 
-def shaped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+def shaped(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def float_type(dtype: Any, *seen: Any) -> np.dtype:
-    """The type asked for. None is JAX's default, unless the simulator itself is coarser."""
-    if dtype is None and any(jnp.issubdtype(t, jnp.floating) and t.itemsize < 8 for t in seen):
-        return np.dtype(np.float32)
-    return as_dtype(dtype)
-
-
-def as_batch(name: str, what: str, value: Any, count: int, like: Any = None) -> Any:
+def as_batch(name: str, what: str, value: object, count: int, like: PyTree = None) -> PyTree:
     """`value` as NumPy arrays of `count` rows, each row shaped like `like` if that is given."""
-    batch = jax.tree.map(_as_array, value, is_leaf=lambda node: isinstance(node, list))
+    batch = jax.tree.map(as_array, value, is_leaf=lambda node: isinstance(node, list))
     leaves = jax.tree.leaves(batch)
     if not leaves or any(leaf.dtype.kind not in "biuf" for leaf in leaves):
         raise TypeError(f"{name} must return {what} as arrays of real numbers, got {value!r:.200}")
@@ -133,29 +130,35 @@ def as_batch(name: str, what: str, value: Any, count: int, like: Any = None) -> 
     return batch
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
+    """An array, whose type is `object` if `value` is a ragged list."""
     try:
         return np.asarray(value)
-    except ValueError:  # A ragged list.
+    except ValueError:
         return np.asarray(None)
 
 
-def try_features(function: Callable[..., Any], states: Any, actions: np.ndarray) -> np.ndarray:
-    """The features of a trial batch, which show their length and type."""
-    x = as_batch("features", "vectors", function(0, states, actions), len(actions))
-    if not isinstance(x, np.ndarray) or x.ndim != 2:
-        shapes = jax.tree.map(np.shape, x)
-        raise ValueError(f"features must return shape ({len(actions)}, d), got {shapes}")
-    return x
+def trial_vectors(name: str, length: str, value: object, count: int) -> np.ndarray:
+    """What the function `name` gave for a trial batch, which shows its vectors' length and type."""
+    vectors = as_batch(name, "vectors", value, count)
+    if not isinstance(vectors, np.ndarray) or vectors.ndim != 2:
+        shapes = jax.tree.map(np.shape, vectors)
+        raise ValueError(f"{name} must return shape ({count}, {length}), got {shapes}")
+    return vectors
+
+
+def trial_rows(members: ActionSet, count: int) -> np.ndarray:
+    """Members of a set, the same each time, to try the user's functions on."""
+    return _to_host(sample_many(jax.random.key(0), members, count))
 
 
 def host_features(
-    function: Callable[..., Any], dim: int, actions: ActionSet, affine: bool, dtype: Any
+    function: Function, dim: int, actions: ActionSet, affine: bool, dtype: DTypeLike
 ) -> Features:
     """`function(h, states, actions) -> (n, d)` as the `features` of a `Simulator`."""
     vector = shaped((dim,), dtype)
 
-    def checked(h: int, states: Any, chosen: np.ndarray) -> np.ndarray:
+    def checked(h: int, states: PyTree, chosen: np.ndarray) -> np.ndarray:
         return as_batch("features", "vectors", function(h, states, chosen), len(chosen), vector)
 
     def plain(h: jax.Array, state: State, action: jax.Array) -> jax.Array:
@@ -165,7 +168,7 @@ def host_features(
         return plain
     features = jax.custom_jvp(plain)
 
-    def differentiate(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def differentiate(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
         h, state, action = primals
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[:2])):
             raise TypeError("NumPy features can be differentiated in the action alone")
@@ -183,7 +186,7 @@ def _slopes(
     actions: ActionSet,
     action: jax.Array,
     affine: bool,
-    dtype: Any,
+    dtype: DTypeLike,
 ) -> jax.Array:
     """The derivative along each axis, (m, d), from points of the action set alone.
 

@@ -1,33 +1,36 @@
 """`from_gymnasium`: a Gymnasium environment as a simulator."""
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Finite, check_set
-from jaxrl_recover.envs.adapters.callbacks import (
-    as_batch,
-    call_on_host,
-    distinct_seeds,
-    float_type,
-    generator,
-    host_features,
-    seed_of,
-    shaped,
-    to_host,
-    try_features,
-)
+from jaxrl_recover.envs.adapters import callbacks
+from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, seed_of, shaped
 from jaxrl_recover.envs.adapters.gym_driver import ClassicDriver, Driver, check_replay, record
-from jaxrl_recover.inputs import as_count, as_flag, as_floats, check_function
+from jaxrl_recover.inputs import (
+    FloatType,
+    Numbers,
+    as_count,
+    as_dtype,
+    as_flag,
+    as_floats,
+    check_function,
+)
 from jaxrl_recover.planning.simulator import Features, Probe, Simulator, conform
 
-_REPLAYED_STEPS, _VISITED_STATES = 100, 2000
-_SAMPLED_ACTIONS, _TRIAL_BATCH = 1024, 7
-_DEFAULT_BUDGET = 1_000_000
+if TYPE_CHECKING:
+    from gymnasium import Env
+
+_REPLAYED_STEPS, _VISITED_STATES = 100, 2000  # The more, if `probe` is to draw from them.
+_SAMPLED_ACTIONS = 1024
+_DEFAULT_BUDGET = 1_000_000  # Steps, for `solve`.
 
 
 class GymState(NamedTuple):
@@ -44,95 +47,22 @@ class GymState(NamedTuple):
     ticket: Any = 0
 
 
-class GymEpisodes:
-    """With `set_state` each step is a pure function. Without, it moves the one live episode."""
-
-    def __init__(
-        self,
-        driver: Driver,
-        size: int,
-        reward: Callable[..., Any] | None,
-        stochastic: bool,
-        dtype: Any,
-    ) -> None:
-        self.stochastic = stochastic
-        self.driver, self.reward, self.live = driver, reward, driver.set_state is None
-        self.state = GymState(shaped((size,), dtype), shaped((), bool), shaped((), np.int32))
-        self.number = shaped((), dtype)
-
-    def at(self, vector: jax.Array) -> GymState:
-        return GymState(vector.astype(self.number.dtype), jnp.bool_(False), jnp.int32(0))
-
-    def reset(self, key: jax.Array) -> GymState:
-        return call_on_host(self._reset, self.state, 0, seed_of(key), once=self.live)
-
-    def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> Any:
-        arguments = seed_of(key), conform("state", state, self.state), action
-        return call_on_host(self._step, (self.number, self.state), h, *arguments, once=self.live)
-
-    def observe(self, h: jax.Array, state: GymState) -> jax.Array:
-        return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))
-
-    def _generators(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[np.random.Generator]:
-        """One for each row. Making one takes as long as a step, so distinct seeds share one."""
-        if self.stochastic and len(distinct_seeds(seeds[rows])[0]) < len(rows):
-            return map(np.random.default_rng, seeds[rows])
-        return itertools.repeat(generator(seeds))
-
-    def _ticket(self) -> int:
-        return self.driver.moves % 2**31 if self.live else 0
-
-    def _reset(self, h: int, seeds: np.ndarray) -> GymState:
-        vectors = np.stack([self.driver.reset(np.random.default_rng(seed)) for seed in seeds])
-        return GymState(vectors, False, self._ticket())
-
-    def _step(
-        self, h: int, seeds: np.ndarray, states: GymState, actions: np.ndarray
-    ) -> tuple[np.ndarray, GymState]:
-        before = states.vector.copy()
-        # A failed plan's NaN ends the episode, and never reaches the environment.
-        finite = np.isfinite(np.column_stack([before, actions])).all(axis=1)
-        rewards = np.where(states.done | finite, 0, np.nan)
-        rows = np.flatnonzero(finite & ~states.done)
-        states.done[~finite] = True
-        if not len(rows):
-            return rewards, states
-        if self.live:
-            (row,) = rows  # A live episode's callback has effects, so it is never batched.
-            if states.ticket[row] != self._ticket():
-                raise RuntimeError(
-                    "without get_state and set_state, only the latest state of the latest "
-                    "episode can be stepped: run episodes one after another"
-                )
-            outcome = self.driver.step(generator(seeds), actions[row])
-            stepped: Any = outcome.reward, outcome.state, outcome.terminated or outcome.truncated
-        else:
-            rngs = self._generators(seeds, rows)
-            stepped = self.driver.step_from(h, rngs, before[rows], actions[rows])
-        rewards[rows], states.vector[rows], states.done[rows] = stepped
-        states.ticket[rows] = self._ticket()
-        if self.reward is not None:
-            own = self.reward(h, before[rows], actions[rows], states.vector[rows])
-            rewards[rows] = as_batch("reward", "rewards", own, len(rows), self.number)
-        return rewards, states
-
-
 def from_gymnasium(
-    env: Any,
+    env: "Env",
     *,
     horizon: int | None = None,
     restore: bool = False,
-    get_state: Callable[[Any], Any] | None = None,
-    set_state: Callable[[Any, np.ndarray], Any] | None = None,
-    features: Callable[..., Any] | None = None,
+    get_state: Function | None = None,
+    set_state: Function | None = None,
+    features: Function | None = None,
     affine: bool = False,
-    reward: Callable[..., Any] | None = None,
+    reward: Function | None = None,
     probe_states: ActionSet | None = None,
     probe_actions: ActionSet | None = None,
-    start: Any = None,
+    start: Numbers | None = None,
     value_range: tuple[float, float] | None = None,
     stochastic: bool = False,
-    dtype: Any = None,
+    dtype: FloatType = None,
 ) -> Simulator:
     """A `Simulator` that runs `env`. Its states are `GymState`s, and its actions are flat.
 
@@ -174,7 +104,7 @@ def from_gymnasium(
         )
     driver = ClassicDriver(env) if restore else Driver(env, get_state, set_state)
     horizon, actions = _checked_horizon(horizon, driver.time_limit), driver.action_set()
-    sampled = _sample(actions)
+    sampled = callbacks.trial_rows(actions, _SAMPLED_ACTIONS)
     if live:
         visited = driver.reset(np.random.default_rng(0))[None]
     else:
@@ -183,22 +113,22 @@ def from_gymnasium(
         check_replay(driver, transitions)
         visited = np.stack([transition.state for transition in transitions])
     size = visited.shape[1]
-    dtype = float_type(dtype, driver.dtype, env.action_space.dtype)
-    episodes = GymEpisodes(driver, size, reward, as_flag("stochastic", stochastic), dtype)
+    dtype = as_dtype(dtype, driver.dtype, np.dtype(env.action_space.dtype))
+    episodes = _Episodes(driver, size, reward, as_flag("stochastic", stochastic), dtype)
 
     if features is None:
         dim = size + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
         of_vector, affine = _joined(actions, dtype), True
     else:
-        trial = np.resize(visited, (_TRIAL_BATCH, size)), sampled[:_TRIAL_BATCH].copy()
-        dim = try_features(features, *trial).shape[1]
-        of_vector = host_features(features, dim, actions, affine, dtype)
+        count = callbacks.TRIAL_BATCH
+        found = features(0, np.resize(visited, (count, size)), sampled[:count].copy())
+        dim = callbacks.trial_vectors("features", "d", found, count).shape[1]
+        of_vector = callbacks.host_features(features, dim, actions, affine, dtype)
     probe = None
     if not live:
         states = Finite(jnp.asarray(visited, dtype)) if probe_states is None else probe_states
-        probe = _probe(
-            episodes, states, actions if probe_actions is None else probe_actions, actions
-        )
+        chosen = actions if probe_actions is None else probe_actions
+        probe = _probe(episodes, states, chosen, actions)
     first = None if start is None else as_floats("start", start).ravel()
     if first is not None and len(first) != size:
         raise ValueError(f"start must hold {size} numbers, as get_state gives; got {len(first)}")
@@ -220,7 +150,75 @@ def from_gymnasium(
     )
 
 
-def _checked_horizon(horizon: Any, limit: int | None) -> int:
+class _Episodes:
+    """With `set_state` each step is a pure function. Without, it moves the one live episode."""
+
+    def __init__(
+        self, driver: Driver, size: int, reward: Function | None, stochastic: bool, dtype: DTypeLike
+    ) -> None:
+        self.stochastic = stochastic
+        self.driver, self.reward, self.live = driver, reward, driver.set_state is None
+        self.state = GymState(shaped((size,), dtype), shaped((), bool), shaped((), np.int32))
+        self.number = shaped((), dtype)
+
+    def at(self, vector: jax.Array) -> GymState:
+        return GymState(vector.astype(self.number.dtype), jnp.bool_(False), jnp.int32(0))
+
+    def reset(self, key: jax.Array) -> GymState:
+        return call_on_host(self._reset, self.state, 0, seed_of(key), once=self.live)
+
+    def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> PyTree:
+        arguments = seed_of(key), conform("state", state, self.state), action
+        return call_on_host(self._step, (self.number, self.state), h, *arguments, once=self.live)
+
+    def observe(self, h: jax.Array, state: GymState) -> jax.Array:
+        return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))
+
+    def _generators(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[np.random.Generator]:
+        """One for each row. Making one takes as long as a step, so distinct seeds share one."""
+        if self.stochastic and len(callbacks.distinct_seeds(seeds[rows])[0]) < len(rows):
+            return map(np.random.default_rng, seeds[rows])
+        return itertools.repeat(callbacks.generator(seeds))
+
+    def _ticket(self) -> int:
+        return self.driver.moves % 2**31 if self.live else 0
+
+    def _reset(self, h: int, seeds: np.ndarray) -> GymState:
+        vectors = np.stack([self.driver.reset(np.random.default_rng(seed)) for seed in seeds])
+        return GymState(vectors, False, self._ticket())
+
+    def _step(
+        self, h: int, seeds: np.ndarray, states: GymState, actions: np.ndarray
+    ) -> tuple[np.ndarray, GymState]:
+        before = states.vector.copy()
+        # A failed plan's NaN ends the episode, and never reaches the environment.
+        finite = np.isfinite(np.column_stack([before, actions])).all(axis=1)
+        rewards = np.where(states.done | finite, 0, np.nan)
+        rows = np.flatnonzero(finite & ~states.done)
+        states.done[~finite] = True
+        if not len(rows):
+            return rewards, states
+        if self.live:
+            (row,) = rows  # A live episode's callback has effects, so it is never batched.
+            if states.ticket[row] != self._ticket():
+                raise RuntimeError(
+                    "without get_state and set_state, only the latest state of the latest "
+                    "episode can be stepped: run episodes one after another"
+                )
+            outcome = self.driver.step(callbacks.generator(seeds), actions[row])
+            stepped: PyTree = outcome.reward, outcome.state, outcome.terminated or outcome.truncated
+        else:
+            rngs = self._generators(seeds, rows)
+            stepped = self.driver.step_from(h, rngs, before[rows], actions[rows])
+        rewards[rows], states.vector[rows], states.done[rows] = stepped
+        states.ticket[rows] = self._ticket()
+        if self.reward is not None:
+            own = self.reward(h, before[rows], actions[rows], states.vector[rows])
+            rewards[rows] = as_batch("reward", "rewards", own, len(rows), self.number)
+        return rewards, states
+
+
+def _checked_horizon(horizon: int | None, limit: int | None) -> int:
     if horizon is None and limit is None:
         raise ValueError("horizon must be given, since env has no TimeLimit")
     horizon = as_count("horizon", limit if horizon is None else horizon)
@@ -232,32 +230,30 @@ def _checked_horizon(horizon: Any, limit: int | None) -> int:
     return horizon
 
 
-def _sample(members: ActionSet) -> np.ndarray:
-    return to_host(jax.vmap(members.sample)(jax.random.split(jax.random.key(0), _SAMPLED_ACTIONS)))
-
-
-def _joined(actions: ActionSet, dtype: Any) -> Features:
-    def features(h: Any, vector: jax.Array, action: jax.Array) -> jax.Array:
+def _joined(actions: ActionSet, dtype: DTypeLike) -> Features:
+    def features(h: ArrayLike, vector: jax.Array, action: jax.Array) -> jax.Array:
         tail = action == actions.array[1:] if isinstance(actions, Finite) else action
         return jnp.concatenate([vector, tail], dtype=dtype)
 
     return features
 
 
-def _probe(episodes: GymEpisodes, states: Any, chosen: Any, actions: ActionSet) -> Probe:
+def _probe(episodes: _Episodes, states: ActionSet, chosen: ActionSet, actions: ActionSet) -> Probe:
     check_set("probe_states", states)
     check_set("probe_actions", chosen)
     (size,), dtype = episodes.state.vector.shape, episodes.number.dtype
-    if (found := _sample(states)[0].size) != size:
+    if (found := callbacks.trial_rows(states, _SAMPLED_ACTIONS)[0].size) != size:
         raise ValueError(f"probe_states must have length {size}, as get_state gives; got {found}")
-    tried, shape = _sample(chosen), _sample(actions).shape[1:]
+    tried, shape = (
+        callbacks.trial_rows(chosen, _SAMPLED_ACTIONS),
+        jax.eval_shape(actions.sample, jax.random.key(0)).shape,
+    )
     if tried.shape[1:] != shape or not jax.vmap(actions.contains)(jnp.asarray(tried)).all():
         raise ValueError(f"probe_actions must lie within env's actions, which have shape {shape}")
 
-    def probe(key: jax.Array, h: Any) -> tuple[GymState, jax.Array]:
+    def probe(key: jax.Array, h: ArrayLike) -> tuple[GymState, jax.Array]:
         state_key, action_key = jax.random.split(key)
-        return episodes.at(states.sample(state_key, dtype).ravel()), chosen.sample(
-            action_key, dtype
-        )
+        state = episodes.at(states.sample(state_key, dtype).ravel())
+        return state, chosen.sample(action_key, dtype)
 
     return probe

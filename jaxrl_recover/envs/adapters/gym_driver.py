@@ -1,22 +1,28 @@
 """A Gymnasium environment on the host: as flat vectors, with a state to restore and to test."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+from jaxrl_recover.envs.adapters.callbacks import Function, as_array
 
-_EPISODES = 3
+_EPISODES = 3  # The fewest that are recorded for a replay.
 # Loose enough for a state in float32, and for a solver that starts from its last answer.
 _TOLERANCE = 1e-5
+# How many of the state's first entries are angles, which are seen as a cosine and a sine.
+_ANGLES = dict(
+    CartPoleEnv=0, PendulumEnv=1, MountainCarEnv=0, Continuous_MountainCarEnv=0, AcrobotEnv=2
+)
 
 
 class Outcome(NamedTuple):
     state: np.ndarray
-    observation: Any
+    observation: PyTree
     reward: float
     terminated: bool
     truncated: bool
@@ -25,9 +31,7 @@ class Outcome(NamedTuple):
 class Driver:
     """Its states are `get_state(env)`, or the observation if there is none, flattened."""
 
-    def __init__(
-        self, env: Any, get_state: Callable[..., Any] | None, set_state: Callable[..., Any] | None
-    ) -> None:
+    def __init__(self, env: object, get_state: Function | None, set_state: Function | None) -> None:
         try:
             import gymnasium
         except ImportError as error:
@@ -37,16 +41,17 @@ class Driver:
             ) from error
         if not isinstance(env, gymnasium.Env):
             raise TypeError(f"env must be one gymnasium.Env, from gymnasium.make; got {env!r}")
-        layers = list(_layers(env, gymnasium.Wrapper))
-        if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers):
-            raise ValueError("env must not reset by itself: remove its Autoreset wrapper")
-        self.layers = layers
         self.env, self.spaces = env, gymnasium.spaces
         self.get_state, self.set_state = get_state, set_state
-        self.timers: list[Any] = [
-            layer for layer in layers if isinstance(layer, gymnasium.wrappers.TimeLimit)
-        ]
-        self.time_limit = min((timer._max_episode_steps for timer in self.timers), default=None)
+        self.layers: list[gymnasium.Wrapper] = []
+        while isinstance(env, gymnasium.Wrapper):
+            self.layers.append(env)
+            env = env.env
+        if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in self.layers):
+            raise ValueError("env must not reset by itself: remove its Autoreset wrapper")
+        timer = gymnasium.wrappers.TimeLimit
+        self.timers: list[Any] = [layer for layer in self.layers if isinstance(layer, timer)]
+        self.time_limit = min((it._max_episode_steps for it in self.timers), default=None)
         # The shape of `get_state`'s results, and a type that holds all of them so far.
         self.shape: tuple[int, ...] | None = None
         self.dtype = np.dtype(bool)
@@ -76,9 +81,8 @@ class Driver:
         assert self.set_state is not None and self.shape is not None
         # Floats stay as they are, since a probe may lie between the integers seen so far.
         whole = self.dtype.kind != "f" and np.all(state == np.rint(state))
-        self.set_state(
-            self.env, state.astype(self.dtype if whole else float).reshape(self.shape)[()]
-        )
+        state = state.astype(self.dtype if whole else float).reshape(self.shape)
+        self.set_state(self.env, state[()])
         # The user's state knows nothing of these counters, which have no public setter.
         for timer in self.timers:
             timer._elapsed_steps = h
@@ -108,15 +112,12 @@ class Driver:
         """What the networks of `solve` see of a state, in JAX."""
         return vector
 
-    def flat(self, observation: Any) -> np.ndarray:
+    def flat(self, observation: PyTree) -> np.ndarray:
         return np.array(self.spaces.flatten(self.env.observation_space, observation))
 
-    def _state(self, observation: Any) -> np.ndarray:
+    def _state(self, observation: PyTree) -> np.ndarray:
         found = self.flat(observation) if self.get_state is None else self.get_state(self.env)
-        try:
-            state = np.array(found)
-        except ValueError:  # A ragged list.
-            state = np.array(None)
+        state = as_array(found)
         if state.dtype.kind not in "biuf" or not state.size:
             raise TypeError(f"get_state must return one array of numbers, got {found!r:.200}")
         if self.shape not in (None, state.shape):
@@ -125,39 +126,24 @@ class Driver:
         return state.astype(float).ravel()
 
 
-def _layers(env: Any, wrapper: type) -> Iterator[Any]:
-    while isinstance(env, wrapper):
-        yield env
-        env = env.env  # type: ignore[attr-defined]
-
-
-# How many of the state's first entries are angles, which are seen as a cosine and a sine.
-_ANGLES = dict(
-    CartPoleEnv=0, PendulumEnv=1, MountainCarEnv=0, Continuous_MountainCarEnv=0, AcrobotEnv=2
-)
-
-
 class ClassicDriver(Driver):
     """It steps the environment without its wrappers, which only check and count."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         super().__init__(env, _get_state, _set_state)
         from gymnasium import wrappers
         from gymnasium.envs import classic_control
 
         angles = {getattr(classic_control, name): count for name, count in _ANGLES.items()}
-        self.env, self.timers = env.unwrapped, []
+        self.env, self.timers = self.env.unwrapped, []
         if type(self.env) not in angles:
             raise ValueError(
                 "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous and "
                 f"Acrobot, but env is a {type(self.env).__name__}. Give get_state and set_state."
             )
+        harmless = wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
         for kind in map(type, self.layers):
-            if kind not in (
-                wrappers.TimeLimit,
-                wrappers.OrderEnforcing,
-                wrappers.PassiveEnvChecker,
-            ):
+            if kind not in harmless:
                 raise ValueError(
                     f"restore=True cannot restore the wrapper {kind.__name__}. Remove it, or "
                     "give get_state and set_state."
@@ -190,7 +176,7 @@ def _get_state(env: Any) -> np.ndarray:
     return np.array(env.state, float)
 
 
-def _set_state(env: Any, state: Any) -> None:
+def _set_state(env: Any, state: object) -> None:
     # The second is CartPole's mark that the pole has fallen.
     env.state, env.steps_beyond_terminated = state, None
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import compiled, is_traced
-from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set
+from jaxrl_recover._jax import PyTree, compiled, is_traced
+from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.numerics.arrays import choose, take
 from jaxrl_recover.planning.simulator import Simulator
 
-_TRIAL_EPISODES, _TRIAL_STEPS = 16, 100
+_TRIAL_EPISODES, _TRIAL_STEPS = 16, 100  # In which to look for randomness.
 
 
 class GymnaxState(NamedTuple):
@@ -26,14 +27,14 @@ class GymnaxState(NamedTuple):
         done: The episode has terminated.
     """
 
-    observation: Any
-    env_state: Any
-    done: Any = False
+    observation: PyTree
+    env_state: PyTree
+    done: ArrayLike = False
 
 
 def from_gymnax(
     env: Any,
-    params: Any = None,
+    params: PyTree = None,
     *,
     horizon: int | None = None,
     actions: ActionSet | None = None,
@@ -79,7 +80,7 @@ def from_gymnax(
 class _Bound:
     """An environment with its parameters, which stay constants since some of them set shapes."""
 
-    def __init__(self, env: Any, params: Any, space: Any) -> None:
+    def __init__(self, env: Any, params: PyTree, space: Any) -> None:
         self.env, self.params, self.shape = env, params, tuple(space.shape)
         self.kind = jnp.int32 if hasattr(space, "n") else float
         # `reset_env` often gives an integer, or a coarser float, where later states hold another.
@@ -91,11 +92,12 @@ class _Bound:
     def reset(self, key: jax.Array) -> GymnaxState:
         return self._typed(self._reset(key))
 
-    def step(self, key: jax.Array, h: jax.Array, state: GymnaxState, action: Any) -> Any:
+    def step(self, key: jax.Array, h: jax.Array, state: GymnaxState, action: ArrayLike) -> PyTree:
         state = self._typed(state)
         reward, following = self._step(key, h, state, action)
         # An ended episode earns nothing and keeps its state.
-        return jnp.where(state.done, 0, reward), choose(state.done, state, self._typed(following))
+        done = jnp.asarray(state.done)
+        return jnp.where(done, 0, reward), choose(done, state, self._typed(following))
 
     def _typed(self, state: GymnaxState) -> GymnaxState:
         return jax.tree.map(jnp.asarray, state, self.types)
@@ -104,7 +106,7 @@ class _Bound:
         observation, state = self.env.reset_env(key, self.params)
         return GymnaxState(observation, _at(0, state), jnp.bool_(False))
 
-    def _step(self, key: jax.Array, h: Any, state: GymnaxState, action: Any) -> Any:
+    def _step(self, key: jax.Array, h: ArrayLike, state: GymnaxState, action: ArrayLike) -> PyTree:
         action = jnp.asarray(action, self.kind).reshape(self.shape)
         result = self.env.step_env(key, _at(h, state.env_state), action, self.params)
         observation, following, reward, done, _ = result
@@ -112,12 +114,12 @@ class _Bound:
         return reward, GymnaxState(observation, _at(0, following), done)
 
 
-def _at(h: Any, state: Any) -> Any:
+def _at(h: ArrayLike, state: PyTree) -> PyTree:
     # Some environments keep their clock as a float, and insist on it.
     return state.replace(time=jnp.asarray(h, jnp.result_type(state.time)))
 
 
-def _done(h: jax.Array, state: GymnaxState) -> jax.Array:
+def _done(h: jax.Array, state: GymnaxState) -> ArrayLike:
     return state.done
 
 
@@ -140,13 +142,13 @@ def _action_set(space: Any) -> ActionSet:
     )
 
 
-def _checked_actions(actions: Any, space: Any) -> ActionSet:
+def _checked_actions(actions: ActionSet, space: Any) -> ActionSet:
     check_set("actions", actions)
     own, size = _action_set(space), int(np.prod(space.shape))
     if isinstance(actions, Finite):
         tried = actions.array
     else:
-        tried = jax.vmap(actions.sample)(jax.random.split(jax.random.key(0), 1024))
+        tried = sample_many(jax.random.key(0), actions, 1024)
     if tried[0].size != size:
         raise ValueError(f"each of actions must hold {size} number(s), got shape {tried.shape[1:]}")
     if not jax.vmap(own.contains)(tried.reshape(len(tried), size).astype(jnp.float32)).all():
@@ -163,7 +165,7 @@ def _uses_key(sim: Simulator) -> bool:
 
 @compiled()
 def _differs(sim: Simulator, seeds: np.ndarray) -> jax.Array:
-    def level(state: GymnaxState, inputs: Any) -> tuple[GymnaxState, jax.Array]:
+    def level(state: GymnaxState, inputs: PyTree) -> tuple[GymnaxState, jax.Array]:
         h, keys = inputs
         action = sim.actions.sample(keys[2])
         both = jax.vmap(lambda key: sim.step(key, h, state, action))(keys[:2])
@@ -174,6 +176,5 @@ def _differs(sim: Simulator, seeds: np.ndarray) -> jax.Array:
         levels = jnp.arange(len(keys), dtype=jnp.int32)
         return jax.lax.scan(level, sim.reset(keys[0, 3]), (levels, keys))[1]
 
-    return jax.vmap(episode)(
-        jax.random.wrap_key_data(jnp.asarray(seeds), impl="threefry2x32")
-    ).any()
+    keys = jax.random.wrap_key_data(jnp.asarray(seeds), impl="threefry2x32")
+    return jax.vmap(episode)(keys).any()

@@ -1,53 +1,38 @@
 """`from_numpy`: a simulator made of NumPy functions of a batch."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, check_set
-from jaxrl_recover.envs.adapters.callbacks import (
-    as_batch,
-    call_on_host,
-    distinct_seeds,
-    float_type,
-    generator,
-    host_features,
-    put_rows,
-    seed_of,
-    seeded_layers,
-    shaped,
-    to_host,
-    try_features,
-)
-from jaxrl_recover.inputs import as_count, as_flag, as_pair, check_function
+from jaxrl_recover.envs.adapters import callbacks
+from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, seed_of, shaped
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
 from jaxrl_recover.numerics.arrays import cast_floats, take
-from jaxrl_recover.planning.simulator import Simulator, conform
+from jaxrl_recover.planning.simulator import Simulator, State, conform
 
-_TRIAL_BATCH = 7
-_DEFAULT_BUDGET = 40_000_000
-_Function = Callable[..., Any]
+_DEFAULT_BUDGET = 40_000_000  # Steps, for `solve`.
 
 
 def from_numpy(
     *,
     horizon: int,
     actions: ActionSet,
-    step: _Function,
-    reset: _Function,
-    features: _Function | None = None,
-    observe: _Function | None = None,
-    locate: _Function | None = None,
+    step: Function,
+    reset: Function,
+    features: Function | None = None,
+    observe: Function | None = None,
+    locate: Function | None = None,
     radius: float = math.inf,
-    probe: _Function | None = None,
-    terminal: _Function | None = None,
+    probe: Function | None = None,
+    terminal: Function | None = None,
     affine: bool = False,
     stochastic: bool = False,
     value_range: tuple[float, float] | None = None,
     dim: int | None = None,
-    dtype: Any = None,
+    dtype: FloatType = None,
 ) -> Simulator:
     """A `Simulator` whose functions are plain NumPy, and take n states at a time.
 
@@ -87,7 +72,9 @@ def from_numpy(
     parts = {name: getattr(functions, name) for name in given}
     if features is not None:
         working = functions.reward.dtype
-        parts.update(dim=dim, features=host_features(features, dim, actions, affine, working))
+        parts.update(
+            dim=dim, features=callbacks.host_features(features, dim, actions, affine, working)
+        )
     return Simulator(
         horizon=horizon,
         actions=actions,
@@ -106,25 +93,26 @@ class _Functions:
     """The user's functions as JAX functions of one state. A trial batch shows their shapes."""
 
     def __init__(
-        self, given: dict[str, _Function], actions: ActionSet, stochastic: bool, dtype: Any
+        self, given: dict[str, Function], actions: ActionSet, stochastic: bool, dtype: FloatType
     ) -> None:
         self.given, self.stochastic = given, stochastic
-        rng, count = np.random.default_rng(0), _TRIAL_BATCH
-        chosen = to_host(jax.vmap(actions.sample)(jax.random.split(jax.random.key(0), count)))
+        rng, count = np.random.default_rng(0), callbacks.TRIAL_BATCH
+        chosen = callbacks.trial_rows(actions, count)
         states = as_batch("reset", "states", given["reset"](rng, count), count)
         # A start of integers may be followed by floats, so only its shapes are binding.
         self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
         self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
         x = np.zeros((count, 0))
         if "features" in given:
-            x = try_features(given["features"], *jax.tree.map(np.copy, (states, chosen)))
+            found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
+            x = callbacks.trial_vectors("features", "d", found, count)
         rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
         seen = [states, following]
         if "locate" in given:
             seen.append(self._query("locate", count, 0, x.astype(float))[0])
         if "probe" in given:
             seen.append(self._query("probe", count, rng, 0, count)[0])
-        dtype = float_type(dtype, *(leaf.dtype for leaf in jax.tree.leaves((x, rewards, seen))))
+        dtype = as_dtype(dtype, *(leaf.dtype for leaf in jax.tree.leaves((x, rewards, seen))))
 
         def common(*leaves: np.ndarray) -> jax.ShapeDtypeStruct:
             kind = np.result_type(*leaves)
@@ -133,75 +121,77 @@ class _Functions:
         self.dim, self.reward = x.shape[1], shaped((), dtype)
         self.state, self.action = jax.tree.map(common, *seen), common(chosen)
         if "observe" in given:
-            shown = as_batch("observe", "vectors", given["observe"](0, following), count)
-            if not isinstance(shown, np.ndarray) or shown.ndim != 2:
-                shapes = jax.tree.map(np.shape, shown)
-                raise ValueError(f"observe must return shape ({count}, m), got {shapes}")
+            shown = callbacks.trial_vectors("observe", "m", given["observe"](0, following), count)
             self.observation = shaped(shown.shape[1:], dtype)
 
-    def reset(self, key: jax.Array) -> Any:
-        def batch(h: int, seeds: np.ndarray) -> Any:
-            first, places = distinct_seeds(seeds)
-            states = self.given["reset"](generator(seeds), len(first))
+    def reset(self, key: jax.Array) -> PyTree:
+        def batch(h: int, seeds: np.ndarray) -> PyTree:
+            first, places = callbacks.distinct_seeds(seeds)
+            states = self.given["reset"](callbacks.generator(seeds), len(first))
             return take(as_batch("reset", "states", states, len(first), self.state), places)
 
         return call_on_host(batch, self.state, 0, seed_of(key))
 
-    def step(self, key: jax.Array, h: jax.Array, state: Any, action: jax.Array) -> Any:
-        def batch(h: int, seeds: np.ndarray, states: Any, chosen: np.ndarray) -> Any:
+    def step(self, key: jax.Array, h: jax.Array, state: State, action: jax.Array) -> PyTree:
+        def batch(h: int, seeds: np.ndarray, states: State, chosen: np.ndarray) -> PyTree:
             live = np.flatnonzero(~self._ended(h, jax.tree.map(np.copy, states), len(seeds)))
             # An ended episode earns nothing and keeps its state.
             outcome = np.zeros(len(seeds)), states
             if len(live):
-                layers = (
-                    seeded_layers(seeds, live) if self.stochastic else [(generator(seeds), live)]
-                )
-                for rng, rows in layers:
-                    put_rows(outcome, rows, self._outcome(rng, h, *take((states, chosen), rows)))
+                layers = [(callbacks.generator(seeds), live)]
+                for rng, rows in (
+                    callbacks.seeded_layers(seeds, live) if self.stochastic else layers
+                ):
+                    callbacks.put_rows(
+                        outcome, rows, self._outcome(rng, h, *take((states, chosen), rows))
+                    )
             return outcome
 
         state = conform("state", state, self.state)
         return call_on_host(batch, (self.reward, self.state), h, seed_of(key), state, action)
 
-    def locate(self, h: jax.Array, x: jax.Array) -> Any:
-        def batch(h: int, x: np.ndarray) -> Any:
+    def locate(self, h: jax.Array, x: jax.Array) -> PyTree:
+        def batch(h: int, x: np.ndarray) -> PyTree:
             return self._query("locate", len(x), h, x)
 
         return call_on_host(batch, (self.state, self.action), h, x)
 
-    def probe(self, key: jax.Array, h: jax.Array) -> Any:
-        def batch(h: int, seeds: np.ndarray) -> Any:
-            first, places = distinct_seeds(seeds)
-            return take(self._query("probe", len(first), generator(seeds), h, len(first)), places)
+    def probe(self, key: jax.Array, h: jax.Array) -> PyTree:
+        def batch(h: int, seeds: np.ndarray) -> PyTree:
+            first, places = callbacks.distinct_seeds(seeds)
+            rng, count = callbacks.generator(seeds), len(first)
+            return take(self._query("probe", count, rng, h, count), places)
 
         return call_on_host(batch, (self.state, self.action), h, seed_of(key))
 
-    def terminal(self, h: jax.Array, state: Any) -> jax.Array:
-        def batch(h: int, states: Any) -> np.ndarray:
+    def terminal(self, h: jax.Array, state: State) -> jax.Array:
+        def batch(h: int, states: State) -> np.ndarray:
             return self._ended(h, states, len(jax.tree.leaves(states)[0]))
 
         return call_on_host(batch, shaped((), bool), h, state)
 
-    def observe(self, h: jax.Array, state: Any) -> jax.Array:
-        def batch(h: int, states: Any) -> np.ndarray:
+    def observe(self, h: jax.Array, state: State) -> jax.Array:
+        def batch(h: int, states: State) -> np.ndarray:
             shown, count = self.given["observe"](h, states), len(jax.tree.leaves(states)[0])
             return as_batch("observe", "vectors", shown, count, self.observation)
 
         return call_on_host(batch, self.observation, h, conform("state", state, self.state))
 
-    def _ended(self, h: int, states: Any, count: int) -> np.ndarray:
+    def _ended(self, h: int, states: State, count: int) -> np.ndarray:
         if "terminal" not in self.given:
             return np.zeros(count, bool)
         flags = self.given["terminal"](h, states)
         return as_batch("terminal", "flags", flags, count, shaped((), bool))
 
-    def _outcome(self, rng: np.random.Generator, h: int, states: Any, chosen: np.ndarray) -> Any:
+    def _outcome(
+        self, rng: np.random.Generator, h: int, states: State, chosen: np.ndarray
+    ) -> PyTree:
         result = self.given["step"](rng, h, states, chosen)
         rewards, following = as_pair("step", "(rewards, next states)", result)
         rewards = as_batch("step", "rewards", rewards, len(chosen), self.reward)
         return rewards, as_batch("step", "next states", following, len(chosen), self.state)
 
-    def _query(self, name: str, count: int, *arguments: Any) -> Any:
+    def _query(self, name: str, count: int, *arguments: object) -> PyTree:
         states, chosen = as_pair(name, "(states, actions)", self.given[name](*arguments))
         states = as_batch(name, "states", states, count, self.state)
         return states, as_batch(name, "actions", chosen, count, self.action)

@@ -1,1 +1,116 @@
-"""The online learners that ViOL can use."""
+"""What ViOL needs of an online learner, and what it asks of any one."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from jaxrl_recover._jax import PyTree, as_pytree
+from jaxrl_recover.inputs import as_numbers, check_finite
+from jaxrl_recover.numerics.arrays import all_finite, take
+from jaxrl_recover.viol.feedback import Feedback, Model, reward_of
+
+Theta: TypeAlias = PyTree
+"""The parameters of one model."""
+Belief: TypeAlias = PyTree
+"""A learner's state."""
+Eta = Callable[..., PyTree]
+"""(theta, action) -> reward for a bandit, and (theta, state, action) -> next state for RL"""
+
+
+class Learner(Protocol):
+    """An online learner over a class of models. Its state is a pytree of fixed shapes.
+
+    A bandit's learner may add `maximize(state, actions) -> action`, the exact maximiser of its
+    mean reward over a `Ball` or a `Box`. A learner that is a pytree is compiled only once.
+    """
+
+    @property
+    def eta(self) -> Eta:
+        """(theta, action) -> reward for a bandit, and (theta, state, action) -> state for RL."""
+
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> Belief:
+        """The first state. `example` has random inputs, and outputs that mean nothing."""
+
+    def update(self, key: jax.Array, state: Belief, feedback: Feedback) -> Belief:
+        """The state after suffering `feedback.loss(model)`."""
+
+    def mixture(self, state: Belief) -> tuple[jax.Array, Theta]:
+        """Weights (m,) that sum to 1, and their m thetas, stacked on axis 0."""
+
+
+class _Methods(NamedTuple):
+    """A learner that is no pytree, in a form that compiled code can take."""
+
+    eta: Eta
+    init: Callable[..., Belief]
+    update: Callable[..., Belief]
+    mixture: Callable[..., tuple[jax.Array, Theta]]
+    maximize: Callable[..., jax.Array] | None
+
+
+def as_learner(learner: object) -> Learner:
+    missing = [name for name in _Methods._fields[:4] if not callable(getattr(learner, name, None))]
+    if missing or isinstance(learner, type):
+        raise TypeError(
+            "learner must be an object with eta, init, update and mixture, such as "
+            f"rr.viol.ExponentialWeights(eta, thetas); got {learner!r:.200}"
+        )
+    if jax.tree_util.all_leaves([learner]):
+        methods = (getattr(learner, name, None) for name in _Methods._fields)
+        learner = _Methods._make(method and as_pytree(method) for method in methods)
+    return cast(Learner, learner)
+
+
+def leader(learner: Learner, state: Belief) -> tuple[jax.Array, Theta]:
+    """The mixture's weights, and the theta that has the most."""
+    weights, thetas = learner.mixture(state)
+    return weights, take(thetas, jnp.argmax(weights))
+
+
+def diverged(learner: Learner, state: Belief) -> jax.Array:
+    return ~all_finite(learner.mixture(state))
+
+
+def mean_gain(learner: Learner, state: Belief, origin: jax.Array) -> Model:
+    """a -> E[eta(theta, a) - eta(theta, origin)] under the learner's mixture.
+
+    Subtracting first keeps a long sum's round-off out of small differences.
+    """
+    weights, thetas = learner.mixture(state)
+
+    def values(action: jax.Array) -> jax.Array:
+        return jax.vmap(lambda theta: reward_of(Partial(learner.eta, theta), action))(thetas)
+
+    # A model may be undefined at the origin, and an ascent should still get away from it.
+    offsets = jnp.nan_to_num(values(origin), nan=0, posinf=0, neginf=0)
+    return lambda action: jnp.sum(weights * (values(action) - offsets)).astype(action.dtype)
+
+
+def certain(theta: Theta) -> tuple[jax.Array, Theta]:
+    """The mixture that holds `theta` alone."""
+    stacked = jax.tree.map(lambda leaf: leaf[None], theta)
+    return jnp.ones(1, jax.tree.leaves(theta)[0].dtype), stacked
+
+
+def as_parameters(name: str, tree: object) -> PyTree:
+    """A pytree of finite JAX arrays. A list of numbers, nested or not, is one array."""
+
+    def is_array(node: object) -> bool:
+        if not isinstance(node, list) or not node:
+            return False
+        shapes = {jnp.shape(leaf) for leaf in jax.tree.leaves(node)}
+        flat = all(is_array(item) or jax.tree_util.all_leaves([item]) for item in node)
+        return flat and shapes == {()}
+
+    def convert(leaf: object) -> jax.Array:
+        array = as_numbers(name, leaf)
+        check_finite(name, array)
+        return jnp.asarray(array)
+
+    parameters = jax.tree.map(convert, tree, is_leaf=is_array)
+    if not jax.tree.leaves(parameters):
+        raise ValueError(f"{name} must hold at least one array, got {tree!r}")
+    return parameters

@@ -1,17 +1,16 @@
 """Exponential weights over a finite class."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import pytree
-from jaxrl_recover.inputs import check_finite, check_positive
+from jaxrl_recover.inputs import Scalar, as_function, check_positive
+from jaxrl_recover.numerics.arrays import same_shapes, take
 from jaxrl_recover.viol.feedback import Feedback
-from jaxrl_recover.viol.learners.protocol import Theta
-from jaxrl_recover.viol.settings import as_class, as_function
+from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 
 
 class _Weights(NamedTuple):
@@ -34,13 +33,12 @@ class ExponentialWeights:
         rate: Lower is more patient with a class that is only nearly right.
     """
 
-    eta: Callable[..., Any]
+    eta: Eta
     thetas: Theta
-    rate: Any = 10.0
+    rate: Scalar = 10.0
 
     def __post_init__(self) -> None:
-        check_positive("rate", self.rate)
-        check_finite("rate", self.rate)
+        check_positive("rate", self.rate, finite=True)
         vars(self).update(eta=as_function("eta", self.eta), thetas=as_class(self.thetas))
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Weights:
@@ -66,7 +64,22 @@ class ExponentialWeights:
         # A model that gives NaN would spoil the mean even at weight 0, so the leader stands in.
         rows = jnp.arange(len(state.weights))
         rows = jnp.where(state.weights == 0, jnp.argmax(state.weights), rows)
-        return state.weights, jax.tree.map(lambda leaf: leaf[rows], self.thetas)
+        return state.weights, take(self.thetas, rows)
 
     def _residuals(self, feedback: Feedback) -> jax.Array:
         return jax.vmap(lambda theta: feedback.residuals(Partial(self.eta, theta)))(self.thetas)
+
+
+def as_class(thetas: object) -> Theta:
+    """Arrays with one length on axis 0. A list holds one model an entry."""
+    if isinstance(thetas, list) and thetas:
+        models = [as_parameters("thetas", theta) for theta in thetas]
+        if not all(same_shapes(model, models[0]) for model in models):
+            raise ValueError("the entries of thetas must all have the same shapes")
+        thetas = jax.tree.map(lambda *leaves: jnp.array(leaves), *models)
+    thetas = as_parameters("thetas", thetas)
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(thetas)}
+    if len(lengths) > 1 or lengths & {(), (0,)}:
+        shapes = jax.tree.map(jnp.shape, thetas)
+        raise ValueError(f"thetas must stack one or more models on axis 0, got shapes {shapes}")
+    return thetas

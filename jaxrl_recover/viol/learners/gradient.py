@@ -1,7 +1,6 @@
 """Any differentiable model, such as neural dynamics, trained by optax on the latest rounds."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,18 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import pytree, static
-from jaxrl_recover.inputs import as_count, as_dtype
+from jaxrl_recover.inputs import as_count, as_dtype, as_function
 from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.viol.feedback import Feedback, Replay
-from jaxrl_recover.viol.learners.protocol import Theta
-from jaxrl_recover.viol.region import check_region
-from jaxrl_recover.viol.settings import as_function, as_parameters
+from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
+from jaxrl_recover.viol.region import as_region
+
+_ADAM = optax.adam(0.01)
 
 
 class _Trained(NamedTuple):
     thetas: Theta  # One for each member.
-    optimizer: Any
+    optimizer: optax.OptState
     replay: Replay
 
 
@@ -34,13 +34,13 @@ class OnlineGradient:
     Attributes:
         eta: (theta, action) -> scalar, or for RL, (theta, state, action) -> next state.
         theta: The first parameters, or a function that draws them from a key.
-        optimizer: Any optax optimiser, those with a line search included.
+        optimizer: optax.OptState optax optimiser, those with a line search included.
         steps: Optimiser steps a round.
         memory: How many rounds are replayed.
         members: How many models to train from separate draws. They have equal weights.
     """
 
-    eta: Callable[..., Any]
+    eta: Eta
     theta: Theta
     optimizer: optax.GradientTransformation = static()
     steps: int = static(default=50)
@@ -79,14 +79,14 @@ class OnlineGradient:
             squares = replay.residuals(Partial(self.eta, theta)) ** 2
             return squares.sum() / replay.filled.sum(dtype=squares.dtype)
 
-        def step(_: int, carried: tuple[Theta, Any]) -> tuple[Theta, Any]:
+        def step(_: int, carried: tuple[Theta, optax.OptState]) -> tuple[Theta, optax.OptState]:
             theta, inner = carried
             value, grad = jax.value_and_grad(loss)(theta)
             extras = {"value": value, "grad": grad, "value_fn": loss}
             updates, inner = optimizer.update(grad, inner, theta, **extras)
             return optax.tree.cast_like((optax.apply_updates(theta, updates), inner), carried)
 
-        def train(theta: Theta, inner: Any) -> tuple[Theta, Any]:
+        def train(theta: Theta, inner: optax.OptState) -> tuple[Theta, optax.OptState]:
             return jax.lax.fori_loop(0, self.steps, step, (theta, inner))
 
         thetas, inner = jax.vmap(train)(state.thetas, state.optimizer)
@@ -97,12 +97,9 @@ class OnlineGradient:
         return jnp.full(self.members, 1 / self.members, dtype), state.thetas
 
 
-def _is_draw(theta: Any) -> bool:
+def _is_draw(theta: object) -> bool:
     """A callable pytree other than a `Partial` is a model, whose leaves are parameters."""
     return callable(theta) and (isinstance(theta, Partial) or jax.tree_util.all_leaves([theta]))
-
-
-_ADAM = optax.adam(0.01)
 
 
 def neural_dynamics(
@@ -119,7 +116,7 @@ def neural_dynamics(
     Only the shapes of `sim` are used. States and actions should be of order 1.
     """
     signature = find_signature(sim, as_dtype(None))
-    check_region("sim.actions", sim.actions)
+    as_region("sim.actions", sim.actions)
     outputs = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
     # The shapes travel as a leaf, so that equal ones share a compilation.
     like = jnp.zeros((as_count("width", width), outputs + signature.action.size), bool)
@@ -138,7 +135,7 @@ def _draw(first: jax.Array, output: jax.Array, key: jax.Array) -> dict[str, jax.
     }
 
 
-def _next_state(theta: dict[str, jax.Array], state: State, action: jax.Array) -> Any:
+def _next_state(theta: dict[str, jax.Array], state: State, action: jax.Array) -> State:
     flat, unravel = ravel_pytree(state)
     x = jnp.concatenate([flat, action])
     hidden = jnp.tanh(theta["w"] @ x + theta["b"])

@@ -6,7 +6,7 @@ replaced by the quadratic that touches it, and is solved in the space of the equ
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,117 +15,25 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_recover._jax import pytree, replace, static
-from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_positive
+from jaxrl_recover.inputs import Scalar, as_count, as_flag, check_choice, check_positive
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, unit_rows
-from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, check_bandit
-from jaxrl_recover.viol.learners.protocol import certain
-
-_PENALTY, _OUTPUT_COST = 0.01, 4.0
-_WIDE_STEPS, _NARROW_STEPS, _RESTARTS, _INPUTS_A_UNIT = 6, 25, 3, 8
-
+from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, as_probes
+from jaxrl_recover.viol.learners import certain
 
 Weights = dict[str, jax.Array]
 """w (k, d), b (k,), v (k,) and c (), of v . act(w a + b) + c"""
 Activation = Callable[[jax.Array], jax.Array]
 
-
-def forward(activation: Activation, theta: Weights, action: jax.Array) -> jax.Array:
-    return activation(action @ theta["w"].T + theta["b"]) @ theta["v"] + theta["c"]
-
-
-class Task(NamedTuple):
-    activation: Activation
-    constrain: Callable[[Weights], Weights]
-    replay: Replay
-
-    def terms(self, values: jax.Array) -> jax.Array:
-        """Values at all remembered points, (rounds, points, ...), as (equations, ...)."""
-        # The value at a_{t-1} is the last round's value at a_t.
-        terms = jax.vmap(Probes.terms)(self.replay.stack, values)[:, 1:]
-        terms *= jnp.expand_dims(self.replay.filled, range(1, terms.ndim))
-        return terms.reshape(-1, *terms.shape[2:])
-
-    def residuals(self, theta: Weights) -> jax.Array:
-        return self.replay.residuals(lambda a: forward(self.activation, theta, a))[:, 1:].ravel()
-
-    def jacobian(self, theta: Weights) -> jax.Array:
-        """Of the residuals, with columns in the order of `ravel_pytree(theta)`."""
-        points = self.replay.stack.points
-        inputs = points @ theta["w"].T + theta["b"]
-        units, slopes = jax.jvp(self.activation, (inputs,), (jnp.ones_like(inputs),))
-        gains, ones = slopes * theta["v"], jnp.ones_like(units[..., :1])
-        outer = (gains[..., None] * points[..., None, :]).reshape(*points.shape[:2], -1)
-        jacobian = self.terms(jnp.concatenate([gains, ones, units, outer], axis=-1))
-        if (limits := self.replay.stack.limits) is None:
-            return jacobian
-        return jacobian * (jnp.abs(self.residuals(theta)) < limits[:, 1:].ravel())[:, None]
-
-    def objective(self, theta: Weights) -> jax.Array:
-        size = jnp.abs(theta["w"]).sum() + _OUTPUT_COST * theta["v"] @ theta["v"] / 2
-        return jnp.linalg.norm(self.residuals(theta)) + _PENALTY * size
-
-    def on_inputs(self, columns: jax.Array) -> "Task":
-        stack = replace(self.replay.stack, points=self.replay.stack.points[..., columns])
-        return self._replace(replay=self.replay._replace(stack=stack))
-
-
-def refit(key: jax.Array, task: Task, theta: Weights) -> Weights:
-    """Descend over all inputs, and then try fresh units on the inputs that matter most."""
-    theta = _descend(task, theta, _WIDE_STEPS)
-    width, dim = theta["w"].shape
-    importance = jnp.abs(theta["v"]) @ jnp.abs(theta["w"])
-    importance, columns = jax.lax.top_k(importance, min(_INPUTS_A_UNIT * width, dim))
-    narrow = task.on_inputs(columns)
-    keys = jax.random.split(key, _RESTARTS)
-    starts = jax.vmap(lambda key: task.constrain(fresh_units(key, importance, width)))(keys)
-    kept = {**theta, "w": theta["w"][:, columns]}
-    starts = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), starts, kept)
-    found = jax.lax.map(lambda start: _descend(narrow, start, _NARROW_STEPS), starts)
-    best = take(found, jnp.argmin(jnp.nan_to_num(jax.vmap(narrow.objective)(found), nan=jnp.inf)))
-    best["w"] = jnp.zeros_like(theta["w"]).at[:, columns].set(best["w"])
-    return choose(task.objective(best) < task.objective(theta), best, theta)
-
-
-def fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
-    w_key, b_key, v_key = jax.random.split(key, 3)
-    dtype = importance.dtype
-    w = jax.random.normal(w_key, (width, len(importance)), dtype) * unit_rows(importance)
-    b = jax.random.normal(b_key, (width,), dtype)
-    v = jax.random.rademacher(v_key, (width,), dtype) / 2
-    return {"w": w, "b": b, "v": v, "c": jnp.zeros((), dtype)}
-
-
-def _descend(task: Task, theta: Weights, steps: int) -> Weights:
-    def attempt(_: int, carried: tuple[Weights, jax.Array]) -> tuple[Weights, jax.Array]:
-        theta, damping = carried
-        trial = task.constrain(_step(task, theta, damping))
-        better = task.objective(trial) < task.objective(theta)
-        return choose(better, trial, theta), jnp.where(better, damping / 3, damping * 6)
-
-    return jax.lax.fori_loop(0, steps, attempt, (theta, jnp.full_like(theta["c"], 0.1)))[0]
-
-
-def _step(task: Task, theta: Weights, damping: jax.Array) -> Weights:
-    w, v = theta["w"], theta["v"]
-    residuals, jacobian = task.residuals(theta), task.jacobian(theta)
-    # An input that one unit uses is cheap for the others, so that it can move between them.
-    sizes = jnp.sqrt((w**2 + jnp.mean(w**2, axis=0)) / 2) + 0.01 / w.shape[1]
-    ones, zeros = (jax.tree.map(fill, theta) for fill in (jnp.ones_like, jnp.zeros_like))
-    freedom, unravel = ravel_pytree({**ones, "w": sizes, "v": ones["v"] / _OUTPUT_COST})
-    pull = ravel_pytree({**zeros, "w": w, "v": v})[0] * _PENALTY / (_PENALTY + damping)
-    kernel = (jacobian * freedom) @ jacobian.T
-    ridge = (_PENALTY + damping) * jnp.linalg.norm(residuals)
-    ridge += 8 * jnp.finfo(w.dtype).eps * jnp.trace(kernel)
-    factor = jax.scipy.linalg.cho_factor(kernel + ridge * jnp.eye(len(kernel), dtype=w.dtype))
-    duals = jax.scipy.linalg.cho_solve(factor, residuals - jacobian @ pull)
-    return jax.tree.map(jnp.subtract, theta, unravel(pull + freedom * (duals @ jacobian)))
+_PENALTY, _OUTPUT_COST = 0.01, 4.0
+_WIDE_STEPS, _NARROW_STEPS = 6, 25  # Over all inputs, and over those that matter most.
+_RESTARTS, _INPUTS_A_UNIT = 3, 8  # Of the narrow descents.
 
 
 def logcosh(z: jax.Array) -> jax.Array:
     return jnp.logaddexp(z, -z) - float(np.log(2))
 
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "softplus": jax.nn.softplus,
     "logcosh": logcosh,
     "relu": jax.nn.relu,
@@ -136,24 +44,6 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class _Fitted(NamedTuple):
     theta: Weights
     replay: Replay
-
-
-class _Units(NamedTuple):
-    """The data's own origins and scales, in which the fit's constants hold."""
-
-    origin: jax.Array
-    length: jax.Array
-    level: jax.Array
-    height: jax.Array
-
-    def to_fit(self, theta: Weights) -> Weights:
-        w, b, v, c = (theta[name] for name in "wbvc")
-        c = (c - self.level) / self.height
-        return {"w": w * self.length, "b": b + w @ self.origin, "v": v / self.height, "c": c}
-
-    def from_fit(self, theta: Weights) -> Weights:
-        w, v, c = theta["w"] / self.length, theta["v"] * self.height, theta["c"] * self.height
-        return {"w": w, "b": theta["b"] - w @ self.origin, "v": v, "c": c + self.level}
 
 
 @pytree
@@ -175,10 +65,10 @@ class L1Network:
 
     dim: int = static()
     width: int = static()
-    activation: str | Callable[[jax.Array], jax.Array] = static(default="softplus")
+    activation: str | Activation = static(default="softplus")
     concave: bool = static(default=False)
-    row_norm: Any = None
-    output_norm: Any = None
+    row_norm: Scalar | None = None
+    output_norm: Scalar | None = None
     memory: int = static(default=128)
 
     def __post_init__(self) -> None:
@@ -190,15 +80,15 @@ class L1Network:
         for name in ("row_norm", "output_norm"):
             if fields[name] is not None:
                 check_positive(name, fields[name])
-        if self.concave and not _is_convex(self._activate):
+        if self.concave and not _is_convex(self._act):
             raise ValueError(f"concave=True needs a convex activation, got {self.activation!r}")
 
     def eta(self, theta: Weights, action: jax.Array) -> jax.Array:
-        return forward(self._activate, theta, action)
+        return self._act(action @ theta["w"].T + theta["b"]) @ theta["v"] + theta["c"]
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
-        probes = check_bandit(self, example)
-        theta = self._constrain(fresh_units(key, jnp.zeros_like(probes.points[0]), self.width))
+        probes = as_probes(example, self, self.dim)
+        theta = self._constrain(_fresh_units(key, jnp.zeros_like(probes.points[0]), self.width))
         return _Fitted(theta, Replay.empty(probes, min(rounds, self.memory)))
 
     def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
@@ -216,17 +106,17 @@ class L1Network:
 
         # The first parameters were drawn before any scale was known.
         start = choose(replay.added == 1, constrain(state.theta), units.to_fit(state.theta))
-        theta = refit(key, Task(self._activate, constrain, Replay(scaled, replay.added)), start)
+        theta = _refit(key, _Task(self, constrain, Replay(scaled, replay.added)), start)
         return _Fitted(units.from_fit(theta), replay)
 
     def mixture(self, state: _Fitted) -> tuple[jax.Array, Weights]:
         return certain(state.theta)
 
-    def _activate(self, z: jax.Array) -> jax.Array:
-        named = isinstance(self.activation, str)
-        return (_ACTIVATIONS[self.activation] if named else self.activation)(z)  # type: ignore
+    @property
+    def _act(self) -> Activation:
+        return self.activation if callable(self.activation) else _ACTIVATIONS[self.activation]
 
-    def _constrain(self, theta: Weights, length: Any = 1.0, height: Any = 1.0) -> Weights:
+    def _constrain(self, theta: Weights, length: Scalar = 1.0, height: Scalar = 1.0) -> Weights:
         w, v = theta["w"], -jnp.abs(theta["v"]) if self.concave else theta["v"]
         if self.row_norm is not None:
             w = jax.vmap(_onto_l1_ball, (0, None))(w, self.row_norm * length)
@@ -235,8 +125,22 @@ class L1Network:
         return {**theta, "w": w, "v": v}
 
 
-def _onto_l1_ball(vector: jax.Array, radius: Any) -> jax.Array:
-    return optax.projections.projection_l1_ball(vector, jnp.asarray(radius, vector.dtype))
+class _Units(NamedTuple):
+    """The data's own origins and scales, in which the fit's constants hold."""
+
+    origin: jax.Array
+    length: jax.Array
+    level: jax.Array
+    height: jax.Array
+
+    def to_fit(self, theta: Weights) -> Weights:
+        w, b, v, c = (theta[name] for name in "wbvc")
+        c = (c - self.level) / self.height
+        return {"w": w * self.length, "b": b + w @ self.origin, "v": v / self.height, "c": c}
+
+    def from_fit(self, theta: Weights) -> Weights:
+        w, v, c = theta["w"] / self.length, theta["v"] * self.height, theta["c"] * self.height
+        return {"w": w, "b": theta["b"] - w @ self.origin, "v": v, "c": c + self.level}
 
 
 def _find_units(replay: Replay) -> _Units:
@@ -251,7 +155,101 @@ def _find_units(replay: Replay) -> _Units:
     return _Units(share @ probes.points[:, 1], nonzero(length), level, nonzero(height))
 
 
-def _is_convex(function: Callable[[jax.Array], jax.Array]) -> bool:
+class _Task(NamedTuple):
+    """The remembered rounds, in the fit's units, as equations in a network's weights."""
+
+    network: L1Network
+    constrain: Callable[[Weights], Weights]
+    replay: Replay
+
+    def terms(self, values: jax.Array) -> jax.Array:
+        """Values at all remembered points, (rounds, points, ...), as (equations, ...)."""
+        # The value at a_{t-1} is the last round's value at a_t.
+        terms = jax.vmap(Probes.terms)(self.replay.stack, values)[:, 1:]
+        terms *= jnp.expand_dims(self.replay.filled, range(1, terms.ndim))
+        return terms.reshape(-1, *terms.shape[2:])
+
+    def residuals(self, theta: Weights) -> jax.Array:
+        return self.replay.residuals(lambda a: self.network.eta(theta, a))[:, 1:].ravel()
+
+    def jacobian(self, theta: Weights) -> jax.Array:
+        """Of the residuals, with columns in the order of `ravel_pytree(theta)`."""
+        points = self.replay.stack.points
+        inputs = points @ theta["w"].T + theta["b"]
+        units, slopes = jax.jvp(self.network._act, (inputs,), (jnp.ones_like(inputs),))
+        gains, ones = slopes * theta["v"], jnp.ones_like(units[..., :1])
+        outer = (gains[..., None] * points[..., None, :]).reshape(*points.shape[:2], -1)
+        jacobian = self.terms(jnp.concatenate([gains, ones, units, outer], axis=-1))
+        if (limits := self.replay.stack.limits) is None:
+            return jacobian
+        return jacobian * (jnp.abs(self.residuals(theta)) < limits[:, 1:].ravel())[:, None]
+
+    def objective(self, theta: Weights) -> jax.Array:
+        size = jnp.abs(theta["w"]).sum() + _OUTPUT_COST * theta["v"] @ theta["v"] / 2
+        return jnp.linalg.norm(self.residuals(theta)) + _PENALTY * size
+
+    def on_inputs(self, columns: jax.Array) -> "_Task":
+        stack = replace(self.replay.stack, points=self.replay.stack.points[..., columns])
+        return self._replace(replay=self.replay._replace(stack=stack))
+
+
+def _refit(key: jax.Array, task: _Task, theta: Weights) -> Weights:
+    """Descend over all inputs, and then try fresh units on the inputs that matter most."""
+    theta = _descend(task, theta, _WIDE_STEPS)
+    width, dim = theta["w"].shape
+    importance = jnp.abs(theta["v"]) @ jnp.abs(theta["w"])
+    importance, columns = jax.lax.top_k(importance, min(_INPUTS_A_UNIT * width, dim))
+    narrow = task.on_inputs(columns)
+    keys = jax.random.split(key, _RESTARTS)
+    starts = jax.vmap(lambda key: task.constrain(_fresh_units(key, importance, width)))(keys)
+    kept = {**theta, "w": theta["w"][:, columns]}
+    starts = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), starts, kept)
+    found = jax.lax.map(lambda start: _descend(narrow, start, _NARROW_STEPS), starts)
+    best = take(found, jnp.argmin(jnp.nan_to_num(jax.vmap(narrow.objective)(found), nan=jnp.inf)))
+    best["w"] = jnp.zeros_like(theta["w"]).at[:, columns].set(best["w"])
+    return choose(task.objective(best) < task.objective(theta), best, theta)
+
+
+def _fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
+    w_key, b_key, v_key = jax.random.split(key, 3)
+    dtype = importance.dtype
+    w = jax.random.normal(w_key, (width, len(importance)), dtype) * unit_rows(importance)
+    b = jax.random.normal(b_key, (width,), dtype)
+    v = jax.random.rademacher(v_key, (width,), dtype) / 2
+    return {"w": w, "b": b, "v": v, "c": jnp.zeros((), dtype)}
+
+
+def _descend(task: _Task, theta: Weights, steps: int) -> Weights:
+    def attempt(_: int, carried: tuple[Weights, jax.Array]) -> tuple[Weights, jax.Array]:
+        theta, damping = carried
+        trial = task.constrain(_step(task, theta, damping))
+        better = task.objective(trial) < task.objective(theta)
+        return choose(better, trial, theta), jnp.where(better, damping / 3, damping * 6)
+
+    return jax.lax.fori_loop(0, steps, attempt, (theta, jnp.full_like(theta["c"], 0.1)))[0]
+
+
+def _step(task: _Task, theta: Weights, damping: jax.Array) -> Weights:
+    w, v = theta["w"], theta["v"]
+    residuals, jacobian = task.residuals(theta), task.jacobian(theta)
+    # An input that one unit uses is cheap for the others, so that it can move between them.
+    sizes = jnp.sqrt((w**2 + jnp.mean(w**2, axis=0)) / 2) + 0.01 / w.shape[1]
+    ones, zeros = (jax.tree.map(fill, theta) for fill in (jnp.ones_like, jnp.zeros_like))
+    freedom, unravel = ravel_pytree({**ones, "w": sizes, "v": ones["v"] / _OUTPUT_COST})
+    pull = ravel_pytree({**zeros, "w": w, "v": v})[0] * _PENALTY / (_PENALTY + damping)
+    kernel = (jacobian * freedom) @ jacobian.T
+    ridge = (_PENALTY + damping) * jnp.linalg.norm(residuals)
+    ridge += 8 * jnp.finfo(w.dtype).eps * jnp.trace(kernel)
+    factor = jax.scipy.linalg.cho_factor(kernel + ridge * jnp.eye(len(kernel), dtype=w.dtype))
+    duals = jax.scipy.linalg.cho_solve(factor, residuals - jacobian @ pull)
+    return jax.tree.map(jnp.subtract, theta, unravel(pull + freedom * (duals @ jacobian)))
+
+
+def _onto_l1_ball(vector: jax.Array, radius: Scalar) -> jax.Array:
+    return optax.projections.projection_l1_ball(vector, jnp.asarray(radius, vector.dtype))
+
+
+def _is_convex(function: Activation) -> bool:
     with jax.ensure_compile_time_eval():
         values = np.asarray(function(jnp.linspace(-8, 8, 65)))
     return bool(np.all(np.diff(values, 2) >= -1e-5 * np.abs(values).max()))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover._jax import pytree, static
+from jaxrl_recover._jax import PyTree, pytree, static
 from jaxrl_recover.actions import Ball, Box
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
-from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, check_bandit
-from jaxrl_recover.viol.learners.protocol import certain
+from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, as_probes
+from jaxrl_recover.viol.learners import certain
 from jaxrl_recover.viol.region import centre
 
 _SWAPS = 8
@@ -51,7 +51,7 @@ class SparseLinear:
         return jnp.sum(theta["w"] * action, axis=-1) + theta["c"]
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
-        equations = _equations(check_bandit(self, example))
+        equations = _equations(as_probes(example, self, self.dim))
         memory = 16 + math.ceil(4 * self.sparsity * math.log(2 * self.dim / self.sparsity))
         zeros = jnp.zeros_like(equations.design[0])
         support = jnp.arange(self.sparsity, dtype=jnp.int32)
@@ -59,7 +59,7 @@ class SparseLinear:
         return _Fitted({"w": zeros, "c": zeros[0]}, support, replay)
 
     def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
-        replay = state.replay.add(_equations(check_bandit(self, feedback)))
+        replay = state.replay.add(_equations(as_probes(feedback, self, self.dim)))
         rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), replay.stack)
         used = jnp.repeat(replay.filled, len(rows.target) // len(replay.filled))
         theta, support = _fit(rows, used, state.support)
@@ -82,7 +82,7 @@ class SparseLinear:
 def _equations(probes: Probes) -> _Equations:
     parts = probes.points, jnp.ones_like(probes.rewards), probes.rewards
     # The value at a_{t-1} is a round old, and a linear model has no curvature to match.
-    equations = _Equations(*map(probes.terms, parts), limits=probes.limits)  # type: ignore[misc]
+    equations = _Equations._make([*map(probes.terms, parts), probes.limits])
     return jax.tree.map(lambda leaf: leaf[1:4], equations)
 
 
@@ -97,17 +97,15 @@ def _fit(
     design, target = design / lengths, target / size
 
     def improve(support: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def swap(_: int, support: jax.Array) -> jax.Array:
-            return _swap(design, target, support)
-
         if len(support) < design.shape[1]:
-            support = jax.lax.fori_loop(0, _SWAPS, swap, support)
+            support = jax.lax.fori_loop(
+                0, _SWAPS, lambda _, old: _swap(design, target, old), support
+            )
         chosen = design[:, support]
         return support, jnp.sum((target - chosen @ regress(chosen, target)) ** 2)
 
-    supports, errors = jax.vmap(improve)(
-        jnp.stack([previous, _grow(design, target, len(previous))])
-    )
+    fresh = _grow(design, target, len(previous))
+    supports, errors = jax.vmap(improve)(jnp.stack([previous, fresh]))
     support = choose(errors[1] < errors[0], supports[1], supports[0])
     weights = regress(design[:, support], target)
     # What is round-off must be 0, or on a box it would send its coordinate to a bound.
@@ -125,14 +123,14 @@ def _gains(correlations: jax.Array, room: jax.Array) -> jax.Array:
 def _grow(design: jax.Array, target: jax.Array, count: int) -> jax.Array:
     """Orthogonal least squares: add the column that helps most, `count` times."""
 
-    def add(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    def add(state: PyTree, _: None) -> tuple[PyTree, jax.Array]:
         rest, taken = state
         gains = _gains(target @ rest, jnp.sum(rest**2, axis=0))
         best = jnp.argmax(jnp.where(taken, -1, gains)).astype(jnp.int32)
         direction = unit_rows(rest[:, best])
         return (rest - jnp.outer(direction, direction @ rest), taken.at[best].set(True)), best
 
-    return jax.lax.scan(add, (design, jnp.zeros(design.shape[1], bool)), length=count)[1]  # type: ignore[arg-type]
+    return jax.lax.scan(add, (design, jnp.zeros(design.shape[1], bool)), length=count)[1]
 
 
 def _swap(design: jax.Array, target: jax.Array, support: jax.Array) -> jax.Array:

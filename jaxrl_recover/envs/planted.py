@@ -1,0 +1,311 @@
+"""Random networks, and MDPs whose rewards are built backwards to make them the optimal Q."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxrl_recover._jax import compiled, replace
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.envs.problem import Problem, StochasticProblem, checked_action, start_at
+from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_key, check_positive
+from jaxrl_recover.networks.family import TwoLayer
+from jaxrl_recover.networks.model import Activation, Network
+from jaxrl_recover.numerics.arrays import take, zeros_like_result
+from jaxrl_recover.planning.simulator import Policy, Simulator
+
+_TANH_STARTS = 16  # The start is the best of these.
+_STATES, _ACTIONS = 6, 4  # Of `gap_mdp`.
+_DRAWS = 64  # The most tries for an instance, or for one state's features.
+
+
+def teacher(
+    key: jax.Array,
+    dim: int,
+    width: int,
+    *,
+    kappa: float = 2.0,
+    activation: str | Activation = "relu",
+    bias: bool = False,
+    dtype: FloatType = None,
+) -> Network:
+    """The standard teacher of Zhong et al. (2017), with random signs v.
+
+    w = U diag(linspace(1, kappa)) V^T, for random U and V with orthonormal columns. With
+    `bias`, b and c are Gaussian, with deviations of half a row's length and 1.
+    """
+    dim, width, dtype = as_count("dim", dim), as_count("width", width), as_dtype(dtype)
+    check_positive("kappa", kappa)
+    left_key, right_key, sign_key, bias_key, offset_key = jax.random.split(as_key(key), 5)
+    rank = min(dim, width)
+    left = jax.random.orthogonal(left_key, width, dtype=dtype, m=rank)
+    right = jax.random.orthogonal(right_key, dim, dtype=dtype, m=rank)
+    w = jnp.matmul(left * jnp.linspace(1, kappa, rank, dtype=dtype), right.T, precision="highest")
+    v = jax.random.rademacher(sign_key, (width,), dtype)
+    if not bias:
+        return Network(v, w, activation=activation)
+    b = jax.random.normal(bias_key, (width,), dtype) * jnp.linalg.norm(w, axis=1) / 2
+    return Network(v, w, b, jax.random.normal(offset_key, (), dtype), activation)
+
+
+class _TanhWorld(NamedTuple):
+    networks: Network  # A stack of H: the optimal Q-functions.
+    mixing: jax.Array  # F, (d, d)
+    actions: jax.Array  # (m, d)
+
+
+def tanh_mdp(
+    key: jax.Array,
+    dim: int = 8,
+    width: int = 3,
+    horizon: int = 5,
+    *,
+    num_actions: int = 8,
+    activation: str | Activation = "relu",
+    bias: bool = False,
+    dtype: FloatType = None,
+) -> Problem:
+    """Finitely many Gaussian actions, features x = s + a, and the next state tanh(F x).
+
+    Each level has a standard teacher f_h, and the reward f_h(x) - max_a f_{h+1}(s' + a) makes
+    it the optimal Q-function. The first unit of each is positive and the start is the best of
+    several, so that the optimal return is not simply the 0 of all units being off.
+    """
+    family = TwoLayer(width, activation, bias)
+    sizes = as_count("dim", dim), as_count("horizon", horizon), as_count("num_actions", num_actions)
+    return _build_tanh(as_key(key), family, *sizes, as_dtype(dtype))
+
+
+@compiled("family", "dim", "horizon", "num_actions", "dtype")
+def _build_tanh(
+    key: jax.Array, family: TwoLayer, dim: int, horizon: int, num_actions: int, dtype: DTypeLike
+) -> Problem:
+    network_key, mixing_key, action_key, start_key = jax.random.split(key, 4)
+
+    def network(key: jax.Array) -> Network:
+        drawn = teacher(
+            key, dim, family.width, activation=family.activation, bias=family.bias, dtype=dtype
+        )
+        return replace(drawn, v=drawn.v.at[0].set(1))
+
+    world = _TanhWorld(
+        jax.vmap(network)(jax.random.split(network_key, horizon)),
+        jax.random.normal(mixing_key, (dim, dim), dtype) / dim**0.5,
+        jax.random.normal(action_key, (num_actions, dim), dtype),
+    )
+    starts = jnp.tanh(jax.random.normal(start_key, (_TANH_STARTS, dim), dtype))
+    values = _tanh_q(world, 0, starts[:, None], world.actions).max(axis=1)
+    start = starts[jnp.argmax(values)]
+
+    def myopic_step(state: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _tanh_step(world, key, h, state, _act_myopically(world, h, state))[::-1]
+
+    simulator = Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=Finite(world.actions),
+        features=Partial(_tanh_features),
+        step=Partial(_tanh_step, world),
+        reset=start_at(start),
+        locate=Partial(_tanh_locate, world.actions[0]),
+        affine=True,
+    )
+    return Problem(
+        simulator,
+        family,
+        q=Partial(_tanh_q, world),
+        optimal_policy=Partial(_act_optimally, world),
+        myopic_policy=Partial(_act_myopically, world),
+        optimal_return=values.max(),
+        myopic_return=jax.lax.scan(myopic_step, start, jnp.arange(horizon))[1].sum(),
+    )
+
+
+def _tanh_features(h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
+    return state + action
+
+
+def _tanh_q(world: _TanhWorld, h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
+    return take(world.networks, h)(state + action)
+
+
+@compiled()
+def _tanh_step(
+    world: _TanhWorld, key: jax.Array | None, h: jax.Array, state: jax.Array, action: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    last = len(world.networks.v) - 1
+    following = jnp.tanh(world.mixing @ (state + action))
+    future = _tanh_q(world, jnp.minimum(h + 1, last), following, world.actions).max()
+    return _tanh_q(world, h, state, action) - jnp.where(h < last, future, 0), following
+
+
+def _tanh_locate(action: jax.Array, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x - action, action
+
+
+def _act_optimally(world: _TanhWorld, h: jax.Array, state: jax.Array) -> jax.Array:
+    return world.actions[jnp.argmax(_tanh_q(world, h, state, world.actions))]
+
+
+def _act_myopically(world: _TanhWorld, h: jax.Array, state: jax.Array) -> jax.Array:
+    rewards, _ = jax.vmap(lambda action: _tanh_step(world, None, h, state, action))(world.actions)
+    return world.actions[jnp.argmax(rewards)]
+
+
+class GapState(NamedTuple):
+    decision: jax.Array  # Which decision state, or -1 for a probe state.
+    point: jax.Array  # A probe state's features under every action, (d,).
+
+
+class _GapWorld(NamedTuple):
+    networks: Network  # A stack of H: the optimal Q-functions.
+    table: jax.Array  # The decision states' features, (H, 6, 4, d).
+    logits: jax.Array  # L, (6, d)
+    later: jax.Array  # V*_{h+1} of each decision state, (H, 6).
+
+
+def gap_mdp(
+    key: jax.Array,
+    dim: int = 8,
+    width: int = 3,
+    horizon: int = 5,
+    *,
+    gap: float = 0.3,
+    dtype: FloatType = None,
+) -> StochasticProblem:
+    """Six decision states, with the actions 0 to 3, whose best beats the next by at least `gap`.
+
+    Episodes start in a uniform decision state and move to state j with probability
+    softmax(L x)_j. The reward f_h(x) - E[V*_{h+1}] makes a standard teacher f_h the optimal
+    Q-function. `locate` gives probe states, which no episode reaches. The instance is redrawn
+    until the myopic policy is not optimal, unless the horizon is 1. Algorithm 6 applies.
+    """
+    sizes = as_count("dim", dim), as_count("width", width), as_count("horizon", horizon)
+    check_positive("gap", gap, finite=True)
+    return _build_gap(as_key(key), gap, *sizes, as_dtype(dtype))
+
+
+@compiled("dim", "width", "horizon", "dtype")
+def _build_gap(
+    key: jax.Array, gap: Scalar, dim: int, width: int, horizon: int, dtype: DTypeLike
+) -> StochasticProblem:
+    gap = jnp.asarray(gap, dtype)
+
+    def redraw(drawn: tuple[int, _GapWorld | None]) -> tuple[int, _GapWorld]:
+        attempt_key = jax.random.fold_in(key, drawn[0])
+        return drawn[0] + 1, _draw_world(attempt_key, gap, dim, width, horizon, dtype)
+
+    def too_easy(drawn: tuple[int, _GapWorld]) -> jax.Array:
+        optimal, myopic = _best_choices(drawn[1])
+        return jnp.all(optimal == myopic) & (drawn[0] < _DRAWS)
+
+    # In a world of zeros the myopic policy is optimal, so the loop makes the first draw too.
+    _, world = jax.lax.while_loop(too_easy, redraw, zeros_like_result(redraw, (0, None)))
+    optimal, myopic = (Partial(_look_up, choices) for choices in _best_choices(world))
+    simulator = Simulator(
+        horizon=horizon,
+        dim=dim,
+        actions=Finite(jnp.arange(_ACTIONS, dtype=jnp.int32)),
+        features=Partial(_gap_features, world.table),
+        step=Partial(_gap_step, world),
+        reset=Partial(_gap_reset, jnp.zeros(dim, dtype)),
+        locate=Partial(_gap_locate),
+        stochastic=True,
+    )
+    return StochasticProblem(
+        simulator,
+        TwoLayer(width),
+        q=Partial(_gap_q, world),
+        optimal_policy=optimal,
+        myopic_policy=myopic,
+        optimal_return=take(world.networks, 0)(world.table[0]).max(axis=1).mean(),
+        myopic_return=_policy_return(world, myopic),
+        policy_return=Partial(_policy_return, world),
+    )
+
+
+def _draw_world(
+    key: jax.Array, gap: jax.Array, dim: int, width: int, horizon: int, dtype: DTypeLike
+) -> _GapWorld:
+    level_key, logit_key = jax.random.split(key)
+
+    def level(key: jax.Array) -> tuple[Network, jax.Array, jax.Array]:
+        network_key, table_key = jax.random.split(key)
+        network = teacher(network_key, dim, width, dtype=dtype)
+        rows = jax.random.normal(table_key, (_STATES, _DRAWS, _ACTIONS, dim), dtype)
+        values = jnp.sort(network(rows), axis=-1)
+        leads = values[..., -1] - values[..., -2]
+        # The first draw that leads by enough. Failing that, the best, scaled up until it does.
+        kept = jnp.arange(_STATES), jnp.argmax(jnp.minimum(leads, gap), axis=1)
+        stretch = jnp.where(leads[kept] < gap, 1.001 * gap / leads[kept], 1)
+        table = stretch[:, None, None] * rows[kept]
+        return network, table, network(table).max(axis=1)
+
+    networks, table, values = jax.lax.map(level, jax.random.split(level_key, horizon))
+    logits = 2 * jax.random.normal(logit_key, (_STATES, dim), dtype) / dim**0.5
+    return _GapWorld(networks, table, logits, jnp.roll(values, -1, axis=0).at[-1].set(0))
+
+
+def _outcome(world: _GapWorld, h: ArrayLike, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The reward and the chance of each next state, for features (..., d)."""
+    chances = jax.nn.softmax(x @ world.logits.T)
+    return take(world.networks, h)(x) - chances @ world.later[h], chances
+
+
+def _best_choices(world: _GapWorld) -> tuple[jax.Array, jax.Array]:
+    """The optimal and the myopic action of each level and decision state, (H, 6)."""
+
+    def on_level(h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q, rewards = take(world.networks, h)(world.table[h]), _outcome(world, h, world.table[h])[0]
+        return jnp.argmax(q, axis=1).astype(jnp.int32), jnp.argmax(rewards, 1).astype(jnp.int32)
+
+    return jax.vmap(on_level)(jnp.arange(len(world.table)))
+
+
+def _policy_return(world: _GapWorld, policy: Policy) -> jax.Array:
+    """Tabular dynamic programming over the decision states."""
+    indices = jnp.arange(_STATES, dtype=jnp.int32)
+    states = GapState(indices, jnp.zeros_like(world.logits))
+
+    def back(later: jax.Array, h: jax.Array) -> tuple[jax.Array, None]:
+        actions = jax.vmap(lambda state: checked_action(policy, h, state, indices[0]))(states)
+        x = jax.vmap(_gap_features, (None, None, 0, 0))(world.table, h, states, actions)
+        rewards, chances = _outcome(world, h, x)
+        return rewards + chances @ later, None
+
+    levels = jnp.arange(len(world.table), dtype=jnp.int32)
+    return jax.lax.scan(back, world.later[-1], levels, reverse=True)[0].mean()
+
+
+def _gap_features(table: jax.Array, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
+    # What is not an action has NaN features, where indexing would take the nearest one's.
+    listed = table[h, state.decision, jnp.asarray(action, jnp.int32)]
+    listed = jnp.where(jnp.any(action == jnp.arange(_ACTIONS)), listed, jnp.nan)
+    return jnp.where(state.decision < 0, state.point, listed)
+
+
+@compiled()
+def _gap_step(
+    world: _GapWorld, key: jax.Array, h: ArrayLike, state: GapState, action: jax.Array
+) -> tuple[jax.Array, GapState]:
+    reward, chances = _outcome(world, h, _gap_features(world.table, h, state, action))
+    index = jax.random.choice(key, _STATES, p=chances).astype(jnp.int32)
+    return reward, GapState(index, jnp.zeros_like(state.point))
+
+
+def _gap_reset(origin: jax.Array, key: jax.Array) -> GapState:
+    return GapState(jax.random.randint(key, (), 0, _STATES, jnp.int32), origin)
+
+
+def _gap_locate(h: ArrayLike, x: jax.Array) -> tuple[GapState, jax.Array]:
+    return GapState(jnp.int32(-1), x), jnp.int32(0)
+
+
+def _gap_q(world: _GapWorld, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
+    return take(world.networks, h)(_gap_features(world.table, h, state, action))
+
+
+def _look_up(choices: jax.Array, h: ArrayLike, state: GapState) -> jax.Array:
+    return choices[h, state.decision]
