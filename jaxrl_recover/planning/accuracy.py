@@ -6,7 +6,7 @@ as the truth gives one value of the error, and the estimate is a high quantile o
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxrl_recover._jax import compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, check_finite, check_positive
 from jaxrl_recover.numerics.arrays import choose, flatten_floats, take
+from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
@@ -25,8 +26,8 @@ from jaxrl_recover.planning.episodes import (
 )
 from jaxrl_recover.planning.policy import GreedyPolicy, stack_by_family
 from jaxrl_recover.planning.result import Plan
-from jaxrl_recover.planning.settings import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature
+from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.uncertainty import Uncertainty, draw_effects
 from jaxrl_recover.status import Status, is_ok
 
@@ -37,111 +38,8 @@ _REGRET_MARGIN = 2
 _DEFAULT_BUDGET_A_LEVEL = 2_000_000
 _PATIENCE = 3  # Rounds.
 
-Stacks = tuple[Uncertainty, ...]
+_Stacks = tuple[Uncertainty, ...]
 """For each family, the uncertainty of every level."""
-
-
-@compiled()
-def bound_suboptimality(
-    key: jax.Array, policy: GreedyPolicy, stacks: Stacks
-) -> tuple[jax.Array, jax.Array]:
-    """By the performance difference lemma: what a draw's best actions gain over the policy's.
-
-    Also returns the simulator steps that this took on each level.
-    """
-    sim = policy.sim
-    signature = find_signature(sim, policy.dtype)
-
-    def under_draw(draw: jax.Array) -> tuple[jax.Array, jax.Array]:
-        reset_key, step_key = jax.random.split(jax.random.fold_in(key, draw))
-        models = map(partial(_perturbed, draw), policy.models, stacks)
-        truth = replace(policy, models=tuple(models))
-
-        def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, tuple[jax.Array, ...]]:
-            def gain(state: State) -> tuple[jax.Array, jax.Array]:
-                best, ours = truth.maximize(h, state), policy.maximize(h, state).action
-                lead = truth.predict(h, state, best.action) - truth.predict(h, state, ours)
-                return best.action, jnp.where(best.bounded, jnp.maximum(lead, 0), jnp.inf)
-
-            actions, gains = map_states(sim, gain, episodes)
-            after = advance(step_key, sim, signature, h, episodes, actions)
-            return after, (
-                jnp.where(episodes.running, gains, 0).mean(),
-                after.steps - episodes.steps,
-            )
-
-        start = begin_at_reset(reset_key, sim, signature, _REGRET_EPISODES)
-        gains, steps = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
-        return gains.sum(), steps
-
-    regrets, steps = jax.lax.map(under_draw, jnp.arange(stacks[0].draws.shape[1]))
-    return _REGRET_MARGIN * _upper_quantile(regrets), steps.sum(axis=0, dtype=jnp.int32)
-
-
-@compiled()
-def bound_q_error(
-    key: jax.Array, policy: GreedyPolicy, stacks: Stacks
-) -> tuple[jax.Array, jax.Array]:
-    """The largest Q error over all levels and actions, at states reached from `reset`.
-
-    Also returns the simulator steps that this took on each level.
-    """
-    sim = policy.sim
-    signature = find_signature(sim, policy.dtype)
-    reset_key, step_key, choice_key = jax.random.split(key, 3)
-    # From greedy episodes to wholly random ones.
-    exploration = jnp.linspace(-0.25, 1.25, _GAP_EPISODES)
-
-    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, tuple[jax.Array, ...]]:
-        coin_key, random_key, spread_key = jax.random.split(jax.random.fold_in(choice_key, h), 3)
-        options = _all_actions(spread_key, policy, signature)
-
-        def largest_errors(state: State) -> jax.Array:
-            x = jax.vmap(partial(sim.features, h, state))(options).astype(policy.dtype)
-
-            def under(index: int) -> jax.Array:
-                uncertainty = take(stacks[index], h)
-                effects = draw_effects(policy.model(index, h), uncertainty, x)
-                return jnp.hypot(jnp.abs(effects).max(axis=1), 2 * uncertainty.floor)
-
-            return policy.for_level(h, under)
-
-        errors = map_states(sim, largest_errors, episodes)
-        errors = jnp.where(episodes.running[:, None], errors, 0).max(axis=0)
-        actions = jax.vmap(choose)(
-            jax.random.uniform(coin_key, exploration.shape) < exploration,
-            random_actions(random_key, sim, signature, _GAP_EPISODES),
-            map_states(sim, partial(policy.maximize, h), episodes).action,
-        )
-        after = advance(step_key, sim, signature, h, episodes, actions)
-        return after, (errors, after.steps - episodes.steps)
-
-    start = begin_at_reset(reset_key, sim, signature, _GAP_EPISODES)
-    errors, steps = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
-    return _upper_quantile(errors.max(axis=0)), steps
-
-
-def _perturbed(draw: jax.Array, models: Any, stack: Uncertainty) -> Any:
-    def one(model: Any, change: jax.Array) -> Any:
-        vector, rebuild = flatten_floats(model)
-        return rebuild(vector + change)
-
-    return jax.vmap(one)(models, stack.draws[:, draw])
-
-
-def _all_actions(key: jax.Array, policy: GreedyPolicy, signature: Signature) -> jax.Array:
-    """A finite set's rows, or random points and the same pushed out to the boundary."""
-    actions = policy.sim.actions
-    if isinstance(actions, Finite):
-        return actions.array
-    inside = random_actions(key, policy.sim, signature, _GAP_ACTIONS)
-    outside = jax.vmap(actions.project)(inside + 100 * (inside - inside.mean(axis=0)))
-    return jnp.concatenate([inside, outside.astype(inside.dtype)])
-
-
-def _upper_quantile(values: jax.Array) -> jax.Array:
-    """One more draw would exceed the second largest of 64 with probability 2 / 65."""
-    return jnp.sort(values)[-2]
 
 
 class Target(NamedTuple):
@@ -155,17 +53,22 @@ class Target(NamedTuple):
 
 
 def make_target(
-    sim: Simulator, samples: Any, method: str, epsilon: Any, gap: Any, budget: Any
+    sim: Simulator,
+    samples: int | None,
+    method: str,
+    epsilon: float | None,
+    gap: float | None,
+    budget: int | None,
 ) -> Target | None:
     given = {"samples": samples, "epsilon": epsilon, "gap": gap}
     names = [name for name, value in given.items() if value is not None]
     if len(names) > 1:
         raise ValueError(f"give one of samples, epsilon and gap, got {' and '.join(names)}")
-    if epsilon is None and gap is None:
+    if (value := gap if epsilon is None else epsilon) is None:
         if budget is not None:
             raise ValueError("budget limits a run with epsilon or gap; give one of them")
         return None
-    name, value = names[0], given[names[0]]
+    name = names[0]
     check_positive(name, value)
     check_finite(name, value)
     if is_traced(value):
@@ -193,8 +96,8 @@ def assess(key: jax.Array, target: Target, plan: Plan) -> Plan:
     policy = plan.policy
     if not policy.sim.stochastic:
         return replace(plan, error_estimate=jnp.where(plan.ok, 0, jnp.inf).astype(policy.dtype))
-    stacks = stack_by_family([fit.uncertainty for fit in plan.fits], policy.schedule)
-    bound = bound_q_error if target.name == "gap" else bound_suboptimality
+    stacks = cast(_Stacks, stack_by_family([it.uncertainty for it in plan.fits], policy.schedule))
+    bound = _bound_q_error if target.name == "gap" else _bound_suboptimality
     error, steps = bound(key, policy, stacks)
     return replace(plan, error_estimate=error, level_steps=plan.level_steps + steps)
 
@@ -235,3 +138,109 @@ def _is_hopeless(plan: Plan, excess: float, rounds: int) -> bool:
 def _excess(target: Target, plan: Plan) -> float:
     error = float(np.asarray(plan.error_estimate))
     return math.inf if math.isnan(error) else error / target.allowed_error
+
+
+@compiled()
+def _bound_suboptimality(
+    key: jax.Array, policy: GreedyPolicy, stacks: _Stacks
+) -> tuple[jax.Array, jax.Array]:
+    """By the performance difference lemma: what a draw's best actions gain over the policy's.
+
+    Also returns the simulator steps that this took on each level.
+    """
+    sim = policy.sim
+    signature = find_signature(sim, policy.dtype)
+
+    def under_draw(draw: jax.Array) -> tuple[jax.Array, jax.Array]:
+        reset_key, step_key = jax.random.split(jax.random.fold_in(key, draw))
+        models = map(partial(_perturbed, draw), policy.models, stacks)
+        truth = replace(policy, models=tuple(models))
+        # Under one vmap, the argmax is compiled once.
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), truth.models, policy.models)
+
+        def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, tuple[jax.Array, ...]]:
+            def gain(state: State) -> tuple[jax.Array, jax.Array]:
+                found = jax.vmap(lambda it: replace(policy, models=it).maximize(h, state))(both)
+                best, ours = take(found, 0), found.action[1]
+                lead = truth.predict(h, state, best.action) - truth.predict(h, state, ours)
+                return best.action, jnp.where(best.bounded, jnp.maximum(lead, 0), jnp.inf)
+
+            actions, gains = map_states(sim, gain, episodes)
+            after = advance(step_key, sim, signature, h, episodes, actions)
+            return after, (
+                jnp.where(episodes.running, gains, 0).mean(),
+                after.steps - episodes.steps,
+            )
+
+        start = begin_at_reset(reset_key, sim, signature, _REGRET_EPISODES)
+        gains, steps = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
+        return gains.sum(), steps
+
+    regrets, steps = jax.lax.map(under_draw, jnp.arange(stacks[0].draws.shape[1]))
+    return _REGRET_MARGIN * _upper_quantile(regrets), steps.sum(axis=0, dtype=jnp.int32)
+
+
+@compiled()
+def _bound_q_error(
+    key: jax.Array, policy: GreedyPolicy, stacks: _Stacks
+) -> tuple[jax.Array, jax.Array]:
+    """The largest Q error over all levels and actions, at states reached from `reset`.
+
+    Also returns the simulator steps that this took on each level.
+    """
+    sim = policy.sim
+    signature = find_signature(sim, policy.dtype)
+    reset_key, step_key, choice_key = jax.random.split(key, 3)
+    # From greedy episodes to wholly random ones.
+    exploration = jnp.linspace(-0.25, 1.25, _GAP_EPISODES)
+
+    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, tuple[jax.Array, ...]]:
+        coin_key, random_key, spread_key = jax.random.split(jax.random.fold_in(choice_key, h), 3)
+        options = _all_actions(spread_key, policy, signature)
+
+        def largest_errors(state: State) -> jax.Array:
+            x = jax.vmap(partial(sim.features, h, state))(options).astype(policy.dtype)
+
+            def under(index: int) -> jax.Array:
+                uncertainty = take(stacks[index], h)
+                effects = draw_effects(policy.model(index, h), uncertainty, x)
+                return jnp.hypot(jnp.abs(effects).max(axis=1), 2 * uncertainty.floor)
+
+            return policy.for_level(h, under)
+
+        errors = map_states(sim, largest_errors, episodes)
+        errors = jnp.where(episodes.running[:, None], errors, 0).max(axis=0)
+        actions = jax.vmap(choose)(
+            jax.random.uniform(coin_key, exploration.shape) < exploration,
+            random_actions(random_key, sim, signature, _GAP_EPISODES),
+            map_states(sim, partial(policy.maximize, h), episodes).action,
+        )
+        after = advance(step_key, sim, signature, h, episodes, actions)
+        return after, (errors, after.steps - episodes.steps)
+
+    start = begin_at_reset(reset_key, sim, signature, _GAP_EPISODES)
+    errors, steps = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
+    return _upper_quantile(errors.max(axis=0)), steps
+
+
+def _perturbed(draw: jax.Array, models: Model, stack: Uncertainty) -> Model:
+    def one(model: Model, change: jax.Array) -> Model:
+        vector, rebuild = flatten_floats(model)
+        return rebuild(vector + change)
+
+    return jax.vmap(one)(models, stack.draws[:, draw])
+
+
+def _all_actions(key: jax.Array, policy: GreedyPolicy, signature: Signature) -> jax.Array:
+    """A finite set's rows, or random points and the same pushed out to the boundary."""
+    actions = policy.sim.actions
+    if isinstance(actions, Finite):
+        return actions.array
+    inside = random_actions(key, policy.sim, signature, _GAP_ACTIONS)
+    outside = jax.vmap(actions.project)(inside + 100 * (inside - inside.mean(axis=0)))
+    return jnp.concatenate([inside, outside.astype(inside.dtype)])
+
+
+def _upper_quantile(values: jax.Array) -> jax.Array:
+    """One more draw would exceed the second largest of 64 with probability 2 / 65."""
+    return jnp.sort(values)[-2]

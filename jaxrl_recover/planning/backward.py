@@ -1,12 +1,48 @@
-"""The one backward loop, of Algorithms 1 to 6 and of `solve`."""
+"""The one backward loop, of Algorithms 1 to 6 and of `solve`, and a plan's stages in it.
+
+Labels are compiled for the simulator. The fit and the store see none of its code, so they are
+compiled for their shapes alone, and the fit is the one that `recover` uses.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from tqdm import tqdm
+
+from jaxrl_recover._jax import PyTree, compiled, is_eager, loop, replace
+from jaxrl_recover.actions import Finite, Unbounded
+from jaxrl_recover.extraction.extract import blank_model, extract_and_check
+from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take
+from jaxrl_recover.planning.labels import (
+    TRAIL_EPISODES,
+    Record,
+    Samples,
+    Trail,
+    Witness,
+    add_visits,
+)
+from jaxrl_recover.planning.policy import Families, GreedyPolicy, best_action, for_level
+from jaxrl_recover.planning.samplers import (
+    ChosenQueries,
+    probe_domain,
+    sample_by_episodes,
+    sample_by_probes,
+)
+from jaxrl_recover.planning.simulator import Simulator, find_signature
+from jaxrl_recover.recovery.family import Estimate, Model
+from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.noise import Noise
+from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged
+from jaxrl_recover.recovery.uncertainty import draw_effects, label_responses
+from jaxrl_recover.recovery.verdict import Domain, default_tolerance
+
+# A level's steps are counted in int32, over rounds that at least double.
+MAX_LEVEL_STEPS = 2**30
+# Of the changes that test an unbounded maximum. The largest, so stretched, is 5 standard errors.
+_DRAWS, _STRETCH = 8, 3
 
 Levels = TypeVar("Levels")
 
@@ -25,30 +61,332 @@ def induct_backward(
     levels: Levels,
     *,
     done: int = 0,
-    traced: bool = False,
     title: str | None = None,
     after_level: Callable[[Levels, int], None] = lambda levels, done: None,
 ) -> Levels:
     """Run `stages[schedule[h]]` on each level before the last `done`, from last to first.
 
-    Unless `traced`, the loop is on the host: it shows a bar if there is a `title`, and calls
+    Called eagerly, the loop is on the host: it shows a bar if there is a `title`, and calls
     `after_level` with the number of levels done.
     """
-    horizon = len(schedule)
+    horizon, eager = len(schedule), is_eager()
 
-    def run(chosen: Stages[Levels], levels: Levels, h: jax.Array) -> Levels:
-        data = chosen.label(levels, h)
-        return chosen.store(levels, h, data, chosen.fit(levels, h, data))
+    def next_level(carry: tuple[jax.Array, Levels]) -> tuple[jax.Array, Levels]:
+        done, levels = carry
+        h = horizon - 1 - done
 
-    def next_level(done: jax.Array, levels: Levels) -> Levels:
-        h = jnp.asarray(horizon - 1 - done, jnp.int32)
-        branches = [partial(run, chosen) for chosen in stages]
-        return jax.lax.switch(jnp.asarray(schedule)[h], branches, levels, h)
+        def run(index: int) -> Levels:
+            label, fit, store = stages[index]
+            data = label(levels, h)
+            return store(levels, h, data, fit(levels, h, data))
 
-    if traced:
-        return jax.lax.fori_loop(done, horizon, next_level, levels)
-    bar = {"total": horizon, "initial": done, "unit": "level", "disable": title is None}
-    for h in tqdm(reversed(range(horizon - done)), title, **bar):
-        levels = jax.block_until_ready(run(stages[schedule[h]], levels, jnp.int32(h)))
-        after_level(levels, horizon - h)
-    return levels
+        after = for_level(schedule, h, run)
+        if eager:
+            after_level(jax.block_until_ready(after), int(done) + 1)
+            bar.update()
+        return done + 1, after
+
+    hidden = title is None or not eager
+    start = cast(jax.Array, np.int32(done)), levels  # The host counts without compiling.
+    with tqdm(desc=title, total=horizon, initial=done, unit="level", disable=hidden) as bar:
+        return loop(lambda carry: carry[0] < horizon, next_level, start)[1]
+
+
+class Settings(NamedTuple):
+    """The choices that fix a plan, checked and hashable."""
+
+    families: Families  # The distinct ones.
+    schedule: tuple[int, ...]  # Each level's index into them.
+    samples: tuple[int, ...]  # For each family. With chosen queries, the most that it may use.
+    dtype: np.dtype
+    method: str = "auto"
+    labels: str = "rollout"
+    prefix: str | None = None  # Online, how a level is reached: "fixed" or "random" actions.
+    design: str = "random"
+    search_rounds: int | None = None
+
+    def with_samples(self, count: int) -> "Settings":
+        return self._replace(samples=(count,) * len(self.families))
+
+    @property
+    def max_samples(self) -> int:
+        return MAX_LEVEL_STEPS // (1 if self.labels == "backup" else len(self.schedule))
+
+
+class Unjudged(NamedTuple):
+    """An online level's estimate. It is judged once the earlier levels show where it is used."""
+
+    estimate: Estimate
+    noise: Noise | None
+    x: jax.Array
+    y: jax.Array
+
+    @property
+    def model(self) -> Model:
+        return self.estimate.model
+
+
+class Progress(NamedTuple):
+    """Everything that the planned levels have produced. Each array's first axis is the level."""
+
+    fits: tuple[Any, ...]  # For each family, a stack of `Fit`, or online of `Unjudged`.
+    record: Record
+    steps: jax.Array
+    witnesses: Witness
+    visited: Trail | None  # Online only.
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        return tuple(stack.model for stack in self.fits)
+
+
+def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
+    """It traces each family's fit, so one that refuses its size does so before any work."""
+    signature, struct = find_signature(sim, settings.dtype), jax.ShapeDtypeStruct
+    number, count, flag = (struct((), dtype) for dtype in (settings.dtype, np.int32, bool))
+
+    def fit_shapes(index: int) -> Fit | Unjudged:
+        family, size = settings.families[index], settings.samples[index]
+        if settings.design == "chosen":
+            model = jax.eval_shape(lambda: blank_model(family, sim.dim, settings.dtype))
+            return Fit(model, count, number, count)  # type: ignore[arg-type]
+        x, y = struct((size, sim.dim), settings.dtype), struct((size,), settings.dtype)
+        key = jax.eval_shape(jax.random.key, 0)
+        return _traced_fit.eval_shape(_fitting(sim, settings, index), key, x, y)
+
+    point = struct((sim.dim,), settings.dtype)
+    witness = Witness(jax.tree.leaves(signature.state), signature.action, point)  # type: ignore[arg-type]
+    visit = Trail(signature.state, flag, number) if settings.prefix else None  # type: ignore[arg-type]
+    shapes = tuple(map(fit_shapes, range(len(settings.families)))), count, witness
+    fits, steps, witnesses = zero_stacks(shapes, sim.horizon)
+    record = Record(*(jax.device_put(np.ones(sim.horizon, bool)) for _ in Record._fields))
+    return Progress(fits, record, steps, witnesses, zero_stacks(visit, sim.horizon, TRAIL_EPISODES))
+
+
+def zero_stacks(shapes: PyTree, *axes: int) -> PyTree:
+    """Zeros for each leaf's shape and type, behind these axes."""
+
+    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+        # From the host where it can be, since `jnp.zeros` compiles for each shape.
+        on_host = is_eager() and isinstance(like.dtype, np.dtype)
+        return jax.device_put((np if on_host else jnp).zeros((*axes, *like.shape), like.dtype))
+
+    return jax.tree.map(zeros, shapes)
+
+
+def set_level(stacks: Tree, h: jax.Array, level: Tree) -> Tree:
+    return jax.tree.map(lambda stack, leaf: stack.at[h].set(leaf), stacks, level)
+
+
+class _Labelled(NamedTuple):
+    """One level's samples, and what else its fit and its store need."""
+
+    samples: Samples
+    domain: Domain | None
+    visited: Trail | None
+    fit_key: jax.Array
+    doubt_key: jax.Array
+
+
+def random_stages(
+    key: jax.Array, blank: GreedyPolicy, settings: Settings, index: int
+) -> Stages[Progress]:
+    """For the levels of the family at `index`. Each program serves all of those levels."""
+    sim, family = blank.sim, settings.families[index]
+    # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
+    listed = sim.probe is not None and isinstance(sim.actions, Finite)
+    sampling = _Sampling(
+        settings.samples[index],
+        getattr(family, "homogeneity", None),
+        listed and getattr(family, "linear", False),
+        settings.labels,
+        settings.prefix,
+    )
+
+    def label(state: Progress, h: jax.Array) -> _Labelled:
+        policy = replace(blank, models=state.models)
+        return _label(key, policy, h, state.record, state.visited, sampling)
+
+    def fit(state: Progress, h: jax.Array, data: _Labelled) -> Fit | Unjudged:
+        x, y = data.samples.x, data.samples.labels.values
+        return _fit(_fitting(sim, settings, index), data.fit_key, x, y, data.domain)
+
+    def store(state: Progress, h: jax.Array, data: _Labelled, fit: Any) -> Progress:
+        x, labels, witness = data.samples
+        if labels.successors is not None and fit.uncertainty is not None:
+            fit = _inherit_errors(blank.outline(), state.fits, h, index, fit, data.samples)
+        state = state._replace(record=labels.record, visited=data.visited)
+        if isinstance(sim.actions, Unbounded):
+            doubts = _refit(data.doubt_key, Families([family]), fit.model, x, labels.values)
+            state = _test_maximum(data.doubt_key, blank, h, state, index, fit, doubts, witness)
+        return _store(state, h, index, fit, labels.steps, witness)
+
+    return Stages(label, fit, store)
+
+
+def chosen_stages(
+    key: jax.Array, blank: GreedyPolicy, settings: Settings, index: int
+) -> Stages[Progress]:
+    """Likewise, but only on the host: labels are drawn as the fit asks for them."""
+
+    def label(state: Progress, h: jax.Array) -> ChosenQueries:
+        policy = replace(blank, models=state.models)
+        return ChosenQueries(key, policy, h, state.record, settings.labels, settings.samples[index])
+
+    def fit(state: Progress, h: jax.Array, data: ChosenQueries) -> Fit:
+        return extract_and_check(data.fit_key, settings.families[index], data.oracle)
+
+    def store(state: Progress, h: jax.Array, data: ChosenQueries, fit: Fit) -> Progress:
+        sampled = data.record.sampled.at[h].set(data.steps > 0 or data.oracle.queries == 0)
+        state, witness = (
+            state._replace(record=data.record._replace(sampled=sampled)),
+            data.witness(),
+        )
+        if isinstance(blank.sim.actions, Unbounded):
+            doubts = _jitter(data.doubt_key, fit)
+            state = _test_maximum(data.doubt_key, blank, h, state, index, fit, doubts, witness)
+        return _store(state, h, index, fit, np.int32(data.steps), witness)
+
+    return Stages(label, fit, store)
+
+
+class _Sampling(NamedTuple):
+    """All that labelling takes from the settings, so that families alike in it share a program."""
+
+    size: int
+    homogeneity: int | None
+    listed: bool  # The fit is judged only on the values that a finite action can give.
+    labels: str
+    prefix: str | None
+
+
+@compiled("sampling")
+def _label(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    h: jax.Array,
+    record: Record,
+    visited: Trail | None,
+    sampling: _Sampling,
+) -> _Labelled:
+    label_key, fit_key, domain_key, doubt_key = jax.random.split(jax.random.fold_in(key, h), 4)
+    signature = find_signature(policy.sim, policy.dtype)
+    where = label_key, policy, signature, h, sampling.size
+    if visited is None:
+        data = sample_by_probes(*where, sampling.homogeneity, sampling.labels, record)
+    else:
+        data = sample_by_episodes(*where, sampling.prefix == "random", record)
+        assert data.labels.trail is not None
+        visited = add_visits(visited, data.labels.trail, h)
+    domain = probe_domain(domain_key, policy, signature, h, data.x) if sampling.listed else None
+    data = data._replace(labels=data.labels._replace(trail=None))
+    return _Labelled(data, domain, visited, fit_key, doubt_key)
+
+
+class _Fitting(NamedTuple):
+    family: Families  # Just the one.
+    options: Options
+    judged: bool
+
+
+def _fitting(sim: Simulator, settings: Settings, index: int) -> _Fitting:
+    options = Options(settings.method, sim.stochastic, search_rounds=settings.search_rounds)
+    return _Fitting(Families([settings.families[index]]), options, settings.prefix is None)
+
+
+def _fit(
+    fitting: _Fitting, key: jax.Array, x: jax.Array, y: jax.Array, domain: Domain | None = None
+) -> Fit | Unjudged:
+    (family,), options, judged = fitting
+    tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
+    if judged:
+        return fit_and_judge(key, family, x, y, tolerance, options, None, domain)
+    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
+
+
+_traced_fit = jax.jit(_fit, static_argnames="fitting")  # Never compiled: it remembers the shapes.
+
+
+@compiled("index")
+def _store(
+    state: Progress, h: jax.Array, index: int, fit: Fit | Unjudged, steps: Any, witness: Witness
+) -> Progress:
+    """`state` with level h filled in, by a fit of the family at `index`."""
+    fits = list(state.fits)
+    stacks = fits[index], state.steps, state.witnesses
+    fits[index], steps, witnesses = set_level(stacks, h, (fit, steps, witness))
+    return state._replace(fits=tuple(fits), steps=steps, witnesses=witnesses)
+
+
+@compiled("index")
+def _inherit_errors(
+    policy: GreedyPolicy,
+    fits: tuple[Fit, ...],
+    h: jax.Array,
+    index: int,
+    fit: Fit,
+    data: Samples,
+) -> Fit:
+    """Backup labels carry the next level's error, and so must this level's standard errors."""
+    assert fit.uncertainty is not None
+    family = policy.families[index]
+    # That error is a smooth function of the query, so some of the samples tell enough of it.
+    count = 2000 + 20 * family.dimension(policy.sim.dim)
+    x, (after, weights) = take((data.x, data.labels.successors), slice(count))  # type: ignore[misc]
+    level = jnp.minimum(h + 1, policy.sim.horizon - 1)
+
+    def effects(index: int) -> jax.Array:
+        following = take(fits[index], level)
+        assert following.uncertainty is not None
+        return draw_effects(following.model, following.uncertainty, after)
+
+    errors = jnp.where(weights > 0, weights * policy.for_level(level, effects), 0)
+    draws = fit.uncertainty.draws + label_responses(family, fit.model, x, errors)
+    return replace(fit, uncertainty=replace(fit.uncertainty, draws=draws))
+
+
+@compiled("index")
+def _test_maximum(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    h: jax.Array,
+    state: Progress,
+    index: int,
+    fit: Fit | Unjudged,
+    doubts: jax.Array,
+    witness: Witness,
+) -> Progress:
+    """Note if the fit has a maximum at the witness, and a model that fits as well has none.
+
+    `doubts` are the changes of the flattened parameters, one a row, that give such models.
+    """
+    sim, family, start_key = policy.sim, policy.families[index], jax.random.split(key)[1]
+    structure = jax.tree.structure(find_signature(sim, policy.dtype).state)
+    at, (vector, rebuild) = jax.tree.unflatten(structure, witness.state), flatten_floats(fit.model)
+
+    def has_maximum(change: jax.Array) -> jax.Array:
+        changed = rebuild(vector + change)
+        return best_action(start_key, sim, family, vector.dtype, changed, h, at).bounded
+
+    found = jax.vmap(has_maximum)(jnp.vstack([0 * vector, doubts, -doubts]))
+    bounded = state.record.bounded.at[h].min(found.all() | ~found[0])
+    return state._replace(record=state.record._replace(bounded=bounded))
+
+
+@compiled("family")
+def _refit(key: jax.Array, family: Families, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Doubts from samples: the response to their residuals, under random signs."""
+    sizes = jnp.maximum(jnp.abs(y - model(x)), jnp.finfo(y.dtype).eps * rms(y))
+    signs = jax.random.rademacher(jax.random.split(key)[0], (_DRAWS, len(y)), y.dtype)
+    return label_responses(family[0], model, x, _STRETCH * sizes * signs)
+
+
+@compiled()
+def _jitter(key: jax.Array, fit: Fit) -> jax.Array:
+    """Doubts with no samples at hand: each array of parameters is off by the residual."""
+    error = jnp.fmax(fit.residual, jnp.finfo(fit.residual.dtype).eps)
+    sizes, _ = flatten_floats(
+        jax.tree.map(lambda it: jnp.full_like(it, rms(it)) if is_float(it) else it, fit.model)
+    )
+    draws = jax.random.normal(jax.random.split(key)[0], (_DRAWS, len(sizes)), sizes.dtype)
+    return _STRETCH * error * sizes * draws

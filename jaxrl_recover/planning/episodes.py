@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import as_plain_array, choose, take, zeros_like_result
+from jaxrl_recover.numerics.arrays import Tree, as_plain_array, choose, take, zeros_like_result
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, is_terminal
 
 # An argmax holds many candidates for each state, so states are taken in chunks: at most this
@@ -46,7 +47,7 @@ def advance(
 ) -> Episodes:
     """Take level h's step. An episode that has ended keeps its state and earns nothing."""
 
-    def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> Any:
+    def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> PyTree:
         reward, following = sim.step(key, h, state, action)
         following = conform("state", following, signature.state)
         ended = is_terminal(sim, jnp.minimum(h + 1, sim.horizon - 1), following)
@@ -61,8 +62,8 @@ def advance(
 
 
 def in_batches(
-    key: jax.Array, sim: Simulator, count: int, run: Callable[[jax.Array, jax.Array], Any]
-) -> Any:
+    key: jax.Array, sim: Simulator, count: int, run: Callable[[jax.Array, jax.Array], Tree]
+) -> Tree:
     """`run(key, episode numbers)`, on all episodes at once or, if sequential, on each in turn.
 
     The result has a new first axis over those batches.
@@ -93,8 +94,8 @@ def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: 
 
 
 def map_states(
-    sim: Simulator, function: Callable[[State], Any], episodes: Episodes, share: bool = True
-) -> Any:
+    sim: Simulator, function: Callable[[State], Tree], episodes: Episodes, share: bool = True
+) -> Tree:
     """`vmap` over the episodes' states, in equal chunks of bounded memory.
 
     With `share`, equal states get one result, so a simulator with few states costs few calls.
@@ -110,10 +111,10 @@ def map_states(
     groups = _group_equal(episodes.states, count) if share else jnp.arange(count)
     members = jnp.zeros(chunks * size, jnp.int32).at[groups].max(jnp.arange(count, dtype=jnp.int32))
 
-    def chunk(index: jax.Array) -> Any:
+    def chunk(index: jax.Array) -> Tree:
         return mapped(take(episodes.states, members.reshape(chunks, size)[index]))
 
-    def fill(index: jax.Array, results: Any) -> Any:
+    def fill(index: jax.Array, results: Tree) -> Tree:
         return jax.tree.map(lambda stack, leaf: stack.at[index].set(leaf), results, chunk(index))
 
     blank = zeros_like_result(lambda: jax.lax.map(chunk, jnp.arange(chunks)))

@@ -35,6 +35,13 @@ class Value:
     mean: jax.Array
     stderr: jax.Array
 
+    @classmethod
+    def of(cls, returns: jax.Array) -> "Value":
+        """From each episode's return, (episodes,)."""
+        # Measured from one episode, equal returns have a mean and an error free of round-off.
+        offsets = returns - returns[0]
+        return cls(returns[0] + offsets.mean(), offsets.std(ddof=1) / len(returns) ** 0.5)
+
 
 @raises_host_errors
 def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 1000) -> Value:
@@ -44,7 +51,7 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     """
     check_simulator(sim)
     value, strayed = _evaluate(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))
-    if not is_traced(strayed) and strayed.any():
+    if not is_traced(strayed) and np.asarray(strayed).any():
         raise ValueError(
             f"policy returns an action that is not in actions, at level {np.argmax(strayed)}. "
             "For Finite, return the row and not its index. sim.actions.project gives the nearest."
@@ -77,10 +84,7 @@ def _evaluate(
         return end.returns, strayed
 
     returns, strayed = in_batches(key, sim, count, run)
-    returns = jnp.where(strayed.any(), jnp.nan, returns.ravel())
-    # Measured from one episode, equal returns have a mean and an error free of round-off.
-    spread = returns - returns[0]
-    return Value(returns[0] + spread.mean(), spread.std(ddof=1) / count**0.5), strayed.any(axis=0)
+    return Value.of(jnp.where(strayed.any(), jnp.nan, returns.ravel())), strayed.any(axis=0)
 
 
 def _is_outside(sim: Simulator, action: jax.Array) -> jax.Array:

@@ -1,11 +1,12 @@
 """A query's label: its reward, plus the return (rollout) or the estimate (backup) that follows."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import rms, take
 from jaxrl_recover.planning.episodes import Episodes, advance, map_states
 from jaxrl_recover.planning.policy import GreedyPolicy
@@ -62,18 +63,6 @@ class Samples(NamedTuple):
     witness: Witness
 
 
-def act_greedily(
-    policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: Record
-) -> tuple[jax.Array, Record]:
-    """The greedy action of each episode, and the record with these maxima added."""
-    found = map_states(policy.sim, partial(policy.maximize, h), episodes)
-    ended = ~episodes.running
-    exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
-    bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))
-    unused = record.unused.at[h].min(ended.all())
-    return found.action, record._replace(exact=exact, bounded=bounded, unused=unused)
-
-
 def label_by_rollout(
     key: jax.Array,
     policy: GreedyPolicy,
@@ -85,18 +74,25 @@ def label_by_rollout(
 ) -> Labels:
     """Algorithms 1, 2, 5 and 6: take the actions, then follow the policy to the end."""
 
-    def follow(level: jax.Array, carry: tuple[Episodes, Record, Trail]) -> Any:
+    def follow(level: jax.Array, carry: tuple[Episodes, Record, Trail]) -> PyTree:
         episodes, record, trail = carry
         trail = jax.tree.map(
             lambda stack, leaf: stack.at[level].set(leaf), trail, _whereabouts(episodes)
         )
-        actions, record = act_greedily(policy, level, episodes, record)
-        return *take_step(key, policy, signature, level, episodes, actions, record), trail
+
+        def greedy() -> tuple[jax.Array, Record]:
+            best, noted = act_greedily(policy, level, episodes, record)
+            return best.astype(actions.dtype), noted
+
+        # The first step is in the loop too, so that the simulator's is compiled once.
+        taken, noted = jax.lax.cond(level == h, lambda: (actions, record), greedy)
+        return *take_step(key, policy, signature, level, episodes, taken, noted), trail
 
     horizon = policy.sim.horizon
     trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
-    first = *take_step(key, policy, signature, h, start, actions, record), trail
-    episodes, record, trail = jax.lax.fori_loop(h + 1, jnp.int32(horizon), follow, first)
+    episodes, record, trail = jax.lax.fori_loop(
+        h, jnp.int32(horizon), follow, (start, record, trail)
+    )
     trail = trail._replace(returns=episodes.returns[:TRAIL_EPISODES] - trail.returns)
     return Labels(episodes.returns, episodes.steps, record, trail)
 
@@ -134,16 +130,16 @@ def label_by_backup(
     return jax.lax.fori_loop(h + 1, jnp.minimum(h + 2, sim.horizon), add_value, rewards)
 
 
-def features_of(policy: GreedyPolicy, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
-    return jax.vmap(partial(policy.sim.features, h))(states, actions).astype(policy.dtype)
-
-
-def first_witness(states: State, actions: jax.Array, x: jax.Array) -> Witness:
-    return Witness([leaf[0] for leaf in jax.tree.leaves(states)], actions[0], x[0])
-
-
-def _whereabouts(episodes: Episodes) -> Trail:
-    return take(Trail(episodes.states, episodes.running, episodes.returns), slice(TRAIL_EPISODES))
+def act_greedily(
+    policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: Record
+) -> tuple[jax.Array, Record]:
+    """The greedy action of each episode, and the record with these maxima added."""
+    found = map_states(policy.sim, partial(policy.maximize, h), episodes)
+    ended = ~episodes.running
+    exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
+    bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))
+    unused = record.unused.at[h].min(ended.all())
+    return found.action, record._replace(exact=exact, bounded=bounded, unused=unused)
 
 
 def take_step(
@@ -160,3 +156,29 @@ def take_step(
     sound = jnp.isfinite(episodes.returns) & jnp.isfinite(actions).reshape(len(actions), -1).all(1)
     finite = record.finite.at[h].min(jnp.all(jnp.isfinite(after.returns) | ~sound))
     return after, record._replace(finite=finite)
+
+
+def features_of(policy: GreedyPolicy, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
+    return jax.vmap(partial(policy.sim.features, h))(states, actions).astype(policy.dtype)
+
+
+def first_witness(states: State, actions: jax.Array, x: jax.Array) -> Witness:
+    return Witness([leaf[0] for leaf in jax.tree.leaves(states)], actions[0], x[0])
+
+
+def add_visits(visited: Trail, trail: Trail, h: jax.Array) -> Trail:
+    """With the trail of level h's labels. Each level keeps equal shares from all earlier ones."""
+    horizon, count = trail.running.shape
+    levels, slots = jnp.arange(horizon)[:, None], jnp.arange(TRAIL_EPISODES)
+    trail = jax.tree.map(lambda leaf: leaf[:, slots % count], trail)
+    owned = (slots * levels // TRAIL_EPISODES == h) | ~visited.running
+    taken = owned & trail.running & ((levels > h) | (h == 0))
+
+    def merge(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(taken, range(2, old.ndim)), new, old)
+
+    return jax.tree.map(merge, visited, trail)
+
+
+def _whereabouts(episodes: Episodes) -> Trail:
+    return take(Trail(episodes.states, episodes.running, episodes.returns), slice(TRAIL_EPISODES))

@@ -2,203 +2,42 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import compiled, is_traced, raises_host_errors, replace
-from jaxrl_recover.inputs import as_flag, as_key, check_choice
-from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover._jax import compiled, is_eager, raises_host_errors, replace
+from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice
+from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
-from jaxrl_recover.planning.backward import induct_backward
-from jaxrl_recover.planning.checkpoint import Position, plan_checkpoint
-from jaxrl_recover.planning.checks import (
-    claim_steps,
-    find_violations,
-    judge_levels,
-    raise_violation,
-)
-from jaxrl_recover.planning.level import (
+from jaxrl_recover.planning.backward import (
     Progress,
-    check_choosable,
+    Settings,
     chosen_stages,
-    greedy_policy,
+    induct_backward,
     nothing_planned,
-    policy_so_far,
     random_stages,
 )
-from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.checks import check_claims, fixed_answers, judge_online
+from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
 from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
-from jaxrl_recover.planning.settings import Settings, make_settings
-from jaxrl_recover.planning.simulator import Simulator, check_features, check_simulator
-from jaxrl_recover.recovery.family import Family
+from jaxrl_recover.planning.simulator import (
+    Simulator,
+    check_features,
+    check_simulator,
+    find_signature,
+)
+from jaxrl_recover.recovery.family import Family, check_family
+from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.recover import METHODS
 from jaxrl_recover.status import RecoveryWarning, Status, first_status, is_ok
-
-
-def judge_plan(
-    start_key: jax.Array,
-    judge_key: jax.Array,
-    policy: GreedyPolicy,
-    state: Progress,
-    settings: Settings,
-    contradicted: jax.Array,
-) -> Plan:
-    """`contradicted` marks the levels on which the simulator was seen to break its claims."""
-    stacks, returns = state.fits, None
-    if state.visited is not None:
-        judged = [
-            judge_levels(judge_key, policy, stack, state.visited, index)
-            for index, stack in enumerate(stacks)
-        ]
-        stacks, returns = tuple(fit for fit, _ in judged), tuple(stack.y for stack in stacks)
-        contradicted = jnp.stack([bent for _, bent in judged]).any(axis=0)
-    seen = rehearse(start_key, policy, stacks, state.record, settings.labels, returns)
-    fits = tuple(take(stacks[index], h) for h, index in enumerate(settings.schedule))
-    status, objections = _statuses(jnp.stack([fit.status for fit in fits]), seen, contradicted)
-    return Plan(
-        policy,
-        fits,
-        status,
-        exact_argmax=seen.record.exact,
-        finite_rewards=seen.record.finite,
-        level_queries=jnp.stack([fit.queries for fit in fits]),
-        level_steps=state.steps,
-        witnesses=state.witnesses,
-        prefix=settings.prefix,
-        value=seen.value,
-        predicted=seen.predicted,
-        objections=objections,
-        level_check_steps=seen.steps + (0 if settings.prefix else claim_steps(policy.sim)),
-    )
-
-
-@compiled()
-def _statuses(
-    fitted: jax.Array, seen: Rehearsal, contradicted: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Each level's status, and the objection to it if that is what decides the status."""
-    record = seen.record
-    broken = ~record.finite | (fitted == int(Status.NON_FINITE))
-    # One level's NaN spreads through the rehearsal, and says nothing of the other levels.
-    objected = (seen.objections != 0) & is_ok(fitted) & ~broken.any()
-    # Other actions and the whole return are judged by the later levels' fits, so those must hold.
-    objected &= (seen.objections == int(Objection.OWN_ACTION)) | _onwards(is_ok(fitted))
-    exact_onwards = _onwards(fitted == int(Status.EXACT))
-    status = first_status(
-        (contradicted | exact_onwards & ~record.in_range, Status.BAD_SIMULATOR),
-        (broken, Status.NON_FINITE),
-        (~record.sampled & ~record.unused, Status.UNDERDETERMINED),
-        (~record.bounded, Status.UNBOUNDED),
-        (objected, Status.MISFIT),
-        otherwise=fitted,
-    )
-    return status, jnp.where(objected & (status == int(Status.MISFIT)), seen.objections, 0)
-
-
-def _onwards(flags: jax.Array) -> jax.Array:
-    """Whether the flag holds on each level and on all after it."""
-    return jax.lax.cummin(flags.astype(int), reverse=True) == 1
-
-
-Path = str | os.PathLike[str]
-
-
-def plan_in_rounds(
-    key: jax.Array,
-    sim: Simulator,
-    settings: Settings,
-    target: Target | None,
-    progress: bool,
-    path: Path | None,
-) -> Plan:
-    claim_key, round_key = jax.random.split(key)
-    # This traces each family's fit, so one that refuses its size does so before any work.
-    empty = nothing_planned(sim, settings)
-    eager = not is_traced((empty, round_key, sim))
-    if not eager and (target is not None or path is not None or settings.design == "chosen"):
-        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
-        raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
-    if target is not None and sim.stochastic:
-        for family, fits in zip(settings.families, empty.fits, strict=True):
-            if fits.uncertainty is None:
-                raise ValueError(f"{target.name} needs standard errors, and {family} gives none")
-    contradicted = jnp.zeros(sim.horizon, bool)
-    if settings.prefix is None:
-        violations = find_violations(claim_key, sim, settings.dtype)
-        contradicted = violations.by_level
-        if not is_traced(violations):
-            raise_violation(violations, sim)
-
-    store = None if path is None else plan_checkpoint(path, key, sim, settings, target)
-    position = Position(0, settings.samples, 0, empty.steps, empty.steps)
-
-    def one_round(position: Position) -> tuple[Plan, int | None]:
-        def write(state: Progress, done: int) -> None:
-            if store is not None:
-                store.write(position._replace(done=done), state)
-
-        plan_key, assess_key = jax.random.split(jax.random.fold_in(round_key, position.rounds))
-        sized = settings._replace(samples=position.samples)
-        state = empty if store is None else store.restore(empty)
-        write(state, position.done)  # A path that cannot be written fails before the work.
-        found = _plan_once(
-            plan_key, sim, sized, state, position.done, contradicted, progress, write
-        )
-        if target is None:
-            return found, None
-        spent = found.level_queries + position.queries, found.level_steps + position.steps
-        found = assess(
-            assess_key, target, replace(found, level_queries=spent[0], level_steps=spent[1])
-        )
-        return next_samples(target, found, sized, position.rounds + 1)
-
-    position = position if store is None else store.position(otherwise=position)
-    result, more = one_round(position)
-    while more is not None:
-        samples = settings.with_samples(more).samples
-        position = Position(
-            position.rounds + 1, samples, 0, result.level_queries, result.level_steps
-        )
-        result, more = one_round(position)
-
-    if not is_traced(result.status) and not np.all(
-        is_ok(result.status) | (result.status == int(Status.UNREFINED))
-    ):
-        warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
-    return result
-
-
-def _plan_once(
-    key: jax.Array,
-    sim: Simulator,
-    settings: Settings,
-    state: Progress,
-    done: int,
-    contradicted: jax.Array,
-    progress: bool,
-    after_level: Callable[[Progress, int], None],
-) -> Plan:
-    """Plan the levels before the last `done` ones, which `state` holds already, and judge all."""
-    level_key, policy_key, start_key, judge_key = jax.random.split(key, 4)
-    policy, chosen = greedy_policy(policy_key, sim, state, settings), settings.design == "chosen"
-    stages = chosen_stages if chosen else random_stages
-    title = "Planning" if chosen else f"Planning, {max(settings.samples):,} labels a level"
-    state = induct_backward(
-        [stages(level_key, policy, settings, index) for index in range(len(settings.families))],
-        settings.schedule,
-        state,
-        done=done,
-        traced=is_traced((level_key, state, contradicted)),
-        title=title if progress else None,
-        after_level=after_level,
-    )
-    policy = policy_so_far(policy, state)
-    return judge_plan(start_key, judge_key, policy, state, settings, contradicted)
+from jaxrl_recover.storage.checkpoint import Checkpoint
+from jaxrl_recover.storage.identity import Identity
 
 
 @raises_host_errors
@@ -215,9 +54,9 @@ def plan(
     gap: float | None = None,
     budget: int | None = None,
     search_rounds: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     progress: bool = False,
-    checkpoint: Path | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Recover Q level by level, from the last to the first, and return the greedy policy.
 
@@ -248,7 +87,8 @@ def plan(
         search_rounds: Passed on to `recover`, with the random design.
         dtype: float32 or float64. None is JAX's default.
         progress: Show a progress bar over the levels, when called eagerly.
-        checkpoint: A file to write after each level. The same call resumes from it.
+        checkpoint: A file to write after each level. The same call resumes from it, and so
+            does one with a larger `budget`, or with chosen queries a larger `samples`.
     """
     key = as_key(key)
     check_simulator(sim)
@@ -262,14 +102,14 @@ def plan(
             "or give the adapter get_state and set_state."
         )
     if design == "chosen":
-        check_choosable(sim, method, has_target=any(it is not None for it in (epsilon, gap)))
+        _check_choosable(sim, method, has_target=any(it is not None for it in (epsilon, gap)))
         sim = replace(sim, probe=None)
     target = make_target(sim, samples, method, epsilon, gap, budget)
     options = {"method": method, "labels": labels, "design": design}
-    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, **options)
+    sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
-    return plan_in_rounds(key, sim, settings, target, as_flag("progress", progress), checkpoint)
+    return _plan_in_rounds(key, sim, settings, target, as_flag("progress", progress), checkpoint)
 
 
 @raises_host_errors
@@ -281,9 +121,9 @@ def plan_online(
     samples: int | None = None,
     explore_prefix: bool = False,
     search_rounds: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     progress: bool = False,
-    checkpoint: Path | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Algorithm 5: plan from whole episodes, with only `reset` and `step`.
 
@@ -303,5 +143,258 @@ def plan_online(
     check_features(sim, "plan_online")
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
-    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
-    return plan_in_rounds(key, sim, settings, None, as_flag("progress", progress), checkpoint)
+    sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
+    return _plan_in_rounds(key, sim, settings, None, as_flag("progress", progress), checkpoint)
+
+
+def _check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
+    for broken, cause in (
+        (
+            sim.stochastic,
+            "exact labels, but the simulator is stochastic: differences magnify noise",
+        ),
+        (sim.locate is None, "the simulator's locate, to reach the features that it chooses"),
+        (method != "auto", f'method="auto", got {method!r}'),
+        (has_target, "no epsilon or gap, since its labels are exact"),
+    ):
+        if broken:
+            raise ValueError(f'design="chosen" needs {cause}. Use design="random".')
+
+
+def _make_settings(
+    sim: Simulator,
+    family: Any,
+    samples: int | None,
+    dtype: DTypeLike | None,
+    search_rounds: int | None,
+    **options: Any,
+) -> tuple[Simulator, Settings]:
+    """The simulator in the working float type, and the settings."""
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+        sim = cast_floats(sim, dtype)
+    dtype = find_signature(sim, dtype or as_dtype(None)).dtype
+    listed = isinstance(family, list | tuple) and not hasattr(family, "dimension")
+    by_level = list(family) if listed else [family] * sim.horizon
+    if len(by_level) != sim.horizon:
+        raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
+    for entry in by_level:
+        check_family(entry)
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    settings = Settings(*schedule_families(by_level), (), dtype, search_rounds=rounds, **options)
+    if samples is None and settings.design == "chosen":
+        settings = settings.with_samples(settings.max_samples)
+    elif samples is None:
+        counts = tuple(_default_samples(it, sim, settings.method) for it in settings.families)
+        settings = settings._replace(samples=counts)
+    else:
+        settings = settings.with_samples(as_count("samples", samples))
+    if max(settings.samples) > settings.max_samples:
+        raise ValueError(
+            f"samples must be at most {settings.max_samples:,}, which makes 2^30 steps a level; "
+            f"got {max(settings.samples):,}"
+        )
+    return sim, settings
+
+
+def _default_samples(family: Family, sim: Simulator, method: str) -> int:
+    parameters = family.dimension(sim.dim)
+    count = 6 * parameters + 200
+    if hasattr(family, "default_samples"):
+        count = family.default_samples(sim.dim, **({} if method == "auto" else {"method": method}))
+    return max(count, 100 * parameters + 20_000) if sim.stochastic else count
+
+
+class _Position(NamedTuple):
+    """How far a plan has come."""
+
+    rounds: int  # Finished ones.
+    samples: tuple[int, ...]  # Of the present round.
+    done: int  # Its planned levels.
+    queries: jax.Array  # What the finished rounds spent on each level.
+    steps: jax.Array
+
+
+class _Keys(NamedTuple):
+    claims: jax.Array
+    accuracy: jax.Array
+    levels: jax.Array
+    policy: jax.Array
+    rehearsal: jax.Array
+    verdicts: jax.Array
+
+
+@compiled()
+def _round_keys(key: jax.Array, number: int) -> _Keys:
+    claims, rounds = jax.random.split(key)
+    planning, accuracy = jax.random.split(jax.random.fold_in(rounds, number))
+    keys = _Keys(claims, accuracy, *jax.random.split(planning, 4))
+    return keys._replace(policy=jax.random.bits(keys.policy, (2,), jnp.uint32))
+
+
+def _plan_in_rounds(
+    key: jax.Array,
+    sim: Simulator,
+    settings: Settings,
+    target: Target | None,
+    progress: bool,
+    path: str | os.PathLike[str] | None,
+) -> Plan:
+    chosen = settings.design == "chosen"
+    if not is_eager() and (target is not None or path is not None or chosen):
+        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
+        raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
+    empty = nothing_planned(sim, settings)
+    if target is not None and sim.stochastic:
+        for family, fits in zip(settings.families, empty.fits, strict=True):
+            if fits.uncertainty is None:
+                raise ValueError(f"{target.name} needs standard errors, and {family} gives none")
+    claim_key = _round_keys(key, 0).claims
+    contradicted = None if settings.prefix else check_claims(claim_key, sim, settings.dtype)
+
+    store = Checkpoint(path, "planning checkpoint")
+    if path is not None:
+        store.claim(_identify(key, sim, settings, target))
+    position = store.position(_Position(0, settings.samples, 0, empty.steps, empty.steps))
+    state = store.restore(empty)
+    if chosen and position.samples != settings.samples:
+        position, state = _reopen_spent_levels(position, state, settings)
+
+    while True:
+        keys, sized = _round_keys(key, position.rounds), settings._replace(samples=position.samples)
+        families, schedule = settings.families, settings.schedule
+        policy = GreedyPolicy(sim, empty.models, keys.policy, families, schedule, settings.dtype)
+        stages = chosen_stages if chosen else random_stages
+        title = "Planning" if chosen else f"Planning, {max(sized.samples):,} labels a level"
+
+        def write(state: Progress, done: int, position: _Position = position) -> None:
+            store.write(position._replace(done=done), state)
+
+        write(state, position.done)  # A path that cannot be written fails before the work.
+        state = induct_backward(
+            [stages(keys.levels, policy, sized, index) for index in range(len(families))],
+            schedule,
+            state,
+            done=position.done,
+            title=title if progress else None,
+            after_level=write,
+        )
+        policy = replace(policy, models=state.models)
+        result = _judge_plan(keys, policy, state, settings, contradicted)
+        if target is None:
+            break
+        queries, steps = result.level_queries + position.queries, state.steps + position.steps
+        result = replace(result, level_queries=queries, level_steps=steps)
+        rounds = position.rounds + 1
+        result, more = next_samples(target, assess(keys.accuracy, target, result), sized, rounds)
+        if more is None:
+            break
+        samples, state = settings.with_samples(more).samples, empty
+        position = _Position(rounds, samples, 0, queries, result.level_steps)
+
+    quiet = Status.EXACT, Status.NOISY, Status.UNREFINED
+    if is_eager() and not np.isin(np.asarray(result.status), quiet).all():
+        warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
+    return result
+
+
+def _identify(
+    key: jax.Array, sim: Simulator, settings: Settings, target: Target | None
+) -> Identity:
+    names, chosen = [_name(family) for family in settings.families], settings.design == "chosen"
+    plain = "design", "method", "labels", "prefix", "search_rounds"
+    described = {
+        "key": as_plain_array(key).tolist(),
+        **{name: getattr(sim, name) for name in ("horizon", "dim", "affine", "stochastic")},
+        "family": names[0] if len(names) == 1 else [names[index] for index in settings.schedule],
+        "target": None if target is None else {"name": target.name, "value": target.value},
+        "dtype": np.dtype(settings.dtype).name,
+        **{name: getattr(settings, name) for name in plain},
+    }
+    # Under a target the samples follow from the budget, and with chosen queries they are it.
+    budget = target.budget if target else max(settings.samples) if chosen else None
+    described |= {} if budget else {"samples": settings.samples}
+    return Identity(described, jax.tree.leaves(fixed_answers(sim, settings.dtype)), budget)
+
+
+def _name(family: Family) -> str:
+    """The default `repr` holds an address, which differs from one process to the next."""
+    if type(family).__repr__ is object.__repr__:
+        return f"{type(family).__qualname__}({getattr(family, '__dict__', '')})"
+    return repr(family)
+
+
+def _reopen_spent_levels(
+    position: _Position, state: Progress, settings: Settings
+) -> tuple[_Position, Progress]:
+    """Keep the levels after the last one whose chosen queries ran out."""
+    statuses = [np.asarray(stack.status) for stack in state.fits]
+    spent = [statuses[it][h] == Status.BUDGET_SPENT for h, it in enumerate(settings.schedule)]
+    done = min(position.done, [*spent[::-1], True].index(True))
+    record = jax.tree.map(lambda flags: flags.at[: len(spent) - done].set(True), state.record)
+    return position._replace(samples=settings.samples, done=done), state._replace(record=record)
+
+
+def _judge_plan(
+    keys: _Keys,
+    policy: GreedyPolicy,
+    state: Progress,
+    settings: Settings,
+    contradicted: jax.Array | None,
+) -> Plan:
+    """`contradicted` marks the levels on which the simulator was seen to break its claims."""
+    stacks, returns = state.fits, None
+    if contradicted is None:  # Online, only the episodes can show that.
+        stacks, contradicted = judge_online(keys.verdicts, policy, state)
+        returns = tuple(stack.y for stack in state.fits)
+    seen = rehearse(keys.rehearsal, policy, stacks, state.record, settings.labels, returns)
+    status, objections, queries = _summarise(policy.outline(), stacks, seen, contradicted)
+    return Plan(
+        policy,
+        tuple(_fit_at(stacks[index], h) for h, index in enumerate(settings.schedule)),
+        status,
+        exact_argmax=seen.record.exact,
+        finite_rewards=seen.record.finite,
+        level_queries=queries,
+        level_steps=state.steps,
+        witnesses=state.witnesses,
+        prefix=settings.prefix,
+        value=seen.value,
+        predicted=seen.predicted,
+        objections=objections,
+        level_check_steps=seen.steps,
+    )
+
+
+@compiled()
+def _fit_at(stack: Fit, h: int) -> Fit:
+    return take(stack, h)
+
+
+@compiled()
+def _summarise(
+    policy: GreedyPolicy, stacks: tuple[Fit, ...], seen: Rehearsal, contradicted: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Each level's status, the objection to it if that decides the status, and its labels."""
+    record, fitted = seen.record, policy.by_level([stack.status for stack in stacks])
+    broken = ~record.finite | (fitted == int(Status.NON_FINITE))
+    # One level's NaN spreads through the rehearsal, and says nothing of the other levels.
+    objected = (seen.objections != 0) & is_ok(fitted) & ~broken.any()
+    # Other actions and the whole return are judged by the later levels' fits, so those must hold.
+    objected &= (seen.objections == int(Objection.OWN_ACTION)) | _onwards(is_ok(fitted))
+    exact_onwards = _onwards(fitted == int(Status.EXACT))
+    status = first_status(
+        (contradicted | exact_onwards & ~record.in_range, Status.BAD_SIMULATOR),
+        (broken, Status.NON_FINITE),
+        (~record.sampled & ~record.unused, Status.UNDERDETERMINED),
+        (~record.bounded, Status.UNBOUNDED),
+        (objected, Status.MISFIT),
+        otherwise=fitted,
+    )
+    objections = jnp.where(objected & (status == int(Status.MISFIT)), seen.objections, 0)
+    return status, objections, policy.by_level([stack.queries for stack in stacks])
+
+
+def _onwards(flags: jax.Array) -> jax.Array:
+    """Whether the flag holds on each level and on all after it."""
+    return jax.lax.cummin(flags.astype(int), reverse=True) == 1

@@ -1,15 +1,17 @@
-"""The policy that is greedy for one recovered Q-function a level."""
+"""The policy that is greedy for one recovered Q-function a level, and its argmax."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import compiled, pytree, raises_host_errors, static
+from jaxrl_recover._jax import compiled, is_eager, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
-from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.numerics.arrays import Tree, take
 from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.planning.simulator import (
     Simulator,
@@ -18,98 +20,13 @@ from jaxrl_recover.planning.simulator import (
     conform,
     find_signature,
     is_terminal,
+    outline,
 )
 from jaxrl_recover.recovery.family import Family, Maximum, Model
 
 _STARTS = 32
 # By the float type's size: an action that has climbed this far is taken to climb for ever.
 _ESCAPED = {4: 1e4, 8: 1e7}
-
-
-class AffineFeatures(NamedTuple):
-    """features(action) = offset + slope @ action."""
-
-    offset: jax.Array
-    slope: jax.Array
-
-    def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
-        """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
-        size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
-        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * jnp.max(size))
-        return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= slack)
-
-
-def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: Any) -> AffineFeatures:
-    """The features' expansion inside a continuous action set."""
-
-    def features(action: jax.Array) -> jax.Array:
-        return sim.features(h, state, action).astype(dtype)
-
-    actions = sim.actions
-    assert not isinstance(actions, Finite)
-    # Off the centre, where a norm in the user's features would have no derivative.
-    if isinstance(actions, Box):
-        inside = 0.4375 * actions.low + 0.5625 * actions.high
-    else:
-        inside = jnp.full(actions.dim, getattr(actions, "radius", 1) / (8 * actions.dim))
-    inside = inside.astype(dtype)
-    slope = jax.jacfwd(features)(inside)
-    return AffineFeatures(features(inside) - slope @ inside, slope)
-
-
-def best_action(
-    key: jax.Array,
-    sim: Simulator,
-    family: Family,
-    dtype: Any,
-    model: Model,
-    h: jax.Array,
-    state: State,
-) -> Maximum:
-    def features(action: jax.Array) -> jax.Array:
-        return sim.features(h, state, action).astype(dtype)
-
-    def q(action: jax.Array) -> jax.Array:
-        return model(features(action))
-
-    if isinstance(sim.actions, Finite):
-        values = jax.vmap(q)(sim.actions.array)
-        best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
-        return Maximum(sim.actions.array[best], ~jnp.isnan(values).any(), jnp.bool_(True))
-    if sim.affine and hasattr(family, "maximize"):
-        expansion = affine_features(sim, h, state, dtype)
-        actions = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), sim.actions)
-        if (found := family.maximize(model, *expansion, actions)) is not None:
-            # The claim was tested at random states only, so test it where it is relied on.
-            holds = expansion.matches(found.action, sim.features(h, state, found.action))
-            return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
-    # A slope this far below what the features could carry is round-off in the model.
-    first, second = (sim.actions.sample(part, dtype) for part in jax.random.split(key))
-    reach = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(first - second)
-    flat = 100 * jnp.finfo(dtype).eps * reach * jnp.linalg.norm(jax.grad(model)(features(first)))
-    return ascend(key, q, sim.actions, dtype, flat=jnp.nan_to_num(flat))
-
-
-def ascend(
-    key: jax.Array,
-    objective: Callable[[jax.Array], jax.Array],
-    actions: ActionSet,
-    dtype: Any,
-    flat: jax.Array | float = 0.0,
-) -> Maximum:
-    """The best of several local maxima. It is never called exact. Slopes up to `flat` are 0."""
-    starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, _STARTS))
-    limit = jnp.inf
-    if isinstance(actions, Unbounded):
-        # A peak near the origin must not hide a rise further out. Beyond these starts, round-off
-        # in a recovered model's top degree could pass for one.
-        scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, _STARTS // 4, dtype=dtype)
-        far = starts[: len(scales)] * scales[:, None]
-        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED[starts.dtype.itemsize]
-    action, escaped = climb_from(
-        starts, objective, lambda a: actions.project(a).astype(dtype), flat=flat, limit=limit
-    )
-    return Maximum(action, jnp.bool_(False), ~escaped)
 
 
 class Families(tuple[Family, ...]):
@@ -132,14 +49,24 @@ def schedule_families(by_level: Sequence[Family]) -> tuple[Families, tuple[int, 
     return Families(family for _, family in distinct), schedule
 
 
-def stack_by_family(by_level: Sequence[Any], schedule: tuple[int, ...]) -> tuple[Any, ...]:
+def stack_by_family(by_level: Sequence[Tree], schedule: tuple[int, ...]) -> tuple[Tree, ...]:
     """For each family, a stack of H. Levels of another family repeat its first entry."""
 
-    def stack(index: int) -> Any:
+    def stack(index: int) -> Tree:
         levels = [h if it == index else schedule.index(index) for h, it in enumerate(schedule)]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(by_level[h] for h in levels))
 
     return tuple(map(stack, range(max(schedule) + 1)))
+
+
+def for_level(schedule: Sequence[int], h: jax.Array, function: Callable[[int], Tree]) -> Tree:
+    """`function(schedule[h])`, where `h` may be traced."""
+    if not any(schedule):
+        return function(0)
+    if is_eager():
+        return function(schedule[int(h)])
+    branches = [partial(function, index) for index in range(max(schedule) + 1)]
+    return jax.lax.switch(jnp.asarray(schedule)[h], branches)
 
 
 @pytree
@@ -151,30 +78,35 @@ class GreedyPolicy:
     """
 
     sim: Simulator
-    models: tuple[Any, ...]
+    models: tuple[Model, ...]
     key: jax.Array  # Fixes the starts of any ascent, so that the policy is deterministic.
     families: Families = static()
     schedule: tuple[int, ...] = static()
-    dtype: Any = static()
+    dtype: np.dtype = static()
 
     @raises_host_errors
-    def __call__(self, h: Any, state: State) -> jax.Array:
+    def __call__(self, h: ArrayLike, state: State) -> jax.Array:
         return _act(self, self._level(h), state)
 
     @raises_host_errors
-    def q(self, h: Any, state: State, action: Any) -> jax.Array:
+    def q(self, h: ArrayLike, state: State, action: ArrayLike) -> jax.Array:
         """The estimated Q at one level, state and action."""
         return _q(self, self._level(h), state, action)
 
-    def model(self, index: int, h: jax.Array) -> Any:
+    def outline(self) -> "GreedyPolicy":
+        """For a program that needs none of the simulator's code."""
+        return replace(self, sim=outline(self.sim))
+
+    def model(self, index: int, h: jax.Array) -> Model:
         return take(self.models[index], h)
 
-    def for_level(self, h: jax.Array, function: Callable[[int], Any]) -> Any:
+    def for_level(self, h: jax.Array, function: Callable[[int], Tree]) -> Tree:
         """`function(index)`, with the index in `families` of level h's family."""
-        if len(self.families) == 1:
-            return function(0)
-        branches = [partial(function, index) for index in range(len(self.families))]
-        return jax.lax.switch(jnp.asarray(self.schedule)[h], branches)
+        return for_level(self.schedule, h, function)
+
+    def by_level(self, by_family: Sequence[jax.Array]) -> jax.Array:
+        """Each level's entry from its own family's array, (H,)."""
+        return jnp.stack(by_family)[jnp.asarray(self.schedule), jnp.arange(self.sim.horizon)]
 
     def maximize(self, h: jax.Array, state: State) -> Maximum:
         key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
@@ -190,7 +122,7 @@ class GreedyPolicy:
         value = self.for_level(h, lambda index: self.model(index, h)(x))
         return jnp.where(is_terminal(self.sim, h, state), 0, value)
 
-    def _level(self, h: Any) -> jax.Array:
+    def _level(self, h: ArrayLike) -> jax.Array:
         if self.key.ndim > 1:
             raise ValueError("this is a batch of policies: call it under jax.vmap")
         return as_level(h, self.sim.horizon)
@@ -203,7 +135,100 @@ def _act(policy: GreedyPolicy, h: jax.Array, state: State) -> jax.Array:
 
 
 @compiled()
-def _q(policy: GreedyPolicy, h: jax.Array, state: State, action: Any) -> jax.Array:
+def _q(policy: GreedyPolicy, h: jax.Array, state: State, action: ArrayLike) -> jax.Array:
     signature = find_signature(policy.sim, policy.dtype)
     state = conform("state", state, signature.state)
     return policy.predict(h, state, conform("action", action, signature.action))
+
+
+class AffineFeatures(NamedTuple):
+    """features(action) = offset + slope @ action."""
+
+    offset: jax.Array
+    slope: jax.Array
+
+    def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
+        """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
+        size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
+        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * jnp.max(size))
+        return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= slack)
+
+
+def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: DTypeLike) -> AffineFeatures:
+    """The features' expansion inside a continuous action set."""
+
+    def features(action: jax.Array) -> jax.Array:
+        return sim.features(h, state, action).astype(dtype)
+
+    actions = sim.actions
+    assert not isinstance(actions, Finite)
+    # Off the centre, where a norm in the user's features would have no derivative.
+    if isinstance(actions, Box):
+        inside = 0.4375 * actions.low + 0.5625 * actions.high
+    else:
+        inside = jnp.full(actions.dim, getattr(actions, "radius", 1) / (8 * actions.dim))
+    inside = inside.astype(dtype)
+    slope = jax.jacfwd(features)(inside)
+    return AffineFeatures(features(inside) - slope @ inside, slope)
+
+
+def best_action(
+    key: jax.Array,
+    sim: Simulator,
+    family: Family,
+    dtype: DTypeLike,
+    model: Model,
+    h: jax.Array,
+    state: State,
+) -> Maximum:
+    def features(action: jax.Array) -> jax.Array:
+        return sim.features(h, state, action).astype(dtype)
+
+    def q(action: jax.Array) -> jax.Array:
+        return model(features(action))
+
+    if isinstance(sim.actions, Finite):
+        values = jax.vmap(q)(sim.actions.array)
+        best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
+        return Maximum(sim.actions.array[best], ~jnp.isnan(values).any(), jnp.bool_(True))
+    if sim.affine and hasattr(family, "maximize"):
+        expansion = affine_features(sim, h, state, dtype)
+        actions = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), sim.actions)
+        if (found := _maximize_affine(Families([family]), model, expansion, actions)) is not None:
+            # The claim was tested at random states only, so test it where it is relied on.
+            holds = expansion.matches(found.action, sim.features(h, state, found.action))
+            return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
+    # A slope this far below what the features could carry is round-off in the model.
+    first, second = (sim.actions.sample(part, dtype) for part in jax.random.split(key))
+    reach = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(first - second)
+    flat = 100 * jnp.finfo(dtype).eps * reach * jnp.linalg.norm(jax.grad(model)(features(first)))
+    return ascend(key, q, sim.actions, dtype, flat=jnp.nan_to_num(flat))
+
+
+@compiled("family")  # It sees no simulator, so all of a plan's programs share one trace.
+def _maximize_affine(
+    family: Families, model: Model, expansion: AffineFeatures, actions: ActionSet
+) -> Maximum | None:
+    return cast(Any, family[0]).maximize(model, *expansion, actions)
+
+
+def ascend(
+    key: jax.Array,
+    objective: Callable[[jax.Array], jax.Array],
+    actions: ActionSet,
+    dtype: DTypeLike,
+    flat: jax.Array | float = 0.0,
+) -> Maximum:
+    """The best of several local maxima. It is never called exact. Slopes up to `flat` are 0."""
+    starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, _STARTS))
+    limit = jnp.inf
+    if isinstance(actions, Unbounded):
+        # A peak near the origin must not hide a rise further out. Beyond these starts, round-off
+        # in a recovered model's top degree could pass for one.
+        scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, _STARTS // 4, dtype=dtype)
+        far = starts[: len(scales)] * scales[:, None]
+        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED[starts.dtype.itemsize]
+    action, escaped = climb_from(
+        starts, objective, lambda a: actions.project(a).astype(dtype), flat=flat, limit=limit
+    )
+    return Maximum(action, jnp.bool_(False), ~escaped)

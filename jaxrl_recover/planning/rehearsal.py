@@ -7,14 +7,15 @@ that those visit; and, under noise, many repeats of each level's most suspect tr
 
 import enum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover._jax import compiled
+from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
+from jaxrl_recover.planning.checks import claim_steps
 from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
@@ -27,7 +28,7 @@ from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.samplers import draw_query
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature
+from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature, outline
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import default_tolerance, promised_error
 
@@ -57,7 +58,7 @@ class Rehearsal(NamedTuple):
     value: Value
     predicted: jax.Array
     objections: jax.Array  # (H,)
-    steps: jax.Array  # (H,)
+    steps: jax.Array  # (H,), with those that tested the simulator's claims.
     record: Record  # With the policy's own episodes added.
 
 
@@ -95,7 +96,6 @@ class _Yardsticks(NamedTuple):
     spread: jax.Array  # Of a whole episode's rewards. No fit has a say in it.
 
 
-@compiled("labels")
 def rehearse(
     key: jax.Array,
     policy: GreedyPolicy,
@@ -105,19 +105,37 @@ def rehearse(
     returns: tuple[jax.Array, ...] | None,
 ) -> Rehearsal:
     """`fits` has a stack of H for each family. So has `returns`, an online plan's labels."""
-    sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
-    keys = jax.random.split(key, 4)
+    played = _simulate(key, policy, fits, record, returns)
+    return _conclude(outline(policy.sim), *played, labels)
+
+
+@compiled()
+def _simulate(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    fits: tuple[Fit, ...],
+    record: Record,
+    returns: tuple[jax.Array, ...] | None,
+) -> tuple[_Steps, _Yardsticks, jax.Array, Record]:
+    signature, keys = find_signature(policy.sim, policy.dtype), jax.random.split(key, 4)
     acts, steps, record = _perform(keys[:2], policy, signature, fits, record, returns is not None)
-    if returns is None:
-        yardsticks, queries = _measure_at_queries(keys[2:], policy, signature, fits, acts)
-        steps += queries
-    else:
-        yardsticks = _measure_online(policy, fits, returns)
+    if returns is not None:
+        return acts, _measure_online(policy, fits, returns), steps, record
+    yardsticks, queries = _measure_at_queries(keys[2:], policy, signature, fits, acts)
+    return acts, yardsticks, steps + queries + claim_steps(policy.sim), record
+
+
+@compiled("labels")
+def _conclude(
+    sim: Simulator,
+    acts: _Steps,
+    yardsticks: _Yardsticks,
+    steps: jax.Array,
+    record: Record,
+    labels: str,
+) -> Rehearsal:
     own = take(acts, _OWN)
-    totals = own.rewards.sum(axis=0)
-    # Measured from one episode, equal returns have a mean and an error free of round-off.
-    offsets, expected = totals - totals[0], jnp.where(own.running[0], own.q[0], 0)
-    value = Value(totals[0] + offsets.mean(), offsets.std(ddof=1) / len(totals) ** 0.5)
+    value, expected = Value.of(own.rewards.sum(axis=0)), jnp.where(own.running[0], own.q[0], 0)
     objections = _object(sim, acts, yardsticks, labels)
     return Rehearsal(value, expected.mean(), objections, steps, record)
 
@@ -154,7 +172,7 @@ def _perform(
         visits = take((states, seen.running[_OWN], seen.best[_OWN]), (levels[:, None], rows))
         return _Script(forced, actions, visits)
 
-    def run(number: jax.Array, carry: tuple[_Steps, State, jax.Array, Record]) -> Any:
+    def run(number: jax.Array, carry: tuple[_Steps, State, jax.Array, Record]) -> PyTree:
         seen, states, steps, kept = carry
         act = (number + runs_an_act - 1) // runs_an_act
         script = write_script(number, act, seen, states)
@@ -177,7 +195,7 @@ def _perform(
         lambda it: jnp.zeros((sim.horizon, count, *it.shape), it.dtype), signature.state
     )
     # Trials can only refute a fit that is ok.
-    needed = _by_level(policy, [stack.ok for stack in fits]).any()
+    needed = policy.by_level([stack.ok for stack in fits]).any()
     runs = jnp.where(needed, 1 + (acts - 1) * runs_an_act, 1).astype(jnp.int32)
     start = blank, None if online else states, jnp.zeros(sim.horizon, jnp.int32), record
     seen, _, steps, record = jax.lax.fori_loop(jnp.int32(0), runs, run, start)
@@ -198,7 +216,7 @@ def _play(
     reset_key, step_key, sign_key = jax.random.split(key, 3)
     signs = jax.random.rademacher(sign_key, (len(numbers), sim.dim), signature.dtype)
 
-    def level(carry: tuple[Episodes, Record], scene: tuple[jax.Array, _Script]) -> Any:
+    def level(carry: tuple[Episodes, Record], scene: tuple[jax.Array, _Script]) -> PyTree:
         (arrived, record), (h, (forced, others, visits)) = carry, scene
         greedy, record = act_greedily(policy, h, arrived, record)
         states, running = arrived.states, arrived.running
@@ -280,11 +298,6 @@ def _next_level(values: jax.Array) -> jax.Array:
     return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
 
 
-def _by_level(policy: GreedyPolicy, by_family: list[jax.Array]) -> jax.Array:
-    """Each level's entry from its own family's array, (H,)."""
-    return jnp.stack(by_family)[jnp.asarray(policy.schedule), jnp.arange(policy.sim.horizon)]
-
-
 def _measure_at_queries(
     keys: jax.Array, policy: GreedyPolicy, signature: Signature, fits: tuple[Fit, ...], acts: _Steps
 ) -> tuple[_Yardsticks, jax.Array]:
@@ -302,7 +315,7 @@ def _measure_at_queries(
         return rms(values), after.returns, after.steps
 
     size, rewards, steps = jax.lax.map(measure, jnp.arange(sim.horizon, dtype=jnp.int32))
-    residual = _by_level(policy, [stack.residual for stack in fits])
+    residual = policy.by_level([stack.residual for stack in fits])
     noise = size * residual / jnp.sqrt(nonzero(jnp.maximum(1 - residual**2, 0)))
     size += _rms_where(acts.mirrored[_OWN], acts.running[_OWN])
     spread = rms(rewards - rewards.mean(axis=1, keepdims=True)) * sim.horizon**0.5
@@ -312,9 +325,9 @@ def _measure_at_queries(
 def _measure_online(
     policy: GreedyPolicy, fits: tuple[Fit, ...], returns: tuple[jax.Array, ...]
 ) -> _Yardsticks:
-    size = _by_level(policy, [rms(y, axis=1) for y in returns])
-    spread = _by_level(policy, [y.std(axis=1) for y in returns]).max()
-    residual = _by_level(policy, [stack.residual for stack in fits])
+    size = policy.by_level([rms(y, axis=1) for y in returns])
+    spread = policy.by_level([y.std(axis=1) for y in returns]).max()
+    residual = policy.by_level([stack.residual for stack in fits])
     return _Yardsticks(size, size * residual, jnp.nan_to_num(spread))
 
 

@@ -1,11 +1,15 @@
-"""Where a level is queried: through `locate`, at the user's probes, or along whole episodes."""
+"""Where a level is queried: at random probes, along whole episodes, or where `extract` chooses."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.numerics.arrays import choose, take, zeros_like_result
 from jaxrl_recover.planning.episodes import (
     Episodes,
@@ -22,21 +26,23 @@ from jaxrl_recover.planning.labels import (
     Labels,
     Record,
     Samples,
+    Witness,
     features_of,
     first_witness,
     label_by_backup,
     label_by_rollout,
 )
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform
+from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, find_signature
 from jaxrl_recover.recovery.identifiability import fresh_inputs
 from jaxrl_recover.recovery.verdict import Domain
 
 _LENGTH_GRID = 4096
 # How often a terminal query is drawn again, if some are live and if none is.
 _MAX_DRAWS, _MAX_VAIN_DRAWS = 100, 10
-
-_MAX_TRIES = 10
+_MAX_TRIES = 10  # Online, how often an episode that ends too soon is begun again.
+# Any number of chosen queries is a sum of these, so none is padding and few programs are compiled.
+_BATCH_SIZES = (256, 16, 1)
 
 
 class Query(NamedTuple):
@@ -62,7 +68,7 @@ def sample_by_probes(
     sim = policy.sim
     query_key, step_key = jax.random.split(key)
     queries = _live_queries(query_key, sim, signature, h, count, degree is not None)
-    labels = label_queries(
+    labels = _label_queries(
         step_key, policy, signature, h, queries.state, queries.action, kind, record
     )
     growth = queries.stretch ** (degree or 0)
@@ -75,7 +81,7 @@ def sample_by_probes(
     return Samples(x * queries.stretch[:, None], labels, witness)
 
 
-def label_queries(
+def _label_queries(
     key: jax.Array,
     policy: GreedyPolicy,
     signature: Signature,
@@ -91,14 +97,7 @@ def label_queries(
     return label(key, policy, signature, h, start, actions, record)
 
 
-def locate_query(
-    sim: Simulator, signature: Signature, h: jax.Array, x: jax.Array
-) -> tuple[State, jax.Array]:
-    assert sim.locate is not None
-    return _conformed(signature, *sim.locate(h, x))
-
-
-def _conformed(signature: Signature, state: State, action: Any) -> tuple[State, jax.Array]:
+def _conformed(signature: Signature, state: State, action: ArrayLike) -> tuple[State, jax.Array]:
     return conform("state", state, signature.state), conform("action", action, signature.action)
 
 
@@ -237,7 +236,7 @@ def _reach(
 ) -> Episodes:
     """Episodes at level h. One that ends before it is begun again, a few times at most."""
 
-    def attempt(tries: Any, wanted: jax.Array) -> Episodes:
+    def attempt(tries: jax.Array | int, wanted: jax.Array) -> Episodes:
         reset_key, action_key, step_key = jax.random.split(jax.random.fold_in(key, tries), 3)
 
         def step(level: jax.Array, episodes: Episodes) -> Episodes:
@@ -269,3 +268,59 @@ def _reach(
     if sim.terminal is None:
         return first
     return jax.lax.while_loop(worth_retrying, retry, (first, jnp.int32(1)))[0]
+
+
+class ChosenQueries:
+    """Level h as an oracle, with the steps and the record of all that it has been asked."""
+
+    def __init__(
+        self,
+        key: jax.Array,
+        policy: GreedyPolicy,
+        h: jax.Array,
+        record: Record,
+        kind: str,
+        most: int,
+    ) -> None:
+        self._key, self.fit_key, self.doubt_key = jax.random.split(jax.random.fold_in(key, h), 3)
+        self._h, self._kind = h, kind
+        self.policy, self.record, self.steps = policy, record, 0
+        sim = policy.sim
+        self.oracle = Oracle(self._answer, sim.dim, policy.dtype, 1.0, float(sim.radius), most)
+
+    def witness(self) -> Witness:
+        direction = np.sin(np.arange(1.0, self.policy.sim.dim + 1))[None]
+        x = shortened(direction, self.oracle.typical_length()).astype(self.policy.dtype)
+        return _witness_at(self.policy, self._h, x)
+
+    def _answer(self, x: np.ndarray) -> np.ndarray:
+        values = []
+        while len(x):
+            size = next(size for size in _BATCH_SIZES if size <= len(x))
+            where = self._key, self.policy, self._h
+            batch, used, self.record = _answer(*where, x[:size], self.record, self._kind)
+            x, self.steps = x[size:], self.steps + int(used)
+            values.append(np.asarray(batch))
+        return np.concatenate(values)
+
+
+@compiled("kind")
+def _answer(
+    key: jax.Array, policy: GreedyPolicy, h: jax.Array, x: ArrayLike, record: Record, kind: str
+) -> tuple[jax.Array, jax.Array, Record]:
+    signature = find_signature(policy.sim, policy.dtype)
+    states, actions = _locate(policy, h, x)
+    labels = _label_queries(key, policy, signature, h, states, actions, kind, record)
+    return labels.values, labels.steps, labels.record
+
+
+@compiled()
+def _witness_at(policy: GreedyPolicy, h: jax.Array, x: ArrayLike) -> Witness:
+    states, actions = _locate(policy, h, x)
+    return first_witness(states, actions, features_of(policy, h, states, actions))
+
+
+def _locate(policy: GreedyPolicy, h: jax.Array, x: ArrayLike) -> tuple[State, jax.Array]:
+    signature, locate = find_signature(policy.sim, policy.dtype), policy.sim.locate
+    assert locate is not None
+    return jax.vmap(lambda point: _conformed(signature, *locate(h, point)))(x)

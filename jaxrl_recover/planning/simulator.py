@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import as_pytree, is_traced, pytree, static
+from jaxrl_recover._jax import PyTree, as_pytree, is_traced, pytree, replace, static
 from jaxrl_recover.actions import ActionSet, check_set
 from jaxrl_recover.inputs import (
     as_count,
@@ -25,8 +26,7 @@ _OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe")
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
-
-State = Any
+State: TypeAlias = PyTree
 """Any pytree of arrays, with the same shapes at every level."""
 
 Features = Callable[[jax.Array, State, jax.Array], jax.Array]
@@ -95,7 +95,7 @@ class Simulator:
     terminal: Terminal | None = None
     affine: bool = static(default=False)
     stochastic: bool = static(default=False)
-    value_range: tuple[Any, Any] | None = None
+    value_range: tuple[ArrayLike, ArrayLike] | None = None
     sequential: bool = static(default=False)
     observe: Observe | None = None
     default_budget: int | None = static(default=None)
@@ -126,14 +126,14 @@ class Simulator:
         return jnp.asarray(self.features(jnp.int32(0), self.reset(key), self.actions.sample(key)))
 
 
-def _as_range(value: Any) -> tuple[Any, Any]:
+def _as_range(value: object) -> tuple[ArrayLike, ArrayLike]:
     bounds = as_numbers("value_range", value)
     if bounds.shape != (2,) or not (is_traced(bounds) or bounds[0] <= bounds[1]):
         raise ValueError(f"value_range must be (low, high) with low <= high, got {value!r}")
     return bounds[0], bounds[1]
 
 
-def check_simulator(sim: Any, name: str = "sim") -> None:
+def check_simulator(sim: object, name: str = "sim") -> None:
     if not isinstance(sim, Simulator):
         raise TypeError(f"{name} must be a Simulator, got {type(sim).__name__}")
 
@@ -146,13 +146,18 @@ def check_features(sim: Simulator, caller: str) -> None:
         )
 
 
-def as_policy(policy: Any) -> Policy:
+def as_policy(policy: object) -> Policy:
     if not callable(policy):
         raise TypeError(
             "policy must be a function (h, state) -> action, such as plan.policy; "
             f"got {type(policy).__name__}"
         )
     return as_pytree(policy)
+
+
+def outline(sim: Simulator) -> Simulator:
+    """It has none of the user's code, so a program that takes it serves every such simulator."""
+    return replace(sim, **dict.fromkeys(("step", "reset", *_OPTIONAL_FUNCTIONS)))
 
 
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
@@ -162,12 +167,12 @@ def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
 class Signature(NamedTuple):
     """Shape structs of a state and an action, and the float type that labels are good to."""
 
-    state: Any
+    state: State
     action: jax.ShapeDtypeStruct
-    dtype: Any
+    dtype: np.dtype
 
 
-def find_signature(sim: Simulator, dtype: Any) -> Signature:
+def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
     """Raises an error that names the function, if one returns the wrong thing."""
     check_simulator(sim)
     key = jax.eval_shape(jax.random.key, 0)
@@ -194,7 +199,7 @@ def find_signature(sim: Simulator, dtype: Any) -> Signature:
     return Signature(state, action, working_dtype(*dtypes))
 
 
-def as_level(h: Any, horizon: int) -> jax.Array:
+def as_level(h: object, horizon: int) -> jax.Array:
     if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
         np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
     ):
@@ -204,7 +209,7 @@ def as_level(h: Any, horizon: int) -> jax.Array:
     return jnp.asarray(h, jnp.int32)
 
 
-def conform(name: str, value: Any, like: Any) -> Any:
+def conform(name: str, value: object, like: PyTree) -> PyTree:
     """`value` as arrays of the shapes in `like`. Its types too, unless that would lose digits."""
     structs = jax.tree.leaves(like)
     structure: Any = jax.tree.structure(like)
@@ -217,12 +222,12 @@ def conform(name: str, value: Any, like: Any) -> Any:
     return structure.unflatten(map(_cast, leaves, structs))
 
 
-def _cast(leaf: jax.Array, like: Any) -> jax.Array:
+def _cast(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
     is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return leaf if is_key or (is_float(leaf) and not is_float(like)) else leaf.astype(like.dtype)
 
 
-def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def result_of(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     try:
         return jax.eval_shape(lambda *values: function(*values), *arguments)
     except Exception as error:
@@ -233,7 +238,7 @@ def result_of(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def expect_shape(name: str, what: str, value: Any, shape: tuple[int, ...]) -> None:
+def expect_shape(name: str, what: str, value: object, shape: tuple[int, ...]) -> None:
     if getattr(value, "shape", None) != shape:
         raise ValueError(f"{name} must return {what} of shape {shape}, got {leaf_shapes(value)}")
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import is_traced, raises_host_errors, replace
-from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, as_path
+from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
-from jaxrl_recover.planning.checkpoint import Checkpoint
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.simulator import (
     LEVEL,
@@ -40,16 +38,21 @@ from jaxrl_recover.solving.survey import SURVEY_BATCHES, Survey, survey
 from jaxrl_recover.solving.values import Level
 from jaxrl_recover.solving.view import observation
 from jaxrl_recover.status import Status
+from jaxrl_recover.storage.checkpoint import Checkpoint
+from jaxrl_recover.storage.identity import Identity
 
-_KIND = "solving checkpoint"
 _REMEMBERED_EPISODES = 64  # Of the survey. By them a checkpoint knows its simulator.
-_WORK_A_WRITE = 10  # Between writes, the run works this many times as long as the last one took.
+_SHARE_FOR_PASSES = 0.95  # Of what a larger budget leaves. The rest compares the best so far anew.
 
 
 class _Position(NamedTuple):
-    values: tuple[float, ...]  # Of the finished passes.
-    done: int  # Levels of the present pass.
-    steps: int
+    batch: int  # The first budget sets it for good, and with it the survey.
+    budget: int | None  # Under which the present passes began.
+    allowance: int | None  # What was left of it for them.
+    earlier: tuple[float, ...] = ()  # The values of the passes under smaller budgets.
+    values: tuple[float, ...] = ()  # Of the finished passes.
+    done: int = 0  # Levels of the present pass.
+    steps: int = 0
     settled: bool = False  # Further passes would be wasted.
 
 
@@ -90,12 +93,13 @@ def solve(
         dtype: float32 or float64. With None the simulator runs in its own types, and the
             networks in float32.
         progress: Show a bar over each pass's levels.
-        checkpoint: A file that is written as the run goes. The same call resumes from it.
+        checkpoint: A file that is written as the run goes. The same call resumes from it, and
+            one with a larger `budget` goes on to further passes.
     """
     key, progress = as_key(key), as_flag("progress", progress)
     check_simulator(sim)
     _check_solvable(key, sim, epsilon)
-    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+    store = Checkpoint(checkpoint, "solving checkpoint")
     if dtype is not None:
         sim = cast_floats(sim, as_dtype(dtype))
     signature = find_signature(sim, as_dtype(dtype))
@@ -110,26 +114,31 @@ def solve(
         **{name: None if it is None else as_count(name, it) for name, it in given.items()},
     )
     survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
-    player = Player(sim, signature, choices, batch_size(request))
+    position = store.position(_Position(batch_size(request), request.budget, request.budget))
+    player = Player(sim, signature, choices, position.batch)
     trail = player.explore(survey_key, None, SURVEY_BATCHES, stray=1.0, refill=True)
     found = survey(replay_key, player, trail)
-    sizes = plan_sizes(request, player.batch, found)
 
-    store = None
-    if path is not None:
+    if store.path is not None:
         settings = {"key": as_plain_array(key).tolist(), **request._asdict()}
         settings |= {"dtype": f"{signature.dtype} and {precision}"}
         shown = take((trail.observations, trail.rewards), np.s_[:, :_REMEMBERED_EPISODES])
-        store = Checkpoint(path, _KIND, settings, (shown, choices.tried))
-    policy, values = _run_passes(pass_key, player, found, sizes, trail, precision, progress, store)
+        del settings["budget"]
+        store.claim(Identity(settings, [*shown, choices.tried], request.budget))
+    sizes = plan_sizes(request._replace(budget=position.allowance), player.batch, found)
+    run = partial(_run_passes, pass_key, player, found, trail, precision, progress, store)
+    policy, position = run(sizes, position._replace(steps=position.steps or player.steps))
+    if further := _further_passes(request, position, found):
+        sizes, position = further
+        policy, position = run(sizes, position, policy)
 
     earned, expected = np.array(player.returns(value_key, policy, sizes.valuing), float)
-    stderr = earned.std(ddof=1) / len(earned) ** 0.5
-    mean, stderr, predicted, pass_values = (
-        jnp.asarray(it, signature.dtype) for it in (earned.mean(), stderr, expected.mean(), values)
+    value, predicted, pass_values = cast_floats(
+        (Value.of(earned), expected.mean(), jnp.array(position.earlier + position.values, float)),
+        signature.dtype,
     )
     status = jnp.int32(Status.APPROXIMATE)
-    return SolveResult(policy, Value(mean, stderr), predicted, player.steps, status, pass_values)
+    return SolveResult(policy, value, predicted, player.steps, status, pass_values)
 
 
 def _check_solvable(key: jax.Array, sim: Simulator, epsilon: Any) -> None:
@@ -157,29 +166,47 @@ def _state_size(sim: Simulator, signature: Signature) -> int:
     return max(size, result_of("observe", see, LEVEL, signature.state).size)
 
 
+def _further_passes(
+    request: Request, position: _Position, found: Survey
+) -> tuple[Sizes, _Position] | None:
+    """Those that a budget affords if it has grown since the finished passes were sized."""
+    if request.budget == position.budget:
+        return None
+    left = request.budget and int(_SHARE_FOR_PASSES * (request.budget - position.steps))
+    try:
+        sizes = plan_sizes(request._replace(budget=left), position.batch, found)
+    except ValueError:  # Not even one.
+        return None
+    earlier = position.earlier + position.values
+    return sizes, _Position(position.batch, request.budget, left, earlier, steps=position.steps)
+
+
 def _run_passes(
     key: jax.Array,
     player: Player,
     found: Survey,
-    sizes: Sizes,
     trail: Trail,
     precision: np.dtype,
     progress: bool,
-    store: Checkpoint | None,
-) -> tuple[NetworkPolicy, tuple[float, ...]]:
-    """The best pass's policy, and every pass's value. `trail` holds the random episodes."""
+    store: Checkpoint,
+    sizes: Sizes,
+    position: _Position,
+    champion: NetworkPolicy | None = None,
+) -> tuple[NetworkPolicy, _Position]:
+    """The best policy, which may be the `champion` so far. `trail` holds the random episodes."""
+    if position.earlier:
+        key = jax.random.fold_in(key, 2**20 + len(position.earlier))
     horizon, compare_key = player.sim.horizon, jax.random.fold_in(key, len(sizes.draws))
-    nothing = blank_policy(key, player, found.view, sizes, precision)
+    nothing, player.steps = blank_policy(key, player, found.view, sizes, precision), position.steps
     best = _Best(nothing, np.full(sizes.comparing * player.batch, -np.inf, player.signature.dtype))
-    position, saved, writer = _Position((), 0, player.steps), nothing.levels, _Writer(store)
-    if store is not None:
-        position, kept = store.position(position), store.restore(_to_keep(best, saved))
-        best, saved = (
-            _Best(replace(nothing, **kept["best"]), np.asarray(kept["returns"])),
-            kept["levels"],
-        )
-        writer.write(position, best, saved)  # A path that cannot be written fails before the work.
-        player.steps = position.steps
+    if champion is None:
+        kept = store.restore(_to_keep(best, nothing.levels))
+        best = _Best(replace(nothing, **kept["best"]), np.asarray(kept["returns"]))
+        saved = kept["levels"]
+    else:
+        best = _Best(champion, player.returns(compare_key, champion, sizes.comparing)[0])
+        position, saved = position._replace(steps=player.steps), nothing.levels
+    store.write(position, _to_keep(best, saved))  # An unwritable path fails before the work.
 
     top_reward = float(np.max(np.asarray(trail.rewards)))
     while len(position.values) < len(sizes.draws) and not position.settled:
@@ -200,7 +227,9 @@ def _run_passes(
             player.steps, policy = position.steps, replace(policy, levels=saved)
 
         def write(levels: Level, done: int, at: _Position = position, best: _Best = best) -> None:
-            writer.write(at._replace(done=done, steps=player.steps), best, levels, when_due=True)
+            store.write(
+                at._replace(done=done, steps=player.steps), _to_keep(best, levels), if_due=True
+            )
 
         levels = induct_backward(
             [stages],
@@ -211,15 +240,15 @@ def _run_passes(
             after_level=write,
         )
         rival = _best_blend(compare_key, player, replace(policy, levels=levels), sizes)
-        gain, doubt = _gain(rival, best) if number else (math.inf, 0.0)
+        gain, doubt = _gain(rival, best) if number or position.earlier else (math.inf, 0.0)
         # Under noise a later pass has the better labels, so it wins unless it is clearly worse.
         best = rival if gain + found.noisy * doubt >= 0 else best
         settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
         settled |= top_reward > 0 and bool(np.all(best.returns == horizon * top_reward))
         values = (*position.values, float(rival.returns.mean()))
-        position = _Position(values, 0, player.steps, settled)
-        writer.write(position, best, levels)
-    return best.policy, position.values
+        position = position._replace(values=values, done=0, steps=player.steps, settled=settled)
+        store.write(position, _to_keep(best, levels))
+    return best.policy, position
 
 
 def _best_blend(key: jax.Array, player: Player, policy: NetworkPolicy, sizes: Sizes) -> _Best:
@@ -239,18 +268,3 @@ def _to_keep(best: _Best, levels: Level) -> dict[str, Any]:
     """What was learned. The rest of a policy comes from the simulator."""
     learned = {name: getattr(best.policy, name) for name in ("view", "levels", "blend")}
     return {"best": learned, "returns": best.returns, "levels": levels}
-
-
-class _Writer:
-    """A level can take less time than a write, so not every level is written."""
-
-    def __init__(self, store: Checkpoint | None) -> None:
-        self.store, self.due = store, -math.inf
-
-    def write(
-        self, position: _Position, best: _Best, levels: Level, when_due: bool = False
-    ) -> None:
-        started = time.monotonic()
-        if self.store is not None and (started >= self.due or not when_due):
-            self.store.write(position, _to_keep(best, levels))
-            self.due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)

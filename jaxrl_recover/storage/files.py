@@ -6,8 +6,8 @@ import json
 import os
 import secrets
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ _FORMAT_NAME = "jaxrl_recover"
 _Class = TypeVar("_Class", bound=type)
 _REGISTRY: dict[str, type] = {}
 Arrays = dict[str, np.ndarray]
+Json: TypeAlias = Any
 
 
 class Codec(NamedTuple):
@@ -29,7 +30,7 @@ class Codec(NamedTuple):
 
     cls: type
     to_fields: Callable[[Any], dict[str, Any]]
-    from_fields: Callable[[dict[str, Any], Any], Any]
+    from_fields: Callable[[dict[str, Any], object], object]
 
 
 CODECS: dict[str, Codec] = {}
@@ -56,7 +57,7 @@ def register(cls: _Class, name: str) -> _Class:
     return cls
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
+def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a model, fit, family or plan, or a container of them, atomically."""
     target = as_path("path", path).resolve()
     arrays: Arrays = {}
@@ -76,7 +77,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], *, simulator: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, simulator: object = None) -> Any:
     """Read what `save` wrote. No code from the file is run.
 
     A plan needs its `simulator`. For plans of different simulators in a dict, list or tuple, give
@@ -129,10 +130,10 @@ def _field_names(cls: Any) -> list[str]:
     return list(cls._fields)
 
 
-def _encode(value: Any, arrays: Arrays, where: str) -> Any:
+def _encode(value: Any, arrays: Arrays, where: str) -> Json:
     """`value` as JSON, with its arrays moved to `arrays`."""
 
-    def entries(items: Any) -> dict[str, Any]:
+    def entries(items: Iterable[tuple[Any, object]]) -> dict[str, Json]:
         return {key: _encode(item, arrays, f"{where}.{key}") for key, item in items}
 
     for name, codec in CODECS.items():
@@ -165,11 +166,11 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Any:
     )
 
 
-def _is_plain(dtype: Any) -> bool:
+def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def _decode(node: Any, arrays: Arrays, simulator: Any) -> Any:
+def _decode(node: Json, arrays: Arrays, simulator: object) -> Any:
     def entries(items: dict[Any, Any]) -> dict[Any, Any]:
         return {key: _decode(item, arrays, _share(simulator, key)) for key, item in items.items()}
 
@@ -193,7 +194,7 @@ def _decode(node: Any, arrays: Arrays, simulator: Any) -> Any:
     return node
 
 
-def _share(simulator: Any, key: str | int) -> Any:
+def _share(simulator: object, key: str | int) -> object:
     """The part of `simulator` that belongs to one entry of a container."""
     if isinstance(simulator, list | tuple):
         simulator = dict(enumerate(simulator))

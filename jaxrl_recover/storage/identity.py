@@ -1,21 +1,36 @@
-"""Telling computations apart by their operations.
+"""What makes two runs the same: equal settings, and code that gives the same answers.
 
-A function's identity would not do: it may read a variable that has changed since it was compiled,
-and it means nothing to another process.
+Code cannot be saved, and a function's `id` would not do even within one process: it may read a
+variable that has changed. So a simulator is known by its answers to fixed probes, and a sweep's
+function by its operations or, where other software has traced those, by its finished results.
 """
 
 import hashlib
 import math
 import re
+import sys
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import jax
-import jax.extend
 import numpy as np
+from jax.extend.core import Jaxpr, Literal, Var
+from jax.typing import ArrayLike
 
 from jaxrl_recover.numerics.arrays import as_plain_array
+
+# Settings whose values are digests or would tell the reader little.
+_DIFFERENCES = {
+    "count": "another number of problems",
+    "keys": "other keys",
+    "arguments": "other arguments",
+}
+# Read on import, since the package may be upgraded while a process runs.
+_SOURCE = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+).hexdigest()
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 # Their other parameters are rules for derivatives, which are made anew by each trace.
@@ -24,39 +39,93 @@ _BLOCK_ENTRIES = 2**22
 
 
 class Identity(NamedTuple):
+    """A run of `plan`, `solve` or `sweep`. The fields are saved under these names."""
+
+    settings: dict[str, Any]
+    answers: Sequence[ArrayLike] = ()  # The simulator's, to fixed probes.
+    budget: int | None = None  # It may grow. None is no limit.
+    operations: list[str] | None = None  # Digests of a sweep's function.
+    software: str | None = None  # What traced those operations.
+
+    def difference(self, saved: "Identity", same_results: Callable[[], bool]) -> str | None:
+        """What `saved` was made with that this run lacks, or None if this one may carry it on."""
+        for name, ours in self.settings.items():
+            if (theirs := saved.settings.get(name)) != ours:
+                return _DIFFERENCES.get(
+                    name, f"other settings: {name} was {theirs}, and is now {ours}"
+                )
+        if (self.budget or math.inf) < (saved.budget or math.inf):
+            return (
+                f"other settings: budget was {saved.budget}, and is now {self.budget}. "
+                "It may grow, but not shrink"
+            )
+        if not same_answers(saved.answers, self.answers):
+            return "another simulator: this one answers fixed probes differently"
+        # The same software traces one function alike, so there a few equal results prove nothing.
+        if saved.operations != self.operations and (
+            saved.software == self.software or not same_results()
+        ):
+            return "another function or float type"
+        return None
+
+
+def software() -> str:
+    """All that decides how a function is traced, but for the user's own code and packages."""
+    python = ".".join(map(str, sys.version_info[:2]))
+    return (
+        f"jaxrl_recover {_SOURCE}, JAX {jax.__version__} on {jax.default_backend()}, "
+        f"NumPy {np.__version__}, Python {python}"
+    )
+
+
+def same_answers(first: Sequence[ArrayLike], second: Sequence[ArrayLike]) -> bool:
+    """Whether two lists of arrays agree up to the round-off of another machine."""
+
+    def agree(one: np.ndarray, other: np.ndarray) -> bool:
+        if one.shape != other.shape or one.dtype.kind != "f" or other.dtype.kind != "f":
+            return np.array_equal(one, other)
+        slack = max(np.finfo(array.dtype).eps for array in (one, other)) ** 0.75
+        size = np.max(np.abs(one), initial=0, where=np.isfinite(one))
+        return np.allclose(one, other, rtol=0, atol=slack * size, equal_nan=True)
+
+    pairs = zip(map(np.asarray, first), map(np.asarray, second), strict=False)
+    return len(first) == len(second) and all(agree(*pair) for pair in pairs)
+
+
+class Fingerprint(NamedTuple):
     digest: str  # The same in every process.
-    opaque: tuple[Any, ...]  # What no digest can cover, such as host callbacks.
+    opaque: tuple[object, ...]  # What no digest can cover, such as host callbacks.
     largest: int  # The bytes of the largest intermediate value.
 
 
 # The body of an inner `jit` is the same object in every trace, and it is most of the work.
-_KNOWN: weakref.WeakKeyDictionary[Any, Identity] = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-def identify(jaxpr: Any) -> Identity:
+def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     """It covers the shapes of the jaxpr's own constants, and not their values."""
     if jaxpr in _KNOWN:
         return _KNOWN[jaxpr]
-    numbers: dict[Any, int] = {}
-    opaque: list[Any] = []
+    numbers: dict[Var, int] = {}
+    opaque: list[object] = []
     sizes = [0]
 
-    def variables(items: Iterable[Any]) -> list[str]:
+    def variables(items: Iterable[Var | Literal]) -> list[str]:
         return [variable(item) for item in items]
 
-    def variable(item: Any) -> str:
-        if isinstance(item, jax.extend.core.Literal):
+    def variable(item: Var | Literal) -> str:
+        if isinstance(item, Literal):
             return f"{item.aval}={digest_arrays([item.val])}"
         if item in numbers:
             return str(numbers[item])
         numbers[item] = len(numbers)
-        if hasattr(item.aval, "dtype"):
+        if isinstance(item.aval, jax.core.ShapedArray):
             sizes.append(item.aval.size * item.aval.dtype.itemsize)
         return repr(item.aval)
 
-    def parameter(value: Any) -> str:
+    def parameter(value: object) -> str:
         if _is_jaxpr(value):
-            inner = identify(getattr(value, "jaxpr", value))
+            inner = fingerprint(cast(Jaxpr, getattr(value, "jaxpr", value)))
             opaque.extend(inner.opaque)
             sizes.append(inner.largest)
             return inner.digest + digest_arrays(getattr(value, "consts", ()))
@@ -67,7 +136,7 @@ def identify(jaxpr: Any) -> Identity:
             opaque.append(value)
         return text
 
-    lines: list[Any] = [variables(jaxpr.constvars), variables(jaxpr.invars)]
+    lines: list[object] = [variables(jaxpr.constvars), variables(jaxpr.invars)]
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         settings = {
@@ -78,10 +147,10 @@ def identify(jaxpr: Any) -> Identity:
         lines.append((name, settings, variables(equation.invars), variables(equation.outvars)))
     lines.append(variables(jaxpr.outvars))
     digest = hashlib.sha256(str(lines).encode()).hexdigest()
-    return _KNOWN.setdefault(jaxpr, Identity(digest, tuple(opaque), max(sizes)))
+    return _KNOWN.setdefault(jaxpr, Fingerprint(digest, tuple(opaque), max(sizes)))
 
 
-def digest_arrays(arrays: Iterable[Any]) -> str:
+def digest_arrays(arrays: Iterable[ArrayLike]) -> str:
     """A block at a time, since an array may be mapped from a file that memory cannot hold."""
     digest = hashlib.sha256()
     for array in arrays:
@@ -94,5 +163,5 @@ def digest_arrays(arrays: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def _is_jaxpr(value: Any) -> bool:
+def _is_jaxpr(value: object) -> bool:
     return hasattr(getattr(value, "jaxpr", value), "eqns")

@@ -1,102 +1,37 @@
-"""A sweep's results so far, on the host and on disk.
-
-Those operations are not what they were in format 1, so the file's digest cannot recognise the
-function. Its results can: a few finished problems are run again, and must come out as saved.
-"""
+"""A sweep's results so far, and how a checkpoint's results vouch for its function."""
 
 import enum
 import re
-import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import restore_like
+from jaxrl_recover.planning.result import Plan
+from jaxrl_recover.recovery.decompose import Decomposition
+from jaxrl_recover.recovery.family import parameter_error
+from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import promised_error
-from jaxrl_recover.storage.files import FORMAT_VERSION, load, save
-from jaxrl_recover.storage.identity import digest_arrays
+from jaxrl_recover.status import Status
+from jaxrl_recover.storage.checkpoint import Checkpoint
+from jaxrl_recover.storage.identity import Identity, digest_arrays, software
 from jaxrl_recover.sweeping.problems import Problems
-from jaxrl_recover.sweeping.program import Program
+from jaxrl_recover.sweeping.program import Keep, Program
+from jaxrl_recover.viol.results import Run
 
-_CHANGED_PROGRAMS = ("rehearse", "_evaluate")
-_REPLAYS = 3
-
-_KIND = "sweep checkpoint"
-_REMEDY = "It is left as it was. Give another path to start afresh."
-_DIFFERENCES = {
-    "count": "another number of problems",
-    "keys": "other keys",
-    "arguments": "other arguments",
-    "function": "another function, float type, or version of JAX or jaxrl_recover",
-}
-# Each write is of the whole file, so writes are spaced to take a small share of the time.
-_PAUSE_PER_WRITE_SECOND = 20
-
+_REPLAYS = 4
+# Solvers stop short of round-off on noisy labels: by up to this share of the residual.
+_SHARE_OF_RESIDUAL = 0.1
+_LOOSE = 1e-3  # Likewise, where no residual is at hand.
+# What a plan in a file of format 1 lacks.
 _GAINED_BY_PLANS = re.compile(r"\.(value\.(mean|stderr)|predicted|objections|level_check_steps)$")
 
-Leaves = dict[str, np.ndarray]
-"""Each leaf of the results under its path, with one entry a problem."""
-Replay = Callable[[int], list[np.ndarray]]
-"""A problem's number -> whether it is solved, and its result's leaves."""
-
-
-def migrate(
-    saved: Leaves, blank: Leaves, finished: np.ndarray, solved: bool, program: Program, run: Replay
-) -> Leaves | None:
-    """`saved` with the leaves of `blank`, or None if another function made it.
-
-    `finished` lists problems that may be run again, and `solved` is the file's verdict on them.
-    """
-    gained = {name: leaf for name, leaf in blank.items() if name not in saved}
-    if not (
-        _calls(program.operations.jaxpr, _CHANGED_PROGRAMS)
-        and all(_GAINED_BY_PLANS.search(name) for name in gained)
-        and all(name in blank and _alike(leaf, blank[name]) for name, leaf in saved.items())
-    ):
-        return None
-    spread = np.linspace(0, len(finished) - 1, min(_REPLAYS, len(finished))).astype(int)
-    for index in finished[spread]:
-        ok, *leaves = run(index)
-        found = dict(zip(blank, leaves, strict=True))
-        # A plan that was ok may not be now, and whatever reports its verdict then differs.
-        names = [name for name in saved if ok == solved or found[name].dtype.kind == "f"]
-        if not all(_agree(name, np.asarray(saved[name][index]), found[name]) for name in names):
-            return None
-    unknown = {
-        name: np.full_like(leaf, np.nan if leaf.dtype.kind == "f" else 0)
-        for name, leaf in gained.items()
-    }
-    return saved | unknown
-
-
-def _calls(jaxpr: Any, names: tuple[str, ...]) -> bool:
-    return any(
-        equation.params.get("name") in names
-        or any(_calls(inner, names) for inner in jax.extend.core.jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
-
-
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    return (first.shape, first.dtype) == (second.shape, second.dtype)
-
-
-def _agree(name: str, old: np.ndarray, new: np.ndarray) -> bool:
-    """Up to the round-off of another chunk size or machine."""
-    if old.dtype.kind != "f":
-        return np.array_equal(old, new)
-    if ".uncertainty" in name:  # It comes from solves that stop far short of round-off.
-        return True
-    if ".model" in name:  # Round-off can reorder a network's units, and flip their signs.
-        old, new = (np.sort(np.abs(leaf), axis=None) for leaf in (old, new))
-    size = np.max(np.abs(old), initial=1, where=np.isfinite(old))
-    slack = promised_error(np.result_type(old, np.float32)) * size
-    return np.allclose(old, new, rtol=0, atol=slack, equal_nan=True)
+Replay = Callable[[np.ndarray, Keep], None]
+"""Solves the problems with these numbers again."""
 
 
 class Stage(enum.IntEnum):
@@ -109,23 +44,23 @@ class Stage(enum.IntEnum):
 
 
 class Ledger:
+    """Each problem's stage, and each leaf of the results with one entry a problem."""
+
     def __init__(
-        self, program: Program, problems: Problems, path: Path | None, replay: Replay
+        self, program: Program, problems: Problems, store: Checkpoint, replay: Replay
     ) -> None:
-        self.stages = np.full(problems.count, Stage.NEW, np.int32)
-        self._result, self._path = program.result, path
-        # By their paths, so that a user's result needs no registering.
+        self.stages = store.position(np.full(problems.count, Stage.NEW, np.int32))
+        self._result, self._store = program.result, store
         names = [jax.tree_util.keystr(at) for at, _ in jax.tree.leaves_with_path(program.result)]
         self._leaves = {
             name: np.zeros((problems.count, *like.shape), like.dtype)
             for name, like in zip(names, program.outputs[1:], strict=True)
         }
-        self._unsaved, self._next_write = True, 0.0
-        if path is not None:
-            self._run = _describe(program, problems, names)
-            if path.exists():
-                self._read(path, program, replay)
-            self.write()  # A path that cannot be written fails before the work.
+        fitting, self._unsaved = self._adopt(store.work), not store.work
+        if store.path is not None:
+            identity = _identify(program, problems, names)
+            store.claim(identity, lambda: fitting and self._is_reproduced(replay))
+        self.write()  # A path that cannot be written fails before the work.
 
     def at(self, *stages: Stage) -> np.ndarray:
         return np.flatnonzero(np.isin(self.stages, stages))
@@ -137,54 +72,108 @@ class Ledger:
         # Last, so that an interruption leaves no half-written result marked as done.
         self.stages[indices] = np.where(solved, Stage.SOLVED, otherwise)
         self._unsaved = True
-        if time.monotonic() >= self._next_write:
-            self.write()
+        self.write(if_due=True)
 
-    def write(self) -> None:
-        if self._path is None or not self._unsaved:
-            return
-        started = time.monotonic()
-        contents = {"kind": _KIND, "run": self._run, "stages": self.stages, "results": self._leaves}
-        save(self._path, contents)
-        ended = time.monotonic()
-        self._unsaved, self._next_write = False, ended + _PAUSE_PER_WRITE_SECOND * (ended - started)
+    def write(self, if_due: bool = False) -> None:
+        if self._unsaved:
+            stacks = jax.tree.unflatten(jax.tree.structure(self._result), self._leaves.values())
+            self._store.write(self.stages, stacks, if_due=if_due)
+            self._unsaved = if_due
 
-    def results(self) -> Any:
+    def results(self) -> PyTree:
+        return self._assemble(list(self._leaves.values()))
+
+    def _assemble(self, leaves: list[np.ndarray]) -> PyTree:
         likes, structure = jax.tree.flatten(self._result)
-        leaves = map(jnp.asarray, self._leaves.values())
-        return jax.tree.unflatten(structure, map(restore_like, leaves, likes))
+        return jax.tree.unflatten(structure, map(restore_like, map(jnp.asarray, leaves), likes))
 
-    def _read(self, path: Path, program: Program, replay: Replay) -> None:
-        try:
-            saved = load(path)
-        except ValueError as error:
-            raise ValueError(f"checkpoint {path} is unusable: {error}. {_REMEDY}") from None
-        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
-            raise ValueError(f"checkpoint {path} holds something else. {_REMEDY}")
-        differing = [name for name in _DIFFERENCES if saved["run"][name] != self._run[name]]
-        stages, results = np.asarray(saved["stages"]), saved["results"]
-        if differing == ["function"] and "version" not in saved["run"]:
-            # A search that failed is the more likely to end elsewhere under other round-off.
-            solved = bool(np.any(stages == Stage.SOLVED))
-            finished = np.flatnonzero(stages == (Stage.SOLVED if solved else Stage.FAILED))
-            results = migrate(results, self._leaves, finished, solved, program, replay)
-        elif differing:
-            results = None
-        if results is None:
-            difference = _DIFFERENCES[differing[0]]
-            raise ValueError(f"checkpoint {path} was made with {difference}. {_REMEDY}")
-        self.stages[:] = stages
-        for name, stack in self._leaves.items():
-            stack[:] = results[name]
-        self._unsaved = bool(differing)  # A migrated file is written anew, and recognised at once.
+    def _adopt(self, saved: dict[str, np.ndarray]) -> bool:
+        """Take the saved leaves, if they have the names, shapes and types of this function's."""
+        unknown = {
+            name: np.full_like(leaf, np.nan if leaf.dtype.kind == "f" else 0)
+            for name, leaf in self._leaves.items()
+            if _GAINED_BY_PLANS.search(name)
+        }
+        ours, theirs = (
+            {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
+            for leaves in (self._leaves, unknown | saved)
+        )
+        if ours == theirs:
+            self._leaves |= unknown | saved
+        return ours == theirs
+
+    def _is_reproduced(self, replay: Replay) -> bool:
+        """Whether a few finished problems come out as they were saved."""
+        # A search that failed is the more likely to end elsewhere under other round-off.
+        stage = Stage.SOLVED if len(self.at(Stage.SOLVED)) else Stage.FAILED
+        finished, agreed, flipped = self.at(stage), [], []
+
+        def compare(indices: np.ndarray, outputs: list[np.ndarray]) -> None:
+            for index, solved, *leaves in zip(indices, *outputs, strict=True):
+                saved = self._assemble([stack[index] for stack in self._leaves.values()])
+                agreed.append(_agree(saved, self._assemble(leaves)))
+                flipped.append(not agreed[-1] and solved != (stage == Stage.SOLVED))
+
+        spread = np.linspace(0, len(finished) - 1, min(_REPLAYS, len(finished))).astype(int)
+        replay(finished[spread], compare)
+        self._unsaved = True  # Written anew, the file will be recognised at once.
+        # A close search may now go the other way, but most may not.
+        return sum(agreed) + sum(flipped) == len(agreed) and sum(agreed) >= sum(flipped)
 
 
-def _describe(program: Program, problems: Problems, names: list[str]) -> dict[str, Any]:
+def _identify(program: Program, problems: Problems, names: list[str]) -> Identity:
     keys, *arguments = problems.arrays
-    return {
-        "version": FORMAT_VERSION,
-        "count": problems.count,
-        "keys": digest_arrays([keys]),
-        "arguments": digest_arrays(arguments),
-        "function": [program.operations.identity.digest, digest_arrays(program.constants), names],
-    }
+    settings = {"keys": digest_arrays([keys]), "arguments": digest_arrays(arguments)}
+    operations = [program.operations.fingerprint.digest, digest_arrays(program.constants), *names]
+    return Identity({"count": problems.count} | settings, (), None, operations, software())
+
+
+def _agree(saved: PyTree, found: PyTree) -> bool:
+    """Whether two results say the same, though another search may have reached them."""
+
+    def is_whole(node: object) -> bool:
+        known = isinstance(node, Plan | Fit | Decomposition | Run)
+        return known or hasattr(node, "parameter_error")
+
+    def same(old: PyTree, new: PyTree) -> bool:
+        if isinstance(new, Plan):  # A later release may check the same fits more strictly.
+            return _agree(old.fits, new.fits)
+        if isinstance(new, Fit | Decomposition) and not (_has_answer(old) and _has_answer(new)):
+            return _has_answer(old) == _has_answer(new)  # A failed search may end anywhere.
+        if isinstance(new, Fit):
+            error = parameter_error(new.model, old.model)
+            return bool((error <= _slack(old.residual)) & (old.queries == new.queries))
+        if isinstance(new, Decomposition):  # It does not say which order its tensor had.
+            slack = _slack(old.residual)
+            return any(_close(_form(old, order), _form(new, order), slack) for order in (3, 4))
+        if isinstance(new, Run):  # Round-off changes the way there.
+            return _close(old.reward, new.reward, _LOOSE)
+        if is_whole(new):
+            return bool(parameter_error(new, old) <= _LOOSE)
+        if not jnp.issubdtype(new.dtype, jnp.inexact):
+            return bool(jnp.all(old == new))
+        return _close(old, new, promised_error(jnp.promote_types(new.real.dtype, jnp.float32)))
+
+    return all(map(same, *(jax.tree.leaves(it, is_whole) for it in (saved, found))))
+
+
+def _has_answer(result: Fit | Decomposition) -> bool:
+    return bool(result.ok) or int(result.status) == Status.UNREFINED
+
+
+def _slack(residual: jax.Array) -> float:
+    return promised_error(residual.dtype) + _SHARE_OF_RESIDUAL * float(residual)
+
+
+def _form(parts: Decomposition, order: int) -> np.ndarray:
+    """The tensor's values at fixed points, which do not depend on the order of the terms."""
+    weights, factors = np.asarray(parts.weights), np.asarray(parts.factors)
+    points = np.random.default_rng(0).normal(size=(factors.shape[1], 16))
+    return weights @ (factors @ points) ** order
+
+
+def _close(old: ArrayLike, new: ArrayLike, slack: float) -> bool:
+    """Sizes below 1 count as 1, since an error near round-off has no digits in common."""
+    old, new = np.asarray(old), np.asarray(new)
+    size = np.max(np.abs(old), initial=1, where=np.isfinite(old))
+    return np.allclose(old, new, rtol=0, atol=slack * size, equal_nan=True)

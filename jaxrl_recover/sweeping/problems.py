@@ -2,23 +2,25 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import is_traced
+from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.inputs import as_key, as_numbers, check_no_wrapping, working_dtype
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, restore_like, same_shapes
 
 _SHARING = "Give what all problems share by functools.partial or a closure."
 
+Array = jax.Array | np.ndarray
+
 
 class Problems:
     """`arrays` holds the keys' bits and then each array among the arguments."""
 
-    def __init__(self, key: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, key: object, arguments: Sequence[object]) -> None:
         refuse_traced((key, arguments))
         stacked = [_stacked(f"argument {at}", argument) for at, argument in enumerate(arguments)]
         named = {
@@ -40,23 +42,23 @@ class Problems:
             for array in self.arrays
         ]
 
-    def assemble(self, entries: Sequence[jax.Array]) -> tuple[jax.Array, list[Any]]:
+    def assemble(self, entries: Sequence[jax.Array]) -> tuple[jax.Array, list[PyTree]]:
         """One problem's key and arguments, from its entry in each of `arrays`."""
         rest = iter(entries)
         leaves = [restore_like(next(rest), it) if _is_array(it) else it for it in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
 
-def refuse_traced(tree: Any) -> None:
+def refuse_traced(tree: PyTree) -> None:
     if is_traced(tree):
         raise TypeError("sweep is driven from the host, so it cannot run under jit or vmap")
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> TypeGuard[Array]:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
-def _stacked(name: str, argument: Any) -> Any:
+def _stacked(name: str, argument: object) -> PyTree:
     """A list of problems as one pytree of arrays, and a data frame as an array."""
     if isinstance(argument, range):
         argument = list(argument)
@@ -91,22 +93,22 @@ def _stacked(name: str, argument: Any) -> Any:
     return jax.tree.map(stack, *entries)
 
 
-def _is_family(entry: Any) -> bool:
+def _is_family(entry: object) -> bool:
     return hasattr(entry, "dimension") and hasattr(entry, "init")
 
 
-def _differ_in_code(first: Any, second: Any) -> bool:
+def _differ_in_code(first: PyTree, second: PyTree) -> bool:
     """Whether two pytrees have the same leaves in the same places, and differ all the same."""
     paths = [[path for path, _ in jax.tree.leaves_with_path(it)] for it in (first, second)]
     return paths[0] == paths[1] and len({*map(jax.tree.structure, (first, second))}) > 1
 
 
-def _unwrapped(leaf: Any) -> Any:
+def _unwrapped(leaf: object) -> object:
     wraps_array = hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type)
     return np.asarray(leaf) if wraps_array and not _is_array(leaf) else leaf
 
 
-def _keys(key: Any, named: dict[str, Any]) -> jax.Array:
+def _keys(key: Any, named: dict[str, Array]) -> jax.Array:
     """One key a problem, once every array agrees on how many problems there are."""
     if isinstance(key, list | tuple) and key:
         key = jnp.stack([as_key(one) for one in key])
@@ -134,7 +136,7 @@ def _keys(key: Any, named: dict[str, Any]) -> jax.Array:
     return key if several else jax.random.split(key, len(named[first]))
 
 
-def _sliceable(name: str, leaf: Any) -> Any:
+def _sliceable(name: str, leaf: Array) -> Array:
     """NumPy slices much faster than JAX, but what is on an accelerator is best left there."""
     if isinstance(leaf, np.ndarray):
         check_no_wrapping(name, leaf)

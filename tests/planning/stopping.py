@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxrl_recover as rr
-from jaxrl_recover.planning import checkpoint
+from jaxrl_recover.storage import checkpoint
 
 
 def assert_same(plan, other):

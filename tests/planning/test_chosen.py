@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 
 import jaxrl_recover as rr
 from tests.planning.drift import drift
+from tests.planning.stopping import assert_same, count_writes
 from tests.support import KEY, Linear, gaussian
 
 DIM = 200
@@ -49,6 +51,26 @@ def test_samples_is_a_limit(problem):
         plan = rr.plan(KEY, problem.simulator, problem.family, design="chosen", samples=100)
     assert np.all(plan.status == rr.Status.BUDGET_SPENT)
     assert np.all(plan.level_queries <= 100)
+
+
+def test_a_larger_limit_resumes_at_the_level_that_ran_out(problem, plan, tmp_path, monkeypatch):
+    run = partial(
+        rr.plan,
+        KEY,
+        problem.simulator,
+        problem.family,
+        design="chosen",
+        checkpoint=tmp_path / "run",
+    )
+    count_writes(monkeypatch, stop_after=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(samples=10_000)
+    levels = count_writes(monkeypatch)
+    assert_same(run(), plan)
+    assert levels == [1, 2, 3]
+    with pytest.warns(rr.RecoveryWarning, match="budget"):
+        run(samples=100, checkpoint=tmp_path / "short")
+    assert_same(run(checkpoint=tmp_path / "short"), plan)
 
 
 def line(reward, **options):

@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,18 @@ def test_rounds_resume_from_a_checkpoint(tmp_path, monkeypatch):
         run(checkpoint=tmp_path / "run")
     count_writes(monkeypatch)
     assert_same(run(checkpoint=tmp_path / "run"), run())
+
+
+def test_a_larger_budget_carries_on_and_loses_no_round(tmp_path, monkeypatch):
+    run = partial(rr.plan, KEY, COMPASS, FAMILY, epsilon=0.1)
+    with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT"):
+        assert run(budget=128, checkpoint=tmp_path / "run").queries == 128
+    levels = count_writes(monkeypatch)
+    plan = run(checkpoint=tmp_path / "run")
+    assert plan.ok and levels[:2] == [1, 0]  # The first round is found finished.
+    assert_same(plan, run())
+    with pytest.raises(ValueError, match="budget was 2000000, and is now 128"):
+        run(budget=128, checkpoint=tmp_path / "run")
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.solving import solve as solving
+from jaxrl_recover.storage import checkpoint
+from tests.planning.stopping import assert_same
 from tests.support import KEY
 
 STATES, ACTIONS, HORIZON = 6, 3, 5
@@ -146,7 +147,7 @@ def test_every_step_is_counted_and_within_the_budget(walk):
 @pytest.mark.parametrize("share", [0.25, 0.7])
 def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_path, monkeypatch):
     walk, whole, taken = walk
-    monkeypatch.setattr(solving, "_WORK_A_WRITE", 0)
+    monkeypatch.setattr(checkpoint, "_WORK_A_WRITE", 0)
     path = tmp_path / "run.safetensors"
     monkeypatch.setattr(walk, "fails_after", share * taken)
     with pytest.raises(ValueError, match=r"NaN or infinite (at|near) level \d, for the action"):
@@ -157,6 +158,26 @@ def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_
         assert walk.steps < most
         for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
             np.testing.assert_array_equal(found, expected)
+
+
+def test_a_larger_budget_adds_passes_and_loses_no_work(walk, tmp_path, monkeypatch):
+    walk, first, _ = walk
+    paths = tmp_path / "run", tmp_path / "broken"
+    for path in paths:
+        walk.solve(checkpoint=path)
+    more = walk.solve(checkpoint=paths[0], budget=500_000)
+    taken, passes = walk.steps, len(first.pass_values)
+    assert len(more.pass_values) > passes
+    np.testing.assert_array_equal(more.pass_values[:passes], first.pass_values)
+    assert first.steps < more.steps <= 500_000 and taken < more.steps - first.steps / 2
+    assert more.value.mean > first.value.mean - 4 * first.value.stderr
+    monkeypatch.setattr(walk, "fails_after", taken / 2)
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        walk.solve(checkpoint=paths[1], budget=500_000)
+    walk.fails_after = np.inf
+    assert_same(walk.solve(checkpoint=paths[1], budget=500_000), more)
+    with pytest.raises(ValueError, match="budget was 500000, and is now 200000"):
+        walk.solve(checkpoint=paths[0])
 
 
 def test_another_runs_checkpoint_is_refused_and_kept(walk, tmp_path, monkeypatch, capsys):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxrl_recover as rr
-from jaxrl_recover.sweeping import sweep as devices
+from jaxrl_recover.sweeping import program
 
 SHARED = np.linspace(0, 1, 5)
 
@@ -25,7 +25,7 @@ def run(**options):
 def main(folder):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    spy = mock.patch.object(devices, "solve_chunk", wraps=devices.solve_chunk)
+    spy = mock.patch.object(program, "solve_chunk", wraps=program.solve_chunk)
     with jax.enable_x64(True), spy as solve:
         values = np.asarray(run(chunk=2, checkpoint=folder / "run"))
     used = {call.args[2][0].device.id for call in solve.call_args_list}

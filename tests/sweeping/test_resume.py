@@ -1,14 +1,17 @@
+import contextlib
 import shutil
 from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.storage import identity
 from jaxrl_recover.sweeping import program
-from jaxrl_recover.sweeping import sweep as devices
+from jaxrl_recover.sweeping.program import solve_chunk
 from tests.planning.drift import OPTIMUM, WEIGHTS
 from tests.support import KEY
 from tests.sweeping.released import SCALES, SIMULATORS, SWEEPS, push
@@ -32,9 +35,9 @@ def interrupt(monkeypatch):
             if len(seen) == after:
                 raise KeyboardInterrupt
             seen.append(arrays[1].tolist())
-            return program.solve_chunk(operations, constants, arrays)
+            return solve_chunk(operations, constants, arrays)
 
-        monkeypatch.setattr(devices, "solve_chunk", solve)
+        monkeypatch.setattr(program, "solve_chunk", solve)
         return seen
 
     return arrange
@@ -119,6 +122,61 @@ def test_an_unwritable_path_fails_before_the_work(interrupt, tmp_path):
     assert not seen
 
 
+def later_release(monkeypatch):
+    monkeypatch.setattr(identity, "_SOURCE", "later")
+
+
+def test_a_later_release_knows_a_function_by_its_results(interrupt, tmp_path, monkeypatch):
+    def reworked(key, need):
+        return climb(key, need) | {"value": jnp.sqrt(4.0 * need**2) + 1e-12}
+
+    run = partial(rr.sweep, KEY, chunk=1, checkpoint=tmp_path / "run")
+    interrupt(6)
+    with pytest.raises(KeyboardInterrupt):
+        run(climb, NEED)
+    later_release(monkeypatch)
+    for chunks in (4 + 4, 0):  # Four to recognise it, and the four that are left.
+        seen = interrupt()
+        found = run(reworked, NEED)["value"]
+        assert len(seen) == chunks
+        assert (found == 2 * NEED).tolist() == [True] * 6 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        lambda need: {"value": 2.0 * need + 1e-4 * (need == 3)},
+        lambda need: {"ok": need > 9},
+        lambda need: {"value": jnp.float32(2 * need)},
+        lambda need: {"further": need},
+    ],
+)
+def test_a_later_release_still_refuses_another_function(changes, tmp_path, monkeypatch):
+    path = tmp_path / "run"
+    rr.sweep(KEY, climb, [1, 2, 3], checkpoint=path)
+    before = path.read_bytes()
+    later_release(monkeypatch)
+    with pytest.raises(ValueError, match="another function"):
+        rr.sweep(
+            KEY, lambda key, need: climb(key, need) | changes(need), [1, 2, 3], checkpoint=path
+        )
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("order", "gain", "same"), [([1, 0], 1, True), ([0, 1], 1.01, False)])
+def test_fits_are_compared_as_functions(order, gain, same, tmp_path, monkeypatch):
+    def fit(key, w, order=(0, 1), gain=1):
+        network = rr.Network(np.array([1, -1])[list(order)], gain * w[np.array(order)])
+        return rr.Fit(network, jnp.int32(rr.Status.EXACT), jnp.zeros(()), jnp.int32(9))
+
+    run = partial(rr.sweep, KEY, checkpoint=tmp_path / "run")
+    w = np.arange(12.0).reshape(2, 2, 3)
+    run(fit, w)
+    later_release(monkeypatch)
+    with contextlib.nullcontext() if same else pytest.raises(ValueError, match="another function"):
+        np.testing.assert_array_equal(run(partial(fit, order=order, gain=gain), w).model.w, w)
+
+
 def released_file(name, folder):
     return Path(shutil.copy(DATA / f"sweep_{name}_1.safetensors", folder))
 
@@ -140,11 +198,39 @@ def test_a_version_1_sweep_of_simulators_resumes(tmp_path):
     np.testing.assert_allclose(found["return"], np.multiply(SCALES, 3 - 1.5))
 
 
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tensors",
+        "bandits",
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ("policies", "noisy")),
+    ],
+)
+def test_a_version_1_sweep_of_each_algorithm_resumes_and_keeps_its_results(name, tmp_path):
+    path = released_file(name, tmp_path)
+    before = rr.load(path)
+    SWEEPS[name](checkpoint=path)
+    after = rr.load(path)
+    assert before["stages"][2] == 0 and after["stages"][2] >= 2
+    for leaf, values in before["results"].items():
+        np.testing.assert_array_equal(after["results"][leaf][:2], values[:2])
+
+
+@pytest.mark.filterwarnings("ignore:float64 was asked")
+def test_a_version_1_sweep_is_not_rounded_to_float32(tmp_path):
+    path = released_file("tensors", tmp_path)
+    before = path.read_bytes()
+    with jax.enable_x64(False), pytest.raises(ValueError, match="float type"):
+        SWEEPS["tensors"](checkpoint=path)
+    assert path.read_bytes() == before
+
+
 @pytest.mark.parametrize(
     ("name", "function"),
     [
         ("returns", lambda key, sim: push(key, sim) | {"return": push(key, sim)["return"] + 1}),
-        ("returns", lambda key, sim: {"ok": True, "return": 1.5 * sim.step.args[0]}),
+        ("returns", lambda key, sim: {"ok": True, "return": 1.5 * sim.step.args[0] ** 2}),
         ("plans", push),
     ],
 )

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.storage.identity import identify
+from jaxrl_recover.storage.identity import fingerprint
 from tests.planning.drift import drift
 from tests.support import KEY, Line, Linear, fresh_error, gaussian, samples
 
 
 def operations(function, **options):
-    return identify(jax.make_jaxpr(partial(function, **options))(KEY).jaxpr).digest
+    return fingerprint(jax.make_jaxpr(partial(function, **options))(KEY).jaxpr).digest
 
 
 @pytest.mark.slow

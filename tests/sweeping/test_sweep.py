@@ -14,8 +14,8 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.sweeping import program
-from jaxrl_recover.sweeping import sweep as devices
 from jaxrl_recover.sweeping.problems import Problems
+from jaxrl_recover.sweeping.program import solve_chunk
 from tests.planning import drift
 from tests.support import KEY, Line, Linear, compilations, gaussian
 from tests.sweeping.spread import run
@@ -41,9 +41,9 @@ def calls(monkeypatch):
 
     def spy(operations, constants, arrays):
         sizes.append(len(arrays[0]))
-        return program.solve_chunk(operations, constants, arrays)
+        return solve_chunk(operations, constants, arrays)
 
-    monkeypatch.setattr(devices, "solve_chunk", spy)
+    monkeypatch.setattr(program, "solve_chunk", spy)
     return sizes
 
 
@@ -180,9 +180,9 @@ def test_chunks_are_halved_until_they_fit(monkeypatch):
     def cramped(operations, constants, arrays):
         if len(arrays[0]) > room:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return program.solve_chunk(operations, constants, arrays)
+        return solve_chunk(operations, constants, arrays)
 
-    monkeypatch.setattr(devices, "solve_chunk", cramped)
+    monkeypatch.setattr(program, "solve_chunk", cramped)
     room = 3
     assert rr.sweep(KEY, echo, range(9), chunk=8)["value"].tolist() == list(range(9))
     room = 0
@@ -200,7 +200,7 @@ def test_the_default_chunk_on_an_accelerator_fits_its_memory():
     def size(room, count=1):
         stats = {"bytes_limit": room + 10**9, "bytes_in_use": 10**9}
         device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-        return devices.chunk_size(None, traced, problems, [device] * count)
+        return program.chunk_size(None, traced, problems, [device] * count)
 
     assert [size(1), size(10**12), size(10**12, count=4)] == [1, 512, 128]
     matrices = 3 * 8 * 100 * 100  # The bytes that one problem needs, in no argument or result.

@@ -1,0 +1,110 @@
+"""The file in which `plan`, `solve` and `sweep` keep their progress."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import PyTree
+from jaxrl_recover.inputs import as_path
+from jaxrl_recover.numerics.arrays import Tree, as_plain_array, restore_like
+from jaxrl_recover.storage.files import load, save
+from jaxrl_recover.storage.identity import Identity
+
+# For each kind of run, what its file calls the position and the work.
+_ENTRIES = {
+    "planning checkpoint": ("position", "levels"),
+    "solving checkpoint": ("position", "levels"),
+    "sweep checkpoint": ("stages", "results"),
+}
+# Each write is of the whole file, so one is due when the run has worked this many times as long.
+_WORK_A_WRITE = 20
+
+_Position = TypeVar("_Position")
+
+
+class Checkpoint:
+    """A run's identity, its position and its work. With no path, it holds and writes nothing.
+
+    A run must `claim` the file before it writes. One that is refused leaves the file as it was.
+
+    Attributes:
+        work: The saved arrays, each under its path, so that a user's class needs no registering.
+    """
+
+    def __init__(self, path: object, kind: str) -> None:
+        self.path = None if path is None else as_path("checkpoint", path)
+        self._kind, self._due = kind, 0.0
+        self._saved = self._read(self.path) if self.path and self.path.exists() else {}
+        self.work: dict[str, np.ndarray] = self._saved.pop(_ENTRIES[kind][1], {})
+
+    def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
+        """Raise `ValueError` if another run made the file."""
+        if self._saved:
+            saved = Identity._make(map(self._saved.get, Identity._fields))
+            if difference := identity.difference(saved, same_results):
+                self._refuse(f"was made with {difference}")
+        self._identity = identity
+
+    def position(self, start: _Position) -> _Position:
+        """The saved position, an array or a named tuple like `start`. With none, it is `start`."""
+        saved = self._saved.get(_ENTRIES[self._kind][0], start)
+        return type(start)(**saved) if isinstance(saved, dict) else saved
+
+    def restore(self, blank: Tree) -> Tree:
+        """The saved work, in the structure of `blank`. With none, it is `blank`."""
+        if not self.work:
+            return blank
+        return jax.tree.map_with_path(
+            lambda at, like: restore_like(jnp.asarray(self.work[jax.tree_util.keystr(at)]), like),
+            blank,
+        )
+
+    def write(self, position: Any, work: PyTree, *, if_due: bool = False) -> None:
+        started = time.monotonic()
+        if self.path is None or (if_due and started < self._due):
+            return
+        position = position._asdict() if hasattr(position, "_asdict") else position
+        progress = dict(zip(_ENTRIES[self._kind], (position, by_path(work)), strict=True))
+        save(self.path, {"kind": self._kind, **self._identity._asdict(), **progress})
+        self._due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            with jax.enable_x64(True):  # A run in float32 must see that the file's was not.
+                saved = jax.tree.map(_on_host, load(path))
+        except ValueError as error:
+            self._refuse(f"is unusable: {error}")
+        if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
+            self._refuse("holds something else")
+        return saved if "software" in saved else _from_version_1(saved)
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise ValueError(
+            f"checkpoint {self.path} {cause}. It is left as it was. "
+            "Give another path to start afresh."
+        ) from None
+
+
+def by_path(tree: PyTree) -> dict[str, Any]:
+    """Each leaf under its path, and random keys as their bits."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(at): as_plain_array(leaf) for at, leaf in leaves}
+
+
+def _on_host(leaf: object) -> object:
+    return np.array(as_plain_array(leaf)) if isinstance(leaf, jax.Array) else leaf
+
+
+def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """A sweep's settings held its operations, and a plan's held its budget."""
+    if "run" in saved:
+        return saved | {"settings": saved["run"], "answers": (), "operations": []}
+    settings = {"design": "random"} | saved["settings"]
+    if settings["design"] == "chosen":
+        return saved | {"settings": settings, "budget": max(settings["samples"])}
+    return saved | {"settings": settings, "budget": (settings["target"] or {}).pop("budget", None)}
