@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -20,6 +21,7 @@ with jax.ensure_compile_time_eval():  # The package may be imported while a func
     _EAGER = get_opaque_trace_state()
 # It halves the time to compile for a CPU. Later versions of JAX refuse the option.
 _QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_LEVEL = "xla_backend_optimization_level"
 
 
 def static(**options: Any) -> Any:
@@ -63,8 +65,15 @@ def is_eager() -> bool:
     return get_opaque_trace_state() == _EAGER
 
 
-def compiled(*static_names: str) -> Callable[[_Function], _Function]:
-    """`jax.jit` with full-precision products: a GPU's default, TF32, cannot be exact."""
+def compiled(
+    *static_names: str, level: Literal[0, 1] | None = None
+) -> Callable[[_Function], _Function]:
+    """`jax.jit` with full-precision products: a GPU's default, TF32, cannot be exact.
+
+    `level` is how hard an eager call is optimised for a CPU, if less than usual. Level 1 compiles
+    in under half the time and runs about as fast. Level 0 compiles in an eighth, and its
+    entrywise work is several times slower: it suits a stage that is mostly bookkeeping.
+    """
 
     def decorate(function: _Function) -> _Function:
         @functools.wraps(function)
@@ -72,17 +81,29 @@ def compiled(*static_names: str) -> Callable[[_Function], _Function]:
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        # Only an outermost jit may have compiler options.
         nested = jax.jit(precise, static_argnames=static_names)
-        outermost = jax.jit(precise, static_argnames=static_names, compiler_options=_QUICK_COMPILER)
+
+        # Only an outermost jit may have compiler options. They wait for a backend to be chosen.
+        @functools.cache
+        def outermost() -> Callable[..., Any]:
+            options = _compiler_options(level)
+            return jax.jit(precise, static_argnames=static_names, compiler_options=options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (outermost if is_eager() else nested)(*args, **kwargs)
+            return (outermost() if is_eager() else nested)(*args, **kwargs)
 
         return cast(_Function, call)
 
     return decorate
+
+
+def _compiler_options(level: int | None) -> dict[str, bool | int]:
+    """An unknown option is an error, so each goes only to the versions known to have it."""
+    known = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
+    if level is None or not known or _LEVEL in os.environ.get("XLA_FLAGS", ""):
+        return {**_QUICK_COMPILER}
+    return {**_QUICK_COMPILER, _LEVEL: level}
 
 
 def loop(

@@ -13,9 +13,9 @@ import numpy as np
 from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
 from jaxrl_recover.extraction.subspace import ATTEMPTS, extract_by_sampling, split_for_host
-from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_finite, check_positive
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key, check_finite, check_positive
 from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
-from jaxrl_recover.recovery.family import Estimate, Family, Model, check_family
+from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.verdict import check_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
@@ -32,7 +32,7 @@ _LEAST_SHARE = 1e-4
 _MAGNIFICATION = 10
 
 
-def count_checks(family: Family, model: Any, dim: int, dtype: Any) -> int:
+def count_checks(family: Family, model: Model, dim: int, dtype: np.dtype) -> int:
     """How many queries `ask_fresh` makes for a model of this shape."""
     count = _fresh_count(family, dim)
     x = jax.ShapeDtypeStruct((count, dim), dtype)
@@ -75,12 +75,12 @@ def _fresh_count(family: Family, dim: int) -> int:
     return min(_FRESH_QUERIES + more, _MOST_FRESH_QUERIES)
 
 
-@compiled("family")
+@compiled("family", level=1)
 def _stress_points(family: Family, model: Model, x: jax.Array) -> jax.Array:
-    return family.stress_points(model, x) if hasattr(family, "stress_points") else x[:0]
+    return Hooks(family).stress_points(model, x)
 
 
-@compiled()
+@compiled(level=1)
 def _predict(model: Model, x: jax.Array) -> jax.Array:
     return model(x)
 
@@ -104,7 +104,7 @@ def extract(
     scale: float = 1.0,
     batch_size: int | None = None,
     tolerance: float | None = None,
-    dtype: Any = None,
+    dtype: FloatType = None,
 ) -> Fit:
     """Find the member of `family` that `oracle` computes, from about one query a parameter.
 
@@ -160,7 +160,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
     checks = count_checks(family, blank, oracle.dim, oracle.dtype)
     models, checked = [], False
 
-    def verdict(model: Any, status: Status, error: float) -> Fit:
+    def verdict(model: Model, status: Status, error: float) -> Fit:
         residual, queries = jnp.asarray(error, oracle.dtype), jnp.int32(oracle.queries)
         return Fit(cast_floats(model, oracle.dtype), jnp.int32(status), residual, queries)
 
@@ -191,7 +191,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
     return verdict(models[np.argmin(errors)], status, min(errors))
 
 
-def blank_model(family: Family, dim: int, dtype: Any) -> Any:
+def blank_model(family: Family, dim: int, dtype: np.dtype) -> Model:
     """Zeros in a model's shape. A family that refuses this size does so here, before any query."""
     x = jax.ShapeDtypeStruct((family.dimension(dim) + 1, dim), dtype)
     like = zeros_like_result(lambda x: family.init(jax.random.key(0), x, x[:, 0]), x)
@@ -221,8 +221,8 @@ def _search(key: jax.Array, family: Family, oracle: Oracle, attempt: int, checks
     """One attempt, with the queries for its check held back."""
     oracle.remaining -= checks
     try:
-        if hasattr(family, "extract"):
-            return family.extract(key, oracle, attempt)
+        if (own := Hooks(family).extract) is not None:
+            return own(key, oracle, attempt)
         return extract_by_sampling(key, family, oracle, attempt)
     finally:
         oracle.remaining += checks

@@ -10,7 +10,7 @@ linear form, since a step along it acts as some step within the core does.
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
-from jaxrl_recover.recovery.family import Estimate, Family
+from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.search import Options, fit_and_judge
 
 _MAX_ITERATIONS = 100
@@ -67,7 +67,7 @@ class Rotation:
 class Stencil(NamedTuple):
     """A core model, and where to take its differences. A move is r coordinates in `basis`."""
 
-    model: Any
+    model: Model
     probes: jax.Array  # (r, m)
     basis: jax.Array  # (r, m), orthonormal rows that span the model's gradients.
     inverse: jax.Array  # Of the changes' Jacobian in the move, (r, r).
@@ -75,7 +75,7 @@ class Stencil(NamedTuple):
 
 
 def make_stencil(
-    model: Any, candidates: jax.Array, clearance: np.ndarray, tolerance: float
+    model: Model, candidates: jax.Array, clearance: np.ndarray, tolerance: float
 ) -> Stencil | None:
     """Choose probes far from kinks, whose gradients differ most. None if the model is flat."""
     values, gradients = (np.asarray(it, float) for it in _values_and_gradients(model, candidates))
@@ -109,7 +109,7 @@ def choose_step(
     return min(errors.items(), key=lambda pair: pair[1])
 
 
-@compiled()
+@compiled(level=1)
 def read_moves(stencil: Stencil, changes: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each row of changes at the probes, the move behind it, and how far off that may be."""
 
@@ -120,7 +120,7 @@ def read_moves(stencil: Stencil, changes: jax.Array) -> tuple[jax.Array, jax.Arr
     return jax.lax.map(read, changes, batch_size=_MOVES_AT_ONCE)
 
 
-@compiled()
+@compiled(level=1)
 def _rehearse(stencil: Stencil, moves: jax.Array) -> jax.Array:
     return jax.vmap(_misreading, (None, 0))(stencil, moves)
 
@@ -157,8 +157,8 @@ def _size(stencil: Stencil, move: jax.Array) -> jax.Array:
     return jnp.nan_to_num(jnp.max(jnp.abs(stencil.weights * move)), nan=jnp.inf, posinf=jnp.inf)
 
 
-@compiled()
-def _values_and_gradients(model: Any, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+@compiled(level=1)
+def _values_and_gradients(model: Model, points: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.vmap(jax.value_and_grad(lambda point: model(point)))(points)
 
 
@@ -172,9 +172,9 @@ def _most_independent(rows: np.ndarray) -> np.ndarray:
     return np.array(chosen)
 
 
-Substitute = Callable[[Any, jax.Array], Any]
+Substitute = Callable[[Model, jax.Array], Model]
 """(model, matrix (m, d)) -> the model x -> model(matrix @ x)."""
-Place = Callable[[Any, np.ndarray, float], tuple[np.ndarray, np.ndarray]]
+Place = Callable[[Model, np.ndarray, float], tuple[np.ndarray, np.ndarray]]
 """(model, random points, a length) -> probes within that length, and their distance from kinks."""
 
 
@@ -186,11 +186,11 @@ class Structure(NamedTuple):
     place: Place | None = None
     width: float = 1.0  # Of the core's samples, in units of the oracle's scale.
     # (model, its samples) -> whether it accounts for all that the family could hide from them.
-    is_complete: Callable[[Any, np.ndarray], bool] = lambda model, points: True
+    is_complete: Callable[[Model, np.ndarray], bool] = lambda model, points: True
 
 
 class _Core(NamedTuple):
-    model: Any
+    model: Model
     settled: bool
     residual: float
 
@@ -241,7 +241,7 @@ def split_for_host(key: jax.Array) -> tuple[jax.Array, np.random.Generator]:
 def _sample_count(family: Family, dim: int, attempt: int, affordable: float) -> int:
     parameters = family.dimension(dim)
     ample = 6 * parameters + 200
-    usual = family.default_samples(dim) if hasattr(family, "default_samples") else ample
+    usual = Hooks(family).default_samples(dim)
     fewest = 2 * parameters + _SPARE_SAMPLES
     first = max(min(usual, ample), fewest)
     wanted = min(first * _SAMPLE_FACTORS[attempt], max(2 * first, _MANY_SAMPLES))
@@ -264,7 +264,7 @@ def _recover(
 
 
 def _place_probes(
-    rng: np.random.Generator, model: Any, oracle: Oracle, size: int, structure: Structure
+    rng: np.random.Generator, model: Model, oracle: Oracle, size: int, structure: Structure
 ) -> Stencil | None:
     limit = min(oracle.typical_length(structure.width), _PROBE_SHARE * oracle.longest)
     points = oracle.draw(rng, _CANDIDATES + 8 * size, size, structure.width)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import replace
+from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
@@ -23,25 +23,10 @@ from jaxrl_recover.networks.model import (
     scale_output,
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
-from jaxrl_recover.networks.relaxed import (
-    Relaxed,
-    Task,
-    empty_relaxed,
-    normalized,
-    precondition_network,
-)
-from jaxrl_recover.networks.stages import (
-    chance_gain,
-    has_suspect,
-    orient,
-    polish,
-    prune,
-    refine_and_simplify,
-    search,
-    tidy,
-)
-from jaxrl_recover.numerics.arrays import choose, nonzero, rms
-from jaxrl_recover.numerics.least_squares import Preconditioner, Solution
+from jaxrl_recover.networks.relaxed import precondition_network
+from jaxrl_recover.networks.search import fit_auto
+from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
@@ -55,13 +40,6 @@ _SAFE_WIDTH = 3
 _REACH = 3.0
 # Keeps nearly parallel units from sending a point far away.
 _RIDGE = 1e-3
-
-_MAX_ROUNDS = 12
-# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
-_NOISY_PATIENCE = 2
-# With this many samples a parameter, one such round is enough if every unit has been found.
-_AMPLE = 1000
-_MIN_STEPS, _MAX_STEPS = 20, 500
 
 _POINTS_PER_KINK = 4
 # A kink further than this many deviations from the inputs' mean affects no prediction.
@@ -111,95 +89,6 @@ def _apart_from_kinks(
     return candidates, np.min(np.abs(candidates @ normals.T + offsets) / deviation, 1, initial=1)
 
 
-class _Progress(NamedTuple):
-    start: Relaxed  # Where the next round begins.
-    start_error: jax.Array
-    best: Solution
-    done: jax.Array
-    idle: jax.Array  # Rounds since the best improved by more than chance.
-    rounds: jax.Array
-
-
-def fit_auto(
-    key: jax.Array,
-    x: jax.Array,
-    y: jax.Array,
-    width: int,
-    activation: Activation,
-    bias: bool,
-    noisy: bool,
-    tolerance: jax.Array,
-    search_rounds: int | None = None,
-) -> Estimate:
-    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
-    scale = rms(y)
-    task = Task(x, y / nonzero(scale), whiten(x, affine=bias), activation)
-    empty = empty_relaxed(task, width)
-    unknown = jnp.full_like(scale, jnp.inf)
-    # With the linear term, the search then has 2k rows, a size that matrix products like.
-    search_width = max(2 * width, 8) - len(empty.linear)
-    # The search needs longer as the samples near the number of parameters, and for many units.
-    effort = max(1, (4 * width * x.shape[1] / len(y)) ** 2, width / 8)
-    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
-    chance = 4 * ((task.whitening.size + 5) / len(y)) ** 0.5
-    gain = chance_gain(task, width)
-    worthwhile = min(gain, 1.25) if noisy else 1.25
-
-    def score(solution: Solution) -> jax.Array:
-        """The residual, with a charge for each unit, so that none is kept to fit noise."""
-        units = jnp.any(solution.params.w != 0, axis=1).sum()
-        return solution.norm * (gain if noisy else 1) ** units
-
-    def one_round(state: _Progress) -> _Progress:
-        steps = jnp.minimum(first_steps * (1 + state.rounds) ** 2, _MAX_STEPS)
-        wide = search(jax.random.fold_in(key, state.rounds), task, state.start, search_width, steps)
-        narrow = prune(task, wide, width)
-        hurry = (state.rounds == 0) & (not noisy)
-        relaxed = refine_and_simplify(task, narrow, tolerance / 4, hurry)
-        network = orient(task, relaxed.params, jnp.maximum(10 * tolerance, chance * relaxed.norm))
-        solution = polish(task, network)
-        paid = (worthwhile * relaxed.norm < state.start_error) & (relaxed.norm > tolerance)
-        start, start_error = choose(paid, (relaxed.params, relaxed.norm), (empty, unknown))
-        matched = solution.norm <= tolerance
-        best = choose(matched | (score(solution) < score(state.best)), solution, state.best)
-        # After a hurried round, a unit that looked needed may have faded or joined another.
-        done = matched & ~(
-            (relaxed.steps == 0) & hurry & has_suspect(task, _units(task, best.params))
-        )
-        idle = jnp.where(worthwhile * solution.norm < state.best.norm, 0, state.idle + 1)
-        return _Progress(start, start_error, best, done, idle, state.rounds + 1)
-
-    def unfinished(state: _Progress) -> jax.Array:
-        patient = state.idle < (_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
-        if noisy and len(y) >= _AMPLE * width * x.shape[1]:
-            patient &= (state.idle == 0) | jnp.all(state.best.params.w == 0, axis=1).any()
-        patient &= state.rounds < (search_rounds or _MAX_ROUNDS)
-        return ~state.done & patient & (state.rounds < _MAX_ROUNDS) & jnp.isfinite(scale)
-
-    nothing = Solution(_constant(task, empty), unknown, jnp.int32(0), jnp.bool_(False))
-    final = jax.lax.while_loop(
-        unfinished,
-        one_round,
-        _Progress(empty, unknown, nothing, jnp.bool_(False), jnp.int32(0), jnp.int32(0)),
-    )
-    network = tidy(task, final.best.params, tolerance)
-    return Estimate(scale_output(network, scale), final.best.converged)
-
-
-def _constant(task: Task, empty: Relaxed) -> Network:
-    """The best network with no units."""
-    w, b = task.whitening.to_raw(empty.rows)
-    offset = task.y.mean() if task.has_bias else None
-    return Network(jnp.ones(len(w), w.dtype), w, b, offset, task.activation)
-
-
-def _units(task: Task, network: Network) -> Relaxed:
-    """A network's rows and their sizes, which is all that it takes to compare them."""
-    empty = empty_relaxed(task, len(network.v))
-    rows = task.whitening.from_raw(network.w, network.b)
-    return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
-
-
 @dataclasses.dataclass(frozen=True)
 class TwoLayer:
     """Networks v . act(w x), or v . act(w x + b) + c with `bias`, with v in {-1, +1}^width.
@@ -219,6 +108,7 @@ class TwoLayer:
         vars(self).update(width=as_count("width", self.width), bias=as_flag("bias", self.bias))
 
     reads_chunks: ClassVar[bool] = True
+    staged: ClassVar[bool] = True
 
     @property
     def act(self) -> Activation:
@@ -274,6 +164,7 @@ class TwoLayer:
             estimate = self._fit_by_moments(key, x, y, noisy, method)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
 
+    @compiled("self", "noisy", "method", level=1)
     def _fit_by_moments(
         self, key: jax.Array, x: jax.Array, y: jax.Array, noisy: bool, method: str
     ) -> Estimate:

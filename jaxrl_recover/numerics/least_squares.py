@@ -1,13 +1,19 @@
-"""Nonlinear least squares: Levenberg-Marquardt, with the Jacobian as an operator."""
+"""Nonlinear least squares.
+
+`levenberg_marquardt` is the one damped loop, and its callers bring the linear algebra.
+`least_squares` brings conjugate gradients, which need only products with the Jacobian.
+`gradient_descent` and `quasi_newton` need only gradients.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxrl_recover._jax import as_pytree, compiled
-from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
+from jaxrl_recover._jax import PyTree, as_pytree, compiled
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, zeros_like_result
 
 _DIAGONAL_PROBES = 16
 
@@ -15,9 +21,83 @@ _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
 _ROUND_OFF_ZONE = 4
 
 
+Residual = Callable[[PyTree], jax.Array]
+"""Maps a pytree of parameters to the array whose norm is to be made small."""
 VectorMap = Callable[[jax.Array], jax.Array]
-Preconditioner = Callable[[Any], Callable[[Any], Any]]
+Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
 """Given parameters, a map on pytrees like them that approximates the inverse of J^T J there."""
+
+
+class Solution(NamedTuple):
+    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself."""
+
+    params: PyTree
+    norm: jax.Array
+    steps: jax.Array
+    converged: jax.Array
+
+
+class Iterate(NamedTuple):
+    """Where `levenberg_marquardt` stands. `notes` are the caller's own."""
+
+    point: PyTree
+    loss: jax.Array
+    damping: jax.Array
+    notes: PyTree = None
+    steps: jax.Array | int = 0
+
+
+class Trial(NamedTuple):
+    """Where one damped step leads, and any `notes` for the rule that adapts the damping."""
+
+    point: PyTree
+    loss: jax.Array
+    notes: PyTree = None
+
+
+def levenberg_marquardt(
+    approximate: Callable[[Iterate], Callable[[jax.Array], Trial]],
+    adapt: Callable[[Iterate, Trial], tuple[jax.Array, PyTree]],
+    first: Iterate,
+    *,
+    max_steps: jax.Array | int,
+    stop: Callable[[Iterate], jax.Array] = lambda state: jnp.bool_(False),
+    tries: int = 1,
+    backoff: float = 4.0,
+) -> Iterate:
+    """Take damped steps, and keep those that lower the loss.
+
+    Args:
+        approximate: Linearises at an iterate, and returns the map from a damping to its trial.
+        adapt: The next damping and notes, from a trial and the iterate that it set out from.
+            That iterate holds the trial's own damping.
+        first: The start, with its loss.
+        max_steps: The most linearisations.
+        stop: Whether to end sooner.
+        tries: The most dampings to try on one linearisation, until one lowers the loss.
+        backoff: Each of those is this many times the last.
+    """
+
+    def step(state: Iterate) -> Iterate:
+        propose = approximate(state)
+
+        def retry(last: tuple[Trial, jax.Array, jax.Array]) -> tuple[Trial, jax.Array, jax.Array]:
+            damping = jnp.where(last[2] > 0, backoff * last[1], last[1])
+            return propose(damping), damping, last[2] + 1
+
+        if tries == 1:
+            trial, damping = propose(state.damping), state.damping
+        else:
+            trial, damping, _ = jax.lax.while_loop(
+                lambda last: (last[2] == 0) | ~(last[0].loss < state.loss) & (last[2] < tries),
+                retry,
+                (zeros_like_result(propose, state.damping), state.damping, jnp.int32(0)),
+            )
+        kept = choose(trial.loss < state.loss, (trial.point, trial.loss), (state.point, state.loss))
+        return Iterate(*kept, *adapt(state._replace(damping=damping), trial), state.steps + 1)
+
+    first = first._replace(steps=jnp.int32(first.steps))
+    return jax.lax.while_loop(lambda state: (state.steps < max_steps) & ~stop(state), step, first)
 
 
 class Linearization(NamedTuple):
@@ -35,7 +115,9 @@ class LinearFit(NamedTuple):
 
 
 def linearize(
-    function: Callable[[Any], jax.Array], params: Any, preconditioner: Preconditioner | None = None
+    function: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    preconditioner: Preconditioner | None = None,
 ) -> Linearization:
     """Linearize in the float leaves. The default preconditioner equalises J's columns."""
     vector, rebuild = flatten_floats(params)
@@ -56,7 +138,7 @@ def linearize(
     )
 
 
-class _Iterate(NamedTuple):
+class _Conjugate(NamedTuple):
     solution: jax.Array
     remainder: jax.Array
     direction: jax.Array
@@ -84,7 +166,7 @@ def solve_linear(
     energy = gradient @ direction
     goal = tolerance**2 * energy
 
-    def step(state: _Iterate) -> _Iterate:
+    def step(state: _Conjugate) -> _Conjugate:
         image = jacobian.forward(state.direction)
         curvature = image @ image + damping * (state.direction @ state.metric_direction)
         length = state.gradient_energy / nonzero(curvature)
@@ -94,7 +176,7 @@ def solve_linear(
         descent = jacobian.precondition(gradient)
         energy = gradient @ descent
         momentum = energy / state.gradient_energy
-        return _Iterate(
+        return _Conjugate(
             solution=state.solution + length * state.direction,
             remainder=remainder,
             direction=descent + momentum * state.direction,
@@ -108,37 +190,20 @@ def solve_linear(
     final = jax.lax.while_loop(
         lambda state: (state.gradient_energy > goal) & (state.steps < max_steps),
         step,
-        _Iterate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
+        _Conjugate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
     )
     return LinearFit(final.solution, final.remainder)
 
 
-Residual = Callable[[Any], jax.Array]
-"""Maps a pytree of parameters to the array whose norm is to be made small."""
-
-
-class Solution(NamedTuple):
-    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself."""
-
-    params: Any
-    norm: jax.Array
-    steps: jax.Array
-    converged: jax.Array
-
-
-class _State(NamedTuple):
-    vector: jax.Array
-    norm: jax.Array
-    damping: jax.Array
+class _Control(NamedTuple):
     backoff: jax.Array  # Multiplies the damping if the next step fails.
     accuracy: jax.Array  # Asked of the next linear solve.
-    steps: jax.Array
     stalled: jax.Array
 
 
 def least_squares(
     residual: Residual,
-    start: Any,
+    start: PyTree,
     *,
     preconditioner: Preconditioner | None = None,
     target: jax.Array | float = 0.0,
@@ -150,7 +215,7 @@ def least_squares(
 
     Args:
         residual: As a `jax.tree_util.Partial`, new data need no recompilation.
-        start: Any pytree. Its float leaves are optimised and the rest are kept.
+        start: PyTree pytree. Its float leaves are optimised and the rest are kept.
         preconditioner: `params -> (gradient -> step)`, roughly the inverse of J^T J. It is
             also the metric of the damping. The default scales J's columns to equal length.
         target: Stop when the norm is this small, or is near it and has ceased to halve.
@@ -165,7 +230,7 @@ def least_squares(
 @compiled()
 def _minimise(
     residual: Residual,
-    start: Any,
+    start: PyTree,
     preconditioner: Preconditioner | None,
     target: jax.Array | float,
     stall: jax.Array | float,
@@ -176,52 +241,139 @@ def _minimise(
     if vector.size == 0:
         raise TypeError("start must hold floats: integer leaves are kept fixed")
 
-    def flat_residual(params: Any) -> jax.Array:
+    def flat_residual(params: PyTree) -> jax.Array:
         return residual(params).ravel().astype(vector.dtype)
 
-    def step(state: _State) -> _State:
-        jacobian = linearize(flat_residual, rebuild(state.vector), preconditioner)
+    def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
+        jacobian = linearize(flat_residual, rebuild(state.point), preconditioner)
         # A unit target keeps the solve clear of underflow as the residual vanishes.
-        goal = -jacobian.value / state.norm
-        linear = solve_linear(
-            jacobian,
-            goal,
-            tolerance=state.accuracy,
-            max_steps=max_linear_steps,
-            damping=state.damping,
-        )
-        trial = state.vector + state.norm * linear.solution
-        norm = jnp.linalg.norm(flat_residual(rebuild(trial)))
-        promised = (goal - linear.remainder) @ (goal + linear.remainder)
-        gained = 1 - (norm / state.norm) ** 2
+        goal, accuracy = -jacobian.value / state.loss, state.notes.accuracy
+
+        def propose(damping: jax.Array) -> Trial:
+            linear = solve_linear(
+                jacobian, goal, tolerance=accuracy, max_steps=max_linear_steps, damping=damping
+            )
+            point = state.point + state.loss * linear.solution
+            promised = (goal - linear.remainder) @ (goal + linear.remainder)
+            return Trial(point, jnp.linalg.norm(flat_residual(rebuild(point))), promised)
+
+        return propose
+
+    def adapt(state: Iterate, trial: Trial) -> tuple[jax.Array, _Control]:
+        (backoff, accuracy, _), promised = state.notes, trial.notes
+        better, gained = trial.loss < state.loss, 1 - (trial.loss / state.loss) ** 2
         quality = gained / nonzero(promised)
-        better = norm < state.norm
         # A small gain that came just as promised suggests that the linear solve stopped too soon.
         undersolved = (jnp.abs(quality - 1) < 0.05) & (gained < 0.3)
-        accuracy = jnp.where(undersolved, state.accuracy / 10, state.accuracy * 3)
-        at_round_off = (norm < _ROUND_OFF_ZONE * target) & (gained < 0.75)
-        exhausted = (promised <= stall) & ~(undersolved & (state.accuracy > 2 * _TIGHTEST_SOLVE))
+        exhausted = (promised <= stall) & ~(undersolved & (accuracy > 2 * _TIGHTEST_SOLVE))
+        at_round_off = (trial.loss < _ROUND_OFF_ZONE * target) & (gained < 0.75)
+        accuracy = jnp.where(undersolved, accuracy / 10, accuracy * 3)
         relief = jnp.maximum(0.1, 1 - (2 * jnp.clip(quality, 0, 1) - 1) ** 3)
-        return _State(
-            vector=jnp.where(better, trial, state.vector),
-            norm=jnp.where(better, norm, state.norm),
-            damping=jnp.where(
-                better, state.damping * relief, jnp.maximum(state.damping, 1e-6) * state.backoff
-            ),
-            backoff=jnp.where(better, 4, 2 * state.backoff),
+        raised = jnp.maximum(state.damping, 1e-6) * backoff
+        return jnp.where(better, state.damping * relief, raised), _Control(
+            backoff=jnp.where(better, 4, 2 * backoff),
             accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
-            steps=state.steps + 1,
             stalled=exhausted | at_round_off | (state.damping > 1e12),
         )
 
-    def settled(state: _State) -> jax.Array:
-        return state.stalled | (state.norm <= target)
-
-    def unfinished(state: _State) -> jax.Array:
-        return ~settled(state) & (state.steps < max_steps) & jnp.isfinite(state.norm)
+    def settled(state: Iterate) -> jax.Array:
+        return state.notes.stalled | (state.loss <= target)
 
     damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
-    norm = jnp.linalg.norm(flat_residual(start))
-    first = _State(vector, norm, damping, backoff, accuracy, jnp.int32(0), jnp.bool_(False))
-    final = jax.lax.while_loop(unfinished, step, first)
-    return Solution(rebuild(final.vector), final.norm, final.steps, settled(final))
+    norm, control = (
+        jnp.linalg.norm(flat_residual(start)),
+        _Control(backoff, accuracy, jnp.bool_(False)),
+    )
+    final = levenberg_marquardt(
+        approximate,
+        adapt,
+        Iterate(vector, norm, damping, control),
+        max_steps=max_steps,
+        stop=lambda state: settled(state) | ~jnp.isfinite(state.loss),
+    )
+    return Solution(rebuild(final.point), final.loss, jnp.int32(final.steps), settled(final))
+
+
+class _Descent(NamedTuple):
+    params: PyTree
+    optimizer: optax.OptState
+    best: Solution
+    mark: jax.Array  # The norm when progress was last made.
+    idle: jax.Array  # Steps since then.
+    steps: jax.Array
+
+
+def gradient_descent(
+    residual: Residual,
+    start: PyTree,
+    *,
+    target: jax.Array | float = 0.0,
+    max_steps: int = 10_000,
+    patience: int = 200,
+) -> Solution:
+    """Descend |residual(params)|^2 with Polyak's step size, which needs no tuning.
+
+    It has converged when the norm reaches `target`, or when `patience` steps in a row find
+    nothing better. The steps are not monotone, so the best point seen is returned.
+    """
+    return _descend(as_pytree(residual), start, target, max_steps, patience, 1.0, "polyak")
+
+
+def quasi_newton(residual: Residual, start: PyTree, *, target: jax.Array | float) -> Solution:
+    """L-BFGS with no line search, for parameters in which J^T J is near the identity.
+
+    It gives up as soon as it is slow, and returns the best point seen.
+    """
+    return _descend(as_pytree(residual), start, target, 200, 8, 0.9, "lbfgs")
+
+
+@compiled("rule")
+def _descend(
+    residual: Residual,
+    start: PyTree,
+    target: jax.Array | float,
+    max_steps: int,
+    patience: int,
+    progress: float,
+    rule: str,
+) -> Solution:
+    def loss(params: PyTree) -> jax.Array:
+        return jnp.sum(residual(params) ** 2) / 2
+
+    unknown = jnp.full((), jnp.inf, jax.eval_shape(loss, start).dtype)
+    if rule == "polyak":
+        optimizer = optax.polyak_sgd(max_learning_rate=float(jnp.finfo(unknown.dtype).max))
+    else:
+        optimizer = optax.lbfgs(1.0, scale_init_precond=False, linesearch=None)
+
+    def step(state: _Descent) -> _Descent:
+        value, gradient = jax.value_and_grad(loss)(state.params)
+        norm = jnp.sqrt(2 * value)
+        # optax's Polyak rule takes no step on a gradient below 1e-8, so it works at unit scale.
+        scale = nonzero(norm) if rule == "polyak" else 1.0
+        updates, inner = optimizer.update(
+            optax.tree.scale(1 / scale, gradient), state.optimizer, state.params, value=0.5
+        )
+        here = state.best._replace(params=state.params, norm=norm)
+        gained = norm < progress * state.mark
+        return _Descent(
+            params=optax.tree.add_scale(state.params, scale, updates),
+            optimizer=inner,
+            best=choose(norm < state.best.norm, here, state.best),
+            mark=jnp.where(gained, norm, state.mark),
+            idle=jnp.where(gained, 0, state.idle + 1),
+            steps=state.steps + 1,
+        )
+
+    def settled(state: _Descent) -> jax.Array:
+        return (state.best.norm <= target) | (state.idle >= patience)
+
+    zero = jnp.int32(0)
+    nothing = Solution(start, unknown, zero, jnp.bool_(False))
+    final = jax.lax.while_loop(
+        lambda state: ~settled(state) & (state.steps < max_steps),
+        step,
+        _Descent(start, optimizer.init(start), nothing, unknown, zero, zero),
+    )
+    converged = settled(final) & jnp.isfinite(final.best.norm)
+    return final.best._replace(steps=final.steps, converged=converged)

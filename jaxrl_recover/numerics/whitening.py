@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover._jax import pytree
+from jaxrl_recover._jax import branch, compiled, pytree
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.chunks import (
     Chunks,
@@ -80,32 +80,37 @@ def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
     `rough` leaves correlations alone wherever removing them would take noticeable time.
     """
     dim = x.shape[1]
-    mean, spread = column_moments(x)
-    scale = nonzero(
-        jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
-    )
-    scaled = Whitening(mean if affine else None, scale, None, None)
+    scaled = _equalize(*column_moments(x), affine)
     if dim > (_ALWAYS_DENSE_DIM if rough else MAX_DENSE_DIM):
         return scaled
-    identity = jnp.eye(dim, dtype=x.dtype)
+    if dim <= _ALWAYS_DENSE_DIM:
+        return _decorrelate(scaled, x)
+    white, unchanged = _looks_white(scaled, x)
+    return branch(white, lambda: unchanged, lambda: _decorrelate(scaled, x))
 
+
+@compiled("affine", level=0)
+def _equalize(mean: jax.Array, spread: jax.Array, affine: bool) -> Whitening:
+    scale = jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
+    return Whitening(mean if affine else None, nonzero(scale), None, None)
+
+
+@compiled(level=1)
+def _decorrelate(scaled: Whitening, x: jax.Array) -> Whitening:
     def gram(x: jax.Array, counted: jax.Array) -> jax.Array:
-        standard = (x - mean if affine else x) / scale * counted
+        standard = (x if scaled.mean is None else x - scaled.mean) / scaled.scale * counted
         return standard.T @ standard
 
-    def factorize() -> tuple[jax.Array, jax.Array]:
-        correlations = over_rows(gram, x, jnp.ones((len(x), 1), x.dtype)) / len(x)
-        # The ridge keeps dependent columns from being blown up into directions of round-off.
-        ridge = 8 * dim * jnp.finfo(x.dtype).eps
-        factor = jnp.linalg.cholesky(correlations + ridge * identity)
-        return factor, jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
-
-    if dim <= _ALWAYS_DENSE_DIM:
-        return Whitening(scaled.mean, scale, *factorize())
-    factors = jax.lax.cond(_looks_white(scaled, x), lambda: (identity, identity), factorize)
-    return Whitening(scaled.mean, scale, *factors)
+    identity = jnp.eye(x.shape[1], dtype=x.dtype)
+    correlations = over_rows(gram, x, jnp.ones((len(x), 1), x.dtype)) / len(x)
+    # The ridge keeps dependent columns from being blown up into directions of round-off.
+    ridge = 8 * x.shape[1] * jnp.finfo(x.dtype).eps
+    factor = jnp.linalg.cholesky(correlations + ridge * identity)
+    inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+    return Whitening(scaled.mean, scaled.scale, factor, inverse)
 
 
+@compiled()
 def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
     if isinstance(x, Chunks):
@@ -128,9 +133,15 @@ def _chunked_moments(x: Chunks) -> tuple[jax.Array, jax.Array]:
     return mean, peak * jnp.sqrt(squares)
 
 
-def _looks_white(whitening: Whitening, x: jax.Array) -> jax.Array:
-    """Whether the correlations C are no larger than chance, which makes |(C - I) p|^2 = d / n."""
+@compiled(level=0)
+def _looks_white(scaled: Whitening, x: jax.Array) -> tuple[jax.Array, Whitening]:
+    """Whether the correlations C are no larger than chance, and the whitening if so.
+
+    Chance makes |(C - I) p|^2 = d / n.
+    """
     # Fixed probes: the answer changes how fast solvers converge, and not what they find.
-    probes = unit_rows(jax.random.normal(jax.random.key(0), (8, whitening.size), x.dtype))
-    excess = whitening.correlate(x, whitening.project(x, probes)) - probes
-    return jnp.sum(excess**2) / len(probes) < 1.25 * whitening.size / len(x)
+    probes = unit_rows(jax.random.normal(jax.random.key(0), (8, scaled.size), x.dtype))
+    excess = scaled.correlate(x, scaled.project(x, probes)) - probes
+    white = jnp.sum(excess**2) / len(probes) < 1.25 * scaled.size / len(x)
+    identity = jnp.eye(x.shape[1], dtype=x.dtype)
+    return white, Whitening(scaled.mean, scaled.scale, identity, identity)

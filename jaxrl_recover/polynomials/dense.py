@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_numbers, check_choice
 from jaxrl_recover.numerics.arrays import nonzero, rms
@@ -23,7 +23,7 @@ from jaxrl_recover.polynomials.forms import (
     monomials,
 )
 from jaxrl_recover.recovery.family import Estimate, Maximum
-from jaxrl_recover.recovery.refine import refine
+from jaxrl_recover.recovery.refine import Samples, refine
 from jaxrl_recover.storage.files import register
 
 MAX_COEFFICIENTS = 10_000
@@ -101,6 +101,7 @@ class Polynomial:
     degree: int
     homogeneous: bool = False
     linear: ClassVar[bool] = True
+    staged: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         homogeneous = as_flag("homogeneous", self.homogeneous)
@@ -118,6 +119,7 @@ class Polynomial:
         """2D, as in Algorithm 4."""
         return 2 * self._size_within_limit(d)
 
+    @compiled("self", level=0)
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DensePolynomial:
         """The zero polynomial."""
         zeros = jnp.zeros(self._size_within_limit(x.shape[1]), x.dtype)
@@ -132,12 +134,15 @@ class Polynomial:
         noisy: bool,
         method: str,
         tolerance: jax.Array,
+        preconditioner: Preconditioner | None = None,
     ) -> Estimate:
         """The normal equations, corrected until the residual itself is at round-off."""
         check_choice(f"method for {self}", method, ("auto",))
-        solution = refine(self.init(key, x, y), x, y, self.preconditioner(x), stall=1e-12)
+        samples = Samples(x, y, preconditioner or self.preconditioner(x))
+        solution = refine(self.init(key, x, y), samples, stall=1e-12)
         return Estimate(solution.params, solution.converged)
 
+    @compiled("self", level=1)
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         self._size_within_limit(x.shape[1])
         scale = nonzero(rms(x, axis=0))
@@ -178,7 +183,9 @@ class Polynomial:
         return size
 
 
-def _precondition(root: jax.Array, _: DensePolynomial) -> Callable[[Any], Any]:
+def _precondition(
+    root: jax.Array, _: DensePolynomial
+) -> Callable[[DensePolynomial], DensePolynomial]:
     return lambda gradient: replace(gradient, coefficients=(root @ gradient.coefficients) @ root)
 
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
@@ -96,6 +97,7 @@ class WidePowers:
     def too_wide(self) -> jax.Array:
         return self._crowded().any()
 
+    @compiled(level=1)
     def to_model(self, task: Task) -> PowerSum:
         """The terms in use, strongest first within each degree, with unit directions."""
         weights, rows = self._terms()
@@ -130,6 +132,7 @@ class WidePowers:
         return jnp.sum(same & self.active, axis=1) > allowed
 
 
+@compiled("wanted", "constant", level=0)
 def empty_powers(task: Task, wanted: Degrees, constant: bool) -> WidePowers:
     """No terms in use, and room for all of `wanted` to have either sign. Linear terms add up."""
     degrees: Degrees = ()
@@ -170,6 +173,7 @@ class LowRank:
 
     degrees: Sequence[int]
     constant: bool = False
+    staged: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         constant = as_flag("constant", self.constant)

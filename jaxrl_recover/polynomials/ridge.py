@@ -1,12 +1,13 @@
 """`Ridge`: polynomials of a few linear forms, as `recover` and `plan` see them."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
@@ -84,6 +85,7 @@ class WideRidge:
     def too_wide(self) -> jax.Array:
         return self.active.sum() > self.rank
 
+    @compiled(level=1)
     def to_model(self, task: Task, mean: jax.Array) -> RidgePolynomial:
         """As a function of the inputs before their `mean` was taken off."""
         rank = min(self.rank, len(self.rows))
@@ -99,6 +101,7 @@ class WideRidge:
         return enlarged(model, self.rank, self.degree)
 
 
+@compiled("rank", "degree", level=0)
 def empty_ridge(task: Task, rank: int, degree: int) -> WideRidge:
     dim, dtype = task.x.shape[1], task.x.dtype
     width = min(rank + _SPARE_ROWS, dim)
@@ -123,6 +126,7 @@ class Ridge:
 
     rank: int
     degree: int
+    staged: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         vars(self).update(rank=as_count("rank", self.rank), degree=as_count("degree", self.degree))

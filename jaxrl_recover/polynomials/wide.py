@@ -13,12 +13,13 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover._jax import replace
+from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares, linearize, solve_linear
 from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
+from jaxrl_recover.recovery.search import Round, run_rounds
 
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
@@ -68,6 +69,12 @@ class Task(NamedTuple):
 
 def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
     """The labels are centred only for a family that has a constant."""
+    labels, *scaling = _scale_labels(y, has_constant)
+    return Task(x, labels, whiten(x, affine=False), *scaling)
+
+
+@compiled("has_constant", level=1)
+def _scale_labels(y: jax.Array, has_constant: bool) -> tuple[jax.Array, ...]:
     centre = jnp.median(y) if has_constant else jnp.zeros((), y.dtype)
     typical = jnp.maximum(
         2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
@@ -76,9 +83,10 @@ def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
     labels = (y - centre) / scale
     weights = (1 + labels**2) ** -0.25
     weights = weights / nonzero(rms(weights * labels))
-    return Task(x, labels, whiten(x, affine=False), weights, centre, scale)
+    return labels, weights, centre, scale
 
 
+@compiled(level=1)
 def centred(x: jax.Array) -> jax.Array:
     """Each column less its mean. One that is constant to round-off becomes exactly zero."""
     mean, spread = column_moments(x)
@@ -188,8 +196,8 @@ _Wide = TypeVar("_Wide", bound=Wide)
 
 class _Limits(NamedTuple):
     goal: jax.Array  # The RMS error that counts as a match.
-    chance: float  # The factor by which one useless row can lower the RMS error.
-    noisy: bool
+    chance: jax.Array  # The factor by which one useless row can lower the RMS error.
+    noisy: jax.Array
 
 
 class _Stage(NamedTuple):
@@ -197,14 +205,6 @@ class _Stage(NamedTuple):
     accepted: Solution
     number: jax.Array
     go_on: jax.Array
-
-
-class _Progress(NamedTuple):
-    base: Wide  # What the next round builds on.
-    base_error: jax.Array
-    best: Solution
-    idle: jax.Array  # Rounds since the best improved by more than chance.
-    rounds: jax.Array
 
 
 def search(
@@ -218,37 +218,54 @@ def search(
 ) -> Solution:
     """A round builds on the last while that pays, and otherwise starts afresh."""
     count, dim = task.x.shape
-    goal = tolerance * rms(task.y + task.centre / task.scale)
     chance = (1 + (3 * dim + 15) / max(count - parameters, dim)) ** 0.5
-    limits = _Limits(goal, chance, noisy)
     # Restarts matter less as the samples outnumber the parameters.
     affordable = min(3 * _MAX_ROUNDS * parameters // count, _ENTRIES_IN_ALL_ROUNDS // task.x.size)
     max_rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, affordable))
     max_rounds = min(max_rounds, search_rounds or max_rounds)
+    patience = _NOISY_PATIENCE if noisy else max_rounds
+    limits, nothing = _begin(task, empty, tolerance, chance, noisy, patience)
 
-    def score(solution: Solution) -> jax.Array:
-        """The residual, with a charge for each row, so that none is kept to fit noise."""
-        return solution.norm * (chance ** solution.params.active.sum() if noisy else 1)
+    def one_round(number: jax.Array, best: Round) -> Round:
+        base, _ = best.carried
+        return _assess(_round(key, task, base, number, limits), best, nothing, limits)
 
-    def one_round(state: _Progress) -> _Progress:
-        solution = _round(key, task, state.base, state.rounds, limits)
-        paid = _WORTHWHILE * solution.norm < state.base_error
-        base, base_error = choose(paid, (solution.params, solution.norm), (empty, unknown))
-        better = (solution.norm <= goal) | (score(solution) < score(state.best))
-        news = min(chance, _WORTHWHILE) * solution.norm < state.best.norm
-        best, idle = choose(better, solution, state.best), jnp.where(news, 0, state.idle + 1)
-        return _Progress(base, base_error, best, idle, state.rounds + 1)
-
-    def unfinished(state: _Progress) -> jax.Array:
-        patient = state.idle < (_NOISY_PATIENCE if noisy else max_rounds)
-        return (state.best.norm > goal) & patient & (state.rounds < max_rounds)
-
-    unknown = jnp.full_like(goal, jnp.inf)
-    nothing = Solution(empty, rms(task.y), jnp.int32(0), jnp.bool_(True))
-    first = _Progress(empty, unknown, nothing, jnp.int32(0), jnp.int32(0))
-    return jax.lax.while_loop(unfinished, one_round, first).best
+    return run_rounds(one_round, nothing, max_rounds, min(chance, _WORTHWHILE))
 
 
+@compiled(level=0)
+def _begin(
+    task: Task, empty: Wide, tolerance: jax.Array, chance: float, noisy: bool, patience: int
+) -> tuple[_Limits, Round]:
+    goal, error = tolerance * rms(task.y + task.centre / task.scale), rms(task.y)
+    nothing = Round(
+        Solution(empty, error, jnp.int32(0), jnp.bool_(True)),
+        error,
+        score=error,
+        prevails=jnp.bool_(False),
+        finished=~(error > goal),
+        patience=jnp.int32(patience),
+        carried=(empty, jnp.full_like(error, jnp.inf)),
+    )
+    return _Limits(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), nothing
+
+
+@compiled(level=0)
+def _assess(solution: Solution, best: Round, nothing: Round, limits: _Limits) -> Round:
+    model, error = solution.params, solution.norm
+    paid = _WORTHWHILE * error < best.carried[1]
+    return nothing._replace(
+        found=solution,
+        error=error,
+        # A charge for each row, so that none is kept to fit noise.
+        score=error * jnp.where(limits.noisy, limits.chance ** model.active.sum(), 1),
+        prevails=error <= limits.goal,
+        finished=error <= limits.goal,
+        carried=choose(paid, (model, error), nothing.carried),
+    )
+
+
+@compiled(level=1)
 def _round(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:
     row_key, decay_key = jax.random.split(jax.random.fold_in(key, number))
     dtype = task.y.dtype

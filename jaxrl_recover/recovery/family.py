@@ -1,67 +1,35 @@
 """What `recover` and `plan` need from a family of functions."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import PyTree, compiled, is_eager
+from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
+from jaxrl_recover.numerics.least_squares import Preconditioner
 
-
-def parameter_error(model: Any, reference: Any, *, family: Any = None) -> jax.Array:
-    """The distance between two models' parameters, relative to the norm of the reference's.
-
-    The built-in models know their symmetries, such as the order of a network's units. For
-    other models, `family.parameter_error` is used if given, and else the leaves are compared.
-    """
-    if type(model) is not type(reference):
-        raise TypeError(
-            "model and reference must be models of one type, got "
-            f"{type(model).__name__} and {type(reference).__name__}"
-        )
-    if hasattr(family, "parameter_error"):
-        return family.parameter_error(model, reference)
-    if hasattr(model, "parameter_error"):
-        return model.parameter_error(reference)
-    ours, theirs = flatten_floats(model)[0], flatten_floats(reference)[0]
-    if ours.shape != theirs.shape:
-        raise ValueError(f"model has {ours.size} parameters, but reference has {theirs.size}")
-    return jnp.linalg.norm(ours - theirs) / nonzero(jnp.linalg.norm(theirs))
-
-
-Model = Callable[[jax.Array], jax.Array]
+Model: TypeAlias = PyTree
 """A pytree that maps inputs (..., d) to predictions (...). Its float leaves are its parameters."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Family(Protocol):
     """A small, frozen, hashable description of a set of models.
 
-    Two methods are enough: generic refinement and judging do the rest. These are optional:
-
-    - `fit(key, x, y, *, noisy, method, tolerance) -> Estimate` replaces generic refinement.
-      If it has a parameter `search_rounds`, it is given the caller's limit on its restarts.
-    - `extract(key, oracle, attempt) -> Estimate` chooses its own queries of an `Oracle`. It is
-      called with attempt = 0, 1, 2, 3 until a model that it calls converged passes fresh queries.
-    - `preconditioner(x) -> (model -> (gradient -> step))` approximates the inverse of
-      J^T J / n, where J is the Jacobian of `model(x)` in the parameters.
-    - `stress_points(model, x) -> (m, d)`: inputs like `x` where a change of parameters could
-      show though it shows nowhere else, such as beside a kink.
-    - `maximize(model, offset, slope, actions) -> Maximum | None` maximises
-      `model(offset + slope @ action)`. None leaves it to multi-start ascent.
-    - `adopt(model) -> model` reshapes a warm start, such as a narrower network, to the family.
-    - `homogeneity`: p if `model(t * x) == t**p * model(x)` for all t > 0, else None.
-    - `top_degree`: p if the models are sums of products of at most p affine functions.
-    - `linear`: True if the predictions are linear in the parameters.
-    - `default_samples(d) -> int`. It is given `method=` too, unless that is "auto".
-    - `parameter_error(model, reference)`.
+    Two methods are enough: generic refinement and judging do the rest. A family may also have
+    any member of `Hooks`, in this module, which gives each one's signature and default.
     """
 
     def dimension(self, d: int) -> int:
         """The number of independent parameters, D, on inputs of length d."""
         ...
 
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Any:
+    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Model:
         """A model from which local refinement can start."""
         ...
 
@@ -69,7 +37,7 @@ class Family(Protocol):
 class Estimate(NamedTuple):
     """A model that is yet to be judged. `converged` is None if it was not refined at all."""
 
-    model: Any
+    model: Model
     converged: jax.Array | None
 
 
@@ -81,7 +49,115 @@ class Maximum(NamedTuple):
     bounded: jax.Array
 
 
-def check_family(family: Any) -> None:
+class Hooks:
+    """Every optional member of a family: `Hooks(family)` has its own, or else these defaults."""
+
+    fit: Callable[..., Estimate] | None = None
+    """`fit(key, x, y, *, noisy, method, tolerance)`. None refines `init` from many starts.
+
+    If it has a parameter `search_rounds`, it is given the caller's limit on its restarts. If it
+    has one named `preconditioner`, it may be given the family's own for `x`, already built.
+    """
+
+    extract: Callable[..., Estimate] | None = None
+    """`extract(key, oracle, attempt)` chooses its queries of an `Oracle`. None asks random ones.
+
+    It is called with attempt = 0, 1, 2, 3 until a converged model passes fresh queries.
+    """
+
+    homogeneity: int | None = None
+    """p if `model(t * x) == t**p * model(x)` for all t > 0."""
+
+    top_degree: int | None = None
+    """p if the models are sums of products of at most p affine functions."""
+
+    linear: bool = False
+    """Whether the predictions are linear in the parameters."""
+
+    reads_chunks: bool = False
+    """Whether `x` may be `Chunks`, in the models and in every hook."""
+
+    staged: bool = False
+    """Whether `fit` and `preconditioner` call compiled stages of their own, and return pytrees.
+
+    An eager fit is then driven from the host. Any other is compiled as one program. A subclass
+    does not inherit this promise, since it may replace those methods.
+    """
+
+    def __init__(self, family: Family | None) -> None:
+        self._family = family
+        own = {name: getattr(family, name) for name in _HOOKS if hasattr(family, name)}
+        vars(self).update(own, staged=vars(type(family)).get("staged") is True)
+
+    def preconditioner(self, x: jax.Array) -> Preconditioner | None:
+        """`model -> (gradient -> step)`: about the inverse of J^T J / n, for J that of `model(x)`.
+
+        None scales J's columns to equal length.
+        """
+        return None
+
+    def stress_points(self, model: Model, x: jax.Array) -> jax.Array:
+        """Inputs like `x`, (m, d), where a change of parameters could show and nowhere else."""
+        return x[:0]
+
+    def maximize(
+        self, model: Model, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    ) -> Maximum | None:
+        """The best action for `model(offset + slope @ action)`. None leaves it to ascent."""
+        return None
+
+    def adopt(self, model: Model) -> Model:
+        """A warm start, such as a narrower network, in the family's own shape."""
+        return model
+
+    def default_samples(self, d: int, method: str = "auto") -> int:
+        """The labels to ask for on inputs of length d. `method` is given only if not "auto"."""
+        return 6 * cast(Family, self._family).dimension(d) + 200
+
+    def parameter_error(self, model: Model, reference: Model) -> jax.Array:
+        """The relative distance of two models: the model's own method, or else leaf by leaf."""
+        if hasattr(model, "parameter_error"):
+            return model.parameter_error(reference)
+        ours, theirs = flatten_floats(model)[0], flatten_floats(reference)[0]
+        if ours.shape != theirs.shape:
+            raise ValueError(f"model has {ours.size} parameters, but reference has {theirs.size}")
+        return jnp.linalg.norm(ours - theirs) / nonzero(jnp.linalg.norm(theirs))
+
+
+_HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
+
+
+def in_stages(*static_names: str) -> Callable[[_Function], _Function]:
+    """Run `function(key, family, ...)` on the host if it can be, and else compile it whole."""
+
+    def decorate(function: _Function) -> _Function:
+        whole = compiled("family", *static_names, level=1)(function)
+
+        @functools.wraps(function)
+        def call(key: jax.Array, family: Family, *args: Any, **kwargs: Any) -> Any:
+            on_host = is_eager() and Hooks(family).staged
+            return (function if on_host else whole)(key, family, *args, **kwargs)
+
+        return cast(_Function, call)
+
+    return decorate
+
+
+def parameter_error(model: Model, reference: Model, *, family: Family | None = None) -> jax.Array:
+    """The distance between two models' parameters, relative to the norm of the reference's.
+
+    The built-in models know their symmetries, such as the order of a network's units. For
+    other models, `family.parameter_error` is used if given, and else the leaves are compared.
+    """
+    if type(model) is not type(reference):
+        raise TypeError(
+            "model and reference must be models of one type, got "
+            f"{type(model).__name__} and {type(reference).__name__}"
+        )
+    return Hooks(family).parameter_error(model, reference)
+
+
+def check_family(family: object) -> None:
     if isinstance(family, type):
         raise TypeError(f"family must be an instance, such as {family.__name__}(...), not a class")
     for method in ("dimension", "init"):

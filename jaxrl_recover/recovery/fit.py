@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.inputs import as_numbers
+from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.uncertainty import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import register
@@ -30,7 +31,7 @@ class Fit:
         uncertainty: What `stderr` is computed from, if the fit was refined with `noisy=True`.
     """
 
-    model: Any
+    model: Model
     status: jax.Array
     residual: jax.Array
     queries: jax.Array

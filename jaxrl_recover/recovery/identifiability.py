@@ -4,17 +4,17 @@ Every test is a linear solve in the model's Jacobian J, matrix-free, and is then
 inputs that fill all d dimensions at the data's scale.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
 from jaxrl_recover.numerics.chunks import by_bands, by_rows
-from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve_linear
+from jaxrl_recover.numerics.least_squares import Linearization, solve_linear
 from jaxrl_recover.numerics.whitening import column_moments, whiten
-from jaxrl_recover.recovery.family import Family, Model
-from jaxrl_recover.recovery.refine import family_preconditioner
+from jaxrl_recover.recovery.family import Family, Hooks, Model
+from jaxrl_recover.recovery.refine import Samples, model_jacobian
 
 _FRESH_POINTS = 576
 _MAX_SOLVE_STEPS = 1000
@@ -65,29 +65,25 @@ def fresh_inputs(key: jax.Array, x: jax.Array) -> jax.Array:
     return mean + spread * jax.random.normal(key, (_FRESH_POINTS, x.shape[1]), x.dtype)
 
 
-def model_jacobian(family: Family, model: Model, x: jax.Array) -> Linearization:
-    """The model's predictions on `x` over sqrt(n), so that norms are RMS values."""
-    return linearize(lambda it: it(x) / len(x) ** 0.5, model, family_preconditioner(family, x))
-
-
 def gather_evidence(
     key: jax.Array,
     family: Family,
-    model: Any,
-    x: jax.Array,
+    model: Model,
+    samples: Samples,
     needed: jax.Array,
     fresh: jax.Array | None = None,
 ) -> Evidence:
     """Test the model's Jacobian on `x`. Where not `needed`, the solves are skipped."""
+    x, hooks = samples.x, Hooks(family)
     fresh_key, change_key, label_key = jax.random.split(key, 3)
     growth = jnp.ones((), x.dtype)
     if fresh is None:
         fresh = fresh_inputs(fresh_key, x)
-        if hasattr(family, "stress_points"):
-            fresh = jnp.vstack([fresh, family.stress_points(model, fresh)])
+        fresh = jnp.vstack([fresh, hooks.stress_points(model, fresh)])
     else:  # Given inputs can be of another scale, and errors count relative to the values there.
         growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))
-    on_data, on_fresh = model_jacobian(family, model, x), model_jacobian(family, model, fresh)
+    on_data = model_jacobian(model, x, samples.preconditioner)
+    on_fresh = model_jacobian(model, fresh, hooks.preconditioner(fresh))
     steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
     limit = _THRESHOLDS[x.dtype.itemsize].hidden
 
@@ -122,8 +118,8 @@ def gather_evidence(
     # lie far from the data, they could do anything there.
     at_rest = jnp.any(gradient == 0)
     could_hide = at_rest & (amplification > _FAR_FROM_DATA)
-    if hasattr(family, "top_degree"):  # What a polynomial's terms could do there has a bound.
-        reach = _largest_stretch(x, fresh) ** family.top_degree / growth
+    if hooks.top_degree is not None:  # What a polynomial's terms could do there has a bound.
+        reach = _largest_stretch(x, fresh) ** hooks.top_degree / growth
         amplification = jnp.maximum(amplification, jnp.where(at_rest, reach, 0))
         could_hide = jnp.bool_(False)
     return Evidence((leftover.visible <= limit) & ~could_hide, checked, amplification, distinct)

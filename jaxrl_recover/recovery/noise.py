@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.recovery.family import Estimate, Family, Model
-from jaxrl_recover.recovery.refine import family_preconditioner, refine, round_off
+from jaxrl_recover.recovery.refine import Samples, refine, round_off
 from jaxrl_recover.recovery.residual_tests import Views, make_views, noise_variances
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
@@ -59,12 +60,13 @@ def tame_outliers(y: jax.Array, guess: jax.Array) -> jax.Array:
     return guess + offsets / jnp.maximum(1, jnp.abs(offsets) / reach) ** 2
 
 
+@compiled("family", "robust", level=1)
 def reweight(
-    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, robust: bool
+    key: jax.Array, family: Family, model: Model, samples: Samples, robust: bool
 ) -> tuple[Estimate, Noise]:
     """Alternate between estimating the noise and weighted least squares."""
+    x, y, _ = samples
     count = len(y)
-    preconditioner = family_preconditioner(family, x)
     views = make_views(x, model(x))
     # Stop once a step gains a small fraction of one sample's squared error.
     stall = max(0.05 / count, round_off(y.dtype))
@@ -72,9 +74,7 @@ def reweight(
     def one_pass(state: _Pass) -> _Pass:
         before = scaled_residuals(state.estimate.model, x, y)
         noise = _estimate_noise(key, views, before, state.noise, robust)
-        solution = refine(
-            state.estimate.model, x, y, preconditioner, noise.weights, stall=stall, max_steps=50
-        )
+        solution = refine(state.estimate.model, samples, noise.weights, stall=stall, max_steps=50)
         moved = scaled_residuals(solution.params, x, y) - before
         change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
         return _Pass(Estimate(solution.params, solution.converged), noise, change, state.passes + 1)

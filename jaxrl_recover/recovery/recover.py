@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl_recover._jax import compiled, is_traced, replace
+from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, replace
 from jaxrl_recover.inputs import (
     as_count,
     as_flag,
@@ -20,13 +21,76 @@ from jaxrl_recover.inputs import (
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.recovery.family import Family, check_family
+from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.search import Options, fit_and_judge
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
 
 METHODS = ("auto", "paper", "moments")
+_QUIET = (Status.EXACT, Status.NOISY, Status.UNREFINED)
+
+
+def recover(
+    key: jax.Array,
+    family: Family,
+    x: Any,
+    y: Any,
+    *,
+    noisy: bool = False,
+    method: str = "auto",
+    tolerance: float | None = None,
+    robust: bool = False,
+    start: Model = None,
+    search_rounds: int | None = None,
+) -> Fit:
+    """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
+
+    It is pure, and runs under `jit` and `vmap`, where failure shows only in `fit.status`.
+    Called eagerly, it also gives a `RecoveryWarning` when the fit is not `ok`.
+
+    Args:
+        key: A JAX random key. The same key and data give the same fit.
+        family: For example `TwoLayer(width)`.
+        x: An array, nested lists, a data frame, or `Chunks` for more than memory holds.
+        y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
+        noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
+            then the standard error of a prediction.
+        method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
+            Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
+        tolerance: The relative residual that counts as exact. The default is 1e-10 in
+            float64 and 1e-5 in float32.
+        robust: Whether some labels may be gross outliers. It implies `noisy`.
+        start: A model to refine first. The usual search follows only if that is not `ok`.
+        search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
+            The verdict is as strict as ever. It does not shorten a search on noisy labels.
+
+    Example:
+        >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
+        >>> fit.check()
+        >>> fit.model(new_inputs)
+    """
+    key, noisy, robust = as_key(key), as_flag("noisy", noisy), as_flag("robust", robust)
+    check_family(family)
+    check_choice("method", method, METHODS)
+    if method != "auto" and (robust or start is not None):
+        raise ValueError(f'robust and start need method="auto", got method={method!r}')
+    if isinstance(x, Chunks) and not (Hooks(family).reads_chunks and method == "auto"):
+        raise TypeError(f'x may be Chunks only for TwoLayer with method="auto", got {family}')
+    x, y = as_samples(x, y)
+    if start is not None:
+        start = _as_start(key, family, start, x, y)
+    if tolerance is None:
+        tolerance = default_tolerance(y.dtype)
+    check_tolerance(tolerance)
+    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
+    options = Options(method, noisy or robust, robust, rounds)
+    # With NumPy, since each loose JAX operation would be compiled.
+    limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
+    fit = _fit_on_any_mesh(key, family, x, y, limit, options, start)
+    if not is_traced(fit) and int(fit.status) not in _QUIET:
+        warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
+    return fit
 
 
 def select(
@@ -70,21 +134,58 @@ def select(
     return family, fit
 
 
-def fit_on_any_mesh(
+def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
+    x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
+    if len(x.shape) != 2 or 0 in x.shape:
+        raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
+    check_finite("y", y)
+    dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
+    y = _on_device(y if y.ndim == 1 else y.ravel(), dtype)
+    if isinstance(x, Chunks):
+        return replace(x, dtype=dtype), y
+    check_finite("x", x)
+    return _on_device(x, dtype), y
+
+
+def _on_device(array: np.ndarray | jax.Array, dtype: np.dtype) -> jax.Array:
+    if isinstance(array, np.ndarray) and is_eager():  # This way, nothing is compiled.
+        return jax.device_put(np.asarray(array, dtype))
+    return jnp.asarray(array, dtype)
+
+
+def _as_start(key: jax.Array, family: Family, start: Model, x: jax.Array, y: jax.Array) -> Model:
+    """A given model, in the shape and the float type of the family's own."""
+    start = Hooks(family).adopt(start)
+    expected = jax.eval_shape(partial(_with_auto_axes, family.init), key, x, y)
+    if not same_shapes(start, expected):
+        raise ValueError(
+            f"start must be a model of {family} on inputs of length {x.shape[1]}, with shapes "
+            f"{leaf_shapes(expected)}; got {leaf_shapes(start)}"
+        )
+    for leaf in jax.tree.leaves(start):
+        check_finite("start", leaf)
+    start = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), start, expected)
+    return cast_floats(start, y.dtype)
+
+
+def _fit_on_any_mesh(
     key: jax.Array,
     family: Family,
-    x: Any,
+    x: jax.Array,
     y: jax.Array,
     tolerance: jax.Array,
     options: Options,
-    start: Any,
+    start: Model,
 ) -> Fit:
     """`fit_and_judge`, whether or not the samples lie on a mesh with explicit axes."""
     fit = fit_and_judge if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
     return fit(key, family, x, y, tolerance, options, start)
 
 
-def with_auto_axes(function: Callable[..., Any], *arguments: Any) -> Any:
+def _with_auto_axes(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(*arguments)` in traced code, with every device holding the whole result.
 
     On explicit axes, each sum over rows would have to say where its result goes, even in a user's
@@ -100,114 +201,22 @@ def with_auto_axes(function: Callable[..., Any], *arguments: Any) -> Any:
 def _fit_on_explicit_mesh(
     key: jax.Array,
     family: Family,
-    x: Any,
+    x: jax.Array,
     y: jax.Array,
     tolerance: jax.Array,
     options: Options,
-    start: Any,
+    start: Model,
 ) -> Fit:
-    def fit(key: jax.Array, x: Any, y: jax.Array, tolerance: jax.Array, start: Any) -> Fit:
+    def fit(key: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array, start: Model) -> Fit:
         return fit_and_judge(key, family, x, y, tolerance, options, start)
 
-    return with_auto_axes(fit, key, x, y, tolerance, start)
+    return _with_auto_axes(fit, key, x, y, tolerance, start)
 
 
-def _explicit_mesh(tree: Any) -> Any:
+def _explicit_mesh(tree: PyTree) -> jax.sharding.AbstractMesh | None:
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     # The mesh that `jax.set_mesh` chose comes first, since arrays in it may still bear another.
     if not (chosen := jax.sharding.get_abstract_mesh()).empty:
         return chosen if chosen.explicit_axes else None
     meshes = (jax.typeof(array).sharding.mesh for array in arrays)
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
-
-
-def recover(
-    key: jax.Array,
-    family: Family,
-    x: Any,
-    y: Any,
-    *,
-    noisy: bool = False,
-    method: str = "auto",
-    tolerance: float | None = None,
-    robust: bool = False,
-    start: Any = None,
-    search_rounds: int | None = None,
-) -> Fit:
-    """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
-
-    It is pure, and runs under `jit` and `vmap`, where failure shows only in `fit.status`.
-    Called eagerly, it also gives a `RecoveryWarning` when the fit is not `ok`.
-
-    Args:
-        key: A JAX random key. The same key and data give the same fit.
-        family: For example `TwoLayer(width)`.
-        x: An array, nested lists, a data frame, or `Chunks` for more than memory holds.
-        y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
-        noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
-            then the standard error of a prediction.
-        method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
-            Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
-        tolerance: The relative residual that counts as exact. The default is 1e-10 in
-            float64 and 1e-5 in float32.
-        robust: Whether some labels may be gross outliers. It implies `noisy`.
-        start: A model to refine first. The usual search follows only if that is not `ok`.
-        search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
-            The verdict is as strict as ever. It does not shorten a search on noisy labels.
-
-    Example:
-        >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
-        >>> fit.check()
-        >>> fit.model(new_inputs)
-    """
-    key, noisy, robust = as_key(key), as_flag("noisy", noisy), as_flag("robust", robust)
-    check_family(family)
-    check_choice("method", method, METHODS)
-    if method != "auto" and (robust or start is not None):
-        raise ValueError(f'robust and start need method="auto", got method={method!r}')
-    if isinstance(x, Chunks) and not (getattr(family, "reads_chunks", False) and method == "auto"):
-        raise TypeError(f'x may be Chunks only for TwoLayer with method="auto", got {family}')
-    x, y = as_samples(x, y)
-    if start is not None:
-        start = _as_start(key, family, start, x, y)
-    if tolerance is None:
-        tolerance = default_tolerance(y.dtype)
-    check_tolerance(tolerance)
-    rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    options = Options(method, noisy or robust, robust, rounds)
-    fit = fit_on_any_mesh(key, family, x, y, jnp.asarray(tolerance, y.dtype), options, start)
-    if not is_traced(fit) and not fit.ok and fit.status != Status.UNREFINED:
-        warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
-    return fit
-
-
-def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
-    """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
-    x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
-    if len(x.shape) != 2 or 0 in x.shape:
-        raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
-    check_finite("y", y)
-    dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
-    y = jnp.asarray(y, dtype).ravel()
-    if isinstance(x, Chunks):
-        return replace(x, dtype=dtype), y
-    check_finite("x", x)
-    return jnp.asarray(x, dtype), y
-
-
-def _as_start(key: jax.Array, family: Family, start: Any, x: jax.Array, y: jax.Array) -> Any:
-    """A given model, in the shape and the float type of the family's own."""
-    if hasattr(family, "adopt"):
-        start = family.adopt(start)
-    expected = jax.eval_shape(partial(with_auto_axes, family.init), key, x, y)
-    if not same_shapes(start, expected):
-        raise ValueError(
-            f"start must be a model of {family} on inputs of length {x.shape[1]}, with shapes "
-            f"{leaf_shapes(expected)}; got {leaf_shapes(start)}"
-        )
-    for leaf in jax.tree.leaves(start):
-        check_finite("start", leaf)
-    start = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), start, expected)
-    return cast_floats(start, y.dtype)

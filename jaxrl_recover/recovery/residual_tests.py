@@ -3,16 +3,17 @@
 A missing unit, a wrong activation or an offset leaves a trend in the residuals' mean, and noise
 that varies with x leaves one in their size. Both are sought by binning the samples along each view.
 
-Binned trends take such a patch for noise of high variance. The difference is that one hinge,
-relu(u.x + b), can explain it.
+A unit that is rarely on leaves a small patch of large residuals, which binned trends take for
+noise of high variance. The difference is that one hinge, relu(u.x + b), can explain it.
 
-Their misfit is largest on a few outlying samples, so binned trends take it for uneven noise.
+Terms above a polynomial's degree misfit most on a few outlying samples, so binned trends take them
+for uneven noise. They are tested as further features.
 """
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,8 @@ from jaxrl_recover.numerics.chunks import by_rows, over_rows
 from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
 from jaxrl_recover.numerics.moments import power_iteration
 from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
-from jaxrl_recover.recovery.family import Family, Model
-from jaxrl_recover.recovery.identifiability import model_jacobian
+from jaxrl_recover.recovery.family import Family, Hooks, Model
+from jaxrl_recover.recovery.refine import model_jacobian
 
 # In deviations from a view's mean.
 _EDGES = (-2.2, -1.6, -1.1, -0.7, -0.35, -0.12, 0.12, 0.35, 0.7, 1.1, 1.6, 2.2)
@@ -169,9 +170,10 @@ def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
     errors = Partial(_errors, x, whitening, residuals)
-    limits: dict[str, Any] = {"stall": 1e-4, "max_steps": 20, "max_linear_steps": 20}
     scaling = Partial(_scaling, 4 * peaks * len(x))
-    row = least_squares(errors, start, preconditioner=scaling, **limits).params
+    row = least_squares(
+        errors, start, preconditioner=scaling, stall=1e-4, max_steps=20, max_linear_steps=20
+    ).params
     on, left = whitening.project(x, row)[:, 0] > 0, errors(row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
     spare = on.sum() - size
@@ -196,14 +198,15 @@ def has_higher_terms(
 
     Those are where the model varies most, or where the residuals are largest.
     """
-    degree, parameters = getattr(family, "top_degree", None), family.dimension(x.shape[1])
+    hooks = Hooks(family)
+    degree, parameters = hooks.top_degree, family.dimension(x.shape[1])
     if degree is None:
         return jnp.bool_(False)
     kept = max(_MAX_SAMPLES, 4 * parameters)
     x, residuals = x[:kept], residuals[:kept]
     direction_key, probe_key = jax.random.split(key)
     mean, spread = column_moments(x)
-    standard = (x if getattr(family, "homogeneity", None) else x - mean) / nonzero(spread)
+    standard = (x if hooks.homogeneity else x - mean) / nonzero(spread)
     gradients = jax.grad(lambda x: model(x).sum())(x) * spread
 
     def terms_along(rows: jax.Array) -> jax.Array:
@@ -227,7 +230,7 @@ def _explain(
 ) -> jax.Array:
     """A Wald test of `terms`, as further features beside the model's Jacobian."""
     count, size = terms.shape
-    jacobian = model_jacobian(family, model, x)
+    jacobian = model_jacobian(model, x, Hooks(family).preconditioner(x))
 
     def beyond_the_model(column: jax.Array) -> jax.Array:
         target = column / nonzero(rms(column)) / count**0.5

@@ -1,25 +1,96 @@
-"""The compiled core of `recover`: get an estimate, judge it, and try again where that can help."""
+"""The core of `recover`: get an estimate, judge it, and try again where that can help.
+
+Every search that restarts, here and in the families, is a function of one round that
+`run_rounds` drives. An eager call runs the rounds on the host, so a later round's stages compile
+only when a problem reaches them. Under `jit` and `vmap` the same code is a `lax` loop.
+"""
 
 import inspect
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import choose, zeros_like_result
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop
+from jaxrl_recover.numerics.arrays import cast_floats, choose, zeros_like_result
 from jaxrl_recover.numerics.chunks import scale_rows
-from jaxrl_recover.recovery.family import Estimate, Family
+from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
-from jaxrl_recover.recovery.refine import family_preconditioner, fit_from_starts, refine
-from jaxrl_recover.recovery.verdict import Domain, judge
+from jaxrl_recover.recovery.refine import Samples, prepare, refine
+from jaxrl_recover.recovery.verdict import Domain, judge_samples
 from jaxrl_recover.status import Status
 
+_MAX_STARTS = 20
 # Each search after the first sees labels cleaned with the best model so far.
 _ROBUST_SEARCHES = 3
 # Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
 _WEIGHTED_SEARCHES = 3
+
+
+class Round(NamedTuple):
+    """What one round of a search came to.
+
+    Attributes:
+        found: Its answer.
+        error: Of the answer. A round is idle unless this falls well below the best's.
+        score: The answer with the lowest is the best, unless a later one `prevails`.
+        prevails: The answer takes the best's place, whatever its score.
+        finished: No further round is needed.
+        patience: While this answer is the best, so many idle rounds in a row end the search.
+        carried: What the next round builds on.
+    """
+
+    found: PyTree
+    error: jax.Array
+    score: jax.Array
+    prevails: jax.Array
+    finished: jax.Array
+    patience: jax.Array | None = None
+    carried: PyTree = None
+
+
+class _Progress(NamedTuple):
+    best: Round  # With the latest round's `finished` and `carried`.
+    idle: jax.Array
+    number: jax.Array
+
+
+def run_rounds(
+    one_round: Callable[[jax.Array, Round], Round], nothing: Round, limit: int, news: float = 1.0
+) -> PyTree:
+    """The best answer of at most `limit` rounds.
+
+    Args:
+        one_round: Takes its number, and the best round so far with what the latest carried.
+        nothing: Stands for the best until a round beats it. On the host its answer may be None,
+            if the first round is sure to prevail.
+        news: The factor by which a round must lower the best error, not to be idle.
+    """
+
+    def step(state: _Progress) -> _Progress:
+        latest = one_round(state.number, state.best)
+        if state.best.found is None:
+            return _Progress(latest, state.idle, state.number + 1)
+        return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
+
+    def unfinished(state: _Progress) -> jax.Array:
+        finished: PyTree = np.asarray(state.best.finished) if is_eager() else state.best.finished
+        return ~finished & (state.number < limit)
+
+    zero: PyTree = np.int32(0)  # On the host, NumPy counts with nothing to compile.
+    return loop(unfinished, step, _Progress(nothing, zero, zero)).best.found
+
+
+@compiled(level=0)
+def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[Round, jax.Array]:
+    idle = jnp.where(news * latest.error < best.error, 0, idle + 1)
+    kept = choose(latest.prevails | (latest.score < best.score), latest, best)
+    finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
+    return kept._replace(finished=finished, carried=latest.carried), idle
 
 
 class Options(NamedTuple):
@@ -29,13 +100,7 @@ class Options(NamedTuple):
     search_rounds: int | None = None
 
 
-class _Tries(NamedTuple):
-    best: Fit
-    weights: jax.Array  # Of the samples, in the last try.
-    done: jax.Array
-
-
-@compiled("family", "options")
+@in_stages("options")
 def fit_and_judge(
     key: jax.Array,
     family: Family,
@@ -43,77 +108,56 @@ def fit_and_judge(
     y: jax.Array,
     tolerance: jax.Array,
     options: Options,
-    start: Any = None,
+    start: Model | None = None,
     domain: Domain | None = None,
 ) -> Fit:
     """`recover`, on arguments that have been checked."""
-    degree = getattr(family, "homogeneity", None)
-    weighted = options.noisy and options.method == "auto" and degree is not None
-    weighted &= not getattr(family, "linear", False)
+    hooks, samples = Hooks(family), _prepare(family, x, y, options)
+    weighted = options.noisy and options.method == "auto" and hooks.homogeneity is not None
+    weighted &= not hooks.linear
     searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
-    attempts = (start is not None) + searches
+    first_search = int(start is not None)
 
-    # One key for every verdict, so that trying again is no further chance to pass.
-    judge_key = jax.random.split(jax.random.fold_in(key, 0), 3)[2]
+    def warmed() -> Estimate:
+        if options.noisy:  # Reweighting refines it.
+            return Estimate(start, jnp.bool_(False))
+        solution = refine(start, samples)
+        return Estimate(solution.params, solution.converged)
 
-    def attempt(index: Any, guess: jax.Array, weights: jax.Array) -> tuple[Fit, jax.Array]:
-        fit_key, noise_key, _ = jax.random.split(jax.random.fold_in(key, index), 3)
+    def searched(key: jax.Array, informed: jax.Array, best: Round) -> Estimate:
+        seen = samples
+        if options.robust:
+            model = None if best.found is None else best.found.model
+            seen = samples._replace(y=_cleaned(model, informed, x, y))
+        elif weighted and best.found is not None:
+            seen = Samples(*_weighted(best.carried, informed, x, y, hooks.homogeneity), None)
+        estimate = _search(key, family, seen, tolerance, options)
+        if start is not None and estimate.converged is None:
+            raise ValueError(f"start needs a family that refines its models, unlike {family}")
+        return estimate
 
-        def searched() -> Estimate:
-            inputs, labels = x, tame_outliers(y, guess) if options.robust else y
-            if degree and weighted and not options.robust:
-                # For a homogeneous family, scaling a sample is the same as weighting it.
-                roots = jnp.sqrt(weights)
-                inputs, labels = scale_rows(x, roots ** (1 / degree)), labels * roots
-            return _search(fit_key, family, inputs, labels, tolerance, options)
+    def attempt(number: jax.Array, best: Round) -> tuple[Fit, Noise | None]:
+        fit_key, noise_key, judge_key = _keys(key, number)
+        search = partial(searched, fit_key, number > first_search, best)
+        estimate = search() if start is None else branch(number == 0, warmed, search)
+        estimate, noise = _weigh(noise_key, family, estimate, samples, options)
+        return judge_samples(judge_key, family, estimate, samples, tolerance, noise, domain), noise
 
-        def warmed() -> Estimate:
-            if options.noisy:  # Reweighting refines it.
-                return Estimate(start, jnp.bool_(False))
-            solution = refine(start, x, y, family_preconditioner(family, x))
-            return Estimate(solution.params, solution.converged)
+    def one_round(number: jax.Array, best: Round) -> Round:
+        fit, noise = attempt(number, best)
+        return _assess(fit, noise, number, x, y, options.robust)
 
-        def searched_instead() -> Estimate:
-            if (estimate := searched()).converged is None:
-                raise ValueError(f"start needs a family that refines its models, unlike {family}")
-            return estimate
-
-        if start is None:
-            estimate = searched()
-        else:
-            estimate = jax.lax.cond(index == 0, warmed, searched_instead)
-        estimate, noise = _weigh(noise_key, family, estimate, x, y, options)
-        fit = judge(judge_key, family, estimate, x, y, tolerance, noise, domain)
-        return fit, weights if noise is None else noise.weights
-
-    even = jnp.ones_like(y)
-    if attempts == 1:
-        return attempt(0, y, even)[0]
-
-    def badness(fit: Fit) -> jax.Array:
-        return robust_deviation(y - fit.model(x)) if options.robust else fit.residual
-
-    def try_again(state: _Tries) -> _Tries:
-        best, weights, index = state
-        first_guess = jnp.full_like(y, jnp.median(y))
-        hints = choose(index > (start is not None), (best.model(x), weights), (first_guess, even))
-        fit, weights = attempt(index, *hints)
-        keep_old = (
-            (index > 0) & ~fit.ok & (badness(best) <= jnp.nan_to_num(badness(fit), nan=jnp.inf))
-        )
-        return _Tries(choose(keep_old, best, fit), weights, index + 1)
-
-    def unfinished(state: _Tries) -> jax.Array:
-        failed = ~state.best.ok & (state.best.status != int(Status.UNREFINED))
-        return (state.done == 0) | failed & (state.done < attempts)
-
-    return jax.lax.while_loop(
-        unfinished,
-        try_again,
-        _Tries(*zeros_like_result(attempt, jnp.int32(0), y, even), jnp.int32(0)),
-    ).best
+    zero: PyTree = np.int32(0)
+    unknown: PyTree = None
+    nothing = Round(None, unknown, unknown, unknown, finished=zero > 0)
+    if first_search + searches == 1:
+        return attempt(zero, nothing)[0]
+    if not is_eager():  # A `lax` loop must know its state's shapes beforehand.
+        nothing = zeros_like_result(lambda: one_round(zero, nothing))
+    return run_rounds(one_round, nothing, first_search + searches)
 
 
+@in_stages("options")
 def fit_unjudged(
     key: jax.Array,
     family: Family,
@@ -123,37 +167,112 @@ def fit_unjudged(
     options: Options,
 ) -> tuple[Estimate, Noise | None]:
     """One attempt, for a caller that learns only later where the model will be used."""
-    fit_key, noise_key = jax.random.split(key)
-    estimate = _search(fit_key, family, x, y, tolerance, options)
-    return _weigh(noise_key, family, estimate, x, y, options)
+    fit_key, noise_key = _halves(key)
+    samples = _prepare(family, x, y, options) if options.noisy else Samples(x, y, None)
+    estimate = _search(fit_key, family, samples, tolerance, options)
+    return _weigh(noise_key, family, estimate, samples, options)
+
+
+def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Samples:
+    """The moment methods' estimates are not refined or tested, and need no preconditioner."""
+    refined = options.method == "auto" or (options.method == "paper" and not options.noisy)
+    return prepare(family, x, y) if refined or not Hooks(family).staged else Samples(x, y, None)
+
+
+@compiled(level=0)
+def _keys(key: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Every verdict has the same key, so that trying again is no further chance to pass."""
+    own, first = (jax.random.split(jax.random.fold_in(key, it), 3) for it in (number, 0))
+    return own[0], own[1], first[2]
+
+
+@compiled(level=0)
+def _halves(key: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(key))
+
+
+@compiled(level=1)
+def _cleaned(model: Model | None, informed: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    guess = jnp.full_like(y, jnp.median(y))
+    return tame_outliers(y, guess if model is None else jnp.where(informed, model(x), guess))
+
+
+@compiled("degree", level=1)
+def _weighted(
+    weights: jax.Array, informed: jax.Array, x: jax.Array, y: jax.Array, degree: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """For a homogeneous family, scaling a sample is the same as weighting it."""
+    roots = jnp.sqrt(jnp.where(informed, weights, 1))
+    return scale_rows(x, roots ** (1 / degree)), y * roots
+
+
+@compiled("robust", level=1)
+def _assess(
+    fit: Fit, noise: Noise | None, number: jax.Array, x: jax.Array, y: jax.Array, robust: bool
+) -> Round:
+    error = robust_deviation(y - fit.model(x)) if robust else fit.residual
+    return Round(
+        fit,
+        error,
+        score=jnp.nan_to_num(error, nan=jnp.inf),
+        prevails=fit.ok | (number == 0),
+        finished=fit.ok | (fit.status == int(Status.UNREFINED)),
+        carried=jnp.ones_like(y) if noise is None else noise.weights,
+    )
 
 
 def _weigh(
-    key: jax.Array, family: Family, estimate: Estimate, x: jax.Array, y: jax.Array, options: Options
+    key: jax.Array, family: Family, estimate: Estimate, samples: Samples, options: Options
 ) -> tuple[Estimate, Noise | None]:
     if not options.noisy or estimate.converged is None:
         return estimate, None
-    return reweight(key, family, estimate.model, x, y, options.robust)
+    return reweight(key, family, estimate.model, samples, options.robust)
 
 
 def _search(
-    key: jax.Array,
-    family: Family,
-    x: jax.Array,
-    y: jax.Array,
-    tolerance: jax.Array,
-    options: Options,
+    key: jax.Array, family: Family, samples: Samples, tolerance: jax.Array, options: Options
 ) -> Estimate:
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
-    if hasattr(family, "fit"):
-        limited = rounds and "search_rounds" in inspect.signature(family.fit).parameters
-        limit = {"search_rounds": rounds} if limited else {}
-        return family.fit(
-            key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **limit
+    x, y, preconditioner = samples
+    if (fit := Hooks(family).fit) is not None:
+        offered = {"search_rounds": rounds, "preconditioner": preconditioner}
+        taken = inspect.signature(fit).parameters
+        extras = {name: it for name, it in offered.items() if it is not None and name in taken}
+        return fit(
+            key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **extras
         )
     if options.method != "auto":
         raise ValueError(
             f'method must be "auto" for a family with no `fit`, got {options.method!r}'
         )
-    return fit_from_starts(key, family, x, y, tolerance, rounds)
+    samples = prepare(family, x, y) if preconditioner is None else samples
+    return _fit_from_starts(
+        key, family, samples, tolerance, min(_MAX_STARTS, rounds or _MAX_STARTS)
+    )
+
+
+@compiled("family", "starts", level=1)
+def _fit_from_starts(
+    key: jax.Array, family: Family, samples: Samples, tolerance: jax.Array, starts: int
+) -> Estimate:
+    """Refine `family.init` from new keys until the labels are matched, and keep the best."""
+    x, y, _ = samples
+    first = family.init(key, x, y)
+    if not callable(first) or jax.tree_util.all_leaves([first]):
+        raise TypeError(f"family.init must return a callable pytree, got {type(first).__name__}")
+    if (shape := jnp.shape(first(x))) != y.shape:
+        raise ValueError(f"family.init's model must map inputs {x.shape} to {y.shape}, got {shape}")
+
+    def outcome(model: Model, converged: jax.Array, norm: jax.Array) -> Round:
+        return Round(Estimate(model, converged), norm, norm, jnp.bool_(False), norm <= tolerance)
+
+    def one_round(number: jax.Array, _: Round) -> Round:
+        # In the first model's structure, since `init` may wrap a new function each time.
+        leaves = jax.tree.leaves(family.init(jax.random.fold_in(key, number), x, y))
+        start = jax.tree.unflatten(jax.tree.structure(first), leaves)
+        solution = refine(cast_floats(start, y.dtype), samples)
+        return outcome(solution.params, solution.converged, solution.norm)
+
+    nothing = outcome(cast_floats(first, y.dtype), jnp.bool_(False), jnp.array(jnp.inf, y.dtype))
+    return run_rounds(one_round, nothing, starts)

@@ -1,17 +1,14 @@
 """Standard errors of predictions, from a matrix-free sketch of the parameters' covariance."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.least_squares import linearize, solve_linear
-from jaxrl_recover.recovery.family import Family, Model
-from jaxrl_recover.recovery.identifiability import model_jacobian
+from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.noise import Noise, scaled_residuals
-from jaxrl_recover.recovery.refine import family_preconditioner
+from jaxrl_recover.recovery.refine import Samples, model_jacobian
 from jaxrl_recover.storage.files import register
 
 _DRAWS, _DRAWS_AT_ONCE = 64, 8
@@ -31,15 +28,16 @@ class Uncertainty:
 
 
 def sketch_uncertainty(
-    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
 ) -> Uncertainty:
     """A linearised wild bootstrap: refit the residuals under random signs.
 
     It stays valid where the estimated variances are wrong, since the residuals carry the truth.
     """
+    x, y, preconditioner = samples
     count, parameters = len(y), family.dimension(x.shape[1])
     roots = jnp.sqrt(noise.weights / count)
-    jacobian = linearize(lambda it: roots * it(x), model, family_preconditioner(family, x))
+    jacobian = linearize(lambda it: roots * it(x), model, preconditioner)
     # The fit has absorbed some of the noise, and all of it at a sample that decides a parameter
     # alone. The estimated variance speaks for such samples.
     squares = 0.75 * scaled_residuals(model, x, y) ** 2 + 0.25 * noise.variances
@@ -57,7 +55,7 @@ def sketch_uncertainty(
     return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
 
 
-def draw_effects(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+def draw_effects(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
     """How each draw moves the predictions, (draws, ...)."""
     vector, rebuild = flatten_floats(model)
     _, effect = jax.linearize(lambda values: rebuild(values)(x), vector)
@@ -66,7 +64,7 @@ def draw_effects(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Arra
 
 def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Array) -> jax.Array:
     """How the flattened parameters would move, for each row of label errors (draws, n)."""
-    jacobian = model_jacobian(family, model, x)
+    jacobian = model_jacobian(model, x, Hooks(family).preconditioner(x))
 
     def response(error: jax.Array) -> jax.Array:
         size = nonzero(rms(error))
@@ -77,7 +75,7 @@ def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Arra
 
 
 @compiled()
-def standard_error(model: Any, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+def standard_error(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
     return jnp.hypot(rms(draw_effects(model, uncertainty, x), axis=0), uncertainty.floor)
 
 

@@ -1,22 +1,23 @@
 """The verdict on an estimate. It is reached the same way for every family."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import is_traced
+from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import column_moments
-from jaxrl_recover.recovery.family import Estimate, Family, Model
+from jaxrl_recover.recovery.family import Estimate, Family, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.identifiability import gather_evidence
+from jaxrl_recover.recovery.identifiability import Evidence, gather_evidence
 from jaxrl_recover.recovery.noise import Noise, scaled_residuals
-from jaxrl_recover.recovery.refine import relative_residual, round_off
+from jaxrl_recover.recovery.refine import Samples, prepare, relative_residual, round_off
 from jaxrl_recover.recovery.residual_tests import has_higher_terms, has_hinge, has_trend, make_views
-from jaxrl_recover.recovery.uncertainty import sketch_uncertainty
+from jaxrl_recover.recovery.uncertainty import Uncertainty, sketch_uncertainty
 from jaxrl_recover.status import Status, first_status
 
 # By the float type's size: the residual that counts as round-off, and the error on fresh
@@ -45,15 +46,15 @@ class Domain(NamedTuple):
     generic: jax.Array
 
 
-def default_tolerance(dtype: Any) -> float:
+def default_tolerance(dtype: DTypeLike) -> float:
     return _TOLERANCE[jnp.dtype(dtype).itemsize]
 
 
-def promised_error(dtype: Any) -> float:
+def promised_error(dtype: DTypeLike) -> float:
     return _PROMISED_ERROR[jnp.dtype(dtype).itemsize]
 
 
-def check_tolerance(tolerance: Any) -> None:
+def check_tolerance(tolerance: float | jax.Array) -> None:
     check_positive("tolerance", tolerance)
     if not is_traced(tolerance) and tolerance >= 1:
         raise ValueError(
@@ -61,6 +62,7 @@ def check_tolerance(tolerance: Any) -> None:
         )
 
 
+@in_stages()
 def judge(
     key: jax.Array,
     family: Family,
@@ -72,30 +74,105 @@ def judge(
     domain: Domain | None = None,
 ) -> Fit:
     """`noise` is given if the labels may be noisy, and `domain` if only some inputs matter."""
-    count, dim = x.shape
-    model = estimate.model
+    samples = Samples(x, y, None) if estimate.converged is None else prepare(family, x, y)
+    return judge_samples(key, family, estimate, samples, tolerance, noise, domain)
+
+
+class _Findings(NamedTuple):
+    residual: jax.Array
+    broken: jax.Array
+    evidence: Evidence
+
+
+class _UnderNoise(NamedTuple):
+    noise: Noise
+    uncertainty: Uncertainty
+    structured: jax.Array  # The residuals depend on x.
+
+
+def judge_samples(
+    key: jax.Array,
+    family: Family,
+    estimate: Estimate,
+    samples: Samples,
+    tolerance: jax.Array,
+    noise: Noise | None,
+    domain: Domain | None,
+) -> Fit:
+    """`judge`, for a caller that has prepared the samples."""
+    model, converged = estimate
+    if converged is None:
+        return _unrefined(model, samples.x, samples.y)
+    inputs = None if domain is None else domain.inputs
+    findings = _examine(key, family, model, samples, tolerance, noise is not None, inputs)
+    noisy = None if noise is None else _examine_noise(key, family, model, samples, noise)
+    parameters = family.dimension(samples.x.shape[1])
+    return _decide(estimate, findings, noisy, domain, tolerance, parameters, len(samples.y))
+
+
+def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """And whether anything is NaN or infinite."""
     residual = jnp.linalg.norm(relative_residual(x, y, model))
     # A NaN in x reaches its column's mean, which is needed anyway. In chunks, the residual tells.
     means = None if isinstance(x, Chunks) else column_moments(x)[0]
-    broken = ~all_finite((means, y, model, residual))
-    if estimate.converged is None:
-        status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
-        return Fit(model, status, residual, jnp.int32(count))
+    return residual, ~all_finite((means, y, model, residual))
 
-    evidence_key, trend_key, sketch_key = jax.random.split(key, 3)
-    parameters = family.dimension(dim)
-    matched = residual <= tolerance
-    needed, inputs = matched | (noise is not None), None if domain is None else domain.inputs
-    evidence = gather_evidence(evidence_key, family, model, x, needed, inputs)
+
+@compiled(level=1)
+def _unrefined(model: Model, x: jax.Array, y: jax.Array) -> Fit:
+    residual, broken = _residual(model, x, y)
+    status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
+    return Fit(model, status, residual, jnp.int32(len(y)))
+
+
+@compiled("family", level=1)
+def _examine(
+    key: jax.Array,
+    family: Family,
+    model: Model,
+    samples: Samples,
+    tolerance: jax.Array,
+    noisy: bool,
+    inputs: jax.Array | None,
+) -> _Findings:
+    residual, broken = _residual(model, samples.x, samples.y)
+    key, needed = jax.random.split(key, 3)[0], (residual <= tolerance) | noisy
+    return _Findings(residual, broken, gather_evidence(key, family, model, samples, needed, inputs))
+
+
+@compiled("family", level=1)
+def _examine_noise(
+    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
+) -> _UnderNoise:
+    _, trend_key, sketch_key = jax.random.split(key, 3)
+    structured = _has_structure(trend_key, family, model, samples.x, samples.y, noise)
+    return _UnderNoise(
+        noise, sketch_uncertainty(sketch_key, family, model, samples, noise), structured
+    )
+
+
+@compiled(level=0)
+def _decide(
+    estimate: Estimate,
+    findings: _Findings,
+    noisy: _UnderNoise | None,
+    domain: Domain | None,
+    tolerance: jax.Array,
+    parameters: int,
+    count: int,
+) -> Fit:
+    (model, converged), (residual, broken, evidence) = estimate, findings
+    assert converged is not None
+    matched, dtype = residual <= tolerance, residual.dtype
     pinned = evidence.determined & evidence.checked
     if domain is not None:
         pinned = domain.sampled | pinned & domain.generic
         evidence = evidence._replace(
             distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
         )
-    fresh_error = evidence.amplification * jnp.maximum(residual, round_off(y.dtype))
+    fresh_error = evidence.amplification * jnp.maximum(residual, round_off(dtype))
     # That is only an estimate, so it must be well within the promise.
-    stable = fresh_error <= jnp.maximum(promised_error(y.dtype) / 10, 10 * tolerance)
+    stable = fresh_error <= jnp.maximum(promised_error(dtype) / 10, 10 * tolerance)
     cases: list[tuple[jax.Array | bool, Status]] = [
         (broken, Status.NON_FINITE),
         (evidence.distinct <= parameters, Status.UNDERDETERMINED),
@@ -103,19 +180,19 @@ def judge(
         (matched, Status.UNDERDETERMINED),
     ]
     uncertainty = None
-    if noise is None:
-        cases.append((estimate.converged, Status.MISFIT))
+    if noisy is None:
+        cases.append((converged, Status.MISFIT))
     else:
-        uncertainty = sketch_uncertainty(sketch_key, family, model, x, y, noise)
+        noise, uncertainty, structured = noisy
         gain = evidence.amplification
         deviation = jnp.sqrt(noise.variances.mean())
         linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
         cases += [
             (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
             (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
-            (_has_structure(trend_key, family, model, x, y, noise), Status.MISFIT),
+            (structured, Status.MISFIT),
             (~pinned | ~linear_regime, Status.UNDERDETERMINED),
-            (estimate.converged, Status.NOISY),
+            (converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
     return Fit(model, status, residual, jnp.int32(count), uncertainty)

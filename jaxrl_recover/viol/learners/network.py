@@ -6,6 +6,7 @@ replaced by the quadratic that touches it, and is solved in the space of the equ
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.inputs import Scalar, as_count, as_flag, check_choice, check_positive
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, unit_rows
+from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
 from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, as_probes
 from jaxrl_recover.viol.learners import certain
 
@@ -220,13 +222,17 @@ def _fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
 
 
 def _descend(task: _Task, theta: Weights, steps: int) -> Weights:
-    def attempt(_: int, carried: tuple[Weights, jax.Array]) -> tuple[Weights, jax.Array]:
-        theta, damping = carried
+    def propose(theta: Weights, damping: jax.Array) -> Trial:
         trial = task.constrain(_step(task, theta, damping))
-        better = task.objective(trial) < task.objective(theta)
-        return choose(better, trial, theta), jnp.where(better, damping / 3, damping * 6)
+        return Trial(trial, task.objective(trial))
 
-    return jax.lax.fori_loop(0, steps, attempt, (theta, jnp.full_like(theta["c"], 0.1)))[0]
+    def adapt(state: Iterate, trial: Trial) -> tuple[jax.Array, None]:
+        return jnp.where(trial.loss < state.loss, state.damping / 3, state.damping * 6), None
+
+    first = Iterate(theta, task.objective(theta), jnp.full_like(theta["c"], 0.1))
+    return levenberg_marquardt(
+        lambda state: partial(propose, state.point), adapt, first, max_steps=steps
+    ).point
 
 
 def _step(task: _Task, theta: Weights, damping: jax.Array) -> Weights:

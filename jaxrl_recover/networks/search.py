@@ -1,4 +1,4 @@
-"""The stages of one round of the tuned path: search, prune, orient, polish.
+"""The tuned fit of a network, in rounds of stages: widen, descend, prune, orient, polish.
 
 With few samples the third and fourth moments are noise, but the second still leans towards the
 true rows. Units that start small in its leading directions turn quickly, and the decay starves
@@ -11,22 +11,36 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import replace
-from jaxrl_recover.networks.model import Network, signed_rows
+from jaxrl_recover._jax import branch, compiled, replace
+from jaxrl_recover.networks.model import Activation, Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
     Relaxed,
     Task,
+    chance_gain,
+    empty_relaxed,
+    has_suspect,
+    normalized,
     precondition_network,
-    refine_relaxed,
+    prune,
+    refine_and_simplify,
     relaxed_errors,
     unit_mixing,
 )
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
-from jaxrl_recover.numerics.descent import quasi_newton
-from jaxrl_recover.numerics.least_squares import Solution
+from jaxrl_recover.numerics.least_squares import Solution, quasi_newton
 from jaxrl_recover.numerics.moments import power_iteration
-from jaxrl_recover.numerics.whitening import Whitening
-from jaxrl_recover.recovery.refine import refine, round_off
+from jaxrl_recover.numerics.whitening import Whitening, whiten
+from jaxrl_recover.recovery.family import Estimate
+from jaxrl_recover.recovery.refine import Samples, refine, relative_residual, round_off
+from jaxrl_recover.recovery.search import Round, run_rounds
+
+_MAX_ROUNDS = 12
+# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
+_NOISY_PATIENCE = 2
+# With this many samples a parameter, one such round is enough if every unit has been found.
+_AMPLE = 1000
+_MIN_STEPS, _MAX_STEPS = 20, 500
+_WORTHWHILE = 1.25  # As a factor on the RMS error.
 
 _POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
@@ -37,14 +51,105 @@ _CURVATURE_FLOOR = 0.3
 _STEP_SIZE = 3.1
 _MOMENTUM = 0.76
 
-# Units this well aligned are copies of one true unit, whose row lies between theirs.
-_COPY_COSINE = 0.7
-# A unit is tried for removal if that costs less than this share of the strongest unit's energy.
-_SUSPECT_SHARE = 0.03
-
 _MAX_ENUMERATED = 12
 # A unit that stands for a linear term has its kink this many deviations from the inputs' mean.
 _FAR_KINK = 10.0
+
+
+class _Base(NamedTuple):
+    """What a round builds on."""
+
+    model: Relaxed
+    error: jax.Array
+
+
+def fit_auto(
+    key: jax.Array,
+    x: jax.Array,
+    y: jax.Array,
+    width: int,
+    activation: Activation,
+    bias: bool,
+    noisy: bool,
+    tolerance: jax.Array,
+    search_rounds: int | None = None,
+) -> Estimate:
+    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
+    task = Task(x, y, whiten(x, affine=bias), activation)
+    labels, scale, nothing = _begin(task, width, noisy)
+    task = replace(task, y=labels)
+    # The search needs longer as the samples near the number of parameters, and for many units.
+    effort = max(1, (4 * width * x.shape[1] / len(y)) ** 2, width / 8)
+    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
+
+    def one_round(number: jax.Array, best: Round) -> Round:
+        hurry = (number == 0) & (not noisy)
+        wide, unexplained = widen(key, number, task, best.carried.model)
+        wide = descend(task, wide, unexplained, first_steps * (1 + number) ** 2)
+        relaxed = refine_and_simplify(task, prune(task, wide, width), tolerance, hurry)
+        solution = polish(task, orient(task, relaxed, tolerance))
+        # After a hurried round, a unit that looked needed may have faded or joined another.
+        suspect = hurry if noisy else has_suspect(task, _units(task, solution.params))
+        return _assess(task, best.carried, relaxed, solution, hurry, suspect, tolerance, noisy)
+
+    rounds = min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
+    best = run_rounds(one_round, nothing, rounds, _worthwhile(task, width, noisy))
+    return Estimate(tidy(task, best.model, tolerance, scale), best.converged)
+
+
+@compiled("width", level=0)
+def _begin(task: Task, width: int, noisy: bool) -> tuple[jax.Array, jax.Array, Round]:
+    """The labels at unit RMS, their scale, and the best network with no units."""
+    scale, empty = rms(task.y), empty_relaxed(task, width)
+    labels, unknown, no = task.y / nonzero(scale), jnp.full_like(scale, jnp.inf), jnp.bool_(False)
+    w, b = task.whitening.to_raw(empty.rows)
+    offset = labels.mean() if task.has_bias else None
+    constant = Estimate(Network(jnp.ones(width, w.dtype), w, b, offset, task.activation), no)
+    hopeless, base = ~jnp.isfinite(scale), _Base(empty, unknown)
+    patience = jnp.where(noisy, jnp.int32(_NOISY_PATIENCE), _MAX_ROUNDS)
+    return labels, scale, Round(constant, unknown, unknown, no, hopeless, patience, base)
+
+
+def _worthwhile(task: Task, width: int, noisy: bool) -> float:
+    return min(chance_gain(task, width), _WORTHWHILE) if noisy else _WORTHWHILE
+
+
+@compiled("noisy", level=0)
+def _assess(
+    task: Task,
+    base: _Base,
+    relaxed: Solution,
+    solution: Solution,
+    hurry: jax.Array,
+    suspect: jax.Array,
+    tolerance: jax.Array,
+    noisy: bool,
+) -> Round:
+    (count, dim), used = task.x.shape, jnp.any(solution.params.w != 0, axis=1)
+    width, matched = len(used), solution.norm <= tolerance
+    paid = (_worthwhile(task, width, noisy) * relaxed.norm < base.error) & (
+        relaxed.norm > tolerance
+    )
+    afresh = _Base(empty_relaxed(task, width), jnp.full_like(base.error, jnp.inf))
+    patience = jnp.int32(_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
+    return Round(
+        Estimate(solution.params, solution.converged),
+        solution.norm,
+        # A charge for each unit, so that none is kept to fit noise.
+        score=solution.norm * (chance_gain(task, width) if noisy else 1) ** used.sum(),
+        prevails=matched,
+        finished=matched & ~((relaxed.steps == 0) & hurry & suspect),
+        patience=jnp.where(used.all() & (noisy and count >= _AMPLE * width * dim), 1, patience),
+        carried=choose(paid, _Base(relaxed.params, relaxed.norm), afresh),
+    )
+
+
+@compiled(level=0)
+def _units(task: Task, network: Network) -> Relaxed:
+    """A network's rows and their sizes, which is all that it takes to compare them."""
+    empty = empty_relaxed(task, len(network.v))
+    rows = task.whitening.from_raw(network.w, network.b)
+    return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
 
 
 class _Descent(NamedTuple):
@@ -56,8 +161,13 @@ class _Descent(NamedTuple):
     best_loss: jax.Array
 
 
-def search(key: jax.Array, task: Task, model: Relaxed, width: int, steps: jax.Array) -> Relaxed:
-    """Add units to `model` up to `width`, aimed at its errors, and fit them all together."""
+@compiled(level=0)
+def widen(
+    key: jax.Array, number: jax.Array, task: Task, model: Relaxed
+) -> tuple[Relaxed, jax.Array]:
+    """`model` with about as many slots again, all aimed at its errors, and those errors' size."""
+    # With the linear term, the search then has 2k rows, a size that matrix products like.
+    width = max(2 * len(model.rows), 8) - len(model.linear)
     errors = relaxed_errors(task, model)
     if task.has_linear_term:
         trend = task.whitening.correlate(task.x, errors[:, None])
@@ -66,11 +176,11 @@ def search(key: jax.Array, task: Task, model: Relaxed, width: int, steps: jax.Ar
         model = Relaxed(model.rows, model.amplitudes, model.linear - length * trend)
         errors = errors - length * along
     scale = jnp.maximum(jnp.std(errors), jnp.finfo(errors.dtype).eps)
-    wide = _widen(key, task, model, width, -errors / scale, scale)
-    return _descend(task, wide, scale, steps)
+    key = jax.random.fold_in(key, number)
+    return _add_units(key, task, model, width, -errors / scale, scale), scale
 
 
-def _widen(
+def _add_units(
     key: jax.Array, task: Task, model: Relaxed, width: int, unexplained: jax.Array, scale: jax.Array
 ) -> Relaxed:
     """Fill the empty and the new slots with small units along the leading eigenvectors."""
@@ -101,8 +211,10 @@ def _widen(
     )
 
 
-def _descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
+@compiled()
+def descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
     """Heavy-ball descent with falling decay and blur. Long steps help it out of shallow minima."""
+    steps = jnp.minimum(steps, _MAX_STEPS)
 
     def unbalanced(params: Relaxed) -> Relaxed:
         lengths = jnp.sqrt(jnp.sum(params.rows**2, axis=1) + 1e-12 * scale)
@@ -143,114 +255,14 @@ def _descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> 
     return unbalanced(jax.lax.fori_loop(0, steps, step, first).params)
 
 
-class _Fold(NamedTuple):
-    model: Relaxed
-    unit: jax.Array  # The one that is gone.
-    share: jax.Array  # The squared error that this adds, over the strongest unit's energy.
+@compiled(level=0)
+def orient(task: Task, relaxed: Solution, tolerance: jax.Array) -> Network:
+    """The network of the same width that is closest to a relaxed fit with rows of unit length.
 
-
-class _Attempt(NamedTuple):
-    fold: _Fold
-    accepted: Solution
-    needed: jax.Array  # The units whose removal has been tried and undone.
-    go_on: jax.Array
-
-
-def prune(task: Task, model: Relaxed, width: int) -> Relaxed:
-    """Fold away the cheapest units until `width` remain. Rows must have unit length."""
-    gram = _feature_gram(task, model)
-    pruned = jax.lax.while_loop(
-        lambda it: it.active.sum() > width,
-        lambda it: _fold_cheapest(it, gram, it.active).model,
-        model,
-    )
-    keep = jnp.argsort(~pruned.active)[:width]
-    return Relaxed(pruned.rows[keep], pruned.amplitudes[:, keep], pruned.linear)
-
-
-def chance_gain(task: Task, width: int) -> float:
-    """The factor by which one useless unit, of `width`, can lower the RMS error by chance."""
-    size = task.whitening.size
-    spare = max(len(task.y) - (width + 1) * size, size)
-    return (1 + (3 * size + 15) / spare) ** 0.5
-
-
-def refine_and_simplify(
-    task: Task, model: Relaxed, target: jax.Array, hurry: jax.Array
-) -> Solution:
-    """Refine, then empty the slots of units that the fit turns out not to need.
-
-    Surplus units can match every label and still be wrong between the samples. In a
-    `hurry`, a model whose units all look needed is returned as it is.
+    Empty slots take up any smooth part that the units leave over, unless it is negligible.
     """
-    allowance = chance_gain(task, len(model.rows))
-
-    def attempt(state: _Attempt) -> _Attempt:
-        solution = refine_relaxed(task, state.fold.model, target)
-        no_worse = solution.norm <= jnp.maximum(allowance * state.accepted.norm, target)
-        accepted = choose(no_worse, solution, state.accepted)
-        needed = state.needed | ~no_worse & (jnp.arange(len(model.rows)) == state.fold.unit)
-        kept = accepted.params
-        fold = _fold_cheapest(kept, _feature_gram(task, kept), kept.active & ~needed)
-        noise_like = fold.share * jnp.var(task.y) < accepted.norm**2 * (allowance**2 - 1)
-        return _Attempt(fold, accepted, needed, (fold.share < _SUSPECT_SHARE) | noise_like)
-
-    unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
-    whole = _Fold(model, jnp.int32(-1), jnp.zeros_like(target))
-    first = _Attempt(
-        whole, unrefined, jnp.zeros_like(model.active), ~hurry | has_suspect(task, model)
-    )
-    return jax.lax.while_loop(lambda state: state.go_on, attempt, first).accepted
-
-
-def has_suspect(task: Task, model: Relaxed) -> jax.Array:
-    """Whether some unit is so faint, or so like another, that it may be surplus."""
-    return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE
-
-
-def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
-    """Covariances of the units' shapes, (shapes, m, m), less what the free terms can absorb."""
-    z = task.whitening.project(task.x, model.rows)
-    features = jnp.stack(task.shapes(z))
-    features = features - features.mean(axis=1, keepdims=True)
-    if task.has_linear_term:
-        z = z - z.mean(axis=0)
-        trend = jnp.sum(features * z, axis=1, keepdims=True) / nonzero(jnp.sum(z**2, axis=0))
-        features = features - trend * z
-    return jnp.einsum("sni,snj->sij", features, features) / len(z)
-
-
-def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _Fold:
-    """Remove the candidate that costs least. With no candidate, the share is infinite."""
-    rows, amplitudes, active = model.rows, model.amplitudes, model.active
-    energy = jnp.diagonal(gram, axis1=1, axis2=2)
-    others = active[:, None] & ~jnp.eye(len(rows), dtype=bool)
-    # transfer[s, i, j]: the amplitude that unit i takes over for each unit of j's.
-    transfer = jnp.where(others & (gram**2 > 0), gram / nonzero(energy)[:, :, None], 0)
-    transfer = jnp.where(jnp.abs(transfer) < 10, transfer, 0)
-    costs = jnp.sum(amplitudes[:, None] ** 2 * (energy[:, None] - transfer * gram), axis=0)
-    costs = jnp.where(candidates, jnp.nan_to_num(costs), jnp.inf)
-    heir, gone = jnp.unravel_index(jnp.argmin(costs), costs.shape)
-
-    inherited = transfer[:, heir, gone] * amplitudes[:, gone]
-    cosine = rows[heir] @ rows[gone]
-    pull = jnp.maximum(inherited @ amplitudes[:, heir], 0) * (jnp.abs(cosine) > _COPY_COSINE)
-    weight = amplitudes[:, heir] @ amplitudes[:, heir]
-    merged = unit_rows(rows[heir] + pull / nonzero(weight) * sign(cosine) * rows[gone])
-    folded = Relaxed(
-        rows.at[heir].set(merged),
-        amplitudes.at[:, heir].add(inherited).at[:, gone].set(0),
-        model.linear,
-    )
-    strongest = jnp.max(jnp.sum(amplitudes**2 * energy, axis=0))
-    return _Fold(folded, gone.astype(jnp.int32), costs[heir, gone] / nonzero(strongest))
-
-
-def orient(task: Task, model: Relaxed, negligible: jax.Array) -> Network:
-    """The network of the same width that is closest to `model`, whose rows have unit length.
-
-    Empty slots take up any smooth part above `negligible` (an RMS) that the units leave over.
-    """
+    model, chance = relaxed.params, 4 * ((task.whitening.size + 5) / len(task.y)) ** 0.5
+    negligible = jnp.maximum(10 * tolerance, chance * relaxed.norm)
     activation = task.activation
     amplitudes, rows = model.amplitudes[0] * task.shape_scale, model.rows
     if activation.parity:
@@ -342,6 +354,18 @@ def polish(task: Task, network: Network) -> Solution:
     A Gauss-Newton step gains only about one digit when samples cross kinks, and starts its
     linear solve from nothing each time. L-BFGS gets as far in half the passes over the data.
     """
+    quick = _polish_quickly(task, network)
+    samples = Samples(task.x, task.y, Partial(precondition_network, task.whitening, task.x))
+    return branch(
+        quick.converged,
+        lambda: quick,
+        lambda: refine(quick.params, samples, stall=1e-4, max_steps=60),
+    )
+
+
+@compiled()
+def _polish_quickly(task: Task, network: Network) -> Solution:
+    """It has converged only if the residual is at round-off."""
     root = jnp.linalg.cholesky(unit_mixing(task.x, network))
     moved = Partial(_moved, task, network, root)
     still = (
@@ -349,15 +373,18 @@ def polish(task: Task, network: Network) -> Solution:
         jax.tree.map(jnp.zeros_like, network.c),
     )
     quick = quasi_newton(Partial(_errors, task, moved), still, target=round_off(root.dtype))
-    preconditioner = Partial(precondition_network, task.whitening, task.x)
-    return refine(moved(quick.params), task.x, task.y, preconditioner, stall=1e-4, max_steps=60)
+    network = moved(quick.params)
+    norm = jnp.linalg.norm(relative_residual(task.x, task.y, network))
+    return Solution(network, norm, jnp.int32(0), norm <= round_off(norm.dtype))
 
 
-def tidy(task: Task, network: Network, tolerance: jax.Array) -> Network:
+@compiled(level=0)
+def tidy(task: Task, network: Network, tolerance: jax.Array, scale: jax.Array) -> Network:
     """Clear away what polishing can leave of a surplus unit, if the labels stay matched.
 
     Units that add less than `tolerance` are zeroed. At degree 1, units that are on for the same
-    samples add up to one, and the strongest takes them over.
+    samples add up to one, and the strongest takes them over. The result is in the labels'
+    own `scale`.
     """
     z = network.preactivations(task.x)
     strength = jnp.sqrt(jnp.mean(network.act(z) ** 2, axis=0))
@@ -372,7 +399,7 @@ def tidy(task: Task, network: Network, tolerance: jax.Array) -> Network:
     mixing = jnp.where(takes, jnp.outer(network.v, network.v), 0)
     w, b = jax.tree.map(lambda part: mixing @ part, (network.w, network.b))
     tidied = replace(network, w=w, b=b)
-    return choose(rms(tidied(task.x) - task.y) <= tolerance, tidied, network)
+    return scale_output(choose(rms(tidied(task.x) - task.y) <= tolerance, tidied, network), scale)
 
 
 def _moved(
