@@ -1,8 +1,10 @@
 """Turning what users pass into arrays and settings, or into an error that names the argument."""
 
+import contextlib
 import numbers
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -87,6 +89,29 @@ def check_share(name: str, value: object, limit: float = 1) -> None:
     check_positive(name, value, finite=True)
     if not is_traced(value) and np.asarray(value) > limit:
         raise ValueError(f"{name} is relative, and must be at most {limit}; got {value}")
+
+
+def memory_limit() -> int:
+    """The bytes of the default device, or of the host and of any cap on this process."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [sys.maxsize]
+    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has neither.
+        import resource
+
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits += [resource.getrlimit(it)[0] for it in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def check_memory(what: str, needed: int, remedy: str) -> None:
+    """Refuse work that needs more bytes than there are, before any of them is allocated."""
+    if needed > (limit := memory_limit()):
+        raise ValueError(
+            f"{what} needs at least {needed / 1e9:,.1f} GB of memory, and the limit here is "
+            f"{limit / 1e9:,.1f} GB. {remedy}"
+        )
 
 
 def as_key(key: object) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_positive,
 )
-from jaxrl_recover.numerics.arrays import all_finite, cast_floats
+from jaxrl_recover.numerics.arrays import all_finite, cast_floats, nonzero
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.recovery.family import Family
@@ -45,11 +45,13 @@ class Regulator(Problem):
     system: System
 
     def value(self, policy: Policy | Numbers) -> jax.Array:
-        """The exact expected return of gains, (H, m, n) or (m, n), or of an affine policy.
+        """The exact expected return of gains, (H, m, n) or (m, n), or of a policy.
 
-        A policy `(h, state) -> action` is read at n + 1 states a level and tested at two more.
-        The value is NaN if it is not affine there.
+        Without noise, a policy `(h, state) -> action` is simply played. Under noise it is read at
+        n + 1 states a level and tested at two more, and the value is NaN if it is not affine there.
         """
+        if callable(policy) and not self.simulator.stochastic:
+            return _play(self.system, as_policy(policy), len(self.gains))
         if callable(policy):
             return _value(self.system, *_read(self.system, as_policy(policy), len(self.gains)))
         gains, shape = as_floats("policy", policy).astype(self.gains.dtype), self.gains.shape
@@ -81,7 +83,8 @@ def lqr(
         A: (n, n). A number will do for any 1 x 1 matrix.
         B: (n, m), or (n,) for one input.
         Q: (n, n). Only its symmetric part matters.
-        R: (m, m), likewise. It must be positive definite.
+        R: (m, m), likewise. It may be singular if the cost still has a minimum. Where several
+            actions are optimal, `gains` gives one of them.
         horizon: H. There is no cost after the last step.
         start: (n,), the state that `reset` gives.
         noise: The deviation of the Gaussian noise on each coordinate of the next state.
@@ -100,8 +103,8 @@ def lqr(
     problem = _build(system, actions, radius, family, horizon, stochastic)
     if not is_traced(problem) and not all_finite((problem.gains, problem.optimal_return)):
         raise ValueError(
-            "the cost has no finite, unique minimum. R must be positive definite; Q should be "
-            "positive semidefinite; and a mode that B cannot steer must not overflow."
+            "the cost has no finite minimum. R must be positive semidefinite, and Q should be; "
+            "and a mode that B cannot steer must not overflow."
         )
     return problem
 
@@ -199,18 +202,45 @@ def _riccati(system: System, horizon: int) -> tuple[jax.Array, ...]:
     dynamics = jnp.hstack([system.A, system.B])
     stage = jax.scipy.linalg.block_diag(system.Q, system.R)
 
-    def back(later: tuple[jax.Array, jax.Array], _: None) -> PyTree:
-        to_go, constant = later
+    slack = 8 * len(stage) * float(jnp.finfo(stage.dtype).eps)
+    units = nonzero(jnp.sqrt(jnp.abs(jnp.diag(system.R))))
+    definite = jnp.linalg.eigvalsh(system.R / units / units[:, None])[0] > slack
+
+    def back(later: tuple[jax.Array, ...], _: None) -> PyTree:
+        to_go, constant, size = later  # `size` is of the terms that may have cancelled in `to_go`.
         hessian = stage + dynamics.T @ to_go @ dynamics
         constant = constant + system.noise**2 * jnp.trace(to_go)
         factor = jnp.linalg.cholesky(hessian[n:, n:])
         gain = jax.scipy.linalg.cho_solve((factor, True), hessian[n:, :n])
-        to_go = hessian[:n, :n] - hessian[:n, n:] @ gain
-        return ((to_go + to_go.T) / 2, constant), (gain, hessian, constant)
+        sizes = jnp.abs(stage) + jnp.abs(dynamics.T) @ size @ jnp.abs(dynamics)
+        gain = jnp.where(definite, gain, _singular_gain(hessian, sizes, n, slack))
+        to_go, size = hessian[:n, :n] - hessian[:n, n:] @ gain, jnp.abs(hessian[:n, :n])
+        return ((to_go + to_go.T) / 2, constant, size), (gain, hessian, constant)
 
-    last = jnp.zeros_like(system.Q), jnp.zeros_like(system.noise)
-    (to_go, constant), levels = jax.lax.scan(back, last, length=horizon, reverse=True)
+    last = jnp.zeros_like(system.Q), jnp.zeros_like(system.noise), jnp.zeros_like(system.Q)
+    (to_go, constant, _), levels = jax.lax.scan(back, last, length=horizon, reverse=True)
     return *levels, system.start @ to_go @ system.start + constant
+
+
+def _singular_gain(hessian: jax.Array, sizes: jax.Array, n: int, slack: float) -> jax.Array:
+    """It leaves at 0 any action that costs nothing and changes nothing. NaN if none is best."""
+    units = nonzero(jnp.sqrt(jnp.diag(sizes)[n:]))[:, None]
+    curvatures, axes = jnp.linalg.eigh(hessian[n:, n:] / units / units.T)
+    slopes, curved = axes.T @ (hessian[n:, :n] / units), curvatures[:, None] > slack
+    # In a semidefinite form, a slope is at most the root of the two curvatures that it joins.
+    level = jnp.abs(slopes) <= 2 * jnp.sqrt(slack * jnp.diag(sizes)[:n])
+    gain = axes @ jnp.where(curved, slopes / nonzero(curvatures[:, None]), 0) / units
+    return jnp.where((curvatures[0] >= -slack) & jnp.all(curved | level), gain, jnp.nan)
+
+
+@compiled("horizon")
+def _play(system: System, policy: Policy, horizon: int) -> jax.Array:
+    like = jax.ShapeDtypeStruct(system.B.shape[1:], system.B.dtype)
+
+    def level(state: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _step(system, None, h, state, checked_action(policy, h, state, like))[::-1]
+
+    return jax.lax.scan(level, system.start, jnp.arange(horizon, dtype=jnp.int32))[1].sum()
 
 
 @compiled()
@@ -235,19 +265,23 @@ def _read(system: System, policy: Policy, horizon: int) -> tuple[jax.Array, jax.
     states = jnp.vstack([jnp.zeros(n, dtype), jnp.eye(n, dtype=dtype), tests])
     like = jax.ShapeDtypeStruct((m,), dtype)
 
-    def on_level(h: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def on_level(level: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        h, weights = level
         actions = jax.vmap(lambda state: checked_action(policy, h, state, like))(states)
         offset, slopes = actions[0], actions[1:-2] - actions[0]
         error = jnp.abs(offset + tests @ slopes - actions[-2:]).max()
-        affine = error <= jnp.finfo(dtype).eps ** 0.5 * (1 + jnp.abs(actions).max())
+        # Where the state costs far more than the action, round-off in Q moves its maximum further.
+        imbalance = jnp.fmax(1, weights.max() / nonzero(weights[n:, n:].max())) ** 0.5
+        affine = error <= jnp.finfo(dtype).eps ** 0.5 * (imbalance + jnp.abs(actions).max())
         return jnp.where(affine, -slopes.T, jnp.nan), offset
 
-    return jax.lax.map(on_level, jnp.arange(horizon, dtype=jnp.int32))
+    hessians = _riccati(system, horizon)[1]
+    return jax.lax.map(on_level, (jnp.arange(horizon, dtype=jnp.int32), jnp.abs(hessians)))
 
 
 @compiled()
 def _step(
-    system: System, key: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
+    system: System, key: jax.Array | None, h: ArrayLike, state: jax.Array, action: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     cost = state @ system.Q @ state + action @ system.R @ action
     return -cost, system.A @ state + system.B @ action

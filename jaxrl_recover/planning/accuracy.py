@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
-from jaxrl_recover.inputs import as_count, check_finite, check_positive
+from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
 from jaxrl_recover.numerics.arrays import choose, flatten_floats, take
 from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.episodes import (
@@ -37,6 +37,7 @@ _REGRET_MARGIN = 2
 
 _DEFAULT_BUDGET_A_LEVEL = 2_000_000
 _PATIENCE = 3  # Rounds.
+_WORKING_COPIES = 2  # A round leaves its fit as much memory again as its samples take.
 
 _Stacks = tuple[Uncertainty, ...]
 """For each family, the uncertainty of every level."""
@@ -114,7 +115,8 @@ def next_samples(
     largest = 16 if target.name == "gap" else 8
     growth = 2 ** math.ceil(math.log2(np.clip(needed, 2, largest))) if excess < math.inf else 4
     left = (target.budget - int(plan.queries)) // len(plan.fits)
-    if (affordable := min(left, settings.max_samples // 2)) > count:
+    room = memory_limit() // (_WORKING_COPIES * settings.label_bytes(plan.policy.sim))
+    if (affordable := min(left, settings.max_samples // 2, room)) > count:
         return plan, min(growth * count, affordable)
     status = jnp.where(is_ok(plan.status), jnp.int32(Status.BUDGET_SPENT), plan.status)
     return replace(plan, status=status), None

@@ -5,15 +5,17 @@ compiled for their shapes alone, and the fit is the one that `recover` uses.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from jaxrl_recover._jax import PyTree, compiled, is_eager, loop, replace
-from jaxrl_recover.actions import Finite, Unbounded
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, replace
+from jaxrl_recover.actions import Unbounded
 from jaxrl_recover.extraction.extract import blank_model, extract_and_check
 from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take
 from jaxrl_recover.planning.labels import (
@@ -28,6 +30,7 @@ from jaxrl_recover.planning.policy import Families, GreedyPolicy, best_action, f
 from jaxrl_recover.planning.samplers import (
     ChosenQueries,
     probe_domain,
+    producible_domain,
     sample_by_episodes,
     sample_by_probes,
 )
@@ -38,6 +41,7 @@ from jaxrl_recover.recovery.noise import Noise
 from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged
 from jaxrl_recover.recovery.uncertainty import draw_effects, label_responses
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance
+from jaxrl_recover.status import Status
 
 # A level's steps are counted in int32, over rounds that at least double.
 MAX_LEVEL_STEPS = 2**30
@@ -107,6 +111,11 @@ class Settings(NamedTuple):
 
     def with_samples(self, count: int) -> "Settings":
         return self._replace(samples=(count,) * len(self.families))
+
+    def label_bytes(self, sim: Simulator) -> int:
+        """The least memory that each label of a level takes. Online, all levels' are kept."""
+        signature, copies = find_signature(sim, self.dtype), 2 * (sim.horizon if self.prefix else 1)
+        return 2 * signature.bytes + copies * (sim.dim + 1) * self.dtype.itemsize
 
     @property
     def max_samples(self) -> int:
@@ -188,17 +197,20 @@ class _Labelled(NamedTuple):
     doubt_key: jax.Array
 
 
+class _Fitted(NamedTuple):
+    fit: Any  # A `Fit`, or online an `Unjudged`.
+    steps: jax.Array
+
+
 def random_stages(
     key: jax.Array, blank: GreedyPolicy, settings: Settings, index: int
 ) -> Stages[Progress]:
     """For the levels of the family at `index`. Each program serves all of those levels."""
     sim, family = blank.sim, settings.families[index]
-    # An indicator equals its square, so Gaussian inputs would find no polynomial determined.
-    listed = sim.probe is not None and isinstance(sim.actions, Finite)
     sampling = _Sampling(
         settings.samples[index],
         getattr(family, "homogeneity", None),
-        listed and getattr(family, "linear", False),
+        sim.probe is not None and getattr(family, "linear", False),
         settings.labels,
         settings.prefix,
     )
@@ -207,19 +219,22 @@ def random_stages(
         policy = replace(blank, models=state.models)
         return _label(key, policy, h, state.record, state.visited, sampling)
 
-    def fit(state: Progress, h: jax.Array, data: _Labelled) -> Fit | Unjudged:
-        x, y = data.samples.x, data.samples.labels.values
-        return _fit(_fitting(sim, settings, index), data.fit_key, x, y, data.domain)
+    def fit(state: Progress, h: jax.Array, data: _Labelled) -> _Fitted:
+        x, labels, _ = data.samples
+        fit_on = partial(_fit, _fitting(sim, settings, index), data.fit_key, x, labels.values)
+        if data.domain is None:
+            return _Fitted(fit_on(None), labels.steps)
+        return _fit_where_needed(fit_on, blank, h, data, fit_at(state.fits[index], h))
 
-    def store(state: Progress, h: jax.Array, data: _Labelled, fit: Any) -> Progress:
-        x, labels, witness = data.samples
+    def store(state: Progress, h: jax.Array, data: _Labelled, fitted: _Fitted) -> Progress:
+        (x, labels, witness), (fit, steps) = data.samples, fitted
         if labels.successors is not None and fit.uncertainty is not None:
             fit = _inherit_errors(blank.outline(), state.fits, h, index, fit, data.samples)
         state = state._replace(record=labels.record, visited=data.visited)
         if isinstance(sim.actions, Unbounded):
             doubts = _refit(data.doubt_key, Families([family]), fit.model, x, labels.values)
             state = _test_maximum(data.doubt_key, blank, h, state, index, fit, doubts, witness)
-        return _store(state, h, index, fit, labels.steps, witness)
+        return _store(state, h, index, fit, steps, witness)
 
     return Stages(label, fit, store)
 
@@ -245,7 +260,7 @@ def chosen_stages(
         if isinstance(blank.sim.actions, Unbounded):
             doubts = _jitter(data.doubt_key, fit)
             state = _test_maximum(data.doubt_key, blank, h, state, index, fit, doubts, witness)
-        return _store(state, h, index, fit, np.int32(data.steps), witness)
+        return _store(state, h, index, fit, cast(jax.Array, np.int32(data.steps)), witness)
 
     return Stages(label, fit, store)
 
@@ -255,7 +270,7 @@ class _Sampling(NamedTuple):
 
     size: int
     homogeneity: int | None
-    listed: bool  # The fit is judged only on the values that a finite action can give.
+    narrowed: bool  # The fit may be judged on fewer inputs than all.
     labels: str
     prefix: str | None
 
@@ -278,7 +293,7 @@ def _label(
         data = sample_by_episodes(*where, sampling.prefix == "random", record)
         assert data.labels.trail is not None
         visited = add_visits(visited, data.labels.trail, h)
-    domain = probe_domain(domain_key, policy, signature, h, data.x) if sampling.listed else None
+    domain = probe_domain(domain_key, policy, signature, h, data.x) if sampling.narrowed else None
     data = data._replace(labels=data.labels._replace(trail=None))
     return _Labelled(data, domain, visited, fit_key, doubt_key)
 
@@ -307,15 +322,59 @@ def _fit(
 _traced_fit = jax.jit(_fit, static_argnames="fitting")  # Never compiled: it remembers the shapes.
 
 
+def _fit_where_needed(
+    fit_on: Callable[[Domain], Fit | Unjudged],
+    policy: GreedyPolicy,
+    h: jax.Array,
+    data: _Labelled,
+    blank: Fit,
+) -> _Fitted:
+    """If the samples leave Q open at some inputs, see whether the simulator can produce any."""
+    (x, labels, _), broad = data.samples, cast(Domain, data.domain)
+
+    def narrow() -> tuple[Domain, jax.Array]:
+        domain, steps = producible_domain(data.doubt_key, policy, h, x, len(broad.inputs))
+        return domain, labels.steps + steps
+
+    def attempt(carry: tuple[_Fitted, jax.Array]) -> tuple[_Fitted, jax.Array]:
+        domain, steps = branch(carry[1] == 0, lambda: (broad, labels.steps), narrow)
+        return _Fitted(fit_on(domain), steps), carry[1] + 1
+
+    def unfinished(carry: tuple[_Fitted, jax.Array]) -> jax.Array:
+        return _needs_attempt(carry[1], carry[0].fit.status, labels.record.sampled, h)
+
+    # One loop for both attempts, so that under `jit` the fit is compiled once.
+    return loop(unfinished, attempt, (_Fitted(blank, labels.steps), cast(jax.Array, np.int32(0))))[
+        0
+    ]
+
+
+@compiled()
+def _needs_attempt(
+    done: jax.Array, status: jax.Array, sampled: jax.Array, h: jax.Array
+) -> jax.Array:
+    return (done == 0) | (done == 1) & sampled[h] & (status == int(Status.UNDERDETERMINED))
+
+
+@compiled()
+def fit_at(stack: Fit, h: ArrayLike) -> Fit:
+    return take(stack, h)
+
+
 @compiled("index")
 def _store(
-    state: Progress, h: jax.Array, index: int, fit: Fit | Unjudged, steps: Any, witness: Witness
+    state: Progress,
+    h: jax.Array,
+    index: int,
+    fit: Fit | Unjudged,
+    steps: jax.Array,
+    witness: Witness,
 ) -> Progress:
     """`state` with level h filled in, by a fit of the family at `index`."""
     fits = list(state.fits)
     stacks = fits[index], state.steps, state.witnesses
-    fits[index], steps, witnesses = set_level(stacks, h, (fit, steps, witness))
-    return state._replace(fits=tuple(fits), steps=steps, witnesses=witnesses)
+    fits[index], counts, witnesses = set_level(stacks, h, (fit, steps, witness))
+    return state._replace(fits=tuple(fits), steps=counts, witnesses=witnesses)
 
 
 @compiled("index")

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import is_float, nonzero, rms, take
+from jaxrl_recover.numerics.arrays import is_float, rms, take
 from jaxrl_recover.planning.backward import (
     Progress,
     Stages,
@@ -35,7 +35,7 @@ from jaxrl_recover.planning.episodes import (
 )
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Trail, features_of
 from jaxrl_recover.planning.policy import Families, GreedyPolicy, affine_features
-from jaxrl_recover.planning.samplers import draw_query
+from jaxrl_recover.planning.samplers import are_among, draw_query
 from jaxrl_recover.planning.simulator import LEVEL, Signature, Simulator, State, find_signature
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance, judge, promised_error
@@ -231,7 +231,7 @@ def _make_case(
     sampled, generic = ~used, True
     if isinstance(actions, Finite):
         options = len(actions.array)
-        sampled |= (options <= _LISTED_ACTIONS) & _all_among(domain_key, inputs, x)
+        sampled |= (options <= _LISTED_ACTIONS) & are_among(domain_key, inputs, x).all()
         # Theorem 4.9: a curved family can vanish at all but one of finitely many points.
         generic = getattr(policy.families[index], "linear", False) or options <= len(x)
     return _Case(judge_key, level, Domain(inputs, sampled, jnp.bool_(generic)), reach)
@@ -272,14 +272,3 @@ def _mispredicts(
         rms(fit.stderr(x)),
     )
     return (live.sum() >= _FEW_RETURNS) & (jnp.abs(errors.mean()) > 5 * chance + round_off)
-
-
-def _all_among(key: jax.Array, points: jax.Array, x: jax.Array) -> jax.Array:
-    """Whether each point is a row of `x`, up to round-off."""
-    scale = nonzero(rms(x, axis=0))
-    direction = jax.random.normal(key, scale.shape, x.dtype) / scale
-    order = jnp.argsort(x @ direction)
-    after = jnp.searchsorted((x @ direction)[order], points @ direction)
-    neighbours = x[order[jnp.clip(after + jnp.array([[-1], [0]]), 0, len(x) - 1)]]
-    close = jnp.abs(neighbours - points) <= 16 * jnp.finfo(x.dtype).eps * jnp.abs(points)
-    return close.all(axis=-1).any(axis=0).all()

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors
 from jaxrl_recover.actions import Unbounded
-from jaxrl_recover.inputs import as_count, as_dtype, as_key
+from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
+from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
@@ -40,7 +41,8 @@ class Value:
         """From each episode's return, (episodes,)."""
         # Measured from one episode, equal returns have a mean and an error free of round-off.
         offsets = returns - returns[0]
-        return cls(returns[0] + offsets.mean(), offsets.std(ddof=1) / len(returns) ** 0.5)
+        shift = jnp.sum(offsets / len(returns))  # Neither this nor `rms` overflows on the way.
+        return cls(returns[0] + shift, rms(offsets - shift) / (len(returns) - 1) ** 0.5)
 
 
 @raises_host_errors
@@ -64,6 +66,8 @@ def _evaluate(
     key: jax.Array, sim: Simulator, policy: Policy, count: int
 ) -> tuple[Value, jax.Array]:
     signature = find_signature(sim, as_dtype(None))
+    held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
+    check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
     result_of("policy", policy, LEVEL, signature.state)
 
     def run(key: jax.Array, numbers: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,21 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import compiled, is_eager, raises_host_errors, replace
-from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice
-from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
+from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice, check_memory
+from jaxrl_recover.numerics.arrays import all_finite, as_plain_array, cast_floats
 from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
 from jaxrl_recover.planning.backward import (
     Progress,
     Settings,
     chosen_stages,
+    fit_at,
     induct_backward,
     nothing_planned,
     random_stages,
 )
 from jaxrl_recover.planning.checks import check_claims, fixed_answers, judge_online
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
-from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearse
+from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
 from jaxrl_recover.planning.simulator import (
     Simulator,
@@ -163,7 +164,7 @@ def _check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
 
 def _make_settings(
     sim: Simulator,
-    family: Any,
+    family: Family | Sequence[Family],
     samples: int | None,
     dtype: DTypeLike | None,
     search_rounds: int | None,
@@ -173,9 +174,11 @@ def _make_settings(
     if dtype is not None:
         dtype = as_dtype(dtype)
         sim = cast_floats(sim, dtype)
-    dtype = find_signature(sim, dtype or as_dtype(None)).dtype
+    signature = find_signature(sim, dtype or as_dtype(None))
+    dtype, remedy = signature.dtype, "Shorten the horizon, or make the state smaller."
+    check_memory(f"a plan of {sim.horizon:,} levels", rehearsal_bytes(sim, signature), remedy)
     listed = isinstance(family, list | tuple) and not hasattr(family, "dimension")
-    by_level = list(family) if listed else [family] * sim.horizon
+    by_level = cast(Sequence[Family], family if listed else [family] * sim.horizon)
     if len(by_level) != sim.horizon:
         raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
     for entry in by_level:
@@ -189,6 +192,10 @@ def _make_settings(
         settings = settings._replace(samples=counts)
     else:
         settings = settings.with_samples(as_count("samples", samples))
+    if settings.design == "random":
+        count, each = max(settings.samples), settings.label_bytes(sim)
+        remedy = f"Give fewer samples, at {each:,} bytes each, or use float32 or a smaller family."
+        check_memory(f"a level of {count:,} samples", count * each, remedy)
     if max(settings.samples) > settings.max_samples:
         raise ValueError(
             f"samples must be at most {settings.max_samples:,}, which makes 2^30 steps a level; "
@@ -351,7 +358,7 @@ def _judge_plan(
     status, objections, queries = _summarise(policy.outline(), stacks, seen, contradicted)
     return Plan(
         policy,
-        tuple(_fit_at(stacks[index], h) for h, index in enumerate(settings.schedule)),
+        tuple(fit_at(stacks[index], h) for h, index in enumerate(settings.schedule)),
         status,
         exact_argmax=seen.record.exact,
         finite_rewards=seen.record.finite,
@@ -364,11 +371,6 @@ def _judge_plan(
         objections=objections,
         level_check_steps=seen.steps,
     )
-
-
-@compiled()
-def _fit_at(stack: Fit, h: int) -> Fit:
-    return take(stack, h)
 
 
 @compiled()
@@ -391,6 +393,10 @@ def _summarise(
         (objected, Status.MISFIT),
         otherwise=fitted,
     )
+    # Whatever else has passed, a plan is not ok if it holds a number that is not finite.
+    spoilt = ~policy.by_level([jax.vmap(all_finite)(stack) for stack in stacks])
+    spoilt = spoilt.at[0].max(~all_finite((seen.value, seen.predicted)))
+    status = jnp.where(is_ok(status).all() & spoilt, jnp.int32(Status.NON_FINITE), status)
     objections = jnp.where(objected & (status == int(Status.MISFIT)), seen.objections, 0)
     return status, objections, policy.by_level([stack.queries for stack in stacks])
 

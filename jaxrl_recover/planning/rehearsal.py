@@ -109,6 +109,12 @@ def rehearse(
     return _conclude(outline(policy.sim), *played, labels)
 
 
+def rehearsal_bytes(sim: Simulator, signature: Signature) -> int:
+    """The least memory that it takes: each episode's state, and its steps in two acts."""
+    numbers = 2 * len(_Steps._fields) * signature.dtype.itemsize
+    return sim.horizon * _episode_count(sim, online=True) * (signature.bytes + numbers)
+
+
 @compiled()
 def _simulate(
     key: jax.Array,

@@ -2,7 +2,7 @@
 
 from dataclasses import fields as fields_of
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,11 @@ from jaxrl_recover.planning.simulator import (
 )
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.status import RecoveryError, Status, is_ok
-from jaxrl_recover.storage.files import CODECS, Codec
+from jaxrl_recover.storage.files import CODECS, Codec, Fields
 from jaxrl_recover.storage.identity import same_answers
+
+Count: TypeAlias = jax.Array | np.ndarray
+"""A total over the levels: NumPy's int64 unless it is traced."""
 
 _ABSENT: Any = None  # The planners and `load` give every field. These follow optional ones.
 _NAN_REWARD = (
@@ -118,19 +121,21 @@ class Plan:
         return is_ok(self.status).all(axis=-1)
 
     @property
-    def queries(self) -> Any:
+    def queries(self) -> Count:
         """Labels, over all levels."""
         return _total(self.level_queries)
 
     @property
-    def steps(self) -> Any:
+    def steps(self) -> Count:
         """Simulator steps behind those labels."""
         return _total(self.level_steps)
 
     @property
-    def check_steps(self) -> Any:
+    def check_steps(self) -> Count:
         """Simulator steps spent on checks, which `steps` leaves out."""
-        return 0 if self.level_check_steps is None else _total(self.level_check_steps)
+        return _total(
+            0 * self.level_steps if self.level_check_steps is None else self.level_check_steps
+        )
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the level, cause and remedy, unless the plan is `ok`."""
@@ -222,7 +227,7 @@ def _table(plan: Plan) -> list[str]:
     return ["  ".join(row) for row in zip(*padded, strict=True)]
 
 
-def _total(counts: jax.Array) -> Any:
+def _total(counts: jax.Array) -> Count:
     # A long run's total can overflow int32, which is all that JAX has by default.
     return counts.sum(axis=-1) if is_traced(counts) else np.sum(np.asarray(counts, np.int64), -1)
 
@@ -230,7 +235,7 @@ def _total(counts: jax.Array) -> Any:
 _AS_THEY_ARE = [it.name for it in fields_of(Plan) if it.name not in ("policy", "witnesses")]
 
 
-def _to_fields(plan: Plan) -> dict[str, Any]:
+def _to_fields(plan: Plan) -> Fields:
     """The simulator is code, so only enough is saved to recognise it."""
     policy = plan.policy
     return {
@@ -244,7 +249,7 @@ def _to_fields(plan: Plan) -> dict[str, Any]:
 
 
 @raises_host_errors
-def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
+def _from_fields(fields: Fields, sim: Any) -> Plan:
     if sim is None:
         raise ValueError(
             "the file holds a plan, which needs load(path, simulator=sim). For several plans, "
@@ -285,7 +290,7 @@ def _from_fields(fields: dict[str, Any], sim: Any) -> Plan:
     return Plan(policy, witnesses=witnesses, **{name: fields[name] for name in _AS_THEY_ARE})
 
 
-def _from_version_1(fields: dict[str, Any], unknown: jax.Array) -> dict[str, Any]:
+def _from_version_1(fields: Fields, unknown: jax.Array) -> Fields:
     """Its return was not measured. It gets a new plan's shapes, so that the two can be stacked."""
     zeros = jnp.zeros_like(fields["status"])
     measured = {"value": Value(unknown, unknown), "predicted": unknown}

@@ -1,6 +1,7 @@
 """Where a level is queried: at random probes, along whole episodes, or where `extract` chooses."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import compiled
+from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover.actions import Finite
 from jaxrl_recover.extraction.oracle import Oracle, shortened
-from jaxrl_recover.numerics.arrays import choose, take, zeros_like_result
+from jaxrl_recover.numerics.arrays import Tree, choose, nonzero, rms, take, zeros_like_result
 from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
@@ -43,6 +45,8 @@ _MAX_DRAWS, _MAX_VAIN_DRAWS = 100, 10
 _MAX_TRIES = 10  # Online, how often an episode that ends too soon is begun again.
 # Any number of chosen queries is a sum of these, so none is padding and few programs are compiled.
 _BATCH_SIZES = (256, 16, 1)
+# The probes, and as many steps, that show which features occur: the least, and for each feature.
+_SURVEYED, _SURVEYED_A_FEATURE = 2048, 8
 
 
 class Query(NamedTuple):
@@ -116,20 +120,38 @@ def _live_queries(
         queries = jax.vmap(lambda key: draw_query(key, sim, signature, h, homogeneous))(keys)
         return queries, begin(sim, signature, h, queries.state, count).running
 
-    def redraw(state: tuple[Query, jax.Array, jax.Array]) -> tuple[Query, jax.Array, jax.Array]:
-        old, live, draws = state
-        new, alive = draw(jax.random.fold_in(key, draws))
-        return jax.vmap(choose)(live, old, new), live | alive, draws + 1
-
-    def unfinished(state: tuple[Query, jax.Array, jax.Array]) -> jax.Array:
-        _, live, draws = state
-        return ~live.all() & (draws < jnp.where(live.any(), _MAX_DRAWS, _MAX_VAIN_DRAWS))
-
     if sim.terminal is None:
         return draw(key)[0]
-    nothing = *zeros_like_result(draw, key), jnp.int32(0)
-    queries, live, _ = jax.lax.while_loop(unfinished, redraw, nothing)
+
+    def attempt(number: jax.Array, _: jax.Array) -> tuple[Query, jax.Array, jax.Array]:
+        return *draw(jax.random.fold_in(key, number)), jnp.int32(0)
+
+    queries, live, _ = _until_live(attempt, count, _MAX_DRAWS, _MAX_VAIN_DRAWS)
     return take(queries, live_rows(live))
+
+
+def _until_live(
+    attempt: Callable[[jax.Array, jax.Array], tuple[Tree, jax.Array, jax.Array]],
+    count: int,
+    most: int,
+    most_in_vain: int,
+) -> tuple[Tree, jax.Array, jax.Array]:
+    """Each row from its first attempt that is live, which rows are, and the steps of all attempts.
+
+    `attempt(number, wanted rows)` gives the same three for one attempt.
+    """
+
+    def retry(carry: PyTree) -> PyTree:
+        (old, live, steps), done = carry
+        new, alive, more = attempt(done, ~live)
+        return (jax.vmap(choose)(live, old, new), live | alive, steps + more), done + 1
+
+    def unfinished(carry: PyTree) -> jax.Array:
+        (_, live, _), done = carry
+        return ~live.all() & (done < jnp.where(live.any(), most, most_in_vain))
+
+    nothing = zeros_like_result(attempt, jnp.int32(0), jnp.ones(count, bool))
+    return jax.lax.while_loop(unfinished, retry, (nothing, jnp.int32(0)))[0]
 
 
 def probe_domain(
@@ -139,12 +161,66 @@ def probe_domain(
     sim = policy.sim
     gaussian_key, query_key, spread_key, other_key = jax.random.split(key, 4)
     gaussian = fresh_inputs(gaussian_key, x)
-    count = len(gaussian)
+    count, no, yes = len(gaussian), jnp.bool_(False), jnp.bool_(True)
+    if not isinstance(sim.actions, Finite):
+        return Domain(gaussian, sampled=no, generic=yes)
     states = _live_queries(query_key, sim, signature, h, count, False).state
     first = features_of(policy, h, states, spread_actions(spread_key, sim, signature, count))
     second = features_of(policy, h, states, random_actions(other_key, sim, signature, count))
     inputs = jnp.where(jnp.any(first != second, axis=0), first, gaussian)
-    return Domain(inputs, sampled=jnp.bool_(False), generic=jnp.bool_(True))
+    return Domain(inputs, sampled=no, generic=yes)
+
+
+@compiled("size")
+def producible_domain(
+    key: jax.Array, policy: GreedyPolicy, h: jax.Array, x: jax.Array, size: int
+) -> tuple[Domain, jax.Array]:
+    """`size` of the features that the simulator can produce on level h, and the steps it took.
+
+    They are of random actions, at probed states and at those that the level before leads to. So
+    a probe that leaves out a state does not hide it.
+    """
+    sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
+    count = max(_SURVEYED, _SURVEYED_A_FEATURE * sim.dim, size)
+    query_key, reset_key, move_key, step_key, action_key, match_key = jax.random.split(key, 6)
+
+    def probed(level: jax.Array) -> Episodes:
+        states = _live_queries(query_key, sim, signature, level, count, False).state
+        return begin(sim, signature, level, states, count)
+
+    earlier = jnp.maximum(h - 1, 0)
+    both = jax.lax.map(probed, jnp.stack([earlier, h]))  # In a loop, to compile the probe once.
+    moves = spread_actions(move_key, sim, signature, count)
+    arrived = jax.lax.cond(
+        h == 0,
+        lambda: begin_at_reset(reset_key, sim, signature, count),
+        lambda: advance(step_key, sim, signature, earlier, take(both, 0), moves),
+    )
+    states, live = jax.tree.map(
+        lambda *pair: _merge(jnp.stack(pair, axis=1)),
+        (arrived.states, arrived.running),
+        take((both.states, both.running), 1),
+    )
+    actions = random_actions(action_key, sim, signature, 2 * count)
+    points = features_of(policy, h, take(states, live_rows(live)), actions)
+    # Those least like the samples come first: a rare indicator must not be crowded out.
+    new = ~are_among(match_key, points, x)
+    stirred = jnp.any((points != x[0]) & jnp.all(x == x[0], axis=0), axis=1)
+    order = jnp.argsort(-(new.astype(jnp.int32) + stirred))
+    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else 1
+    sampled = ~new.any() & (_SURVEYED_A_FEATURE * options <= count)
+    return Domain(points[order[:size]], sampled, jnp.bool_(True)), arrived.steps
+
+
+def are_among(key: jax.Array, points: jax.Array, x: jax.Array) -> jax.Array:
+    """Whether each point is a row of `x`, up to round-off."""
+    scale = nonzero(rms(x, axis=0))
+    direction = jax.random.normal(key, scale.shape, x.dtype) / scale
+    order = jnp.argsort(x @ direction)
+    after = jnp.searchsorted((x @ direction)[order], points @ direction)
+    neighbours = x[order[jnp.clip(after + jnp.array([[-1], [0]]), 0, len(x) - 1)]]
+    close = jnp.abs(neighbours - points) <= 16 * jnp.finfo(x.dtype).eps * jnp.abs(points)
+    return close.all(axis=-1).any(axis=0)
 
 
 def draw_query(
@@ -236,7 +312,7 @@ def _reach(
 ) -> Episodes:
     """Episodes at level h. One that ends before it is begun again, a few times at most."""
 
-    def attempt(tries: jax.Array | int, wanted: jax.Array) -> Episodes:
+    def attempt(tries: jax.Array, wanted: jax.Array) -> tuple[State, jax.Array, jax.Array]:
         reset_key, action_key, step_key = jax.random.split(jax.random.fold_in(key, tries), 3)
 
         def step(level: jax.Array, episodes: Episodes) -> Episodes:
@@ -251,23 +327,14 @@ def _reach(
         start = begin_at_reset(reset_key, sim, signature, count)
         start = start._replace(running=start.running & wanted)
         reached = jax.lax.fori_loop(jnp.int32(0), h, step, start)
-        return reached._replace(returns=start.returns)
+        return reached.states, reached.running, reached.steps
 
-    def retry(state: tuple[Episodes, jax.Array]) -> tuple[Episodes, jax.Array]:
-        old, tries = state
-        new = attempt(tries, ~old.running)
-        states = jax.vmap(choose)(old.running, old.states, new.states)
-        steps = old.steps + new.steps
-        return Episodes(states, old.returns, old.running | new.running, steps), tries + 1
-
-    def worth_retrying(state: tuple[Episodes, jax.Array]) -> jax.Array:
-        running, tries = state[0].running, state[1]
-        return ~running.all() & (running.any() | (count == 1)) & (tries < _MAX_TRIES)
-
-    first = attempt(0, jnp.bool_(True))
     if sim.terminal is None:
-        return first
-    return jax.lax.while_loop(worth_retrying, retry, (first, jnp.int32(1)))[0]
+        states, running, steps = attempt(jnp.int32(0), jnp.ones(count, bool))
+    else:
+        in_vain = _MAX_TRIES if count == 1 else 1
+        states, running, steps = _until_live(attempt, count, _MAX_TRIES, in_vain)
+    return Episodes(states, jnp.zeros(count, signature.dtype), running, steps)
 
 
 class ChosenQueries:

@@ -171,6 +171,11 @@ class Signature(NamedTuple):
     action: jax.ShapeDtypeStruct
     dtype: np.dtype
 
+    @property
+    def bytes(self) -> int:
+        """Of one state and one action."""
+        return sum(it.size * it.dtype.itemsize for it in jax.tree.leaves((self.state, self.action)))
+
 
 def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
     """Raises an error that names the function, if one returns the wrong thing."""

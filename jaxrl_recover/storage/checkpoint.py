@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.inputs import as_path
 from jaxrl_recover.numerics.arrays import Tree, as_plain_array, restore_like
-from jaxrl_recover.storage.files import load, save
+from jaxrl_recover.storage.files import Fields, load, save
 from jaxrl_recover.storage.identity import Identity
 
 # For each kind of run, what its file calls the position and the work.
@@ -40,6 +40,9 @@ class Checkpoint:
         self.path = None if path is None else as_path("checkpoint", path)
         self._kind, self._due = kind, 0.0
         self._saved = self._read(self.path) if self.path and self.path.exists() else {}
+        self.is_version_1 = bool(self._saved) and "software" not in self._saved
+        if self.is_version_1:
+            self._saved = _from_version_1(self._saved)
         self.work: dict[str, np.ndarray] = self._saved.pop(_ENTRIES[kind][1], {})
 
     def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
@@ -64,16 +67,16 @@ class Checkpoint:
             blank,
         )
 
-    def write(self, position: Any, work: PyTree, *, if_due: bool = False) -> None:
+    def write(self, position: object, work: PyTree, *, if_due: bool = False) -> None:
         started = time.monotonic()
         if self.path is None or (if_due and started < self._due):
             return
         position = position._asdict() if hasattr(position, "_asdict") else position
-        progress = dict(zip(_ENTRIES[self._kind], (position, by_path(work)), strict=True))
+        progress = dict(zip(_ENTRIES[self._kind], (position, _by_path(work)), strict=True))
         save(self.path, {"kind": self._kind, **self._identity._asdict(), **progress})
         self._due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)
 
-    def _read(self, path: Path) -> dict[str, Any]:
+    def _read(self, path: Path) -> Fields:
         try:
             with jax.enable_x64(True):  # A run in float32 must see that the file's was not.
                 saved = jax.tree.map(_on_host, load(path))
@@ -81,7 +84,7 @@ class Checkpoint:
             self._refuse(f"is unusable: {error}")
         if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
             self._refuse("holds something else")
-        return saved if "software" in saved else _from_version_1(saved)
+        return saved
 
     def _refuse(self, cause: str) -> NoReturn:
         raise ValueError(
@@ -90,7 +93,7 @@ class Checkpoint:
         ) from None
 
 
-def by_path(tree: PyTree) -> dict[str, Any]:
+def _by_path(tree: PyTree) -> dict[str, jax.Array]:
     """Each leaf under its path, and random keys as their bits."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(at): as_plain_array(leaf) for at, leaf in leaves}
@@ -100,7 +103,7 @@ def _on_host(leaf: object) -> object:
     return np.array(as_plain_array(leaf)) if isinstance(leaf, jax.Array) else leaf
 
 
-def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+def _from_version_1(saved: Fields) -> Fields:
     """A sweep's settings held its operations, and a plan's held its budget."""
     if "run" in saved:
         return saved | {"settings": saved["run"], "answers": (), "operations": []}

@@ -1,12 +1,15 @@
 """Saving and loading, as safetensors with a format version. docs/saving.md gives the format."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import secrets
+import shutil
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -19,18 +22,22 @@ from jaxrl_recover.inputs import as_path, would_wrap
 
 FORMAT_VERSION = 2
 _FORMAT_NAME = "jaxrl_recover"
+_MAX_HEADER = 100_000_000  # Bytes. safetensors reads no more.
+_MAX_DEPTH = 100  # Of containers. Reading them back must stay within Python's stack.
 _Class = TypeVar("_Class", bound=type)
 _REGISTRY: dict[str, type] = {}
 Arrays = dict[str, np.ndarray]
 Json: TypeAlias = Any
+Fields: TypeAlias = dict[str, Any]
+"""What is saved of an object, by name."""
 
 
 class Codec(NamedTuple):
     """For a class that holds a simulator, which is code and so is given again to `load`."""
 
     cls: type
-    to_fields: Callable[[Any], dict[str, Any]]
-    from_fields: Callable[[dict[str, Any], object], object]
+    to_fields: Callable[[Any], Fields]
+    from_fields: Callable[[Fields, object], object]
 
 
 CODECS: dict[str, Codec] = {}
@@ -58,23 +65,60 @@ def register(cls: _Class, name: str) -> _Class:
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
-    """Write a model, fit, family or plan, or a container of them, atomically."""
+    """Write a model, fit, family or plan, or a container of them, atomically.
+
+    What `load` could not return is refused. A file that is replaced keeps its permissions.
+    """
     target = as_path("path", path).resolve()
     arrays: Arrays = {}
     tree = json.dumps(_encode(obj, arrays, "obj"))
     metadata = {"format": _FORMAT_NAME, "version": str(FORMAT_VERSION), "tree": tree}
-    data = safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)})
+    # Beside the tree, the header has a line for each array.
+    header = len(json.dumps(tree)) + sum(100 + len(str(it.shape)) for it in arrays.values())
+    if header + 1000 > _MAX_HEADER:
+        raise ValueError(
+            f"cannot save obj: its containers, numbers and strings take {header:,} bytes, and "
+            f"the limit is {_MAX_HEADER:,}. Give long lists of numbers as arrays."
+        )
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {path}: it is not a regular file")
+    _replace(target, safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)}))
+
+
+def _replace(target: Path, data: bytes) -> None:
+    """After a crash or a power cut at any point, `target` holds its old contents or `data`."""
     scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    # Nobody may open the copy of a private file before it has that file's permissions.
+    mode = 0o600 if (existed := target.exists()) else 0o666
     try:
-        with scratch.open("xb") as file:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if existed:
+                _copy_permissions(target, scratch)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+    # The new name lasts only once the folder is synced, which some systems cannot do.
+    with contextlib.suppress(OSError):
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _copy_permissions(source: Path, copy: Path) -> None:
+    """The group and the owner too, as far as this process and this file system allow."""
+    old = source.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(copy, owner, group)
+    with contextlib.suppress(OSError):
+        shutil.copystat(source, copy)  # It also copies access lists.
 
 
 def load(path: str | os.PathLike[str], *, simulator: object = None) -> Any:
@@ -130,11 +174,13 @@ def _field_names(cls: Any) -> list[str]:
     return list(cls._fields)
 
 
-def _encode(value: Any, arrays: Arrays, where: str) -> Json:
+def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
     """`value` as JSON, with its arrays moved to `arrays`."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"cannot save obj: it holds itself, or is over {_MAX_DEPTH} levels deep")
 
     def entries(items: Iterable[tuple[Any, object]]) -> dict[str, Json]:
-        return {key: _encode(item, arrays, f"{where}.{key}") for key, item in items}
+        return {key: _encode(item, arrays, f"{where}.{key}", depth + 1) for key, item in items}
 
     for name, codec in CODECS.items():
         if codec.cls is type(value):
@@ -145,14 +191,16 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Json:
         return {"class": names[-1], "fields": fields}
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"cannot save {where}: it is traced. Call save outside jit and vmap")
+    if np.ma.is_masked(value):
+        raise ValueError(f"cannot save {where}: it has masked entries. Fill them first")
     if isinstance(value, np.generic) and _is_plain(value.dtype):  # Hashable, unlike an array.
         return {"scalar": value.item(), "dtype": value.dtype.name}
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         bits = _encode(jax.random.key_data(value), arrays, where)
         return {"key": bits, "impl": str(jax.random.key_impl(value))}
     if isinstance(value, jax.Array | np.ndarray) and _is_plain(value.dtype):
-        # safetensors scrambles an array that is not in C order.
-        arrays[str(len(arrays))] = np.array(value, order="C")
+        # safetensors scrambles an array that is not in C order, and reads native bytes.
+        arrays[str(len(arrays))] = np.array(value, np.dtype(value.dtype.name), order="C")
         return {"array": str(len(arrays) - 1)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -160,6 +208,11 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Json:
         return {type(value).__name__: list(entries(enumerate(value)).values())}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": entries(value.items())}
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"cannot save {where}, of dtype {value.dtype}. Arrays must hold booleans, integers, "
+            "float16, float32 or float64"
+        )
     raise TypeError(
         f"cannot save {where}, of type {type(value).__name__}. Models, fits, families and "
         "plans can be saved, and your own dataclass or named tuple after rr.register(cls, name)"
@@ -167,7 +220,12 @@ def _encode(value: Any, arrays: Arrays, where: str) -> Json:
 
 
 def _is_plain(dtype: object) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+    return (
+        isinstance(dtype, np.dtype)
+        and dtype.kind in "biuf"
+        and dtype.itemsize <= 8
+        and dtype.isbuiltin != 2
+    )
 
 
 def _decode(node: Json, arrays: Arrays, simulator: object) -> Any:
@@ -201,7 +259,7 @@ def _share(simulator: object, key: str | int) -> object:
     return simulator.get(key) if isinstance(simulator, dict) else simulator
 
 
-def _defaults(cls: Any) -> dict[str, Any]:
+def _defaults(cls: Any) -> Fields:
     if not dataclasses.is_dataclass(cls):
         return dict(cls._field_defaults)
     fields, missing = dataclasses.fields(cls), dataclasses.MISSING
@@ -209,7 +267,7 @@ def _defaults(cls: Any) -> dict[str, Any]:
     return made | {it.name: it.default for it in fields if it.default is not missing}
 
 
-def _rebuild(name: str, fields: dict[str, Any]) -> Any:
+def _rebuild(name: str, fields: Fields) -> Any:
     if name not in _REGISTRY:
         raise ValueError(f"the file holds a {name!r}: call rr.register(cls, {name!r}) first")
     cls: Any = _REGISTRY[name]
@@ -220,7 +278,7 @@ def _rebuild(name: str, fields: dict[str, Any]) -> Any:
             f"but {cls.__qualname__} has {_field_names(cls)}"
         )
     if not dataclasses.is_dataclass(cls):
-        return cls(**fields)
+        return cls._make(fields[field] for field in cls._fields)
     # The constructor's checks would refuse a batch of models, or one that holds NaN.
     instance = object.__new__(cls)  # type: ignore[arg-type]
     for field, value in fields.items():

@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -36,12 +36,14 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 # Their other parameters are rules for derivatives, which are made anew by each trace.
 _WITH_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _BLOCK_ENTRIES = 2**22
+# Under `vmap` these keys draw a whole batch from the first of them.
+_COUPLED_KEYS = ("key<rbg>", "key<urbg>")
 
 
 class Identity(NamedTuple):
     """A run of `plan`, `solve` or `sweep`. The fields are saved under these names."""
 
-    settings: dict[str, Any]
+    settings: dict[str, object]
     answers: Sequence[ArrayLike] = ()  # The simulator's, to fixed probes.
     budget: int | None = None  # It may grow. None is no limit.
     operations: list[str] | None = None  # Digests of a sweep's function.
@@ -96,6 +98,7 @@ class Fingerprint(NamedTuple):
     digest: str  # The same in every process.
     opaque: tuple[object, ...]  # What no digest can cover, such as host callbacks.
     largest: int  # The bytes of the largest intermediate value.
+    coupled: bool  # Under `vmap`, one problem's random draws may depend on another's key.
 
 
 # The body of an inner `jit` is the same object in every trace, and it is most of the work.
@@ -108,7 +111,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         return _KNOWN[jaxpr]
     numbers: dict[Var, int] = {}
     opaque: list[object] = []
-    sizes = [0]
+    sizes, coupled = [0], [False]
 
     def variables(items: Iterable[Var | Literal]) -> list[str]:
         return [variable(item) for item in items]
@@ -121,6 +124,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         numbers[item] = len(numbers)
         if isinstance(item.aval, jax.core.ShapedArray):
             sizes.append(item.aval.size * item.aval.dtype.itemsize)
+            coupled.append(str(item.aval.dtype) in _COUPLED_KEYS)
         return repr(item.aval)
 
     def parameter(value: object) -> str:
@@ -128,6 +132,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
             inner = fingerprint(cast(Jaxpr, getattr(value, "jaxpr", value)))
             opaque.extend(inner.opaque)
             sizes.append(inner.largest)
+            coupled.append(inner.coupled)
             return inner.digest + digest_arrays(getattr(value, "consts", ()))
         if isinstance(value, tuple | list):
             return str([parameter(item) for item in value])
@@ -139,6 +144,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     lines: list[object] = [variables(jaxpr.constvars), variables(jaxpr.invars)]
     for equation in jaxpr.eqns:
         name = equation.primitive.name
+        coupled.append(name in ("pure_callback", "io_callback"))
         settings = {
             label: parameter(value)
             for label, value in sorted(equation.params.items())
@@ -147,7 +153,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         lines.append((name, settings, variables(equation.invars), variables(equation.outvars)))
     lines.append(variables(jaxpr.outvars))
     digest = hashlib.sha256(str(lines).encode()).hexdigest()
-    return _KNOWN.setdefault(jaxpr, Fingerprint(digest, tuple(opaque), max(sizes)))
+    return _KNOWN.setdefault(jaxpr, Fingerprint(digest, tuple(opaque), max(sizes), any(coupled)))
 
 
 def digest_arrays(arrays: Iterable[ArrayLike]) -> str:

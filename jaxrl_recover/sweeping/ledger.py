@@ -2,6 +2,7 @@
 
 import enum
 import re
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -59,7 +60,11 @@ class Ledger:
         fitting, self._unsaved = self._adopt(store.work), not store.work
         if store.path is not None:
             identity = _identify(program, problems, names)
-            store.claim(identity, lambda: fitting and self._is_reproduced(replay))
+            # Format 1 let the problems of a chunk share their draws, which no replay can repeat.
+            excused = store.is_version_1 and program.operations.fingerprint.coupled
+            store.claim(
+                identity, lambda: fitting and (self._is_reproduced(replay) or _trust(excused))
+            )
         self.write()  # A path that cannot be written fails before the work.
 
     def at(self, *stages: Stage) -> np.ndarray:
@@ -121,11 +126,22 @@ class Ledger:
         return sum(agreed) + sum(flipped) == len(agreed) and sum(agreed) >= sum(flipped)
 
 
+def _trust(excused: bool) -> bool:
+    if excused:
+        warnings.warn(
+            "the checkpoint's random draws depended on its chunks, so its results cannot be "
+            "repeated. They are kept, since its keys, its arguments and the shapes of its results "
+            "are this sweep's. If the function has changed, give another path.",
+            stacklevel=8,
+        )
+    return excused
+
+
 def _identify(program: Program, problems: Problems, names: list[str]) -> Identity:
     keys, *arguments = problems.arrays
     settings = {"keys": digest_arrays([keys]), "arguments": digest_arrays(arguments)}
     operations = [program.operations.fingerprint.digest, digest_arrays(program.constants), *names]
-    return Identity({"count": problems.count} | settings, (), None, operations, software())
+    return Identity({"count": problems.count, **settings}, (), None, operations, software())
 
 
 def _agree(saved: PyTree, found: PyTree) -> bool:

@@ -92,6 +92,8 @@ def chunk_size(
     asked: int | None, program: Program, problems: Problems, devices: list[Device]
 ) -> int:
     """Sizes that are not asked for are powers of two, so that few are ever compiled."""
+    if program.operations.fingerprint.coupled:
+        return 1
     share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices))))
     if asked is not None:
         return min(asked, max(share, _SMALL_CHUNK))

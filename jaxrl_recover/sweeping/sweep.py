@@ -45,6 +45,8 @@ def sweep(
             axis. Anything else, such as a family or a number, is the same for all.
         chunk: The most problems that a device runs together, under `vmap`. None is 1 on a CPU,
             and elsewhere as many as fit. It is halved if the device runs out of memory.
+            Problems run singly if they call the host or use "rbg" keys, since `vmap` would mix
+            their random draws.
         first_rounds: A chunk takes as long as its slowest problem. So if `function` has a
             parameter `search_rounds=None`, as `recover` and `plan` have, chunks first run with
             this in its place, and only what is not `ok` runs again in full. None is one pass.

@@ -135,6 +135,11 @@ def test_equal_keys_meet_equal_noise():
     # Checkpoints rely on the draws of distinct keys, which come in turn from the first.
     expected = np.random.default_rng(np.asarray(jax.random.key_data(keys[0]))).normal(size=4)
     np.testing.assert_allclose(jax.vmap(noise)(keys, np.zeros(4)), expected)
+    # Each problem of a batch draws as it would alone.
+    problems = keys[np.array([[3, 2, 1, 0], [0, 1, 2, 3], [0, 1, 2, 3]])]
+    np.testing.assert_allclose(
+        jax.vmap(jax.vmap(noise))(problems, np.zeros((3, 4)))[1:], [expected] * 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -235,6 +237,49 @@ def test_distinct_keys_draw_from_the_first_as_checkpoints_expect():
     rewards, _ = jax.vmap(noisy([]).step, (0, None, 0, None))(KEYS, 0, states, 0)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(KEYS[0])))
     np.testing.assert_array_equal(rewards, [0, *rng.normal(size=5)])
+
+
+def wander(key, sim, action=0):
+    value = rr.evaluate(key, sim, lambda h, state: action, episodes=3)
+    return {"ok": jnp.bool_(True), "mean": value.mean, "lone": sim.step(key, 0, 1.0, action)[0]}
+
+
+def test_a_problems_draws_do_not_depend_on_its_neighbours():
+    def step(rng, h, states, actions):  # Some actions end some episodes.
+        sizes.append(len(states))
+        return rng.normal(size=len(states)), rng.random(len(states)) - actions / 3
+
+    sizes, actions = [], np.array([0, 1, 2, 0, 1, 2])
+    sim = noisy([], step=step)
+    alone = jax.jit(lambda key, action: wander(key, sim, action)["mean"])
+    for keys in (KEYS, KEYS[np.zeros(6, int)], KEYS[np.array([0, 1, 1, 2, 0, 3])]):
+        expected = [alone(*pair) for pair in zip(keys, actions, strict=True)]
+        sizes.clear()
+        np.testing.assert_allclose(jax.vmap(alone)(keys, actions), expected, rtol=1e-12)
+        assert sizes[:6] == [3] * 6
+    two, three = (rr.sweep(KEYS, partial(wander, sim=sim), chunk=size) for size in (2, 3))
+    assert jax.tree.all(jax.tree.map(np.array_equal, two, three))
+
+
+def test_float64_by_context_reaches_the_host_and_comes_back():
+    start = 1 + 1e-12
+    jax.config.update("jax_enable_x64", False)
+    try:
+        coarse = doubling()
+        with jax.enable_x64(True):
+            sim = doubling(reset=lambda rng, n: np.full((n, 1), start))
+            value = rr.evaluate(KEY, sim, lambda h, state: -state, 5000)
+            assert float(value.mean) == pytest.approx(-4 * start**2, rel=1e-15, abs=0)
+            assert rr.evaluate(KEY, coarse, lambda h, state: -state, 5000).mean == -4
+        with pytest.warns(UserWarning, match="jax_enable_x64"):
+            assert rr.evaluate(KEY, sim, lambda h, state: -state, 5000).mean == -4
+    finally:
+        jax.config.update("jax_enable_x64", True)
+
+
+def test_a_step_on_the_host_has_no_derivative():
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.grad(lambda action: doubling().step(KEY, 0, jnp.ones(1), action)[0])(jnp.ones(1))
 
 
 def test_observe_in_place_of_features():

@@ -50,6 +50,44 @@ def test_early_gains_are_the_stationary_ones():
     np.testing.assert_allclose(gains[0], np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), atol=1e-10)
 
 
+# From the DAREX collection (Benner, Laub and Mehrmann, 1995): R is zero, singular, or large.
+DAREX = [
+    ([[2, -1], [1, 0]], [[1], [0]], [[0, 0], [0, 1]], [[0]]),
+    ([[0, 1], [0, -1]], [[1, 0], [2, 1]], np.array([[-4, -4], [-4, 7]]) / 11, [[9, 3], [3, 1]]),
+    ([[4, 3], [-4.5, -3.5]], [[1], [-1]], [[9, 6], [6, 4]], [[1]]),
+    ([[0, 1], [0, 0]], [[0], [1]], [[1, 2], [2, 4]], [[1]]),
+]
+
+
+@pytest.mark.parametrize("case", DAREX)
+def test_the_hard_regulators_have_scipys_value_and_are_planned(case):
+    problem, start = rr.envs.lqr(*case, horizon=60, start=[1, 1]), np.ones(2)
+    best = -start @ scipy.linalg.solve_discrete_are(*map(np.array, case)) @ start
+    plan = rr.plan(KEY, problem.simulator, problem.family, labels="backup")
+    assert plan.ok and np.isfinite(problem.gains_of(plan.policy)).all()
+    found = [problem.optimal_return, problem.value(problem.gains), problem.value(plan.policy)]
+    np.testing.assert_allclose([*found, plan.value.mean, plan.predicted], best, rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.parametrize("scale", [1e2, 1e5, 3e5, 1e6, 1e8, 1e100])
+def test_a_badly_scaled_regulator_is_right_or_not_ok(scale):
+    problem = rr.envs.lqr([[0, scale], [0, 0]], [0, 1], np.eye(2), 1, horizon=60, start=[1, 0])
+    for key in jax.random.split(KEY, 4):
+        plan = rr.plan(key, problem.simulator, problem.family, labels="backup")
+        assert plan.ok or scale > 1e5
+        if plan.ok:
+            assert problem.value(plan.policy) == pytest.approx(-1, abs=1e-6)
+            held = problem.gains_of(plan.policy), plan.fits, plan.value, plan.predicted
+            assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(held))
+
+
+def test_an_action_that_costs_nothing_and_does_nothing_stays_at_zero():
+    problem = rr.envs.lqr(2, [[1, 0]], 1, np.diag([1, 0]), horizon=2, start=1)
+    np.testing.assert_allclose(problem.gains[..., 0], [[1, 0], [0, 0]], atol=1e-14)
+    assert problem.value(lambda h, state: jnp.tile(-(state**3), 2)) == pytest.approx(-4)
+
+
 @pytest.mark.parametrize(("noise", "cost"), [(0, 0.192046), (0.1, 0.295039)])
 def test_laplacian_has_the_reference_cost(noise, cost):
     problem = rr.envs.laplacian(noise=noise)
@@ -101,8 +139,9 @@ def test_builds_under_vmap():
         (dict(B=[[0, 1]]), r"B must have shape \(2, 2\)"),
         (dict(Q=1), r"Q must have shape \(2, 2\)"),
         (dict(Q=[[1, 0], [0, np.nan]]), "Q must be finite"),
-        (dict(R=0), "R must be positive definite"),
-        (dict(Q=[[-9, 0], [0, -9]]), "no finite, unique minimum"),
+        (dict(R=-1), "R must be positive semidefinite"),
+        (dict(R=0, Q=[[0, 1], [1, 0]]), "no finite minimum"),
+        (dict(Q=[[-9, 0], [0, -9]]), "no finite minimum"),
         (dict(start=[1, 2, 3]), r"start must have shape \(2,\)"),
         (dict(noise=-1), "noise must not be negative"),
         (dict(horizon=0), "horizon must be at least 1"),

@@ -9,6 +9,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 
@@ -25,6 +26,11 @@ def step(key, h, state, action):
     return state["position"] - 1.5 * push, {**state, "position": state["position"] + push}
 
 
+def scaled_step(scale, *arguments):
+    reward, following = step(*arguments)
+    return scale * reward, following
+
+
 def reset(key):
     return {"position": 0, "budget": 1}
 
@@ -35,5 +41,7 @@ def probe(key, h):
 
 
 def drift(**changes):
-    sim = rr.Simulator(4, 3, rr.Box(-1, 1), features, step, reset, probe=probe, affine=True)
+    """Its functions are `Partial`s, so that equal simulators share their compiled programs."""
+    parts = map(Partial, (features, step, reset))
+    sim = rr.Simulator(4, 3, rr.Box(-1, 1), *parts, probe=Partial(probe), affine=True)
     return dataclasses.replace(sim, **changes)

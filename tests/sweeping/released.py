@@ -13,21 +13,33 @@ import numpy as np
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.planning.drift import drift, step
+from tests.planning.drift import drift, scaled_step
 from tests.support import KEY
 
 FAMILY = rr.Polynomial(1, homogeneous=True)
 SCALES = [1.0, 2.0, 3.0]
 
 
-def scaled_step(scale, *arguments):
-    reward, following = step(*arguments)
-    return scale * reward, following
-
-
 def push(key, sim):
     value = rr.evaluate(key, sim, lambda h, state: jnp.array([1.0]) * (h == 0), episodes=2)
     return {"ok": jnp.isfinite(value.mean), "return": value.mean}
+
+
+def gamble(key, sim):
+    value = rr.evaluate(key, sim, lambda h, state: 0, episodes=3)
+    return {"ok": jnp.isfinite(value.mean), "return": value.mean}
+
+
+def sweep_gambles(**options):
+    sim = rr.envs.from_numpy(
+        horizon=2,
+        actions=rr.Finite([0]),
+        features=lambda h, states, actions: states[:, None],
+        step=lambda rng, h, states, actions: (rng.normal(size=len(states)), states),
+        reset=lambda rng, count: np.zeros(count),
+        stochastic=True,
+    )
+    return rr.sweep(jax.random.split(KEY, 3), partial(gamble, sim=sim), chunk=2, **options)
 
 
 def bandit(key, theta):
@@ -57,5 +69,6 @@ SWEEPS = {
         rr.sweep, KEY, partial(rr.recover, noisy=True), rr.TwoLayer(2), [X] * 3, NOISY, chunk=1
     ),
     "bandits": partial(rr.sweep, KEY, bandit, np.outer(SCALES, ROWS[0]), chunk=1),
+    "host": sweep_gambles,
     "policies": partial(rr.sweep, jax.random.split(KEY, 3), climb_hill, chunk=1),
 }

@@ -217,6 +217,15 @@ def test_a_version_1_sweep_of_each_algorithm_resumes_and_keeps_its_results(name,
         np.testing.assert_array_equal(after["results"][leaf][:2], values[:2])
 
 
+def test_a_version_1_sweep_whose_problems_shared_their_draws_resumes(tmp_path):
+    path = released_file("host", tmp_path)
+    before = rr.load(path)["results"]["['return']"]
+    with pytest.warns(UserWarning, match="random draws depended on its chunks") as caught:
+        found = SWEEPS["host"](checkpoint=path)["return"]
+    assert Path(caught[0].filename).name == "released.py"
+    assert found.tolist() == [*before[:2].tolist(), SWEEPS["host"]()["return"][2]]
+
+
 @pytest.mark.filterwarnings("ignore:float64 was asked")
 def test_a_version_1_sweep_is_not_rounded_to_float32(tmp_path):
     path = released_file("tensors", tmp_path)

@@ -82,6 +82,14 @@ def test_keys_do_not_depend_on_the_chunk(chunk):
     assert found["value"].tolist() == list(range(7))
 
 
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_draws_from_any_kind_of_key_do_not_depend_on_the_chunk(impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), 5)
+    for chunk in (2, 3):
+        found = rr.sweep(keys, climb, 1, chunk=chunk)["draw"]
+        assert found.tolist() == [float(jax.random.uniform(key)) for key in keys]
+
+
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
 @pytest.mark.parametrize("collect", [list, jnp.stack])
 def test_takes_one_key_a_problem(make, collect):
@@ -256,7 +264,7 @@ def test_integers_that_would_wrap_are_refused():
 
 def test_simulators_with_code_of_their_own_cannot_be_stacked():
     with pytest.raises(ValueError, match="Build each problem inside"):
-        rr.sweep(KEY, rr.plan, [drift.drift(), drift.drift()], rr.Polynomial(1))
+        rr.sweep(KEY, rr.plan, [drift.drift(step=drift.step) for _ in range(2)], rr.Polynomial(1))
 
 
 def test_a_list_of_named_tuple_families_is_shared():

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NoReturn
 
 import jax
 import jax.experimental
@@ -25,31 +27,95 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 def call_on_host(
-    function: Function, result: PyTree, h: ArrayLike, *arguments: PyTree, once: bool = False
+    function: Function,
+    result: PyTree,
+    h: ArrayLike,
+    *arguments: PyTree,
+    key: jax.Array | None = None,
+    stochastic: bool = False,
+    once: bool = False,
 ) -> PyTree:
     """One row of `function(h, *batches)`, which is shaped like `result`.
 
     Under any nest of `vmap`s there is one call a level, with an int `h` and one batch axis. The
-    function gets copies, with floats in float64. With `once`, it has effects: each row is a call
-    of its own, which the compiler neither drops nor repeats.
+    function gets copies, with floats in float64. With a `key`, the first batch is of seeds, and
+    each problem has calls of its own. With `once`, the function has effects: each row is a call of
+    its own, which the compiler neither drops nor repeats.
     """
+    result = jax.tree.map(lambda like: shaped(like.shape, like.dtype), result)
+    seeds = () if key is None else (jax.random.key_data(as_key(key)),)
+    inputs = jax.tree.map(jnp.asarray, (jnp.asarray(h, jnp.int32), *seeds, *arguments))
+    dtypes = jax.tree.map(lambda leaf: leaf.dtype, inputs)
 
     @keep_errors
-    def on_host(h: ArrayLike, *arguments: PyTree) -> PyTree:
-        outer, levels = np.shape(h), np.ravel(np.asarray(h))
+    def on_host(*words: PyTree) -> PyTree:
+        levels, *given = jax.tree.map(_from_words, words, dtypes)
+        outer, count = levels.shape, levels.size
         batches = jax.tree.map(
-            lambda leaf: _to_host(leaf).reshape(len(levels), *leaf.shape[len(outer) :]), arguments
+            lambda leaf: _to_host(leaf).reshape(count, *leaf.shape[len(outer) :]), given
         )
-        rows = jax.tree.map(lambda like: np.empty((len(levels), *like.shape), like.dtype), result)
-        for level in np.unique(levels):
+        problems = np.zeros(count, int) if key is None else _problems(given[0], stochastic)
+        rows = jax.tree.map(lambda like: np.empty((count, *like.shape), like.dtype), result)
+        for members in _rows_alike(levels.ravel(), problems):
             with _ONE_AT_A_TIME:
-                found = function(int(level), *take(batches, levels == level))
-            put_rows(rows, levels == level, found)
-        return jax.tree.map(lambda leaf: leaf.reshape((*outer, *leaf.shape[1:])), rows)
+                found = function(int(levels.flat[members[0]]), *take(batches, members))
+            put_rows(rows, members, found)
+        return jax.tree.map(lambda leaf: _to_words(leaf.reshape((*outer, *leaf.shape[1:]))), rows)
 
-    if once:
-        return jax.experimental.io_callback(on_host, result, h, *arguments)
-    return jax.pure_callback(on_host, result, h, *arguments, vmap_method="broadcast_all")
+    call = partial(jax.pure_callback, vmap_method="broadcast_all")
+    sent, wanted = jax.tree.map(_send, inputs), jax.eval_shape(partial(jax.tree.map, _send), result)
+    answer = (jax.experimental.io_callback if once else call)(on_host, wanted, *sent)
+    return jax.tree.map(_receive, answer, result)
+
+
+# A callback may run on a thread that is outside `jax.enable_x64(True)`, where JAX would narrow
+# whatever has 64 bits. So such numbers travel as pairs of words.
+def _send(leaf: jax.Array) -> jax.Array:
+    return _split(leaf) if leaf.dtype.itemsize == 8 else leaf
+
+
+@jax.custom_jvp
+def _split(leaf: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(leaf, np.uint32)
+
+
+@_split.defjvp
+def _refuse_derivative(primals: PyTree, tangents: PyTree) -> NoReturn:
+    raise ValueError("a function that runs on the host cannot be differentiated")  # And is not 0.
+
+
+def _receive(words: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.lax.bitcast_convert_type(words, like.dtype) if like.dtype.itemsize == 8 else words
+
+
+def _from_words(words: ArrayLike, dtype: np.dtype) -> np.ndarray:
+    array = np.asarray(words)
+    return np.ascontiguousarray(array).view(dtype)[..., 0] if dtype.itemsize == 8 else array
+
+
+def _to_words(array: np.ndarray) -> np.ndarray:
+    return array[..., None].view(np.uint32) if array.itemsize == 8 else array
+
+
+def _problems(seeds: np.ndarray, stochastic: bool) -> np.ndarray:
+    """Each row's problem, from the seeds of a nest of `vmap`s, (..., words).
+
+    The innermost axis on which keys differ holds one problem's episodes, and those outside it
+    hold problems. Where such an axis repeats one key, only a `stochastic` step needs it split.
+    """
+    outer = seeds.shape[:-1]
+    varied = [size <= 1 or (seeds != seeds.take([0], at)).any() for at, size in enumerate(outer)]
+    episodes = max(np.flatnonzero(varied), default=0)
+    split = [(stochastic or varied[at]) and at < episodes for at in range(len(outer))]
+    shape = np.where(np.array(split, bool), outer, 1).astype(int)
+    return np.broadcast_to(np.arange(shape.prod()).reshape(shape), outer).ravel()
+
+
+def _rows_alike(levels: np.ndarray, problems: np.ndarray) -> list[np.ndarray]:
+    """The rows of each level of each problem, in order."""
+    order = np.lexsort((levels, problems))
+    changes = np.diff(levels[order]) | np.diff(problems[order])
+    return np.split(order, np.flatnonzero(changes) + 1) if len(order) else []
 
 
 def _to_host(leaf: ArrayLike) -> np.ndarray:
@@ -62,13 +128,8 @@ def put_rows(tree: PyTree, rows: np.ndarray, values: PyTree) -> None:
         leaf[rows] = value
 
 
-def seed_of(key: jax.Array) -> jax.Array:
-    """A key as plain integers, which a callback can take."""
-    return jax.random.key_data(as_key(key))
-
-
 def generator(seeds: np.ndarray) -> np.random.Generator:
-    """One generator for a whole batch of `seed_of`s."""
+    """One generator for all the seeds of one problem."""
     return np.random.default_rng(seeds[0])
 
 

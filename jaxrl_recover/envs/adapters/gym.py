@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Finite, check_set
 from jaxrl_recover.envs.adapters import callbacks
-from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, seed_of, shaped
+from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.envs.adapters.gym_driver import ClassicDriver, Driver, check_replay, record
 from jaxrl_recover.inputs import (
     FloatType,
@@ -165,11 +166,12 @@ class _Episodes:
         return GymState(vector.astype(self.number.dtype), jnp.bool_(False), jnp.int32(0))
 
     def reset(self, key: jax.Array) -> GymState:
-        return call_on_host(self._reset, self.state, 0, seed_of(key), once=self.live)
+        return call_on_host(self._reset, self.state, 0, key=key, once=self.live)
 
     def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> PyTree:
-        arguments = seed_of(key), conform("state", state, self.state), action
-        return call_on_host(self._step, (self.number, self.state), h, *arguments, once=self.live)
+        call = partial(call_on_host, key=key, stochastic=self.stochastic, once=self.live)
+        state = conform("state", state, self.state)
+        return call(self._step, (self.number, self.state), h, state, action)
 
     def observe(self, h: jax.Array, state: GymState) -> jax.Array:
         return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))

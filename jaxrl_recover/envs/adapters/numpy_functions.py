@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, check_set
 from jaxrl_recover.envs.adapters import callbacks
-from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, seed_of, shaped
+from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
 from jaxrl_recover.numerics.arrays import cast_floats, take
 from jaxrl_recover.planning.simulator import Simulator, State, conform
@@ -130,7 +130,7 @@ class _Functions:
             states = self.given["reset"](callbacks.generator(seeds), len(first))
             return take(as_batch("reset", "states", states, len(first), self.state), places)
 
-        return call_on_host(batch, self.state, 0, seed_of(key))
+        return call_on_host(batch, self.state, 0, key=key)
 
     def step(self, key: jax.Array, h: jax.Array, state: State, action: jax.Array) -> PyTree:
         def batch(h: int, seeds: np.ndarray, states: State, chosen: np.ndarray) -> PyTree:
@@ -148,7 +148,8 @@ class _Functions:
             return outcome
 
         state = conform("state", state, self.state)
-        return call_on_host(batch, (self.reward, self.state), h, seed_of(key), state, action)
+        result = self.reward, self.state
+        return call_on_host(batch, result, h, state, action, key=key, stochastic=self.stochastic)
 
     def locate(self, h: jax.Array, x: jax.Array) -> PyTree:
         def batch(h: int, x: np.ndarray) -> PyTree:
@@ -162,7 +163,7 @@ class _Functions:
             rng, count = callbacks.generator(seeds), len(first)
             return take(self._query("probe", count, rng, h, count), places)
 
-        return call_on_host(batch, (self.state, self.action), h, seed_of(key))
+        return call_on_host(batch, (self.state, self.action), h, key=key)
 
     def terminal(self, h: jax.Array, state: State) -> jax.Array:
         def batch(h: int, states: State) -> np.ndarray:

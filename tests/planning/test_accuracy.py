@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.planning import accuracy
 from tests.planning.drift import drift
 from tests.planning.stopping import assert_same, count_writes
 from tests.support import KEY
@@ -66,6 +67,12 @@ def test_a_spent_budget_is_reported_with_the_best_plan():
     assert plan.queries == 128 + 1024
     assert plan.fits[0].ok
     assert shortfall(plan) < plan.error_estimate
+
+
+def test_no_round_outgrows_memory(monkeypatch):
+    monkeypatch.setattr(accuracy, "memory_limit", lambda: 20_000)
+    with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT"):
+        assert rr.plan(KEY, COMPASS, FAMILY, epsilon=1e-4).queries == 128
 
 
 def test_rounds_resume_from_a_checkpoint(tmp_path, monkeypatch):

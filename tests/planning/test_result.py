@@ -9,21 +9,14 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.planning.drift import OPTIMUM, WEIGHTS, drift, features, step
+from tests.planning.drift import OPTIMUM, WEIGHTS, drift, features, scaled_step
 from tests.planning.stopping import assert_same, count_writes
 from tests.support import KEY
 
 DATA = Path(__file__).parents[1] / "data"
 START = {"position": 0, "budget": 1}
 FAMILY = rr.Polynomial(1, homogeneous=True)
-
-
-def scaled_step(scale, *arguments):
-    reward, following = step(*arguments)
-    return scale * reward, following
-
-
-SIM = drift(step=Partial(scaled_step, 1.0))
+SIM = drift()
 
 
 def weights(plan):

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import pickle
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as array_strategies
 
 import jaxrl_recover as rr
+from jaxrl_recover.storage import files
 from tests.support import KEY, teacher
 
-VERSION_1 = Path(__file__).parent / "data" / "version_1.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "data" / "version_1.safetensors"
 
 
 def assert_same(first, second):
@@ -88,6 +90,96 @@ def test_any_array_survives_in_any_layout(tmp_path_factory, array):
     path = tmp_path_factory.mktemp("arrays") / "file"
     rr.save(path, (array, array.T))
     assert_same(rr.load(path), (array, array.T))
+
+
+DTYPES = st.one_of(
+    array_strategies.boolean_dtypes(),
+    array_strategies.integer_dtypes(),
+    array_strategies.unsigned_integer_dtypes(),
+    array_strategies.floating_dtypes(),
+)
+LEAVES = st.one_of(
+    array_strategies.arrays(DTYPES, array_strategies.array_shapes(min_dims=0, min_side=0)),
+    DTYPES.flatmap(array_strategies.from_dtype),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+)
+
+
+def containers(items):
+    lists = st.lists(items, max_size=3)
+    return lists | lists.map(tuple) | st.dictionaries(st.text(), items, max_size=3)
+
+
+@given(st.recursive(LEAVES, containers, max_leaves=6))
+@example([np.arange(4).astype(kind) for kind in (">i4", ">u2", ">f2", ">f8", "<u8", "q")])
+@example({"array": "0", "dict": {"class": None, "fields": []}})
+def test_whatever_save_accepts_load_returns(tmp_path_factory, saved):
+    path = tmp_path_factory.mktemp("trees") / "file"
+    rr.save(path, saved)
+    loaded = rr.load(path)
+    assert jax.tree.structure(loaded) == jax.tree.structure(saved)
+    for new, old in zip(jax.tree.leaves(loaded), jax.tree.leaves(saved), strict=True):
+        assert np.asarray(new).dtype.name == np.asarray(old).dtype.name
+        np.testing.assert_array_equal(new, old)
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("unsavable", "message"),
+    [
+        (np.ones(2, complex), "of dtype complex128"),
+        (np.ones(2, jax.numpy.bfloat16), "of dtype bfloat16"),
+        (np.ones(2, jax.numpy.float8_e5m2), "of dtype float8_e5m2"),
+        (np.array(["text"]), "of dtype"),
+        (np.timedelta64(1, "s"), "of dtype timedelta64"),
+        (np.ma.array([1, 2], mask=[0, 1]), "masked entries"),
+        ({1: 2}, "of type dict"),
+        (nested(101), "over 100 levels deep"),
+        ([0.5] * 1000, "Give long lists of numbers as arrays"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_what_load_could_not_return_is_refused(unsavable, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MAX_HEADER", 5000)
+    rr.save(tmp_path / "file", nested(100))
+    with pytest.raises((TypeError, ValueError), match=message):
+        rr.save(tmp_path / "file", unsavable)
+    assert rr.load(tmp_path / "file") == nested(100)
+
+
+@pytest.mark.parametrize("mode", [0o640, 0o600, 0o666])
+def test_a_replaced_file_keeps_its_permissions_and_its_links(mode, tmp_path):
+    path, link = tmp_path / "file", tmp_path / "link"
+    rr.save(path, "old")
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(mode)
+    os.utime(path, (0, 0))
+    link.symlink_to(path)
+    rr.save(link, "new")
+    assert stat.S_IMODE(path.stat().st_mode) == mode and path.stat().st_mtime > 0
+    assert link.is_symlink() and rr.load(path) == "new"
+
+
+def test_the_file_is_synced_before_the_rename_and_its_folder_after(tmp_path, monkeypatch):
+    path, synced = tmp_path / "file", []
+
+    def note(descriptor):
+        synced.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), path.exists()))
+
+    monkeypatch.setattr(os, "fsync", note)
+    rr.save(path, 1)
+    assert synced == [(False, False), (True, True)]
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="not a regular file"):
+        rr.save(tmp_path / "pipe", 1)
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_users_class_is_saved_once_registered(tmp_path):

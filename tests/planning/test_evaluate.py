@@ -19,6 +19,11 @@ def test_mean_and_standard_error_of_a_noisy_return():
     assert abs(value.mean) < 4 * value.stderr
 
 
+def test_a_value_of_finite_returns_is_finite():
+    value = rr.Value.of(jnp.float32([0, 1e30, 2e30, 3e30]))
+    assert [value.mean, value.stderr] == pytest.approx([1.5e30, 1e30 * (5 / 12) ** 0.5], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("policy", "episodes", "error", "message"),
     [
