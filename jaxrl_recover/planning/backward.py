@@ -275,7 +275,7 @@ class _Sampling(NamedTuple):
     prefix: str | None
 
 
-@compiled("sampling")
+@compiled("sampling", level=1)
 def _label(
     key: jax.Array,
     policy: GreedyPolicy,
@@ -315,7 +315,9 @@ def _fit(
     (family,), options, judged = fitting
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
     if judged:
-        return fit_and_judge(key, family, x, y, tolerance, options, None, domain)
+        # To share a program with `recover`, the call must have the same form as there.
+        narrowed = {} if domain is None else {"domain": domain}
+        return fit_and_judge(key, family, x, y, tolerance, options, None, **narrowed)
     return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
 
 
@@ -349,19 +351,19 @@ def _fit_where_needed(
     ]
 
 
-@compiled()
+@compiled(level=0)
 def _needs_attempt(
     done: jax.Array, status: jax.Array, sampled: jax.Array, h: jax.Array
 ) -> jax.Array:
     return (done == 0) | (done == 1) & sampled[h] & (status == int(Status.UNDERDETERMINED))
 
 
-@compiled()
+@compiled(level=0)
 def fit_at(stack: Fit, h: ArrayLike) -> Fit:
     return take(stack, h)
 
 
-@compiled("index")
+@compiled("index", level=0)
 def _store(
     state: Progress,
     h: jax.Array,
@@ -377,7 +379,7 @@ def _store(
     return state._replace(fits=tuple(fits), steps=counts, witnesses=witnesses)
 
 
-@compiled("index")
+@compiled("index", level=1)
 def _inherit_errors(
     policy: GreedyPolicy,
     fits: tuple[Fit, ...],
@@ -404,7 +406,7 @@ def _inherit_errors(
     return replace(fit, uncertainty=replace(fit.uncertainty, draws=draws))
 
 
-@compiled("index")
+@compiled("index", level=0)
 def _test_maximum(
     key: jax.Array,
     policy: GreedyPolicy,
@@ -432,7 +434,7 @@ def _test_maximum(
     return state._replace(record=state.record._replace(bounded=bounded))
 
 
-@compiled("family")
+@compiled("family", level=1)
 def _refit(key: jax.Array, family: Families, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
     """Doubts from samples: the response to their residuals, under random signs."""
     sizes = jnp.maximum(jnp.abs(y - model(x)), jnp.finfo(y.dtype).eps * rms(y))
@@ -440,7 +442,7 @@ def _refit(key: jax.Array, family: Families, model: Model, x: jax.Array, y: jax.
     return label_responses(family[0], model, x, _STRETCH * sizes * signs)
 
 
-@compiled()
+@compiled(level=0)
 def _jitter(key: jax.Array, fit: Fit) -> jax.Array:
     """Doubts with no samples at hand: each array of parameters is off by the residual."""
     error = jnp.fmax(fit.residual, jnp.finfo(fit.residual.dtype).eps)

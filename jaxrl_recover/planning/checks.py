@@ -78,7 +78,7 @@ def _queries_a_level(sim: Simulator) -> int:
     return max(_QUERIES // sim.horizon, _MIN_QUERIES_A_LEVEL)
 
 
-@compiled("dtype")
+@compiled("dtype", level=1)
 def _find_violations(key: jax.Array, sim: Simulator, dtype: DTypeLike) -> tuple[jax.Array, ...]:
     """Whether each claim fails on each level, (H, claims), and whether any does, (H,)."""
     signature = find_signature(sim, dtype)
@@ -124,7 +124,7 @@ def _differ(first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.any(jnp.abs(first - second) > slack)
 
 
-@compiled("dtype")
+@compiled("dtype", level=1)
 def fixed_answers(sim: Simulator, dtype: DTypeLike) -> PyTree:
     """What happens on each level at fixed queries, or with none to be had, in fixed episodes."""
     signature = find_signature(sim, dtype)
@@ -199,7 +199,7 @@ def judge_online(key: jax.Array, policy: GreedyPolicy, state: Progress) -> _Verd
     return induct_backward(list(map(stages, indices)), policy.schedule, blank)
 
 
-@compiled()
+@compiled(level=1)
 def _find_reach(key: jax.Array, policy: GreedyPolicy, h: jax.Array, visited: Trail) -> _Reach:
     sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
     live, count, each = visited.running[h], TRAIL_EPISODES, _RANDOM_ACTIONS
@@ -220,7 +220,7 @@ def _level_keys(key: jax.Array, h: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, h))
 
 
-@compiled("index")
+@compiled("index", level=1)
 def _make_case(
     key: jax.Array, policy: GreedyPolicy, h: jax.Array, index: int, stack: Unjudged, reach: _Reach
 ) -> _Case:
@@ -246,7 +246,7 @@ def _judge(family: Families, case: _Case) -> Fit:
 _traced_judge = jax.jit(_judge, static_argnames="family")  # It only remembers the shapes.
 
 
-@compiled("index")
+@compiled("index", level=0)
 def _keep_verdict(
     verdicts: _Verdicts, h: jax.Array, case: _Case, fit: Fit, index: int
 ) -> _Verdicts:

@@ -231,7 +231,7 @@ class _Keys(NamedTuple):
     verdicts: jax.Array
 
 
-@compiled()
+@compiled(level=0)
 def _round_keys(key: jax.Array, number: int) -> _Keys:
     claims, rounds = jax.random.split(key)
     planning, accuracy = jax.random.split(jax.random.fold_in(rounds, number))
@@ -358,7 +358,7 @@ def _judge_plan(
     status, objections, queries = _summarise(policy.outline(), stacks, seen, contradicted)
     return Plan(
         policy,
-        tuple(fit_at(stacks[index], h) for h, index in enumerate(settings.schedule)),
+        tuple(fit_at(stacks[index], np.int32(h)) for h, index in enumerate(settings.schedule)),
         status,
         exact_argmax=seen.record.exact,
         finite_rewards=seen.record.finite,
@@ -373,7 +373,7 @@ def _judge_plan(
     )
 
 
-@compiled()
+@compiled(level=0)
 def _summarise(
     policy: GreedyPolicy, stacks: tuple[Fit, ...], seen: Rehearsal, contradicted: jax.Array
 ) -> tuple[jax.Array, ...]:

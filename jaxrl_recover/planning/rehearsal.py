@@ -115,7 +115,7 @@ def rehearsal_bytes(sim: Simulator, signature: Signature) -> int:
     return sim.horizon * _episode_count(sim, online=True) * (signature.bytes + numbers)
 
 
-@compiled()
+@compiled(level=1)
 def _simulate(
     key: jax.Array,
     policy: GreedyPolicy,
@@ -131,7 +131,7 @@ def _simulate(
     return acts, yardsticks, steps + queries + claim_steps(policy.sim), record
 
 
-@compiled("labels")
+@compiled("labels", level=0)
 def _conclude(
     sim: Simulator,
     acts: _Steps,

@@ -171,7 +171,7 @@ def probe_domain(
     return Domain(inputs, sampled=no, generic=yes)
 
 
-@compiled("size")
+@compiled("size", level=1)
 def producible_domain(
     key: jax.Array, policy: GreedyPolicy, h: jax.Array, x: jax.Array, size: int
 ) -> tuple[Domain, jax.Array]:
@@ -371,7 +371,7 @@ class ChosenQueries:
         return np.concatenate(values)
 
 
-@compiled("kind")
+@compiled("kind", level=1)
 def _answer(
     key: jax.Array, policy: GreedyPolicy, h: jax.Array, x: ArrayLike, record: Record, kind: str
 ) -> tuple[jax.Array, jax.Array, Record]:
@@ -381,7 +381,7 @@ def _answer(
     return labels.values, labels.steps, labels.record
 
 
-@compiled()
+@compiled(level=0)
 def _witness_at(policy: GreedyPolicy, h: jax.Array, x: ArrayLike) -> Witness:
     states, actions = _locate(policy, h, x)
     return first_witness(states, actions, features_of(policy, h, states, actions))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover import inputs
 from jaxrl_recover.planning import accuracy
 from tests.planning.drift import drift
 from tests.planning.stopping import assert_same, count_writes
@@ -137,7 +138,8 @@ def test_a_nan_reward_is_reported_where_it_was_paid():
         ({"samples": 2**31}, "samples must be at most"),
     ],
 )
-def test_bad_targets_are_named(options, message):
+def test_bad_targets_are_named(options, message, monkeypatch):
+    monkeypatch.setattr(inputs, "memory_limit", lambda: 2**50)
     with pytest.raises(ValueError, match=message):
         rr.plan(KEY, COMPASS, FAMILY, **options)
 

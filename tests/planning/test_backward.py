@@ -97,7 +97,7 @@ def test_recover_shares_the_fit_of_a_plan():
     x, y = jax.device_put((x, x[:, 0]))
     with compilations() as names:
         fit = rr.recover(KEY, Linear(), x, y)
-    assert fit.ok and not names
+    assert fit.ok and set(names) <= {"isfinite", "_reduce_all"}  # They check its input.
 
 
 def test_a_traced_plan_is_the_eager_one_and_may_close_over_a_traced_value():

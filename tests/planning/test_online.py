@@ -52,14 +52,23 @@ def test_degree_4_in_32_dimensions():
     assert abs(value - problem.optimal_return) < 1e-9
 
 
-def test_lqr_needs_an_exploring_prefix():
-    # One input steers three states, so the reachable features grow from level to level.
+def chain():
+    """One input steers three states, so the reachable features grow from level to level."""
     a = np.array([[1, 0.5, 0], [0, 1, 0.5], [0, 0, 1]])
-    problem = rr.envs.lqr(a, [0, 0, 1], np.eye(3), 1, horizon=6, start=[1, 1, 1])
+    return rr.envs.lqr(a, [0, 0, 1], np.eye(3), 1, horizon=6, start=[1, 1, 1])
+
+
+def test_lqr_needs_an_exploring_prefix():
+    problem = chain()
     with pytest.warns(rr.RecoveryWarning, match="UNDERDETERMINED.*explore_prefix=True"):
         plan = rr.plan_online(KEY, problem.simulator, rr.Polynomial(2))
     assert plan.status.tolist() == [rr.Status.EXACT] + [rr.Status.UNDERDETERMINED] * 5
     assert max(fit.residual for fit in plan.fits) < 1e-10
+
+
+@pytest.mark.slow
+def test_an_exploring_prefix_works_for_every_key():
+    problem = chain()
 
     def cost_error(key):
         plan = rr.plan_online(key, problem.simulator, rr.Polynomial(2), explore_prefix=True)

@@ -73,7 +73,8 @@ def one_level(reward, horizon=1, **changes):
 
 
 @pytest.mark.parametrize(
-    ("degree", "reward"), [(2, lambda a: a**2), (3, lambda a: 1e-3 * a**3 - a**2)]
+    ("degree", "reward"),
+    [(2, lambda a: a**2), pytest.param(3, lambda a: 1e-3 * a**3 - a**2, marks=pytest.mark.slow)],
 )
 def test_an_unbounded_maximum_is_reported(degree, reward):
     with pytest.warns(rr.RecoveryWarning, match="UNBOUNDED.*no maximum"):

@@ -19,7 +19,7 @@ KEYS = jax.random.split(KEY, 20)
     "trial",
     [
         partial(table_trial, options=4, noise=0.0, online=False),
-        partial(dial_trial, noise=0.0, online=False),
+        pytest.param(partial(dial_trial, noise=0.0, online=False), marks=pytest.mark.slow),
     ],
     ids=["table", "box"],
 )

@@ -100,7 +100,11 @@ def test_an_indicator_need_not_differ_from_its_square_but_a_state_must_vary():
 
 @pytest.mark.parametrize(
     ("noise", "options"),
-    [(0, {}), (0, {"labels": "backup", "dtype": "float32"}), (0.1, {"samples": 2000})],
+    [
+        (0, {}),
+        pytest.param(0, {"labels": "backup", "dtype": "float32"}, marks=pytest.mark.slow),
+        pytest.param(0.1, {"samples": 2000}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_plan_that_starts_where_no_query_fell_is_a_misfit(noise, options):
     def reward(key, state, action):  # Quadratic wherever a Gaussian query falls.
