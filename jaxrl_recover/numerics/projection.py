@@ -19,7 +19,7 @@ Activation = Callable[[jax.Array], jax.Array]
 Hidden = tuple[jax.Array, ...]
 """For each hidden layer, (units, inputs + 1), with the biases in the last column."""
 
-_BLOCK = 2048  # Samples whose Jacobian is held at once.
+_GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw different samples.
 _TRIES = 4  # Dampings tried on one normal matrix.
 _BACKOFF, _RELIEF = 5, 2.5
 
@@ -49,7 +49,6 @@ class _Point(NamedTuple):
     """Hidden weights, and the regression on the features that they give."""
 
     vector: jax.Array
-    factor: jax.Array  # Cholesky's, of the features' Gram matrix and the ridge.
     output: jax.Array
     errors: jax.Array
     loss: jax.Array
@@ -78,7 +77,7 @@ def predict(layers: Layers, x: jax.Array, activation: Activation) -> jax.Array:
     return total
 
 
-@compiled("activation")
+@compiled("activation", "rows_per_weight")
 def fit_by_projection(
     start: Hidden,
     x: jax.Array,
@@ -89,11 +88,12 @@ def fit_by_projection(
     activation: Activation,
     steps: jax.Array | int,
     damping: jax.Array | float = 1e-2,
+    rows_per_weight: int | None = None,
 ) -> Projected:
     """Minimise the weighted mean of |y - network(x)|^2, plus the penalty.
 
-    With p hidden weights a step costs n p^2. That does not grow with the outputs if there is one
-    hidden layer, and is paid for each output if there are more. No step raises the loss.
+    With p hidden weights a step costs about n p^2, for each output if there is more than one
+    hidden layer. No step raises the loss.
 
     Args:
         start: The hidden weights to start from.
@@ -102,30 +102,32 @@ def fit_by_projection(
         weights: (n,), not negative.
         penalty: In float32 the ridge must be at least about 1e-5.
         steps: With 0, only the output weights are fitted.
+        rows_per_weight: Estimate the curvature from this many samples for each hidden weight, so
+            that a step costs about n p + p^3. Convergence to an exact fit is then only linear.
     """
     roots = jnp.sqrt(weights / nonzero(weights.sum()))
     anchor, unravel = ravel_pytree(penalty.anchor)
     decay, identity = penalty.decay / len(anchor), jnp.eye(len(anchor), dtype=x.dtype)
     floor = 8 * jnp.finfo(x.dtype).eps
+    count = len(weights) if rows_per_weight is None else rows_per_weight * len(anchor)
 
     def regress(vector: jax.Array) -> _Point:
         features = _features(unravel(vector), x, activation) * roots
-        gram = features @ features.T
-        # Round-off in the Gram matrix must not make it indefinite.
-        ridge = jnp.maximum(penalty.ridge, floor * jnp.trace(gram))
-        factor = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=x.dtype))
-        output = cho_solve((factor, True), features @ (y * roots).T)
+        output = _ridge_regression(features, y * roots, penalty.ridge)
         errors = y * roots - output.T @ features
         loss = jnp.sum(errors**2) + penalty.ridge * jnp.sum(output**2)
-        return _Point(
-            vector, factor, output, errors, loss + decay * jnp.sum((vector - anchor) ** 2)
-        )
+        return _Point(vector, output, errors, loss + decay * jnp.sum((vector - anchor) ** 2))
 
-    def step(_: jax.Array, state: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
+    def step(number: jax.Array, state: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
         point, damping = state
-        hidden = unravel(point.vector)
-        normal, slope = _normal_equations(hidden, point, x, roots, penalty.ridge, activation)
-        slope -= decay * (point.vector - anchor)
+
+        def overlap(vector: jax.Array) -> jax.Array:
+            found = predict(Layers(unravel(vector), point.output), x, activation)
+            return jnp.sum(found * roots * point.errors)
+
+        slope = jax.grad(overlap)(point.vector) - decay * (point.vector - anchor)
+        layers, phase = Layers(unravel(point.vector), point.output), (number + 1) * _GOLDEN % 1
+        normal = _normal_matrix(layers, x, roots**2, penalty.ridge, count, phase, activation)
         size = jnp.trace(normal) / len(normal)
 
         def attempt(trial: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
@@ -162,65 +164,75 @@ def _features(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array
     return _with_ones(*_activities(hidden, x, activation))
 
 
-def _jacobian(hidden: Hidden, reads: jax.Array, x: jax.Array, activation: Activation) -> jax.Array:
-    """Of `reads @ features` in the hidden weights, (p, n)."""
+def _ridge_regression(features: jax.Array, y: jax.Array, ridge: jax.Array | float) -> jax.Array:
+    """(features, n), (outputs, n) -> (features, outputs)"""
+    gram = features @ features.T
+    # Round-off in the Gram matrix must not make it indefinite.
+    ridge = jnp.maximum(ridge, 8 * jnp.finfo(gram.dtype).eps * jnp.trace(gram))
+    factor = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+    return cho_solve((factor, True), features @ y.T)
+
+
+def _sensitivities(
+    hidden: Hidden, reads: jax.Array, x: jax.Array, activation: Activation
+) -> list[tuple[jax.Array, jax.Array]]:
+    """For each layer, its inputs and the derivatives of `reads @ features` in its units' sums."""
     blocks, end = _activities(hidden, x, activation), len(reads) - 1
-    rows: list[jax.Array] = []
+    pairs: list[tuple[jax.Array, jax.Array]] = []
     above: jax.Array | float = 0.0
-    for weights, inputs in reversed(list(zip(hidden, map(_with_ones, blocks), strict=False))):
-        sums = weights @ inputs
+    for weights, inputs in reversed(list(zip(hidden, blocks, strict=False))):
+        sums = weights[:, :-1] @ inputs + weights[:, -1:]
         slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1]
         effect = slopes * (reads[end - len(weights) : end, None] + above)
-        rows.insert(0, (effect[:, None] * inputs).reshape(weights.size, -1))
+        pairs.insert(0, (_with_ones(inputs), effect))
         above, end = weights[:, :-1].T @ effect, end - len(weights)
-    return jnp.concatenate(rows)
+    return pairs
 
 
-def _normal_equations(
-    hidden: Hidden,
-    point: _Point,
+def _normal_matrix(
+    layers: Layers,
     x: jax.Array,
-    roots: jax.Array,
+    shares: jax.Array,
     ridge: jax.Array | float,
+    count: int,
+    phase: jax.Array,
     activation: Activation,
-) -> tuple[jax.Array, jax.Array]:
-    """J^T J and J^T r, for the part J of the Jacobian that the output weights cannot absorb."""
-    count = -(-len(roots) // _BLOCK)
+) -> jax.Array:
+    """J^T J, for the part J of the Jacobian that the output weights cannot absorb."""
+    hidden = layers.hidden
 
-    def in_blocks(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, ((0, 0), (0, -len(roots) % count)))
-        return padded.reshape(len(array), count, -1).swapaxes(0, 1)
+    def telling_samples(reads: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """And their shares. A few samples beside a cliff may hold most of the curvature."""
+        if 2 * count > len(shares):
+            return x, shares
+        pairs = _sensitivities(hidden, reads, x, activation)
+        steepness = shares * sum(jnp.sum(a**2, axis=0) * jnp.sum(b**2, axis=0) for a, b in pairs)
+        odds = shares + steepness / nonzero(steepness.sum())
+        rows = draw_evenly(odds, count, phase)
+        return x[:, rows], shares[rows] / nonzero(odds[rows]) * odds.sum() / count
 
-    def summed(term: Callable[..., jax.Array], reads: jax.Array, rows: int) -> jax.Array:
-        def add(total: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-            x, roots, errors = block
-            features = _features(hidden, x, activation) * roots
-            return total + term(
-                features, _jacobian(hidden, reads, x, activation) * roots, errors
-            ), None
-
-        blocks = tuple(map(in_blocks, (x, roots[None], point.errors)))
-        return jax.lax.scan(add, jnp.zeros((rows, len(point.vector)), x.dtype), blocks)[0]
-
-    def along(reads: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def overlaps(features: jax.Array, jacobian: jax.Array, errors: jax.Array) -> jax.Array:
-            return jnp.concatenate([features, errors]) @ jacobian.T
-
-        products = summed(overlaps, reads, len(reads) + len(point.errors))
-        absorbed = cho_solve((point.factor, True), products[: len(reads)])
-
+    def along(reads: jax.Array) -> jax.Array:
+        x, shares = telling_samples(reads)
+        pairs = _sensitivities(hidden, reads, x, activation)
+        rows = [(effect[:, None] * inputs).reshape(-1, len(shares)) for inputs, effect in pairs]
+        jacobian = jnp.concatenate(rows) * jnp.sqrt(shares)
+        features = _features(hidden, x, activation) * jnp.sqrt(shares)
+        absorbed = _ridge_regression(features, jacobian, ridge)
         # Subtracting before squaring keeps the matrix semidefinite in float32.
-        def squares(features: jax.Array, jacobian: jax.Array, errors: jax.Array) -> jax.Array:
-            rest = jacobian - absorbed.T @ features
-            return rest @ rest.T
-
-        normal = summed(squares, reads, len(point.vector)) + ridge * absorbed.T @ absorbed
-        return normal, products[len(reads) :]
+        rest = jacobian - absorbed.T @ features
+        return rest @ rest.T + ridge * absorbed.T @ absorbed
 
     if len(hidden) > 1:
-        normals, slopes = jax.lax.map(along, point.output.T)
-        return normals.sum(axis=0), jnp.einsum("oop->p", slopes)
+        return jax.lax.map(along, layers.output.T).sum(axis=0)
     # Each output's Jacobian is this one, with a unit's rows times that unit's output weight.
-    normal, slopes = along(jnp.ones_like(point.output[:, 0]))
-    scales = jnp.repeat(point.output[len(x) : -1], len(x) + 1, axis=0)
-    return normal * (scales @ scales.T), jnp.sum(scales * slopes.T, axis=1)
+    sizes = jnp.linalg.norm(layers.output, axis=1)
+    scales = (layers.output / nonzero(sizes)[:, None])[len(x) : -1]
+    scales = jnp.repeat(scales, len(x) + 1, axis=0)
+    return along(sizes) * (scales @ scales.T)
+
+
+def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
+    """`count` indices in proportion to `odds`, by systematic sampling. `phase` is in [0, 1)."""
+    totals = jnp.cumsum(odds)
+    places = ((jnp.arange(count) + phase) / count).astype(odds.dtype) * totals[-1]
+    return jnp.searchsorted(totals, places).clip(max=len(odds) - 1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero, take
+from jaxrl_recover.numerics.projection import draw_evenly
 from jaxrl_recover.planning.episodes import Episodes, advance, begin
 from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.solving.policy import NetworkPolicy
@@ -105,8 +106,7 @@ def label_by_transitions(
         misses = returns.max(axis=0) - _worth(policy, h + 1, x)
         misses = jnp.abs(misses - misses.mean())
         odds = 1 + _EMPHASIS * misses / nonzero(misses.mean())
-        places = (jnp.arange(count) + jax.random.uniform(key)) / count
-        rows = jnp.searchsorted(jnp.cumsum(odds), places * odds.sum()).clip(max=len(odds) - 1)
+        rows = draw_evenly(odds, count, jax.random.uniform(key))
         x, returns, weights, outcomes = take((x, returns, weights / odds, outcomes), (..., rows))
     held = [
         jnp.where(h + span < policy.horizon, returns_of(span, take(outcomes, index)), returns)

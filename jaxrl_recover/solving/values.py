@@ -19,6 +19,7 @@ from jaxrl_recover.numerics.projection import (
 )
 from jaxrl_recover.solving.choices import Choices, best_of, value_at
 
+_ROWS_PER_WEIGHT = 4
 _KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
 _RUIN = 10  # An action that loses this many times the range of the values is ruinous.
 _LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
@@ -130,6 +131,7 @@ def fit_level(
             activation=jnp.tanh,
             steps=steps,
             damping=start.damping,
+            rows_per_weight=_ROWS_PER_WEIGHT,
         )
         return Regressor(found.layers, offset, scale, found.damping)
 
