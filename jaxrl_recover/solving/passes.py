@@ -31,6 +31,7 @@ _SOLVER_STEPS = 200  # For each network in a pass.
 _SLOWEST_PACE, _FASTEST_PACE = 0.3, 5  # Solver steps a level.
 _MEMORY, _SETTLING_LEVELS = 0.9, 30
 _LONG_HORIZON = 100
+_AGREEMENT = 0.02  # Passes agree if they differ by this share of the returns' standard deviation.
 
 
 def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[float]) -> Style:
@@ -38,12 +39,12 @@ def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[floa
     if found.noisy:  # The highest of noisy labels is biased, and so are compressed ones.
         memory = _MEMORY * found.stationary
         return Style(follows=True, caution=0.0, memory=memory, penalty=1e-5, spread=20.0, far=3.0)
-    # No one style suits every problem, so each has a pass, and the better of the last two another.
+    # No one style suits every problem, so each has a pass. The better of the last two has the rest.
     memory = _MEMORY * (horizon >= _LONG_HORIZON)
     wary = Style(follows=False, caution=0.3, memory=0.0, penalty=1e-4, spread=1.0, far=30.0)
     sober = wary._replace(follows=True, caution=0.1, memory=memory)
     bold = wary._replace(caution=0.0, memory=memory * found.stationary)
-    if len(values) == 4:
+    if len(values) >= 4:
         return sober if values[2] > values[3] else bold
     orders = [bold], [wary, bold], [wary, sober, bold], [wary, bold, sober, bold]
     return orders[min(passes, 4) - 1][len(values)]
@@ -52,6 +53,11 @@ def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[floa
 def unguided_passes(found: Survey, passes: int) -> int:
     """Those on random episodes. Near a wary policy, a bold pass would not find the shortcuts."""
     return 1 if found.noisy or passes < 4 else 2
+
+
+def passes_agree(values: Sequence[float], returns: np.ndarray) -> bool:
+    """Whether the last three do, once every style has had its turn. If not, luck has a part."""
+    return len(values) > 4 and bool(np.ptp(values[-3:]) <= _AGREEMENT * returns.std())
 
 
 def blank_policy(

@@ -14,7 +14,7 @@ _NUMBERS = 2**27  # The most in one array of states.
 _EPISODES = 1024  # A batch.
 _BATCHES = 48  # A budget pays for at least this many, and episodes take under half of it.
 _NOISY_STEPS = 2**19  # That compare two policies under noise.
-_PASSES = 5
+_PASSES, _NOISY_PASSES = 7, 5
 _WIDTH, _WEIGHTS = 32, 1200
 _HOLD = 2  # Steps for which an action is held, to make its small advantage stand out.
 _POOL = 4  # A steady simulator's stored states, over a level's samples.
@@ -116,7 +116,7 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
     draws = _DRAW_WORK / (horizon * samples * request.options * (1 + request.state_size / 8))
     # The more actions there are, the closer are the best two.
     draws = int(np.clip(draws, 4, 32 * math.sqrt(min(request.options, 16)))) if found.noisy else 1
-    effort = _Effort(samples, draws, _PASSES, not found.noisy)
+    effort = _Effort(samples, draws, _NOISY_PASSES if found.noisy else _PASSES, not found.noisy)
     yield effort
     for name, floor in (
         *(

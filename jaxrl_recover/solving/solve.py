@@ -28,6 +28,7 @@ from jaxrl_recover.solving.passes import (
     choose_style,
     lay_ground,
     make_stages,
+    passes_agree,
     unguided_passes,
 )
 from jaxrl_recover.solving.policy import NetworkPolicy
@@ -243,9 +244,10 @@ def _run_passes(
         gain, doubt = _gain(rival, best) if number or position.earlier else (math.inf, 0.0)
         # Under noise a later pass has the better labels, so it wins unless it is clearly worse.
         best = rival if gain + found.noisy * doubt >= 0 else best
-        settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
-        settled |= top_reward > 0 and bool(np.all(best.returns == horizon * top_reward))
         values = (*position.values, float(rival.returns.mean()))
+        settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
+        settled |= passes_agree(values, best.returns)
+        settled |= top_reward > 0 and bool(np.all(best.returns == horizon * top_reward))
         position = position._replace(values=values, done=0, steps=player.steps, settled=settled)
         store.write(position, _to_keep(best, levels))
     return best.policy, position

@@ -25,6 +25,12 @@ _RUIN = 10  # An action that loses this many times the range of the values is ru
 _LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
 
 
+def _squash(z: jax.Array) -> jax.Array:
+    """Within 0.03 of tanh, with two continuous derivatives, at a third of the cost on a CPU."""
+    z = jnp.clip(z, -3, 3)
+    return z * (27 + z**2) / (27 + 9 * z**2)
+
+
 class Regressor(NamedTuple):
     """`offset + scale * layers(x)`"""
 
@@ -35,7 +41,7 @@ class Regressor(NamedTuple):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """(inputs, n) -> (outputs, n)"""
-        found = predict(self.layers, x.astype(self.damping.dtype), jnp.tanh)
+        found = predict(self.layers, x.astype(self.damping.dtype), _squash)
         return self.offset[:, None] + self.scale * found
 
 
@@ -128,7 +134,7 @@ def fit_level(
             ((y - offset[:, None]) / scale).astype(precision),
             weights.astype(precision),
             Penalty(penalty, penalty, blank.layers.hidden),
-            activation=jnp.tanh,
+            activation=_squash,
             steps=steps,
             damping=start.damping,
             rows_per_weight=_ROWS_PER_WEIGHT,
