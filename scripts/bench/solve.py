@@ -17,10 +17,11 @@ import jax
 import tyro
 
 import jaxrl_recover as rr
-from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, timed
+from scripts.bench.common import print_header, print_row, print_setting, timed
 from scripts.bench.solve_problems import PROBLEMS, VARIANTS
 
 KEPT = Path("results/.progress/solve")
+FIRST_SEED = 2000  # Earlier ones informed the defaults.
 BENCHMARKS = PROBLEMS | VARIANTS
 
 
