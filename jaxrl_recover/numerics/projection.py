@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import choose, nonzero
+from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
 
 Activation = Callable[[jax.Array], jax.Array]
 Hidden = tuple[jax.Array, ...]
@@ -51,7 +52,6 @@ class _Point(NamedTuple):
     vector: jax.Array
     output: jax.Array
     errors: jax.Array
-    loss: jax.Array
 
 
 def random_hidden(
@@ -111,41 +111,41 @@ def fit_by_projection(
     floor = 8 * jnp.finfo(x.dtype).eps
     count = len(weights) if rows_per_weight is None else rows_per_weight * len(anchor)
 
-    def regress(vector: jax.Array) -> _Point:
+    def regress(vector: jax.Array) -> Trial:
         features = _features(unravel(vector), x, activation) * roots
         output = _ridge_regression(features, y * roots, penalty.ridge)
         errors = y * roots - output.T @ features
         loss = jnp.sum(errors**2) + penalty.ridge * jnp.sum(output**2)
-        return _Point(vector, output, errors, loss + decay * jnp.sum((vector - anchor) ** 2))
+        return Trial(_Point(vector, output, errors), loss + decay * jnp.sum((vector - anchor) ** 2))
 
-    def step(number: jax.Array, state: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
-        point, damping = state
+    def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
+        point, phase = state.point, jnp.asarray(state.steps + 1) * _GOLDEN % 1
 
         def overlap(vector: jax.Array) -> jax.Array:
             found = predict(Layers(unravel(vector), point.output), x, activation)
             return jnp.sum(found * roots * point.errors)
 
         slope = jax.grad(overlap)(point.vector) - decay * (point.vector - anchor)
-        layers, phase = Layers(unravel(point.vector), point.output), (number + 1) * _GOLDEN % 1
+        layers = Layers(unravel(point.vector), point.output)
         normal = _normal_matrix(layers, x, roots**2, penalty.ridge, count, phase, activation)
         size = jnp.trace(normal) / len(normal)
 
-        def attempt(trial: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
-            shift = decay + damping * _BACKOFF ** trial[1] * size
-            factor = jnp.linalg.cholesky(normal + shift.astype(x.dtype) * identity)
-            return regress(point.vector + cho_solve((factor, True), slope)), trial[1] + 1
+        def propose(damping: jax.Array) -> Trial:
+            shift = (decay + damping * size).astype(x.dtype)
+            factor = jnp.linalg.cholesky(normal + shift * identity)
+            return regress(point.vector + cho_solve((factor, True), slope))
 
-        def failing(trial: tuple[_Point, jax.Array]) -> jax.Array:
-            return ~(trial[0].loss < point.loss) & (trial[1] < _TRIES)
+        return propose
 
-        found, tries = jax.lax.while_loop(failing, attempt, (point, jnp.int32(0)))
-        damping = jnp.clip(damping * _BACKOFF ** (tries - 1) / _RELIEF, floor, 1e3)
-        return choose(found.loss < point.loss, found, point), damping
+    def relieve(state: Iterate, trial: Trial) -> tuple[jax.Array, None]:
+        return jnp.clip(state.damping / _RELIEF, floor, 1e3), None
 
-    first = regress(ravel_pytree(start)[0]), jnp.asarray(damping, x.dtype)
-    point, last_damping = jax.lax.fori_loop(0, steps, step, first)
-    layers = Layers(unravel(point.vector), point.output)
-    return Projected(layers, last_damping, jnp.linalg.norm(point.errors))
+    first = Iterate(*regress(ravel_pytree(start)[0])[:2], jnp.asarray(damping, x.dtype))
+    last = levenberg_marquardt(
+        approximate, relieve, first, max_steps=steps, tries=_TRIES, backoff=_BACKOFF
+    )
+    layers = Layers(unravel(last.point.vector), last.point.output)
+    return Projected(layers, last.damping, jnp.linalg.norm(last.point.errors))
 
 
 def _activities(hidden: Hidden, x: jax.Array, activation: Activation) -> list[jax.Array]:

@@ -3,7 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_recover.numerics.projection import Penalty, fit_by_projection, predict, random_hidden
+from jaxrl_recover.numerics.projection import (
+    Penalty,
+    draw_evenly,
+    fit_by_projection,
+    predict,
+    random_hidden,
+)
 from tests.support import KEY, gaussian, relative_error
 
 
@@ -22,10 +28,12 @@ def problem(widths, outputs, count, dtype="float64"):
     return start, x, lambda x: (output.T @ features(truth, x)).astype(dtype)
 
 
-def fit(start, x, y, weights=None, ridge=0.0, steps=40):
+def fit(start, x, y, weights=None, ridge=0.0, steps=40, **options):
     weights = jnp.ones(x.shape[1], x.dtype) if weights is None else weights
     penalty = Penalty(ridge, 0.0, start)
-    return fit_by_projection(start, x, y, weights, penalty, activation=jnp.tanh, steps=steps)
+    return fit_by_projection(
+        start, x, y, weights, penalty, activation=jnp.tanh, steps=steps, **options
+    )
 
 
 @pytest.mark.parametrize(("widths", "outputs", "count"), [((4,), 3, 2501), ((3, 2), 2, 400)])
@@ -35,6 +43,15 @@ def test_recovers_a_teacher_from_nearby(widths, outputs, count):
     found = fit(start, x, teacher(x))
     assert relative_error(predict(found.layers, fresh, jnp.tanh), teacher(fresh)) < 1e-7
     assert found.residual < 1e-7
+
+
+@pytest.mark.parametrize(("widths", "outputs"), [((4,), 3), ((3, 2), 1)])
+def test_sampled_curvature_fits_noisy_labels_down_to_the_noise(widths, outputs):
+    start, x, teacher = problem(widths, outputs, 2000)
+    noise = 1e-3 * gaussian(7, outputs, 2000)
+    floor = np.linalg.norm(noise) / 2000**0.5
+    found = [fit(start, x, teacher(x) + noise, steps=it, rows_per_weight=4) for it in (0, 40)]
+    assert found[1].residual < 1.02 * floor < found[0].residual / 5
 
 
 def test_with_no_steps_it_is_weighted_ridge_regression():
@@ -53,3 +70,10 @@ def test_float32_under_vmap_with_saturated_and_repeated_units():
     found = jax.vmap(lambda y: fit(spoiled, x, y, ridge=1e-7))(labels)
     assert found.layers.output.dtype == np.float32
     assert found.residual[0] < 3e-3 and found.residual[1] == 0
+
+
+@pytest.mark.parametrize("phase", [0.01, 0.5, 0.99])
+def test_even_draws_are_within_one_of_their_shares(phase):
+    odds = gaussian(8, 50) ** 2 * (np.arange(50) % 5 > 0)
+    counts = np.bincount(draw_evenly(jnp.asarray(odds), 200, phase), minlength=50)
+    assert np.all(np.abs(counts - 200 * odds / odds.sum()) < 1)
