@@ -115,7 +115,8 @@ def next_samples(
     largest = 16 if target.name == "gap" else 8
     growth = 2 ** math.ceil(math.log2(np.clip(needed, 2, largest))) if excess < math.inf else 4
     left = (target.budget - int(plan.queries)) // len(plan.fits)
-    room = memory_limit() // (_WORKING_COPIES * settings.label_bytes(plan.policy.sim))
+    each = settings.label_bytes(plan.policy.sim, find_signature(plan.policy.sim, settings.dtype))
+    room = memory_limit() // (_WORKING_COPIES * each)
     if (affordable := min(left, settings.max_samples // 2, room)) > count:
         return plan, min(growth * count, affordable)
     status = jnp.where(is_ok(plan.status), jnp.int32(Status.BUDGET_SPENT), plan.status)

@@ -34,7 +34,7 @@ from jaxrl_recover.planning.samplers import (
     sample_by_episodes,
     sample_by_probes,
 )
-from jaxrl_recover.planning.simulator import Simulator, find_signature
+from jaxrl_recover.planning.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise
@@ -112,9 +112,9 @@ class Settings(NamedTuple):
     def with_samples(self, count: int) -> "Settings":
         return self._replace(samples=(count,) * len(self.families))
 
-    def label_bytes(self, sim: Simulator) -> int:
+    def label_bytes(self, sim: Simulator, signature: Signature) -> int:
         """The least memory that each label of a level takes. Online, all levels' are kept."""
-        signature, copies = find_signature(sim, self.dtype), 2 * (sim.horizon if self.prefix else 1)
+        copies = 2 * (sim.horizon if self.prefix else 1)
         return 2 * signature.bytes + copies * (sim.dim + 1) * self.dtype.itemsize
 
     @property

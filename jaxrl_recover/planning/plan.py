@@ -193,7 +193,7 @@ def _make_settings(
     else:
         settings = settings.with_samples(as_count("samples", samples))
     if settings.design == "random":
-        count, each = max(settings.samples), settings.label_bytes(sim)
+        count, each = max(settings.samples), settings.label_bytes(sim, signature)
         remedy = f"Give fewer samples, at {each:,} bytes each, or use float32 or a smaller family."
         check_memory(f"a level of {count:,} samples", count * each, remedy)
     if max(settings.samples) > settings.max_samples:
