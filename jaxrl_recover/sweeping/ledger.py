@@ -22,9 +22,9 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity, digest_arrays, software
 from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import Keep, Program
-from jaxrl_recover.viol.results import Run
+from jaxrl_recover.viol.results import PolicyRun, Run
 
-_REPLAYS = 4
+_REPLAYS, _EARLY_EPISODES = 4, 3
 # Solvers stop short of round-off on noisy labels: by up to this share of the residual.
 _SHARE_OF_RESIDUAL = 0.1
 _LOOSE = 1e-3  # Likewise, where no residual is at hand.
@@ -148,7 +148,7 @@ def _agree(saved: PyTree, found: PyTree) -> bool:
     """Whether two results say the same, though another search may have reached them."""
 
     def is_whole(node: object) -> bool:
-        known = isinstance(node, Plan | Fit | Decomposition | Run)
+        known = isinstance(node, Plan | Fit | Decomposition | Run | PolicyRun)
         return known or hasattr(node, "parameter_error")
 
     def same(old: PyTree, new: PyTree) -> bool:
@@ -164,6 +164,8 @@ def _agree(saved: PyTree, found: PyTree) -> bool:
             return any(_close(_form(old, order), _form(new, order), slack) for order in (3, 4))
         if isinstance(new, Run):  # Round-off changes the way there.
             return _close(old.reward, new.reward, _LOOSE)
+        if isinstance(new, PolicyRun):  # It grows from one episode to the next.
+            return _close(old.returns[:_EARLY_EPISODES], new.returns[:_EARLY_EPISODES], _LOOSE)
         if is_whole(new):
             return bool(parameter_error(new, old) <= _LOOSE)
         if not jnp.issubdtype(new.dtype, jnp.inexact):
