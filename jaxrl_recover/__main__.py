@@ -4,10 +4,12 @@ import sys
 
 import tyro
 
+from jaxrl_recover._jax import keep_programs_on_disk
 from jaxrl_recover.demo import demo, demo_solve
 
 
 def main() -> int:
+    keep_programs_on_disk()
     try:
         succeeded = tyro.extras.subcommand_cli_from_dict(
             {"demo": demo, "demo-solve": demo_solve}, prog="python -m jaxrl_recover"

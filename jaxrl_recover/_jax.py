@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
+import platformdirs
 from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import GetAttrKey, Partial
 
@@ -104,6 +105,14 @@ def _compiler_options(level: int | None) -> dict[str, bool | int]:
     if level is None or not known or _LEVEL in os.environ.get("XLA_FLAGS", ""):
         return {**_QUICK_COMPILER}
     return {**_QUICK_COMPILER, _LEVEL: level}
+
+
+def keep_programs_on_disk(folder: str | None = None) -> None:
+    """Turn on JAX's persistent cache. This is for commands: the library never calls it."""
+    folder = folder or platformdirs.user_cache_dir("jaxrl_recover")
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # Most stages are small.
 
 
 def loop(

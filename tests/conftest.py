@@ -1,10 +1,19 @@
+import os
+from pathlib import Path
+
 import jax
 import pytest
 from hypothesis import settings
 
+from jaxrl_recover._jax import keep_programs_on_disk
 from scripts.compilation import compile_quickly, release_programs_if_many
 
+PROGRAMS = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
+
 compile_quickly(optimize=False)
+keep_programs_on_disk(PROGRAMS)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", PROGRAMS)  # For child processes.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -17,9 +18,11 @@ def run_python(*arguments, folder):
 
 
 @pytest.fixture
-def as_users_run_it(monkeypatch):
-    for name in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
-        monkeypatch.delenv(name, raising=False)
+def as_users_run_it(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("XLA_", "JAX_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
 
 
 @pytest.mark.slow
@@ -33,6 +36,7 @@ def test_demo_learns_the_optimal_return(tmp_path):
     assert myopic < optimal
     assert result.stdout.count("EXACT") == 3
     assert "3/3" in result.stderr
+    assert list(tmp_path.glob("**/jaxrl_recover/*-cache")), "its programs are kept for the next run"
 
 
 @pytest.mark.slow

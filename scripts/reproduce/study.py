@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import jaxrl_recover as rr
+from jaxrl_recover._jax import keep_programs_on_disk
 from scripts.bench.common import FIRST_SEED
 from scripts.compilation import compile_quickly, release_programs_if_many
 
@@ -94,6 +95,7 @@ def run(script: Callable[[Study], None], *, small_data: bool = False) -> None:
             keep_progress: Let the next run reuse these measurements.
         """
         compile_quickly(optimize=not (quick or small_data))
+        keep_programs_on_disk()
         jax.config.update("jax_enable_x64", True)
         warnings.simplefilter("ignore", rr.RecoveryWarning)
         study = Study(script.__name__, folder or default_folder(quick), quick)
