@@ -183,6 +183,8 @@ def check_finite(name: str, array: Any) -> None:
     """Refuse NaN and infinity where the values can be seen."""
     if is_traced(array):
         return
+    if isinstance(array, jax.Array) and [it.platform for it in array.devices()] == ["cpu"]:
+        array = np.asarray(array)  # NumPy reads it in place, with nothing to compile.
     with jax.ensure_compile_time_eval():
         finite = (jnp if isinstance(array, jax.Array) else np).isfinite(array)
         if is_traced(finite) or finite.all():

@@ -7,7 +7,6 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet
@@ -23,7 +22,7 @@ from jaxrl_recover.networks.model import (
     scale_output,
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
-from jaxrl_recover.networks.relaxed import precondition_network
+from jaxrl_recover.networks.relaxed import Kronecker, Task
 from jaxrl_recover.networks.search import fit_auto
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.least_squares import Preconditioner
@@ -156,10 +155,15 @@ class TwoLayer:
         method: str,
         tolerance: jax.Array,
         search_rounds: int | None = None,
+        preconditioner: Preconditioner | None = None,
     ) -> Estimate:
         if method == "auto":
-            shape = self.width, self.act, self.bias
-            estimate = fit_auto(key, x, y, *shape, noisy, tolerance, search_rounds)
+            if isinstance(preconditioner, Kronecker) and len(x) > self.dimension(x.shape[1]):
+                whitening = preconditioner.whitening
+            else:
+                whitening = whiten(x, affine=self.bias)
+            task = Task(x, y, whitening, self.act)
+            estimate = fit_auto(key, task, self.width, noisy, tolerance, search_rounds)
         else:
             estimate = self._fit_by_moments(key, x, y, noisy, method)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
@@ -213,7 +217,7 @@ class TwoLayer:
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
         rough = len(x) <= self.dimension(x.shape[1])
-        return Partial(precondition_network, whiten(x, affine=self.bias, rough=rough), x)
+        return Kronecker(whiten(x, affine=self.bias, rough=rough), x)
 
     def stress_points(self, model: Network, x: jax.Array) -> jax.Array:
         """Points just either side of each kink, where two nearly parallel units differ."""

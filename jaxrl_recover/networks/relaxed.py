@@ -46,22 +46,27 @@ def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
     return mean_gram_inverse(network.v * slopes(network.act, network.preactivations(x)))
 
 
-def precondition_network(
-    whitening: Whitening, x: jax.Array, network: Network
-) -> Callable[[Network], Network]:
-    """Gradient to step. The step in v is zero, which keeps it at +1 or -1."""
-    mixing = unit_mixing(x, network)
+@pytree
+class Kronecker:
+    """The preconditioner for networks on the inputs `x`."""
 
-    def apply(gradient: Network) -> Network:
-        w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
-        return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
+    whitening: Whitening
+    x: jax.Array
 
-    return apply
+    def __call__(self, network: Network) -> Callable[[Network], Network]:
+        """Gradient to step. The step in v is zero, which keeps it at +1 or -1."""
+        whitening, mixing = self.whitening, unit_mixing(self.x, network)
+
+        def apply(gradient: Network) -> Network:
+            w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
+            return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
+
+        return apply
 
 
 @pytree
 class Task:
-    """Inputs (n, d), labels (n,) of unit RMS, and the activation to fit them with."""
+    """Inputs (n, d), labels (n,), and the activation. The stages take labels of unit RMS."""
 
     x: jax.Array
     y: jax.Array
@@ -198,19 +203,6 @@ class _Attempt(NamedTuple):
     go_on: jax.Array
 
 
-@compiled("width", level=0)
-def prune(task: Task, model: Relaxed, width: int) -> Relaxed:
-    """Fold away the cheapest units until `width` remain. Rows must have unit length."""
-    gram = _feature_gram(task, model)
-    pruned = jax.lax.while_loop(
-        lambda it: it.active.sum() > width,
-        lambda it: _fold_cheapest(it, gram, it.active).model,
-        model,
-    )
-    keep = jnp.argsort(~pruned.active)[:width]
-    return Relaxed(pruned.rows[keep], pruned.amplitudes[:, keep], pruned.linear)
-
-
 def chance_gain(task: Task, width: int) -> float:
     """The factor by which one useless unit, of `width`, can lower the RMS error by chance."""
     size = task.whitening.size
@@ -218,23 +210,32 @@ def chance_gain(task: Task, width: int) -> float:
     return (1 + (3 * size + 15) / spare) ** 0.5
 
 
-def refine_and_simplify(
-    task: Task, model: Relaxed, tolerance: jax.Array, hurry: jax.Array
+def prune(
+    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array
 ) -> Solution:
-    """Refine, then empty the slots of units that the fit turns out not to need.
+    """Narrow to `width`, refine, and empty the slots of units that the fit turns out not to need.
 
     Surplus units can match every label and still be wrong between the samples. In a
-    `hurry`, a model whose units all look needed is returned as it is.
+    `hurry`, a model whose units all look needed is not refined.
     """
-    first = _first_attempt(task.y, model, hurry, has_suspect(task, model))
+    first = _narrow(task, model, width, hurry)
     return loop(lambda state: state.go_on, partial(_simplify, task, tolerance), first).accepted
 
 
-@compiled(level=0)
-def _first_attempt(y: jax.Array, model: Relaxed, hurry: jax.Array, suspect: jax.Array) -> _Attempt:
-    unrefined = Solution(model, jnp.std(y), jnp.int32(0), jnp.bool_(False))
-    whole = _Fold(model, jnp.int32(-1), jnp.zeros((), y.dtype))
-    return _Attempt(whole, unrefined, jnp.zeros_like(model.active), ~hurry | suspect)
+@compiled("width", level=0)
+def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attempt:
+    """Fold away the cheapest units until `width` remain. Rows must have unit length."""
+    gram = _feature_gram(task, model)
+    model = jax.lax.while_loop(
+        lambda it: it.active.sum() > width,
+        lambda it: _fold_cheapest(it, gram, it.active).model,
+        model,
+    )
+    keep = jnp.argsort(~model.active)[:width]
+    model = Relaxed(model.rows[keep], model.amplitudes[:, keep], model.linear)
+    unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
+    whole = _Fold(model, jnp.int32(-1), jnp.zeros((), task.y.dtype))
+    return _Attempt(whole, unrefined, jnp.zeros(width, bool), ~hurry | has_suspect(task, model))
 
 
 @compiled(level=1)
@@ -252,7 +253,7 @@ def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
     return _Attempt(fold, accepted, needed, (fold.share < _SUSPECT_SHARE) | noise_like)
 
 
-@compiled(level=0)
+@compiled()
 def has_suspect(task: Task, model: Relaxed) -> jax.Array:
     """Whether some unit is so faint, or so like another, that it may be surplus."""
     return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE

@@ -12,24 +12,23 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import branch, compiled, replace
-from jaxrl_recover.networks.model import Activation, Network, scale_output, signed_rows
+from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
+    Kronecker,
     Relaxed,
     Task,
     chance_gain,
     empty_relaxed,
     has_suspect,
     normalized,
-    precondition_network,
     prune,
-    refine_and_simplify,
     relaxed_errors,
     unit_mixing,
 )
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, quasi_newton
 from jaxrl_recover.numerics.moments import power_iteration
-from jaxrl_recover.numerics.whitening import Whitening, whiten
+from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refine, relative_residual, round_off
 from jaxrl_recover.recovery.search import Round, run_rounds
@@ -65,32 +64,26 @@ class _Base(NamedTuple):
 
 def fit_auto(
     key: jax.Array,
-    x: jax.Array,
-    y: jax.Array,
+    task: Task,
     width: int,
-    activation: Activation,
-    bias: bool,
     noisy: bool,
     tolerance: jax.Array,
     search_rounds: int | None = None,
 ) -> Estimate:
     """A round builds on the last while that pays, and otherwise starts afresh for longer."""
-    task = Task(x, y, whiten(x, affine=bias), activation)
     labels, scale, nothing = _begin(task, width, noisy)
-    task = replace(task, y=labels)
+    task, (count, dim) = replace(task, y=labels), task.x.shape
     # The search needs longer as the samples near the number of parameters, and for many units.
-    effort = max(1, (4 * width * x.shape[1] / len(y)) ** 2, width / 8)
+    effort = max(1, (4 * width * dim / count) ** 2, width / 8)
     first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
 
     def one_round(number: jax.Array, best: Round) -> Round:
         hurry = (number == 0) & (not noisy)
         wide, unexplained = widen(key, number, task, best.carried.model)
         wide = descend(task, wide, unexplained, first_steps * (1 + number) ** 2)
-        relaxed = refine_and_simplify(task, prune(task, wide, width), tolerance, hurry)
+        relaxed = prune(task, wide, width, tolerance, hurry)
         solution = polish(task, orient(task, relaxed, tolerance))
-        # After a hurried round, a unit that looked needed may have faded or joined another.
-        suspect = hurry if noisy else has_suspect(task, _units(task, solution.params))
-        return _assess(task, best.carried, relaxed, solution, hurry, suspect, tolerance, noisy)
+        return _assess(task, best.carried, relaxed, solution, hurry, tolerance, noisy)
 
     rounds = min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
     best = run_rounds(one_round, nothing, rounds, _worthwhile(task, width, noisy))
@@ -121,7 +114,6 @@ def _assess(
     relaxed: Solution,
     solution: Solution,
     hurry: jax.Array,
-    suspect: jax.Array,
     tolerance: jax.Array,
     noisy: bool,
 ) -> Round:
@@ -130,6 +122,8 @@ def _assess(
     paid = (_worthwhile(task, width, noisy) * relaxed.norm < base.error) & (
         relaxed.norm > tolerance
     )
+    # After a hurried round, a unit that looked needed may have faded or joined another.
+    suspect = not noisy and has_suspect(task, _units(task, solution.params))
     afresh = _Base(empty_relaxed(task, width), jnp.full_like(base.error, jnp.inf))
     patience = jnp.int32(_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
     return Round(
@@ -144,7 +138,6 @@ def _assess(
     )
 
 
-@compiled(level=0)
 def _units(task: Task, network: Network) -> Relaxed:
     """A network's rows and their sizes, which is all that it takes to compare them."""
     empty = empty_relaxed(task, len(network.v))
@@ -211,7 +204,7 @@ def _add_units(
     )
 
 
-@compiled()
+@compiled(level=1)
 def descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
     """Heavy-ball descent with falling decay and blur. Long steps help it out of shallow minima."""
     steps = jnp.minimum(steps, _MAX_STEPS)
@@ -355,7 +348,7 @@ def polish(task: Task, network: Network) -> Solution:
     linear solve from nothing each time. L-BFGS gets as far in half the passes over the data.
     """
     quick = _polish_quickly(task, network)
-    samples = Samples(task.x, task.y, Partial(precondition_network, task.whitening, task.x))
+    samples = Samples(task.x, task.y, Kronecker(task.whitening, task.x))
     return branch(
         quick.converged,
         lambda: quick,
@@ -363,7 +356,7 @@ def polish(task: Task, network: Network) -> Solution:
     )
 
 
-@compiled()
+@compiled(level=1)
 def _polish_quickly(task: Task, network: Network) -> Solution:
     """It has converged only if the residual is at round-off."""
     root = jnp.linalg.cholesky(unit_mixing(task.x, network))

@@ -80,19 +80,19 @@ def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
     `rough` leaves correlations alone wherever removing them would take noticeable time.
     """
     dim = x.shape[1]
-    scaled = _equalize(*column_moments(x), affine)
-    if dim > (_ALWAYS_DENSE_DIM if rough else MAX_DENSE_DIM):
+    scaled = _equalize(x, affine, decorrelated=dim <= _ALWAYS_DENSE_DIM)
+    if dim <= _ALWAYS_DENSE_DIM or rough or dim > MAX_DENSE_DIM:
         return scaled
-    if dim <= _ALWAYS_DENSE_DIM:
-        return _decorrelate(scaled, x)
     white, unchanged = _looks_white(scaled, x)
     return branch(white, lambda: unchanged, lambda: _decorrelate(scaled, x))
 
 
-@compiled("affine", level=0)
-def _equalize(mean: jax.Array, spread: jax.Array, affine: bool) -> Whitening:
+@compiled("affine", "decorrelated")
+def _equalize(x: jax.Array, affine: bool, decorrelated: bool) -> Whitening:
+    mean, spread = column_moments(x)
     scale = jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
-    return Whitening(mean if affine else None, nonzero(scale), None, None)
+    scaled = Whitening(mean if affine else None, nonzero(scale), None, None)
+    return _decorrelate(scaled, x) if decorrelated else scaled
 
 
 @compiled(level=1)
@@ -110,7 +110,6 @@ def _decorrelate(scaled: Whitening, x: jax.Array) -> Whitening:
     return Whitening(scaled.mean, scaled.scale, factor, inverse)
 
 
-@compiled()
 def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
     if isinstance(x, Chunks):

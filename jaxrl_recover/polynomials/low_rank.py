@@ -110,7 +110,7 @@ class WidePowers:
             chosen = chosen.at[places[: len(slots)]].set(jnp.asarray(slots)[order])
         weights, directions = gather_terms(wide, chosen)
         has_constant = len(self.coefficients) > 0
-        inputs = centred(task.x) if has_constant else task.x
+        inputs = centred(task.x)[0] if has_constant else task.x
         thin = unit_rows(thin_direction(inputs, ~self.active.any()))
         directions = directions.at[0].add(jnp.where(self.active.any(), 0, thin))
         constant = task.centre + task.scale * self.coefficients[0] if has_constant else None

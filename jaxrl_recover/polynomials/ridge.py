@@ -14,7 +14,7 @@ from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, check_choice
 from jaxrl_recover.numerics.arrays import regress
 from jaxrl_recover.numerics.least_squares import Preconditioner
-from jaxrl_recover.numerics.whitening import column_moments, whiten
+from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.forms import (
     exponents,
     link,
@@ -206,7 +206,8 @@ class Ridge:
                 f"q in {self} has {count:,} coefficients, and the limit is "
                 f"{MAX_LINK_COEFFICIENTS:,}. Lower the rank or the degree, or use LowRank."
             )
-        return make_task(centred(x), y, has_constant=True), column_moments(x)[0]
+        inputs, mean = centred(x)
+        return make_task(inputs, y, has_constant=True), mean
 
 
 register(Ridge, "rr.Ridge")

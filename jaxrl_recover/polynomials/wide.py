@@ -8,6 +8,7 @@ A round is a sequence of stages, each one least-squares solve, so the solver is 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
@@ -69,12 +70,14 @@ class Task(NamedTuple):
 
 def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
     """The labels are centred only for a family that has a constant."""
-    labels, *scaling = _scale_labels(y, has_constant)
-    return Task(x, labels, whiten(x, affine=False), *scaling)
+    return Task(x, *_standardize(x, y, has_constant))
 
 
 @compiled("has_constant", level=1)
-def _scale_labels(y: jax.Array, has_constant: bool) -> tuple[jax.Array, ...]:
+def _standardize(
+    x: jax.Array, y: jax.Array, has_constant: bool
+) -> tuple[jax.Array, Whitening, jax.Array, jax.Array, jax.Array]:
+    """A task's other fields. A stage that returned `x` would copy it."""
     centre = jnp.median(y) if has_constant else jnp.zeros((), y.dtype)
     typical = jnp.maximum(
         2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
@@ -83,14 +86,14 @@ def _scale_labels(y: jax.Array, has_constant: bool) -> tuple[jax.Array, ...]:
     labels = (y - centre) / scale
     weights = (1 + labels**2) ** -0.25
     weights = weights / nonzero(rms(weights * labels))
-    return labels, weights, centre, scale
+    return labels, whiten(x, affine=False), weights, centre, scale
 
 
 @compiled(level=1)
-def centred(x: jax.Array) -> jax.Array:
-    """Each column less its mean. One that is constant to round-off becomes exactly zero."""
+def centred(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each column less its mean, and the means. One that is constant to round-off becomes zero."""
     mean, spread = column_moments(x)
-    return jnp.where(spread > 0, x - mean, 0)
+    return jnp.where(spread > 0, x - mean, 0), mean
 
 
 def thin_direction(x: jax.Array, needed: jax.Array) -> jax.Array:
@@ -225,11 +228,7 @@ def search(
     max_rounds = min(max_rounds, search_rounds or max_rounds)
     patience = _NOISY_PATIENCE if noisy else max_rounds
     limits, nothing = _begin(task, empty, tolerance, chance, noisy, patience)
-
-    def one_round(number: jax.Array, best: Round) -> Round:
-        base, _ = best.carried
-        return _assess(_round(key, task, base, number, limits), best, nothing, limits)
-
+    one_round = partial(_one_round, key, task, limits, nothing)
     return run_rounds(one_round, nothing, max_rounds, min(chance, _WORTHWHILE))
 
 
@@ -250,10 +249,14 @@ def _begin(
     return _Limits(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), nothing
 
 
-@compiled(level=0)
-def _assess(solution: Solution, best: Round, nothing: Round, limits: _Limits) -> Round:
+@compiled(level=1)
+def _one_round(
+    key: jax.Array, task: Task, limits: _Limits, nothing: Round, number: jax.Array, best: Round
+) -> Round:
+    base, base_error = best.carried
+    solution = _anneal(key, task, base, number, limits)
     model, error = solution.params, solution.norm
-    paid = _WORTHWHILE * error < best.carried[1]
+    paid = _WORTHWHILE * error < base_error
     return nothing._replace(
         found=solution,
         error=error,
@@ -265,8 +268,7 @@ def _assess(solution: Solution, best: Round, nothing: Round, limits: _Limits) ->
     )
 
 
-@compiled(level=1)
-def _round(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:
+def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:
     row_key, decay_key = jax.random.split(jax.random.fold_in(key, number))
     dtype = task.y.dtype
     spread = _DECAY_SPREAD ** jax.random.uniform(decay_key, (), dtype, -1, 1)

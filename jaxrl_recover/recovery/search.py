@@ -73,7 +73,7 @@ def run_rounds(
 
     def step(state: _Progress) -> _Progress:
         latest = one_round(state.number, state.best)
-        if state.best.found is None:
+        if is_eager() and (state.best.found is None or (latest.prevails and latest.finished)):
             return _Progress(latest, state.idle, state.number + 1)
         return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
 
