@@ -41,16 +41,20 @@ def pytree(cls: _Class) -> _Class:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in fixed]
 
-    def flatten(node: Any) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
-        children = [(GetAttrKey(name), getattr(node, name)) for name in dynamic]
-        return children, tuple(getattr(node, name) for name in fixed)
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        values = [getattr(node, name) for name in fixed + dynamic]
+        return values[len(fixed) :], tuple(values[: len(fixed)])
+
+    def with_keys(node: Any) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
+        children, settings = flatten(node)
+        return list(zip(map(GetAttrKey, dynamic), children, strict=True)), settings
 
     def unflatten(settings: tuple[Any, ...], children: Any) -> Any:
         node: Any = object.__new__(cls)
         vars(node).update(zip(fixed + dynamic, (*settings, *children), strict=True))
         return node
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
     return cls
 
 

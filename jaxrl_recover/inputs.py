@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def as_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     try:
-        if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        if isinstance(value, bool) or not isinstance(value, (int, SupportsIndex)):
             raise TypeError
         count = operator.index(value)  # Every array has the method, and most refuse.
     except TypeError:
@@ -120,7 +120,7 @@ def as_key(key: object) -> jax.Array:
         if key.dtype == jnp.uint32 and key.shape == (2,):
             return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
-            return jnp.asarray(key)
+            return cast(jax.Array, key)
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0); got {key!r}")
 
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import branch, compiled, loop
+from jaxrl_recover._jax import _compiler_options, branch, compiled, loop
 from tests.support import compilations
 
 
@@ -45,3 +45,16 @@ def test_the_same_loop_runs_eagerly_and_under_jit_and_vmap():
 def test_a_stage_on_constants_runs_within_a_users_jit():
     halve, _ = stages()
     assert jax.jit(lambda: halve(np.int32(10)))() == 5
+
+
+def test_a_level_is_asked_only_of_a_known_compiler_and_yields_to_the_users_flags(monkeypatch):
+    name = "xla_backend_optimization_level"
+    jax.devices()  # The backend must start before the flags change.
+    monkeypatch.setenv("XLA_FLAGS", f"--{name}=1")
+    assert name not in _compiler_options(0)
+    monkeypatch.delenv("XLA_FLAGS")
+    if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
+        assert _compiler_options(0)[name] == 0
+        assert compiled(level=0)(lambda n: n + 1)(1) == 2
+    monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
+    assert name not in _compiler_options(0)

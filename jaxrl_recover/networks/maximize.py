@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxrl_recover.actions import ActionSet, Ball, Box
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, rms, unit_rows
-from jaxrl_recover.numerics.simplex import maximize_concave
+from jaxrl_recover.numerics.maximize import maximize_concave
 from jaxrl_recover.recovery.family import Maximum
 
 MAX_EXACT_WIDTH = 10

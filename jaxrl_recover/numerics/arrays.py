@@ -5,7 +5,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
+
+from jaxrl_recover._jax import PyTree
 
 Tree = TypeVar("Tree")
 
@@ -36,6 +40,17 @@ def bits(codes: jax.Array, count: int) -> jax.Array:
     return (codes[..., None] >> jnp.arange(count, dtype=codes.dtype)) & 1 == 1
 
 
+def sort_floats(values: jax.Array) -> jax.Array:
+    """`jnp.sort` for finite floats (n,), by way of their bits, which a CPU sorts 4 times faster."""
+    kind = jnp.dtype(f"int{8 * values.dtype.itemsize}")
+
+    def ordered(codes: jax.Array) -> jax.Array:  # It is its own inverse.
+        return jnp.where(codes < 0, codes ^ jnp.iinfo(kind).max, codes)
+
+    codes = ordered(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), kind))
+    return jax.lax.bitcast_convert_type(ordered(jax.lax.sort(codes, is_stable=False)), values.dtype)
+
+
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` on whole pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
@@ -46,17 +61,17 @@ def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def zeros_like_result(function: Callable[..., Tree], *arguments: Any) -> Tree:
+def zeros_like_result(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
     """Zeros shaped like `function(*arguments)`, which is traced and not run."""
     shapes = jax.eval_shape(function, *arguments)
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def leaf_shapes(tree: Any) -> Any:
+def leaf_shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: getattr(leaf, "shape", ()), tree)
 
 
-def same_shapes(first: Any, second: Any) -> bool:
+def same_shapes(first: PyTree, second: PyTree) -> bool:
     """Whether two pytrees have one structure, and leaves of the same shapes."""
     layouts = [jax.tree.flatten(leaf_shapes(tree)) for tree in (first, second)]
     return layouts[0] == layouts[1]
@@ -71,19 +86,19 @@ def as_plain_array(leaf: jax.Array) -> jax.Array:
     return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
 
 
-def restore_like(leaf: jax.Array, like: Any) -> jax.Array:
+def restore_like(leaf: jax.Array, like: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> jax.Array:
     """The inverse of `as_plain_array`, given the shape and type that it came from."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
     return leaf
 
 
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array(flags, bool).all()
 
 
-def cast_floats(tree: Tree, dtype: Any) -> Tree:
+def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 

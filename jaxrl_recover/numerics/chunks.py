@@ -4,15 +4,15 @@ import itertools
 import mmap
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import as_pytree, pytree, replace, static
-from jaxrl_recover.inputs import as_count, as_dtype, as_key, as_numbers, working_dtype
+from jaxrl_recover._jax import PyTree, as_pytree, pytree, replace, static
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key, as_numbers, working_dtype
 from jaxrl_recover.numerics.arrays import zeros_like_result
 
 _RETIRED_KEPT = 4
@@ -29,7 +29,7 @@ _NUMBERS = itertools.count()
 _RETIRED: list[int] = []
 
 
-def row_reader(array: Any, dtype: Any) -> Partial:
+def row_reader(array: Any, dtype: np.dtype) -> Partial:
     """Consecutive row numbers -> those rows. The array is kept for as long as the reader is."""
     number = next(_NUMBERS)
     read = Partial(_read_array, np.int32(number), np.zeros((0, array.shape[1]), dtype))
@@ -104,7 +104,7 @@ class Chunks:
         *,
         draw: Callable[[jax.Array], jax.Array] | None = None,
         rows: int | None = None,
-        dtype: Any = None,
+        dtype: FloatType = None,
     ) -> "Chunks":
         """Row i is `draw(jax.random.fold_in(key, i))`, by default standard Gaussian."""
         key, count, dim = as_key(key), as_count("count", count), as_count("dim", dim)
@@ -139,12 +139,17 @@ class Chunks:
         return self.read(numbers).astype(self.dtype)
 
 
-def by_rows(function: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
+Inputs: TypeAlias = jax.Array | Chunks
+
+
+def by_rows(function: Callable[[jax.Array], jax.Array], x: Inputs) -> jax.Array:
     """`function(x)`, for a function that treats each row alone."""
     return x.map(function) if isinstance(x, Chunks) else function(x)
 
 
-def over_rows(function: Callable[[jax.Array, jax.Array], Any], x: Any, values: jax.Array) -> Any:
+def over_rows(
+    function: Callable[[jax.Array, jax.Array], PyTree], x: Inputs, values: jax.Array
+) -> PyTree:
     """`function(x, values)`, for a sum over rows to which a row with zero `values` adds nothing."""
     if not isinstance(x, Chunks):
         return function(x, values)
@@ -152,16 +157,16 @@ def over_rows(function: Callable[[jax.Array, jax.Array], Any], x: Any, values: j
     pieces = x._starts(), jnp.pad(values, padding).reshape(-1, x.rows, *values.shape[1:])
 
     @jax.checkpoint
-    def on_chunk(start: jax.Array, part: jax.Array) -> Any:
+    def on_chunk(start: jax.Array, part: jax.Array) -> PyTree:
         return function(x._chunk(start), part)
 
-    def add(total: Any, piece: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+    def add(total: PyTree, piece: tuple[jax.Array, jax.Array]) -> tuple[PyTree, None]:
         return jax.tree.map(jnp.add, total, on_chunk(*piece)), None
 
     return jax.lax.scan(add, zeros_like_result(on_chunk, pieces[0][0], pieces[1][0]), pieces)[0]
 
 
-def by_bands(function: Callable[[jax.Array, jax.Array], Any], x: jax.Array) -> Any:
+def by_bands(function: Callable[[jax.Array, jax.Array], PyTree], x: jax.Array) -> PyTree:
     """`function(x[:, columns], columns)` on bands of columns, stacked on a new first axis.
 
     Numbers from d up fill the last band, and repeat the last column. Unlike blocks of rows, bands
@@ -185,7 +190,7 @@ def first_row(x: Chunks) -> jax.Array:
     return x._chunk(jnp.int32(0))[0]
 
 
-def scale_rows(x: Any, factors: jax.Array) -> Any:
+def scale_rows(x: Inputs, factors: jax.Array) -> Any:
     if isinstance(x, Chunks):
         return replace(x, read=Partial(_scaled_rows, x.read, factors))
     return x * factors[:, None]

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import as_pytree, compiled
 from jaxrl_recover.inputs import as_count
@@ -119,7 +120,7 @@ def power_iteration(
     shifted: bool = False,
     tolerance: float | None = None,
     max_steps: int | jax.Array = 1000,
-    dtype: Any = float,
+    dtype: DTypeLike = float,
 ) -> Eigenpairs:
     """The `rank` eigenpairs of largest magnitude, from products with thin blocks.
 

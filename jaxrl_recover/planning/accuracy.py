@@ -28,7 +28,7 @@ from jaxrl_recover.planning.policy import GreedyPolicy, stack_by_family
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature
 from jaxrl_recover.recovery.family import Model
-from jaxrl_recover.recovery.uncertainty import Uncertainty, draw_effects
+from jaxrl_recover.recovery.noise import Uncertainty, draw_effects
 from jaxrl_recover.status import Status, is_ok
 
 _REGRET_EPISODES, _GAP_EPISODES, _GAP_ACTIONS = 32, 512, 32

@@ -37,9 +37,8 @@ from jaxrl_recover.planning.samplers import (
 from jaxrl_recover.planning.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.noise import Noise
+from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
 from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged
-from jaxrl_recover.recovery.uncertainty import draw_effects, label_responses
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance
 from jaxrl_recover.status import Status
 

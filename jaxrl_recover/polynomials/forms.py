@@ -116,14 +116,14 @@ def substitute(
     return products.sum(axis=0)
 
 
-def as_rows(name: str, value: Any) -> jax.Array:
+def as_rows(name: str, value: object) -> jax.Array:
     rows = as_floats(name, value)
     if rows.ndim != 2 or 0 in rows.shape:
         raise ValueError(f"{name} must have shape (k, d), one row a direction, got {rows.shape}")
     return rows
 
 
-def as_shaped(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def as_shaped(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     array = as_floats(name, value).astype(dtype)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
@@ -140,7 +140,7 @@ def linear_forms(rows: jax.Array, x: Any) -> jax.Array:
     return jnp.matmul(x, rows.T, precision="highest")
 
 
-def substituted(model: Any, matrix: jax.Array) -> Any:
+def substituted(model: Model, matrix: jax.Array) -> Model:
     """x -> model(matrix @ x)."""
     return replace(model, directions=jnp.matmul(model.directions, matrix, precision="highest"))
 

@@ -1,7 +1,7 @@
 """What `recover` and `plan` need from a family of functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
@@ -18,7 +18,7 @@ Model: TypeAlias = PyTree
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Family(Protocol):
+class Family(Hashable, Protocol):
     """A small, frozen, hashable description of a set of models.
 
     Two methods are enough: generic refinement and judging do the rest. A family may also have

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.inputs import as_numbers
 from jaxrl_recover.recovery.family import Model
-from jaxrl_recover.recovery.uncertainty import Uncertainty, standard_error
+from jaxrl_recover.recovery.noise import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import register
 

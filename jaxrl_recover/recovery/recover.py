@@ -151,9 +151,10 @@ def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _on_device(array: np.ndarray | jax.Array, dtype: np.dtype) -> jax.Array:
-    if isinstance(array, np.ndarray) and is_eager():  # This way, nothing is compiled.
-        return jax.device_put(np.asarray(array, dtype))
-    return jnp.asarray(array, dtype)
+    """`jnp.asarray`, with nothing compiled or dispatched in the usual cases."""
+    if isinstance(array, np.ndarray):
+        return (jax.device_put if is_eager() else jnp.asarray)(np.asarray(array, dtype))
+    return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
 
 
 def _as_start(key: jax.Array, family: Family, start: Model, x: jax.Array, y: jax.Array) -> Model:

@@ -7,7 +7,7 @@ only when a problem reaches them. Under `jit` and `vmap` the same code is a `lax
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import jax
@@ -237,7 +237,7 @@ def _search(
     x, y, preconditioner = samples
     if (fit := Hooks(family).fit) is not None:
         offered = {"search_rounds": rounds, "preconditioner": preconditioner}
-        taken = inspect.signature(fit).parameters
+        taken = _fit_parameters(family)
         extras = {name: it for name, it in offered.items() if it is not None and name in taken}
         return fit(
             key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **extras
@@ -250,6 +250,12 @@ def _search(
     return _fit_from_starts(
         key, family, samples, tolerance, min(_MAX_STARTS, rounds or _MAX_STARTS)
     )
+
+
+@lru_cache(maxsize=64, typed=True)
+def _fit_parameters(family: Family) -> frozenset[str]:
+    fit = Hooks(family).fit
+    return frozenset(() if fit is None else inspect.signature(fit).parameters)
 
 
 @compiled("family", "starts", level=1)

@@ -6,7 +6,7 @@ import pytest
 import jaxrl_recover as rr
 from jaxrl_recover.numerics import chunks
 from jaxrl_recover.numerics.whitening import column_moments, whiten
-from jaxrl_recover.recovery.identifiability import _phases
+from jaxrl_recover.recovery.verdict import _phases
 from tests.support import KEY, gaussian
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import jaxrl_recover as rr
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.wide import thin_direction
-from tests.support import KEY, Linear, gaussian, largest_array, predict, samples
+from tests.support import KEY, Linear, compilations, gaussian, largest_array, predict, samples
 
 pytestmark = pytest.mark.optimized
 
@@ -22,14 +22,14 @@ def chunks(x):
 
 
 @pytest.mark.slow
-def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_path, caplog):
+def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_path):
     np.save(tmp_path / "x.npy", X)
     fit = rr.recover(KEY, FAMILY, chunks(np.load(tmp_path / "x.npy", mmap_mode="r")), Y, noisy=True)
     assert fit.status == rr.Status.EXACT
     assert rr.parameter_error(fit.model, TRUTH) < 1e-10
-    with jax.log_compiles():
+    with compilations() as names:
         assert rr.recover(KEY, FAMILY, chunks(X[::-1]), Y[::-1], noisy=True).ok
-    assert "fit_and_judge" not in caplog.text
+    assert not {"descend", "reweight", "_examine"} & set(names)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 from jaxrl_recover.numerics import gradient_descent, least_squares
+from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
 from tests.support import gaussian, largest_array
 
 
@@ -74,3 +75,21 @@ def test_gradient_descent_reaches_round_off():
     solution = gradient_descent(Partial(linear_residual, matrix, matrix @ truth), jnp.zeros(6))
     assert solution.converged
     np.testing.assert_allclose(solution.params, truth, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("tries", "point", "damping"), [(1, 1, 0.1), (2, 1, 0.3), (4, -1 / 9, 0.9)]
+)
+def test_dampings_are_tried_on_one_linearisation_until_the_loss_falls(tries, point, damping):
+    def approximate(state):
+        def propose(damping):
+            trial = state.point - state.point / damping
+            return Trial(trial, trial**2)
+
+        return propose
+
+    first = Iterate(jnp.float64(1), jnp.float64(1), jnp.float64(0.1))
+    last = levenberg_marquardt(
+        approximate, lambda it, _: (it.damping, None), first, max_steps=1, tries=tries, backoff=3
+    )
+    np.testing.assert_allclose([last.point, last.loss, last.damping], [point, point**2, damping])
