@@ -105,7 +105,9 @@ def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
 def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     """The float leaves as one vector, and the way back. Other leaves are held fixed."""
     leaves, structure = jax.tree.flatten(tree)
-    vector, unravel = ravel_pytree([leaf if is_float(leaf) else None for leaf in leaves])
+    # On one core, XLA cannot compile a solver that splits an empty leaf off its vector.
+    free = [leaf if is_float(leaf) and jnp.size(leaf) else None for leaf in leaves]
+    vector, unravel = ravel_pytree(free)
 
     def rebuild(values: jax.Array) -> Tree:
         pairs = zip(unravel(values), leaves, strict=True)

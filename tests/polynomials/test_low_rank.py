@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -135,3 +139,16 @@ def test_select_and_save(tmp_path):
     assert family == rr.LowRank((3,))
     rr.save(tmp_path / "fit", fit)
     np.testing.assert_allclose(rr.load(tmp_path / "fit").model(X), 2 * X[:, 0] ** 3, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux can pin a process")
+def test_it_compiles_on_one_core():
+    code = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, numpy as np, jaxrl_recover as rr
+x = np.random.default_rng(0).normal(size=(40, 4)).astype("float32")
+rr.recover(jax.random.key(0), rr.LowRank((4,)), x, x.sum(axis=1) ** 4).check()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
