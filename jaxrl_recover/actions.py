@@ -5,16 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import is_traced, pytree, static
+from jaxrl_recover._jax import is_traced, pytree, replace, static
 from jaxrl_recover.inputs import (
     as_count,
     as_floats,
     as_numbers,
+    check_aligned,
     check_finite,
     check_no_wrapping,
     check_positive,
 )
-from jaxrl_recover.numerics.arrays import nonzero, unit_rows
+from jaxrl_recover.numerics.arrays import Tree, cast_floats, nonzero, unit_rows
 
 
 @pytree
@@ -79,6 +80,7 @@ class Box:
     high: jax.Array
 
     def __post_init__(self) -> None:
+        check_aligned(low=self.low, high=self.high)
         low, high = (jnp.atleast_1d(as_floats(name, vars(self)[name])) for name in ("low", "high"))
         sizes = {low.size, high.size}
         if low.ndim > 1 or high.ndim > 1 or 0 in sizes or len(sizes - {1}) > 1:
@@ -139,6 +141,30 @@ def sample_many(
 ) -> jax.Array:
     """`count` independent samples, one a row."""
     return jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, count))
+
+
+def cast_inwards(tree: Tree, dtype: DTypeLike) -> Tree:
+    """`cast_floats`, but no `Box` grows by rounding: 0.4 in float32 would be 0.40000001."""
+
+    def cast(node: Tree) -> Tree:
+        if not isinstance(node, Box) or node.low.dtype.itemsize <= np.dtype(dtype).itemsize:
+            return cast_floats(node, dtype)
+        low, high = round_inwards(node.low, node.high, dtype)
+        return replace(node, low=low, high=high)
+
+    return jax.tree.map(cast, tree, is_leaf=lambda node: isinstance(node, Box))
+
+
+def round_inwards(
+    low: np.ndarray | jax.Array, high: np.ndarray | jax.Array, dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array]:
+    """The widest bounds in `dtype` within these, or the nearest if there are none."""
+    xp = low.__array_namespace__()  # NumPy can compare in float64 where JAX cannot.
+    near_low, near_high = low.astype(dtype), high.astype(dtype)
+    return (
+        jnp.asarray(xp.where(near_low < low, xp.nextafter(near_low, near_high), near_low)),
+        jnp.asarray(xp.where(near_high > high, xp.nextafter(near_high, near_low), near_high)),
+    )
 
 
 def _slack(action: jax.Array) -> float:

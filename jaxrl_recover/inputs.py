@@ -153,6 +153,24 @@ def as_numbers(name: str, value: Any) -> np.ndarray | jax.Array:
     return value
 
 
+def check_aligned(**pair: Any) -> None:
+    """Refuse two pandas objects that would pair up otherwise by index than by position."""
+    first, second = (getattr(it, "index", None) for it in pair.values())
+    if first is None or second is None or callable(first) or callable(second):  # A list's method.
+        return
+    shared = first[first.isin(second)], second[second.isin(first)]
+    # Beside other labels, 0, 1, 2... only count the rows.
+    counts = any(np.array_equal(it, np.arange(len(it))) for it in (first, second))
+    if shared[0].equals(shared[1]) or (counts and len(shared[0]) < len(first)):
+        return
+    one, other = pair
+    raise ValueError(
+        f"{one} and {other} have their index in different orders, {first[:4].tolist()}... and "
+        f"{second[:4].tolist()}... Pass {other}.loc[{one}.index] to pair them by index, or "
+        f"{other}.to_numpy() to pair them by position."
+    )
+
+
 def would_wrap(array: object) -> bool:
     """Whether these are integers that JAX's own type cannot hold, as without `jax_enable_x64`."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:
@@ -172,11 +190,17 @@ def check_no_wrapping(name: str, array: object) -> None:
         )
 
 
+def as_real(name: str, value: object, dtype: DTypeLike = float) -> jax.Array:
+    """A JAX array of floats. Integers, whose products would wrap, become `dtype`."""
+    array = as_numbers(name, value)
+    return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else dtype)
+
+
 def as_floats(name: str, value: object) -> jax.Array:
     """A finite JAX array of floats. Integers take JAX's default float type."""
     array = as_numbers(name, value)
     check_finite(name, array)
-    return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+    return as_real(name, array)
 
 
 def check_finite(name: str, array: Any) -> None:

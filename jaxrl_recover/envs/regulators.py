@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree
-from jaxrl_recover.actions import ActionSet, Box, Unbounded
+from jaxrl_recover.actions import ActionSet, Box, Unbounded, cast_inwards
 from jaxrl_recover.envs.problem import Problem, checked_action, joined, start_at
 from jaxrl_recover.inputs import (
     FloatType,
@@ -21,7 +21,7 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_positive,
 )
-from jaxrl_recover.numerics.arrays import all_finite, cast_floats, nonzero
+from jaxrl_recover.numerics.arrays import all_finite, nonzero
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.recovery.family import Family
@@ -99,7 +99,7 @@ def lqr(
     radius = _inner_radius(actions, inputs)
     stochastic = is_traced(noise) or bool(np.asarray(noise) > 0)
     family = Polynomial(2, homogeneous=not stochastic)
-    actions = cast_floats(actions, dtype)
+    actions = cast_inwards(actions, dtype)
     problem = _build(system, actions, radius, family, horizon, stochastic)
     if not is_traced(problem) and not all_finite((problem.gains, problem.optimal_return)):
         raise ValueError(

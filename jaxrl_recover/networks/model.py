@@ -11,7 +11,7 @@ from numpy.polynomial import hermite_e
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
-from jaxrl_recover.inputs import as_count, as_floats, as_numbers
+from jaxrl_recover.inputs import as_count, as_floats, as_real
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
 from jaxrl_recover.numerics.chunks import Chunks, by_rows
 from jaxrl_recover.storage.files import register
@@ -135,7 +135,7 @@ class Network:
 
     def preactivations(self, x: Any) -> jax.Array:
         """w x + b, (..., k)."""
-        x = x if isinstance(x, Chunks) else jnp.asarray(as_numbers("x", x))
+        x = x if isinstance(x, Chunks) else as_real("x", x, self.w.dtype)
         if self.w.ndim != 2:
             raise ValueError("this model is a batch of networks: call it under jax.vmap")
         if x.shape[-1:] != self.w.shape[1:]:

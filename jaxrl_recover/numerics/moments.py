@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import as_pytree, compiled
-from jaxrl_recover.inputs import as_count
+from jaxrl_recover.inputs import Numbers, as_count, as_real, check_aligned
 
 _AXES = "abcd"
 # Samples are summed in blocks whose intermediate products hold about this many numbers.
 _BLOCK_ENTRIES = 2**22
 
 
-@compiled()
-def hermite_moment(x: jax.Array, y: jax.Array, *factors: jax.Array | None) -> jax.Array:
+def hermite_moment(x: Numbers, y: Numbers, *factors: Numbers | None) -> jax.Array:
     """The sample moment M_j(A_1, ..., A_j) of order j = len(factors), from 1 to 4.
 
     He_j(x) is a sum over the ways to pair up some of its j slots: each pair gives -I, and
@@ -32,7 +31,14 @@ def hermite_moment(x: jax.Array, y: jax.Array, *factors: jax.Array | None) -> ja
     Example:
         `hermite_moment(x, y, None, block)` is M_2 @ block, in O(n d r).
     """
-    x, y = jnp.asarray(x), jnp.asarray(y)
+    check_aligned(x=x, y=y)
+    sides = [None if it is None else as_real("factors", it) for it in factors]
+    x = as_real("x", x)
+    return _moment(x, as_real("y", y, x.dtype), sides)
+
+
+@compiled()
+def _moment(x: jax.Array, y: jax.Array, factors: list[jax.Array | None]) -> jax.Array:
     if not 1 <= len(factors) <= len(_AXES):
         raise ValueError(f"factors must be 1 to 4 in number, one a slot; got {len(factors)}")
     if x.ndim != 2 or y.shape != x.shape[:1]:

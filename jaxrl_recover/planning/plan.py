@@ -11,8 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import compiled, is_eager, raises_host_errors, replace
+from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice, check_memory
-from jaxrl_recover.numerics.arrays import all_finite, as_plain_array, cast_floats
+from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
 from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
 from jaxrl_recover.planning.backward import (
     Progress,
@@ -173,7 +174,7 @@ def _make_settings(
     """The simulator in the working float type, and the settings."""
     if dtype is not None:
         dtype = as_dtype(dtype)
-        sim = cast_floats(sim, dtype)
+        sim = cast_inwards(sim, dtype)
     signature = find_signature(sim, dtype or as_dtype(None))
     dtype, remedy = signature.dtype, "Shorten the horizon, or make the state smaller."
     check_memory(f"a plan of {sim.horizon:,} levels", rehearsal_bytes(sim, signature), remedy)

@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
-from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, restore_like
+from jaxrl_recover.actions import cast_inwards
+from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
@@ -268,7 +269,7 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
         )
     if sim.affine != fields["affine"]:
         raise ValueError(f"simulator must have affine={fields['affine']}, as the plan's had")
-    sim = cast_floats(sim, witnesses.x.dtype)
+    sim = cast_inwards(sim, witnesses.x.dtype)
     if fields["prefix"] is not None:
         sim = replace(sim, locate=None, probe=None)
     if batch and jnp.ndim(sim.radius) == 0:  # One simulator for a whole batch of plans.

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_numbers, check_choice
+from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_real, check_choice
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.polynomials.forms import (
@@ -57,7 +57,7 @@ class DensePolynomial:
         return exponents(self.dim, self.degree, self.homogeneous)
 
     def __call__(self, x: Any) -> jax.Array:
-        x = jnp.asarray(as_numbers("x", x))
+        x = as_real("x", x, self.coefficients.dtype)
         if self.coefficients.ndim != 1:
             raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
         if x.shape[-1:] != (self.dim,):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
-from jaxrl_recover.inputs import as_floats, as_numbers
+from jaxrl_recover.inputs import as_floats, as_real
 from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.numerics.maximize import (
     Quadratic,
@@ -132,7 +132,7 @@ def as_shaped(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype)
 
 def linear_forms(rows: jax.Array, x: Any) -> jax.Array:
     """rows @ x for a user's inputs (..., d), as (..., k)."""
-    x = jnp.asarray(as_numbers("x", x))
+    x = as_real("x", x, rows.dtype)
     if rows.ndim != 2:
         raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
     if x.shape[-1:] != rows.shape[1:]:

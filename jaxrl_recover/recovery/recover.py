@@ -15,6 +15,7 @@ from jaxrl_recover.inputs import (
     as_flag,
     as_key,
     as_numbers,
+    check_aligned,
     check_choice,
     check_finite,
     working_dtype,
@@ -136,6 +137,7 @@ def select(
 
 def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
+    check_aligned(x=x, y=y)
     x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
     if len(x.shape) != 2 or 0 in x.shape:
         raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import is_traced, raises_host_errors, replace
+from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
@@ -102,7 +103,7 @@ def solve(
     _check_solvable(key, sim, epsilon)
     store = Checkpoint(checkpoint, "solving checkpoint")
     if dtype is not None:
-        sim = cast_floats(sim, as_dtype(dtype))
+        sim = cast_inwards(sim, as_dtype(dtype))
     signature = find_signature(sim, as_dtype(dtype))
     precision = np.dtype(np.float32) if dtype is None else signature.dtype
     choices = make_choices(sim.actions, signature.dtype)

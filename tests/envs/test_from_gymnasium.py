@@ -182,6 +182,63 @@ def test_restored_steps_are_those_of_an_episode_left_alone(name, rule, ends):
     assert sim.horizon == 150 and not sim.sequential and sim.default_budget == 1_000_000
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Ant-v5", "Humanoid-v5", "HumanoidStandup-v5", "HalfCheetah-v5", "Hopper-v5"),
+        *("Walker2d-v5", "Swimmer-v5", "Reacher-v5", "Pusher-v5", "InvertedPendulum-v5"),
+        *("InvertedDoublePendulum-v5", "Reacher-v4"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_restored_mujoco_steps_are_those_of_an_episode_left_alone(name):
+    env = gymnasium.make(name)
+    env.reset(seed=0), env.action_space.seed(0)
+    rows, ended = [], False
+    while not ended and len(rows) < 30:
+        state, action = GymState.of(env).vector, env.action_space.sample()
+        _, reward, ended, _, _ = env.step(action)
+        rows.append((state, action, env.unwrapped.state_vector(), reward, ended))
+    states, actions, *expected = map(np.array, zip(*rows[::-1], strict=True))
+    options = dict(horizon=30, probe_states=rr.Finite(states), dtype="float64")
+    sim = from_gymnasium(gymnasium.make(name), restore=True, **options)
+
+    def step(vector, action):
+        reward, following = sim.step(KEY, 0, GymState(vector), action)
+        return sim.observe(1, following), reward, following.done
+
+    for ours, theirs in zip(jax.jit(jax.vmap(step))(states, actions), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("NormalizeObservation", ()),
+        ("NormalizeReward", ()),
+        ("FrameStackObservation", (3,)),
+        ("DelayObservation", (2,)),
+        ("StickyAction", (0.25,)),
+        ("TimeAwareObservation", ()),
+    ],
+)
+@pytest.mark.parametrize("access", [ACCESS, dict(restore=True)], ids=["set_state", "restore"])
+def test_a_wrapper_that_keeps_state_is_refused_by_name(name, arguments, access):
+    env = getattr(gymnasium.wrappers, name)(gymnasium.make("CartPole-v1"), *arguments)
+    with pytest.raises(ValueError, match=f"^(restore=True cannot restore )?the wrapper {name}"):
+        from_gymnasium(env, horizon=20, **access)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_action_bounds_round_inwards_in_float32(x64):
+    space = Box(np.array([-0.4, 0.7, 0.25]), np.array([0.4, 1.1, 0.25]), dtype=np.float64)
+    with jax.enable_x64(x64):
+        actions = from_gymnasium(with_actions(space), horizon=1, dtype="float32").actions
+    for ours, theirs in ((actions.low, space.low), (actions.high, space.high)):
+        assert ours.dtype == np.float32 and space.contains(np.asarray(ours))
+        np.testing.assert_allclose(ours, theirs, rtol=2e-7)
+
+
 def test_a_nan_action_never_reaches_the_environment():
     env = Doubling()
     sim = from_gymnasium(env, horizon=2, **ACCESS)

@@ -11,10 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import ActionSet, Finite, check_set
+from jaxrl_recover.actions import ActionSet, Box, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
-from jaxrl_recover.envs.adapters.gym_driver import ClassicDriver, Driver, check_replay, record
+from jaxrl_recover.envs.adapters.gym_driver import Driver, check_replay, record
+from jaxrl_recover.envs.adapters.gym_restore import restoring_driver, state_of
 from jaxrl_recover.inputs import (
     FloatType,
     Numbers,
@@ -47,6 +48,11 @@ class GymState(NamedTuple):
     done: Any = False
     ticket: Any = 0
 
+    @classmethod
+    def of(cls, env: "Env") -> "GymState":
+        """The present state of `env`, as `restore=True` sees it."""
+        return cls(state_of(env.unwrapped))
+
 
 def from_gymnasium(
     env: "Env",
@@ -73,8 +79,8 @@ def from_gymnasium(
     Args:
         env: A `gymnasium.Env` with `Box` or `Discrete` actions.
         horizon: At most the time limit of `env`, which is the default.
-        restore: Supply `get_state` and `set_state`, for CartPole, Pendulum, MountainCar,
-            MountainCarContinuous and Acrobot. `solve` then sees the environment's observation.
+        restore: Supply `get_state` and `set_state`, for the classic-control and MuJoCo
+            environments. `GymState.of(env)` gives such a state.
         get_state: env -> an array of all that a step depends on. It is checked by replay.
         set_state: (env, array) -> None. Without the two, the state is the observation, and
             only `plan_online` and `evaluate` apply.
@@ -103,7 +109,7 @@ def from_gymnasium(
         raise ValueError(
             "probe_states, probe_actions and start need get_state and set_state, or restore=True"
         )
-    driver = ClassicDriver(env) if restore else Driver(env, get_state, set_state)
+    driver = restoring_driver(env) if restore else Driver(env, get_state, set_state)
     horizon, actions = _checked_horizon(horizon, driver.time_limit), driver.action_set()
     sampled = callbacks.trial_rows(actions, _SAMPLED_ACTIONS)
     if live:
@@ -115,6 +121,8 @@ def from_gymnasium(
         visited = np.stack([transition.state for transition in transitions])
     size = visited.shape[1]
     dtype = as_dtype(dtype, driver.dtype, np.dtype(env.action_space.dtype))
+    if isinstance(actions, Box):
+        actions = cast_inwards(actions, dtype)
     episodes = _Episodes(driver, size, reward, as_flag("stochastic", stochastic), dtype)
 
     if features is None:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, round_inwards
 from jaxrl_recover.envs.adapters.callbacks import Function, as_array
 
 _EPISODES = 3  # The fewest that are recorded for a replay.
 # Loose enough for a state in float32, and for a solver that starts from its last answer.
 _TOLERANCE = 1e-5
-# How many of the state's first entries are angles, which are seen as a cosine and a sine.
-_ANGLES = dict(
-    CartPoleEnv=0, PendulumEnv=1, MountainCarEnv=0, Continuous_MountainCarEnv=0, AcrobotEnv=2
+_BOOKKEEPERS = "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"  # What `gymnasium.make` adds.
+_KEEPERS_OF_STATE = (
+    *("NormalizeObservation", "NormalizeReward", "FrameStackObservation", "DelayObservation"),
+    *("StickyAction", "TimeAwareObservation", "AtariPreprocessing"),
 )
 
 
@@ -57,13 +58,20 @@ class Driver:
         self.dtype = np.dtype(bool)
         self.moves = 0  # Resets and steps so far, which names the live state.
 
+    def added_wrappers(self) -> list[str]:
+        """The names of those that may change what a step returns."""
+        names = [type(layer).__name__ for layer in self.layers]
+        return [name for name in names if name not in _BOOKKEEPERS]
+
     def action_set(self) -> ActionSet:
         space = self.env.action_space
         if isinstance(space, self.spaces.Discrete):
             return Finite(int(space.start) + jnp.arange(int(space.n), dtype=jnp.int32))
         if isinstance(space, self.spaces.Box) and np.issubdtype(space.dtype, np.floating):
             if space.is_bounded():
-                return Box(*jnp.asarray([space.low.ravel(), space.high.ravel()], float))
+                return Box(
+                    *round_inwards(space.low.ravel(), space.high.ravel(), jnp.result_type(float))
+                )
             if not (space.bounded_below.any() or space.bounded_above.any()):
                 return Unbounded(space.low.size)
         raise ValueError(
@@ -126,61 +134,6 @@ class Driver:
         return state.astype(float).ravel()
 
 
-class ClassicDriver(Driver):
-    """It steps the environment without its wrappers, which only check and count."""
-
-    def __init__(self, env: object) -> None:
-        super().__init__(env, _get_state, _set_state)
-        from gymnasium import wrappers
-        from gymnasium.envs import classic_control
-
-        angles = {getattr(classic_control, name): count for name, count in _ANGLES.items()}
-        self.env, self.timers = self.env.unwrapped, []
-        if type(self.env) not in angles:
-            raise ValueError(
-                "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous and "
-                f"Acrobot, but env is a {type(self.env).__name__}. Give get_state and set_state."
-            )
-        harmless = wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
-        for kind in map(type, self.layers):
-            if kind not in harmless:
-                raise ValueError(
-                    f"restore=True cannot restore the wrapper {kind.__name__}. Remove it, or "
-                    "give get_state and set_state."
-                )
-        self.angles = angles[type(self.env)]
-
-    def observe(self, vector: jax.Array) -> jax.Array:
-        angles, rest = vector[: self.angles], vector[self.angles :]
-        return jnp.append(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1), rest)
-
-    def step_from(
-        self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        # These states need no checks, so the loop holds little but the environment's own step.
-        env: Any = self.env
-        space, outcomes = env.action_space, []
-        chosen = actions.astype(space.dtype).reshape(-1, *space.shape)
-        # Python's own numbers are quicker to compute with, and to check for membership.
-        rows = zip(states.tolist(), chosen if space.shape else chosen.tolist(), rngs, strict=False)
-        for state, action, rng in rows:
-            _set_state(env, state)
-            env.np_random = rng
-            _, reward, terminated, _, _ = env.step(action)
-            outcomes.append((reward, env.state, terminated))
-        rewards, following, ended = map(np.array, zip(*outcomes, strict=True))
-        return rewards, following, ended | (h + 1 == self.time_limit)
-
-
-def _get_state(env: Any) -> np.ndarray:
-    return np.array(env.state, float)
-
-
-def _set_state(env: Any, state: object) -> None:
-    # The second is CartPole's mark that the pole has fallen.
-    env.state, env.steps_beyond_terminated = state, None
-
-
 class Transition(NamedTuple):
     h: int
     state: np.ndarray
@@ -219,13 +172,22 @@ def check_replay(driver: Driver, transitions: list[Transition]) -> None:
         for name, *pair in zip(Outcome._fields, recorded, replayed, strict=True):
             first, second = map(driver.flat, pair) if name == "observation" else pair
             if not _alike(np.asarray(first, float), np.asarray(second, float)):
-                raise ValueError(
-                    f"get_state and set_state do not replay: step {h} gave the {name} {first}, "
-                    f"and after set_state the same action gave {second}. They must cover all "
-                    "that a step depends on, in wrappers too, and set_state must clear any mark "
-                    "that an episode has ended (CartPole's steps_beyond_terminated). "
-                    "Randomness must come from env.np_random."
-                )
+                found = f"step {h} gave the {name} {first}, and then {second} from the same state"
+                raise ValueError(_blame(driver.added_wrappers(), found))
+
+
+def _blame(wrappers: list[str], found: str) -> str:
+    if keepers := [name for name in wrappers if name in _KEEPERS_OF_STATE]:
+        return (
+            f"the wrapper {' and the wrapper '.join(keepers)} must be removed, or restored by "
+            f"get_state and set_state, since it keeps state and steps do not replay: {found}."
+        )
+    also = f", including any state of the wrappers {', '.join(wrappers)}" if wrappers else ""
+    return (
+        f"get_state and set_state do not replay: {found}. They must cover all that a step "
+        f"depends on{also}, and set_state must clear any mark that an episode has ended "
+        "(CartPole's steps_beyond_terminated). Randomness must come from env.np_random."
+    )
 
 
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:

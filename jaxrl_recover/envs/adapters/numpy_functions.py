@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import ActionSet, check_set
+from jaxrl_recover.actions import ActionSet, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
-from jaxrl_recover.numerics.arrays import cast_floats, take
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.simulator import Simulator, State, conform
 
 _DEFAULT_BUDGET = 40_000_000  # Steps, for `solve`.
@@ -65,7 +65,7 @@ def from_numpy(
     check_set("actions", actions)
     functions = _Functions(named, actions, as_flag("stochastic", stochastic), dtype)
     # Actions come back rounded to the working type, and must still be members.
-    actions = cast_floats(actions, functions.reward.dtype)
+    actions = cast_inwards(actions, functions.reward.dtype)
     dim = functions.dim if dim is None else as_count("dim", dim)
     if dim != functions.dim:
         raise ValueError(f"features must return vectors of length {dim}, got {functions.dim}")

@@ -1,0 +1,100 @@
+"""What `restore=True` knows: the states of the classic-control and MuJoCo environments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.envs.adapters.gym_driver import Driver
+
+# How many of the state's first entries are angles, which are seen as a cosine and a sine.
+_ANGLES = dict(
+    CartPoleEnv=0, PendulumEnv=1, MountainCarEnv=0, Continuous_MountainCarEnv=0, AcrobotEnv=2
+)
+_MOTION = "qpos", "qvel", "act", "mocap_pos", "mocap_quat"
+# The contact solver starts from its last answer. Ant and Humanoid read their bodies' positions
+# before a step, and those are left from within the last one, so qpos does not give them.
+_FIELDS = *_MOTION, "qacc_warmstart", "xpos", "xipos"
+
+
+def restoring_driver(env: object) -> Driver:
+    plain = Driver(env, None, None)
+    _check_known(plain.env.unwrapped)
+    if wrappers := plain.added_wrappers():
+        raise ValueError(
+            f"restore=True cannot restore the wrapper {wrappers[0]}. Remove it, or "
+            "give get_state and set_state."
+        )
+    return _MujocoDriver(env) if _is_mujoco(plain.env.unwrapped) else _ClassicDriver(env)
+
+
+def state_of(env: Any) -> np.ndarray:
+    """Of an unwrapped environment."""
+    _check_known(env)
+    if _is_mujoco(env):
+        return np.concatenate([getattr(env.data, name).ravel() for name in _FIELDS])
+    return np.array(env.state, float)
+
+
+def _is_mujoco(env: object) -> bool:
+    """By name, since importing the class needs MuJoCo."""
+    return any(kind.__name__ == "MujocoEnv" for kind in type(env).__mro__)
+
+
+def _check_known(env: object) -> None:
+    if type(env).__name__ not in _ANGLES and not _is_mujoco(env):
+        raise ValueError(
+            "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous, Acrobot "
+            f"and MuJoCo, but env is a {type(env).__name__}. Give get_state and set_state."
+        )
+
+
+class _MujocoDriver(Driver):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, lambda env: state_of(env.unwrapped), self._set_fields)
+        self.data = env.unwrapped.data
+
+    def _set_fields(self, env: object, state: np.ndarray) -> None:
+        for name in _FIELDS:
+            field = getattr(self.data, name)
+            field.flat, state = state[: field.size], state[field.size :]
+
+    def observe(self, vector: jax.Array) -> jax.Array:
+        return vector[: sum(getattr(self.data, name).size for name in _MOTION)]
+
+
+class _ClassicDriver(Driver):
+    """It steps the environment without its wrappers, which only check and count."""
+
+    def __init__(self, env: object) -> None:
+        super().__init__(env, state_of, _set_state)
+        self.env, self.timers = self.env.unwrapped, []
+        self.angles = _ANGLES[type(self.env).__name__]
+
+    def observe(self, vector: jax.Array) -> jax.Array:
+        angles, rest = vector[: self.angles], vector[self.angles :]
+        return jnp.append(jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1), rest)
+
+    def step_from(
+        self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        # These states need no checks, so the loop holds little but the environment's own step.
+        env: Any = self.env
+        space, outcomes = env.action_space, []
+        chosen = actions.astype(space.dtype).reshape(-1, *space.shape)
+        # Python's own numbers are quicker to compute with, and to check for membership.
+        rows = zip(states.tolist(), chosen if space.shape else chosen.tolist(), rngs, strict=False)
+        for state, action, rng in rows:
+            _set_state(env, state)
+            env.np_random = rng
+            _, reward, terminated, _, _ = env.step(action)
+            outcomes.append((reward, env.state, terminated))
+        rewards, following, ended = map(np.array, zip(*outcomes, strict=True))
+        return rewards, following, ended | (h + 1 == self.time_limit)
+
+
+def _set_state(env: Any, state: object) -> None:
+    # The second is CartPole's mark that the pole has fallen.
+    env.state, env.steps_beyond_terminated = state, None
