@@ -27,7 +27,8 @@ def earned(x):
 
 
 def regulated(x):
-    return rr.envs.lqr(x[:2], x[2:4], x[0, 0] * np.eye(2, dtype=bool), x[2:4], 2).optimal_return
+    cost = x[0, 0] * np.eye(2, dtype=bool)
+    return rr.envs.lqr(x[:2], x[2:4], cost, cost, horizon=2, start=x[0]).optimal_return
 
 
 def found_by(solver):
@@ -43,15 +44,18 @@ CALLS = {
     "network": lambda x: rr.Network(x[:, 0], x, x[:, 1], x[0, 0], "squared_relu")(x),
     "activation": lambda x: rr.monomial(3)(x) + rr.leaky_relu(0.5)(x),
     "power_sum": lambda x: rr.PowerSum(x[0], x[:2], (2, 3))(x),
-    "ridge": lambda x: rr.RidgePolynomial(x[:1], x[:3, 0], 2)(x),
+    "ridge": lambda x: rr.RidgePolynomial(x[:3, 0], x[:1], 2)(x),
     "polynomial": lambda x: rr.DensePolynomial(x[:3].ravel(), 2, 2)(x),
     "parameter_error": lambda x: rr.parameter_error(
         rr.Network(x[0], x[:2]), rr.Network(x[1], x[2:4])
     ),
     "leaves_error": lambda x: rr.parameter_error([x[1]], [x[0]]),
     "recover": lambda x: rr.recover(KEY, rr.Polynomial(1), x, x[:, 0]).model.coefficients,
-    "chunks": lambda x: NETWORK(rr.Chunks.of(x, 2)),
-    "ball": lambda x: [*rr.Ball(2, x[1, 1]).project(x[0]), rr.Ball(2, x[0, 0]).contains(x[0])],
+    "chunks": lambda x: rr.Chunks.from_array(x).map(NETWORK),
+    "ball": lambda x: [
+        *rr.Ball(2, 1 * x[1, 1]).project(x[0]),
+        rr.Ball(2, 1 * x[0, 0]).contains(x[0]),
+    ],
     "box": lambda x: [*rr.Box(x[2], x[0]).project(x[3]), rr.Box(x[2], x[0]).contains(x[3])],
     "finite": lambda x: [*rr.Finite(x[1:]).project(x[0]), rr.Finite(x).contains(x[0])],
     "evaluate": earned,

@@ -25,6 +25,7 @@ class Activation:
     leak: float
 
     def __call__(self, z: jax.Array) -> jax.Array:
+        z = as_real("z", z)
         # The slope at 0 is 0, so that refinement leaves a zeroed unit at zero.
         below = jnp.where(z < 0, self.leak, 0) if self.leak else 0
         return z**self.degree * jnp.where(z > 0, 1, below).astype(z.dtype)

@@ -118,7 +118,10 @@ class Hooks:
         """The relative distance of two models: the model's own method, or else leaf by leaf."""
         if hasattr(model, "parameter_error"):
             return model.parameter_error(reference)
-        ours, theirs = flatten_floats(model)[0], flatten_floats(reference)[0]
+        pair = model, reference
+        if not all(flatten_floats(it)[0].size for it in pair):  # Then integers are no structure.
+            pair = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), pair)
+        ours, theirs = (flatten_floats(it)[0] for it in pair)
         if ours.shape != theirs.shape:
             raise ValueError(f"model has {ours.size} parameters, but reference has {theirs.size}")
         return jnp.linalg.norm(ours - theirs) / nonzero(jnp.linalg.norm(theirs))
