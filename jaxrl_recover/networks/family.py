@@ -23,6 +23,7 @@ from jaxrl_recover.networks.model import (
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
 from jaxrl_recover.networks.relaxed import Kronecker, Task
+from jaxrl_recover.networks.room import has_room, has_spare_unit
 from jaxrl_recover.networks.search import fit_auto
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.least_squares import Preconditioner
@@ -231,6 +232,14 @@ class TwoLayer:
         margin = jnp.finfo(x.dtype).eps ** 0.5 * jnp.array([1, -1], x.dtype)[:, None, None]
         shifts = jnp.where(in_reach, margin * spread - z[:_POINTS_PER_KINK], 0)
         return (x[:_POINTS_PER_KINK, None] + shifts[..., None] * moves).reshape(-1, x.shape[1])
+
+    def has_slack(self, model: Network, x: jax.Array) -> jax.Array:
+        return has_spare_unit(model, x) if self.act.kinked_part else jnp.bool_(False)
+
+    def has_room(
+        self, key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array
+    ) -> jax.Array:
+        return has_room(key, model, x, fresh, needed)
 
     def maximize(
         self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet

@@ -100,6 +100,16 @@ class Hooks:
         """Inputs like `x`, (m, d), where a change of parameters could show and nowhere else."""
         return x[:0]
 
+    def has_slack(self, model: Model, x: jax.Array) -> jax.Array:
+        """Whether some part of the model does nothing on `x`, and so could be anywhere."""
+        return jnp.bool_(False)
+
+    def has_room(
+        self, key: jax.Array, model: Model, x: jax.Array, fresh: jax.Array, needed: jax.Array
+    ) -> jax.Array:
+        """Whether that part is likely to matter on `fresh`. It is False unless `needed`."""
+        return needed
+
     def maximize(
         self, model: Model, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:

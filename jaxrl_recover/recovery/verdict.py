@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import compiled, is_traced
+from jaxrl_recover._jax import branch, compiled, is_traced
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite, nonzero, rms, sort_floats, unit_rows
 from jaxrl_recover.numerics.chunks import Chunks, by_bands, by_rows
@@ -125,6 +125,8 @@ class _Findings(NamedTuple):
     residual: jax.Array
     broken: jax.Array
     evidence: Evidence
+    fresh: jax.Array  # The inputs on which the model was tried.
+    slack: jax.Array  # It passed there, but some part of it does nothing on the samples.
 
 
 class _UnderNoise(NamedTuple):
@@ -148,9 +150,15 @@ def judge_samples(
         return _unrefined(model, samples.x, samples.y)
     inputs = None if domain is None else domain.inputs
     findings = _examine(key, family, model, samples, tolerance, noise is not None, inputs)
+
+    def has_room() -> jax.Array:
+        room_key = jax.random.split(key, 4)[3]
+        return Hooks(family).has_room(room_key, model, samples.x, findings.fresh, findings.slack)
+
+    room = branch(findings.slack, has_room, lambda: findings.slack)
     noisy = None if noise is None else _examine_noise(key, family, model, samples, noise)
     parameters = family.dimension(samples.x.shape[1])
-    return _decide(estimate, findings, noisy, domain, tolerance, parameters, len(samples.y))
+    return _decide(estimate, findings, room, noisy, domain, tolerance, parameters, len(samples.y))
 
 
 def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -180,7 +188,10 @@ def _examine(
 ) -> _Findings:
     residual, broken = _residual(model, samples.x, samples.y)
     key, needed = jax.random.split(key, 3)[0], (residual <= tolerance) | noisy
-    return _Findings(residual, broken, gather_evidence(key, family, model, samples, needed, inputs))
+    fresh = fresh_inputs(jax.random.split(key, 3)[0], samples.x) if inputs is None else inputs
+    evidence = gather_evidence(key, family, model, samples, needed, fresh, given=inputs is not None)
+    slack = needed & evidence.determined & Hooks(family).has_slack(model, samples.x)
+    return _Findings(residual, broken, evidence, fresh, slack)
 
 
 @compiled("family", level=1)
@@ -198,16 +209,17 @@ def _examine_noise(
 def _decide(
     estimate: Estimate,
     findings: _Findings,
+    room: jax.Array,
     noisy: _UnderNoise | None,
     domain: Domain | None,
     tolerance: jax.Array,
     parameters: int,
     count: int,
 ) -> Fit:
-    (model, converged), (residual, broken, evidence) = estimate, findings
+    (model, converged), (residual, broken, evidence) = estimate, findings[:3]
     assert converged is not None
     matched, dtype = residual <= tolerance, residual.dtype
-    pinned = evidence.determined & evidence.checked
+    pinned = evidence.determined & evidence.checked & ~room
     if domain is not None:
         pinned = domain.sampled | pinned & domain.generic
         evidence = evidence._replace(
@@ -276,14 +288,15 @@ def gather_evidence(
     model: Model,
     samples: Samples,
     needed: jax.Array,
-    fresh: jax.Array | None = None,
+    fresh: jax.Array,
+    *,
+    given: bool,
 ) -> Evidence:
     """Test the model's Jacobian on `x`. Where not `needed`, the solves are skipped."""
     x, hooks = samples.x, Hooks(family)
-    fresh_key, change_key, label_key = jax.random.split(key, 3)
+    _, change_key, label_key = jax.random.split(key, 3)
     growth = jnp.ones((), x.dtype)
-    if fresh is None:
-        fresh = fresh_inputs(fresh_key, x)
+    if not given:
         fresh = jnp.vstack([fresh, hooks.stress_points(model, fresh)])
     else:  # Given inputs can be of another scale, and errors count relative to the values there.
         growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))

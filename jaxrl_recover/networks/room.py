@@ -1,0 +1,76 @@
+"""Whether the samples leave room for a kink that they do not show.
+
+A kink with every sample on one side leaves no trace, and two with no sample between them look like
+one. Either way the fitted network has a unit to spare. Some room is always left, so it is measured:
+as the share of plausible kinks that would hide.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.networks.model import Network
+from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.chunks import over_rows
+
+_BLOCK, _BLOCKS = 32, 32  # Kinks that are tried.
+_TOLERATED = 0.005  # The share of them that may hide.
+_OFFSET = 1.5  # A plausible kink is within this many deviations of the inputs' mean.
+
+
+def has_spare_unit(model: Network, x: jax.Array) -> jax.Array:
+    """Whether the units split the samples in fewer ways than there are units."""
+    sides = _sides(model, x)
+    return jnp.triu(_split_alike(sides.T @ sides, len(x)), 1).any()
+
+
+@compiled(level=1)
+def has_room(
+    key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array
+) -> jax.Array:
+    """Whether kinks could lie where `x` does not show them, and `fresh` does."""
+    mean = fresh.mean(axis=0)
+    scale = nonzero(rms(fresh if model.b is None else fresh - mean, axis=0))
+    on_data, on_fresh = _sides(model, x), _sides(model, fresh)
+
+    def add_hidden(block: jax.Array, count: jax.Array) -> jax.Array:
+        normal_key, offset_key = jax.random.split(jax.random.fold_in(key, block))
+        normals = jax.random.normal(normal_key, (len(scale), _BLOCK), x.dtype) / scale[:, None]
+        offsets = jnp.zeros(_BLOCK, x.dtype)
+        if model.b is not None:
+            shifts = jax.random.uniform(offset_key, (_BLOCK,), x.dtype, -_OFFSET, _OFFSET)
+            offsets = mean @ normals + shifts * rms((fresh - mean) @ normals, axis=0)
+
+        def agreement(x: jax.Array, sides: jax.Array) -> jax.Array:
+            return sides.T @ _signs(x @ normals - offsets)
+
+        unseen = _split_alike(over_rows(agreement, x, on_data), len(x))
+        harmless = _split_alike(agreement(fresh, on_fresh), len(fresh))
+        return count + jnp.sum(unseen.any(axis=0) & ~harmless.any(axis=0), dtype=jnp.int32)
+
+    hidden = jax.lax.fori_loop(0, jnp.where(needed, _BLOCKS, 0), add_hidden, jnp.int32(0))
+    room = hidden > _TOLERATED * _BLOCK * _BLOCKS
+    if model.b is not None and model.act.degree == 1:
+        room |= _has_loose_kink(model, x, fresh)
+    return needed & room
+
+
+def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array:
+    """A unit that is linear on every sample may bend anywhere beyond the last of them."""
+    seen, wanted = model.preactivations(x), model.preactivations(fresh)
+    low, high = seen.min(axis=0), seen.max(axis=0)
+    return jnp.any((low > 0) & (wanted < low) | (high < 0) & (wanted > high))
+
+
+def _sides(model: Network, x: jax.Array) -> jax.Array:
+    """The side of each kink that each input is on, after a column for no kink: (n, 1 + k)."""
+    return jnp.pad(_signs(model.preactivations(x)), ((0, 0), (1, 0)), constant_values=1)
+
+
+def _signs(z: jax.Array) -> jax.Array:
+    return jnp.where(z > 0, 1, -1).astype(z.dtype)
+
+
+def _split_alike(agreement: jax.Array, count: int) -> jax.Array:
+    """From the product of two columns of `count` signs. A kink may face either way."""
+    return jnp.abs(agreement) >= count
