@@ -1,7 +1,8 @@
 """Small array and pytree helpers that the solvers share."""
 
+import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -102,18 +103,33 @@ def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
+class Reparametrised(abc.ABC):
+    """A pytree that solvers move by other parameters than its leaves."""
+
+    @abc.abstractmethod
+    def free_parameters(self) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def with_free_parameters(self, values: jax.Array) -> Self: ...
+
+
 def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     """The float leaves as one vector, and the way back. Other leaves are held fixed."""
-    leaves, structure = jax.tree.flatten(tree)
-    # On one core, XLA cannot compile a solver that splits an empty leaf off its vector.
-    free = [leaf if is_float(leaf) and jnp.size(leaf) else None for leaf in leaves]
-    vector, unravel = ravel_pytree(free)
+    parts, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Reparametrised))
 
-    def rebuild(values: jax.Array) -> Tree:
-        pairs = zip(unravel(values), leaves, strict=True)
-        return jax.tree.unflatten(structure, [old if new is None else new for new, old in pairs])
+    def free(part: PyTree) -> jax.Array | None:
+        if isinstance(part, Reparametrised):
+            return part.free_parameters()
+        # On one core, XLA cannot compile a solver that splits an empty leaf off its vector.
+        return part if is_float(part) and jnp.size(part) else None
 
-    return vector, rebuild
+    def moved(part: PyTree, new: jax.Array | None) -> PyTree:
+        if new is None:
+            return part
+        return part.with_free_parameters(new) if isinstance(part, Reparametrised) else new
+
+    vector, unravel = ravel_pytree([free(part) for part in parts])
+    return vector, lambda values: jax.tree.unflatten(structure, map(moved, parts, unravel(values)))
 
 
 def gram_inverse(gram: jax.Array, ridge: jax.Array | float = 0.0) -> jax.Array:

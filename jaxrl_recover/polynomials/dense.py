@@ -3,28 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import compiled, pytree, replace, static
+from jaxrl_recover._jax import PyTree, compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_real, check_choice
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import Reparametrised, nonzero, rms
 from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.polynomials.forms import (
+    as_shaped,
     exponents,
     factors,
     maximize_polynomial,
     monomial_count,
     monomials,
+    translate,
 )
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import Samples, refine
-from jaxrl_recover.storage.files import register
+from jaxrl_recover.storage.files import CODECS, Codec, Fields, register
 
 MAX_COEFFICIENTS = 10_000
 """The solver holds a few square matrices of this size, 0.8 GB each in float64."""
@@ -32,16 +35,24 @@ _CHUNK_ENTRIES = 2**22
 
 
 @pytree
-class DensePolynomial:
+class DensePolynomial(Reparametrised):
     """x -> sum_j coefficients[j] prod_i x_i ** exponents[j, i], on inputs (..., dim).
 
     The monomials run by degree, then as x0 x0, x0 x1, ..., x1 x1, ...
+
+    Attributes:
+        origin: A point amid the data, (dim,). None if `homogeneous`.
+        centred: The coefficients of the same function in x - origin. Far from zero they keep
+            digits that `coefficients` cannot. They are used only while the two agree to
+            round-off, so a model whose `coefficients` are changed follows those.
     """
 
     coefficients: jax.Array
     dim: int = static()
     degree: int = static()
     homogeneous: bool = static(default=False)
+    origin: jax.Array | None = None
+    centred: jax.Array | None = None
 
     def __post_init__(self) -> None:
         family = Polynomial(self.degree, self.homogeneous)
@@ -51,6 +62,10 @@ class DensePolynomial:
                 f"coefficients must have shape ({count},), one a monomial, got {coefficients.shape}"
             )
         vars(self).update(vars(family), coefficients=coefficients, dim=dim)
+        for name, shape in (("origin", (dim,)), ("centred", (count,))):
+            given = np.zeros(shape) if (it := getattr(self, name)) is None else it
+            kept = None if self.homogeneous else as_shaped(name, given, shape, coefficients.dtype)
+            vars(self)[name] = kept
 
     @property
     def exponents(self) -> np.ndarray:
@@ -62,14 +77,37 @@ class DensePolynomial:
             raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
         if x.shape[-1:] != (self.dim,):
             raise ValueError(f"x must have shape (..., {self.dim}), got {x.shape}")
-        x = x.astype(jnp.result_type(x, self.coefficients))
+        origin, coefficients = self.about_origin()
+        x = x.astype(jnp.result_type(x, coefficients))
+        x = x if origin is None else x - origin
         # As a bilinear form in monomials of half the degree, so that no n x D array exists.
         half = self.degree // 2
         left, right = (monomials(x, part, self.homogeneous) for part in (self.degree - half, half))
         slots = _slots(self.dim, self.degree, self.homogeneous)
-        form = jnp.zeros((left.shape[-1], right.shape[-1]), self.coefficients.dtype)
-        form = form.at[slots].set(self.coefficients, unique_indices=True)
+        form = jnp.zeros((left.shape[-1], right.shape[-1]), coefficients.dtype)
+        form = form.at[slots].set(coefficients, unique_indices=True)
         return jnp.sum(jnp.matmul(left, form, precision="highest") * right, axis=-1)
+
+    def about_origin(self) -> tuple[jax.Array | None, jax.Array]:
+        """The origin and the coefficients by which the model is evaluated."""
+        if self.origin is None:
+            return None, self.coefficients
+        if "_about_origin" in vars(self):
+            return vars(self)["_about_origin"]
+        return _agreed_form(self.coefficients, self.centred, self.origin, self.degree)
+
+    def free_parameters(self) -> jax.Array:
+        return self.about_origin()[1]
+
+    def with_free_parameters(self, values: jax.Array) -> Self:
+        origin, _ = self.about_origin()
+        if origin is None:
+            return replace(self, coefficients=values)
+        raw = translate(values, self.degree, -origin)
+        # Kept beside the leaves, so that derivatives do not pass through the raw monomials.
+        return replace(
+            self, coefficients=raw, origin=origin, centred=values, _about_origin=(origin, values)
+        )
 
     def parameter_error(self, reference: "DensePolynomial") -> jax.Array:
         """Relative distance of the coefficients from the reference's."""
@@ -79,6 +117,36 @@ class DensePolynomial:
         return rms(self.coefficients - reference.coefficients) / nonzero(
             rms(reference.coefficients)
         )
+
+
+@compiled("degree", level=0)
+def _agreed_form(
+    coefficients: jax.Array, centred: jax.Array, origin: jax.Array, degree: int
+) -> tuple[jax.Array, jax.Array]:
+    """The centred form if it is the same function as `coefficients`, and else those about zero."""
+
+    @jax.custom_jvp
+    def form(raw: jax.Array, centred: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
+        expand = jax.vmap(translate, (0, None, 0))
+        both = jnp.stack([centred, jnp.abs(centred)]), jnp.stack([-origin, jnp.abs(origin)])
+        expanded, sizes = expand(both[0], degree, both[1])
+        slack = 4 * degree * (len(origin) + 2) * jnp.finfo(raw.dtype).eps * sizes
+        agree = jnp.all(jnp.abs(raw - expanded) <= slack) & jnp.any(origin != 0)
+        return jnp.where(agree, origin, 0), jnp.where(agree, centred, raw)
+
+    @form.defjvp
+    def _(point: PyTree, change: PyTree) -> PyTree:
+        used, values = form(*point)
+        return (used, values), (jnp.zeros_like(used), translate(change[0], degree, used))
+
+    return form(coefficients, centred, origin)
+
+
+def _origin(x: jax.Array) -> jax.Array:
+    """A round number near the mean of each column that is off centre, and zero for the rest."""
+    mean, spread = column_moments(x)
+    grid = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1] - 3)
+    return jnp.where((spread > 0) & (jnp.abs(mean) > spread), grid * jnp.round(mean / grid), 0)
 
 
 @functools.lru_cache(maxsize=32)
@@ -121,9 +189,9 @@ class Polynomial:
 
     @compiled("self", level=0)
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DensePolynomial:
-        """The zero polynomial."""
+        """The zero polynomial, centred on `x`."""
         zeros = jnp.zeros(self._size_within_limit(x.shape[1]), x.dtype)
-        return DensePolynomial(zeros, x.shape[1], self.degree, self.homogeneous)
+        return DensePolynomial(zeros, x.shape[1], self.degree, self.homogeneous, _origin(x))
 
     def fit(
         self,
@@ -145,6 +213,8 @@ class Polynomial:
     @compiled("self", level=1)
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         self._size_within_limit(x.shape[1])
+        origin = None if self.homogeneous else _origin(x)
+        x = x if origin is None else x - origin
         scale = nonzero(rms(x, axis=0))
         gram = self._gram(x / scale)
         lengths = nonzero(jnp.sqrt(jnp.diag(gram)))
@@ -153,12 +223,15 @@ class Polynomial:
         factor = jnp.linalg.cholesky(gram / lengths / lengths[:, None] + ridge * identity)
         inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
         sizes = lengths * monomials(scale, self.degree, self.homogeneous)
-        return Partial(_precondition, inverse / sizes)
+        return Partial(_precondition, inverse / sizes, origin)
 
     def maximize(
         self, model: DensePolynomial, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
-        return maximize_polynomial(model, self.degree, offset, slope, actions)
+        origin, coefficients = model.about_origin()
+        plain = replace(model, coefficients=coefficients, origin=None, centred=None)
+        offset = offset if origin is None else offset - origin
+        return maximize_polynomial(plain, self.degree, offset, slope, actions)
 
     def _gram(self, x: jax.Array) -> jax.Array:
         """The mean outer product of the monomials, summed over chunks of rows."""
@@ -184,10 +257,35 @@ class Polynomial:
 
 
 def _precondition(
-    root: jax.Array, _: DensePolynomial
+    root: jax.Array, origin: jax.Array | None, model: DensePolynomial
 ) -> Callable[[DensePolynomial], DensePolynomial]:
-    return lambda gradient: replace(gradient, coefficients=(root @ gradient.coefficients) @ root)
+    """`root` is for the monomials about `origin`, which need not be the model's own."""
+    own, _ = model.about_origin()
+
+    def step(weights: jax.Array) -> jax.Array:
+        if origin is None or own is None:
+            return weights @ root
+        return translate(weights @ root, model.degree, own - origin)
+
+    def apply(gradient: DensePolynomial) -> DensePolynomial:
+        (weights,) = jax.linear_transpose(step, root[0])(gradient.free_parameters())
+        return gradient.with_free_parameters(step(weights))
+
+    return apply
 
 
-register(DensePolynomial, "rr.DensePolynomial")
+def _from_fields(fields: Fields, _: object) -> DensePolynomial:
+    """Unchecked, since it may be a batch. Files of format 1 have no centred form."""
+    if "origin" not in fields and not fields["homogeneous"]:
+        raw = fields["coefficients"]
+        origin = jnp.zeros((*raw.shape[:-1], fields["dim"]), raw.dtype)
+        fields = fields | {"origin": origin, "centred": jnp.zeros_like(raw)}
+    return replace(object.__new__(DensePolynomial), **fields)
+
+
+def _to_fields(model: DensePolynomial) -> Fields:
+    return {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}  # type: ignore[arg-type]
+
+
+CODECS["rr.DensePolynomial"] = Codec(DensePolynomial, _to_fields, _from_fields)
 register(Polynomial, "rr.Polynomial")

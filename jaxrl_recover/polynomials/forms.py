@@ -76,9 +76,8 @@ def _link_change(
 
 def link_gradient(z: jax.Array, coefficients: jax.Array, degree: int) -> jax.Array:
     """The gradient of q, (..., k)."""
-    lower = exponents(z.shape[-1], degree - 1)
-    raised = lower[:, None] + np.eye(z.shape[-1], dtype=lower.dtype)
-    derivatives = coefficients[positions(raised, degree)] * jnp.array(lower + 1, z.dtype)
+    sources, powers = _derivatives(z.shape[-1], degree)
+    derivatives = coefficients[sources] * jnp.array(powers, z.dtype)
     return jnp.matmul(monomials(z, degree - 1), derivatives, precision="highest")
 
 
@@ -114,6 +113,28 @@ def substitute(
         terms = products[:, :, None] * forms[column][:, None]
         products = jnp.zeros((len(terms), targets.max() + 1), terms.dtype).at[:, targets].add(terms)
     return products.sum(axis=0)
+
+
+def translate(coefficients: jax.Array, degree: int, step: jax.Array) -> jax.Array:
+    """The coefficients of t -> q(t + step), by Taylor's series. They may have leading axes."""
+    sources, powers = _derivatives(len(step), degree)
+    weights = step * powers.astype(step.dtype)
+
+    def horner(done: jax.Array, total: jax.Array) -> jax.Array:
+        slope = jnp.sum(total[..., sources] * weights, axis=-1) / (degree - done).astype(step.dtype)
+        padding = [(0, 0)] * (total.ndim - 1) + [(0, total.shape[-1] - len(sources))]
+        return coefficients + jnp.pad(slope, padding)
+
+    return jax.lax.fori_loop(0, degree, horner, coefficients)
+
+
+@functools.lru_cache(maxsize=32)
+def _derivatives(dim: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each monomial below `degree` and each variable: their product's position and power."""
+    position = {tuple(row): index for index, row in enumerate(factors(dim, degree).tolist())}
+    lower, variables = factors(dim, degree - 1).tolist(), range(1, dim + 1)
+    sources = [[position[tuple(sorted([*row, it]))] for it in variables] for row in lower]
+    return np.array(sources, np.int32), exponents(dim, degree - 1) + 1
 
 
 def as_rows(name: str, value: object) -> jax.Array:

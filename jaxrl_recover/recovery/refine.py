@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import as_pytree, compiled
-from jaxrl_recover.numerics.arrays import is_float, nonzero, rms
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.least_squares import (
     Linearization,
     Preconditioner,
@@ -81,7 +81,8 @@ def _rescaled(
     preconditioner: Preconditioner, scale: jax.Array, model: Model
 ) -> Callable[[Model], Model]:
     def stretch(tree: Model) -> Model:
-        return jax.tree.map(lambda leaf: scale * leaf if is_float(leaf) else leaf, tree)
+        vector, rebuild = flatten_floats(tree)
+        return rebuild(scale * vector)
 
     apply = preconditioner(model)
     return lambda gradient: stretch(apply(stretch(gradient)))

@@ -1,7 +1,8 @@
 """The file in which `plan`, `solve` and `sweep` keep their progress."""
 
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -23,6 +24,10 @@ _ENTRIES = {
 }
 # Each write is of the whole file, so one is due when the run has worked this many times as long.
 _WORK_A_WRITE = 20
+
+# Leaves that files of format 1 lack. Zeros stand for a polynomial with no centred form.
+_CENTRED_FORM = re.compile(r"\.(origin|centred)$")
+_OF_PLANS = re.compile(r"\.(value\.(mean|stderr)|predicted|objections|level_check_steps)$")
 
 _Position = TypeVar("_Position")
 
@@ -62,10 +67,19 @@ class Checkpoint:
         """The saved work, in the structure of `blank`. With none, it is `blank`."""
         if not self.work:
             return blank
+        work = self.completed(_by_path(blank))
         return jax.tree.map_with_path(
-            lambda at, like: restore_like(jnp.asarray(self.work[jax.tree_util.keystr(at)]), like),
-            blank,
+            lambda at, like: restore_like(jnp.asarray(work[jax.tree_util.keystr(at)]), like), blank
         )
+
+    def completed(self, likes: Mapping[str, np.ndarray | jax.Array]) -> dict[str, np.ndarray]:
+        """`work`, with a stand-in for each of these leaves that its format could not hold."""
+        gained = {}
+        for name, like in likes.items():
+            if self.is_version_1 and (_CENTRED_FORM.search(name) or _OF_PLANS.search(name)):
+                unmeasured = _OF_PLANS.search(name) and like.dtype.kind == "f"
+                gained[name] = np.full(like.shape, np.nan if unmeasured else 0, like.dtype)
+        return gained | self.work
 
     def write(self, position: object, work: PyTree, *, if_due: bool = False) -> None:
         started = time.monotonic()

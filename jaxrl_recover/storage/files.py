@@ -33,7 +33,7 @@ Fields: TypeAlias = dict[str, Any]
 
 
 class Codec(NamedTuple):
-    """For a class that holds a simulator, which is code and so is given again to `load`."""
+    """For a class that needs a migration, or a simulator, which is given again to `load`."""
 
     cls: type
     to_fields: Callable[[Any], Fields]

@@ -1,7 +1,6 @@
 """A sweep's results so far, and how a checkpoint's results vouch for its function."""
 
 import enum
-import re
 import warnings
 from collections.abc import Callable
 
@@ -28,8 +27,6 @@ _REPLAYS, _EARLY_EPISODES = 4, 3
 # Solvers stop short of round-off on noisy labels: by up to this share of the residual.
 _SHARE_OF_RESIDUAL = 0.1
 _LOOSE = 1e-3  # Likewise, where no residual is at hand.
-# What a plan in a file of format 1 lacks.
-_GAINED_BY_PLANS = re.compile(r"\.(value\.(mean|stderr)|predicted|objections|level_check_steps)$")
 
 Replay = Callable[[np.ndarray, Keep], None]
 """Solves the problems with these numbers again."""
@@ -57,7 +54,7 @@ class Ledger:
             name: np.zeros((problems.count, *like.shape), like.dtype)
             for name, like in zip(names, program.outputs[1:], strict=True)
         }
-        fitting, self._unsaved = self._adopt(store.work), not store.work
+        fitting, self._unsaved = self._adopt(store.completed(self._leaves)), not store.work
         if store.path is not None:
             identity = _identify(program, problems, names)
             # Format 1 let the problems of a chunk share their draws, which no replay can repeat.
@@ -94,17 +91,12 @@ class Ledger:
 
     def _adopt(self, saved: dict[str, np.ndarray]) -> bool:
         """Take the saved leaves, if they have the names, shapes and types of this function's."""
-        unknown = {
-            name: np.full_like(leaf, np.nan if leaf.dtype.kind == "f" else 0)
-            for name, leaf in self._leaves.items()
-            if _GAINED_BY_PLANS.search(name)
-        }
         ours, theirs = (
             {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
-            for leaves in (self._leaves, unknown | saved)
+            for leaves in (self._leaves, saved)
         )
         if ours == theirs:
-            self._leaves |= unknown | saved
+            self._leaves |= saved
         return ours == theirs
 
     def _is_reproduced(self, replay: Replay) -> bool:
@@ -138,7 +130,7 @@ def _trust(excused: bool) -> bool:
 
 
 def _identify(program: Program, problems: Problems, names: list[str]) -> Identity:
-    keys, *arguments = problems.arrays
+    keys, *arguments = problems.defining
     settings = {"keys": digest_arrays([keys]), "arguments": digest_arrays(arguments)}
     operations = [program.operations.fingerprint.digest, digest_arrays(program.constants), *names]
     return Identity({"count": problems.count, **settings}, (), None, operations, software())

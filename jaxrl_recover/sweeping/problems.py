@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.inputs import as_key, as_numbers, check_no_wrapping, working_dtype
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, restore_like, same_shapes
+from jaxrl_recover.polynomials.dense import DensePolynomial
 
 _SHARING = "Give what all problems share by functools.partial or a closure."
 
@@ -18,7 +19,12 @@ Array = jax.Array | np.ndarray
 
 
 class Problems:
-    """`arrays` holds the keys' bits and then each array among the arguments."""
+    """A sweep's problems.
+
+    Attributes:
+        arrays: The keys' bits, and then each array among the arguments.
+        defining: Those of them by which a checkpoint knows the problems.
+    """
 
     def __init__(self, key: object, arguments: Sequence[object]) -> None:
         refuse_traced((key, arguments))
@@ -33,6 +39,9 @@ class Problems:
         self.count = len(keys)
         self._leaves, self._structure = jax.tree.flatten((keys, stacked))
         self.arrays = [_sliceable(name, leaf) for name, leaf in {"key": keys, **named}.items()]
+        repeated = set(map(id, _repeated(stacked)))
+        pairs = zip(self.arrays, [keys, *named.values()], strict=True)
+        self.defining = [array for array, leaf in pairs if id(leaf) not in repeated]
         if any(array.dtype == np.float64 for array in self.arrays):
             working_dtype(np.float64, stacklevel=5)  # It warns if they will lose digits.
 
@@ -52,6 +61,13 @@ class Problems:
 def refuse_traced(tree: PyTree) -> None:
     if is_traced(tree):
         raise TypeError("sweep is driven from the host, so it cannot run under jit or vmap")
+
+
+def _repeated(tree: PyTree) -> list[object]:
+    """The leaves that only say again what others do: each polynomial's centred form."""
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, DensePolynomial))
+    models = [node for node in nodes if isinstance(node, DensePolynomial)]
+    return [leaf for model in models for leaf in (model.origin, model.centred)]
 
 
 def _is_array(leaf: object) -> TypeGuard[Array]:
