@@ -105,9 +105,9 @@ def memory_limit() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def check_memory(what: str, needed: int, remedy: str) -> None:
+def check_memory(what: str, needed: int, remedy: str, *, devices: int = 1) -> None:
     """Refuse work that needs more bytes than there are, before any of them is allocated."""
-    if needed > (limit := memory_limit()):
+    if needed > (limit := devices * memory_limit()):
         raise ValueError(
             f"{what} needs at least {needed / 1e9:,.1f} GB of memory, and the limit here is "
             f"{limit / 1e9:,.1f} GB. {remedy}"

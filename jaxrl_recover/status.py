@@ -49,8 +49,9 @@ _MESSAGES = {
     ),
     Status.UNDERDETERMINED: (
         "the samples do not pin the function down: other models fit them as well and predict "
-        "differently. Give more distinct samples, spread over every input direction, "
-        "drop constant or dependent columns, or use a smaller family."
+        "differently. Give more distinct samples, spread over every input direction and with no "
+        "wide gaps, drop constant or dependent columns, or use a smaller family. If a column "
+        "varies little beside its mean, centre it or use float64."
     ),
     Status.NOT_CONVERGED: (
         "the solver ran out of steps before it settled. "

@@ -10,7 +10,7 @@ import optax
 
 from jaxrl_recover._jax import PyTree, replace
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_positive
+from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_memory, check_positive
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import Network, scale_output
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows, zeros_like_result
@@ -40,13 +40,15 @@ class Lifted(Polynomial):
         self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: object
     ) -> Estimate:
         check_choice(f"method for {self}", method, ("auto",))
-        model, scale = self.init(key, x, y), nonzero(rms(x, axis=0))
+        model = self.init(key, x, y)
+        x = x if model.origin is None else x - model.origin
+        scale = nonzero(rms(x, axis=0))
 
         def lift(x: jax.Array) -> jax.Array:
             return monomials(x, self.degree, self.homogeneous)
 
         coefficients = ridge_regression(lambda rows: lift(rows / scale), x, y) / lift(scale)
-        return Estimate(replace(model, coefficients=coefficients), converged=None)
+        return Estimate(model.with_free_parameters(coefficients), converged=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +158,9 @@ class AdamNetwork(_ReluBaseline):
         return self.width * (as_count("d", d) + self.bias) + self.bias
 
     def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+        # Its predictions on all samples, and the rows with their gradient and two moments.
+        needed = self.width * (len(x) + 4 * x.shape[1]) * x.dtype.itemsize
+        check_memory(f"{self} on {len(x):,} samples", needed, "Use fewer units or samples.")
         row_key, batch_key = jax.random.split(key)
         whitening = whiten(x, affine=self.bias)
         optimizer = optax.chain(

@@ -13,7 +13,15 @@ import numpy as np
 from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
 from jaxrl_recover.extraction.subspace import ATTEMPTS, extract_by_sampling, split_for_host
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key, check_finite, check_positive
+from jaxrl_recover.inputs import (
+    FloatType,
+    as_count,
+    as_dtype,
+    as_key,
+    check_finite,
+    check_memory,
+    check_positive,
+)
 from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
@@ -138,6 +146,8 @@ def extract(
     check_finite("scale", scale)
     if tolerance is not None:
         check_tolerance(tolerance)
+    needed = 8 * dim * 2 * _FRESH_QUERIES  # Those that check the model are kept.
+    check_memory(f"an extraction with dim={dim:,}", needed, "Use a smaller dim.")
     counted = Oracle(
         oracle,
         dim,

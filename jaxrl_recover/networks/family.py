@@ -30,6 +30,7 @@ from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.search import check_search_size
 from jaxrl_recover.storage.files import register
 
 # For each attempt. A kink that inputs of the oracle's scale rarely cross shows from further out.
@@ -94,7 +95,7 @@ class TwoLayer:
     """Networks v . act(w x), or v . act(w x + b) + c with `bias`, with v in {-1, +1}^width.
 
     Attributes:
-        width: The number of units, k. Units that the data do not need come back as zero rows.
+        width: The number of units, k, up to 4,096. Those not needed come back as zero rows.
         activation: "relu", "squared_relu", "abs", `leaky_relu(slope)` or `monomial(p)`.
         bias: Whether the network has biases b and an offset c.
     """
@@ -139,6 +140,7 @@ class TwoLayer:
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
         """A random network of about the labels' scale."""
+        check_search_size("units", self.width, x)
         whitening = whiten(x, affine=self.bias)
         shape = (self.width, whitening.size)
         w, b = whitening.to_raw(jax.random.normal(key, shape, x.dtype) / math.prod(shape) ** 0.5)
@@ -158,6 +160,7 @@ class TwoLayer:
         search_rounds: int | None = None,
         preconditioner: Preconditioner | None = None,
     ) -> Estimate:
+        check_search_size("units", self.width, x if method == "auto" else None)
         if method == "auto":
             if isinstance(preconditioner, Kronecker) and len(x) > self.dimension(x.shape[1]):
                 whitening = preconditioner.whitening
@@ -193,6 +196,7 @@ class TwoLayer:
         return Estimate(network, converged=None)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
+        check_search_size("units", self.width)
         structure = network_structure(self.width, self.act, self.bias, oracle, attempt)
         return extract_by_core(key, self, oracle, attempt, structure)
 
@@ -200,6 +204,7 @@ class TwoLayer:
         """The same function as a member of this family: v of +1 or -1, and zeros for the rest."""
         if not isinstance(model, Network):
             raise TypeError(f"start must be a Network, got {type(model).__name__}")
+        check_search_size("units", self.width)
         has_bias = model.b is not None or model.c is not None
         if (
             model.act != self.act

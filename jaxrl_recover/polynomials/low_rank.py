@@ -31,6 +31,7 @@ from jaxrl_recover.polynomials.models import (
 )
 from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.search import check_search_size
 from jaxrl_recover.storage.files import register
 
 _FRESH_LENGTH = 0.3
@@ -199,6 +200,7 @@ class LowRank:
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> PowerSum:
         """A random model of about the labels' scale."""
+        check_search_size("terms", len(self.degrees), x)
         task, count = make_task(x, y, self.constant), len(self.degrees)
         directions, _ = task.whitening.to_raw(task.random_rows(key, count))
         weights = task.scale / count * jnp.where(jnp.arange(count) % 2, -1, 1).astype(x.dtype)
@@ -217,6 +219,7 @@ class LowRank:
         search_rounds: int | None = None,
     ) -> Estimate:
         check_choice(f"method for {self}", method, ("auto",))
+        check_search_size("terms", len(self.degrees), x)
         task = make_task(x, y, self.constant)
         empty = empty_powers(task, tuple(self.degrees), self.constant)
         parameters = self.dimension(x.shape[1])
@@ -224,6 +227,7 @@ class LowRank:
         return Estimate(solution.params.to_model(task), solution.converged)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
+        check_search_size("terms", len(self.degrees))
         structure = Structure(len(self.degrees), substituted)
         estimate = extract_by_core(key, self, oracle, attempt, structure)
         return estimate._replace(model=estimate.model.normalized())
@@ -232,6 +236,7 @@ class LowRank:
         """The same function as a member of this family, with zeros for the terms that it lacks."""
         if not isinstance(model, PowerSum):
             raise TypeError(f"start must be a PowerSum, got {type(model).__name__}")
+        check_search_size("terms", len(self.degrees))
         degrees, has_constant = tuple(self.degrees), model.constant is not None
         crowded = any(model.degrees.count(p) > degrees.count(p) for p in model.degrees)
         if crowded or has_constant > self.constant or model.directions.ndim != 2:

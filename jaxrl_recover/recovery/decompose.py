@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, is_traced, pytree
-from jaxrl_recover.inputs import as_count, as_key, as_numbers, check_finite, working_dtype
+from jaxrl_recover.inputs import (
+    as_count,
+    as_key,
+    as_numbers,
+    check_finite,
+    check_memory,
+    working_dtype,
+)
 from jaxrl_recover.numerics.arrays import (
     all_finite,
     choose,
@@ -33,6 +40,7 @@ from jaxrl_recover.storage.files import register
 _NOISE_TERM, _CLEAR_TERM = 2.0, 3.0
 _SUSPECT_CLARITY = 5.0
 _MAX_ASYMMETRY = 0.7
+_COPIES = 4  # Of the tensor, held at once.
 
 _REMEDIES = {
     Status.MISFIT: "the residual holds another term. Raise the rank.",
@@ -79,8 +87,10 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
     """
     key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
     check_tensor(tensor, rank)
+    dtype, remedy = working_dtype(tensor.dtype), "Project it on a smaller subspace first."
+    check_memory(f"a tensor of shape {tensor.shape}", _COPIES * tensor.size * dtype.itemsize, remedy)
     check_finite("tensor", tensor)
-    parts, asymmetry = _decompose(key, jnp.asarray(tensor, working_dtype(tensor.dtype)), rank)
+    parts, asymmetry = _decompose(key, jnp.asarray(tensor, dtype), rank)
     if is_traced(parts):
         return parts
     if asymmetry > _MAX_ASYMMETRY:

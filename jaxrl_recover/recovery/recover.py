@@ -18,6 +18,7 @@ from jaxrl_recover.inputs import (
     check_aligned,
     check_choice,
     check_finite,
+    check_memory,
     working_dtype,
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
@@ -143,8 +144,11 @@ def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
         raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
     if y.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
-    check_finite("y", y)
     dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
+    if isinstance(x, np.ndarray):  # A view or a mapped file may be larger than memory.
+        remedy = "Use fewer samples, or give them as rr.Chunks."
+        check_memory(f"x of shape {x.shape}", x.size * dtype.itemsize, remedy)
+    check_finite("y", y)
     y = _on_device(y if y.ndim == 1 else y.ravel(), dtype)
     if isinstance(x, Chunks):
         return replace(x, dtype=dtype), y

@@ -15,15 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop
+from jaxrl_recover.inputs import check_memory
 from jaxrl_recover.numerics.arrays import cast_floats, choose, zeros_like_result
 from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import Samples, prepare, refine
-from jaxrl_recover.recovery.verdict import Domain, judge_samples
+from jaxrl_recover.recovery.verdict import Domain, attainable, judge_samples
 from jaxrl_recover.status import Status
 
+MAX_UNITS = 4096
 _MAX_STARTS = 20
 # Each search after the first sees labels cleaned with the best model so far.
 _ROBUST_SEARCHES = 3
@@ -91,6 +93,20 @@ def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[R
     kept = choose(latest.prevails | (latest.score < best.score), latest, best)
     finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
     return kept._replace(finished=finished, carried=latest.carried), idle
+
+
+def check_search_size(what: str, units: int, x: jax.Array | None = None) -> None:
+    """Refuse a model with more units or terms than a search can hold. It tries twice as many."""
+    slots, remedy = 2 * units, "Use fewer: `select` finds the least that explain the labels."
+    if units > MAX_UNITS:
+        raise ValueError(
+            f"the limit is {MAX_UNITS:,} {what}, got {units:,}: a search would invert matrices of "
+            f"{4 * slots**2 / 1e9:,.1f} GB or more. {remedy}"
+        )
+    if x is not None:
+        needed = 2 * slots * (sum(x.shape) + slots) * x.dtype.itemsize
+        task = f"a fit of {units:,} {what} to {len(x):,} samples"
+        check_memory(task, needed, "Use fewer of either.", devices=jax.device_count())
 
 
 class Options(NamedTuple):
@@ -235,7 +251,10 @@ def _search(
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
     x, y, preconditioner = samples
-    if (fit := Hooks(family).fit) is not None:
+    hooks = Hooks(family)
+    if hooks.homogeneity is None and not (hooks.linear or options.noisy):  # Offsets may cancel.
+        tolerance = attainable(tolerance, x)
+    if (fit := hooks.fit) is not None:
         offered = {"search_rounds": rounds, "preconditioner": preconditioner}
         taken = _fit_parameters(family)
         extras = {name: it for name, it in offered.items() if it is not None and name in taken}

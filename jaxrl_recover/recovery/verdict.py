@@ -105,6 +105,14 @@ def check_tolerance(tolerance: float | jax.Array) -> None:
         )
 
 
+@compiled(level=1)
+def attainable(tolerance: jax.Array, x: jax.Array) -> jax.Array:
+    """`tolerance`, or the round-off of inputs that spend their digits on being far from zero."""
+    mean, spread = column_moments(x)
+    distances = jnp.where(spread > 0, mean / nonzero(spread), 0)
+    return jnp.maximum(tolerance, round_off(x.dtype) * rms(distances))
+
+
 @in_stages()
 def judge(
     key: jax.Array,
@@ -125,6 +133,7 @@ class _Findings(NamedTuple):
     residual: jax.Array
     broken: jax.Array
     evidence: Evidence
+    matched: jax.Array
     fresh: jax.Array  # The inputs on which the model was tried.
     slack: jax.Array  # It passed there, but some part of it does nothing on the samples.
 
@@ -187,11 +196,12 @@ def _examine(
     inputs: jax.Array | None,
 ) -> _Findings:
     residual, broken = _residual(model, samples.x, samples.y)
-    key, needed = jax.random.split(key, 3)[0], (residual <= tolerance) | noisy
+    matched = residual <= jnp.where(noisy, tolerance, attainable(tolerance, samples.x))
+    key, needed = jax.random.split(key, 3)[0], matched | noisy
     fresh = fresh_inputs(jax.random.split(key, 3)[0], samples.x) if inputs is None else inputs
     evidence = gather_evidence(key, family, model, samples, needed, fresh, given=inputs is not None)
     slack = needed & evidence.determined & Hooks(family).has_slack(model, samples.x)
-    return _Findings(residual, broken, evidence, fresh, slack)
+    return _Findings(residual, broken, evidence, matched, fresh, slack)
 
 
 @compiled("family", level=1)
@@ -216,9 +226,9 @@ def _decide(
     parameters: int,
     count: int,
 ) -> Fit:
-    (model, converged), (residual, broken, evidence) = estimate, findings[:3]
+    (model, converged), (residual, broken, evidence, matched) = estimate, findings[:4]
     assert converged is not None
-    matched, dtype = residual <= tolerance, residual.dtype
+    dtype = residual.dtype
     pinned = evidence.determined & evidence.checked & ~room
     if domain is not None:
         pinned = domain.sampled | pinned & domain.generic

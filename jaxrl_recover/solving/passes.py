@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +77,8 @@ class Ground(NamedTuple):
     """The states of one pass."""
 
     view: View
-    pool: Any
-    own: Any  # (H, n, ...)
+    pool: State
+    own: State  # (H, n, ...)
     running: jax.Array
     reach: int  # Few episodes outlive this level.
 
@@ -98,7 +98,7 @@ def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: b
 
 
 @jax.jit
-def _gather(trail: Trail, pooled: tuple[jax.Array, ...], own: jax.Array) -> tuple[Any, ...]:
+def _gather(trail: Trail, pooled: tuple[jax.Array, ...], own: jax.Array) -> tuple[State, ...]:
     return take(trail.states, pooled), *take((trail.states, trail.running), np.s_[:, own])
 
 

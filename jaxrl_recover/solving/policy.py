@@ -1,12 +1,13 @@
 """The policy that `solve` returns. It holds networks, and never calls the simulator's `step`."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, static
+from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.simulator import Observe, State, Terminal, as_level, conform
 from jaxrl_recover.solving.choices import Choices, best_of, mix_at
@@ -24,14 +25,14 @@ class NetworkPolicy:
     choices: Choices
     levels: Level  # Each array's first axis is the level.
     blend: jax.Array  # The share in a score of each span for which an action is held.
-    state_layout: tuple[tuple[jax.ShapeDtypeStruct, ...], Any] = static()  # Leaves and structure.
+    state_layout: tuple[tuple[jax.ShapeDtypeStruct, ...], PyTreeDef] = static()
 
     @raises_host_errors
-    def __call__(self, h: Any, state: State) -> jax.Array:
+    def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
         return _act(self, as_level(h, self.horizon), state)
 
     @raises_host_errors
-    def q(self, h: Any, state: State, action: Any) -> jax.Array:
+    def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
         """The estimated Q at one level, state and action."""
         return _q(self, as_level(h, self.horizon), state, action)
 
@@ -64,7 +65,7 @@ def _act(policy: NetworkPolicy, h: jax.Array, state: State) -> jax.Array:
 
 
 @compiled()
-def _q(policy: NetworkPolicy, h: jax.Array, state: State, action: Any) -> jax.Array:
+def _q(policy: NetworkPolicy, h: jax.Array, state: State, action: Numbers) -> jax.Array:
     states, action = policy.batch_of_one(state), conform("action", action, policy.choices.tried[0])
     level, x = take(policy.levels, h), policy.inputs(h, states)
     advantages = level.advantages(policy.scores(h, x))

@@ -1,11 +1,10 @@
 """The result of `solve`."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from jaxrl_recover._jax import is_traced, pytree
+from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.simulator import State
 from jaxrl_recover.solving.policy import NetworkPolicy
@@ -35,7 +34,7 @@ class SolveResult:
     pass_values: jax.Array
     bound: Value | None = None
 
-    def q(self, h: Any, state: State, action: Any) -> jax.Array:
+    def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
         """The estimated Q at one level, state and action. The policy's action maximises it."""
         return self.policy.q(h, state, action)
 

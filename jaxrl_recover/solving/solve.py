@@ -3,15 +3,15 @@
 import math
 import os
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import is_traced, raises_host_errors, replace
+from jaxrl_recover._jax import PyTree, is_traced, raises_host_errors, replace
 from jaxrl_recover.actions import cast_inwards
-from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
 from jaxrl_recover.planning.backward import induct_backward
 from jaxrl_recover.planning.evaluate import Value
@@ -72,7 +72,7 @@ def solve(
     budget: int | None = None,
     width: int | None = None,
     samples: int | None = None,
-    dtype: Any = None,
+    dtype: FloatType = None,
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> SolveResult:
@@ -143,7 +143,7 @@ def solve(
     return SolveResult(policy, value, predicted, player.steps, status, pass_values)
 
 
-def _check_solvable(key: jax.Array, sim: Simulator, epsilon: Any) -> None:
+def _check_solvable(key: jax.Array, sim: Simulator, epsilon: float | None) -> None:
     if is_traced((jax.random.key_data(key), sim)):
         raise TypeError("solve is driven from the host, so it cannot run under jit or vmap")
     if sim.sequential:
@@ -267,7 +267,7 @@ def _gain(later: _Best, earlier: _Best) -> tuple[float, float]:
     return float(gains.mean()), float(2 * gains.std() / math.sqrt(len(gains)))
 
 
-def _to_keep(best: _Best, levels: Level) -> dict[str, Any]:
+def _to_keep(best: _Best, levels: Level) -> dict[str, PyTree]:
     """What was learned. The rest of a policy comes from the simulator."""
     learned = {name: getattr(best.policy, name) for name in ("view", "levels", "blend")}
     return {"best": learned, "returns": best.returns, "levels": levels}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def play(
     stray: jax.Array | float,
     refill: jax.Array | bool,
     count: int,
-    dtype: Any,
+    dtype: np.dtype,
 ) -> Trail:
     """Episodes from `reset`. With no policy, every action is random.
 

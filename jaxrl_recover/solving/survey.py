@@ -1,7 +1,7 @@
 """What random episodes show about a simulator: its randomness, its clocks, what to look at."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jaxrl_recover.solving.view import Moves, View, choose_view, observation
 
 SURVEY_BATCHES, REPLAYS = 4, 3
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
+
+_Answers: TypeAlias = tuple[jax.Array, ...]
+"""Rewards, whether episodes go on, and the observations before and after."""
 
 
 class Survey(NamedTuple):
@@ -38,7 +41,7 @@ def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
     first, entries = _first_batch(trail, player.batch)
     clocked = bool(_clocks(np.asarray(entries), running[:, : player.batch]).any())
 
-    def replay(key: jax.Array, levels: np.ndarray) -> Any:
+    def replay(key: jax.Array, levels: np.ndarray) -> _Answers:
         player.steps += int(running[:, : player.batch].sum())
         return jax.device_get(_replay(key, sim, first, levels))
 
@@ -66,12 +69,12 @@ def _first_batch(trail: Trail, count: int) -> tuple[Trail, jax.Array]:
 
 
 @compiled()
-def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) -> tuple[Any, ...]:
+def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) -> _Answers:
     """The answers to each level's states and actions, when they are posed on `levels`."""
     dtype = trail.rewards.dtype
     see = jax.vmap(partial(observation, sim.observe, dtype=dtype), (None, 0))
 
-    def answer(row: tuple[jax.Array, Trail]) -> tuple[Any, ...]:
+    def answer(row: tuple[jax.Array, Trail]) -> _Answers:
         h, step = row
         start = Episodes(step.states, jnp.zeros_like(step.rewards), step.running, jnp.int32(0))
         after = advance(key, sim, find_signature(sim, dtype), h, start, step.actions)
@@ -81,7 +84,7 @@ def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) ->
     return jax.lax.map(answer, (levels, trail))
 
 
-def _agree(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+def _agree(first: _Answers, second: _Answers) -> bool:
     """One program gave both, so round-off is no excuse."""
     return all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True))
 

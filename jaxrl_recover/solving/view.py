@@ -4,7 +4,7 @@ Small networks are poor at two common things, angles and the largest of many ent
 rewards or the ranges show either, the view supplies it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ _FEW_ENTRIES = 12  # Up to this many stay beside their order statistics, unless 
 _IDLE_ENTRIES, _FEW_ACTIONS = 32, 8
 _KNOTS, _SPARE_ROWS = 6, 30
 _TAIL = 4  # Inputs are compressed beyond about this many deviations.
+
+_Ranking: TypeAlias = tuple[list[jax.Array], list[jax.Array]]
 
 
 @pytree
@@ -72,7 +74,7 @@ def _compress(x: jax.Array) -> jax.Array:
 def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The `count` largest of each column, and their tags. Insertion is quicker than XLA's sort."""
 
-    def insert(top: tuple[list[jax.Array], list[jax.Array]], new: Any) -> Any:
+    def insert(top: _Ranking, new: tuple[jax.Array, jax.Array]) -> tuple[_Ranking, None]:
         (value, tag), values, marks = new, [], []
         for held, mark in zip(*top, strict=True):
             higher = value > held
@@ -86,7 +88,7 @@ def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array
     return jnp.stack(values), jnp.stack(marks)
 
 
-def observation(observe: Observe | None, h: jax.Array, state: State, dtype: Any) -> jax.Array:
+def observation(observe: Observe | None, h: jax.Array, state: State, dtype: np.dtype) -> jax.Array:
     """(m,). Random keys in a state say nothing about its value, and are left out."""
     seen = state if observe is None else observe(h, state)
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(seen)]

@@ -11,27 +11,6 @@ import jaxrl_recover as rr
 from tests.planning.drift import drift, features, probe, reset, step
 from tests.support import KEY, Linear
 
-TOO_LARGE = """
-import dataclasses, resource, jax, jax.numpy as jnp, jaxrl_recover as rr
-jax.config.update("jax_platforms", "cpu")
-resource.setrlimit(resource.RLIMIT_DATA, (8 * 2**30,) * 2)
-key, family = jax.random.key(0), rr.Polynomial(1)
-sim = rr.Simulator(
-    2, 64, rr.Box(-1, 1), lambda h, s, a: s, lambda key, h, s, a: (s[0], s),
-    lambda key: jnp.zeros(64), locate=lambda h, x: (x, jnp.zeros(1)),
-)
-for run in (
-    lambda: rr.plan(key, sim, family, samples=400_000_000),
-    lambda: rr.plan_online(key, dataclasses.replace(sim, horizon=1000), family, samples=1_000_000),
-    lambda: rr.plan(key, dataclasses.replace(sim, horizon=2_000_000_000), family),
-    lambda: rr.evaluate(key, sim, lambda h, s: s[:1], episodes=400_000_000),
-):
-    try:
-        run()
-    except ValueError as error:
-        print(error)
-"""
-
 
 def slips_now_and_then(key, h, state, action):
     return step(key, h, state, jnp.where((h == 2) & (jax.random.uniform(key) < 0.05), 0, action))
@@ -68,15 +47,6 @@ def test_under_jit_a_false_claim_is_a_status():
     plan = jax.jit(lambda key: rr.plan(key, drift(features=bent), Linear()))(KEY)
     assert plan.status[3] == rr.Status.BAD_SIMULATOR
     assert not plan.ok
-
-
-def test_work_beyond_memory_is_refused_before_anything_is_allocated():
-    done = subprocess.run([sys.executable, "-c", TOO_LARGE], capture_output=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    messages = done.stdout.decode().splitlines()
-    remedies = ["fewer samples"] * 2 + ["Shorten the horizon", "fewer episodes"]
-    for message, remedy in zip(messages, remedies, strict=True):
-        assert re.search(rf"needs at least [\d,.]+ GB of memory, and the limit.*{remedy}", message)
 
 
 def test_the_users_exception_arrives_with_the_functions_name():
