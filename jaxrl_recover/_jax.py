@@ -1,9 +1,11 @@
 """The package's conventions for JAX: pytrees, compiled stages, loops, errors from callbacks."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
@@ -106,9 +108,13 @@ def compiled(
 def _compiler_options(level: int | None) -> dict[str, bool | int]:
     """An unknown option is an error, so each goes only to the versions known to have it."""
     known = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
-    if level is None or not known or _LEVEL in os.environ.get("XLA_FLAGS", ""):
+    if not known or _LEVEL in os.environ.get("XLA_FLAGS", ""):
         return {**_QUICK_COMPILER}
-    return {**_QUICK_COMPILER, _LEVEL: level}
+    # XLA compiles a program in 32 parts by default, and each costs time and memory maps.
+    options = {**_QUICK_COMPILER, "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1}
+    if level is None:
+        return options
+    return {**options, _LEVEL: level, "xla_llvm_disable_expensive_passes": True}
 
 
 def keep_programs_on_disk(folder: str | None = None) -> None:
@@ -141,6 +147,33 @@ def branch(
     if not is_eager():
         return jax.lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
+
+
+def concurrently(
+    function: Callable[[PyTree], _State], pieces: Iterable[PyTree], threads: int
+) -> list[_State]:
+    """`function` on each piece. A CPU gains little from its cores within a program of small steps."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(_for_thread(function), pieces))
+
+
+@contextlib.contextmanager
+def meanwhile(function: Callable[[], object]) -> Iterator[None]:
+    """Call it beside the block, only for what it compiles. Its result and errors are dropped."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_for_thread(function))
+        yield
+
+
+def _for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
+    """With the caller's settings, of which each thread has its own."""
+    x64, device = (getattr(jax.config, it) for it in ("jax_enable_x64", "jax_default_device"))
+
+    def run(*arguments: PyTree) -> _State:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(function(*arguments))
+
+    return run
 
 
 def as_pytree(function: _Function) -> _Function:

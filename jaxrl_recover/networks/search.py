@@ -27,7 +27,7 @@ from jaxrl_recover.networks.relaxed import (
 )
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, quasi_newton
-from jaxrl_recover.numerics.moments import power_iteration
+from jaxrl_recover.numerics.moments import iterate_from
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refine, relative_residual, round_off
@@ -177,18 +177,19 @@ def _add_units(
     key: jax.Array, task: Task, model: Relaxed, width: int, unexplained: jax.Array, scale: jax.Array
 ) -> Relaxed:
     """Fill the empty and the new slots with small units along the leading eigenvectors."""
-    power_key, row_key, amplitude_key = jax.random.split(key, 3)
-    size, dtype = task.whitening.size, task.y.dtype
+    size, dtype, shapes = task.whitening.size, task.y.dtype, len(model.amplitudes)
+    # One draw for all, since each costs as much to compile as the rest of this.
+    draws = jax.random.normal(key, (width, 2 * size + shapes + 1), dtype)
+    start, rows, amplitudes, shifts = jnp.split(draws, [size, 2 * size, 2 * size + shapes], axis=1)
     # An odd function has no second moment, but its magnitude does.
     signal = jnp.tanh(jnp.abs(unexplained) if task.activation.parity < 0 else unexplained)
     operator = Partial(Whitening.second_moment, task.whitening, task.x, signal - signal.mean())
     rank = min(width, size)
-    pairs = power_iteration(power_key, operator, size, rank, max_steps=_POWER_STEPS, dtype=dtype)
-    rows = jax.random.normal(row_key, (width, size), dtype).at[:rank].set(pairs.vectors.T)
+    pairs = iterate_from(operator, start[:rank].T[None], 0.0, _POWER_STEPS)
+    rows = rows.at[:rank].set(pairs.vectors.T)
     if task.has_bias:
-        rows = rows.at[:, -1].add(0.3 * jax.random.normal(row_key, (width,), dtype))
-    amplitudes = 0.3 * jax.random.normal(amplitude_key, (len(model.amplitudes), width), dtype)
-    amplitudes = amplitudes.at[-1, :rank].set(sign(pairs.values))
+        rows = rows.at[:, -1].add(0.3 * shifts[:, 0])
+    amplitudes = (0.3 * amplitudes.T).at[-1, :rank].set(sign(pairs.values))
 
     extra = width - len(model.rows)
     kept = jnp.pad(model.active, (0, extra))

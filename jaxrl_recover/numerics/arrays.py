@@ -36,6 +36,11 @@ def sign(values: jax.Array) -> jax.Array:
     return jnp.where(values < 0, -1, 1).astype(values.dtype)
 
 
+def fixed_probes(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """A few normal draws that are always the same, for what any would do. They compile to nothing."""
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype)
+
+
 def bits(codes: jax.Array, count: int) -> jax.Array:
     """The lowest `count` binary digits of each code, as booleans on a new last axis."""
     return (codes[..., None] >> jnp.arange(count, dtype=codes.dtype)) & 1 == 1

@@ -148,13 +148,14 @@ def power_iteration(
     start = jax.random.normal(key, (2 if shifted else 1, dim, rank), dtype)
     if tolerance is None:
         tolerance = 100 * float(jnp.finfo(start.dtype).eps)
-    return _iterate(as_pytree(operator), start, tolerance, max_steps)
+    return iterate_from(as_pytree(operator), start, tolerance, max_steps)
 
 
 @compiled()
-def _iterate(
+def iterate_from(
     operator: Operator, start: jax.Array, tolerance: float, max_steps: int | jax.Array
 ) -> Eigenpairs:
+    """`power_iteration` from given blocks, (1, d, rank), or (2, d, rank) if it is shifted."""
     runs, _, rank = start.shape
 
     def step(state: tuple[jax.Array, Eigenpairs]) -> tuple[jax.Array, Eigenpairs]:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import branch, compiled, pytree
-from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows
+from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.chunks import (
     Chunks,
     by_bands,
@@ -138,8 +138,8 @@ def _looks_white(scaled: Whitening, x: jax.Array) -> tuple[jax.Array, Whitening]
 
     Chance makes |(C - I) p|^2 = d / n.
     """
-    # Fixed probes: the answer changes how fast solvers converge, and not what they find.
-    probes = unit_rows(jax.random.normal(jax.random.key(0), (8, scaled.size), x.dtype))
+    # The answer changes how fast solvers converge, and not what they find.
+    probes = unit_rows(fixed_probes((8, scaled.size), x.dtype))
     excess = scaled.correlate(x, scaled.project(x, probes)) - probes
     white = jnp.sum(excess**2) / len(probes) < 1.25 * scaled.size / len(x)
     identity = jnp.eye(x.shape[1], dtype=x.dtype)

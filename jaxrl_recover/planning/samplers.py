@@ -36,7 +36,8 @@ from jaxrl_recover.planning.labels import (
 )
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, find_signature
-from jaxrl_recover.recovery.verdict import Domain, fresh_inputs
+from jaxrl_recover.recovery.evidence import fresh_inputs
+from jaxrl_recover.recovery.verdict import Domain
 
 _LENGTH_GRID = 4096
 # How often a terminal query is drawn again, if some are live and if none is.

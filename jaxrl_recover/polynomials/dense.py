@@ -261,17 +261,10 @@ def _precondition(
 ) -> Callable[[DensePolynomial], DensePolynomial]:
     """`root` is for the monomials about `origin`, which need not be the model's own."""
     own, _ = model.about_origin()
-
-    def step(weights: jax.Array) -> jax.Array:
-        if origin is None or own is None:
-            return weights @ root
-        return translate(weights @ root, model.degree, own - origin)
-
-    def apply(gradient: DensePolynomial) -> DensePolynomial:
-        (weights,) = jax.linear_transpose(step, root[0])(gradient.free_parameters())
-        return gradient.with_free_parameters(step(weights))
-
-    return apply
+    if origin is not None and own is not None:
+        shift = own - origin
+        root = jax.lax.cond(shift.any(), lambda: translate(root, model.degree, shift), lambda: root)
+    return lambda gradient: gradient.with_free_parameters(root @ gradient.free_parameters() @ root)
 
 
 def _from_fields(fields: Fields, _: object) -> DensePolynomial:

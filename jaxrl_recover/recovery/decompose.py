@@ -88,7 +88,9 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
     key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
     check_tensor(tensor, rank)
     dtype, remedy = working_dtype(tensor.dtype), "Project it on a smaller subspace first."
-    check_memory(f"a tensor of shape {tensor.shape}", _COPIES * tensor.size * dtype.itemsize, remedy)
+    check_memory(
+        f"a tensor of shape {tensor.shape}", _COPIES * tensor.size * dtype.itemsize, remedy
+    )
     check_finite("tensor", tensor)
     parts, asymmetry = _decompose(key, jnp.asarray(tensor, dtype), rank)
     if is_traced(parts):

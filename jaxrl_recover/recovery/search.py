@@ -6,7 +6,9 @@ only when a problem reaches them. Under `jit` and `vmap` the same code is a `lax
 """
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile
 from jaxrl_recover.inputs import check_memory
 from jaxrl_recover.numerics.arrays import cast_floats, choose, zeros_like_result
 from jaxrl_recover.numerics.chunks import scale_rows
@@ -155,7 +157,8 @@ def fit_and_judge(
     def attempt(number: jax.Array, best: Round) -> tuple[Fit, Noise | None]:
         fit_key, noise_key, judge_key = _keys(key, number)
         search = partial(searched, fit_key, number > first_search, best)
-        estimate = search() if start is None else branch(number == 0, warmed, search)
+        with _compiling_verdict(judge_key, family, samples, tolerance, options, domain):
+            estimate = search() if start is None else branch(number == 0, warmed, search)
         estimate, noise = _weigh(noise_key, family, estimate, samples, options)
         return judge_samples(judge_key, family, estimate, samples, tolerance, noise, domain), noise
 
@@ -189,6 +192,35 @@ def fit_unjudged(
     return _weigh(noise_key, family, estimate, samples, options)
 
 
+def _compiling_verdict(
+    key: jax.Array,
+    family: Family,
+    samples: Samples,
+    tolerance: jax.Array,
+    options: Options,
+    domain: Domain | None,
+) -> AbstractContextManager[None]:
+    """Tracing a first search leaves the other cores idle, so they judge a model of zeros."""
+    x, y, _ = samples
+    plain = is_eager() and isinstance(x, jax.Array) and len(x.devices()) == 1
+    if not plain or options.method != "auto" or next(_fits(family, x.shape, x.dtype)):
+        return nullcontext()
+
+    def judge_zeros() -> Fit:
+        shapes = jax.eval_shape(family.init, key, x, y)
+        zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        estimate = jax.device_put(Estimate(zeros, np.True_))  # type: ignore[arg-type]
+        return judge_samples(key, family, estimate, samples, tolerance, None, domain)
+
+    return meanwhile(judge_zeros)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _fits(family: Family, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[int]:
+    """Counts those that were begun."""
+    return itertools.count()
+
+
 def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Samples:
     """The moment methods' estimates are not refined or tested, and need no preconditioner."""
     refined = options.method == "auto" or (options.method == "paper" and not options.noisy)
@@ -198,7 +230,8 @@ def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Sa
 @compiled(level=0)
 def _keys(key: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Every verdict has the same key, so that trying again is no further chance to pass."""
-    own, first = (jax.random.split(jax.random.fold_in(key, it), 3) for it in (number, 0))
+    split = jax.vmap(lambda it: jax.random.split(jax.random.fold_in(key, it), 3))
+    own, first = split(jnp.stack([number, 0 * number]))
     return own[0], own[1], first[2]
 
 

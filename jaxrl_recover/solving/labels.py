@@ -1,12 +1,14 @@
 """Labels for every tried action at a level's states: a reward, plus the next level's value."""
 
+import os
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl_recover._jax import compiled
+from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.numerics.projection import draw_evenly
 from jaxrl_recover.planning.episodes import Episodes, advance, begin
@@ -16,6 +18,7 @@ from jaxrl_recover.solving.values import Labels
 
 # States that share their random keys. Drawing often costs more than all else in a step.
 SHARING = 8
+_PIECES = 8  # Of a label's draws, which may run side by side.
 _EMPHASIS = 2  # A state that the value misses by the mean is 1 + this times as likely a sample.
 
 
@@ -40,12 +43,34 @@ class Transitions(NamedTuple):
     outcomes: Outcomes
 
 
-@compiled()
+def count_threads(sim: Simulator) -> int:
+    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
+    return 1 if sim.default_budget else min(os.cpu_count() or 1, _PIECES)
+
+
 def label_by_draws(
     key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State, draws: int
 ) -> tuple[Labels, Cost]:
     """The mean of `draws` labels. All actions get the same keys, so their differences are sharp."""
-    start, tried = _begin(sim, policy, h, states), policy.choices.tried
+    # The pieces are the same on every machine, and so is the round-off of their sum.
+    spans = [
+        np.int32([it[0], it[-1] + 1]) for it in np.array_split(range(draws), _PIECES) if len(it)
+    ]
+    add_up = partial(_sum_of_draws, key, sim, policy, h, states)
+    totals = concurrently(add_up, spans, count_threads(sim))
+    return _mean_of_draws(sim, policy, h, states, sum(map(np.asarray, totals)), draws)
+
+
+@compiled()
+def _sum_of_draws(
+    key: jax.Array,
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    states: State,
+    span: jax.Array,
+) -> jax.Array:
+    start = _begin(sim, policy, h, states)
 
     def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
         after = _step_all(jax.random.fold_in(key, draw), sim, policy, h, start)
@@ -55,10 +80,16 @@ def label_by_draws(
 
         return total + jax.lax.map(label, after)
 
-    returns = jax.lax.fori_loop(0, draws, add_draw, start.returns) / draws
-    live = start.running[0]
+    return jax.lax.fori_loop(span[0], span[1], add_draw, start.returns)
+
+
+@compiled()
+def _mean_of_draws(
+    sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State, total: jax.Array, draws: int
+) -> tuple[Labels, Cost]:
+    live, returns = _begin(sim, policy, h, states).running[0], total / draws
     labels = Labels(policy.inputs(h, states), returns[None], live.astype(returns.dtype))
-    return labels, Cost(jnp.full(len(tried), live.sum()) * draws, jnp.isfinite(returns).all(axis=1))
+    return labels, Cost(jnp.full(len(total), live.sum()) * draws, jnp.isfinite(returns).all(axis=1))
 
 
 @compiled("spans")

@@ -1,6 +1,7 @@
 """Where the states come from: episodes that stray from a policy, thinned where they crowd."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import compiled
+from jaxrl_recover._jax import PyTree, compiled, concurrently
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import choose, take
 from jaxrl_recover.planning.episodes import (
@@ -20,7 +21,7 @@ from jaxrl_recover.planning.episodes import (
 )
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, find_signature
 from jaxrl_recover.solving.choices import Choices
-from jaxrl_recover.solving.labels import Cost
+from jaxrl_recover.solving.labels import Cost, count_threads
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.view import observation
 
@@ -170,15 +171,13 @@ class Player:
     def explore(
         self, key: jax.Array, policy: NetworkPolicy | None, batches: int, stray: float, refill: bool
     ) -> Trail:
-        keys = jax.random.split(key, batches)
-        return _side_by_side([self._play(it, policy, stray, refill) for it in keys])
+        return _side_by_side(self._play(key, policy, batches, stray, refill))
 
     def returns(
         self, key: jax.Array, policy: NetworkPolicy, batches: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Of whole episodes, and what the policy's own value expected of each."""
-        keys = jax.random.split(key, batches)
-        pairs = [_earned(policy, self._play(it, policy, 0.0, False)) for it in keys]
+        pairs = self._play(key, policy, batches, 0.0, False, partial(_earned, policy))
         earned, expected = np.concatenate(pairs, axis=1)
         return earned, expected
 
@@ -190,19 +189,32 @@ class Player:
             )
 
     def _play(
-        self, key: jax.Array, policy: NetworkPolicy | None, stray: float, refill: bool
-    ) -> Trail:
-        trail = play(
-            key, self.sim, self.choices, policy, stray, refill, self.batch, self.signature.dtype
-        )
-        self.steps += int(np.count_nonzero(trail.running))
-        if not np.all(finite := np.asarray(trail.finite)):
-            at = tuple(np.argwhere(~finite)[0].tolist())
-            state, action = jax.tree.map(str, take((trail.states, trail.actions), at))
-            raise _not_finite(
-                f"at level {at[0]}, for the action {action} in the state {state!s:.300}"
-            )
-        return trail
+        self,
+        key: jax.Array,
+        policy: NetworkPolicy | None,
+        batches: int,
+        stray: float,
+        refill: bool,
+        keep: Callable[[Trail], PyTree] = lambda trail: trail,
+    ) -> list[PyTree]:
+        """What `keep` takes from each batch."""
+
+        def one(key: jax.Array) -> tuple[PyTree, int]:
+            dtype = self.signature.dtype
+            trail = play(key, self.sim, self.choices, policy, stray, refill, self.batch, dtype)
+            _check_finite(trail)
+            return keep(trail), int(np.count_nonzero(trail.running))
+
+        played = concurrently(one, jax.random.split(key, batches), count_threads(self.sim))
+        self.steps += sum(steps for _, steps in played)
+        return [kept for kept, _ in played]
+
+
+def _check_finite(trail: Trail) -> None:
+    if not np.all(finite := np.asarray(trail.finite)):
+        at = tuple(np.argwhere(~finite)[0].tolist())
+        state, action = jax.tree.map(str, take((trail.states, trail.actions), at))
+        raise _not_finite(f"at level {at[0]}, for the action {action} in the state {state!s:.300}")
 
 
 def _not_finite(where: str) -> ValueError:

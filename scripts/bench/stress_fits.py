@@ -61,7 +61,9 @@ class FitSetting(NamedTuple):
         def truth(x: np.ndarray) -> np.ndarray:
             return standard((x - movable * origin) / units)
 
-        z = spoil(rng, draw(rng, inputs, self.count, self.dim), kind, self.family.dimension(self.dim))
+        z = spoil(
+            rng, draw(rng, inputs, self.count, self.dim), kind, self.family.dimension(self.dim)
+        )
         x = (origin + units * z).astype(self.dtype)
         y = truth(x.astype(float))
         if self.noisy:

@@ -32,7 +32,10 @@ class PlanSetting(NamedTuple):
         rng = generator(self, kind, inputs, seed)
         origin, units = frame(rng, inputs, FEATURES, self.dtype)
         z = draw(rng, inputs, STATES * OPTIONS, FEATURES).reshape(STATES, OPTIONS, FEATURES)
-        table, moves = (origin + units * z).astype(self.dtype), rng.integers(STATES, size=z.shape[:2])
+        table, moves = (
+            (origin + units * z).astype(self.dtype),
+            rng.integers(STATES, size=z.shape[:2]),
+        )
         q = np.stack([self._level(rng, (table - origin) / units) for _ in range(HORIZON)])
         ahead = np.vstack([q.max(axis=2)[1:], np.zeros(STATES)])
         rewards = (q - ahead[:, moves] + _fault(rng, kind, q, moves)).astype(self.dtype)
@@ -65,7 +68,9 @@ PLAN_SETTINGS = [
 def _fault(rng: np.random.Generator, kind: str, q: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """What is added to the rewards. Episodes start in state 0."""
     if kind.endswith("misfit"):
-        return (1 if kind == "gross misfit" else 10 ** rng.uniform(-8, -1)) * rng.normal(size=q.shape)
+        return (1 if kind == "gross misfit" else 10 ** rng.uniform(-8, -1)) * rng.normal(
+            size=q.shape
+        )
     fault, level, state = np.zeros_like(q), rng.integers(HORIZON), 0
     for h in range(level):
         action = q[h, state].argmax() if kind == "prize on the path" else rng.integers(OPTIONS)

@@ -1,7 +1,4 @@
 import dataclasses
-import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
