@@ -152,7 +152,7 @@ def branch(
 def concurrently(
     function: Callable[[PyTree], _State], pieces: Iterable[PyTree], threads: int
 ) -> list[_State]:
-    """`function` on each piece. A CPU gains little from its cores within a program of small steps."""
+    """`function` on each piece. Within a program of small steps, a CPU's cores help little."""
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(_for_thread(function), pieces))
 

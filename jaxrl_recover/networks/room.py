@@ -16,6 +16,7 @@ from jaxrl_recover.numerics.chunks import over_rows
 _BLOCK, _BLOCKS = 32, 32  # Kinks that are tried.
 _TOLERATED = 0.005  # The share of them that may hide.
 _OFFSET = 1.5  # A plausible kink is within this many deviations of the inputs' mean.
+_WIDE_GAP = 15  # It should have held this many samples. By chance, a gap holds two.
 
 
 def has_spare_unit(model: Network, x: jax.Array) -> jax.Array:
@@ -49,17 +50,18 @@ def has_room(
         return count + jnp.sum(unseen.any(axis=0) & ~harmless.any(axis=0), dtype=jnp.int32)
 
     hidden = jax.lax.fori_loop(0, jnp.where(needed, _BLOCKS, 0), add_hidden, jnp.int32(0))
-    room = hidden > _TOLERATED * _BLOCK * _BLOCKS
-    if model.b is not None and model.act.degree == 1:
-        room |= _has_loose_kink(model, x, fresh)
-    return needed & room
+    return needed & ((hidden > _TOLERATED * _BLOCK * _BLOCKS) | _has_loose_kink(model, x, fresh))
 
 
 def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array:
-    """A unit that is linear on every sample may bend anywhere beyond the last of them."""
+    """A kink amid a wide gap may stand for two. One beyond all samples may be anywhere there."""
     seen, wanted = model.preactivations(x), model.preactivations(fresh)
-    low, high = seen.min(axis=0), seen.max(axis=0)
-    return jnp.any((low > 0) & (wanted < low) | (high < 0) & (wanted > high))
+    below = seen.max(axis=0, where=seen <= 0, initial=-jnp.inf)
+    above = seen.min(axis=0, where=seen > 0, initial=jnp.inf)
+    inside = jnp.sum((below < wanted) & (wanted < above), axis=0)
+    slides = model.b is not None and model.act.degree == 1
+    wide = inside > _WIDE_GAP * (len(fresh) / len(x) + 0.5)
+    return jnp.any(wide | slides & jnp.isinf(above - below) & (inside > 0))
 
 
 def _sides(model: Network, x: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ def sign(values: jax.Array) -> jax.Array:
 
 
 def fixed_probes(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """A few normal draws that are always the same, for what any would do. They compile to nothing."""
+    """A few normal draws that are always the same, where any would do. They compile no code."""
     return jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype)
 
 

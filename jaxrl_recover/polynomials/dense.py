@@ -90,7 +90,7 @@ class DensePolynomial(Reparametrised):
 
     def about_origin(self) -> tuple[jax.Array | None, jax.Array]:
         """The origin and the coefficients by which the model is evaluated."""
-        if self.origin is None:
+        if self.origin is None or self.centred is None:
             return None, self.coefficients
         if "_about_origin" in vars(self):
             return vars(self)["_about_origin"]
@@ -277,7 +277,7 @@ def _from_fields(fields: Fields, _: object) -> DensePolynomial:
 
 
 def _to_fields(model: DensePolynomial) -> Fields:
-    return {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}  # type: ignore[arg-type]
+    return {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
 
 
 CODECS["rr.DensePolynomial"] = Codec(DensePolynomial, _to_fields, _from_fields)

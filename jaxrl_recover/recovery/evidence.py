@@ -1,8 +1,7 @@
 """Whether the samples pin a model down, which matching their labels does not prove.
 
-Every test is a linear solve in the model's Jacobian J, matrix-free, and is then read on fresh inputs
-that fill all d dimensions at the data's scale. Only the stages that pass over the samples are
-compiled with care.
+Every test is a linear solve in the model's Jacobian J, matrix-free, and is then read on fresh
+inputs that fill all d dimensions at the data's scale.
 """
 
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from jaxrl_recover.numerics.chunks import by_bands, by_rows
 from jaxrl_recover.numerics.least_squares import solve_linear
 from jaxrl_recover.numerics.whitening import column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Hooks, Model
-from jaxrl_recover.recovery.refine import Samples, model_jacobian
+from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, model_jacobian
 
 _FRESH_POINTS = 576
 _MAX_SOLVE_STEPS = 1000
@@ -59,6 +58,7 @@ class Coverage(NamedTuple):
     phases: jax.Array  # Three projections of the samples, (3, n).
     growth: jax.Array | None  # Of the model's values, if `fresh` was given and not drawn.
     reach: jax.Array | None  # For a polynomial, the most that a term can grow.
+    floor: jax.Array | float  # A solve that is asked for more than this diverges.
 
 
 def fresh_inputs(key: jax.Array, x: jax.Array) -> jax.Array:
@@ -79,7 +79,8 @@ def find_coverage(
         growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))
     degree = Hooks(family).top_degree
     reach = None if degree is None else _largest_stretch(x, fresh) ** degree
-    return Coverage(fresh, _phases(x), growth, reach)
+    floor = attainable(0.0, x) if has_raw_offsets(family) else 0.0
+    return Coverage(fresh, _phases(x), growth, reach, floor)
 
 
 def gather_evidence(
@@ -99,11 +100,12 @@ class _Questions(NamedTuple):
     distinct: jax.Array
     growth: jax.Array
     reach: jax.Array | None
+    floor: jax.Array
 
 
 @compiled("family", "ample", level=0)
 def _pose(family: Family, model: Model, coverage: Coverage, ample: bool) -> _Questions:
-    (fresh, phases, growth, reach), hooks = coverage, Hooks(family)
+    (fresh, phases, growth, reach, floor), hooks = coverage, Hooks(family)
     if growth is None:
         fresh = jnp.vstack([fresh, hooks.stress_points(model, fresh)])
         growth = jnp.ones((), fresh.dtype)
@@ -115,7 +117,9 @@ def _pose(family: Family, model: Model, coverage: Coverage, ample: bool) -> _Que
     labels = jnp.sin(phases[: 1 if ample else None] + 1) * (2 / phases.shape[1]) ** 0.5
     # Equal rows can differ by round-off, here 16 units in the last place.
     apart = jnp.diff(sort_floats(phases[0])) > 16 * _PHASE * jnp.finfo(fresh.dtype).eps
-    return _Questions(fresh, change, jnp.any(gradient == 0), labels, 1 + apart.sum(), growth, reach)
+    floor = jnp.minimum(floor, _THRESHOLDS[fresh.dtype.itemsize].spare / 4)
+    at_rest = jnp.any(gradient == 0)
+    return _Questions(fresh, change, at_rest, labels, 1 + apart.sum(), growth, reach, floor)
 
 
 class _Answers(NamedTuple):
@@ -143,10 +147,11 @@ def _solve(
         arbitrary, seen = state.solves < len(labels), on_data.forward(state.change)
         size = jnp.linalg.norm(seen)
         tolerance = limit / (8 * jnp.where(state.solves < len(labels) + 2, state.visible, 1))
+        tolerance = jnp.where(arbitrary, 0.5 if ample else spare / 1000, tolerance)
         fit = solve_linear(
             on_data,
             jnp.where(arbitrary, labels[state.solves % len(labels)], seen / nonzero(size)),
-            tolerance=jnp.where(arbitrary, 0.5 if ample else spare / 1000, tolerance),
+            tolerance=jnp.maximum(tolerance, questions.floor),
             max_steps=_MAX_SOLVE_STEPS,
         )
         response = jnp.where(arbitrary, fit.solution * (state.solves == 0), state.change)

@@ -17,6 +17,7 @@ from jaxrl_recover.numerics.least_squares import (
     least_squares,
     linearize,
 )
+from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 
 
@@ -41,6 +42,19 @@ def relative_residual(x: jax.Array, y: jax.Array, model: Model) -> jax.Array:
 def round_off(dtype: DTypeLike) -> float:
     """A relative residual that further steps cannot be expected to lower."""
     return 4 * float(jnp.finfo(dtype).eps)
+
+
+@compiled(level=1)
+def attainable(tolerance: jax.Array | float, x: jax.Array) -> jax.Array:
+    """`tolerance`, or the round-off of inputs that spend their digits on being far from zero."""
+    mean, spread = column_moments(x)
+    distances = jnp.where(spread > 0, mean / nonzero(spread), 0)
+    return jnp.maximum(tolerance, round_off(x.dtype) * rms(distances))
+
+
+def has_raw_offsets(family: Family) -> bool:
+    """Whether its models may cancel the inputs' mean with an offset, and so lose digits."""
+    return Hooks(family).homogeneity is None and not Hooks(family).linear
 
 
 def model_jacobian(

@@ -23,8 +23,8 @@ from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
-from jaxrl_recover.recovery.refine import Samples, prepare, refine
-from jaxrl_recover.recovery.verdict import Domain, attainable, judge_samples
+from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, prepare, refine
+from jaxrl_recover.recovery.verdict import Domain, judge_samples
 from jaxrl_recover.status import Status
 
 MAX_UNITS = 4096
@@ -284,10 +284,9 @@ def _search(
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
     x, y, preconditioner = samples
-    hooks = Hooks(family)
-    if hooks.homogeneity is None and not (hooks.linear or options.noisy):  # Offsets may cancel.
+    if has_raw_offsets(family) and not options.noisy:
         tolerance = attainable(tolerance, x)
-    if (fit := hooks.fit) is not None:
+    if (fit := Hooks(family).fit) is not None:
         offered = {"search_rounds": rounds, "preconditioner": preconditioner}
         taken = _fit_parameters(family)
         extras = {name: it for name, it in offered.items() if it is not None and name in taken}

@@ -8,14 +8,14 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import branch, compiled, is_traced
 from jaxrl_recover.inputs import check_positive
-from jaxrl_recover.numerics.arrays import all_finite, nonzero, rms
+from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.recovery.evidence import Coverage, Evidence, find_coverage, gather_evidence
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, sketch_uncertainty
-from jaxrl_recover.recovery.refine import Samples, prepare, relative_residual, round_off
+from jaxrl_recover.recovery.refine import Samples, attainable, prepare, relative_residual, round_off
 from jaxrl_recover.recovery.residual_tests import has_higher_terms, has_hinge, has_trend, make_views
 from jaxrl_recover.status import Status, first_status
 
@@ -59,14 +59,6 @@ def check_tolerance(tolerance: float | jax.Array) -> None:
         raise ValueError(
             f"tolerance is relative to the labels and must be below 1, got {tolerance}"
         )
-
-
-@compiled(level=1)
-def attainable(tolerance: jax.Array, x: jax.Array) -> jax.Array:
-    """`tolerance`, or the round-off of inputs that spend their digits on being far from zero."""
-    mean, spread = column_moments(x)
-    distances = jnp.where(spread > 0, mean / nonzero(spread), 0)
-    return jnp.maximum(tolerance, round_off(x.dtype) * rms(distances))
 
 
 @in_stages()

@@ -1,5 +1,6 @@
 """Labels for every tried action at a level's states: a reward, plus the next level's value."""
 
+import itertools
 import os
 from functools import partial
 from typing import NamedTuple
@@ -53,12 +54,11 @@ def label_by_draws(
 ) -> tuple[Labels, Cost]:
     """The mean of `draws` labels. All actions get the same keys, so their differences are sharp."""
     # The pieces are the same on every machine, and so is the round-off of their sum.
-    spans = [
-        np.int32([it[0], it[-1] + 1]) for it in np.array_split(range(draws), _PIECES) if len(it)
-    ]
+    spans = itertools.pairwise(np.linspace(0, draws, _PIECES + 1, dtype=np.int32))
     add_up = partial(_sum_of_draws, key, sim, policy, h, states)
-    totals = concurrently(add_up, spans, count_threads(sim))
-    return _mean_of_draws(sim, policy, h, states, sum(map(np.asarray, totals)), draws)
+    return _mean_of_draws(
+        sim, policy, h, states, concurrently(add_up, spans, count_threads(sim)), draws
+    )
 
 
 @compiled()
@@ -68,7 +68,7 @@ def _sum_of_draws(
     policy: NetworkPolicy,
     h: jax.Array,
     states: State,
-    span: jax.Array,
+    span: tuple[jax.Array, jax.Array],
 ) -> jax.Array:
     start = _begin(sim, policy, h, states)
 
@@ -80,16 +80,23 @@ def _sum_of_draws(
 
         return total + jax.lax.map(label, after)
 
-    return jax.lax.fori_loop(span[0], span[1], add_draw, start.returns)
+    return jax.lax.fori_loop(*span, add_draw, start.returns)
 
 
 @compiled()
 def _mean_of_draws(
-    sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State, total: jax.Array, draws: int
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    states: State,
+    totals: list[jax.Array],
+    draws: int,
 ) -> tuple[Labels, Cost]:
-    live, returns = _begin(sim, policy, h, states).running[0], total / draws
+    live, returns = _begin(sim, policy, h, states).running[0], jnp.stack(totals).sum(axis=0) / draws
     labels = Labels(policy.inputs(h, states), returns[None], live.astype(returns.dtype))
-    return labels, Cost(jnp.full(len(total), live.sum()) * draws, jnp.isfinite(returns).all(axis=1))
+    return labels, Cost(
+        jnp.full(len(returns), live.sum()) * draws, jnp.isfinite(returns).all(axis=1)
+    )
 
 
 @compiled("spans")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import compiled
+from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.episodes import Episodes, advance
 from jaxrl_recover.planning.simulator import Simulator, find_signature
@@ -17,7 +17,7 @@ from jaxrl_recover.solving.view import Moves, View, choose_view, observation
 SURVEY_BATCHES, REPLAYS = 4, 3
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
 
-_Answers: TypeAlias = tuple[jax.Array, ...]
+_Answers: TypeAlias = tuple[PyTree, ...]
 """Rewards, whether episodes go on, and the observations before and after."""
 
 
