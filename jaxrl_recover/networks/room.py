@@ -16,13 +16,14 @@ from jaxrl_recover.numerics.chunks import over_rows
 _BLOCK, _BLOCKS = 32, 32  # Kinks that are tried.
 _TOLERATED = 0.005  # The share of them that may hide.
 _OFFSET = 1.5  # A plausible kink is within this many deviations of the inputs' mean.
+_ON_KINK = 32  # Units in the last place.
 _WIDE_GAP = 15  # It should have held this many samples. By chance, a gap holds two.
 
 
 def has_spare_unit(model: Network, x: jax.Array) -> jax.Array:
     """Whether the units split the samples in fewer ways than there are units."""
     sides = _sides(model, x)
-    return jnp.triu(_split_alike(sides.T @ sides, len(x)), 1).any()
+    return jnp.triu(_split_alike(_compare(sides, sides)), 1).any()
 
 
 @compiled(level=1)
@@ -42,11 +43,11 @@ def has_room(
             shifts = jax.random.uniform(offset_key, (_BLOCK,), x.dtype, -_OFFSET, _OFFSET)
             offsets = mean @ normals + shifts * rms((fresh - mean) @ normals, axis=0)
 
-        def agreement(x: jax.Array, sides: jax.Array) -> jax.Array:
-            return sides.T @ _signs(x @ normals - offsets)
+        def agreement(x: jax.Array, sides: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return _compare(sides, jnp.sign(x @ normals - offsets))
 
-        unseen = _split_alike(over_rows(agreement, x, on_data), len(x))
-        harmless = _split_alike(agreement(fresh, on_fresh), len(fresh))
+        unseen = _split_alike(over_rows(agreement, x, on_data))
+        harmless = _split_alike(agreement(fresh, on_fresh))
         return count + jnp.sum(unseen.any(axis=0) & ~harmless.any(axis=0), dtype=jnp.int32)
 
     hidden = jax.lax.fori_loop(0, jnp.where(needed, _BLOCKS, 0), add_hidden, jnp.int32(0))
@@ -65,14 +66,21 @@ def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array
 
 
 def _sides(model: Network, x: jax.Array) -> jax.Array:
-    """The side of each kink that each input is on, after a column for no kink: (n, 1 + k)."""
-    return jnp.pad(_signs(model.preactivations(x)), ((0, 0), (1, 0)), constant_values=1)
+    """The side of each kink that each input is on, after a column for no kink: (n, 1 + k).
+
+    It is 0 on the kink, where the origin and other discrete inputs often lie.
+    """
+    z = model.preactivations(x)
+    margin = _ON_KINK * jnp.finfo(z.dtype).eps * jnp.abs(z).max(axis=0)
+    sides = jnp.where(jnp.abs(z) > margin, jnp.sign(z), margin == 0)
+    return jnp.pad(sides, ((0, 0), (1, 0)), constant_values=1)
 
 
-def _signs(z: jax.Array) -> jax.Array:
-    return jnp.where(z > 0, 1, -1).astype(z.dtype)
+def _compare(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each pair of columns of sides: agreements less disagreements, and their total."""
+    return first.T @ second, jnp.abs(first).T @ jnp.abs(second)
 
 
-def _split_alike(agreement: jax.Array, count: int) -> jax.Array:
-    """From the product of two columns of `count` signs. A kink may face either way."""
-    return jnp.abs(agreement) >= count
+def _split_alike(comparison: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """A kink may face either way."""
+    return jnp.abs(comparison[0]) >= comparison[1]

@@ -2,7 +2,8 @@
 
 The plan's episodes may go where no query did, and an action that no query tried may pay there.
 So the rehearsal has three acts: the policy's own episodes; a trial of other actions at the states
-that those visit; and, under noise, many repeats of each level's most suspect trial.
+that those visit; and, under noise, many repeats of each level's most suspect trial. With
+finite actions, random episodes then try to beat the plan outright.
 """
 
 import enum
@@ -27,6 +28,7 @@ from jaxrl_recover.planning.episodes import (
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.rivals import rival_lead
 from jaxrl_recover.planning.samplers import draw_query
 from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature, outline
 from jaxrl_recover.recovery.fit import Fit
@@ -52,6 +54,7 @@ class Objection(enum.IntEnum):
     OWN_ACTION = 1
     OTHER_ACTION = 2
     RETURN = 3  # Only on level 0: errors that each level can excuse add up to too much.
+    RIVAL = 4  # Only on level 0: some sequence of actions earns more than the plan's best.
 
 
 class Rehearsal(NamedTuple):
@@ -122,13 +125,15 @@ def _simulate(
     fits: tuple[Fit, ...],
     record: Record,
     returns: tuple[jax.Array, ...] | None,
-) -> tuple[_Steps, _Yardsticks, jax.Array, Record]:
-    signature, keys = find_signature(policy.sim, policy.dtype), jax.random.split(key, 4)
+) -> tuple[_Steps, _Yardsticks, jax.Array, jax.Array, Record]:
+    signature, keys = find_signature(policy.sim, policy.dtype), jax.random.split(key, 5)
     acts, steps, record = _perform(keys[:2], policy, signature, fits, record, returns is not None)
+    lead, rival_steps = rival_lead(keys[4], policy, signature, 4 * acts.rewards.shape[-1])
+    steps += rival_steps
     if returns is not None:
-        return acts, _measure_online(policy, fits, returns), steps, record
-    yardsticks, queries = _measure_at_queries(keys[2:], policy, signature, fits, acts)
-    return acts, yardsticks, steps + queries + claim_steps(policy.sim), record
+        return acts, _measure_online(policy, fits, returns), lead, steps, record
+    yardsticks, queries = _measure_at_queries(keys[2:4], policy, signature, fits, acts)
+    return acts, yardsticks, lead, steps + queries + claim_steps(policy.sim), record
 
 
 @compiled("labels", level=0)
@@ -136,13 +141,14 @@ def _conclude(
     sim: Simulator,
     acts: _Steps,
     yardsticks: _Yardsticks,
+    lead: jax.Array,
     steps: jax.Array,
     record: Record,
     labels: str,
 ) -> Rehearsal:
     own = take(acts, _OWN)
     value, expected = Value.of(own.rewards.sum(axis=0)), jnp.where(own.running[0], own.q[0], 0)
-    objections = _object(sim, acts, yardsticks, labels)
+    objections = _object(sim, acts, yardsticks, lead, labels)
     return Rehearsal(value, expected.mean(), objections, steps, record)
 
 
@@ -337,7 +343,9 @@ def _measure_online(
     return _Yardsticks(size, size * residual, jnp.nan_to_num(spread))
 
 
-def _object(sim: Simulator, acts: _Steps, yardsticks: _Yardsticks, labels: str) -> jax.Array:
+def _object(
+    sim: Simulator, acts: _Steps, yardsticks: _Yardsticks, lead: jax.Array, labels: str
+) -> jax.Array:
     """Each level's `Objection`.
 
     A fit is excused its round-off and its standard error, but only up to a limit that the
@@ -375,8 +383,9 @@ def _object(sim: Simulator, acts: _Steps, yardsticks: _Yardsticks, labels: str) 
         slack = promised_error(size.dtype) * (jnp.abs(trials.q) + jnp.abs(trials.following))
         slack += jnp.minimum(round_off + _next_level(round_off), limit)[:, None]
         other = jnp.any(_is_telling(sim, trials) & ~(jnp.abs(trials.errors) <= slack), axis=1)
-    whole = wrong[-1] & (jnp.arange(sim.horizon) == 0)
-    found = jnp.where(other, int(Objection.OTHER_ACTION), whole * int(Objection.RETURN))
+    beaten = lead > round_off.sum() + sim.stochastic * limit
+    whole = jnp.where(wrong[-1], int(Objection.RETURN), beaten * int(Objection.RIVAL))
+    found = jnp.where(other, int(Objection.OTHER_ACTION), whole * (jnp.arange(sim.horizon) == 0))
     return jnp.where(wrong[:-1], int(Objection.OWN_ACTION), found).astype(jnp.int32)
 
 

@@ -46,6 +46,7 @@ _OBJECTIONS = {
         "not another action at a state that the policy reaches, so the policy may miss a reward"
     ),
     Objection.RETURN: "not the policy's return: the levels' errors add up",
+    Objection.RIVAL: "a random sequence of actions earns more, so the policy misses a reward",
 }
 _COVER = (
     "locate is asked for standard Gaussian features, so rescale them, or give more samples, a "
@@ -93,7 +94,8 @@ class Plan:
         value: The policy's return, on episodes from `reset` that nothing was fitted on.
         predicted: The return that its own Q expected of those episodes.
         objections: (H,). Why a level whose fit is `ok` is a `MISFIT`: 1 if the policy's own
-            actions contradict it, 2 if another action does, 3 if the whole return does. Else 0.
+            actions contradict it, 2 if another action does, 3 if the whole return does, 4 if
+            random actions earn more. Else 0.
         level_check_steps: (H,). Simulator steps spent on checking the simulator and this policy.
     """
 

@@ -6,6 +6,7 @@ Outcomes are kept as they come, and a second run resumes.
 import collections
 import itertools
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -26,7 +27,7 @@ VERDICTS = {
 
 
 def main(
-    seeds: int = 10,
+    seeds: int = 11,
     first_seed: int = 3 * common.FIRST_SEED,
     only: str = "",
     folder: Path = Path("results/.progress/stress"),
@@ -35,7 +36,7 @@ def main(
     """Run every kind of problem, on every kind of inputs, in every setting.
 
     Args:
-        seeds: Problems for each of those.
+        seeds: Problems for each of those. Noisy ones are far slower, and get a sixth as many.
         first_seed: The first of their seeds.
         only: Run the settings whose description holds this text, such as "float32" or "Plan".
         folder: Where outcomes are kept.
@@ -48,7 +49,8 @@ def main(
     stayed = collections.defaultdict(list)
     for number, setting in enumerate(SETTINGS):
         problems = list(itertools.product(setting.kinds, INPUTS))
-        for seed in range(first_seed, first_seed + seeds * (only in repr(setting))):
+        count = math.ceil(seeds / 6) if setting.noisy else seeds
+        for seed in range(first_seed, first_seed + count * (only in repr(setting))):
             path = folder / f"{number}.{seed}.json"
             if not path.exists():
                 path.write_text(json.dumps([setting.attempt(*it, seed) for it in problems]))
@@ -70,7 +72,8 @@ def main(
 
 
 def _rows(setting: FitSetting | PlanSetting, kind: str, inputs: str) -> tuple[str, ...]:
-    return f"{setting.group}: {kind}", f"Inputs: {inputs}", setting.group, "All"
+    group = setting.group + ", noisy" * setting.noisy
+    return f"{setting.group}: {kind}", f"Inputs: {inputs}", group, "All"
 
 
 def _read(path: Path) -> list[Outcome]:

@@ -34,6 +34,33 @@ def test_a_missed_prize_is_not_ok_and_a_plan_without_one_is(trial):
             missed[0].check()
 
 
+@pytest.mark.parametrize(
+    ("planner", "noise"), [(rr.plan, 0.0), (rr.plan, 0.1), (rr.plan_online, 0.0)]
+)
+def test_a_prize_three_departures_from_the_policy_is_found_by_chance(planner, noise):
+    @jax.jit
+    def run(key, prize):
+        def step(key, h, strayed, action):  # Each 3 is a step towards the prize.
+            reward = prize * (strayed == 2) * (action == 3) - action
+            return reward + noise * jax.random.normal(key), strayed + (action == 3)
+
+        sim = rr.Simulator(
+            horizon=3,
+            actions=rr.Finite(jnp.arange(4)),
+            features=lambda h, strayed, action: 1.0 * action[None],
+            step=step,
+            reset=lambda key: 0,
+            probe=lambda key, h: (0, jax.random.randint(key, (), 0, 4)),
+            stochastic=noise > 0,
+        )
+        return planner(key, sim, rr.Polynomial(1), samples=100)
+
+    assert all(run(key, 0.0).ok for key in KEYS)
+    missed = [plan for key in KEYS if (plan := run(key, 100.0)).policy(0, 0) != 3]
+    assert len(missed) >= 10 and sum(plan.ok for plan in missed) <= (planner is rr.plan_online)
+    assert any("random sequence of actions earns more" in str(plan) for plan in missed)
+
+
 def lever(reward, **changes):
     """Two levels. The features are a state that never changes. `reward` takes (key, h, action)."""
     sim = rr.Simulator(
