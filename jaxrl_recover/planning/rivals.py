@@ -28,7 +28,7 @@ _SIGMAS = 5
 def rival_lead(
     key: jax.Array, policy: GreedyPolicy, signature: Signature, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """How far the best of up to `count` is surely ahead, and the steps that they take on each level.
+    """How far the best of up to `count` is surely ahead, and their steps on each level.
 
     Under noise, the luckiest one's actions are played as many times again.
     """
