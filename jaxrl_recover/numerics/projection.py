@@ -167,9 +167,19 @@ def _features(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array
 def _ridge_regression(features: jax.Array, y: jax.Array, ridge: jax.Array | float) -> jax.Array:
     """(features, n), (outputs, n) -> (features, outputs)"""
     gram = features @ features.T
-    # Round-off in the Gram matrix must not make it indefinite.
-    ridge = jnp.maximum(ridge, 8 * jnp.finfo(gram.dtype).eps * jnp.trace(gram))
-    factor = jnp.linalg.cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+    size = jnp.trace(gram)
+
+    # Round-off can make the Gram matrix indefinite, and adds up where samples repeat.
+    def factorise(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shifted = gram + state[1] * jnp.eye(len(gram), dtype=gram.dtype)
+        return jnp.linalg.cholesky(shifted), _BACKOFF * state[1]
+
+    least = jnp.maximum(ridge, 8 * jnp.finfo(gram.dtype).eps * size)
+    factor, _ = jax.lax.while_loop(
+        lambda state: jnp.isnan(state[0][-1, -1]) & (state[1] < jnp.maximum(size, 2 * least)),
+        factorise,
+        (jnp.full_like(gram, jnp.nan), least),
+    )
     return cho_solve((factor, True), features @ y.T)
 
 

@@ -77,3 +77,11 @@ def test_even_draws_are_within_one_of_their_shares(phase):
     odds = gaussian(8, 50) ** 2 * (np.arange(50) % 5 > 0)
     counts = np.bincount(draw_evenly(jnp.asarray(odds), 200, phase), minlength=50)
     assert np.all(np.abs(counts - 200 * odds / odds.sum()) < 1)
+
+
+def test_a_few_inputs_that_repeat_are_fitted_in_float32():
+    for seed in range(300):
+        x = np.resize(gaussian(seed, 5), (1, 512)).astype("float32")
+        start = random_hidden(jax.random.key(seed), 1, (6, 6), "float32", gain=6.0)
+        found = fit(start, x, np.sin(x), steps=0)
+        assert relative_error(predict(found.layers, x, jnp.tanh), np.sin(x)) < 0.3
