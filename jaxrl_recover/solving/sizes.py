@@ -18,6 +18,7 @@ _PASSES, _NOISY_PASSES = 7, 5
 _WIDTH, _WEIGHTS = 32, 1200
 _HOLD = 2  # Steps for which an action is held, to make its small advantage stand out.
 _POOL = 4  # A steady simulator's stored states, over a level's samples.
+_MOST_DRAWS = 120
 _DRAW_WORK = 6e8  # About the most steps of a small simulator in one pass.
 
 
@@ -114,8 +115,9 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
     wanted = int(np.clip(2 ** round(math.log2(2e5 / horizon)), 4096, 8192))
     samples = request.samples or min(wanted, _room(request))
     draws = _DRAW_WORK / (horizon * samples * request.options * (1 + request.state_size / 8))
-    # The more actions there are, the closer are the best two.
-    draws = int(np.clip(draws, 4, 32 * math.sqrt(min(request.options, 16)))) if found.noisy else 1
+    # The more actions there are, and the more levels share the return, the closer are the best two.
+    enough = min(32 * math.sqrt(request.options * max(horizon / 10, 1)), _MOST_DRAWS)
+    draws = int(np.clip(draws, 4, enough)) if found.noisy else 1
     effort = _Effort(samples, draws, _NOISY_PASSES if found.noisy else _PASSES, not found.noisy)
     yield effort
     for name, floor in (

@@ -244,7 +244,8 @@ def _run_passes(
         rival = _best_blend(compare_key, player, replace(policy, levels=levels), sizes)
         gain, doubt = _gain(rival, best) if number or position.earlier else (math.inf, 0.0)
         # Under noise a later pass has the better labels, so it wins unless it is clearly worse.
-        best = rival if gain + found.noisy * doubt >= 0 else best
+        margin = found.noisy * (2 if number and draws > sizes.draws[number - 1] else 1)
+        best = rival if gain + margin * doubt >= 0 else best
         values = (*position.values, float(rival.returns.mean()))
         settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
         settled |= passes_agree(values, best.returns)

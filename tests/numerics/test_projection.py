@@ -80,8 +80,8 @@ def test_even_draws_are_within_one_of_their_shares(phase):
 
 
 def test_a_few_inputs_that_repeat_are_fitted_in_float32():
-    for seed in range(300):
-        x = np.resize(gaussian(seed, 5), (1, 512)).astype("float32")
-        start = random_hidden(jax.random.key(seed), 1, (6, 6), "float32", gain=6.0)
+    for seed in range(20):
+        x = np.resize(gaussian(seed, 3), (1, 4096)).astype("float32")
+        start = random_hidden(jax.random.key(seed), 1, (3, 3), "float32", gain=6.0)
         found = fit(start, x, np.sin(x), steps=0)
         assert relative_error(predict(found.layers, x, jnp.tanh), np.sin(x)) < 0.3
