@@ -6,7 +6,7 @@ import pytest
 import jaxrl_recover as rr
 from jaxrl_recover.numerics import chunks
 from jaxrl_recover.numerics.whitening import column_moments, whiten
-from jaxrl_recover.recovery.verdict import _phases
+from jaxrl_recover.recovery.evidence import _phases
 from tests.support import KEY, gaussian
 
 
@@ -25,10 +25,10 @@ def test_whitened_inputs_have_unit_second_moment(dim, affine):
 @pytest.mark.parametrize("dim", [1, 16, 37])
 def test_a_large_array_is_read_in_bands_to_the_same_effect(dim, monkeypatch):
     x = jnp.asarray(100 + gaussian(0, 50, dim))
-    whole = _phases(KEY, x)
+    whole = _phases(x)
     monkeypatch.setattr(chunks, "_COPIED_ENTRIES", 0)
     np.testing.assert_allclose(column_moments(x), (np.mean(x, axis=0), np.std(x, axis=0)))
-    np.testing.assert_allclose(_phases(KEY, x), whole, atol=1e-9)
+    np.testing.assert_allclose(_phases(x), whole, atol=1e-9)
 
 
 def test_a_large_recovery_makes_no_copy_of_its_inputs():
