@@ -6,7 +6,6 @@ Outcomes are kept as they come, and a second run resumes.
 import collections
 import itertools
 import json
-import math
 from pathlib import Path
 
 import jax
@@ -36,7 +35,7 @@ def main(
     """Run every kind of problem, on every kind of inputs, in every setting.
 
     Args:
-        seeds: Problems for each of those. Noisy ones are far slower, and get a sixth as many.
+        seeds: Problems for each of those. Noisy ones are far slower, and get a tenth as many.
         first_seed: The first of their seeds.
         only: Run the settings whose description holds this text, such as "float32" or "Plan".
         folder: Where outcomes are kept.
@@ -49,7 +48,7 @@ def main(
     stayed = collections.defaultdict(list)
     for number, setting in enumerate(SETTINGS):
         problems = list(itertools.product(setting.kinds, INPUTS))
-        count = math.ceil(seeds / 6) if setting.noisy else seeds
+        count = max(seeds // 10, 1) if setting.noisy else seeds
         for seed in range(first_seed, first_seed + count * (only in repr(setting))):
             path = folder / f"{number}.{seed}.json"
             if not path.exists():
