@@ -22,8 +22,12 @@ _State = TypeVar("_State")
 
 with jax.ensure_compile_time_eval():  # The package may be imported while a function is traced.
     _EAGER = get_opaque_trace_state()
-# It halves the time to compile for a CPU. Later versions of JAX refuse the option.
-_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# They halve the time to compile for a CPU. By default a program is compiled in 32 parts, and each
+# costs time and memory maps. Later versions of JAX refuse both options.
+_QUICK_COMPILER: dict[str, bool | int] = {}
+if jax.__version_info__ < (0, 11):
+    _QUICK_COMPILER["xla_cpu_use_fusion_emitters"] = False
+    _QUICK_COMPILER["xla_cpu_parallel_codegen_split_count"] = os.cpu_count() or 1
 _LEVEL = "xla_backend_optimization_level"
 
 
@@ -108,13 +112,10 @@ def compiled(
 def _compiler_options(level: int | None) -> dict[str, bool | int]:
     """An unknown option is an error, so each goes only to the versions known to have it."""
     known = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
-    if not known or _LEVEL in os.environ.get("XLA_FLAGS", ""):
-        return {**_QUICK_COMPILER}
-    # XLA compiles a program in 32 parts by default, and each costs time and memory maps.
-    options = {**_QUICK_COMPILER, "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1}
-    if level is None:
-        return options
-    return {**options, _LEVEL: level, "xla_llvm_disable_expensive_passes": True}
+    options = dict(_QUICK_COMPILER)
+    if known and level is not None:
+        options |= {_LEVEL: level, "xla_llvm_disable_expensive_passes": True}
+    return {name: it for name, it in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def keep_programs_on_disk(folder: str | None = None) -> None:

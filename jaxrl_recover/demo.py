@@ -15,6 +15,7 @@ from jaxrl_recover.status import Status
 
 _ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a penalty of 4.
 _LONG_RUN = 300  # Periods.
+_BUDGET = 200_000_000  # Steps. The inventory would take three times as many, for little gain.
 
 
 def demo_solve(seed: int = 0) -> bool:
@@ -27,7 +28,7 @@ def demo_solve(seed: int = 0) -> bool:
     def solved(title: str, sim: Simulator) -> SolveResult:
         print(title, flush=True)
         started = time.perf_counter()
-        result = solve(jax.random.key(seed), sim, progress=True)
+        result = solve(jax.random.key(seed), sim, budget=_BUDGET, progress=True)
         print(f"{result.steps:,} simulator steps, in {time.perf_counter() - started:.0f} s")
         return result
 

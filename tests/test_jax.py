@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import _compiler_options, branch, compiled, loop
-from tests.support import compilations
+import jaxrl_recover as rr
+from jaxrl_recover._jax import _compiler_options, branch, compiled, concurrently, loop
+from tests.support import KEY, compilations, samples
 
 
 def collatz_steps(halve, triple, start):
@@ -58,3 +59,16 @@ def test_a_level_is_asked_only_of_a_known_compiler_and_yields_to_the_users_flags
         assert compiled(level=0)(lambda n: n + 1)(1) == 2
     monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
     assert name not in _compiler_options(0)
+
+
+def test_threads_keep_the_order_and_the_callers_float_type():
+    with jax.enable_x64(False):
+        found = concurrently(lambda it: jnp.full((), it, float), range(5), threads=2)
+    assert [(it.item(), it.dtype) for it in found] == [(it, "float32") for it in range(5)]
+
+
+def test_the_verdict_that_is_compiled_meanwhile_is_the_one_that_is_used():
+    _, x, y = samples(0, 5, 2, 157)
+    with compilations() as names:
+        rr.recover(KEY, rr.TwoLayer(2), x, y)
+    assert [names.count(it) for it in ("_examine", "_pose", "_solve", "_decide")] == [1] * 4
