@@ -5,7 +5,6 @@ The output weights are a ridge regression on the features, so only the hidden we
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -23,7 +22,6 @@ Hidden = tuple[jax.Array, ...]
 
 _GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw different samples.
 _TRIES = 4  # Dampings tried on one normal matrix.
-_FEW_INPUTS = 6
 _BACKOFF, _RELIEF = 5, 2.5
 
 
@@ -154,23 +152,8 @@ def _activities(hidden: Hidden, x: jax.Array, activation: Activation) -> list[ja
     """The inputs, and then each hidden layer's values."""
     blocks = [x]
     for weights in hidden:
-        blocks.append(activation(_sums(weights, blocks[-1])))
+        blocks.append(activation(weights[:, :-1] @ blocks[-1] + weights[:, -1:]))
     return blocks
-
-
-@jax.custom_jvp
-def _sums(weights: jax.Array, x: jax.Array) -> jax.Array:
-    """Over a few inputs they are written out, which fuses them with the activation."""
-    if len(x) > _FEW_INPUTS:
-        return _product(weights, x)
-    return sum((weights[:, i, None] * row for i, row in enumerate(x)), weights[:, -1:])
-
-
-def _product(weights: jax.Array, x: jax.Array) -> jax.Array:
-    return weights[:, :-1] @ x + weights[:, -1:]
-
-
-_sums.defjvp(partial(jax.jvp, _product))
 
 
 def _with_ones(*blocks: jax.Array) -> jax.Array:
@@ -208,7 +191,7 @@ def _sensitivities(
     pairs: list[tuple[jax.Array, jax.Array]] = []
     above: jax.Array | float = 0.0
     for weights, inputs in reversed(list(zip(hidden, blocks, strict=False))):
-        sums = _sums(weights, inputs)
+        sums = weights[:, :-1] @ inputs + weights[:, -1:]
         slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1]
         effect = slopes * (reads[end - len(weights) : end, None] + above)
         pairs.insert(0, (_with_ones(inputs), effect))
