@@ -383,7 +383,8 @@ def _object(
         slack = promised_error(size.dtype) * (jnp.abs(trials.q) + jnp.abs(trials.following))
         slack += jnp.minimum(round_off + _next_level(round_off), limit)[:, None]
         other = jnp.any(_is_telling(sim, trials) & ~(jnp.abs(trials.errors) <= slack), axis=1)
-    beaten = lead > round_off.sum() + sim.stochastic * limit
+    # A rival names no level, so it speaks only if no other test does.
+    beaten = (lead > round_off.sum() + sim.stochastic * limit) & ~other.any() & ~wrong.any()
     whole = jnp.where(wrong[-1], int(Objection.RETURN), beaten * int(Objection.RIVAL))
     found = jnp.where(other, int(Objection.OTHER_ACTION), whole * (jnp.arange(sim.horizon) == 0))
     return jnp.where(wrong[:-1], int(Objection.OWN_ACTION), found).astype(jnp.int32)
