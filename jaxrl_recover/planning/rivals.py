@@ -8,6 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.planning.episodes import (
     Episodes,
@@ -40,7 +41,7 @@ def rival_lead(
     def value(state: State) -> jax.Array:
         return policy.predict(levels[0], state, policy.maximize(levels[0], state).action)
 
-    def play(actions: jax.Array, key: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def play(actions: jax.Array, key: jax.Array) -> tuple[jax.Array, PyTree]:
         reset_key, step_key = jax.random.split(key)
 
         def step(episodes: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
