@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import PyTree
+from jaxrl_recover._jax import PyTree, is_eager
 
 Tree = TypeVar("Tree")
 
@@ -71,6 +71,17 @@ def zeros_like_result(function: Callable[..., Tree], *arguments: PyTree) -> Tree
     """Zeros shaped like `function(*arguments)`, which is traced and not run."""
     shapes = jax.eval_shape(function, *arguments)
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def zero_stacks(shapes: PyTree, *axes: int) -> PyTree:
+    """Zeros for each leaf's shape and type, behind these axes."""
+
+    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+        # From the host where it can be, since `jnp.zeros` compiles for each shape.
+        on_host = is_eager() and isinstance(like.dtype, np.dtype)
+        return jax.device_put((np if on_host else jnp).zeros((*axes, *like.shape), like.dtype))
+
+    return jax.tree.map(zeros, shapes)
 
 
 def leaf_shapes(tree: PyTree) -> PyTree:

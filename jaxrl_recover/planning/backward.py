@@ -14,10 +14,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, replace
+from jaxrl_recover._jax import branch, compiled, is_eager, loop, replace
 from jaxrl_recover.actions import Unbounded
 from jaxrl_recover.extraction.extract import blank_model, extract_and_check
-from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take
+from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take, zero_stacks
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
     Record,
@@ -169,17 +169,6 @@ def nothing_planned(sim: Simulator, settings: Settings) -> Progress:
     fits, steps, witnesses = zero_stacks(shapes, sim.horizon)
     record = Record(*(jax.device_put(np.ones(sim.horizon, bool)) for _ in Record._fields))
     return Progress(fits, record, steps, witnesses, zero_stacks(visit, sim.horizon, TRAIL_EPISODES))
-
-
-def zero_stacks(shapes: PyTree, *axes: int) -> PyTree:
-    """Zeros for each leaf's shape and type, behind these axes."""
-
-    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-        # From the host where it can be, since `jnp.zeros` compiles for each shape.
-        on_host = is_eager() and isinstance(like.dtype, np.dtype)
-        return jax.device_put((np if on_host else jnp).zeros((*axes, *like.shape), like.dtype))
-
-    return jax.tree.map(zeros, shapes)
 
 
 def set_level(stacks: Tree, h: jax.Array, level: Tree) -> Tree:

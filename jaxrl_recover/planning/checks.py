@@ -14,14 +14,13 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import is_float, rms, take
+from jaxrl_recover.numerics.arrays import is_float, rms, take, zero_stacks
 from jaxrl_recover.planning.backward import (
     Progress,
     Stages,
     Unjudged,
     induct_backward,
     set_level,
-    zero_stacks,
 )
 from jaxrl_recover.planning.episodes import (
     Episodes,

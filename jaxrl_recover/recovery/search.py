@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile
 from jaxrl_recover.inputs import check_memory
-from jaxrl_recover.numerics.arrays import cast_floats, choose, zeros_like_result
+from jaxrl_recover.numerics.arrays import cast_floats, choose, zero_stacks, zeros_like_result
 from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
@@ -207,9 +207,8 @@ def _compiling_verdict(
         return nullcontext()
 
     def judge_zeros() -> Fit:
-        shapes = jax.eval_shape(family.init, key, x, y)
-        zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
-        estimate = jax.device_put(Estimate(zeros, np.True_))  # type: ignore[arg-type]
+        zeros = zero_stacks(jax.eval_shape(family.init, key, x, y))
+        estimate = Estimate(zeros, jax.device_put(np.True_))
         return judge_samples(key, family, estimate, samples, tolerance, None, domain)
 
     return meanwhile(judge_zeros)
