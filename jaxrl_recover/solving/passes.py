@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import replace
+from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.backward import Stages
 from jaxrl_recover.planning.simulator import State
@@ -31,6 +31,7 @@ _SOLVER_STEPS = 200  # For each network in a pass.
 _SLOWEST_PACE, _FASTEST_PACE = 0.3, 5  # Solver steps a level.
 _MEMORY, _SETTLING_LEVELS = 0.9, 30
 _LONG_HORIZON = 100
+_SCALING_STATES = 2**14
 _AGREEMENT = 0.02  # Passes agree if they differ by this share of the returns' standard deviation.
 
 
@@ -86,10 +87,12 @@ class Ground(NamedTuple):
 def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: bool) -> Ground:
     """What random episodes rarely find may be the goal, so theirs are thinned the most."""
     running = np.asarray(trail.running)
-    seen = np.asarray(trail.observations)[running]
+    seen = np.asarray(trail.observations).reshape(running.size, -1)
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
-    rows = thin(rng, np.asarray(view.scaled_for(seen)(seen)), sizes.pool, 0.5 if guided else 1.0)
-    at = tuple(index[rows] for index in np.nonzero(running))
+    live = np.flatnonzero(running)  # They are picked out on the host, so that shapes stay fixed.
+    x = np.asarray(_inputs(view.scaled_for(seen[rng.choice(live, _SCALING_STATES)]), seen))
+    rows = live[thin(rng, x[:, live], sizes.pool, 0.5 if guided else 1.0)]
+    at = np.unravel_index(rows, running.shape)
     count = sizes.samples - sizes.borrowed
     own = np.arange(count) * running.shape[1] // max(count, 1)
     reach = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
@@ -97,7 +100,10 @@ def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: b
     return Ground(view.scaled_for(seen[rows]), pool, states, alive, reach)
 
 
-@jax.jit
+_inputs = compiled(level=1)(View.__call__)
+
+
+@compiled(level=0)
 def _gather(trail: Trail, pooled: tuple[jax.Array, ...], own: jax.Array) -> tuple[State, ...]:
     return take(trail.states, pooled), *take((trail.states, trail.running), np.s_[:, own])
 
@@ -154,12 +160,12 @@ def make_stages(
     return Stages(label, fit, lambda levels, h, labels, level: _store(levels, h, level))
 
 
-@jax.jit
+@compiled(level=0)
 def _keys_for(key: jax.Array, h: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(jax.random.split(jax.random.fold_in(key, h)))
 
 
-@jax.jit
+@compiled(level=0)
 def _successor(levels: Level, h: jax.Array) -> Level:
     return take(levels, jnp.minimum(h + 1, len(levels.knee) - 1))
 

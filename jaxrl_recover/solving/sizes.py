@@ -14,7 +14,8 @@ _NUMBERS = 2**27  # The most in one array of states.
 _EPISODES = 1024  # A batch.
 _BATCHES = 48  # A budget pays for at least this many, and episodes take under half of it.
 _NOISY_STEPS = 2**19  # That compare two policies under noise.
-_PASSES, _NOISY_PASSES = 7, 5
+_PASSES, _NOISY_PASSES, _FEW_PASSES = 7, 5, 4
+_LEVELS = 3000  # In all passes. A longer horizon gets fewer, though each style keeps its turn.
 _WIDTH, _WEIGHTS = 32, 1200
 _HOLD = 2  # Steps for which an action is held, to make its small advantage stand out.
 _POOL = 4  # A steady simulator's stored states, over a level's samples.
@@ -118,7 +119,8 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
     # The more actions there are, and the more levels share the return, the closer are the best two.
     enough = min(32 * math.sqrt(request.options * max(horizon / 10, 1)), _MOST_DRAWS)
     draws = int(np.clip(draws, 4, enough)) if found.noisy else 1
-    effort = _Effort(samples, draws, _NOISY_PASSES if found.noisy else _PASSES, not found.noisy)
+    passes = min(_NOISY_PASSES if found.noisy else _PASSES, max(_LEVELS // horizon, _FEW_PASSES))
+    effort = _Effort(samples, draws, passes, not found.noisy)
     yield effort
     for name, floor in (
         *(

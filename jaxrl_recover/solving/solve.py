@@ -134,7 +134,7 @@ def solve(
         sizes, position = further
         policy, position = run(sizes, position, policy)
 
-    earned, expected = np.array(player.returns(value_key, policy, sizes.valuing), float)
+    earned, expected = np.array(player.returns(value_key, [policy], sizes.valuing), float)[:, 0]
     value, predicted, pass_values = cast_floats(
         (Value.of(earned), expected.mean(), jnp.array(position.earlier + position.values, float)),
         signature.dtype,
@@ -206,7 +206,7 @@ def _run_passes(
         best = _Best(replace(nothing, **kept["best"]), np.asarray(kept["returns"]))
         saved = kept["levels"]
     else:
-        best = _Best(champion, player.returns(compare_key, champion, sizes.comparing)[0])
+        best = _Best(champion, player.returns(compare_key, [champion], sizes.comparing)[0][0])
         position, saved = position._replace(steps=player.steps), nothing.levels
     store.write(position, _to_keep(best, saved))  # An unwritable path fails before the work.
 
@@ -247,7 +247,9 @@ def _run_passes(
         margin = found.noisy * (2 if number and draws > sizes.draws[number - 1] else 1)
         best = rival if gain + margin * doubt >= 0 else best
         values = (*position.values, float(rival.returns.mean()))
-        settled = found.noisy and draws == sizes.draws[-1] and abs(gain) <= doubt
+        # One small gain may be luck, so the pass before must have gained little too.
+        change = max(abs(gain), float(np.ptp(values[-3:])) / 2)
+        settled = found.noisy and draws == sizes.draws[-1] and change <= doubt
         settled |= passes_agree(values, best.returns)
         settled |= top_reward > 0 and bool(np.all(best.returns == horizon * top_reward))
         position = position._replace(values=values, done=0, steps=player.steps, settled=settled)
@@ -258,7 +260,7 @@ def _run_passes(
 def _best_blend(key: jax.Array, player: Player, policy: NetworkPolicy, sizes: Sizes) -> _Best:
     """Holding an action sharpens small advantages and biases large ones, so episodes decide."""
     blended = [replace(policy, blend=jnp.asarray(it, policy.blend.dtype)) for it in sizes.blends]
-    rivals = [_Best(it, player.returns(key, it, sizes.comparing)[0]) for it in blended]
+    rivals = map(_Best, blended, player.returns(key, blended, sizes.comparing)[0])
     return max(rivals, key=lambda rival: rival.returns.mean())
 
 

@@ -1,7 +1,9 @@
 """Where the states come from: episodes that stray from a policy, thinned where they crowd."""
 
+import bisect
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ from jaxrl_recover.solving.view import observation
 _PROBED_EPISODES, _PROBES_AN_EPISODE = 4, 4
 _LONGEST_DETOUR = 10  # Steps, on average, for which a policy is left.
 _HASHES = 2**20
+_RESOLUTIONS = [2 ** (it / 2) for it in range(-4, 11)]  # Cells to a unit of the inputs.
 
 
 class Trail(NamedTuple):
@@ -138,13 +141,18 @@ def _survivors(key: jax.Array, running: jax.Array, refill: jax.Array | bool) -> 
 def thin(rng: np.random.Generator, x: np.ndarray, count: int, power: float) -> np.ndarray:
     """The numbers of `count` columns of x. Their odds fall as this power of their cell's count."""
     factors = rng.integers(1, 2**31, len(x))
-    for resolution in 2.0 ** np.arange(-2, 5.5, 0.5):
-        cells = factors @ np.floor(x * resolution).astype(np.int64) % (_HASHES - 3)
-        counts = np.bincount(cells)
-        if np.count_nonzero(counts) >= min(count, len(cells)) / 4:
-            break
-    crowding = power * np.log(counts[cells]) - rng.gumbel(size=len(cells))
-    return np.resize(rng.permutation(np.argsort(crowding)[:count]), count)
+    kept = min(count, x.shape[1])
+
+    def cells_at(resolution: float) -> np.ndarray:
+        corners = np.floor(x * resolution).astype(np.int64)
+        return np.einsum("i,in->n", factors, corners) % (_HASHES - 3)
+
+    def occupied(resolution: float) -> int:
+        return int(np.count_nonzero(np.bincount(cells_at(resolution))))
+
+    cells = cells_at(_RESOLUTIONS[bisect.bisect_left(_RESOLUTIONS[:-1], kept / 4, key=occupied)])
+    crowding = power * np.log(np.bincount(cells)[cells]) - rng.gumbel(size=len(cells))
+    return np.resize(rng.permutation(np.argpartition(crowding, kept - 1)[:kept]), count)
 
 
 @compiled("borrowed")
@@ -171,14 +179,14 @@ class Player:
     def explore(
         self, key: jax.Array, policy: NetworkPolicy | None, batches: int, stray: float, refill: bool
     ) -> Trail:
-        return _side_by_side(self._play(key, policy, batches, stray, refill))
+        return _side_by_side(self._play(key, [policy], batches, stray, refill))
 
     def returns(
-        self, key: jax.Array, policy: NetworkPolicy, batches: int
+        self, key: jax.Array, policies: Sequence[NetworkPolicy], batches: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Of whole episodes, and what the policy's own value expected of each."""
-        pairs = self._play(key, policy, batches, 0.0, False, partial(_earned, policy))
-        earned, expected = np.concatenate(pairs, axis=1)
+        """Of paired episodes, (policies, episodes), and what each policy's value expected."""
+        pairs = self._play(key, policies, batches, 0.0, False, _earned)
+        earned, expected = np.concatenate(pairs, axis=1).reshape(2, len(policies), -1)
         return earned, expected
 
     def count(self, h: int, cost: Cost) -> None:
@@ -191,21 +199,22 @@ class Player:
     def _play(
         self,
         key: jax.Array,
-        policy: NetworkPolicy | None,
+        policies: Sequence[NetworkPolicy | None],
         batches: int,
         stray: float,
         refill: bool,
-        keep: Callable[[Trail], PyTree] = lambda trail: trail,
+        keep: Callable[..., PyTree] = lambda policy, trail: trail,
     ) -> list[PyTree]:
-        """What `keep` takes from each batch."""
+        """What `keep` takes from each batch of each policy."""
 
-        def one(key: jax.Array) -> tuple[PyTree, int]:
-            dtype = self.signature.dtype
+        def one(job: tuple[NetworkPolicy | None, jax.Array]) -> tuple[PyTree, int]:
+            (policy, key), dtype = job, self.signature.dtype
             trail = play(key, self.sim, self.choices, policy, stray, refill, self.batch, dtype)
             _check_finite(trail)
-            return keep(trail), int(np.count_nonzero(trail.running))
+            return keep(policy, trail), int(np.count_nonzero(trail.running))
 
-        played = concurrently(one, jax.random.split(key, batches), count_threads(self.sim))
+        jobs = itertools.product(policies, jax.random.split(key, batches))
+        played = concurrently(one, jobs, count_threads(self.sim))
         self.steps += sum(steps for _, steps in played)
         return [kept for kept, _ in played]
 

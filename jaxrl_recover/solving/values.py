@@ -84,7 +84,7 @@ class Style(NamedTuple):
     far: float  # A state whose inputs are this large counts for a quarter.
 
 
-@compiled("inputs", "heads", "width", "dtype", "precision")
+@compiled("inputs", "heads", "width", "dtype", "precision", level=0)
 def blank_level(
     key: jax.Array, inputs: int, heads: int, width: int, dtype: jnp.dtype, precision: jnp.dtype
 ) -> Level:

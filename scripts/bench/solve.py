@@ -21,7 +21,7 @@ from scripts.bench.common import print_header, print_row, print_setting, timed
 from scripts.bench.solve_problems import PROBLEMS, VARIANTS
 
 KEPT = Path("results/.progress/solve")
-FIRST_SEED = 3000  # Earlier ones informed the defaults.
+FIRST_SEED = 4000  # Earlier ones informed the defaults.
 BENCHMARKS = PROBLEMS | VARIANTS
 
 
