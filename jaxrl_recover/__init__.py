@@ -7,7 +7,7 @@ fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
 plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q is a network
 """
 
-from jaxrl_recover import baselines, envs, numerics, viol
+from jaxrl_recover import baselines, envs, numerics, plot, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
 from jaxrl_recover.extraction.extract import extract
 from jaxrl_recover.networks.family import TwoLayer
@@ -25,7 +25,9 @@ from jaxrl_recover.recovery.decompose import Decomposition, decompose
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum, parameter_error
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.recover import recover, select
-from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.certify import certify
+from jaxrl_recover.solving.logged import solve_logged
+from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
 from jaxrl_recover.storage.files import load, register, save
@@ -36,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Ball",
     "Box",
+    "Certificate",
     "Chunks",
     "Decomposition",
     "DensePolynomial",
@@ -43,6 +46,7 @@ __all__ = [
     "Family",
     "Finite",
     "Fit",
+    "LoggedResult",
     "LowRank",
     "Maximum",
     "Network",
@@ -60,6 +64,7 @@ __all__ = [
     "Unbounded",
     "Value",
     "baselines",
+    "certify",
     "decompose",
     "envs",
     "evaluate",
@@ -71,11 +76,13 @@ __all__ = [
     "parameter_error",
     "plan",
     "plan_online",
+    "plot",
     "recover",
     "register",
     "save",
     "select",
     "solve",
+    "solve_logged",
     "sweep",
     "viol",
 ]

@@ -38,7 +38,11 @@ class Finite:
 
     def project(self, action: jax.Array) -> jax.Array:
         """The nearest row."""
-        return self.array[jnp.argmin(self._distances(action))]
+        return self.array[self.nearest(action)]
+
+    def nearest(self, action: jax.Array, among: jax.Array | bool = True) -> jax.Array:
+        """The number of the nearest row, of those that the mask `among` holds."""
+        return jnp.argmin(jnp.where(among, self._distances(action), jnp.inf))
 
     def contains(self, action: jax.Array) -> jax.Array:
         return jnp.min(self._distances(action)) <= _slack(action) * jnp.max(jnp.abs(self.array))

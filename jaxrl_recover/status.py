@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     BUDGET_SPENT = 8
     BAD_SIMULATOR = 9
     APPROXIMATE = 10
+    CERTIFIED = 11
 
     @property
     def message(self) -> str:
@@ -75,14 +76,16 @@ _MESSAGES = {
     ),
     Status.APPROXIMATE: (
         "this is a policy with a measured value, and no claim that it is optimal. "
-        "A larger budget may find a better one."
+        "Give epsilon, or a larger budget, to have it certified."
     ),
+    Status.CERTIFIED: "at 95% confidence, no policy earns more than epsilon above this one.",
 }
 
 
 def is_ok(status: jax.Array) -> jax.Array:
     """Whether each status is one whose result can be trusted."""
-    return (status == int(Status.EXACT)) | (status == int(Status.NOISY))
+    fitted = (status == int(Status.EXACT)) | (status == int(Status.NOISY))
+    return fitted | (status == int(Status.CERTIFIED))
 
 
 def first_status(*cases: tuple[jax.Array | bool, Status], otherwise: jax.Array | int) -> jax.Array:

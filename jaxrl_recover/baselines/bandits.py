@@ -17,6 +17,7 @@ from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
 from jaxrl_recover.planning.simulator import (
     Policy,
     Simulator,
+    check_finite_and_unmasked,
     check_simulator,
     conform,
     find_signature,
@@ -244,6 +245,7 @@ def arm_elimination(
         max_episodes: None allows one for each arm, which always suffices.
     """
     check_simulator(sim)
+    check_finite_and_unmasked(sim, "arm_elimination")
     if not isinstance(sim.actions, Finite) or sim.stochastic:
         raise ValueError("sim must be deterministic and have Finite actions")
     best_reward = inputs.as_floats("best_reward", best_reward)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
+from jaxrl_recover.numerics.arrays import group_equal
+from jaxrl_recover.planning.evaluate import episode_length
 from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 
 # The most numbers in one table of a level, which is 400 MB.
@@ -75,9 +78,9 @@ class LostSales:
         rewards, left = self._period(most)
         arrived = np.minimum(np.arange(most + 1)[:, None] + np.arange(sizes), most)
         values, tables = np.zeros(shape), []
-        for _ in range(self.simulator.horizon):
+        for _ in range(episode_length(self.simulator)):
             # The axes are the stock, each order on its way, and the new order.
-            q = np.tensordot(left, values[arrived], 1)[..., :choices]
+            q = self.simulator.discount * np.tensordot(left, values[arrived], 1)[..., :choices]
             tables.append(q.argmax(axis=-1).astype(np.min_scalar_type(choices)))
             values = q.max(axis=-1) + rewards.reshape(-1, *[1] * (len(start) - 1))
 
@@ -90,10 +93,10 @@ class LostSales:
         """Carry the law of the state forwards."""
         states, total = np.asarray(self.start)[None], 0.0
         chances: np.ndarray = np.ones(1)
-        for h in range(self.simulator.horizon):
+        for h in range(episode_length(self.simulator)):
             stock = states[:, 0]
             rewards, left = self._period(int(stock.max()))
-            total += chances @ rewards[stock]
+            total += self.simulator.discount**h * chances @ rewards[stock]
             queues, queue = _distinct(np.column_stack([states[:, 1:], orders(h, states)]))
             _check_table(len(queues) * len(left))
             law = np.zeros((len(queues), len(left)))
@@ -117,7 +120,8 @@ def lost_sales(
     *,
     demand: float = 5.0,
     holding: float = 1.0,
-    horizon: int = 40,
+    horizon: int | None = 40,
+    discount: float = 1.0,
     largest_order: int = 13,
     start: Numbers = 5,
     dtype: FloatType = None,
@@ -129,7 +133,8 @@ def lost_sales(
         penalty: The cost of each unit of demand that is lost.
         demand: The mean demand of a period.
         holding: The cost of each unit that is left at the end of a period.
-        horizon: The number of periods.
+        horizon: The number of periods. None, with a discount, is for ever.
+        discount: The weight of each period's cost beside the one before it.
         largest_order: The actions are the orders from 0 to this.
         start: The first state: one integer for all of its `lead` entries, or one for each.
         dtype: The rewards' type, float32 or float64. None is JAX's default.
@@ -148,7 +153,8 @@ def lost_sales(
     cumulative = jnp.asarray(np.cumsum(_poisson(float(mean), length)).astype(dtype))
     state = jnp.asarray(first.astype(np.int32))
     simulator = Simulator(
-        horizon=horizon,
+        horizon=cast(int, horizon),
+        discount=discount,
         actions=Finite(jnp.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
         step=Partial(_step, cumulative, *costs),
         reset=start_at(state),
@@ -182,11 +188,10 @@ def _poisson(mean: float, length: int) -> np.ndarray:
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`np.unique(rows, axis=0, return_inverse=True)`, which is many times slower."""
-    order = np.lexsort(rows.T)
-    new = np.append(True, np.diff(rows[order], axis=0).any(axis=1))
+    order, firsts = group_equal(list(rows.T))
     inverse = np.empty(len(rows), int)
-    inverse[order] = np.cumsum(new) - 1
-    return rows[order[new]], inverse
+    inverse[order] = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(rows)))
+    return rows[order[firsts]], inverse
 
 
 def _check_table(size: int) -> None:

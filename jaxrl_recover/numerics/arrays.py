@@ -1,7 +1,7 @@
 """Small array and pytree helpers that the solvers share."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -65,6 +65,16 @@ def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
 def take(tree: Tree, index: Any) -> Tree:
     """One entry along the first axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def group_equal(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """An order that brings equal rows together, and where in it each group begins."""
+    order = np.lexsort(columns)
+    new = np.arange(len(order)) == 0
+    for column in columns:
+        ordered = column[order]
+        new[1:] |= ordered[1:] != ordered[:-1]
+    return order, np.flatnonzero(new)
 
 
 def zeros_like_result(function: Callable[..., Tree], *arguments: PyTree) -> Tree:

@@ -112,7 +112,7 @@ def fit_by_projection(
     count = len(weights) if rows_per_weight is None else rows_per_weight * len(anchor)
 
     def regress(vector: jax.Array) -> Trial:
-        features = _features(unravel(vector), x, activation) * roots
+        features = features_of(unravel(vector), x, activation) * roots
         output = _ridge_regression(features, y * roots, penalty.ridge)
         errors = y * roots - output.T @ features
         loss = jnp.sum(errors**2) + penalty.ridge * jnp.sum(output**2)
@@ -160,7 +160,7 @@ def _with_ones(*blocks: jax.Array) -> jax.Array:
     return jnp.concatenate([*blocks, jnp.ones_like(blocks[0][:1])])
 
 
-def _features(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array:
+def features_of(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array:
     return _with_ones(*_activities(hidden, x, activation))
 
 
@@ -226,7 +226,7 @@ def _normal_matrix(
         pairs = _sensitivities(hidden, reads, x, activation)
         rows = [(effect[:, None] * inputs).reshape(-1, len(shares)) for inputs, effect in pairs]
         jacobian = jnp.concatenate(rows) * jnp.sqrt(shares)
-        features = _features(hidden, x, activation) * jnp.sqrt(shares)
+        features = features_of(hidden, x, activation) * jnp.sqrt(shares)
         absorbed = _ridge_regression(features, jacobian, ridge)
         # Subtracting before squaring keeps the matrix semidefinite in float32.
         rest = jacobian - absorbed.T @ features

@@ -21,6 +21,7 @@ from jaxrl_recover.planning.episodes import (
     Episodes,
     advance,
     begin_at_reset,
+    discount_over,
     map_states,
     random_actions,
 )
@@ -171,7 +172,7 @@ def _bound_suboptimality(
             actions, gains = map_states(sim, gain, episodes)
             after = advance(step_key, sim, signature, h, episodes, actions)
             return after, (
-                jnp.where(episodes.running, gains, 0).mean(),
+                jnp.where(episodes.running, gains, 0).mean() * discount_over(sim, h, gains.dtype),
                 after.steps - episodes.steps,
             )
 

@@ -6,11 +6,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.numerics.arrays import Tree, as_plain_array, choose, take, zeros_like_result
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, is_terminal
+from jaxrl_recover.planning.simulator import (
+    Signature,
+    Simulator,
+    State,
+    allowed_rows,
+    conform,
+    is_terminal,
+)
 
 # An argmax holds many candidates for each state, so states are taken in chunks: at most this
 # many, and fewer if the features of all their actions would hold more numbers than this.
@@ -44,8 +52,12 @@ def advance(
     h: jax.Array,
     episodes: Episodes,
     actions: jax.Array,
+    since: jax.Array | int | None = None,
 ) -> Episodes:
-    """Take level h's step. An episode that has ended keeps its state and earns nothing."""
+    """Take level h's step. An episode that has ended keeps its state and earns nothing.
+
+    The reward is discounted to the level `since`. `key` may hold a key for each episode.
+    """
 
     def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> PyTree:
         reward, following = sim.step(key, h, state, action)
@@ -53,12 +65,41 @@ def advance(
         ended = is_terminal(sim, jnp.minimum(h + 1, sim.horizon - 1), following)
         return choose(running, following, state), jnp.where(running, reward, 0), running & ~ended
 
-    keys = jax.random.split(jax.random.fold_in(key, h), len(actions))
+    keys = key if key.ndim else jax.random.split(jax.random.fold_in(key, h), len(actions))
     states, rewards, running = jax.vmap(one)(keys, episodes.states, actions, episodes.running)
-    returns = episodes.returns + rewards.astype(signature.dtype)
+    weight = 1 if since is None else discount_over(sim, h - since, signature.dtype)
+    returns = episodes.returns + weight * rewards.astype(signature.dtype)
     return Episodes(
         states, returns, running, episodes.steps + episodes.running.sum(dtype=jnp.int32)
     )
+
+
+def discount_over(sim: Simulator, steps: jax.Array, dtype: DTypeLike) -> jax.Array | int:
+    return 1 if sim.discount == 1 else sim.discount ** steps.astype(dtype)
+
+
+def returns_to_go(discount: float, rewards: jax.Array) -> jax.Array:
+    """From each level of rewards (H, ...) on, discounted to that level."""
+
+    def add(later: jax.Array, reward: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (reward + discount * later,) * 2
+
+    return jax.lax.scan(add, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1]
+
+
+def permitted(sim: Simulator, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
+    """For each episode, the allowed action that is nearest to its own."""
+    if sim.allowed is None or not isinstance(sim.actions, Finite):
+        return actions
+    masks = jax.vmap(partial(allowed_rows, sim, h))(states)
+    return sim.actions.array[jax.vmap(sim.actions.nearest)(actions, masks)]
+
+
+def stuck(sim: Simulator, h: jax.Array, episodes: Episodes) -> jax.Array:
+    """Which episodes are running with no action allowed."""
+    if sim.allowed is None:
+        return jnp.zeros_like(episodes.running)
+    return episodes.running & ~jax.vmap(partial(allowed_rows, sim, h))(episodes.states).any(axis=1)
 
 
 def in_batches(

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import rms, take
-from jaxrl_recover.planning.episodes import Episodes, advance, map_states
+from jaxrl_recover.planning.episodes import (
+    Episodes,
+    advance,
+    discount_over,
+    map_states,
+    returns_to_go,
+)
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.simulator import Signature, State
 
@@ -76,9 +82,6 @@ def label_by_rollout(
 
     def follow(level: jax.Array, carry: tuple[Episodes, Record, Trail]) -> PyTree:
         episodes, record, trail = carry
-        trail = jax.tree.map(
-            lambda stack, leaf: stack.at[level].set(leaf), trail, _whereabouts(episodes)
-        )
 
         def greedy() -> tuple[jax.Array, Record]:
             best, noted = act_greedily(policy, level, episodes, record)
@@ -86,14 +89,19 @@ def label_by_rollout(
 
         # The first step is in the loop too, so that the simulator's is compiled once.
         taken, noted = jax.lax.cond(level == h, lambda: (actions, record), greedy)
-        return *take_step(key, policy, signature, level, episodes, taken, noted), trail
+        unpaid = episodes._replace(returns=0 * episodes.returns)  # The product keeps a NaN.
+        after, noted = take_step(key, policy, signature, level, unpaid, taken, noted)
+        here = _whereabouts(episodes._replace(returns=after.returns))
+        trail = jax.tree.map(lambda stack, leaf: stack.at[level].set(leaf), trail, here)
+        earned = discount_over(policy.sim, level - h, signature.dtype) * after.returns
+        return after._replace(returns=episodes.returns + earned), noted, trail
 
     horizon = policy.sim.horizon
     trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
     episodes, record, trail = jax.lax.fori_loop(
         h, jnp.int32(horizon), follow, (start, record, trail)
     )
-    trail = trail._replace(returns=episodes.returns[:TRAIL_EPISODES] - trail.returns)
+    trail = trail._replace(returns=returns_to_go(policy.sim.discount, trail.returns))
     return Labels(episodes.returns, episodes.steps, record, trail)
 
 
@@ -119,8 +127,12 @@ def label_by_backup(
         clipped = episodes.running & (jnp.abs(values - estimates) > slack)
         record = record._replace(in_range=record.in_range.at[level].min(~clipped.any()))
         counted = episodes.running & (values == estimates)
-        total = labels.values + jnp.where(episodes.running, values, 0).astype(x.dtype)
-        successors = Successors(jnp.where(counted[:, None], x, 0), counted.astype(x.dtype))
+        total = labels.values + sim.discount * jnp.where(episodes.running, values, 0).astype(
+            x.dtype
+        )
+        successors = Successors(
+            jnp.where(counted[:, None], x, 0), sim.discount * counted.astype(x.dtype)
+        )
         return Labels(total, labels.steps, record, None, successors)
 
     zeros = jnp.zeros_like(episodes.returns)

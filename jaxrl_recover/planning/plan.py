@@ -317,6 +317,7 @@ def _identify(
         "family": names[0] if len(names) == 1 else [names[index] for index in settings.schedule],
         "target": None if target is None else {"name": target.name, "value": target.value},
         "dtype": np.dtype(settings.dtype).name,
+        "discount": None if sim.discount == 1 else sim.discount,  # Format 1 has none.
         **{name: getattr(settings, name) for name in plain},
     }
     # Under a target the samples follow from the budget, and with chosen queries they are it.

@@ -24,6 +24,7 @@ from jaxrl_recover.planning.episodes import (
     begin_at_reset,
     in_batches,
     random_actions,
+    returns_to_go,
 )
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
@@ -83,7 +84,7 @@ class _Steps(NamedTuple):
     stderr: jax.Array
     best: jax.Array  # The Q of the policy's action.
     mirrored: jax.Array  # The Q at that action's features under random signs.
-    following: jax.Array  # The next state's estimated value.
+    following: jax.Array  # The next state's estimated value, discounted.
     following_stderr: jax.Array
 
     @property
@@ -147,7 +148,8 @@ def _conclude(
     labels: str,
 ) -> Rehearsal:
     own = take(acts, _OWN)
-    value, expected = Value.of(own.rewards.sum(axis=0)), jnp.where(own.running[0], own.q[0], 0)
+    value = Value.of(returns_to_go(sim.discount, own.rewards)[0])
+    expected = jnp.where(own.running[0], own.q[0], 0)
     objections = _object(sim, acts, yardsticks, lead, labels)
     return Rehearsal(value, expected.mean(), objections, steps, record)
 
@@ -256,7 +258,9 @@ def _play(
     scenes = jnp.arange(sim.horizon, dtype=jnp.int32), script
     (_, record), (steps, states) = jax.lax.scan(level, (start, record), scenes)
     # Each level has valued the states that the one before it led to.
-    following, stderr = _next_level(steps.following), _next_level(steps.following_stderr)
+    following, stderr = (
+        sim.discount * _next_level(it) for it in (steps.following, steps.following_stderr)
+    )
     return steps._replace(following=following, following_stderr=stderr), states, record
 
 
@@ -352,7 +356,7 @@ def _object(
     simulator's own rewards set: a fit that has diverged has a standard error to match.
     """
     own, trials = take(acts, _OWN), take(acts, _TRIALS)
-    returns = jax.lax.cumsum(own.rewards, reverse=True)
+    returns = returns_to_go(sim.discount, own.rewards)
     typical, deviation = _moments(returns, own.running)
     limit = jnp.maximum(_SHARE_OF_SPREAD * yardsticks.spread, deviation[0])
     limit += _SHARE_OF_RETURN * jnp.abs(typical).max()
@@ -361,7 +365,8 @@ def _object(
 
     backed_up = own.following
     if sim.value_range is not None:
-        backed_up = jnp.where(_next_level(own.running), jnp.clip(backed_up, *sim.value_range), 0)
+        low, high = (sim.discount * it for it in sim.value_range)
+        backed_up = jnp.where(_next_level(own.running), jnp.clip(backed_up, low, high), 0)
     fresh = own.rewards + backed_up.astype(size.dtype) if labels == "backup" else returns
 
     def with_whole(by_level: jax.Array, whole: jax.Array) -> jax.Array:

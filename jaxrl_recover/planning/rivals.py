@@ -45,7 +45,7 @@ def rival_lead(
         reset_key, step_key = jax.random.split(key)
 
         def step(episodes: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
-            after = advance(step_key, sim, signature, h, episodes, actions[h])
+            after = advance(step_key, sim, signature, h, episodes, actions[h], since=0)
             return after, after.steps - episodes.steps
 
         start = begin_at_reset(reset_key, sim, signature, count)

@@ -1,16 +1,18 @@
-"""The description of a finite-horizon problem, and the shapes and types that it works in."""
+"""The description of a problem, and the shapes and types that it works in."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced, pytree, replace, static
-from jaxrl_recover.actions import ActionSet, check_set
+from jaxrl_recover.actions import ActionSet, Finite, check_set
 from jaxrl_recover.inputs import (
     as_count,
     as_flag,
@@ -22,7 +24,7 @@ from jaxrl_recover.inputs import (
 )
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 
-_OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe")
+_OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed")
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -43,6 +45,8 @@ Terminal = Callable[[jax.Array, State], jax.Array]
 """(h, state) -> scalar bool"""
 Observe = Callable[[jax.Array, State], jax.Array]
 """(h, state) -> (m,)"""
+Allowed = Callable[[jax.Array, State], jax.Array]
+"""(h, state) -> (A,) of bool"""
 Policy = Callable[[jax.Array, State], jax.Array]
 """(h, state) -> action"""
 
@@ -60,7 +64,8 @@ class Simulator:
     `plan_online` need `features` too.
 
     Attributes:
-        horizon: H, the number of steps in an episode.
+        horizon: H, the number of steps in an episode. None, with a `discount` below 1, is an
+            endless problem for `solve` and `evaluate`. Its functions always get h = 0.
         dim: d, the length of the feature vector. None reads it from `features`.
         actions: `Finite`, `Ball`, `Box` or `Unbounded`.
         features: (h, state, action) -> (d,), the input of the Q-function.
@@ -80,9 +85,12 @@ class Simulator:
             leaves, flattened.
         default_budget: The steps that `solve` may take when it is given no `budget`. The
             adapters set it, since their steps are slow.
+        allowed: (h, state) -> (A,) of bool, the `Finite` actions that may be taken. `step` is
+            given no other. It is for `solve` and `evaluate`.
+        discount: In (0, 1]. Each reward counts for this much of the one before it.
     """
 
-    horizon: int = static()
+    horizon: int = static(default=_ABSENT)
     # The required ones have defaults only because they stand after optional ones.
     dim: int = static(default=_ABSENT)
     actions: ActionSet = _ABSENT
@@ -99,11 +107,17 @@ class Simulator:
     sequential: bool = static(default=False)
     observe: Observe | None = None
     default_budget: int | None = static(default=None)
+    allowed: Allowed | None = None
+    discount: float = static(default=1.0)
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        fields["horizon"] = as_count("horizon", self.horizon)
-        for name in ("dim", "default_budget"):
+        fields["discount"] = as_discount(self.discount)
+        if self.horizon is None and self.discount == 1:
+            raise ValueError(
+                "horizon must be given, or else a discount below 1: an endless return needs one"
+            )
+        for name in ("horizon", "dim", "default_budget"):
             if fields[name] is not None:
                 fields[name] = as_count(name, fields[name])
         flags = ("affine", "stochastic", "sequential")
@@ -117,6 +131,8 @@ class Simulator:
                 continue
             check_function(name, fields[name])
             fields[name] = as_pytree(fields[name])
+        if self.allowed is not None and not isinstance(self.actions, Finite):
+            raise ValueError("allowed masks Finite actions. Clip continuous ones inside step.")
         if self.features is None and self.locate is not None:
             raise ValueError("locate inverts features, so features must be given too")
         if self.features is not None and self.dim is None:
@@ -124,6 +140,48 @@ class Simulator:
 
     def _first_features(self, key: jax.Array) -> jax.Array:
         return jnp.asarray(self.features(jnp.int32(0), self.reset(key), self.actions.sample(key)))
+
+
+@pytree
+class Shown:
+    """An `observe` that gives what an outside environment shows, so a policy can do without it."""
+
+    observe: Observe
+
+    def __call__(self, h: jax.Array, state: State) -> jax.Array:
+        return self.observe(h, state)
+
+
+def as_discount(value: object) -> float:
+    if is_traced(value):
+        raise TypeError("discount must be known: it cannot be traced by jit or vmap")
+    discount = as_numbers("discount", [value] if isinstance(value, np.generic) else value)
+    if discount.size != 1 or not 0 < discount.item() <= 1:
+        raise ValueError(f"discount must be one number in (0, 1], got {value!r}")
+    return float(np.asarray(value).item())
+
+
+def with_horizon(sim: Simulator, horizon: int) -> Simulator:
+    """The first steps of an endless problem."""
+    places = {"step": 1, "probe": 1, "terminal": 0, "observe": 0, "allowed": 0}
+    functions = {
+        name: Partial(_AT_LEVEL_ZERO[place], getattr(sim, name))
+        for name, place in places.items()
+        if getattr(sim, name) is not None
+    }
+    return replace(sim, horizon=horizon, **functions)
+
+
+# By the place of h among the function's arguments.
+_AT_LEVEL_ZERO: tuple[Callable[..., PyTree], ...] = (
+    lambda function, h, *rest: function(jnp.zeros_like(h), *rest),
+    lambda function, key, h, *rest: function(key, jnp.zeros_like(h), *rest),
+)
+
+
+def steps_until(sim: Simulator, weight: float) -> int:
+    """After these, an endless problem's remaining rewards have this share of the weight."""
+    return math.ceil(math.log(weight) / math.log(sim.discount))
 
 
 def _as_range(value: object) -> tuple[ArrayLike, ArrayLike]:
@@ -138,7 +196,15 @@ def check_simulator(sim: object, name: str = "sim") -> None:
         raise TypeError(f"{name} must be a Simulator, got {type(sim).__name__}")
 
 
+def check_finite_and_unmasked(sim: Simulator, caller: str) -> None:
+    if sim.horizon is None:
+        raise ValueError(f"{caller} needs a horizon. rr.solve takes endless problems.")
+    if sim.allowed is not None:
+        raise ValueError(f"{caller} needs every action to be allowed. rr.solve takes allowed.")
+
+
 def check_features(sim: Simulator, caller: str) -> None:
+    check_finite_and_unmasked(sim, caller)
     if sim.features is None:
         raise ValueError(
             f"{caller} needs the simulator's features, the input of its Q-function. "
@@ -162,6 +228,20 @@ def outline(sim: Simulator) -> Simulator:
 
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
     return jnp.asarray(False if sim.terminal is None else sim.terminal(h, state), bool)
+
+
+def allowed_rows(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
+    """(A,) of bool, for `Finite` actions."""
+    assert isinstance(sim.actions, Finite)
+    if sim.allowed is None:
+        return jnp.ones(len(sim.actions.array), bool)
+    return jnp.asarray(sim.allowed(h, state), bool)
+
+
+def nothing_allowed(where: str) -> ValueError:
+    return ValueError(
+        f"allowed permits no action {where}. Allow one, or mark such states terminal."
+    )
 
 
 class Signature(NamedTuple):
@@ -201,14 +281,19 @@ def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
         dtypes.append(features.dtype)
     if sim.terminal is not None:
         expect_shape("terminal", "a bool", result_of("terminal", sim.terminal, LEVEL, state), ())
+    if isinstance(sim.actions, Finite) and sim.allowed is not None:
+        mask = result_of("allowed", partial(allowed_rows, sim), LEVEL, state)
+        expect_shape("allowed", "a mask", mask, (len(sim.actions.array),))
     return Signature(state, action, working_dtype(*dtypes))
 
 
-def as_level(h: object, horizon: int) -> jax.Array:
+def as_level(h: object, horizon: int | None) -> jax.Array:
     if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
         np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
     ):
         raise TypeError(f"h must be one integer level, got {h!r}")
+    if horizon is None:
+        return jnp.zeros_like(h, jnp.int32)
     if not is_traced(h) and not 0 <= int(h) < horizon:
         raise ValueError(f"h must be a level from 0 to {horizon - 1}, got {h}")
     return jnp.asarray(h, jnp.int32)

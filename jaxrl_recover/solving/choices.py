@@ -57,9 +57,9 @@ def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
     )
 
 
-def best_of(choices: Choices, scores: jax.Array) -> Best:
-    """The action of the highest score at each state. `scores` is (K, n)."""
-    index = jnp.argmax(scores, axis=0)
+def best_of(choices: Choices, scores: jax.Array, allowed: jax.Array | bool = True) -> Best:
+    """The allowed action of the highest score at each state. `scores` is (K, n)."""
+    index = jnp.argmax(jnp.where(allowed, scores, -jnp.inf), axis=0)
     if choices.points is None or choices.interpolation is None:
         mix = jax.nn.one_hot(index, len(scores), dtype=scores.dtype, axis=0)
         return Best(choices.tried[index], mix)

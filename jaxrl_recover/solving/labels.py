@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.numerics.projection import draw_evenly
-from jaxrl_recover.planning.episodes import Episodes, advance, begin
+from jaxrl_recover.planning.episodes import Episodes, advance, begin, permitted, stuck
 from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.values import Labels
@@ -71,12 +71,13 @@ def _sum_of_draws(
     span: tuple[jax.Array, jax.Array],
 ) -> jax.Array:
     start = _begin(sim, policy, h, states)
+    actions = _permitted(sim, policy, h, start)
 
     def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
-        after = _step_all(jax.random.fold_in(key, draw), sim, policy, h, start)
+        after = _step_all(jax.random.fold_in(key, draw), sim, policy, h, h, actions, start)
 
         def label(after: Episodes) -> jax.Array:
-            return _returns(policy, h + 1, _outcome(policy, h + 1, after))
+            return _returns(policy, h, 1, _outcome(policy, h + 1, after))
 
         return total + jax.lax.map(label, after)
 
@@ -112,7 +113,8 @@ def try_actions(
     start = _begin(sim, policy, h, states)
 
     def hold(episodes: Episodes, level: jax.Array) -> tuple[Episodes, Outcomes]:
-        step = partial(_step_all, key, sim, policy, level)
+        actions = _permitted(sim, policy, jnp.minimum(level, sim.horizon - 1), episodes)
+        step = partial(_step_all, key, sim, policy, level, h, actions)
         after = jax.lax.cond(level < sim.horizon, step, lambda it: it, episodes)
         return after, jax.vmap(partial(_outcome, policy, level + 1))(after)
 
@@ -137,7 +139,7 @@ def label_by_transitions(
     x, running, outcomes = transitions
 
     def returns_of(span: int, outcomes: Outcomes) -> jax.Array:
-        return jax.lax.map(partial(_returns, policy, h + span), outcomes)
+        return jax.lax.map(partial(_returns, policy, h, span), outcomes)
 
     returns, weights = returns_of(1, take(outcomes, 0)), running.astype(x.dtype)
     if count < len(running):
@@ -147,7 +149,7 @@ def label_by_transitions(
         rows = draw_evenly(odds, count, jax.random.uniform(key))
         x, returns, weights, outcomes = take((x, returns, weights / odds, outcomes), (..., rows))
     held = [
-        jnp.where(h + span < policy.horizon, returns_of(span, take(outcomes, index)), returns)
+        jnp.where(h + span < policy.depth, returns_of(span, take(outcomes, index)), returns)
         for index, span in enumerate(spans)
         if index
     ]
@@ -158,42 +160,63 @@ def _begin(sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State) -
     """The same episodes for each tried action, on a new first axis."""
     signature = find_signature(sim, policy.view.centre.dtype)
     start = begin(sim, signature, h, states, len(jax.tree.leaves(states)[0]))
-    count = len(policy.choices.tried)
+    start, count = (
+        start._replace(running=start.running & ~stuck(sim, h, start)),
+        len(policy.choices.tried),
+    )
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), start)
 
 
+def _permitted(
+    sim: Simulator, policy: NetworkPolicy, h: jax.Array, episodes: Episodes
+) -> jax.Array:
+    """(K, n, ...), or (K, 1, ...) with no mask. A masked action's label is its neighbour's."""
+    actions = policy.choices.tried[:, None]
+    if sim.allowed is None:
+        return actions
+    actions = jnp.repeat(actions, episodes.running.shape[1], axis=1)
+    return jax.vmap(partial(permitted, sim, h))(episodes.states, actions)
+
+
 def _step_all(
-    key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, episodes: Episodes
+    key: jax.Array,
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    since: jax.Array,
+    actions: jax.Array,
+    episodes: Episodes,
 ) -> Episodes:
     signature = find_signature(sim, policy.view.centre.dtype)
     count = episodes.running.shape[1] // SHARING
 
-    def under(action: jax.Array, episodes: Episodes) -> Episodes:
-        def group(part: tuple[State, jax.Array, jax.Array]) -> Episodes:
-            actions = jnp.broadcast_to(action, (count, *action.shape))
-            return advance(key, sim, signature, h, Episodes(*part, jnp.int32(0)), actions)
+    def group(part: tuple[State, jax.Array, jax.Array], actions: jax.Array) -> Episodes:
+        return advance(key, sim, signature, h, Episodes(*part, jnp.int32(0)), actions, since)
 
-        parts = jax.tree.map(lambda it: it.reshape(SHARING, count, *it.shape[1:]), episodes[:3])
-        after = jax.vmap(group)(parts)
+    def under(actions: jax.Array, episodes: Episodes) -> Episodes:
+        parts = episodes[:3], jnp.broadcast_to(actions, (SHARING * count, *actions.shape[1:]))
+        parts = jax.tree.map(lambda it: it.reshape(SHARING, count, *it.shape[1:]), parts)
+        after = jax.vmap(group)(*parts)
         states, returns, running = jax.tree.map(
             lambda it: it.reshape(SHARING * count, *it.shape[2:]), after[:3]
         )
         return Episodes(states, returns, running, episodes.steps + after.steps.sum(dtype=jnp.int32))
 
-    return jax.vmap(under)(policy.choices.tried, episodes)
+    return jax.vmap(under)(actions, episodes)
 
 
 def _outcome(policy: NetworkPolicy, h: jax.Array, after: Episodes) -> Outcomes:
-    x = policy.inputs(jnp.minimum(h, policy.horizon - 1), after.states)
+    x = policy.inputs(jnp.minimum(h, policy.depth - 1), after.states)
     # A state that is not finite shows in its reward, where it is looked for.
-    sound = jnp.isfinite(x).all(axis=0) | ~after.running | (h >= policy.horizon)
+    sound = jnp.isfinite(x).all(axis=0) | ~after.running | (h >= policy.depth)
     return Outcomes(jnp.where(sound, after.returns, jnp.nan), x, after.running)
 
 
-def _returns(policy: NetworkPolicy, h: jax.Array, outcomes: Outcomes) -> jax.Array:
-    return outcomes.rewards + jnp.where(outcomes.running, _worth(policy, h, outcomes.x), 0)
+def _returns(policy: NetworkPolicy, h: jax.Array, span: int, outcomes: Outcomes) -> jax.Array:
+    later = jnp.where(outcomes.running, _worth(policy, h + span, outcomes.x), 0)
+    return outcomes.rewards + policy.discount**span * later
 
 
 def _worth(policy: NetworkPolicy, h: jax.Array, x: jax.Array) -> jax.Array:
-    level = take(policy.levels, jnp.minimum(h, policy.horizon - 1))
-    return jnp.where(h < policy.horizon, level.worth(x), 0)
+    level = take(policy.levels, jnp.minimum(h, policy.depth - 1))
+    return jnp.where(h < policy.depth, level.worth(x), 0)

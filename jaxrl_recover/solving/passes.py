@@ -19,12 +19,12 @@ from jaxrl_recover.solving.labels import (
     label_by_transitions,
     try_actions,
 )
-from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.policy import NetworkPolicy, Reader
 from jaxrl_recover.solving.sizes import Sizes
 from jaxrl_recover.solving.states import Player, Trail, level_states, thin
 from jaxrl_recover.solving.survey import Survey
 from jaxrl_recover.solving.values import Labels, Level, Style, blank_level, fit_level
-from jaxrl_recover.solving.view import View
+from jaxrl_recover.solving.view import View, count_entries
 
 _FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
 _SOLVER_STEPS = 200  # For each network in a pass.
@@ -65,12 +65,14 @@ def blank_policy(
     key: jax.Array, player: Player, view: View, sizes: Sizes, precision: np.dtype
 ) -> NetworkPolicy:
     sim, (leaves, structure) = player.sim, jax.tree.flatten(player.signature.state)
+    entries = count_entries(sim, player.signature)
     heads, dtype = len(sizes.spans) * len(player.choices.tried), player.signature.dtype
     blank = blank_level(key, len(view.centre), heads, sizes.width, dtype, precision)
     levels = jax.tree.map(lambda it: jnp.asarray(np.tile(it, (sim.horizon, *[1] * it.ndim))), blank)
     blend, layout = np.array(sizes.blends[0], dtype), (tuple(leaves), structure)
+    reader = Reader(sim.observe, sim.terminal, sim.allowed, layout, entries, dtype)
     return NetworkPolicy(
-        sim.observe, sim.terminal, view, player.choices, levels, jnp.asarray(blend), layout
+        reader, view, player.choices, levels, jnp.asarray(blend), sim.discount, player.endless
     )
 
 

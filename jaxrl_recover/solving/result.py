@@ -1,60 +1,116 @@
-"""The result of `solve`."""
+"""The results of `solve`, `solve_logged` and `certify`."""
+
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_recover._jax import is_traced, pytree
+from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.planning.evaluate import Value
 from jaxrl_recover.planning.simulator import State
-from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.status import RecoveryError, Status, is_ok
+from jaxrl_recover.storage.files import register
 
 
 @pytree
-class SolveResult:
-    """A policy, and a measurement of how good it is.
+class Certificate:
+    """How good a policy is, and how much better the best one can be.
 
     Attributes:
-        policy: (h, state) -> action. It is pure, runs under `jit` and `vmap`, and never steps.
-        value: Its return, on episodes that nothing was fitted or chosen on.
-        predicted: What its own Q expected of those episodes. Far from `value`, it shows that `q`
-            is poor, though the policy may be good.
+        value: The policy's return, on episodes that nothing was fitted on.
+        bound: An upper bound on the optimal return, or None.
+        gap: `bound - value`. The two share their episodes, so its error is less than either's.
+        no_bound: Why `bound` and `gap` are None, if they are.
+        looks: (looks, 3). The steps so far, the value and the bound, each time they were measured.
         steps: Simulator steps, all told.
-        status: `APPROXIMATE`.
-        pass_values: (passes,). The return after each pass, on the episodes that chose the best.
-        bound: An upper bound on the optimal return, or None where none was computed.
+        status: `CERTIFIED` or `APPROXIMATE`.
     """
 
-    policy: NetworkPolicy
     value: Value
-    predicted: jax.Array
+    bound: Value | None
+    gap: Value | None
+    no_bound: str | None = static()
+    looks: jax.Array
     steps: int
     status: jax.Array
-    pass_values: jax.Array
-    bound: Value | None = None
-
-    def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
-        """The estimated Q at one level, state and action. The policy's action maximises it."""
-        return self.policy.q(h, state, action)
 
     @property
     def ok(self) -> jax.Array:
-        """Whether the policy can be trusted to be near optimal. A measured value is no proof."""
+        """Whether the policy is certified to be near optimal. A measured value is no proof."""
         return is_ok(self.status)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause, unless the result is `ok`."""
         if not np.all(self.ok):
-            raise RecoveryError(f"{Status(int(self.status)).message} {self._account()}.")
+            raise RecoveryError(f"{Status(int(self.status)).message}\n{self}")
 
     def __repr__(self) -> str:
         if not isinstance(self.status, jax.Array) or is_traced(self.status) or self.status.ndim:
-            return "SolveResult"
-        return f"{Status(int(self.status)).name} policy. {self._account()}"
+            return type(self).__name__
+        lines = [f"{name:11}{text}" for name, text in self._rows().items()]
+        return "\n".join([f"{Status(int(self.status)).name} policy", *lines])
 
-    def _account(self) -> str:
-        return (
-            f"Value {float(self.value.mean):.6g} ± {float(self.value.stderr):.2g}, "
-            f"predicted {float(self.predicted):.6g}, from {int(self.steps):,} simulator steps"
-        )
+    def _rows(self) -> dict[str, str]:
+        rows = {"value": _shown(self.value), "bound": f"none: {self.no_bound}"}
+        if self.bound is not None and self.gap is not None:
+            size = abs(float(self.value.mean))
+            share = f" ({float(self.gap.mean) / size:.2%} of the value)" if size else ""
+            rows |= {"bound": _shown(self.bound), "gap": _shown(self.gap, 3) + share}
+        return rows | ({"steps": f"{int(self.steps):,}"} if self.steps else {})
+
+
+def _shown(value: Value, digits: int = 6) -> str:
+    return f"{float(value.mean):.{digits}g} ± {float(value.stderr):.2g}"
+
+
+@pytree
+class SolveResult(Certificate):
+    """A policy, with all that a `Certificate` says of it.
+
+    Attributes:
+        policy: (h, state) -> action. It is pure, runs under `jit` and `vmap`, and never steps.
+        predicted: What its own Q expected of the episodes. Far from `value`, it shows that `q`
+            is poor, though the policy may be good.
+        pass_values: (passes,). The return after each pass, on the episodes that chose the best.
+        region: (3, m). A low, the median and a high value of each observed entry, where the
+            policy goes. `rr.plot` draws that region.
+    """
+
+    policy: Any
+    predicted: jax.Array
+    pass_values: jax.Array
+    region: jax.Array
+
+    __repr__ = Certificate.__repr__  # A dataclass would write its own.
+
+    def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
+        """The estimated Q at one level, state and action. The policy's action maximises it."""
+        return self.policy.q(h, state, action)
+
+    def _rows(self) -> dict[str, str]:
+        rows = super()._rows()
+        return {"value": rows["value"], "predicted": f"{float(self.predicted):.6g}", **rows}
+
+
+@pytree
+class LoggedResult(SolveResult):
+    """A `SolveResult` whose value is an estimate from held-out transitions.
+
+    Attributes:
+        thin: (n,). The logged rows near which some action was hardly tried, so that the policy
+            may miss a better one. `policy.coverage(observation)` gives the counts anywhere.
+    """
+
+    thin: jax.Array
+
+    __repr__ = Certificate.__repr__
+
+    def _rows(self) -> dict[str, str]:
+        rows, share = super()._rows(), np.mean(np.asarray(self.thin))
+        rows["value"] += ", estimated on held-out transitions"
+        return rows | {"thin": f"{share:.1%} of the logged states have an action hardly tried"}
+
+
+for _saved in (Certificate, SolveResult, LoggedResult):
+    register(_saved, f"rr.{_saved.__name__}")

@@ -20,6 +20,7 @@ _WIDTH, _WEIGHTS = 32, 1200
 _HOLD = 2  # Steps for which an action is held, to make its small advantage stand out.
 _POOL = 4  # A steady simulator's stored states, over a level's samples.
 _MOST_DRAWS = 120
+_SAMPLES_A_ROW = 64  # Of a table.
 _DRAW_WORK = 6e8  # About the most steps of a small simulator in one pass.
 
 
@@ -32,6 +33,8 @@ class Request(NamedTuple):
     budget: int | None
     width: int | None
     samples: int | None
+    endless: bool = False  # The first level will serve all, so it is fitted on the states of all.
+    retries: int = 0  # Earlier policies whose gap was too wide.
 
 
 class Sizes(NamedTuple):
@@ -61,7 +64,7 @@ class _Effort(NamedTuple):
 
 def batch_size(request: Request) -> int:
     """The episodes that run at once. A request that cannot be met is refused before any does."""
-    horizon, options, state_size, budget, width, samples = request
+    horizon, options, state_size, budget, width, samples, *_ = request
     if horizon * state_size > (limit := _NUMBERS // (16 * SURVEY_BATCHES * SHARING)):
         raise ValueError(
             "solve keeps whole episodes, so the horizon times the numbers in a state must be at "
@@ -77,12 +80,16 @@ def batch_size(request: Request) -> int:
     size = min(_EPISODES, _NUMBERS // (SURVEY_BATCHES * horizon * state_size))
     if budget is None:
         return size
-    if budget < (least := horizon * (2 * _BATCHES + SHARING * options)):
+    if budget < (least := least_budget(request)):
         raise ValueError(
             f"budget must be at least {least:,} steps, for one pass over {horizon:,} levels with "
             f"{options:,} actions tried at each state; got {budget:,}"
         )
     return min(size, int(_affordable_batch(request)))
+
+
+def least_budget(request: Request) -> int:
+    return request.horizon * (2 * _BATCHES + SHARING * request.options)
 
 
 def _affordable_batch(request: Request) -> float:
@@ -114,12 +121,18 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
     """From the most that is worth spending down to the least, giving up what matters least."""
     horizon = request.horizon
     wanted = int(np.clip(2 ** round(math.log2(2e5 / horizon)), 4096, 8192))
+    if found.view.table is not None:
+        wanted = min(wanted, _SAMPLES_A_ROW * len(found.view.table))
     samples = request.samples or min(wanted, _room(request))
     draws = _DRAW_WORK / (horizon * samples * request.options * (1 + request.state_size / 8))
     # The more actions there are, and the more levels share the return, the closer are the best two.
     enough = min(32 * math.sqrt(request.options * max(horizon / 10, 1)), _MOST_DRAWS)
     draws = int(np.clip(draws, 4, enough)) if found.noisy else 1
     passes = min(_NOISY_PASSES if found.noisy else _PASSES, max(_LEVELS // horizon, _FEW_PASSES))
+    if request.retries:  # Each takes about four times the labels of the one before.
+        samples = request.samples or min(4 * samples, _room(request))
+        draws *= 4 ** (request.retries - 1 + bool(request.samples)) if found.noisy else 1
+        passes = 1 if found.noisy else _FEW_PASSES
     effort = _Effort(samples, draws, passes, not found.noisy)
     yield effort
     for name, floor in (
@@ -140,8 +153,10 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
 
 def _sizes_for(effort: _Effort, request: Request, batch: int, found: Survey) -> Sizes:
     samples, horizon = SHARING * -(-effort.samples // SHARING), request.horizon
-    borrowed = samples if found.steady else 0 if found.clocked else samples // (2 + 2 * found.noisy)
-    weights = min(_WEIGHTS, samples // 4)
+    borrowed = 0 if found.clocked else samples // (2 + 2 * found.noisy)
+    borrowed = samples if found.steady or request.endless else borrowed
+    # A table's indicators say all there is, so hidden units add nothing but work.
+    weights = min(_WEIGHTS, samples // 4) * (found.view.table is None)
     # A batch tells deterministic policies apart. Noise takes more, where the budget has them.
     episodes = min(_NOISY_STEPS / horizon, _affordable_batch(request)) if found.noisy else 0
     comparing = max(int(episodes / batch), 1)

@@ -19,9 +19,19 @@ from jaxrl_recover.planning.episodes import (
     advance,
     begin,
     begin_at_reset,
+    permitted,
     random_actions,
+    returns_to_go,
+    stuck,
 )
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, find_signature
+from jaxrl_recover.planning.simulator import (
+    Signature,
+    Simulator,
+    State,
+    conform,
+    find_signature,
+    nothing_allowed,
+)
 from jaxrl_recover.solving.choices import Choices
 from jaxrl_recover.solving.labels import Cost, count_threads
 from jaxrl_recover.solving.policy import NetworkPolicy
@@ -42,6 +52,7 @@ class Trail(NamedTuple):
     actions: jax.Array
     rewards: jax.Array
     finite: jax.Array  # The observation, and the step's reward.
+    stuck: jax.Array  # No action was allowed.
 
 
 class _Walk(NamedTuple):
@@ -87,10 +98,12 @@ def play(
         actions = held
         if policy is not None:
             actions = jax.vmap(choose)(straying, held, policy.actions(h, episodes.states))
+        actions = permitted(sim, h, episodes.states, actions)
         after = advance(step_key, sim, signature, h, episodes, actions)
         seen = see(h, episodes.states)
         finite = jnp.isfinite(after.returns) & (jnp.isfinite(seen).all(1) | ~episodes.running)
-        trail = Trail(episodes.states, seen, episodes.running, actions, after.returns, finite)
+        outcome = after.returns, finite, stuck(sim, h, episodes)
+        trail = Trail(episodes.states, seen, episodes.running, actions, *outcome)
         rows = _survivors(keys[3], after.running & finite, refill)
         states, running, held = take((after.states, after.running & finite, held), rows)
         return _Walk(episodes._replace(states=states, running=running), held, straying), trail
@@ -174,6 +187,7 @@ class Player:
     signature: Signature
     choices: Choices
     batch: int
+    endless: bool  # `sim` is the first steps of an endless problem.
     steps: int = 0
 
     def explore(
@@ -210,7 +224,7 @@ class Player:
         def one(job: tuple[NetworkPolicy | None, jax.Array]) -> tuple[PyTree, int]:
             (policy, key), dtype = job, self.signature.dtype
             trail = play(key, self.sim, self.choices, policy, stray, refill, self.batch, dtype)
-            _check_finite(trail)
+            _check(trail)
             return keep(policy, trail), int(np.count_nonzero(trail.running))
 
         jobs = itertools.product(policies, jax.random.split(key, batches))
@@ -219,7 +233,11 @@ class Player:
         return [kept for kept, _ in played]
 
 
-def _check_finite(trail: Trail) -> None:
+def _check(trail: Trail) -> None:
+    if np.any(flags := np.asarray(trail.stuck)):
+        at = tuple(np.argwhere(flags)[0].tolist())
+        state = jax.tree.map(str, take(trail.states, at))
+        raise nothing_allowed(f"at level {at[0]}, in the state {state!s:.300}")
     if not np.all(finite := np.asarray(trail.finite)):
         at = tuple(np.argwhere(~finite)[0].tolist())
         state, action = jax.tree.map(str, take((trail.states, trail.actions), at))
@@ -234,12 +252,19 @@ def _not_finite(where: str) -> ValueError:
     )
 
 
-@jax.jit
+@compiled(level=0)
+def with_random_episodes(guided: Trail, random: Trail) -> Trail:
+    """A policy that stops never shows what lies beyond, and the bound needs values there."""
+    return _side_by_side([guided, take(random, np.s_[:, ::2])])
+
+
+@compiled(level=0)
 def _side_by_side(trails: list[Trail]) -> Trail:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *trails)
 
 
-@compiled()
+@compiled(level=1)
 def _earned(policy: NetworkPolicy, trail: Trail) -> jax.Array:
     expected = take(policy.levels, 0).worth(policy.view(trail.observations[0]))
-    return jnp.stack([trail.rewards.sum(axis=0), jnp.where(trail.running[0], expected, 0)])
+    earned = returns_to_go(policy.discount, trail.rewards)[0]
+    return jnp.stack([earned, jnp.where(trail.running[0], expected, 0)])

@@ -1,5 +1,6 @@
 """What random episodes show about a simulator: its randomness, its clocks, what to look at."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -9,16 +10,25 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.episodes import Episodes, advance
-from jaxrl_recover.planning.simulator import Simulator, find_signature
+from jaxrl_recover.planning.episodes import Episodes, advance, permitted
+from jaxrl_recover.planning.simulator import (
+    LEVEL,
+    Signature,
+    Simulator,
+    allowed_rows,
+    find_signature,
+    with_horizon,
+)
+from jaxrl_recover.solving.choices import make_choices
 from jaxrl_recover.solving.states import Player, Trail
 from jaxrl_recover.solving.view import Moves, View, choose_view, observation
+from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
 
-SURVEY_BATCHES, REPLAYS = 4, 3
+SURVEY_BATCHES, REPLAYS = 4, 4
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
 
 _Answers: TypeAlias = tuple[PyTree, ...]
-"""Rewards, whether episodes go on, and the observations before and after."""
+"""Rewards, whether episodes go on, the observations before and after, and the masks."""
 
 
 class Survey(NamedTuple):
@@ -47,17 +57,56 @@ def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
 
     levels, (one, other) = np.arange(sim.horizon, dtype=np.int32), jax.random.split(key)
     answers = replay(one, levels)
-    noisy = sim.stochastic or not _agree(answers, replay(other, levels))
+    noisy = _is_noisy(sim, player.signature, answers, partial(replay, levels=levels), one, other)
     stationary = not clocked and sim.horizon >= _SHORT_HORIZON
     stationary = stationary and _agree(*take((answers, replay(one, 0 * levels)), slice(-1)))
     seen, actions, rewards = map(np.asarray, (trail.observations, trail.actions, trail.rewards))
     varying = (np.ptp(seen[running], axis=0) > 0) & ~_clocks(seen, running)
     h = np.flatnonzero(running.any(axis=1))[-1]
     final = take(Moves(seen, actions, rewards), (h, running[h]))
-    earned, going_on, before, after = take(answers, slice(-1))
+    earned, going_on, before, after, _ = take(answers, slice(-1))
     moves = Moves(before, actions[:-1, : player.batch], earned, after - before)
     view = choose_view(seen[running], varying, final, take(moves, going_on))
     return Survey(noisy, clocked, stationary, view)
+
+
+def depends_on_key(
+    key: jax.Array, sim: Simulator, signature: Signature, count: int
+) -> tuple[bool, int]:
+    """As the survey finds it, but from `count` episodes. Also the steps that this took."""
+    sim = with_horizon(sim, _SHORT_HORIZON) if sim.horizon is None else sim
+    player = Player(sim, signature, make_choices(sim.actions, signature.dtype), count, False)
+    explore_key, one, other = jax.random.split(key, 3)
+    trail, levels = player.explore(explore_key, None, 1, 1.0, True), np.arange(sim.horizon)
+
+    def replay(key: jax.Array) -> _Answers:
+        return jax.device_get(_replay(key, sim, trail, levels.astype(np.int32)))
+
+    return _is_noisy(sim, signature, replay(one), replay, one, other), 4 * player.steps
+
+
+def _is_noisy(
+    sim: Simulator,
+    signature: Signature,
+    answers: _Answers,
+    replay: Callable[[jax.Array], _Answers],
+    one: jax.Array,
+    other: jax.Array,
+) -> bool:
+    """`answers` are those to the key `one`. Randomness from anywhere else raises an error."""
+
+    def traced() -> tuple[str, str]:
+        step = jax.make_jaxpr(lambda *arguments: sim.step(*arguments))
+        found = step(one, LEVEL, signature.state, signature.action)
+        return fingerprint(found.jaxpr).digest, digest_arrays(found.consts)
+
+    again = jax.tree.leaves(replay(one))
+    if traced() != traced() or not same_answers(jax.tree.leaves(answers), again):
+        raise ValueError(
+            "step gives different results for the same key, so its randomness does not come from "
+            "its key. Draw from the key alone, by jax.random, or in an adapter from its rng."
+        )
+    return sim.stochastic or not _agree(answers, replay(other))
 
 
 @compiled("count")
@@ -77,16 +126,20 @@ def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) ->
     def answer(row: tuple[jax.Array, Trail]) -> _Answers:
         h, step = row
         start = Episodes(step.states, jnp.zeros_like(step.rewards), step.running, jnp.int32(0))
-        after = advance(key, sim, find_signature(sim, dtype), h, start, step.actions)
+        actions = permitted(sim, h, step.states, step.actions)
+        after = advance(key, sim, find_signature(sim, dtype), h, start, actions)
+        masks = (
+            None if sim.allowed is None else jax.vmap(partial(allowed_rows, sim, h))(step.states)
+        )
         following = see(jnp.minimum(h + 1, sim.horizon - 1), after.states)
-        return after.returns, after.running, see(h, step.states), following
+        return after.returns, after.running, see(h, step.states), following, masks
 
     return jax.lax.map(answer, (levels, trail))
 
 
 def _agree(first: _Answers, second: _Answers) -> bool:
     """One program gave both, so round-off is no excuse."""
-    return all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True))
+    return jax.tree.all(jax.tree.map(partial(np.array_equal, equal_nan=True), first, second))
 
 
 def _clocks(entries: np.ndarray, running: np.ndarray) -> np.ndarray:

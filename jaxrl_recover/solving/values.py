@@ -13,6 +13,7 @@ from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.projection import (
     Layers,
     Penalty,
+    features_of,
     fit_by_projection,
     predict,
     random_hidden,
@@ -44,6 +45,52 @@ class Regressor(NamedTuple):
         found = predict(self.layers, x.astype(self.damping.dtype), _squash)
         return self.offset[:, None] + self.scale * found
 
+    def features(self, x: jax.Array) -> jax.Array:
+        """All that its outputs are linear in, (features, n)."""
+        return features_of(self.layers.hidden, x.astype(self.damping.dtype), _squash)
+
+
+def blank_regressor(
+    key: jax.Array,
+    inputs: int,
+    widths: tuple[int, ...],
+    outputs: int,
+    dtype: jnp.dtype,
+    precision: jnp.dtype,
+) -> Regressor:
+    """Random hidden weights in `precision`, and outputs of zero in `dtype`."""
+    output = jnp.zeros((inputs + sum(widths) + 1, outputs), precision)
+    layers = Layers(random_hidden(key, inputs, widths, precision), output)
+    damping = jnp.asarray(1e-2, precision)
+    return Regressor(layers, jnp.zeros(outputs, dtype), jnp.zeros((), dtype), damping)
+
+
+def fit_regressor(
+    start: Regressor,
+    blank: Regressor,
+    x: jax.Array,
+    y: jax.Array,
+    weights: jax.Array,
+    penalty: float,
+    steps: int,
+) -> Regressor:
+    """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
+    offset, precision = y @ weights, start.damping.dtype
+    scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), _LEAST_SCALE)
+    decay = jnp.asarray(penalty, precision)
+    found = fit_by_projection(
+        start.layers.hidden,
+        x.astype(precision),
+        ((y - offset[:, None]) / scale).astype(precision),
+        weights.astype(precision),
+        Penalty(decay, decay, blank.layers.hidden),
+        activation=_squash,
+        steps=steps,
+        damping=start.damping,
+        rows_per_weight=_ROWS_PER_WEIGHT,
+    )
+    return Regressor(found.layers, offset, scale, found.damping)
+
 
 class Level(NamedTuple):
     value: Regressor
@@ -53,9 +100,14 @@ class Level(NamedTuple):
     spread: jax.Array  # Values further than this from the median are compressed.
     knee: jax.Array  # Likewise for advantages.
 
-    def worth(self, x: jax.Array) -> jax.Array:
-        """The value, (n,). It is clipped, so that extrapolation cannot feed on itself."""
-        return jnp.clip(self.middle + self.spread * _sinh(self.value(x)[0]), *self.bounds)
+    def worth(self, x: jax.Array, reach: float = 0) -> jax.Array:
+        """The value, (n,), within `reach` times the labels' range of them.
+
+        Backups give it none, so that extrapolation cannot feed on itself.
+        """
+        low, high = self.bounds
+        value = self.middle + self.spread * _sinh(self.value(x)[0])
+        return jnp.clip(value, low - reach * (high - low), high + reach * (high - low))
 
     def advantages(self, scores: jax.Array) -> jax.Array:
         """Scores (K, n) in units of return. Each state's are only rescaled."""
@@ -88,18 +140,10 @@ class Style(NamedTuple):
 def blank_level(
     key: jax.Array, inputs: int, heads: int, width: int, dtype: jnp.dtype, precision: jnp.dtype
 ) -> Level:
-    """Random hidden weights in `precision`, and outputs of zero in `dtype`."""
-
-    def blank(key: jax.Array, widths: tuple[int, ...], outputs: int) -> Regressor:
-        output = jnp.zeros((inputs + sum(widths) + 1, outputs), precision)
-        layers = Layers(random_hidden(key, inputs, widths, precision), output)
-        damping = jnp.asarray(1e-2, precision)
-        return Regressor(layers, jnp.zeros(outputs, dtype), jnp.zeros((), dtype), damping)
-
     value_key, score_key = jax.random.split(key)
     # Two layers follow a value's curved cliffs much better than one of as many weights.
-    value = blank(value_key, (-(-width // 2),) * 2, 1)
-    scores = blank(score_key, (width,), heads)
+    value = blank_regressor(value_key, inputs, (-(-width // 2),) * 2, 1, dtype, precision)
+    scores = blank_regressor(score_key, inputs, (width,), heads, dtype, precision)
     return Level(value, scores, jnp.zeros(2, dtype), *jnp.zeros(3, dtype))
 
 
@@ -118,28 +162,13 @@ def _soften_ruin(returns: jax.Array) -> jax.Array:
 def fit_level(
     start: Level, blank: Level, choices: Choices, labels: Labels, steps: int, style: Style
 ) -> Level:
-    """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
     x, returns, weights = labels.x, jax.vmap(_soften_ruin)(labels.returns), labels.weights
     weights = weights / (1 + jnp.mean(x**2, axis=0) / style.far**2) ** 2
     weights = weights / nonzero(weights.sum())
     round_off = 64 * jnp.finfo(returns.dtype).eps * (jnp.abs(returns[0, 0]) @ weights)
 
     def fit(start: Regressor, blank: Regressor, y: jax.Array) -> Regressor:
-        offset, precision = y @ weights, start.damping.dtype
-        scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), _LEAST_SCALE)
-        penalty = jnp.asarray(style.penalty, precision)
-        found = fit_by_projection(
-            start.layers.hidden,
-            x.astype(precision),
-            ((y - offset[:, None]) / scale).astype(precision),
-            weights.astype(precision),
-            Penalty(penalty, penalty, blank.layers.hidden),
-            activation=_squash,
-            steps=steps,
-            damping=start.damping,
-            rows_per_weight=_ROWS_PER_WEIGHT,
-        )
-        return Regressor(found.layers, offset, scale, found.damping)
+        return fit_regressor(start, blank, x, y, weights, style.penalty, steps)
 
     advantages = returns - returns.mean(axis=1, keepdims=True)
     sizes = rms(advantages, axis=1)[:, None]

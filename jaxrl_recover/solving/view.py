@@ -1,9 +1,10 @@
 """What the networks see of a state: its observation, in the form that best explains the rewards.
 
-Small networks are poor at two common things, angles and the largest of many entries. Where the
-rewards or the ranges show either, the view supplies it.
+Small networks are poor at three common things: angles, the largest of many entries, and states
+whose numbers are mere names. Where the episodes show one, the view supplies it.
 """
 
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -11,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import pytree, replace, static
-from jaxrl_recover.planning.simulator import Observe, State
+from jaxrl_recover.numerics.arrays import group_equal
+from jaxrl_recover.planning.simulator import LEVEL, Observe, Signature, Simulator, State, result_of
 
 MAX_INPUTS = 512
 _RANKS = 8  # Order statistics kept.
 _FEW_ENTRIES = 12  # Up to this many stay beside their order statistics, unless they are alike.
 _IDLE_ENTRIES, _FEW_ACTIONS = 32, 8
 _KNOTS, _SPARE_ROWS = 6, 30
+_TABLE, _VISITS = 64, 16  # A table has at most so many rows, each seen so often on average.
 _TAIL = 4  # Inputs are compressed beyond about this many deviations.
 
 _Ranking: TypeAlias = tuple[list[jax.Array], list[jax.Array]]
@@ -25,7 +28,7 @@ _Ranking: TypeAlias = tuple[list[jax.Array], list[jax.Array]]
 
 @pytree
 class View:
-    """Inputs are plain entries, the cosine and sine of angles, and the leading ranked entries."""
+    """Inputs are plain entries, angles' cosines and sines, leading entries, and indicators."""
 
     plain: tuple[int, ...] = static()
     angles: tuple[int, ...] = static()
@@ -35,6 +38,8 @@ class View:
     tags: jax.Array
     centre: jax.Array
     scale: jax.Array
+    listed: tuple[int, ...] = static(default=())  # The entries that tell the table's rows apart.
+    table: jax.Array | None = None  # All the observations, if they are few.
 
     def __call__(self, observations: jax.Array) -> jax.Array:
         """(n, m) -> (inputs, n), of about unit size."""
@@ -51,6 +56,9 @@ class View:
                 np.sign(self.ranks) * entries(self.ranked), self.tags, abs(self.ranks)
             )
             parts += [leaders, tags] if self.labelled else [leaders]
+        if self.table is not None:
+            matches = jnp.all(self.table[..., None] == entries(self.listed), axis=1)
+            parts.append(matches.astype(observations.dtype))
         return jnp.concatenate(parts)
 
     def scaled_for(self, observations: jax.Array) -> "View":
@@ -96,6 +104,11 @@ def observation(observe: Observe | None, h: jax.Array, state: State, dtype: np.d
     return jnp.concatenate([it.ravel().astype(dtype) for it in numbers] or [jnp.zeros(1, dtype)])
 
 
+def count_entries(sim: Simulator, signature: Signature) -> int:
+    see = partial(observation, sim.observe, dtype=signature.dtype)
+    return int(result_of("observe", see, LEVEL, signature.state).size)
+
+
 class Moves(NamedTuple):
     """Some steps, one a row."""
 
@@ -118,6 +131,8 @@ def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: M
     assert moves.changes is not None
     jumps = np.abs(moves.changes).max(axis=0, initial=0) / (2 * np.pi)
     entries, idle = (tuple(np.flatnonzero(it).tolist()) for it in (varying, ~varying))
+    if (table := list_few(visited[:, entries])) is not None:
+        return unscaled_view(entries + idle[:_IDLE_ENTRIES], visited, listed=entries, table=table)
     last, turns = last.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
     # A few actions are each explained on their own. Many must differ little from one another.
     kinds, kind = np.unique(actions, axis=0, return_inverse=True)
@@ -151,11 +166,35 @@ def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: M
             "Give the simulator an observe function that summarises them."
         )
     # An entry that random episodes never changed may change under a better policy.
-    plain += idle[:_IDLE_ENTRIES]
-    tags, dtype = visited[:, ranked].std(axis=0), visited.dtype
-    count = len(plain) + 2 * len(angles) + abs(ranks) * (1 if alike else 2)
-    arrays = (jnp.asarray(it.astype(dtype)) for it in (tags, np.zeros(count), np.ones(count)))
-    return View(plain, angles, ranked, ranks, not alike, *arrays)
+    return unscaled_view(plain + idle[:_IDLE_ENTRIES], visited, angles, ranked, ranks, not alike)
+
+
+def unscaled_view(
+    plain: tuple[int, ...],
+    visited: np.ndarray,
+    angles: tuple[int, ...] = (),
+    ranked: tuple[int, ...] = (),
+    ranks: int = 0,
+    labelled: bool = False,
+    listed: tuple[int, ...] = (),
+    table: jax.Array | None = None,
+) -> View:
+    count = len(plain) + 2 * len(angles) + abs(ranks) * (1 + labelled)
+    count += 0 if table is None else len(table)
+    arrays = visited[:, ranked].std(axis=0), np.zeros(count), np.ones(count)
+    tags, centre, scale = (jnp.asarray(it.astype(visited.dtype)) for it in arrays)
+    return View(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
+
+
+def list_few(visited: np.ndarray) -> jax.Array | None:
+    """The distinct rows, if they are few. Rows of NaN fill up, so that tables share programs."""
+    if not visited.size or len(group_equal(list(visited[: 64 * _TABLE].T))[1]) > _TABLE:
+        return None
+    order, firsts = group_equal(list(visited.T))
+    if not 2 < len(firsts) <= min(_TABLE, len(visited) / _VISITS):
+        return None
+    spare = (0, -len(firsts) % 8), (0, 0)
+    return jnp.asarray(np.pad(visited[order[firsts]], spare, constant_values=np.nan))
 
 
 def _are_alike(columns: np.ndarray) -> bool:

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import types
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -65,7 +66,7 @@ def register(cls: _Class, name: str) -> _Class:
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
-    """Write a model, fit, family or plan, or a container of them, atomically.
+    """Write a model, fit, family, plan or result of `solve`, or a container of them, atomically.
 
     What `load` could not return is refused. A file that is replaced keeps its permissions.
     """
@@ -121,12 +122,23 @@ def _copy_permissions(source: Path, copy: Path) -> None:
         shutil.copystat(source, copy)  # It also copies access lists.
 
 
-def load(path: str | os.PathLike[str], *, simulator: object = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    simulator: object = None,
+    observe: Callable[..., object] | None = None,
+    allowed: Callable[..., object] | None = None,
+) -> Any:
     """Read what `save` wrote. No code from the file is run.
 
     A plan needs its `simulator`. For plans of different simulators in a dict, list or tuple, give
-    the simulators in a container of the same form.
+    the simulators in a container of the same form. A result of `solve` needs none, but if its
+    simulator had an `observe` or `allowed` of your own, give that or the simulator.
     """
+    if observe is not None or allowed is not None:
+        if simulator is not None:
+            raise ValueError("give either simulator, or observe and allowed")
+        simulator = types.SimpleNamespace(observe=observe, allowed=allowed)
     path = as_path("path", path)
     if not path.is_file():
         raise FileNotFoundError(f"cannot load {path}: there is no such file")
@@ -214,8 +226,9 @@ def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
             "float16, float32 or float64"
         )
     raise TypeError(
-        f"cannot save {where}, of type {type(value).__name__}. Models, fits, families and "
-        "plans can be saved, and your own dataclass or named tuple after rr.register(cls, name)"
+        f"cannot save {where}, of type {type(value).__name__}. Models, fits, families, plans "
+        "and results of solve can be saved, and your own dataclass or named tuple after "
+        "rr.register(cls, name)"
     )
 
 

@@ -17,6 +17,7 @@ from jaxrl_recover.planning.simulator import (
     LEVEL,
     Simulator,
     State,
+    check_finite_and_unmasked,
     check_simulator,
     conform,
     expect_shape,
@@ -70,6 +71,9 @@ def rl(
         dtype: None is the coarsest float type in `sim`, `learner` and `policy`.
     """
     check_simulator(sim)
+    check_finite_and_unmasked(sim, "viol.rl")
+    if sim.discount != 1:
+        raise ValueError("viol.rl takes no discount. Multiply the reward by discount ** h instead.")
     as_region("sim.actions", sim.actions)
     if sim.sequential:
         raise ValueError("sim must not be sequential: virtual episodes need its start states")

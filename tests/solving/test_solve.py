@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import gymnasium
 import jax
@@ -69,7 +71,8 @@ def test_q_is_near_the_truth_and_the_policy_maximises_it(table):
 def test_the_result_claims_no_more_than_it_measured(table):
     _, result = table
     assert result.status == rr.Status.APPROXIMATE == 10
-    assert not result.ok and result.bound is None
+    assert not result.ok and 0 < result.gap.mean < 0.05
+    assert result.bound.mean + 3 * result.bound.stderr > table_q()[0, 0].max()
     assert f"{float(result.value.mean):.6g}" in repr(result)
     with pytest.raises(rr.RecoveryError, match="no claim that it is optimal"):
         result.check()
@@ -103,6 +106,15 @@ def test_a_box_in_float32_far_from_the_origin_matches_riccati():
     assert result.value.mean.dtype == np.float32
     assert abs(result.value.mean + curvature / 3) < 0.02 * curvature / 3 + 3 * result.value.stderr
     np.testing.assert_allclose(pushes, [0.8 * gain, -0.5 * gain], atol=0.06)
+
+
+def test_a_saved_policy_runs_in_a_new_process_with_no_simulator(table, tmp_path):
+    _, result = table
+    rr.save(tmp_path / "result", result)
+    code = "import jaxrl_recover as rr; policy = rr.load('result').policy; "
+    code += "print([int(policy(1, {'place': it})) for it in range(5)])"
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert shown.strip() == str(everywhere(result.policy)[1, :5].tolist())
 
 
 class Walk:
@@ -207,7 +219,7 @@ def counter(**changes):
         ({}, {"budget": 2000, "samples": 1000}, "one pass with samples=1,000"),
         ({}, {"samples": 10**9}, "samples must be at most"),
         ({}, {"width": 10**6}, "width must be at most"),
-        ({}, {"epsilon": 0.1}, "bound on the optimum"),
+        ({}, {"epsilon": -0.1}, "epsilon must be positive"),
         ({"horizon": 10**7}, {}, "horizon times the numbers in a state"),
         ({"actions": rr.Unbounded(2), "step": lambda k, h, s, a: (0.0, s)}, {}, "Box or Ball"),
         ({"step": lambda k, h, s, a: (0.0, jnp.append(s, a))}, {}, "shaped like reset's"),
@@ -271,12 +283,15 @@ def test_a_probe_shows_what_random_episodes_cannot_find():
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_gymnasiums_cartpole_stays_up_in_a_fresh_environment():
+def test_gymnasiums_cartpole_stays_up_in_a_fresh_environment(tmp_path):
     sim = rr.envs.from_gymnasium(gymnasium.make("CartPole-v1"), restore=True, horizon=100)
-    result = rr.solve(KEY, sim, budget=300_000)
+    rr.save(tmp_path / "result", result := rr.solve(KEY, sim, budget=300_000))
+    loaded = rr.load(tmp_path / "result").policy
     env = gymnasium.make("CartPole-v1")
     seen, _ = env.reset(seed=0)
     for h in range(100):
-        seen, _, fell, *_ = env.step(int(result.policy(h, rr.envs.GymState(seen))))
+        action = loaded(h, seen)
+        assert action == result.policy(h, seen) == result.policy(h, rr.envs.GymState(seen))
+        seen, _, fell, *_ = env.step(int(action))
         assert not fell
     assert result.value.mean > 98

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import PyTree
+from jaxrl_recover._jax import PyTree, as_pytree
 from jaxrl_recover.actions import ActionSet, Box, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
@@ -25,7 +25,7 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_function,
 )
-from jaxrl_recover.planning.simulator import Features, Probe, Simulator, conform
+from jaxrl_recover.planning.simulator import Features, Probe, Shown, Simulator, conform
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -154,7 +154,7 @@ def from_gymnasium(
         stochastic=stochastic,
         value_range=value_range,
         sequential=live,
-        observe=episodes.observe,
+        observe=Shown(as_pytree(episodes.observe)),
         default_budget=_DEFAULT_BUDGET,
     )
 

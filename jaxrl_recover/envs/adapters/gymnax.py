@@ -13,7 +13,7 @@ from jaxrl_recover._jax import PyTree, compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.numerics.arrays import choose, take
-from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.planning.simulator import Shown, Simulator
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 16, 100  # In which to look for randomness.
 
@@ -72,7 +72,7 @@ def from_gymnax(
         step=Partial(bound.step),
         reset=Partial(bound.reset),
         terminal=Partial(_done),
-        observe=Partial(_observe),
+        observe=Shown(Partial(_observe)),
     )
     return dataclasses.replace(sim, stochastic=_uses_key(sim) if stochastic is None else stochastic)
 

@@ -1,12 +1,13 @@
 """`from_numpy`: a simulator made of NumPy functions of a batch."""
 
 import math
+from typing import cast
 
 import jax
 import numpy as np
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import ActionSet, cast_inwards, check_set
+from jaxrl_recover.actions import ActionSet, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
@@ -18,7 +19,7 @@ _DEFAULT_BUDGET = 40_000_000  # Steps, for `solve`.
 
 def from_numpy(
     *,
-    horizon: int,
+    horizon: int | None = None,
     actions: ActionSet,
     step: Function,
     reset: Function,
@@ -33,6 +34,8 @@ def from_numpy(
     value_range: tuple[float, float] | None = None,
     dim: int | None = None,
     dtype: FloatType = None,
+    allowed: Function | None = None,
+    discount: float = 1.0,
 ) -> Simulator:
     """A `Simulator` whose functions are plain NumPy, and take n states at a time.
 
@@ -48,12 +51,13 @@ def from_numpy(
         locate: (h, x (n, d)) -> (states, actions)
         probe: (rng, h, n) -> (states, actions)
         terminal: (h, states) -> (n,) of bool
+        allowed: (h, states) -> (n, A) of bool
         dim: d. None reads it from `features`.
         dtype: None is JAX's default, or float32 if the rewards, features or states are.
 
     The other arguments are those of `Simulator`.
     """
-    optional = dict(locate=locate, probe=probe, terminal=terminal, observe=observe)
+    optional = dict(locate=locate, probe=probe, terminal=terminal, observe=observe, allowed=allowed)
     given = {name: function for name, function in optional.items() if function is not None}
     named = dict(step=step, reset=reset, **given)
     if features is not None:
@@ -76,7 +80,8 @@ def from_numpy(
             dim=dim, features=callbacks.host_features(features, dim, actions, affine, working)
         )
     return Simulator(
-        horizon=horizon,
+        horizon=cast(int, horizon),
+        discount=discount,
         actions=actions,
         step=functions.step,
         reset=functions.reset,
@@ -120,6 +125,7 @@ class _Functions:
 
         self.dim, self.reward = x.shape[1], shaped((), dtype)
         self.state, self.action = jax.tree.map(common, *seen), common(chosen)
+        self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
         if "observe" in given:
             shown = callbacks.trial_vectors("observe", "m", given["observe"](0, following), count)
             self.observation = shaped(shown.shape[1:], dtype)
@@ -177,6 +183,13 @@ class _Functions:
             return as_batch("observe", "vectors", shown, count, self.observation)
 
         return call_on_host(batch, self.observation, h, conform("state", state, self.state))
+
+    def allowed(self, h: jax.Array, state: State) -> jax.Array:
+        def batch(h: int, states: State) -> np.ndarray:
+            masks, count = self.given["allowed"](h, states), len(jax.tree.leaves(states)[0])
+            return as_batch("allowed", "masks", masks, count, self.mask)
+
+        return call_on_host(batch, self.mask, h, conform("state", state, self.state))
 
     def _ended(self, h: int, states: State, count: int) -> np.ndarray:
         if "terminal" not in self.given:

@@ -1,0 +1,103 @@
+"""`certify`: how far from optimal a policy of the user's own is."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover._jax import PyTree, raises_host_errors
+from jaxrl_recover.inputs import as_count, as_dtype, as_function, as_key
+from jaxrl_recover.planning.evaluate import episode_length, run_episodes
+from jaxrl_recover.planning.simulator import (
+    LEVEL,
+    Policy,
+    Simulator,
+    State,
+    as_policy,
+    check_simulator,
+    expect_shape,
+    find_signature,
+    result_of,
+)
+from jaxrl_recover.solving.bound import Relaxation
+from jaxrl_recover.solving.gap import (
+    Episodic,
+    Findings,
+    allowance_for,
+    as_epsilon,
+    certificate_fields,
+    measure_gap,
+    warn_if_uncertified,
+)
+from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.result import Certificate, SolveResult
+from jaxrl_recover.solving.solve import check_solvable, solve
+from jaxrl_recover.solving.survey import depends_on_key
+
+_PLAIN_STEPS, _FEWEST_EPISODES = 2**21, 8
+_ENOUGH_STEPS = 2**25  # For one look, if the values came ready.
+
+
+@raises_host_errors
+def certify(
+    key: jax.Array,
+    sim: Simulator,
+    policy: Policy,
+    *,
+    epsilon: float | None = None,
+    values: SolveResult | Callable[[jax.Array, State], jax.Array] | None = None,
+    budget: int | None = None,
+) -> Certificate:
+    """Measure any policy, and bound how much more the best one earns.
+
+    Args:
+        key: A JAX random key.
+        sim: As for `solve`. A bound needs `Finite` actions.
+        policy: (h, state) -> action.
+        epsilon: Look until the gap is at most this at 95% confidence, which is `CERTIFIED`.
+        values: (h, state) -> about the optimal value, or a result of `solve`. The bound holds
+            for any, and is tight for a good one. None learns them by `solve`.
+        budget: The most simulator steps, all told. `solve` takes up to half of them.
+    """
+    solve_key, replay_key, plain_key, gap_key = jax.random.split(as_key(key), 4)
+    check_simulator(sim)
+    check_solvable(plain_key, sim, "certify")
+    policy, epsilon = as_policy(policy), as_epsilon(epsilon)
+    budget = sim.default_budget if budget is None else as_count("budget", budget)
+    signature, length = find_signature(sim, as_dtype(None)), episode_length(sim)
+    if budget is not None and budget < (least := 16 * _FEWEST_EPISODES * length):
+        raise ValueError(f"budget must be at least {least:,} steps, got {budget:,}")
+    worth = None if values is None else _as_values(values, signature.state)
+    count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
+    noisy, steps = depends_on_key(replay_key, sim, signature, _FEWEST_EPISODES)
+    value, taken = run_episodes(plain_key, sim, policy, count)
+    steps += int(np.sum(np.asarray(taken), dtype=np.int64))
+    if not np.isfinite(value.mean):
+        raise ValueError("the policy's return is NaN or infinite: check its actions, and step")
+    if worth is None:
+        solved = solve(solve_key, sim, budget=budget and budget // 2)
+        worth, steps = _as_values(solved, signature.state), steps + solved.steps
+    problem = Relaxation(sim, worth, Partial(_each, policy))
+    allowance = allowance_for(epsilon, budget, steps, signature, _ENOUGH_STEPS)
+    plain = Episodic(value, count, noisy)
+    found = measure_gap(
+        gap_key, problem, signature, plain, epsilon, allowance, Findings(steps), improvable=False
+    )
+    result = Certificate(**certificate_fields(value, found, signature.dtype))  # type: ignore[arg-type]
+    warn_if_uncertified(result, epsilon, found)
+    return result
+
+
+def _as_values(values: PyTree, state: State) -> Callable[[jax.Array, State], jax.Array]:
+    if isinstance(values, SolveResult) and isinstance(values.policy, NetworkPolicy):
+        return Partial(NetworkPolicy.values, values.policy)
+    values = as_function("values", values)
+    found = result_of("values", lambda *at: jnp.asarray(values(*at)), LEVEL, state)
+    expect_shape("values", "a number", found, ())
+    return Partial(_each, values)
+
+
+def _each(function: Policy, h: jax.Array, states: State) -> jax.Array:
+    return jax.vmap(lambda state: jnp.asarray(function(h, state)))(states)

@@ -1,0 +1,72 @@
+"""Which actions a log has tried near a state."""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover.storage.files import register
+
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
+_ANCHORS = 512
+_NEIGHBOURS = 24  # Of an anchor, for each action.
+_ENOUGH = 3  # Transitions that support an action.
+_BLOCK = 2**14  # Rows whose distances are held at once.
+
+
+class Coverage(NamedTuple):
+    """A state is judged by the nearest of some logged ones, the anchors."""
+
+    anchors: jax.Array  # (cells, inputs)
+    reach: jax.Array  # (cells,). The squared distance within which the log has states.
+    counts: jax.Array  # (cells, K). The actions taken in an anchor's nearest transitions.
+
+    def nearby(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (K, n). The counts, or 0 where the log has no state."""
+        distances = _distances(self.anchors, x)
+        cells = distances.argmin(axis=0)
+        return jnp.where(distances.min(axis=0) <= self.reach[cells], self.counts[cells].T, 0)
+
+    def supported(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (K, n). At least one action always is."""
+        return supports(self.counts[_distances(self.anchors, x).argmin(axis=0)].T)
+
+
+def supports(counts: jax.Array) -> jax.Array:
+    """(K, n) -> (K, n)"""
+    return counts >= counts.max(axis=0).clip(max=_ENOUGH)
+
+
+def is_thin(counts: np.ndarray) -> np.ndarray:
+    """(K, n) -> (n,). Whether some action, which may be the best, has too few transitions."""
+    return counts.min(axis=0) < _ENOUGH
+
+
+def measure_coverage(
+    rng: np.random.Generator, x: np.ndarray, rows: np.ndarray, options: int
+) -> Coverage:
+    """From inputs (inputs, n) in random order, and the number of the action at each."""
+    anchors = np.unique(x[:, rng.integers(x.shape[1], size=_ANCHORS)].T, axis=0)
+    count, counts = min(_NEIGHBOURS * options, len(rows)), []
+    for anchor in anchors:
+        nearest = np.argpartition(_distances(anchor[None], x)[0], count - 1)[:count]
+        counts.append(np.bincount(rows[nearest], minlength=options))
+    cells, distances = locate(anchors, x)
+    reach = np.zeros(len(anchors), x.dtype)
+    np.maximum.at(reach, cells, 2 * distances + 1e-3)
+    return Coverage(*map(jnp.asarray, (anchors, reach, np.array(counts, np.int32))))
+
+
+def locate(anchors: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest anchor to each column of x, and its squared distance."""
+    blocks = (_distances(anchors, x[:, at : at + _BLOCK]) for at in range(0, x.shape[1], _BLOCK))
+    cells, distances = zip(*((it.argmin(axis=0), it.min(axis=0)) for it in blocks), strict=True)
+    return np.concatenate(cells), np.concatenate(distances)
+
+
+def _distances(anchors: _Array, x: _Array) -> _Array:
+    return (anchors**2).sum(axis=1)[:, None] - 2 * anchors @ x + (x**2).sum(axis=0)
+
+
+register(Coverage, "rr.Coverage")

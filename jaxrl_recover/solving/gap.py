@@ -1,0 +1,241 @@
+"""Looks at the gap between a policy and the bound: how large each is, and when one certifies."""
+
+import dataclasses
+import math
+import warnings
+from statistics import NormalDist
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.inputs import check_positive
+from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.planning.simulator import Signature
+from jaxrl_recover.solving.bound import NoBoundError, OutOfStepsError, Paths, Relaxation, Relaxer
+from jaxrl_recover.status import RecoveryWarning, Status
+
+_RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
+_FEWEST_PATHS, _USUAL_PATHS, _MOST_PATHS = 16, 4096, 2**22
+_FIRST_DRAWS, _USUAL_DRAWS, _MOST_DRAWS = 64, 256, 2**16
+_PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
+# About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
+_USUAL_WORK, _CERTIFYING_WORK = 1.2e8, 8e9
+_BATCH_BYTES = 2**27
+_LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
+_TOO_DEAR = "trying every action would take more steps than it was allowed"
+
+Look = tuple[float, float, float]
+"""The steps so far, the value and the bound."""
+
+
+class Episodic(NamedTuple):
+    """What a policy's plain episodes showed."""
+
+    value: Value
+    count: int
+    noisy: bool
+
+    @property
+    def deviation(self) -> float:
+        return float(np.nan_to_num(self.value.stderr)) * self.count**0.5
+
+
+@dataclasses.dataclass
+class Findings:
+    """All that is known of a policy. It carries over to a better one, but for the last four."""
+
+    steps: int
+    tests: int = 0
+    looks: tuple[Look, ...] = ()
+    paths: Paths | None = None
+    no_bound: str | None = None
+    certified: bool = False
+    wants_better: bool = False  # The policy or its values are at fault, and not the draws.
+
+
+def as_epsilon(epsilon: float | None) -> float | None:
+    if epsilon is None:
+        return None
+    check_positive("epsilon", epsilon, finite=True)
+    return float(epsilon)
+
+
+def allowance_for(
+    epsilon: float | None, budget: int | None, steps: int, signature: Signature, enough: int = 0
+) -> int:
+    """The steps for looks. Unasked, they are as many as `steps` again, or `enough`."""
+    weight = 1 + sum(leaf.size for leaf in jax.tree.leaves(signature.state)) / 8
+    left = math.inf if budget is None else budget - steps
+    if epsilon is None:
+        return int(min(left, max(steps, enough), _USUAL_WORK / weight))
+    return int(max(_CERTIFYING_WORK / weight - steps, 0) if budget is None else left)
+
+
+def measure_gap(
+    key: jax.Array,
+    problem: Relaxation,
+    signature: Signature,
+    plain: Episodic,
+    epsilon: float | None,
+    allowance: int,
+    before: Findings,
+    improvable: bool,
+) -> Findings:
+    """One look, or with `epsilon` as many as it takes. Each has fresh paths."""
+    found = Findings(before.steps, before.tests, before.looks)
+    if not isinstance(problem.sim.actions, Finite):
+        found.no_bound = "continuous actions cannot all be tried. A Finite grid of them can"
+        return found
+    looker = _Looker(key, problem, signature, plain, allowance, found)
+    try:
+        looker.scout()
+        if epsilon is not None:
+            _certify(looker, epsilon, improvable)
+        elif plain.noisy or plain.deviation:
+            looker.look(_USUAL_PATHS, _USUAL_DRAWS if plain.noisy else 1)
+        else:
+            looker.look(_FEWEST_PATHS, 1)
+    except OutOfStepsError:
+        remedy = "Give epsilon, or a larger budget" if epsilon is None else "Give a larger budget"
+        found.no_bound = f"{_TOO_DEAR}. {remedy}" if found.paths is None else None
+    except NoBoundError as error:
+        found.paths, found.no_bound = None, str(error)
+    found.steps += looker.relaxer.steps
+    return found
+
+
+class _Looker:
+    def __init__(
+        self,
+        key: jax.Array,
+        problem: Relaxation,
+        signature: Signature,
+        plain: Episodic,
+        allowance: int,
+        found: Findings,
+    ) -> None:
+        sim = problem.sim
+        assert isinstance(sim.actions, Finite)
+        self.key, self.plain, self.found = key, plain, found
+        self.options, self.bytes = len(sim.actions.array), signature.bytes + 24
+        levels = sim.horizon or _LONGEST_PATH / (1 - sim.discount)
+        rows = min(allowance / (4 * _USUAL_DRAWS * levels), 8192) / self.options
+        rows = 2 ** int(math.log2(min(max(rows, _FEWEST_PATHS), 1024)))
+        # A return's variance is the sum of its surprises'.
+        counted = levels if sim.discount == 1 else min(levels, 1 / (1 - sim.discount**2))
+        surprise = plain.deviation / counted**0.5
+        self.relaxer = Relaxer(problem, signature.dtype, rows, surprise, allowance)
+
+    def scout(self) -> None:
+        """One path with no draws shows how many states there are, before much is spent."""
+        relaxer, allowance = self.relaxer, self.relaxer.allowance
+        relaxer.allowance //= _FEWEST_PATHS
+        relaxer.paths(self._key(0), 1, 0)
+        relaxer.allowance = allowance
+        wide = relaxer.widest > relaxer.rows
+        if wide and relaxer.steps * _FEWEST_PATHS * (8 if self.plain.noisy else 2) > allowance:
+            raise OutOfStepsError
+
+    @property
+    def batch(self) -> int:
+        """Enough paths to fill the calls, if memory allows."""
+        widest = self.relaxer.widest
+        room = _BATCH_BYTES // (widest * self.options * self.bytes)
+        return max(min(max(2 * self.relaxer.rows // widest, _FEWEST_PATHS), room), 1)
+
+    def look(self, count: int, draws: int) -> np.ndarray:
+        """The gaps of at least `count` paths, or of those that the allowance pays for."""
+        relaxer, parts, done, last = self.relaxer, list[Paths](), 0, 0
+        try:
+            while done < count and relaxer.steps + last <= relaxer.allowance:
+                before, batch = relaxer.steps, self.batch
+                parts.append(relaxer.paths(self._key(1 + len(parts)), batch, draws))
+                done, last = done + batch, relaxer.steps - before
+        except OutOfStepsError:
+            pass
+        if done < _FEWEST_PATHS:
+            raise OutOfStepsError
+        paths = self.found.paths = Paths(*np.concatenate(parts, axis=1))
+        value, bound, _ = estimates(self.plain.value, paths)
+        steps = self.found.steps + relaxer.steps
+        self.found.looks += ((float(steps), float(value.mean), float(bound.mean)),)
+        return paths.best - paths.own
+
+    def _key(self, number: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.fold_in(self.key, len(self.found.looks)), number)
+
+
+def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
+    """Small looks choose the draws. Only the large ones are tests, and use up any of the risk."""
+    found, noisy = looker.found, looker.plain.noisy
+    draws, coarser = _FIRST_DRAWS if noisy else 1, math.inf
+
+    def margin(gaps: np.ndarray, count: int) -> float:
+        risk = _RISK / 2 ** (found.tests + 1)
+        # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
+        unseen = -math.log(risk) * max(float(np.ptp(gaps)), looker.plain.deviation) / count
+        return NormalDist().inv_cdf(1 - risk) * float(gaps.std(ddof=1)) / count**0.5 + unseen
+
+    def paths_needed(gaps: np.ndarray, share: float) -> int | None:
+        if gaps.mean() > share * epsilon:
+            return None
+        counts = np.geomspace(2 * _FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
+        room = 0.75 * (epsilon - gaps.mean())
+        return next((it for it in counts if margin(gaps, it) <= room), None)
+
+    while True:
+        gaps = looker.look(_FEWEST_PATHS, draws)
+        # Four times the draws take away about half of what their error adds.
+        at_best = 2 * gaps.mean() - coarser
+        final = not noisy or draws >= _MOST_DRAWS or at_best > _PROMISING * epsilon
+        while count := paths_needed(gaps, 0.95 if final and not improvable else _PROMISING):
+            gaps = looker.look(count, draws)
+            found.certified = bool(gaps.mean() + margin(gaps, len(gaps)) <= epsilon)
+            found.tests += 1
+            if found.certified or len(gaps) < count:
+                return
+        if final:
+            found.wants_better = True
+            return
+        draws, coarser = 4 * draws, float(gaps.mean())
+
+
+def estimates(plain: Value, paths: Paths) -> tuple[Value, Value, Value]:
+    """The policy's value, the bound and their gap.
+
+    The paths' own sums are returns less their surprises, a control variate. They and the plain
+    episodes are weighed by their precisions.
+    """
+
+    def variance(samples: np.ndarray) -> float:
+        return float(samples.var(ddof=1) / len(samples))
+
+    gaps, other = paths.best - paths.own, float(plain.stderr) ** 2
+    weight = other / (other + variance(paths.own)) if other > 0 else float(math.isnan(other))
+    rest = 0.0 if weight == 1 else (1 - weight) ** 2 * other
+
+    def blended(samples: np.ndarray) -> Value:
+        mean = samples.mean() + (1 - weight) * float(plain.mean)
+        return Value(mean, np.sqrt(variance(samples) + rest))
+
+    own = weight * paths.own
+    return blended(own), blended(own + gaps), Value(gaps.mean(), np.sqrt(variance(gaps)))
+
+
+def certificate_fields(plain: Value, found: Findings, dtype: np.dtype) -> dict[str, object]:
+    value, bound, gap = (plain, None, None)
+    if found.paths is not None:
+        value, bound, gap = estimates(plain, found.paths)
+    numbers = dict(value=value, bound=bound, gap=gap, looks=np.reshape(found.looks, (-1, 3)))
+    status = Status.CERTIFIED if found.certified else Status.APPROXIMATE
+    fields = jax.tree.map(lambda it: jax.device_put(np.asarray(it, dtype)), numbers)
+    status_code = jax.device_put(np.int32(status))
+    return fields | {"steps": found.steps, "status": status_code, "no_bound": found.no_bound}
+
+
+def warn_if_uncertified(result: object, epsilon: float | None, found: Findings) -> None:
+    if epsilon is not None and not found.certified:
+        message = f"The policy could not be certified to within {epsilon:g}.\n{result}"
+        warnings.warn(message, RecoveryWarning, stacklevel=4)

@@ -1,0 +1,151 @@
+"""`rr.solve_logged` on 100,000 transitions of uniformly random actions, beside extra trees.
+
+The peer is fitted Q-iteration (Ernst, Geurts and Wehenkel 2005). Its leaf size is the best of
+`LEAVES`, by true score on a log of its own. Results are kept as they come, and a second run resumes.
+"""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import numpy as np
+import tyro
+from sklearn.ensemble import ExtraTreesRegressor
+
+import jaxrl_recover as rr
+from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, timed
+
+KEPT = Path("results/.progress/logged")
+ROWS, LEAVES, TREES, ITERATIONS = 100_000, (5, 20, 80), 10, 50
+Act = Callable[[np.ndarray], np.ndarray]
+"""(n, m) observations -> (n,) actions"""
+
+
+class Log(NamedTuple):
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: np.ndarray
+    terminals: np.ndarray
+
+
+class Task(NamedTuple):
+    record: Callable[[int], Log]
+    score: Callable[[Act], float]
+    discount: float
+    best: float
+
+
+def lost_sales() -> Task:
+    """Lead 2 and penalty 4, logged in runs of 40 periods. The score is exact."""
+    problem = rr.envs.lost_sales(horizon=None, discount=0.95)
+
+    def record(seed: int) -> Log:
+        rng, state, steps = np.random.default_rng(seed), np.full((ROWS // 40, 2), 5), []
+        for _ in range(40):
+            order, left = (
+                rng.integers(14, size=len(state)),
+                state[:, 0] - rng.poisson(5, len(state)),
+            )
+            after = np.column_stack([np.maximum(left, 0) + state[:, 1], order])
+            steps.append((state, order, -np.maximum(left, -4 * left), after, left != left))
+            state = after
+        return Log(*(np.concatenate(np.stack(it, axis=1)) for it in zip(*steps, strict=True)))
+
+    def score(act: Act) -> float:
+        table = jax.numpy.asarray(act(np.argwhere(np.ones((400, 14)))).reshape(400, 14))
+        return problem.value(lambda h, state: table[state[0].clip(max=399), state[1]])
+
+    return Task(record, score, 0.95, problem.optimal_return)
+
+
+def cartpole() -> Task:
+    """Gymnasium's. The score is the mean length of 100 episodes."""
+
+    def record(seed: int) -> Log:
+        env, rng, rows = gymnasium.make("CartPole-v1"), np.random.default_rng(seed), []
+        seen = env.reset(seed=seed)[0]
+        for action in rng.integers(2, size=ROWS):
+            after, reward, ended, cut, _ = env.step(action)
+            rows.append((seen, action, reward, after, ended))
+            seen = env.reset()[0] if ended or cut else after
+        return Log(*map(np.array, zip(*rows, strict=True)))
+
+    def score(act: Act) -> float:
+        envs = gymnasium.make_vec("CartPole-v1", 100)
+        seen, live, total = envs.reset(seed=0)[0], np.ones(100, bool), 0
+        while live.any():
+            total += live.sum()
+            seen, _, ended, cut, _ = envs.step(np.asarray(act(seen)))
+            live &= ~(ended | cut)
+        return total / 100
+
+    return Task(record, score, 0.99, 500)
+
+
+def ours(seed: int, log: Log, discount: float) -> tuple[Act, dict[str, float]]:
+    result = rr.solve_logged(jax.random.key(seed), *log, discount=discount)
+    act = jax.jit(jax.vmap(lambda seen: result.policy(0, seen)))
+    return act, {"value": float(result.value.mean), "stderr": float(result.value.stderr)}
+
+
+def extra_trees(seed: int, log: Log, discount: float, leaf: int) -> tuple[Act, dict[str, float]]:
+    """One forest for each action."""
+    taken = [log.actions == action for action in np.unique(log.actions)]
+    distinct, back = np.unique(log.next_observations, axis=0, return_inverse=True)
+    labels, forests = log.rewards, []
+
+    def q(seen: np.ndarray) -> np.ndarray:
+        return np.array([forest.predict(seen) for forest in forests])
+
+    for _ in range(ITERATIONS):
+        forests = [
+            ExtraTreesRegressor(TREES, min_samples_leaf=leaf, random_state=seed).fit(
+                log.observations[it], labels[it]
+            )
+            for it in taken
+        ]
+        labels = log.rewards + discount * ~log.terminals * q(distinct).max(axis=0)[back.ravel()]
+    return lambda seen: q(seen).argmax(axis=0), {}
+
+
+def _kept(
+    name: str, task: Task, learn: Callable[..., Any], seed: int, *options: int
+) -> dict[str, float]:
+    path = KEPT / f"{name}.{learn.__name__}.{'.'.join(map(str, (seed, *options)))}.json"
+    if not path.exists():
+        (act, said), seconds = timed(learn, seed, task.record(seed), task.discount, *options)
+        path.write_text(json.dumps({"score": float(task.score(act)), "seconds": seconds, **said}))
+    return json.loads(path.read_text())
+
+
+def main(
+    names: Sequence[str] = ("lost_sales", "cartpole"), seeds: int = 5, peer_seeds: int = 3
+) -> None:
+    KEPT.mkdir(parents=True, exist_ok=True)
+    print_setting()
+    print_header("Problem", "Method", "Best possible", "Median", "Worst", "Seconds", "Its estimate")
+    for name in names:
+        task = {"lost_sales": lost_sales, "cartpole": cartpole}[name]()
+        runs = {"`solve_logged`": [_kept(name, task, ours, FIRST_SEED + it) for it in range(seeds)]}
+        if peer_seeds:
+            tuned = {leaf: _kept(name, task, extra_trees, 0, leaf)["score"] for leaf in LEAVES}
+            leaf = max(tuned, key=tuned.__getitem__)
+            runs[f"Extra trees, leaves of {leaf}"] = [
+                _kept(name, task, extra_trees, FIRST_SEED + it, leaf) for it in range(peer_seeds)
+            ]
+        for method, records in runs.items():
+            middle = {it: statistics.median(one[it] for one in records) for it in records[0]}
+            said = f"{middle['value']:.4g} ± {middle['stderr']:.2g}" if "value" in middle else ""
+            scores = task.best, middle["score"], min(it["score"] for it in records)
+            print_row(
+                name, method, *(f"{it:.5g}" for it in scores), f"{middle['seconds']:.0f}", said
+            )
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
