@@ -68,7 +68,7 @@ def test_status_numbers_are_fixed():
     assert [rr.Status[name] for name in names.split()] == list(range(10))
 
 
-@pytest.mark.parametrize("module", [rr, rr.viol, rr.envs, rr.baselines, rr.numerics])
+@pytest.mark.parametrize("module", [rr, rr.viol, rr.envs, rr.baselines, rr.numerics, rr.plot])
 def test_the_reference_names_everything_public(module):
     named = re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text())
     assert set(module.__all__) - set(named) == set()

@@ -27,7 +27,7 @@ from jaxrl_recover.polynomials.forms import (
 )
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import Samples, refine
-from jaxrl_recover.storage.files import CODECS, Codec, Fields, register
+from jaxrl_recover.storage.files import CODECS, Codec, Fields, plain_fields, register
 
 MAX_COEFFICIENTS = 10_000
 """The solver holds a few square matrices of this size, 0.8 GB each in float64."""
@@ -276,9 +276,5 @@ def _from_fields(fields: Fields, _: object) -> DensePolynomial:
     return replace(object.__new__(DensePolynomial), **fields)
 
 
-def _to_fields(model: DensePolynomial) -> Fields:
-    return {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-
-
-CODECS["rr.DensePolynomial"] = Codec(DensePolynomial, _to_fields, _from_fields)
+CODECS["rr.DensePolynomial"] = Codec(DensePolynomial, plain_fields, _from_fields)
 register(Polynomial, "rr.Polynomial")

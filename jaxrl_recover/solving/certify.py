@@ -25,7 +25,7 @@ from jaxrl_recover.solving.bound import Relaxation
 from jaxrl_recover.solving.gap import (
     Episodic,
     Findings,
-    allowance_for,
+    Goal,
     as_epsilon,
     certificate_fields,
     measure_gap,
@@ -37,7 +37,6 @@ from jaxrl_recover.solving.solve import check_solvable, solve
 from jaxrl_recover.solving.survey import depends_on_key
 
 _PLAIN_STEPS, _FEWEST_EPISODES = 2**21, 8
-_ENOUGH_STEPS = 2**25  # For one look, if the values came ready.
 
 
 @raises_host_errors
@@ -80,13 +79,10 @@ def certify(
         solved = solve(solve_key, sim, budget=budget and budget // 2)
         worth, steps = _as_values(solved, signature.state), steps + solved.steps
     problem = Relaxation(sim, worth, Partial(_each, policy))
-    allowance = allowance_for(epsilon, budget, steps, signature, _ENOUGH_STEPS)
-    plain = Episodic(value, count, noisy)
-    found = measure_gap(
-        gap_key, problem, signature, plain, epsilon, allowance, Findings(steps), improvable=False
-    )
-    result = Certificate(**certificate_fields(value, found, signature.dtype))  # type: ignore[arg-type]
-    warn_if_uncertified(result, epsilon, found)
+    plain, goal = Episodic(value, count, noisy), Goal(epsilon, budget, improvable=False)
+    found = measure_gap(gap_key, problem, signature, plain, goal, Findings(steps))
+    result = Certificate(**certificate_fields(value, found, signature.dtype))
+    warn_if_uncertified(result, epsilon, found, stacklevel=4)
     return result
 
 

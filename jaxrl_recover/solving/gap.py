@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.planning.evaluate import Value
@@ -21,7 +22,7 @@ _FEWEST_PATHS, _USUAL_PATHS, _MOST_PATHS = 16, 4096, 2**22
 _FIRST_DRAWS, _USUAL_DRAWS, _MOST_DRAWS = 64, 256, 2**16
 _PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
 # About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
-_USUAL_WORK, _CERTIFYING_WORK = 1.2e8, 8e9
+_LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
 _BATCH_BYTES = 2**27
 _LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
 _TOO_DEAR = "trying every action would take more steps than it was allowed"
@@ -62,15 +63,18 @@ def as_epsilon(epsilon: float | None) -> float | None:
     return float(epsilon)
 
 
-def allowance_for(
-    epsilon: float | None, budget: int | None, steps: int, signature: Signature, enough: int = 0
-) -> int:
-    """The steps for looks. Unasked, they are as many as `steps` again, or `enough`."""
-    weight = 1 + sum(leaf.size for leaf in jax.tree.leaves(signature.state)) / 8
-    left = math.inf if budget is None else budget - steps
-    if epsilon is None:
-        return int(min(left, max(steps, enough), _USUAL_WORK / weight))
-    return int(max(_CERTIFYING_WORK / weight - steps, 0) if budget is None else left)
+class Goal(NamedTuple):
+    epsilon: float | None
+    budget: int | None
+    improvable: bool  # A better policy can be learned.
+
+    def allowance(self, steps: int, signature: Signature) -> int:
+        """For looks, after `steps`. With no epsilon, it is at most about as many again."""
+        weight = 1 + sum(leaf.size for leaf in jax.tree.leaves(signature.state)) / 8
+        left = math.inf if self.budget is None else self.budget - steps
+        if self.epsilon is None:
+            return int(min(left, max(steps, _LEAST_WORK / weight), _USUAL_WORK / weight))
+        return int(max(_CERTIFYING_WORK / weight - steps, 0) if self.budget is None else left)
 
 
 def measure_gap(
@@ -78,21 +82,19 @@ def measure_gap(
     problem: Relaxation,
     signature: Signature,
     plain: Episodic,
-    epsilon: float | None,
-    allowance: int,
+    goal: Goal,
     before: Findings,
-    improvable: bool,
 ) -> Findings:
     """One look, or with `epsilon` as many as it takes. Each has fresh paths."""
-    found = Findings(before.steps, before.tests, before.looks)
+    found, epsilon = Findings(before.steps, before.tests, before.looks), goal.epsilon
     if not isinstance(problem.sim.actions, Finite):
         found.no_bound = "continuous actions cannot all be tried. A Finite grid of them can"
         return found
-    looker = _Looker(key, problem, signature, plain, allowance, found)
+    looker = _Looker(key, problem, signature, plain, goal.allowance(found.steps, signature), found)
     try:
         looker.scout()
         if epsilon is not None:
-            _certify(looker, epsilon, improvable)
+            _certify(looker, epsilon, goal.improvable)
         elif plain.noisy or plain.deviation:
             looker.look(_USUAL_PATHS, _USUAL_DRAWS if plain.noisy else 1)
         else:
@@ -197,7 +199,7 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
             if found.certified or len(gaps) < count:
                 return
         if final:
-            found.wants_better = True
+            found.wants_better = improvable
             return
         draws, coarser = 4 * draws, float(gaps.mean())
 
@@ -224,7 +226,7 @@ def estimates(plain: Value, paths: Paths) -> tuple[Value, Value, Value]:
     return blended(own), blended(own + gaps), Value(gaps.mean(), np.sqrt(variance(gaps)))
 
 
-def certificate_fields(plain: Value, found: Findings, dtype: np.dtype) -> dict[str, object]:
+def certificate_fields(plain: Value, found: Findings, dtype: np.dtype) -> PyTree:
     value, bound, gap = (plain, None, None)
     if found.paths is not None:
         value, bound, gap = estimates(plain, found.paths)
@@ -235,7 +237,9 @@ def certificate_fields(plain: Value, found: Findings, dtype: np.dtype) -> dict[s
     return fields | {"steps": found.steps, "status": status_code, "no_bound": found.no_bound}
 
 
-def warn_if_uncertified(result: object, epsilon: float | None, found: Findings) -> None:
+def warn_if_uncertified(
+    result: object, epsilon: float | None, found: Findings, stacklevel: int
+) -> None:
     if epsilon is not None and not found.certified:
         message = f"The policy could not be certified to within {epsilon:g}.\n{result}"
-        warnings.warn(message, RecoveryWarning, stacklevel=4)
+        warnings.warn(message, RecoveryWarning, stacklevel=stacklevel)

@@ -186,6 +186,11 @@ def _field_names(cls: Any) -> list[str]:
     return list(cls._fields)
 
 
+def plain_fields(value: Any) -> Fields:
+    """Those of a dataclass or named tuple."""
+    return {field: getattr(value, field) for field in _field_names(type(value))}
+
+
 def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
     """`value` as JSON, with its arrays moved to `arrays`."""
     if depth > _MAX_DEPTH:
@@ -199,8 +204,7 @@ def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
             return {"class": name, "fields": entries(codec.to_fields(value).items())}
     names = [name for name, cls in _REGISTRY.items() if cls is type(value)]
     if names:
-        fields = entries((field, getattr(value, field)) for field in _field_names(type(value)))
-        return {"class": names[-1], "fields": fields}
+        return {"class": names[-1], "fields": entries(plain_fields(value).items())}
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"cannot save {where}: it is traced. Call save outside jit and vmap")
     if np.ma.is_masked(value):

@@ -1,7 +1,7 @@
 """`rr.solve_logged` on 100,000 transitions of uniformly random actions, beside extra trees.
 
 The peer is fitted Q-iteration (Ernst, Geurts and Wehenkel 2005). Its leaf size is the best of
-`LEAVES`, by true score on a log of its own. Results are kept as they come, and a second run resumes.
+`LEAVES`, by true score on a log of its own. Results are kept as they come, so a run resumes.
 """
 
 import json

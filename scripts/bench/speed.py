@@ -86,20 +86,18 @@ def compare(dim: int, width: int, trials: int, tuning_trials: int, optimisers: l
 
     learners["gradients"] = plain_gradients
 
-    jax.clear_caches()
-    run(lambda key, v, x, y: rr.Network(v, x[:width]), [0])  # Compiles what all share.
-    compiling = [run(learner, [0])[0] - run(learner, [0])[0] for learner in learners.values()]
+    for learner in learners.values():
+        run(learner, [0])  # Compiles it.
     # Every learner takes each problem in turn, so that a slow spell of the machine hits all.
     seeds = range(common.FIRST_SEED, common.FIRST_SEED + trials)
     run(ours, seeds)  # A fallback compiles when a problem first reaches it.
     totals = np.sum([[run(learner, [seed]) for learner in learners.values()] for seed in seeds], 0)
-    *rows, (_, (gradient_seconds, _), _) = zip(learners, totals, compiling, strict=True)
+    *rows, (_, (gradient_seconds, _)) = zip(learners, totals, strict=True)
     unit = gradient_seconds / trials / _GRADIENTS
-    titles = "Seconds per exact recovery", "In gradients", "Compile seconds"
-    common.print_header("k", "Method", "Exact", *titles)
-    for name, (seconds, successes), first in rows:
+    common.print_header("k", "Method", "Exact", "Seconds per exact recovery", "In gradients")
+    for name, (seconds, successes) in rows:
         each = seconds / successes if successes else math.inf
-        cells = f"{each:.3f}", f"{each / unit:,.0f}", f"{max(first, 0):.1f}"
+        cells = f"{each:.3f}", f"{each / unit:,.0f}"
         common.print_row(width, name, f"{successes:.0f}/{trials}", *cells)
 
 
