@@ -1,8 +1,7 @@
 """`solve_logged`: fitted Q-iteration on transitions alone, among the actions that they support."""
 
 import math
-import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +37,8 @@ _WIDTH, _FEW_ACTIONS = 40, 8
 _BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a late one.
 _ITERATIONS, _LATE = (20, 400), 20
 _PENALTY = 1e-5
-K = lambda n, d: float(os.environ.get(n, d))
-_CAUTION, _POWER, _TEMP = K("CAU", 0), K("POW", 1), K("TEMP", 0.1)
+_WARINESS = 0.3  # Times the log's rate of ending, the risk assumed at a state of usual remoteness.
+_DOUBT = 0.1  # The error of Q, as a share of its labels'.
 
 
 @pytree
@@ -294,8 +293,8 @@ def _iterate(
 
 def _trust(errors: jax.Array) -> jax.Array:
     """Labels are far noisier in some regions. A weight of the state alone brings no bias."""
-    usual = nonzero(jnp.quantile(errors, K("QU", 0.25)))
-    return (usual / jnp.maximum(errors, usual)) ** _POWER
+    usual = nonzero(jnp.quantile(errors, 0.25))
+    return jnp.sqrt(usual / jnp.maximum(errors, usual))
 
 
 @compiled()
@@ -305,11 +304,13 @@ def _improve(
     """One backup, and the running mean square of each cell's errors."""
     q, supported = policy.all_q(log.following), _supported(policy, log.following_cells)
     best = jnp.max(q, axis=0, where=supported, initial=-jnp.inf)
-    doubt = _TEMP * jnp.sqrt(errors[log.following_cells])
+    doubt = _DOUBT * jnp.sqrt(errors[log.following_cells])
     odds = jnp.where(supported, jnp.exp((q - best) / nonzero(doubt)), 0)
     later = jnp.sum(odds * q, axis=0) / odds.sum(axis=0)
-    later += _CAUTION * (q.mean(axis=0, where=supported) - later)
-    y = log.rewards + log.weights * jnp.clip(later, *bounds)
+    # Where episodes can end, Q is flat between cliffs, and a policy would drift out of the log.
+    hazard = _WARINESS * jnp.mean(log.weights == 0) * jnp.mean(log.following**2, axis=0)
+    later = jnp.clip(later, *bounds)
+    y = log.rewards + log.weights * (later + hazard.clip(max=1) * (later.min() - later))
     x, weights = _beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells]
     unit = nonzero(jnp.abs(y - y.mean()).mean())
     network = fit_regressor(
@@ -344,12 +345,14 @@ def _value_on(
     systems = np.stack([weighted[:, it] @ np.vstack([change[:, it], errors[it]]).T for it in folds])
 
     def value(system: np.ndarray) -> float:
-        correction = np.linalg.lstsq(system[:, :-1], system[:, -1], rcond=K("RC", 1e-7))[0]
+        correction = np.linalg.lstsq(system[:, :-1], system[:, -1], rcond=1e-5)[0]
         return float(expected.mean() + first.mean(axis=1) @ correction)
 
     left_out = np.array([value(systems.sum(axis=0) - it) for it in systems])
-    stderr = left_out.std() * (_FOLDS - 1) ** 0.5
-    return Value(value(systems.sum(axis=0)), stderr), expected.mean()  # type: ignore[arg-type]
+    found = value(systems.sum(axis=0))
+    # The folds share the features' bias, which shows only as a quarrel with the fitted Q.
+    stderr = max(left_out.std() * (_FOLDS - 1) ** 0.5, abs(found - expected.mean()) / 2)
+    return Value(cast(jax.Array, found), stderr), expected.mean()
 
 
 @compiled(level=1)

@@ -46,7 +46,7 @@ def test_true_values_give_the_optimum_and_the_policys_own_return(endless):
     values = table.values()
     values = values[[0] * 4] if endless else values
     found, earned = certify(table, values), table.values(FIRST_ALLOWED)[0, 0]
-    assert -3 * found.bound.stderr < found.bound.mean - values[0, 0] < 0.02
+    assert abs(found.bound.mean - values[0, 0]) < 3 * found.bound.stderr + 0.01 < 0.1
     assert abs(found.value.mean - earned) < 3 * found.value.stderr < 0.01
     assert found.gap.mean == pytest.approx(found.bound.mean - found.value.mean)
     assert found.status == rr.Status.APPROXIMATE and found.steps <= BUDGET

@@ -165,7 +165,8 @@ def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_
     with pytest.raises(ValueError, match=r"NaN or infinite (at|near) level \d, for the action"):
         walk.solve(checkpoint=path)
     walk.fails_after = np.inf
-    for most in (taken * (1.3 - share), taken / 4):  # The second finds the run finished.
+    # The second finds the passes finished, and takes only the survey and the measurement again.
+    for most in (taken * (1.3 - share), taken * 0.3):
         resumed = walk.solve(checkpoint=path)
         assert walk.steps < most
         for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
