@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not slow
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
 	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
 	rehearsal solve certify logged
@@ -15,7 +16,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/python -m jaxrl_recover demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m '$(MARKS)' $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
