@@ -21,6 +21,7 @@ _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
 _FEWEST_PATHS, _USUAL_PATHS, _MOST_PATHS = 16, 4096, 2**22
 _FIRST_DRAWS, _USUAL_DRAWS, _MOST_DRAWS = 64, 256, 2**16
 _PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
+_AIM, _SHRINKING = 0.55, 0.6  # The share to shrink it to, and the power of the draws that does.
 # About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
 _LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
 _BATCH_BYTES = 2**27
@@ -170,9 +171,9 @@ class _Looker:
 
 
 def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
-    """Small looks choose the draws. Only the large ones are tests, and use up any of the risk."""
+    """A look is a test, and uses up some of the risk, only if the one before it gave hope."""
     found, noisy = looker.found, looker.plain.noisy
-    draws, coarser = _FIRST_DRAWS if noisy else 1, math.inf
+    draws = _FIRST_DRAWS if noisy else 1
 
     def margin(gaps: np.ndarray, count: int) -> float:
         risk = _RISK / 2 ** (found.tests + 1)
@@ -187,21 +188,30 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
         room = 0.75 * (epsilon - gaps.mean())
         return next((it for it in counts if margin(gaps, it) <= room), None)
 
+    count, coarser = None, None
     while True:
-        gaps = looker.look(_FEWEST_PATHS, draws)
-        # Four times the draws take away about half of what their error adds.
-        at_best = 2 * gaps.mean() - coarser
-        final = not noisy or draws >= _MOST_DRAWS or at_best > _PROMISING * epsilon
-        while count := paths_needed(gaps, 0.95 if final and not improvable else _PROMISING):
-            gaps = looker.look(count, draws)
-            found.certified = bool(gaps.mean() + margin(gaps, len(gaps)) <= epsilon)
+        gaps = looker.look(count or _FEWEST_PATHS, draws)
+        gap = float(gaps.mean())
+        if count:
+            found.certified = gap + margin(gaps, len(gaps)) <= epsilon
             found.tests += 1
             if found.certified or len(gaps) < count:
                 return
+        final = not noisy or draws >= _MOST_DRAWS
+        final |= coarser is not None and _limit(coarser, (draws, gap)) > _PROMISING * epsilon
+        if count := paths_needed(gaps, 0.95 if final and not improvable else _PROMISING):
+            continue
         if final:
             found.wants_better = improvable
             return
-        draws, coarser = 4 * draws, float(gaps.mean())
+        growth = float(np.clip((gap / (_AIM * epsilon)) ** (1 / _SHRINKING), 2, 4))
+        count = paths_needed(gaps / growth**_SHRINKING, _PROMISING)
+        coarser, draws = (draws, gap), int(growth * draws)
+
+
+def _limit(coarser: tuple[int, float], finer: tuple[int, float]) -> float:
+    """The gap that endless draws would leave, from two pairs of draws and gap."""
+    return finer[1] - (coarser[1] - finer[1]) / ((finer[0] / coarser[0]) ** 0.5 - 1)
 
 
 def estimates(plain: Value, paths: Paths) -> tuple[Value, Value, Value]:
