@@ -1,6 +1,7 @@
 """`certify`: how far from optimal a policy of the user's own is."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, raises_host_errors
+from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import as_count, as_dtype, as_function, as_key
 from jaxrl_recover.planning.evaluate import episode_length, run_episodes
 from jaxrl_recover.planning.simulator import (
@@ -75,10 +77,10 @@ def certify(
     steps += int(np.sum(np.asarray(taken), dtype=np.int64))
     if not np.isfinite(value.mean):
         raise ValueError("the policy's return is NaN or infinite: check its actions, and step")
-    if worth is None:
+    if worth is None and isinstance(sim.actions, Finite):  # Otherwise there will be no bound.
         solved = solve(solve_key, sim, budget=budget and budget // 2)
         worth, steps = _as_values(solved, signature.state), steps + solved.steps
-    problem = Relaxation(sim, worth, Partial(_each, policy))
+    problem = Relaxation(sim, cast(Policy, worth), Partial(_each, policy))
     plain, goal = Episodic(value, count, noisy), Goal(epsilon, budget, improvable=False)
     found = measure_gap(gap_key, problem, signature, plain, goal, Findings(steps))
     result = Certificate(**certificate_fields(value, found, signature.dtype))

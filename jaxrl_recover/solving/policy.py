@@ -63,17 +63,20 @@ class Reader:
 
     def one(self, state: State) -> tuple["Reader", State]:
         """A user's state, or bare observation, as a batch of one with the reader that suits it."""
-        reader = self
+        bare = self.observe is not None and self.allowed is None and self._is_seen(state)
         if self.layout is None:
+            bare &= isinstance(self.observe, Shown)
             state = jax.tree.map(jnp.asarray, state, is_leaf=lambda it: isinstance(it, list))
         else:
             try:
-                state = conform("state", state, jax.tree.unflatten(self.layout[1], self.layout[0]))
+                like = jax.tree.unflatten(self.layout[1], self.layout[0])
+                state, bare = conform("state", state, like), False
             except ValueError:
-                if self.observe is None or self.allowed is not None or not self._is_seen(state):
+                if not bare:
                     raise
-                reader, state = replace(self, observe=None, terminal=None), jnp.asarray(state)
-        return reader, jax.tree.map(lambda leaf: leaf[None], state)
+        if bare:
+            return replace(self, observe=None, terminal=None), jnp.asarray(state)[None]
+        return self, jax.tree.map(lambda leaf: leaf[None], state)
 
     def _is_seen(self, state: State) -> bool:
         with contextlib.suppress(TypeError, ValueError):

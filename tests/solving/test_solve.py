@@ -287,12 +287,13 @@ def test_a_probe_shows_what_random_episodes_cannot_find():
 def test_gymnasiums_cartpole_stays_up_in_a_fresh_environment(tmp_path):
     sim = rr.envs.from_gymnasium(gymnasium.make("CartPole-v1"), restore=True, horizon=100)
     rr.save(tmp_path / "result", result := rr.solve(KEY, sim, budget=300_000))
-    loaded = rr.load(tmp_path / "result").policy
+    loaded, whole = (rr.load(tmp_path / "result", simulator=it).policy for it in (None, sim))
     env = gymnasium.make("CartPole-v1")
     seen, _ = env.reset(seed=0)
     for h in range(100):
         action = loaded(h, seen)
         assert action == result.policy(h, seen) == result.policy(h, rr.envs.GymState(seen))
+        assert action == whole(h, seen) == whole(h, rr.envs.GymState(seen))
         seen, _, fell, *_ = env.step(int(action))
         assert not fell
     assert result.value.mean > 98
