@@ -1,7 +1,7 @@
 """Pictures of a result of `solve`. Each takes and returns Axes. They need the `plot` extra."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ Axis: TypeAlias = int | Literal["h"]
 Limits: TypeAlias = tuple[float, float] | None
 
 _POINTS, _WHOLE_NUMBERS = 160, 64
-_FEW_ACTIONS = 8
+_FEW_ACTIONS = 16  # Each gets a colour of its own.
 
 
 def policy(
@@ -56,10 +56,10 @@ def policy(
     grid = _Grid(result, h, (x, y), (xlim, ylim), at, names)
     shown = grid.evaluate(lambda policy, h, state: jnp.ravel(policy(h, state))[entry])
     actions = result.policy.actions if grid.logged else result.policy.choices.actions
-    listed = None
-    if isinstance(actions, Finite):
-        listed = np.unique(np.reshape(actions.array, (len(actions.array), -1))[:, entry])
-    return grid.draw(ax, shown, "Action", listed if np.size(listed) <= _FEW_ACTIONS else None)
+    if not isinstance(actions, Finite):
+        return grid.draw(ax, shown, "Action")
+    listed = np.unique(np.reshape(actions.array, (len(actions.array), -1))[:, entry])
+    return grid.draw(ax, shown, "Action", listed if len(listed) <= _FEW_ACTIONS else None)
 
 
 def value(
@@ -129,7 +129,7 @@ class _Grid:
         if len(self.at) != len(low) or len(self.names) > len(low):
             raise ValueError(f"at and names are for an observation's {len(low)} entries")
         self.h = int(as_level((horizon or 0) // 2 if h is None else h, horizon))
-        spare: list[Axis] = np.flatnonzero(high > low).tolist() or [0]
+        spare: list[Axis] = [int(it) for it in np.flatnonzero(high > low)] or [0]
         if horizon and horizon > 1 and h is None:
             spare.insert(0 if len(spare) == 1 else len(spare), "h")
         unused = iter(it for it in spare if it not in axes)
@@ -153,7 +153,7 @@ class _Grid:
         levels = np.broadcast_to(mesh.pop("h", self.h), shape).astype(np.int32).ravel()
         seen = np.tile(self.at, (len(levels), 1))
         for axis, numbers in mesh.items():
-            seen[:, axis] = numbers.ravel()
+            seen[:, int(axis)] = numbers.ravel()
         policy, as_state = self._on_observations()
         each = jax.vmap(lambda h, row: function(policy, h, as_state(row)))
         return np.asarray(jax.jit(each)(levels, seen)).reshape(shape)
@@ -202,7 +202,7 @@ class _Grid:
         else:
             colours, count = colormaps["viridis"].resampled(len(listed)), len(listed)
             ranks = np.searchsorted(listed, shown)
-            scale = {"cmap": colours, "vmin": -0.5, "vmax": count - 0.5}
+            scale: dict[str, Any] = {"cmap": colours, "vmin": -0.5, "vmax": count - 0.5}
             mesh = ax.pcolormesh(*self.ticks.values(), ranks, shading="nearest", **scale)
             bar = ax.figure.colorbar(mesh, ax=ax, label=title)
             bar.set_ticks(range(count), labels=[f"{it:g}" for it in listed])

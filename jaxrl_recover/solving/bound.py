@@ -141,12 +141,12 @@ class Relaxer:
         cost = self.rows * len(problem.sim.actions.array) * int(np.sum(draws + 1, dtype=np.int64))
         if self.steps + cost > self.allowance:
             raise OutOfStepsError
-        self.steps += cost
+        self.steps, level = self.steps + cost, jax.device_put(np.int32(h))
 
         def piece(number: int) -> _Branches:
             rows = np.minimum(number * self.rows + np.arange(self.rows), count - 1)
             path, states = take((nodes.path, nodes.states), rows)
-            return _branch(key, problem, np.int32(h), path, states, draws[number], self.dtype)
+            return _branch(key, problem, level, path, states, draws[number], self.dtype)
 
         pieces = concurrently(piece, range(len(draws)), count_threads(problem.sim))
         return take(_joined(pieces), slice(count))
@@ -199,7 +199,7 @@ def _branch(
     key: jax.Array,
     problem: Relaxation,
     h: jax.Array,
-    path: jax.Array,
+    path: jax.Array | np.ndarray,
     states: State,
     draws: jax.Array,
     dtype: np.dtype,

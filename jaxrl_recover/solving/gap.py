@@ -36,12 +36,12 @@ class Episodic(NamedTuple):
     """What a policy's plain episodes showed."""
 
     value: Value
-    count: int
+    episodes: int
     noisy: bool
 
     @property
     def deviation(self) -> float:
-        return float(np.nan_to_num(self.value.stderr)) * self.count**0.5
+        return float(np.nan_to_num(self.value.stderr)) * self.episodes**0.5
 
 
 @dataclasses.dataclass

@@ -63,7 +63,7 @@ class LoggedPolicy:
 
     def coverage(self, observation: State) -> jax.Array:
         """(K,). The nearby transitions with each row of `actions.array`. Far from the log, 0."""
-        return _coverage(self, np.int32(0), observation)
+        return _coverage(self, observation)
 
     def all_q(self, x: jax.Array) -> jax.Array:
         """(inputs, n) -> (K, n)"""
@@ -94,8 +94,8 @@ def _q(policy: LoggedPolicy, h: jax.Array, observation: State, action: Numbers) 
 
 
 @compiled()
-def _coverage(policy: LoggedPolicy, h: jax.Array, observation: State) -> jax.Array:
-    return policy.support.nearby(policy.input(h, observation))[:, 0]
+def _coverage(policy: LoggedPolicy, observation: State) -> jax.Array:
+    return policy.support.nearby(policy.input(jnp.int32(0), observation))[:, 0]
 
 
 class _Log(NamedTuple):
@@ -173,7 +173,7 @@ def solve_logged(
     sizes = len(x) + codes.shape[1], (-(-width // 2),) * 2, 1
     blank = blank_regressor(key, *sizes, dtype, np.dtype(np.float32))
     reader = Reader(None, None, None, None, seen.shape[1], dtype)
-    policy = LoggedPolicy(reader, view, Finite(listed), codes, blank, support)
+    policy = LoggedPolicy(reader, view, Finite(cast(jax.Array, listed)), codes, blank, support)
     policy, trust = _iterate(rng, policy, take(log, (..., order[held:])), discount, progress)
 
     tested = take(log, (..., order[: min(held, _LARGEST_BATCH)]))
@@ -335,7 +335,7 @@ def _value_on(
     It is least-squares temporal differences on the network's features, as a correction to its Q.
     Also returns what that Q expected.
     """
-    parts = _bellman_parts(policy, log, starts, cells)
+    parts = _bellman_parts(policy, log, jnp.asarray(starts), jnp.asarray(cells))
     (here, q), (there, later), (first, expected) = jax.tree.map(
         lambda it: np.asarray(it, float), parts
     )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import is_traced, raises_host_errors
+from jaxrl_recover._jax import PyTree, is_traced, raises_host_errors
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
@@ -142,7 +142,7 @@ def _judge(
         if not (found.wants_better and contest.extend(left, retries=retries, **history)):
             break
         policy = contest.run(policy)
-    numbers = {"predicted": predicted, "region": region}
+    numbers: PyTree = {"predicted": predicted, "region": region}
     numbers["pass_values"] = np.array(position.earlier + position.values)
     fields = certificate_fields(plain.value, found, signature.dtype)
     result = SolveResult(

@@ -41,14 +41,14 @@ class View:
     listed: tuple[int, ...] = static(default=())  # The entries that tell the table's rows apart.
     table: jax.Array | None = None  # All the observations, if they are few.
 
-    def __call__(self, observations: jax.Array) -> jax.Array:
+    def __call__(self, observations: jax.Array | np.ndarray) -> jax.Array:
         """(n, m) -> (inputs, n), of about unit size."""
         x = (self.unscaled(observations) - self.centre[:, None]) / self.scale[:, None]
         return _TAIL * _compress(x / _TAIL)
 
-    def unscaled(self, observations: jax.Array) -> jax.Array:
+    def unscaled(self, observations: jax.Array | np.ndarray) -> jax.Array:
         def entries(indices: tuple[int, ...]) -> jax.Array:
-            return observations[:, np.array(indices, int)].T
+            return jnp.asarray(observations)[:, np.array(indices, int)].T
 
         parts = [entries(self.plain), jnp.cos(entries(self.angles)), jnp.sin(entries(self.angles))]
         if self.ranks:
@@ -61,7 +61,7 @@ class View:
             parts.append(matches.astype(observations.dtype))
         return jnp.concatenate(parts)
 
-    def scaled_for(self, observations: jax.Array) -> "View":
+    def scaled_for(self, observations: jax.Array | np.ndarray) -> "View":
         """Scaled by quantiles, since exploring episodes may run far away."""
         x = np.asarray(_unscaled(self, observations))
         low, centre, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
