@@ -92,6 +92,7 @@ class Relaxer:
     allowance: int
     steps: int = 0
     widest: int = 1  # The most states that a path has had on one level.
+    round_off: float = 0.0  # A gap below this may have been lost beside the values.
 
     def paths(self, key: jax.Array, count: int, draws: int) -> Paths:
         """`draws` fresh keys estimate each expectation. Fewer only loosen the bound."""
@@ -105,7 +106,7 @@ class Relaxer:
         starts = [_starts(start_key, problem.sim, it, self.rows, self.dtype) for it in pieces]
         states, running = take(_joined(starts), slice(count))
         nodes = take(_Nodes(np.arange(count), states, np.zeros(count), running), running)
-        best, own = np.where(running, -np.inf, 0), np.zeros(count)
+        best, own, sizes = np.where(running, -np.inf, 0), np.zeros(count), np.zeros(count)
         for h in range(lengths.max()):
             if not len(nodes.path):
                 break
@@ -117,11 +118,13 @@ class Relaxer:
             path = np.broadcast_to(nodes.path[:, None], gains.shape)
             taken = nodes.own[:, None] & (np.arange(gains.shape[1]) == found.chosen[:, None])
             own[path[taken]] += gains[taken]
+            sizes[path[taken]] += np.abs(found.value[nodes.own]) + np.abs(gains[taken])
             children = _Nodes(path, found.states, nodes.standing[:, None] + gains, taken)
             live = found.running & (h + 1 < lengths[path])
             np.maximum.at(best, *take((path, children.standing), found.allowed & ~live))
             nodes = _merged(take(children, found.allowed & live))
             self._check_size(h + 1, nodes, gains.shape[1])
+        self.round_off = max(self.round_off, float(np.finfo(self.dtype).eps * sizes.mean()))
         return Paths(best, own)
 
     def _draws_for(self, nodes: _Nodes, best: np.ndarray, weight: float, draws: int) -> np.ndarray:

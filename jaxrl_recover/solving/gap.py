@@ -179,7 +179,8 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
         risk = _RISK / 2 ** (found.tests + 1)
         # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
         unseen = -math.log(risk) * max(float(np.ptp(gaps)), looker.plain.deviation) / count
-        return NormalDist().inv_cdf(1 - risk) * float(gaps.std(ddof=1)) / count**0.5 + unseen
+        chance = NormalDist().inv_cdf(1 - risk) * float(gaps.std(ddof=1)) / count**0.5
+        return chance + unseen + looker.relaxer.round_off
 
     def paths_needed(gaps: np.ndarray, share: float) -> int | None:
         if gaps.mean() > share * epsilon:
@@ -202,7 +203,8 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
         if count := paths_needed(gaps, 0.95 if final and not improvable else _PROMISING):
             continue
         if final:
-            found.wants_better = improvable
+            # A new policy is no use unless its gap can be measured as well as this one's.
+            found.wants_better = improvable and 3 * looker.relaxer.steps <= looker.relaxer.allowance
             return
         growth = float(np.clip((gap / (_AIM * epsilon)) ** (1 / _SHRINKING), 2, 4))
         count = paths_needed(gaps / growth**_SHRINKING, _PROMISING)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import trange
 
-from jaxrl_recover._jax import compiled, is_traced, pytree
+from jaxrl_recover._jax import compiled, is_traced, pytree, replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import (
     Numbers,
@@ -37,7 +37,7 @@ _WIDTH, _FEW_ACTIONS = 40, 8
 _BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a late one.
 _ITERATIONS, _LATE = (20, 400), 20
 _PENALTY = 1e-5
-_WARINESS = 0.3  # Times the log's rate of ending, the risk assumed at a state of usual remoteness.
+_WARINESS, _HIGHEST_RATE = 0.3, 0.05  # The share of the log's rate of failure that is feared.
 _DOUBT = 0.1  # The error of Q, as a share of its labels'.
 
 
@@ -287,7 +287,7 @@ def _iterate(
         size = min(_BATCH if done < count else _LARGEST_BATCH, len(log.rows))
         batch = take(log, (..., rng.choice(len(log.rows), size, replace=False)))
         network, errors = _improve(policy, blank, batch, errors, bounds.astype(log.x.dtype))
-        policy = LoggedPolicy(**vars(policy) | {"network": jax.block_until_ready(network)})
+        policy = replace(policy, network=jax.block_until_ready(network))
     return policy, _trust(errors)
 
 
@@ -307,10 +307,8 @@ def _improve(
     doubt = _DOUBT * jnp.sqrt(errors[log.following_cells])
     odds = jnp.where(supported, jnp.exp((q - best) / nonzero(doubt)), 0)
     later = jnp.sum(odds * q, axis=0) / odds.sum(axis=0)
-    # Where episodes can end, Q is flat between cliffs, and a policy would drift out of the log.
-    hazard = _WARINESS * jnp.mean(log.weights == 0) * jnp.mean(log.following**2, axis=0)
     later = jnp.clip(later, *bounds)
-    y = log.rewards + log.weights * (later + hazard.clip(max=1) * (later.min() - later))
+    y = log.rewards + log.weights * (later + _hazard(log, later) * (later.min() - later))
     x, weights = _beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells]
     unit = nonzero(jnp.abs(y - y.mean()).mean())
     network = fit_regressor(
@@ -321,6 +319,18 @@ def _improve(
         jnp.zeros_like(errors).at[log.cells].add(it) for it in ((network(x)[0] - y) ** 2, 1)
     )
     return network, jnp.where(counts > 0, 0.7 * errors + 0.3 * squares / nonzero(counts), errors)
+
+
+def _hazard(log: _Log, later: jax.Array) -> jax.Array:
+    """The chance of failure that is assumed at each next state. It grows away from the centre.
+
+    Where episodes end in failure, Q is flat between cliffs, and a policy would drift off the log.
+    """
+    ended, labels = log.weights == 0, log.rewards + log.weights * later
+    loss = labels.mean(where=~ended) - labels.mean(where=ended)
+    severity = jnp.nan_to_num(loss / nonzero(later.mean() - later.min())).clip(0, 1) ** 2
+    rate = _WARINESS * ended.mean().clip(max=_HIGHEST_RATE) * severity
+    return (rate * jnp.mean(log.following**2, axis=0)).clip(max=1)
 
 
 def _supported(policy: LoggedPolicy, cells: jax.Array) -> jax.Array:

@@ -82,6 +82,12 @@ def walk(**changes):
     return rr.Simulator(**fields | {"reset": lambda key: 0} | changes)
 
 
+def test_a_loss_that_round_off_hides_is_not_certified():
+    sim = walk(horizon=1, step=lambda key, h, place, move: (1.0 * move, place))
+    with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
+        assert not certify_standing_still(sim, values=lambda h, state: 1e18, epsilon=1).ok
+
+
 def certify_standing_still(sim, action=0, **options):
     policy, values = (lambda h, state: action), (lambda h, state: 0.0)
     return rr.certify(KEY, sim, policy, **{"values": values, "budget": 10**7, **options})

@@ -50,6 +50,16 @@ def test_it_saves_and_loads_with_nothing_else(result, tmp_path):
     assert repr(loaded) == repr(result) and loaded.q(0, 3, 1) == result.q(0, 3, 1)
 
 
+def test_episodes_that_end_by_choice_bring_no_fear_of_ending():
+    """Stopping at place p earns 1 + 0.13 p, and going on leads to the next place."""
+    places, stops = np.divmod(np.random.default_rng(0).integers(12, size=4000), 2)
+    log = places, 2 * stops, stops * (1 + 0.13 * places), (places + 1) % 6, stops
+    found = rr.solve_logged(KEY, *log, discount=0.92, width=8)
+    worth = [max(0.92**k * (1 + 0.13 * (p + k)) for k in range(6 - p)) for p in range(6)]
+    best = [found.q(0, place, found.policy(0, place)) for place in range(6)]
+    np.testing.assert_allclose(best, worth, rtol=0.005)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
