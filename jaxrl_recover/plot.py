@@ -23,6 +23,7 @@ Axis: TypeAlias = int | Literal["h"]
 Limits: TypeAlias = tuple[float, float] | None
 
 _POINTS, _WHOLE_NUMBERS = 160, 64
+_MARGIN = 0.12  # A policy that stops goes no further than its boundary, which should show.
 _FEW_ACTIONS = 16  # Each gets a colour of its own.
 
 
@@ -47,7 +48,7 @@ def policy(
         h: The level, unless it is an axis. None is the middle one.
         x: An entry of the observation, or "h". None is the first entry that varies.
         y: Likewise. None is the second. With only one, it is drawn against the level.
-        xlim: None is the range in which the policy's episodes go.
+        xlim: None is a little more than the range in which the policy's episodes go.
         ylim: Likewise.
         at: The observation that gives the other entries. None is their medians.
         names: Of the observation's entries, for the labels.
@@ -108,6 +109,14 @@ def _axes(ax: "Axes | None") -> "Axes":
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
+def _ticks(low: float, middle: float, high: float, ends: Limits) -> np.ndarray:
+    first, last = (low, high) if ends is None else ends
+    if not np.any(np.array([low, middle, high]) % 1) and last - first <= _WHOLE_NUMBERS:
+        return np.arange(np.ceil(first), last + 1)
+    margin = _MARGIN * (last - first) * (ends is None)
+    return np.linspace(first - margin, last + margin, _POINTS)
+
+
 class _Grid:
     """Levels and observations along one axis or two."""
 
@@ -141,11 +150,7 @@ class _Grid:
             elif axis is not None:
                 if as_count("x and y", axis, 0) >= len(low):
                     raise ValueError(f'x and y must be "h" or entries below {len(low)}, got {axis}')
-                first, last = (low[axis], high[axis]) if ends is None else ends
-                whole = not np.any(np.array([low[axis], middle[axis], high[axis]]) % 1)
-                whole &= last - first <= _WHOLE_NUMBERS
-                steps = np.arange(np.ceil(first), last + 1)
-                self.ticks[axis] = steps if whole else np.linspace(first, last, _POINTS)
+                self.ticks[axis] = _ticks(low[axis], middle[axis], high[axis], ends)
 
     def evaluate(self, function: Callable[..., jax.Array]) -> np.ndarray:
         mesh = dict(zip(self.ticks, np.meshgrid(*self.ticks.values()), strict=True))
