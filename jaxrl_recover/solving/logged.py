@@ -38,6 +38,7 @@ _BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a la
 _ITERATIONS, _LATE = (20, 400), 20
 _PENALTY = 1e-5
 _WARINESS, _HIGHEST_RATE = 0.3, 0.05  # The share of the log's rate of failure that is feared.
+_LEAST_TRUST = 0.1  # With none, a region that is fitted badly would stay so.
 _DOUBT = 0.1  # The error of Q, as a share of its labels'.
 
 
@@ -179,6 +180,9 @@ def solve_logged(
     tested = take(log, (..., order[: min(held, _LARGEST_BATCH)]))
     some = rng.permutation(len(first))[:_BATCH]
     value, predicted = _value_on(policy, tested, trust, first_x[:, some], first_cells[some])
+    if discount < 1:
+        possible = np.array([earned.min(initial=0), earned.max(initial=0)]) / (1 - discount)
+        value = replace(value, mean=np.clip(value.mean, *possible))
     numbers = value, predicted, np.zeros(0), np.quantile(seen, [0.002, 0.5, 0.998], axis=0)
     value, predicted, empty, region = jax.tree.map(lambda it: jnp.asarray(it, dtype), numbers)
     return LoggedResult(
@@ -294,7 +298,7 @@ def _iterate(
 def _trust(errors: jax.Array) -> jax.Array:
     """Labels are far noisier in some regions. A weight of the state alone brings no bias."""
     usual = nonzero(jnp.quantile(errors, 0.25))
-    return jnp.sqrt(usual / jnp.maximum(errors, usual))
+    return jnp.sqrt(usual / jnp.maximum(errors, usual)).clip(min=_LEAST_TRUST)
 
 
 @compiled()
