@@ -98,7 +98,7 @@ class Relaxer:
         """`draws` fresh keys estimate each expectation. Fewer only loosen the bound."""
         sim, (start_key, end_key, step_key) = self.problem.sim, jax.random.split(key, 3)
         problem, lengths, discount = self.problem, np.full(count, sim.horizon), sim.discount
-        if sim.horizon is None:  # Discounting is a chance of ending (Brown and Haugh 2017).
+        if sim.horizon is None:  # Discounting is a chance of ending.
             rng = np.random.default_rng(np.asarray(jax.random.bits(end_key, (2,), jnp.uint32)))
             lengths, discount = rng.geometric(1 - sim.discount, count), 1.0
             problem = problem._replace(sim=with_horizon(sim, _NO_END))
