@@ -10,8 +10,10 @@ plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q i
 from jaxrl_recover import baselines, envs, numerics, plot, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
 from jaxrl_recover.extraction.extract import extract
+from jaxrl_recover.networks.activations import leaky_relu, monomial
+from jaxrl_recover.networks.deep import Deep
 from jaxrl_recover.networks.family import TwoLayer
-from jaxrl_recover.networks.model import Network, leaky_relu, monomial
+from jaxrl_recover.networks.model import DeepNetwork, Network
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.planning.evaluate import Value, evaluate
 from jaxrl_recover.planning.plan import plan, plan_online
@@ -41,6 +43,8 @@ __all__ = [
     "Certificate",
     "Chunks",
     "Decomposition",
+    "Deep",
+    "DeepNetwork",
     "DensePolynomial",
     "Estimate",
     "Family",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,25 @@ from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, as_flag
+from jaxrl_recover.networks.activations import Activation, Smooth, as_activation
+from jaxrl_recover.networks.curvature import Kronecker, Outright
+from jaxrl_recover.networks.dense import MAX_WIDTH, Shape, check_dense_size, fit_dense
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import (
-    Activation,
+    DeepNetwork,
     Network,
-    as_activation,
+    count_outputs,
     padded_parts,
     scale_output,
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
-from jaxrl_recover.networks.relaxed import Kronecker, Task
+from jaxrl_recover.networks.relaxed import Task
 from jaxrl_recover.networks.room import has_room, has_spare_unit
 from jaxrl_recover.networks.search import fit_auto
 from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.projection import MAX_DENSE
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
@@ -45,10 +50,12 @@ _RIDGE = 1e-3
 _POINTS_PER_KINK = 4
 # A kink further than this many deviations from the inputs' mean affects no prediction.
 _KINK_REACH = 6.0
+_FEW_UNITS = 4  # The search by moments finds so many, even among fewer inputs.
+_MOST_OUTRIGHT = 1500  # Parameters.
 
 
 def network_structure(
-    width: int, activation: Activation, bias: bool, oracle: Oracle, attempt: int
+    width: int, activation: Activation | Smooth, bias: bool, oracle: Oracle, attempt: int
 ) -> Structure:
     structure = Structure(width, _substitute, _apart_from_kinks if activation.kinked_part else None)
     if not (bias and activation.kinked_part):
@@ -90,39 +97,89 @@ def _apart_from_kinks(
     return candidates, np.min(np.abs(candidates @ normals.T + offsets) / deviation, 1, initial=1)
 
 
+def beside_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
+    """Points just either side of each kink, where two nearly parallel units differ."""
+    z = model.preactivations(x)
+    spread = rms(z - z.mean(axis=0), axis=0)
+    in_reach = jnp.abs(z.mean(axis=0)) < _KINK_REACH * spread
+    # Moving along this row changes the unit by one, and each input in its own scale.
+    scales = rms(x - x.mean(axis=0), axis=0)
+    moves = model.w * scales / nonzero(spread)[:, None]
+    moves = moves * scales / nonzero(jnp.sum(moves**2, axis=1) * spread)[:, None]
+    margin = jnp.finfo(x.dtype).eps ** 0.5 * jnp.array([1, -1], x.dtype)[:, None, None]
+    shifts = jnp.where(in_reach, margin * spread - z[:_POINTS_PER_KINK], 0)
+    return (x[:_POINTS_PER_KINK, None] + shifts[..., None] * moves).reshape(-1, x.shape[1])
+
+
+def refuse_moments(method: str, *needs: tuple[bool, str]) -> None:
+    for broken, cause in needs:
+        if broken and method != "auto":
+            raise ValueError(f'method={method!r} needs {cause}. Use method="auto".')
+
+
 @dataclasses.dataclass(frozen=True)
 class TwoLayer:
-    """Networks v . act(w x), or v . act(w x + b) + c with `bias`, with v in {-1, +1}^width.
+    """Networks v . act(w x), or v . act(w x + b) + c with `bias`.
 
     Attributes:
-        width: The number of units, k, up to 4,096. Those not needed come back as zero rows.
-        activation: "relu", "squared_relu", "abs", `leaky_relu(slope)` or `monomial(p)`.
+        width: The number of units, k. Those not needed come back as zero rows.
+        activation: Homogeneous ones are "relu", "squared_relu", "abs", `leaky_relu(slope)` and
+            `monomial(p)`. With one output, their v is +1 or -1. Smooth ones are "tanh", "sigmoid",
+            "softplus", "silu", "gelu" (the tanh form, as in JAX and Flax) and "gelu_exact".
         bias: Whether the network has biases b and an offset c.
+        outputs: m, for labels (n, m) and a v of (k, m). None is for labels (n,).
     """
 
     width: int
     activation: str | Activation = "relu"
     bias: bool = False
+    outputs: int | None = None
 
     def __post_init__(self) -> None:
         as_activation(self.activation)
         vars(self).update(width=as_count("width", self.width), bias=as_flag("bias", self.bias))
+        if self.outputs is not None:
+            vars(self)["outputs"] = as_count("outputs", self.outputs)
 
-    reads_chunks: ClassVar[bool] = True
+    def __repr__(self) -> str:
+        """Checkpoints know a family by this, so it shows `outputs` only if that is set."""
+        shown = "width", "activation", "bias", *(["outputs"] if self.outputs else [])
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return f"{type(self).__qualname__}({settings})"
+
     staged: ClassVar[bool] = True
 
     @property
-    def act(self) -> Activation:
+    def act(self) -> Any:
         return as_activation(self.activation)
+
+    @property
+    def _is_signed(self) -> bool:
+        return isinstance(self.act, Activation) and self.outputs is None
+
+    @property
+    def _shape(self) -> Shape:
+        return Shape((self.width,), self.activation, self.bias)
+
+    @property
+    def reads_chunks(self) -> bool:
+        return self._is_signed
 
     @property
     def homogeneity(self) -> int | None:
         return None if self.bias else self.act.degree
 
+    def _is_dense(self, d: int) -> bool:
+        """Whether the dense search is the one for this shape."""
+        wide = self.width > max(d, _FEW_UNITS) and self._shape.hidden_weights(d) <= 2 * MAX_DENSE
+        return not self._is_signed or (wide and self.act.degree == 1 and self.width <= MAX_WIDTH)
+
     def dimension(self, d: int) -> int:
         """The number of independent parameters on inputs of length d."""
-        d = as_count("d", d)
+        d, outputs = as_count("d", d), self.outputs or 1
         size, act = d + self.bias, self.act
+        if isinstance(act, Smooth) or outputs > 1:
+            return self.width * (size + outputs - isinstance(act, Activation)) + self.bias * outputs
         count = self.width * size + self.bias
         if act.kinked_part:
             return min(count, 1 if act.parity else 2) if size == 1 else count
@@ -134,19 +191,30 @@ class TwoLayer:
 
     def default_samples(self, d: int, method: str = "auto") -> int:
         """Enough samples for an exact recovery of a reasonably conditioned network."""
+        if method == "auto" and self._is_dense(d):
+            return (30 if self.width > d else 10) * self.dimension(d) + 200
         if method == "auto":
             return 3 * (self.act.degree + 1) * self.dimension(d) + 200
         return 10_000 * self.dimension(d)
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
         """A random network of about the labels' scale."""
-        check_search_size("units", self.width, x)
+        self._check_size(x)
         whitening = whiten(x, affine=self.bias)
         shape = (self.width, whitening.size)
         w, b = whitening.to_raw(jax.random.normal(key, shape, x.dtype) / math.prod(shape) ** 0.5)
         v = jnp.where(jnp.arange(self.width) % 2, -1, 1)
         network = Network(v, w, b, jnp.zeros(()) if self.bias else None, self.activation)
+        if self.outputs is not None:
+            v = jnp.cos(jnp.outer(jnp.arange(self.width), jnp.arange(1, self.outputs + 1)))
+            c = jnp.zeros(self.outputs, x.dtype) if self.bias else None
+            network = replace(network, v=v.astype(x.dtype), c=c)
         return scale_output(network, nonzero(rms(y)))
+
+    def _check_size(self, x: jax.Array) -> None:
+        check_search_size("units", self.width, x)
+        if not self._is_signed:
+            check_dense_size(self._shape, *x.shape, self.outputs or 1, x.dtype)
 
     def fit(
         self,
@@ -161,6 +229,9 @@ class TwoLayer:
         preconditioner: Preconditioner | None = None,
     ) -> Estimate:
         check_search_size("units", self.width, x if method == "auto" else None)
+        refuse_moments(method, (not self._is_signed, "one output and a homogeneous activation"))
+        if method == "auto" and self._is_dense(x.shape[1]) and not isinstance(x, Chunks):
+            return fit_dense(key, self._shape, x, y, noisy, tolerance, search_rounds)
         if method == "auto":
             if isinstance(preconditioner, Kronecker) and len(x) > self.dimension(x.shape[1]):
                 whitening = preconditioner.whitening
@@ -177,13 +248,12 @@ class TwoLayer:
         self, key: jax.Array, x: jax.Array, y: jax.Array, noisy: bool, method: str
     ) -> Estimate:
         count, dim = x.shape
-        for broken, cause in (
+        refuse_moments(
+            method,
             (self.bias, "bias=False, since biases change the moments"),
             (self.width > dim, f"a width of at most d = {dim}, got {self.width}"),
             (count < 4, f"at least 4 samples, got {count}"),
-        ):
-            if broken:
-                raise ValueError(f'method={method!r} needs {cause}. Use method="auto".')
+        )
         scale = nonzero(rms(y))
         if method == "moments":
             network = moment_estimate(key, x, y / scale, self.width, self.act)
@@ -201,7 +271,7 @@ class TwoLayer:
         return extract_by_core(key, self, oracle, attempt, structure)
 
     def adopt(self, model: Network) -> Network:
-        """The same function as a member of this family: v of +1 or -1, and zeros for the rest."""
+        """The same function as a member of this family, with zeros for the units that it lacks."""
         if not isinstance(model, Network):
             raise TypeError(f"start must be a Network, got {type(model).__name__}")
         check_search_size("units", self.width)
@@ -211,32 +281,26 @@ class TwoLayer:
             or model.w.ndim != 2
             or len(model.w) > self.width
             or has_bias > self.bias
+            or count_outputs(model) != (self.outputs or 1)
         ):
             raise ValueError(
                 f"start must fit within {self}, but has w of shape {model.w.shape}, "
-                f"activation {model.act} and bias={has_bias}"
+                f"v of shape {model.v.shape}, activation {model.act} and bias={has_bias}"
             )
-        v, rows, c = padded_parts(model, self.width)
-        b, offset = (rows[:, -1], c) if self.bias else (None, None)
-        return Network(v, rows[:, :-1], b, offset, self.activation)
+        outputs = () if self.outputs is None else (self.outputs,)
+        v, rows, c = padded_parts(replace(model, v=model.v.reshape(-1, *outputs)), self.width)
+        b, offset = (rows[:, -1], c.reshape(outputs)) if self.bias else (None, None)
+        return replace(model, v=v, w=rows[:, :-1], b=b, c=offset, activation=self.activation)
 
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
-        rough = len(x) <= self.dimension(x.shape[1])
-        return Kronecker(whiten(x, affine=self.bias, rough=rough), x)
+        size = self.dimension(x.shape[1])
+        outright = not (self._is_signed or self.act.kinked_part) and size <= _MOST_OUTRIGHT
+        whitening = whiten(x, affine=self.bias, rough=len(x) <= size)
+        return Outright(whitening, x) if outright else Kronecker(whitening, x)
 
     def stress_points(self, model: Network, x: jax.Array) -> jax.Array:
-        """Points just either side of each kink, where two nearly parallel units differ."""
-        z = model.preactivations(x)
-        spread = rms(z - z.mean(axis=0), axis=0)
-        in_reach = jnp.abs(z.mean(axis=0)) < _KINK_REACH * spread
-        # Moving along this row changes the unit by one, and each input in its own scale.
-        scales = rms(x - x.mean(axis=0), axis=0)
-        moves = model.w * scales / nonzero(spread)[:, None]
-        moves = moves * scales / nonzero(jnp.sum(moves**2, axis=1) * spread)[:, None]
-        margin = jnp.finfo(x.dtype).eps ** 0.5 * jnp.array([1, -1], x.dtype)[:, None, None]
-        shifts = jnp.where(in_reach, margin * spread - z[:_POINTS_PER_KINK], 0)
-        return (x[:_POINTS_PER_KINK, None] + shifts[..., None] * moves).reshape(-1, x.shape[1])
+        return x[:0] if isinstance(self.act, Smooth) else beside_kinks(model, x)
 
     def has_slack(self, model: Network, x: jax.Array) -> jax.Array:
         return has_spare_unit(model, x) if self.act.kinked_part else jnp.bool_(False)

@@ -1,101 +1,17 @@
-"""The two-layer network, and its positively homogeneous activations."""
+"""The networks, of one hidden layer or two, and the distance between two of them."""
 
-import dataclasses
-import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpy.polynomial import hermite_e
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
-from jaxrl_recover.inputs import as_count, as_floats, as_real
+from jaxrl_recover.inputs import as_floats, as_real
+from jaxrl_recover.networks.activations import Activation, Smooth, as_activation, monomial
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
 from jaxrl_recover.numerics.chunks import Chunks, by_rows
 from jaxrl_recover.storage.files import register
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Activation:
-    """z^degree for z > 0, and leak * z^degree for z < 0."""
-
-    degree: int
-    leak: float
-
-    def __call__(self, z: jax.Array) -> jax.Array:
-        z = as_real("z", z)
-        # The slope at 0 is 0, so that refinement leaves a zeroed unit at zero.
-        below = jnp.where(z < 0, self.leak, 0) if self.leak else 0
-        return z**self.degree * jnp.where(z > 0, 1, below).astype(z.dtype)
-
-    def __repr__(self) -> str:
-        names = [repr(name) for name, activation in _NAMED.items() if activation == self]
-        other = f"monomial({self.degree})" if self.leak == 1 else f"leaky_relu({self.leak})"
-        return names[0] if names else other
-
-    @property
-    def smooth_part(self) -> float:
-        """s in act(z) = s z^p + k sign(z) z^p."""
-        return (1 + self.leak) / 2
-
-    @property
-    def kinked_part(self) -> float:
-        """k in act(z) = s z^p + k sign(z) z^p."""
-        return (1 - self.leak) / 2
-
-    @property
-    def parity(self) -> int:
-        """1 if act is even, -1 if it is odd, and 0 if it is neither."""
-        return round(self.leak) * (-1) ** self.degree if abs(self.leak) == 1 else 0
-
-    def hermite(self, order: int) -> float:
-        """c_j = E[act(z) He_j(z)] for a standard Gaussian z."""
-        coefficients = hermite_e.herme2poly([0] * order + [1])
-        right = sum(c * _half_moment(self.degree + power) for power, c in enumerate(coefficients))
-        value = float(right * (1 + self.leak * (-1) ** (self.degree + order)))
-        return 0.0 if abs(value) < 1e-12 * _half_moment(self.degree + order) else value
-
-    def first_order(self, *orders: int) -> int | None:
-        """The first of `orders` whose Hermite constant is not zero."""
-        return next((order for order in orders if self.hermite(order)), None)
-
-
-_NAMED = {"relu": Activation(1, 0), "squared_relu": Activation(2, 0), "abs": Activation(1, -1)}
-
-
-def leaky_relu(slope: float) -> Activation:
-    """z for z > 0, and slope * z below."""
-    if not isinstance(slope, numbers.Real):
-        raise TypeError(f"slope must be a number, got {slope!r}")
-    if not -1 <= slope < 1:
-        raise ValueError(f"slope must be at least -1 and below 1 (1 is linear), got {slope}")
-    return Activation(1, float(slope))
-
-
-def monomial(p: int) -> Activation:
-    """z^p, for p of at least 2."""
-    return Activation(as_count("p", p, minimum=2), 1)
-
-
-def as_activation(activation: str | Activation) -> Activation:
-    if isinstance(activation, Activation):
-        return activation
-    if isinstance(activation, str) and activation in _NAMED:
-        return _NAMED[activation]
-    raise ValueError(
-        f"activation must be {', '.join(map(repr, _NAMED))}, leaky_relu(slope) or monomial(p); "
-        f"got {activation!r}"
-    )
-
-
-def _half_moment(power: int) -> float:
-    """E[z^power; z > 0] for a standard Gaussian z."""
-    return 2 ** (power / 2 - 1) * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
-
-
-register(Activation, "rr.Activation")
 
 
 @pytree
@@ -103,11 +19,12 @@ class Network:
     """x -> v . act(w x + b) + c, on inputs (..., d).
 
     Attributes:
-        v: Outer weights, (k,). A recovered network's are +1 or -1.
+        v: Outer weights, (k,), or (k, m) for m outputs. A (k, 1) that you give is one of (k,).
+            With one output and a homogeneous activation, a recovered network's are +1 or -1.
         w: Inner weights, (k, d), one row a unit.
         b: Biases (k,), or None.
-        c: A scalar offset, or None.
-        activation: "relu", "squared_relu", "abs", `leaky_relu(slope)` or `monomial(p)`.
+        c: An offset for each output, or None.
+        activation: As for `TwoLayer`.
     """
 
     v: jax.Array
@@ -118,54 +35,130 @@ class Network:
 
     def __post_init__(self) -> None:
         as_activation(self.activation)
-        w = as_floats("w", self.w)
-        if w.ndim != 2 or 0 in w.shape:
-            raise ValueError(f"w must have shape (k, d), one row a unit, got {w.shape}")
-        vars(self)["w"] = w
-        for name, shape in (("v", (len(w),)), ("b", (len(w),)), ("c", ())):
-            if name != "v" and vars(self)[name] is None:
-                continue
-            value = as_floats(name, vars(self)[name]).astype(w.dtype)
-            if value.shape not in (shape, (*shape, 1)):
-                raise ValueError(f"{name} must have shape {shape} to match w, got {value.shape}")
-            vars(self)[name] = value.reshape(shape)
+        w, v = _as_rows(self.w), as_floats("v", self.v)
+        outputs = v.shape[1:] if v.ndim == 2 and v.shape[1] > 1 else ()
+        vars(self).update(w=w, v=_shaped("v", v, (len(w), *outputs), w))
+        for name, shape in (("b", (len(w),)), ("c", outputs)):
+            if vars(self)[name] is not None:
+                vars(self)[name] = _shaped(name, vars(self)[name], shape, w)
 
     @property
-    def act(self) -> Activation:
+    def act(self) -> Any:
         return as_activation(self.activation)
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether the rows can take up the sizes of v, and leave only its signs."""
+        return isinstance(self.act, Activation) and self.v.ndim == 1
 
     def preactivations(self, x: Any) -> jax.Array:
         """w x + b, (..., k)."""
-        x = x if isinstance(x, Chunks) else as_real("x", x, self.w.dtype)
-        if self.w.ndim != 2:
-            raise ValueError("this model is a batch of networks: call it under jax.vmap")
-        if x.shape[-1:] != self.w.shape[1:]:
-            raise ValueError(f"x must have shape (..., {self.w.shape[1]}), got {x.shape}")
-        z = by_rows(lambda x: jnp.matmul(x, self.w.T, precision="highest"), x)
-        return z if self.b is None else z + self.b
+        return _affine(self.w, self.b, x)
 
     def __call__(self, x: Any) -> jax.Array:
         output = jnp.matmul(self.act(self.preactivations(x)), self.v, precision="highest")
         return output if self.c is None else output + self.c
 
     def parameter_error(self, reference: "Network") -> jax.Array:
-        """Relative distance of (w, b, c) from the reference's, after the best matching of units."""
-        if self.act != reference.act:
-            raise ValueError(f"model has activation {self.act}, but reference has {reference.act}")
-        if self.w.ndim != 2 or self.w.shape[1:] != reference.w.shape[1:]:
+        """Relative distance from the reference's parameters, after the best matching of units."""
+        _check_comparable(self, reference)
+        if self.is_signed and reference.is_signed:
+            return _signed_error(self, reference)
+        return _matched_error(self, reference)
+
+
+@pytree
+class DeepNetwork:
+    """x -> top(act(w x + b)): two hidden layers with one activation, on inputs (..., d).
+
+    Attributes:
+        w: The first layer's weights, (k, d), one row a unit.
+        b: Its biases, (k,).
+        top: The second layer and the outputs, as a `Network` on k inputs.
+    """
+
+    w: jax.Array
+    b: jax.Array
+    top: Network
+
+    def __post_init__(self) -> None:
+        w = _as_rows(self.w)
+        if not isinstance(self.top, Network):
+            raise TypeError(f"top must be a Network, got {type(self.top).__name__}")
+        if self.top.w.shape[1:] != (len(w),):
             raise ValueError(
-                "model and reference must be single networks on inputs of one length, "
-                f"got w of shapes {self.w.shape} and {reference.w.shape}"
+                f"top must take the first layer's {len(w)} units, but its w is {self.top.w.shape}"
             )
-        return _parameter_error(self, reference)
+        vars(self).update(w=w, b=_shaped("b", self.b, (len(w),), w))
+
+    @property
+    def act(self) -> Any:
+        return self.top.act
+
+    def preactivations(self, x: Any) -> jax.Array:
+        """The first layer's w x + b, (..., k)."""
+        return _affine(self.w, self.b, x)
+
+    def __call__(self, x: Any) -> jax.Array:
+        return self.top(self.act(self.preactivations(x)))
+
+    def parameter_error(self, reference: "DeepNetwork") -> jax.Array:
+        """As for a `Network`, with the first layer's units matched before the second's."""
+        _check_comparable(self, reference)
+        return _deep_error(self, reference)
+
+
+def _as_rows(w: Any) -> jax.Array:
+    w = as_floats("w", w)
+    if w.ndim != 2 or 0 in w.shape:
+        raise ValueError(f"w must have shape (k, d), one row a unit, got {w.shape}")
+    return w
+
+
+def _shaped(name: str, value: Any, shape: tuple[int, ...], w: jax.Array) -> jax.Array:
+    value = as_floats(name, value).astype(w.dtype)
+    if value.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"{name} must have shape {shape} to match w, got {value.shape}")
+    return value.reshape(shape)
+
+
+def _affine(w: jax.Array, b: jax.Array | None, x: Any) -> jax.Array:
+    x = x if isinstance(x, Chunks) else as_real("x", x, w.dtype)
+    if w.ndim != 2:
+        raise ValueError("this model is a batch of networks: call it under jax.vmap")
+    if x.shape[-1:] != w.shape[1:]:
+        raise ValueError(f"x must have shape (..., {w.shape[1]}), got {x.shape}")
+    z = by_rows(lambda x: jnp.matmul(x, w.T, precision="highest"), x)
+    return z if b is None else z + b
+
+
+def _check_comparable(model: Network | DeepNetwork, reference: Network | DeepNetwork) -> None:
+    if model.act != reference.act:
+        raise ValueError(f"model has activation {model.act}, but reference has {reference.act}")
+    if model.w.ndim != 2 or model.w.shape[1:] != reference.w.shape[1:]:
+        raise ValueError(
+            "model and reference must be single networks on inputs of one length, "
+            f"got w of shapes {model.w.shape} and {reference.w.shape}"
+        )
+    ours, theirs = (count_outputs(it) for it in (model, reference))
+    if ours != theirs:
+        raise ValueError(f"model has {ours} outputs, but reference has {theirs}")
+
+
+def count_outputs(network: Network | DeepNetwork) -> int:
+    v = network.v if isinstance(network, Network) else network.top.v
+    return v.size // len(v)
 
 
 def scale_output(network: Network, factor: jax.Array) -> Network:
-    """The network times a positive factor, with v unchanged."""
-    inner = factor ** (1 / network.act.degree)
-    b = None if network.b is None else inner * network.b
+    """The network times a positive factor. A v of signs is unchanged."""
     c = None if network.c is None else factor * network.c
-    return replace(network, w=inner * network.w, b=b, c=c)
+    if not network.is_signed:
+        return replace(network, v=factor * network.v, c=c)
+    inner = factor ** (1 / network.act.degree)
+    return replace(
+        network, w=inner * network.w, b=None if network.b is None else inner * network.b, c=c
+    )
 
 
 def signed_rows(
@@ -175,8 +168,27 @@ def signed_rows(
     return sign(amplitudes), jnp.abs(amplitudes[:, None]) ** (1 / activation.degree) * rows
 
 
+def padded_parts(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """v, the rows (w, b) and the offset, with zero units added up to `width`.
+
+    For a homogeneous activation, each unit's v has length 1, unless it is one of several zeros.
+    """
+    v, missing = network.v, width - len(network.w)
+    rows = jnp.column_stack(
+        [network.w, jnp.zeros(len(v), v.dtype) if network.b is None else network.b]
+    )
+    if network.is_signed:
+        v, rows = signed_rows(v, rows, network.act)
+    elif isinstance(network.act, Activation):
+        sizes = rms(v, axis=1)[:, None] * v.shape[1] ** 0.5
+        v, rows = v / nonzero(sizes), sizes ** (1 / network.act.degree) * rows
+    c = jnp.zeros(v.shape[1:], rows.dtype) if network.c is None else network.c
+    spare = jnp.full((missing, *v.shape[1:]), int(network.is_signed), v.dtype)
+    return jnp.concatenate([v, spare]), jnp.pad(rows, ((0, missing), (0, 0))), c
+
+
 @compiled()
-def _parameter_error(model: Network, reference: Network) -> jax.Array:
+def _signed_error(model: Network, reference: Network) -> jax.Array:
     width = max(len(model.w), len(reference.w))
     (v, rows, c), (true_v, true_rows, true_c) = (
         padded_parts(net, width) for net in (model, reference)
@@ -204,13 +216,70 @@ def _parameter_error(model: Network, reference: Network) -> jax.Array:
     return jnp.sqrt(error / nonzero(jnp.sum(true_rows**2) + true_c**2))
 
 
-def padded_parts(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Signs, rows (w, b) and offset, with zero units added up to `width`."""
-    b = jnp.zeros_like(network.v) if network.b is None else network.b
-    v, rows = signed_rows(network.v, jnp.column_stack([network.w, b]), network.act)
-    missing = width - len(v)
-    c = jnp.zeros((), rows.dtype) if network.c is None else network.c
-    return jnp.pad(v, (0, missing), constant_values=1), jnp.pad(rows, ((0, missing), (0, 0))), c
+@compiled()
+def _matched_error(model: Network, reference: Network) -> jax.Array:
+    squares, size = _matched_squares(model, reference)
+    return jnp.sqrt(squares / nonzero(size))
+
+
+def _matched_squares(model: Network, reference: Network) -> tuple[jax.Array, jax.Array]:
+    """The squares of the differences, and of the reference's own parameters."""
+    width, act = max(len(model.w), len(reference.w)), model.act
+
+    def parts(network: Network) -> tuple[jax.Array, jax.Array, jax.Array]:
+        v, rows, c = padded_parts(replace(network, v=network.v.reshape(len(network.w), -1)), width)
+        # The offset takes the units' values at 0, which turning one round then leaves alone.
+        c = c + act(jnp.zeros((), v.dtype)) * v.sum(axis=0)
+        v, rows = v * rows.any(axis=1)[:, None], rows * v.any(axis=1)[:, None]
+        if isinstance(act, Activation):
+            v *= jnp.linalg.norm(rows, axis=1, keepdims=True)
+        return v, rows, c
+
+    (v, rows, c), (true_v, true_rows, true_c) = parts(model), parts(reference)
+    units, true_units = jnp.hstack([v, rows]), jnp.hstack([true_v, true_rows])
+    turned = jnp.hstack([_turning_sign(act) * v, -rows]) if _turning_sign(act) else units
+    squares = _match(units, turned, true_units)[2] + jnp.sum((c - true_c) ** 2)
+    return squares, jnp.sum(true_units**2) + jnp.sum(true_c**2)
+
+
+def _turning_sign(act: Activation | Smooth) -> int:
+    """What v is multiplied by when a row is negated, or 0 if that changes the function."""
+    return act.mirror.sign if act.mirror and not act.mirror.slope else 0
+
+
+def _match(
+    units: jax.Array, turned: jax.Array, true_units: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each true unit, its match and whether that is turned. And the squared distance."""
+    costs = jnp.stack([jnp.sum((true_units[:, None] - it) ** 2, axis=-1) for it in (units, turned)])
+    pairs = hungarian_algorithm(jnp.nan_to_num(costs.min(axis=0)))
+    order = jnp.zeros_like(pairs[1]).at[pairs[0]].set(pairs[1])
+    chosen = costs[:, jnp.arange(len(order)), order]
+    return order, chosen[1] < chosen[0], chosen.min(axis=0).sum()
+
+
+@compiled()
+def _deep_error(model: DeepNetwork, reference: DeepNetwork) -> jax.Array:
+    width, act = max(len(model.w), len(reference.w)), model.act
+
+    def parts(network: DeepNetwork) -> tuple[jax.Array, Network]:
+        top = network.top
+        first = replace(top, v=top.w.T, w=network.w, b=network.b, c=None)
+        v, rows, _ = padded_parts(first, width)
+        if isinstance(act, Activation):  # Rows of unit length do not depend on the later layers.
+            lengths = jnp.linalg.norm(rows, axis=1, keepdims=True)
+            v, rows = v * lengths**act.degree, rows / nonzero(lengths)
+        return rows * v.any(axis=1)[:, None], replace(top, w=v.T)
+
+    (rows, top), (true_rows, true_top) = parts(model), parts(reference)
+    order, turned, squares = _match(rows, -rows if _turning_sign(act) else rows, true_rows)
+    w = top.w[:, order]
+    shift = (act.mirror.offset if act.mirror else 0) * jnp.sum(w * turned, axis=1)
+    b = shift if top.b is None else top.b + shift
+    top = replace(top, w=jnp.where(turned, _turning_sign(act) * w, w), b=b)
+    above, size = _matched_squares(top, true_top)
+    return jnp.sqrt((squares + above) / nonzero(jnp.sum(true_rows**2) + size))
 
 
 register(Network, "rr.Network")
+register(DeepNetwork, "rr.DeepNetwork")

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, replace
-from jaxrl_recover.networks.model import Activation, Network, scale_output, signed_rows
+from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.numerics.arrays import nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import gradient_descent
 from jaxrl_recover.numerics.moments import hermite_moment, power_iteration

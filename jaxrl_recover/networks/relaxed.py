@@ -4,10 +4,6 @@ Every activation is a mix of a kinked shape, sign(z) z^p, and a smooth one, z^p.
 shape its own amplitude removes the local minima in which a row points backwards. At degree 1
 the smooth shapes add up to one free linear term. A constant is always free: residuals are
 centred.
-
-The block of J^T J / n for units i and j is mean(g_i g_j x x^T), with g the units' slopes. It is
-close to mean(g_i g_j) times the inputs' covariance, a Kronecker product that is cheap to invert
-and that absorbs faint units, nearly parallel units and badly scaled inputs alike.
 """
 
 import math
@@ -19,49 +15,17 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import compiled, loop, pytree, replace, static
-from jaxrl_recover.networks.model import Activation, Network
-from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, sign, unit_rows
+from jaxrl_recover._jax import compiled, loop, pytree, static
+from jaxrl_recover.networks.activations import Activation, slopes
+from jaxrl_recover.networks.curvature import mean_gram_inverse
+from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
 from jaxrl_recover.numerics.whitening import Whitening
 
-_RIDGE = 1e-4
 # Units this well aligned are copies of one true unit, whose row lies between theirs.
 _COPY_COSINE = 0.7
 # A unit is tried for removal if that costs less than this share of the strongest unit's energy.
 _SUSPECT_SHARE = 0.03
-
-
-def slopes(function: Callable[[jax.Array], jax.Array], z: jax.Array) -> jax.Array:
-    """The derivative of an entrywise function."""
-    return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
-
-
-def mean_gram_inverse(columns: jax.Array) -> jax.Array:
-    return gram_inverse(columns.T @ columns / len(columns), _RIDGE)
-
-
-def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
-    """The inverse of mean(g_i g_j), (k, k)."""
-    return mean_gram_inverse(network.v * slopes(network.act, network.preactivations(x)))
-
-
-@pytree
-class Kronecker:
-    """The preconditioner for networks on the inputs `x`."""
-
-    whitening: Whitening
-    x: jax.Array
-
-    def __call__(self, network: Network) -> Callable[[Network], Network]:
-        """Gradient to step. The step in v is zero, which keeps it at +1 or -1."""
-        whitening, mixing = self.whitening, unit_mixing(self.x, network)
-
-        def apply(gradient: Network) -> Network:
-            w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
-            return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
-
-        return apply
 
 
 @pytree

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.networks.model import Network
+from jaxrl_recover.networks.model import DeepNetwork, Network
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import over_rows
 
@@ -20,7 +20,7 @@ _ON_KINK = 32  # Units in the last place.
 _WIDE_GAP = 15  # It should have held this many samples. By chance, a gap holds two.
 
 
-def has_spare_unit(model: Network, x: jax.Array) -> jax.Array:
+def has_spare_unit(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     """Whether the units split the samples in fewer ways than there are units."""
     sides = _sides(model, x)
     return jnp.triu(_split_alike(_compare(sides, sides)), 1).any()
@@ -65,7 +65,7 @@ def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array
     return jnp.any(wide | slides & jnp.isinf(above - below) & (inside > 0))
 
 
-def _sides(model: Network, x: jax.Array) -> jax.Array:
+def _sides(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     """The side of each kink that each input is on, after a column for no kink: (n, 1 + k).
 
     It is 0 on the kink, where the origin and other discrete inputs often lie.

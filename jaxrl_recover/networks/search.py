@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import branch, compiled, replace
+from jaxrl_recover.networks.curvature import Kronecker, unit_mixing
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
-    Kronecker,
     Relaxed,
     Task,
     chance_gain,
@@ -23,7 +23,6 @@ from jaxrl_recover.networks.relaxed import (
     normalized,
     prune,
     relaxed_errors,
-    unit_mixing,
 )
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, quasi_newton

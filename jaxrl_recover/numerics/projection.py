@@ -5,16 +5,18 @@ The output weights are a ridge regression on the features, so only the hidden we
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
+from jax.scipy.sparse.linalg import cg
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero
-from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
+from jaxrl_recover.numerics.arrays import choose, nonzero
+from jaxrl_recover.numerics.least_squares import Iterate, Trial, VectorMap, levenberg_marquardt
 
 Activation = Callable[[jax.Array], jax.Array]
 Hidden = tuple[jax.Array, ...]
@@ -22,22 +24,39 @@ Hidden = tuple[jax.Array, ...]
 
 _GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw different samples.
 _TRIES = 4  # Dampings tried on one normal matrix.
-_BACKOFF, _RELIEF = 5, 2.5
+_BACKOFF, _RELIEF, _EXACT_RELIEF = 5, 2.5, 4
+_CORRECTIONS, _WORTH_CORRECTING = 4, 0.99
+MAX_DENSE = 1000
+_CG_TOLERANCE, _CG_STEPS = 0.03, 40
 
 
 class Layers(NamedTuple):
-    """A network whose outputs read every hidden layer, the inputs and a constant."""
+    """A network whose outputs read every hidden layer, the inputs and a constant.
+
+    With fewer rows of `output`, they leave out the inputs, and then the earlier layers.
+    """
 
     hidden: Hidden
     output: jax.Array  # (features, outputs)
 
 
 class Penalty(NamedTuple):
-    """`ridge * |output|^2 + decay * mean((hidden - anchor)^2)`."""
+    """`ridge * |output|^2 + decay * mean((hidden - anchor)^2)`.
+
+    For an exact fit they may have an entry for each feature and each hidden weight. A huge entry
+    turns its feature off, or holds its weight still.
+    """
 
     ridge: jax.Array | float
-    decay: jax.Array | float
+    decay: jax.Array | float | Hidden
     anchor: Hidden
+
+
+class Exactness(NamedTuple):
+    """When a fit that is meant to reach round-off stops."""
+
+    stall: jax.Array | float  # A step changed the loss by less than this share.
+    target: jax.Array | float  # The residual is below this.
 
 
 class Projected(NamedTuple):
@@ -46,12 +65,25 @@ class Projected(NamedTuple):
     residual: jax.Array  # The weighted root mean square of the errors' norms.
 
 
+class _Regression(NamedTuple):
+    features: jax.Array  # (features, n)
+    factor: jax.Array
+
+    def coefficients(self, y: jax.Array, pull: jax.Array | float = 0.0) -> jax.Array:
+        """(outputs, n) -> (features, outputs). `pull` is the ridge's on those held already."""
+        return cho_solve((self.factor, True), self.features @ y.T - pull)
+
+    def remainder(self, y: jax.Array, pull: jax.Array | float = 0.0) -> jax.Array:
+        return y - self.coefficients(y, pull).T @ self.features
+
+
 class _Point(NamedTuple):
     """Hidden weights, and the regression on the features that they give."""
 
     vector: jax.Array
     output: jax.Array
     errors: jax.Array
+    regression: _Regression | None  # Only an exact fit needs it again.
 
 
 def random_hidden(
@@ -69,7 +101,7 @@ def random_hidden(
 def predict(layers: Layers, x: jax.Array, activation: Activation) -> jax.Array:
     """(inputs, n) -> (outputs, n)"""
     total, start = layers.output[-1][:, None], 0
-    for block in _activities(layers.hidden, x, activation):
+    for block in _read(_activities(layers.hidden, x, activation), len(layers.output)):
         total, start = (
             total + layers.output[start : start + len(block)].T @ block,
             start + len(block),
@@ -77,7 +109,7 @@ def predict(layers: Layers, x: jax.Array, activation: Activation) -> jax.Array:
     return total
 
 
-@compiled("activation", "rows_per_weight")
+@compiled("activation", "rows_per_weight", "features")
 def fit_by_projection(
     start: Hidden,
     x: jax.Array,
@@ -89,63 +121,154 @@ def fit_by_projection(
     steps: jax.Array | int,
     damping: jax.Array | float = 1e-2,
     rows_per_weight: int | None = None,
+    features: int | None = None,
+    exactness: Exactness | None = None,
 ) -> Projected:
     """Minimise the weighted mean of |y - network(x)|^2, plus the penalty.
 
     With p hidden weights a step costs about n p^2, for each output if there is more than one
-    hidden layer. No step raises the loss.
+    hidden layer. One layer of over `MAX_DENSE` weights is solved by conjugate gradients, at n p
+    for each of theirs. No step raises the loss.
 
     Args:
         start: The hidden weights to start from.
         x: (inputs, n), of about unit variance.
         y: (outputs, n), of about unit size.
         weights: (n,), not negative.
-        penalty: In float32 the ridge must be at least about 1e-5.
+        penalty: In float32 the ridge must be at least about 1e-5, unless the fit is exact.
         steps: With 0, only the output weights are fitted.
         rows_per_weight: Estimate the curvature from this many samples for each hidden weight, so
             that a step costs about n p + p^3. Convergence to an exact fit is then only linear.
+        features: The rows of `Layers.output`, if the outputs are not to read everything.
+        exactness: Regress by QR, and correct each step for the bend of the valley that it follows.
     """
-    roots = jnp.sqrt(weights / nonzero(weights.sum()))
+    roots, exact = jnp.sqrt(weights / nonzero(weights.sum())), exactness is not None
     anchor, unravel = ravel_pytree(penalty.anchor)
-    decay, identity = penalty.decay / len(anchor), jnp.eye(len(anchor), dtype=x.dtype)
-    floor = 8 * jnp.finfo(x.dtype).eps
+    decay = jnp.broadcast_to(ravel_pytree(penalty.decay)[0] / len(anchor), anchor.shape)
+    ridge, floor = (
+        jnp.asarray(penalty.ridge)[..., None],
+        (1 if exact else 8) * jnp.finfo(x.dtype).eps,
+    )
     count = len(weights) if rows_per_weight is None else rows_per_weight * len(anchor)
 
+    def regression(hidden: Hidden, x: jax.Array, roots: jax.Array) -> _Regression:
+        columns = features_of(hidden, x, activation, features) * roots
+        return _Regression(columns, (_qr_factor if exact else _gram_factor)(columns, penalty.ridge))
+
     def regress(vector: jax.Array) -> Trial:
-        features = features_of(unravel(vector), x, activation) * roots
-        output = _ridge_regression(features, y * roots, penalty.ridge)
-        errors = y * roots - output.T @ features
-        loss = jnp.sum(errors**2) + penalty.ridge * jnp.sum(output**2)
-        return Trial(_Point(vector, output, errors), loss + decay * jnp.sum((vector - anchor) ** 2))
+        fitted = regression(unravel(vector), x, roots)
+        output = fitted.coefficients(y * roots)
+        errors = y * roots - output.T @ fitted.features
+        if exact:  # The normal equations lose digits, which a second pass restores.
+            output += fitted.coefficients(errors, ridge * output)
+            errors = y * roots - output.T @ fitted.features
+        loss = jnp.sum(errors**2) + jnp.sum(ridge * output**2) + decay @ (vector - anchor) ** 2
+        return Trial(_Point(vector, output, errors, fitted if exact else None), loss)
 
     def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
         point, phase = state.point, jnp.asarray(state.steps + 1) * _GOLDEN % 1
-
-        def overlap(vector: jax.Array) -> jax.Array:
-            found = predict(Layers(unravel(vector), point.output), x, activation)
-            return jnp.sum(found * roots * point.errors)
-
-        slope = jax.grad(overlap)(point.vector) - decay * (point.vector - anchor)
         layers = Layers(unravel(point.vector), point.output)
-        normal = _normal_matrix(layers, x, roots**2, penalty.ridge, count, phase, activation)
-        size = jnp.trace(normal) / len(normal)
+
+        def fitted(vector: jax.Array) -> jax.Array:
+            return predict(Layers(unravel(vector), point.output), x, activation) * roots
+
+        push = jax.linearize(fitted, point.vector)[1]
+        pull = jax.linear_transpose(push, point.vector)
+        if exact and len(start) == 1 and len(anchor) > MAX_DENSE:
+
+            def normal_times(change: jax.Array) -> jax.Array:
+                return pull(point.regression.remainder(push(change)))[0]
+
+            solver = _iterative_solver(normal_times, layers, x, roots, decay, activation)
+        else:
+            normal = _normal_matrix(
+                layers, x, roots**2, ridge, count, phase, activation, regression
+            )
+            solver = partial(_dense_solver, normal, decay)
 
         def propose(damping: jax.Array) -> Trial:
-            shift = (decay + damping * size).astype(x.dtype)
-            factor = jnp.linalg.cholesky(normal + shift * identity)
-            return regress(point.vector + cho_solve((factor, True), slope))
+            solve = solver(damping)
+
+            def step_from(at: _Point) -> Trial:
+                errors = at.errors
+                if exact:
+                    errors = point.regression.remainder(errors, ridge * at.output)
+                return regress(at.vector + solve(pull(errors)[0] - decay * (at.vector - anchor)))
+
+            return _corrected(step_from, Trial(point, state.loss)) if exact else step_from(point)
 
         return propose
 
-    def relieve(state: Iterate, trial: Trial) -> tuple[jax.Array, None]:
-        return jnp.clip(state.damping / _RELIEF, floor, 1e3), None
+    def relieve(state: Iterate, trial: Trial) -> tuple[jax.Array, jax.Array]:
+        relief = _EXACT_RELIEF if exact else _RELIEF
+        return jnp.clip(state.damping / relief, floor, 1e3), jnp.abs(1 - trial.loss / state.loss)
 
-    first = Iterate(*regress(ravel_pytree(start)[0])[:2], jnp.asarray(damping, x.dtype))
+    def settled(state: Iterate) -> jax.Array:
+        if exactness is None:
+            return jnp.bool_(False)
+        residual = jnp.linalg.norm(state.point.errors)
+        return (state.notes < exactness.stall) | ~(residual > exactness.target)
+
+    point, loss, _ = regress(ravel_pytree(start)[0])
+    first = Iterate(point, loss, jnp.asarray(damping, x.dtype), jnp.ones_like(loss))
     last = levenberg_marquardt(
-        approximate, relieve, first, max_steps=steps, tries=_TRIES, backoff=_BACKOFF
+        approximate, relieve, first, max_steps=steps, stop=settled, tries=_TRIES, backoff=_BACKOFF
     )
     layers = Layers(unravel(last.point.vector), last.point.output)
     return Projected(layers, last.damping, jnp.linalg.norm(last.point.errors))
+
+
+def _corrected(step_from: Callable[[_Point], Trial], start: Trial) -> Trial:
+    """A step, and more with the same Jacobian while they pay. They act as geodesic acceleration."""
+
+    def again(state: tuple[Trial, jax.Array, jax.Array]) -> tuple[Trial, jax.Array, jax.Array]:
+        best, _, done = state
+        trial = step_from(best.point)
+        kept = choose((done == 0) | (trial.loss < best.loss), trial, best)
+        return kept, (done == 0) | (trial.loss < _WORTH_CORRECTING * best.loss), done + 1
+
+    first = start, jnp.bool_(True), jnp.int32(0)
+    return jax.lax.while_loop(lambda it: it[1] & (it[2] <= _CORRECTIONS), again, first)[0]
+
+
+def _dense_solver(normal: jax.Array, decay: jax.Array, damping: jax.Array) -> VectorMap:
+    shift = (decay + damping * jnp.trace(normal) / len(normal)).astype(normal.dtype)
+    return partial(cho_solve, (jnp.linalg.cholesky(normal + jnp.diag(shift)), True))
+
+
+def _iterative_solver(
+    normal_times: VectorMap,
+    layers: Layers,
+    x: jax.Array,
+    roots: jax.Array,
+    decay: jax.Array,
+    activation: Activation,
+) -> Callable[[jax.Array], VectorMap]:
+    """On white inputs, each input's block of the normal matrix is near the slopes' own."""
+    (hidden,), output = layers
+    sums = hidden[:, :-1] @ x + hidden[:, -1:]
+    slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1] * roots
+    if len(output) > len(hidden) + 1:  # The inputs' own weights absorb the mean slopes.
+        slopes -= jnp.outer(slopes @ roots, roots)
+    reads = output[-1 - len(hidden) : -1]
+    values, vectors = jnp.linalg.eigh((slopes @ slopes.T) * (reads @ reads.T))
+    by_input = decay.reshape(hidden.shape).min(axis=0)
+
+    def at(damping: jax.Array) -> VectorMap:
+        shift = damping * values.mean()
+        sizes = jnp.abs(values)[:, None] + by_input + shift
+
+        def precondition(gradient: jax.Array) -> jax.Array:
+            return (vectors @ (vectors.T @ gradient.reshape(hidden.shape) / sizes)).ravel()
+
+        def damped(change: jax.Array) -> jax.Array:
+            return normal_times(change) + (decay + shift) * change
+
+        return lambda slope: cg(
+            damped, slope, tol=_CG_TOLERANCE, maxiter=_CG_STEPS, M=precondition
+        )[0]
+
+    return at
 
 
 def _activities(hidden: Hidden, x: jax.Array, activation: Activation) -> list[jax.Array]:
@@ -160,12 +283,28 @@ def _with_ones(*blocks: jax.Array) -> jax.Array:
     return jnp.concatenate([*blocks, jnp.ones_like(blocks[0][:1])])
 
 
-def features_of(hidden: Hidden, x: jax.Array, activation: Activation) -> jax.Array:
-    return _with_ones(*_activities(hidden, x, activation))
+def _read(blocks: list[jax.Array], features: int | None) -> list[jax.Array]:
+    """The last blocks, which with a constant make so many features."""
+    while features is not None and sum(map(len, blocks)) >= features:
+        blocks = blocks[1:]
+    return blocks
 
 
-def _ridge_regression(features: jax.Array, y: jax.Array, ridge: jax.Array | float) -> jax.Array:
-    """(features, n), (outputs, n) -> (features, outputs)"""
+def features_of(
+    hidden: Hidden, x: jax.Array, activation: Activation, count: int | None = None
+) -> jax.Array:
+    return _with_ones(*_read(_activities(hidden, x, activation), count))
+
+
+def _qr_factor(features: jax.Array, ridge: jax.Array | float) -> jax.Array:
+    """As `_gram_factor`, with half the digits lost."""
+    least = (4 * jnp.finfo(features.dtype).eps) ** 2 * jnp.sum(features**2)
+    shift = jnp.sqrt(ridge + least) * jnp.eye(len(features), dtype=features.dtype)
+    return jnp.linalg.qr(jnp.hstack([features, shift]).T, mode="r").T
+
+
+def _gram_factor(features: jax.Array, ridge: jax.Array | float) -> jax.Array:
+    """The lower Cholesky factor of the features' Gram matrix with the ridge."""
     gram = features @ features.T
     size = jnp.trace(gram)
 
@@ -180,7 +319,7 @@ def _ridge_regression(features: jax.Array, y: jax.Array, ridge: jax.Array | floa
         factorise,
         (jnp.full_like(gram, jnp.nan), least),
     )
-    return cho_solve((factor, True), features @ y.T)
+    return factor
 
 
 def _sensitivities(
@@ -193,9 +332,9 @@ def _sensitivities(
     for weights, inputs in reversed(list(zip(hidden, blocks, strict=False))):
         sums = weights[:, :-1] @ inputs + weights[:, -1:]
         slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1]
-        effect = slopes * (reads[end - len(weights) : end, None] + above)
+        effect = slopes * (above + (reads[end - len(weights) : end, None] if end else 0))
         pairs.insert(0, (_with_ones(inputs), effect))
-        above, end = weights[:, :-1].T @ effect, end - len(weights)
+        above, end = weights[:, :-1].T @ effect, max(end - len(weights), 0)
     return pairs
 
 
@@ -203,10 +342,11 @@ def _normal_matrix(
     layers: Layers,
     x: jax.Array,
     shares: jax.Array,
-    ridge: jax.Array | float,
+    ridge: jax.Array,
     count: int,
     phase: jax.Array,
     activation: Activation,
+    regression: Callable[[Hidden, jax.Array, jax.Array], _Regression],
 ) -> jax.Array:
     """J^T J, for the part J of the Jacobian that the output weights cannot absorb."""
     hidden = layers.hidden
@@ -226,17 +366,17 @@ def _normal_matrix(
         pairs = _sensitivities(hidden, reads, x, activation)
         rows = [(effect[:, None] * inputs).reshape(-1, len(shares)) for inputs, effect in pairs]
         jacobian = jnp.concatenate(rows) * jnp.sqrt(shares)
-        features = features_of(hidden, x, activation) * jnp.sqrt(shares)
-        absorbed = _ridge_regression(features, jacobian, ridge)
+        fitted = regression(hidden, x, jnp.sqrt(shares))
+        absorbed = fitted.coefficients(jacobian)
         # Subtracting before squaring keeps the matrix semidefinite in float32.
-        rest = jacobian - absorbed.T @ features
-        return rest @ rest.T + ridge * absorbed.T @ absorbed
+        rest = jacobian - absorbed.T @ fitted.features
+        return rest @ rest.T + (ridge * absorbed).T @ absorbed
 
     if len(hidden) > 1:
         return jax.lax.map(along, layers.output.T).sum(axis=0)
     # Each output's Jacobian is this one, with a unit's rows times that unit's output weight.
     sizes = jnp.linalg.norm(layers.output, axis=1)
-    scales = (layers.output / nonzero(sizes)[:, None])[len(x) : -1]
+    scales = (layers.output / nonzero(sizes)[:, None])[-1 - len(hidden[0]) : -1]
     scales = jnp.repeat(scales, len(x) + 1, axis=0)
     return along(sizes) * (scales @ scales.T)
 

@@ -53,6 +53,11 @@ class Whitening:
             return rows
         return jnp.column_stack([rows, biases + weights @ self.mean])
 
+    def apply(self, x: jax.Array) -> jax.Array:
+        """The whitened inputs themselves, (n, d), with no constant."""
+        standard = (x if self.mean is None else x - self.mean) / self.scale
+        return standard if self.inverse_factor is None else standard @ self.inverse_factor.T
+
     def pull_back(self, weights: jax.Array, biases: jax.Array | None) -> jax.Array:
         """The transpose of `to_raw`: a raw gradient as a gradient in the whitened rows."""
         like = jnp.zeros((len(weights), self.size), weights.dtype)

@@ -71,6 +71,9 @@ class Hooks:
     top_degree: int | None = None
     """p if the models are sums of products of at most p affine functions."""
 
+    outputs: int | None = None
+    """m if the models map (..., d) to (..., m). The family then needs `fit`, and is `staged`."""
+
     linear: bool = False
     """Whether the predictions are linear in the parameters."""
 

@@ -25,7 +25,7 @@ from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
-from jaxrl_recover.recovery.search import Options, fit_and_judge
+from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
 
@@ -46,7 +46,7 @@ def recover(
     start: Model = None,
     search_rounds: int | None = None,
 ) -> Fit:
-    """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y` (n,).
+    """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y`.
 
     It is pure, and runs under `jit` and `vmap`, where failure shows only in `fit.status`.
     Called eagerly, it also gives a `RecoveryWarning` when the fit is not `ok`.
@@ -55,7 +55,8 @@ def recover(
         key: A JAX random key. The same key and data give the same fit.
         family: For example `TwoLayer(width)`.
         x: An array, nested lists, a data frame, or `Chunks` for more than memory holds.
-        y: Likewise; (n, 1) is accepted. The work is in the coarser of the two float types.
+        y: Likewise, (n,) or (n, 1), or (n, m) for a family with m `outputs`. The work is in the
+            coarser of the two float types.
         noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
             then the standard error of a prediction.
         method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
@@ -78,8 +79,11 @@ def recover(
     if method != "auto" and (robust or start is not None):
         raise ValueError(f'robust and start need method="auto", got method={method!r}')
     if isinstance(x, Chunks) and not (Hooks(family).reads_chunks and method == "auto"):
-        raise TypeError(f'x may be Chunks only for TwoLayer with method="auto", got {family}')
-    x, y = as_samples(x, y)
+        raise TypeError(
+            'x may be Chunks only for TwoLayer with method="auto", one output and a homogeneous '
+            f"activation, got {family}. Give an array of as many rows as memory holds."
+        )
+    x, y = as_samples(x, y, Hooks(family).outputs)
     if start is not None:
         start = _as_start(key, family, start, x, y)
     if tolerance is None:
@@ -120,7 +124,7 @@ def select(
         raise ValueError("families must hold at least one family")
     for family in candidates:
         check_family(family)
-    key, (x, y) = as_key(key), as_samples(x, y)
+    key, (x, y) = as_key(key), as_samples(x, y, Hooks(candidates[0]).outputs)
     failures = []
     for family in sorted(candidates, key=lambda family: family.dimension(x.shape[1])):
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
@@ -136,20 +140,24 @@ def select(
     return family, fit
 
 
-def as_samples(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
-    """Inputs (n, d) and labels (n,) as finite JAX arrays of one float type."""
+def as_samples(x: Any, y: Any, outputs: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """Inputs (n, d) and labels (n,) or (n, outputs), as finite JAX arrays of one float type."""
     check_aligned(x=x, y=y)
     x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
     if len(x.shape) != 2 or 0 in x.shape:
         raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(f"y must have shape ({len(x)},), one label a row of x, got {y.shape}")
+    shape = (len(x),) if outputs is None else (len(x), outputs)
+    if y.shape not in ([shape] if (outputs or 1) > 1 else [(len(x),), (len(x), 1)]):
+        what = "one label" if outputs is None else f"{outputs} labels"
+        several = y.ndim == 2 and len(y) == len(x)
+        remedy = f". For that, give TwoLayer or Deep outputs={y.shape[-1]}" if several else ""
+        raise ValueError(f"y must have shape {shape}, {what} a row of x, got {y.shape}{remedy}")
     dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
     if isinstance(x, np.ndarray):  # A view or a mapped file may be larger than memory.
         remedy = "Use fewer samples, or give them as rr.Chunks."
-        check_memory(f"x of shape {x.shape}", x.size * dtype.itemsize, remedy)
+        check_memory(f"x of shape {x.shape}", x.size * (outputs or 1) * dtype.itemsize, remedy)
     check_finite("y", y)
-    y = _on_device(y if y.ndim == 1 else y.ravel(), dtype)
+    y = _on_device(y if y.shape == shape else y.reshape(shape), dtype)
     if isinstance(x, Chunks):
         return replace(x, dtype=dtype), y
     check_finite("x", x)
@@ -187,8 +195,8 @@ def _fit_on_any_mesh(
     options: Options,
     start: Model,
 ) -> Fit:
-    """`fit_and_judge`, whether or not the samples lie on a mesh with explicit axes."""
-    fit = fit_and_judge if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
+    """`fit_outputs`, whether or not the samples lie on a mesh with explicit axes."""
+    fit = fit_outputs if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
     return fit(key, family, x, y, tolerance, options, start)
 
 
@@ -215,7 +223,7 @@ def _fit_on_explicit_mesh(
     start: Model,
 ) -> Fit:
     def fit(key: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array, start: Model) -> Fit:
-        return fit_and_judge(key, family, x, y, tolerance, options, start)
+        return fit_outputs(key, family, x, y, tolerance, options, start)
 
     return _with_auto_axes(fit, key, x, y, tolerance, start)
 

@@ -36,7 +36,7 @@ def prepare(family: Family, x: jax.Array, y: jax.Array) -> Samples:
 
 def relative_residual(x: jax.Array, y: jax.Array, model: Model) -> jax.Array:
     """The errors on the labels, scaled so that their norm is the relative RMS error."""
-    return (model(x) - y) / nonzero(rms(y)) / len(y) ** 0.5
+    return (model(x) - y) / nonzero(rms(y)) / y.size**0.5
 
 
 def round_off(dtype: DTypeLike) -> float:

@@ -16,12 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile, replace
 from jaxrl_recover.inputs import check_memory
 from jaxrl_recover.numerics.arrays import cast_floats, choose, zero_stacks, zeros_like_result
 from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.heads import Headed, Heads, stack
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, prepare, refine
 from jaxrl_recover.recovery.verdict import Domain, judge_samples
@@ -174,6 +175,23 @@ def fit_and_judge(
     if not is_eager():  # A `lax` loop must know its state's shapes beforehand.
         nothing = zeros_like_result(lambda: one_round(zero, nothing))
     return run_rounds(one_round, nothing, first_search + searches)
+
+
+def fit_outputs(
+    key: jax.Array,
+    family: Family,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    options: Options,
+    start: Model | None = None,
+) -> Fit:
+    """`fit_and_judge`, for a family with one output or several."""
+    if (outputs := Hooks(family).outputs) is None:
+        return fit_and_judge(key, family, x, y, tolerance, options, start)
+    start = None if start is None else Headed(start)
+    fit = fit_and_judge(key, Heads(family), *stack(x, y), tolerance, options, start)
+    return replace(fit, model=fit.model.whole, queries=fit.queries // outputs)
 
 
 @in_stages("options")

@@ -5,7 +5,7 @@ from scipy.special import eval_hermitenorm
 from scipy.stats import norm
 
 import jaxrl_recover as rr
-from jaxrl_recover.networks.model import as_activation
+from jaxrl_recover.networks.activations import as_activation
 from jaxrl_recover.networks.paper import moment_orders
 from tests.support import ACTIVATIONS
 

@@ -1,0 +1,98 @@
+"""Preconditioners for networks: about the inverse of J^T J / n, by structure or outright.
+
+The block of J^T J / n for units i and j is mean(g_i g_j x x^T), with g the units' slopes. It is
+close to mean(g_i g_j) times the inputs' covariance, a Kronecker product that is cheap to invert
+and that absorbs faint units, nearly parallel units and badly scaled inputs alike. Smooth units
+overlap in more ways than that, so a small network of them gets the whole matrix.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import pytree, replace
+from jaxrl_recover.networks.activations import slopes
+from jaxrl_recover.networks.model import DeepNetwork, Network, count_outputs
+from jaxrl_recover.numerics.arrays import flatten_floats, gram_inverse
+from jaxrl_recover.numerics.whitening import Whitening
+
+_RIDGE = 1e-4
+_ROWS_A_PARAMETER, _LEAST_ROWS = 4, 2048
+_Net = TypeVar("_Net", Network, DeepNetwork)
+
+
+def mean_gram_inverse(columns: jax.Array) -> jax.Array:
+    return gram_inverse(columns.T @ columns / len(columns), _RIDGE)
+
+
+def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
+    """The inverse of mean(g_i g_j), (k, k), where the mean is over the outputs too."""
+    gains, v = slopes(network.act, network.preactivations(x)), network.v
+    if v.ndim == 1:
+        return mean_gram_inverse(v * gains)
+    return gram_inverse((gains.T @ gains) * (v @ v.T) / (len(x) * v.shape[1]), _RIDGE)
+
+
+@pytree
+class Kronecker:
+    """The preconditioner for two-layer networks on the inputs `x`."""
+
+    whitening: Whitening
+    x: jax.Array
+
+    def __call__(self, network: Network) -> Callable[[Network], Network]:
+        """Gradient to step. A v of signs takes no step, which keeps it so."""
+        whitening, mixing = self.whitening, unit_mixing(self.x, network)
+
+        def inner(gradient: Network) -> Network:
+            w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
+            return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
+
+        if network.is_signed:
+            return inner
+        outputs = count_outputs(network)
+        outer = outputs * mean_gram_inverse(network.act(network.preactivations(self.x)))
+
+        def apply(gradient: Network) -> Network:
+            c = None if gradient.c is None else outputs * gradient.c
+            return replace(inner(gradient), v=outer @ gradient.v, c=c)
+
+        return apply
+
+
+@pytree
+class Outright:
+    """The preconditioner for small networks of any kind, from some rows of the inputs `x`."""
+
+    whitening: Whitening
+    x: jax.Array
+
+    def __call__(self, network: _Net) -> Callable[[_Net], _Net]:
+        vector, rebuild = flatten_floats(network)
+        outputs, whitening = count_outputs(network), self.whitening
+        wanted = max(_ROWS_A_PARAMETER * len(vector), _LEAST_ROWS) // outputs
+        wanted = min(max(wanted, _ROWS_A_PARAMETER * network.w.size), len(self.x))
+        x = self.x[np.linspace(0, len(self.x) - 1, wanted).round().astype(int)]
+
+        def to_raw(change: jax.Array) -> jax.Array:
+            """The first layer is moved in whitened coordinates, in which it loses no digits."""
+            tree = rebuild(change)
+            w, b = whitening.to_raw(
+                tree.w if tree.b is None else jnp.column_stack([tree.w, tree.b])
+            )
+            return flatten_floats(replace(tree, w=w, b=b))[0]
+
+        pull = jax.linear_transpose(to_raw, vector)
+
+        def gradients(point: jax.Array) -> jax.Array:
+            rows = jax.jacrev(lambda values: rebuild(values)(point).ravel())(vector)
+            return jax.vmap(pull)(rows)[0]
+
+        jacobian = jax.vmap(gradients)(x).reshape(-1, len(vector))
+        # A kinked unit may be on for few samples, and all of those left out.
+        ridge = _RIDGE if network.act.kinked_part else float(jnp.finfo(x.dtype).eps) ** (2 / 3)
+        inverse = gram_inverse(jacobian.T @ jacobian / len(jacobian), ridge)
+        return lambda gradient: rebuild(to_raw(inverse @ pull(flatten_floats(gradient)[0])[0]))

@@ -1,0 +1,40 @@
+"""Which way each unit faces, when a fit was free to add any linear function.
+
+Turning a ReLU-like unit round changes the network by a linear function alone. So the right units
+to turn are those whose changes add up to the fit's own linear part: a subset sum, which has more
+unknowns than equations if there are more units than inputs.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover.numerics.arrays import bits
+
+# Units whose sides are all tried, and further ones that are looked up in a sorted table.
+_TRIED, _LOOKED_UP = 15, 20
+
+
+def best_subset(columns: jax.Array, target: jax.Array) -> jax.Array:
+    """Booleans (k,) that bring `columns @ them` closest to `target`, for columns (q, k).
+
+    An exact subset is found if k - q is below 35. Beyond that, the shortest columns are left out.
+    """
+    width, dtype = columns.shape[1], columns.dtype
+    order = jnp.argsort(-jnp.linalg.norm(columns, axis=0))
+    upper = jnp.linalg.qr(jnp.column_stack([columns[:, order], target]), mode="r")
+    # The last equation holds none of the first `solved` unknowns, which follow from the others.
+    solved = min(columns.shape) - 1
+    tried = min(width - solved, _TRIED)
+    looked_up = min(width - solved - tried, _LOOKED_UP)
+    left, right = (bits(jnp.arange(2**it), it).astype(dtype) for it in (tried, looked_up))
+    end, last = solved + tried + looked_up, upper[solved]
+    wanted = last[-1] - left @ last[solved : solved + tried]
+    sums = right @ last[solved + tried : end]
+    ranks = jnp.argsort(sums)
+    nearest = jnp.searchsorted((sums[ranks][1:] + sums[ranks][:-1]) / 2, wanted) if looked_up else 0
+    free = jnp.hstack([left, jnp.broadcast_to(right[ranks[nearest]], (len(left), looked_up))])
+    rest = upper[:, -1] - free @ upper[:, solved:end].T
+    pivots = jnp.clip(jnp.round(rest @ jnp.linalg.pinv(upper[:, :solved]).T), 0, 1)
+    best = jnp.argmin(jnp.linalg.norm(rest - pivots @ upper[:, :solved].T, axis=1))
+    chosen = jnp.pad(jnp.concatenate([pivots[best], free[best]]), (0, width - end))
+    return chosen[jnp.argsort(order)] > 0
