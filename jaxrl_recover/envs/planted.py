@@ -30,12 +30,14 @@ def teacher(
     kappa: float = 2.0,
     activation: str | Activation = "relu",
     bias: bool = False,
+    outputs: int | None = None,
     dtype: FloatType = None,
 ) -> Network:
     """The standard teacher of Zhong et al. (2017), with random signs v.
 
     w = U diag(linspace(1, kappa)) V^T, for random U and V with orthonormal columns. With
-    `bias`, b and c are Gaussian, with deviations of half a row's length and 1.
+    `bias`, b and c are Gaussian, with deviations of half a row's length and 1. With `outputs`, v is
+    standard Gaussian.
     """
     dim, width, dtype = as_count("dim", dim), as_count("width", width), as_dtype(dtype)
     check_positive("kappa", kappa)
@@ -44,11 +46,13 @@ def teacher(
     left = jax.random.orthogonal(left_key, width, dtype=dtype, m=rank)
     right = jax.random.orthogonal(right_key, dim, dtype=dtype, m=rank)
     w = jnp.matmul(left * jnp.linspace(1, kappa, rank, dtype=dtype), right.T, precision="highest")
-    v = jax.random.rademacher(sign_key, (width,), dtype)
+    heads = () if outputs is None else (as_count("outputs", outputs),)
+    v = (jax.random.normal if heads else jax.random.rademacher)(sign_key, (width, *heads), dtype)
+    network = replace(Network(v, w, activation=activation), v=v)  # One output keeps its axis.
     if not bias:
-        return Network(v, w, activation=activation)
+        return network
     b = jax.random.normal(bias_key, (width,), dtype) * jnp.linalg.norm(w, axis=1) / 2
-    return Network(v, w, b, jax.random.normal(offset_key, (), dtype), activation)
+    return replace(network, b=b, c=jax.random.normal(offset_key, heads, dtype))
 
 
 class _TanhWorld(NamedTuple):

@@ -122,7 +122,8 @@ def extract(
     Args:
         key: A JAX random key.
         family: `TwoLayer`, `LowRank` or `Ridge`. Any other is recovered from random queries.
-        oracle: Any callable from a NumPy array (m, dim) to m exact values.
+        oracle: Any callable from a NumPy array (m, dim) to m exact values, or to m rows of them
+            for a family with `outputs`.
         dim: d, the length of an input.
         radius: No query is longer than this.
         budget: The most queries to make. If that is too few, the status is `BUDGET_SPENT`.
@@ -157,6 +158,7 @@ def extract(
         remaining=math.inf if budget is None else as_count("budget", budget),
         batch_size=None if batch_size is None else as_count("batch_size", batch_size),
         asked_tolerance=None if tolerance is None else float(tolerance),
+        outputs=Hooks(family).outputs,
     )
     fit = extract_and_check(key, family, counted)
     if not fit.ok:

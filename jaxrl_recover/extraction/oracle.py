@@ -38,6 +38,7 @@ class Oracle:
         scale: The deviation, in each coordinate, of the inputs on which a model must be right.
         radius: No query may be longer.
         remaining: How many more queries may be made.
+        outputs: If it is given, each answer is a row of so many numbers.
     """
 
     function: Callable[[np.ndarray], Any]
@@ -48,6 +49,7 @@ class Oracle:
     remaining: float
     batch_size: int | None = None
     asked_tolerance: float | None = None
+    outputs: int | None = None
     queries: int = 0
     stopped: Status | None = None
     widest: float = 1.0
@@ -68,7 +70,7 @@ class Oracle:
         """
         self.require(count)
         batches = [self._batch(rows(*span)) for span in self.spans(count)]
-        values = np.concatenate([np.zeros(0), *batches])
+        values = np.concatenate(batches) if batches else np.zeros(0)
         if keep:
             self.evidence.append(Answered(rows, values))
         return values
@@ -108,7 +110,7 @@ class Oracle:
     def _batch(self, x: np.ndarray) -> np.ndarray:
         count = len(x)
         self.queries, self.remaining = self.queries + count, self.remaining - count
-        values = _as_answers(self.function(x.astype(self.dtype, copy=False)), count)
+        values = _as_answers(self.function(x.astype(self.dtype, copy=False)), count, self.outputs)
         if values.dtype.kind not in "biu" and values.dtype.itemsize < 8:
             self.dtype = np.dtype(np.float32)
         values = values.astype(float)
@@ -124,12 +126,14 @@ def shortened(points: np.ndarray, limit: float) -> np.ndarray:
     return points * np.divide(limit, lengths, out=np.ones_like(lengths), where=lengths > limit)
 
 
-def _as_answers(answer: Any, count: int) -> np.ndarray:
+def _as_answers(answer: Any, count: int, outputs: int | None) -> np.ndarray:
     if answer is None:
         raise TypeError("oracle must return one number for each query, but returned None")
     values = np.asarray(as_numbers("oracle's answer", answer))
-    if values.shape not in ((count,), (count, 1)) and (values.shape, count) != ((), 1):
+    shape = (count,) if outputs is None else (count, outputs)
+    single = values.shape in ((count,), (count, 1)) or (values.shape, count) == ((), 1)
+    if values.shape != shape and not (single and (outputs or 1) == 1):
         raise ValueError(
-            f"oracle must map {count} queries, one a row, to shape ({count},); got {values.shape}"
+            f"oracle must map {count} queries, one a row, to shape {shape}; got {values.shape}"
         )
-    return values.ravel()
+    return values.reshape(shape)

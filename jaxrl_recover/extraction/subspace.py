@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
-from jaxrl_recover.recovery.search import Options, fit_and_judge
+from jaxrl_recover.recovery.search import Options, fit_outputs
 
 _MAX_ITERATIONS = 100
 _MOVES_AT_ONCE = 256
@@ -258,7 +258,7 @@ def _recover(
 ) -> _Core:
     values = oracle.ask(len(points), lambda start, stop: embed(points[start:stop]), keep=True)
     x, y, tolerance = (jnp.asarray(it, oracle.dtype) for it in (points, values, oracle.tolerance))
-    fit = fit_and_judge(key, family, x, y, tolerance, Options())
+    fit = fit_outputs(key, family, x, y, tolerance, Options())
     settled = bool(fit.ok) and (structure is None or structure.is_complete(fit.model, points))
     return _Core(fit.model, settled, float(fit.residual))
 

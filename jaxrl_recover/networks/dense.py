@@ -18,13 +18,13 @@ from jaxrl_recover.networks.model import DeepNetwork, Network, padded_parts
 from jaxrl_recover.networks.sides import best_subset
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.projection import (
-    MAX_DENSE,
     Exactness,
     Layers,
     Penalty,
     draw_evenly,
     features_of,
     fit_by_projection,
+    is_iterative,
     predict,
 )
 from jaxrl_recover.numerics.whitening import Whitening, whiten
@@ -34,7 +34,8 @@ from jaxrl_recover.recovery.search import Round, run_rounds
 
 MAX_WIDTH, MAX_DEEP_WEIGHTS = 256, 8192
 _MAX_ROUNDS, _PATIENCE, _NOISY_PATIENCE = 8, 3, 1
-_ROWS_A_WEIGHT, _LEAST_ROWS = 12, 1024  # That exact labels are searched on.
+# Exact labels are searched on so many rows for each of the student's weights, or half if many.
+_ROWS_A_WEIGHT, _LEAST_ROWS = 6, 1024
 _NOISY_ROWS_A_WEIGHT = 6  # For the curvature alone.
 _MAX_LINEAR_INPUTS = 128
 
@@ -50,6 +51,7 @@ class Shape(NamedTuple):
     widths: tuple[int, ...]
     activation: str | Activation
     bias: bool
+    widened: bool = True
 
     @property
     def act(self) -> Activation | Smooth:
@@ -57,7 +59,7 @@ class Shape(NamedTuple):
 
     @property
     def slots(self) -> tuple[int, ...]:
-        return tuple(max(2 * width, width + 4) for width in self.widths)
+        return tuple(width + self.widened * max(width, 4) for width in self.widths)
 
     def hidden_weights(self, dim: int) -> int:
         """The student's."""
@@ -76,7 +78,7 @@ def check_dense_size(shape: Shape, count: int, dim: int, outputs: int, dtype: np
             f"the limit is {MAX_WIDTH} units a layer for smooth, deep or many-output networks, got "
             f"{max(shape.widths):,}. Use fewer, or rr.solve if a good policy is all that you need."
         )
-    dense = len(shape.widths) > 1 or weights <= MAX_DENSE
+    dense = not is_iterative(shape.slots, dim)
     if dense and weights > MAX_DEEP_WEIGHTS:
         raise ValueError(
             f"the limit for Deep is {MAX_DEEP_WEIGHTS:,} hidden weights in a student twice as wide, "
@@ -165,6 +167,27 @@ def fit_dense(
     return run_rounds(one_round, nothing, min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS), news)
 
 
+def polish_rows(
+    shape: Shape, w: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array
+) -> Estimate:
+    """The network nearest to these units. It has converged only if it matches the labels."""
+    shape, whitening = shape._replace(widened=False), whiten(x, affine=shape.bias)
+    task, frame, nothing = _begin(shape, whitening, x, y, tolerance, False)
+    student = _anneal(task, _adopt(task, frame, w, b), _SETTLING_SHARE, task.tolerance / 100)
+    found = _assess(task, frame, nothing.carried, student, x, y, tolerance)
+    return found.found._replace(converged=found.finished)
+
+
+@compiled(level=0)
+def _adopt(task: _Task, frame: _Frame, w: jax.Array, b: jax.Array) -> _Student:
+    empty = _empty(task)
+    rows = empty.layers.hidden[0].at[:, : frame.whitening.size].set(frame.whitening.from_raw(w, b))
+    layers, alive = empty.layers._replace(hidden=(rows,)), (w.any(axis=1),)
+    return _Student(
+        layers, alive, jnp.bool_(False), 0 * empty.decay, 1e-6 * empty.damping, empty.error
+    )
+
+
 @compiled("shape", "noisy", level=0)
 def _begin(
     shape: Shape,
@@ -241,7 +264,8 @@ def _widen(
         decay=jnp.minimum(_FIRST_DECAY, _DECAY_SHARE * squares.mean() / sum(shape.widths)),
         damping=jnp.where(building, 1e-3, 0.1).astype(task.y.dtype),
     )
-    count = max(_ROWS_A_WEIGHT * shape.hidden_weights(dim) // 2, _LEAST_ROWS)
+    count = _ROWS_A_WEIGHT * shape.hidden_weights(dim) // (1 + is_iterative(shape.slots, dim))
+    count = max(count, _LEAST_ROWS)
     if task.noisy or len(misses) < 1.5 * count:
         return task, student
     # Exact labels hold wherever they lie, so the rows need no weights.
@@ -249,7 +273,7 @@ def _widen(
     return replace(task, x=task.x[:, rows], y=task.y[:, rows], weights=task.weights[rows]), student
 
 
-def _fit(task: _Task, student: _Student, steps: PyTree) -> _Student:
+def _fit(task: _Task, student: _Student, steps: PyTree, enough: jax.Array) -> _Student:
     found = fit_by_projection(
         student.layers.hidden,
         task.x,
@@ -261,7 +285,7 @@ def _fit(task: _Task, student: _Student, steps: PyTree) -> _Student:
         damping=student.damping,
         rows_per_weight=_NOISY_ROWS_A_WEIGHT if task.noisy else None,
         features=task.features,
-        exactness=Exactness(_STALL, task.floor),
+        exactness=Exactness(_STALL, enough),
     )
     return student._replace(layers=found.layers, damping=found.damping, error=found.residual)
 
@@ -297,7 +321,7 @@ def _anneal(task: _Task, student: _Student, share: float, enough: jax.Array) -> 
     def stage(state: _Annealing) -> _Annealing:
         return _review(
             task,
-            state._replace(student=_fit(task, state.student, np.int32(_STAGE_STEPS))),
+            state._replace(student=_fit(task, state.student, np.int32(_STAGE_STEPS), enough)),
             share,
             enough,
         )
@@ -381,7 +405,7 @@ def _prune(task: _Task, student: _Student) -> _Student:
 
     def step(state: tuple[_Student, jax.Array]) -> tuple[_Student, jax.Array]:
         folded, steps = _fold_surplus(task, state[0])
-        return _fit(task, folded, steps), state[1] - 1
+        return _fit(task, folded, steps, task.floor), state[1] - 1
 
     surplus: PyTree = np.int32(sum(task.shape.slots) - sum(task.shape.widths))
     return loop(lambda state: state[1] > 0, step, (student, surplus))[0]
@@ -403,7 +427,7 @@ def _trim(task: _Task, student: _Student) -> _Student:
     def attempt(
         state: tuple[_Student, _Student, jax.Array],
     ) -> tuple[_Student, _Student, jax.Array]:
-        return _try_fewer(task, state[0], _fit(task, state[1], np.int32(_STAGE_STEPS)))
+        return _try_fewer(task, state[0], _fit(task, state[1], np.int32(_STAGE_STEPS), task.floor))
 
     return loop(lambda state: state[2], attempt, _try_fewer(task, student, student))[0]
 

@@ -11,11 +11,12 @@ import numpy as np
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle, shortened
-from jaxrl_recover.extraction.subspace import Structure, extract_by_core
+from jaxrl_recover.extraction.subspace import Structure, extract_by_core, extract_by_sampling
 from jaxrl_recover.inputs import as_count, as_flag
 from jaxrl_recover.networks.activations import Activation, Smooth, as_activation
 from jaxrl_recover.networks.curvature import Kronecker, Outright
 from jaxrl_recover.networks.dense import MAX_WIDTH, Shape, check_dense_size, fit_dense
+from jaxrl_recover.networks.hessians import extract_by_hessians
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import (
     DeepNetwork,
@@ -31,7 +32,7 @@ from jaxrl_recover.networks.search import fit_auto
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Preconditioner
-from jaxrl_recover.numerics.projection import MAX_DENSE
+from jaxrl_recover.numerics.rank_ones import most_rank_ones
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate, Maximum
@@ -51,6 +52,7 @@ _POINTS_PER_KINK = 4
 # A kink further than this many deviations from the inputs' mean affects no prediction.
 _KINK_REACH = 6.0
 _FEW_UNITS = 4  # The search by moments finds so many, even among fewer inputs.
+_MANY_WEIGHTS = 4000  # In the dense search's student.
 _MOST_OUTRIGHT = 1500  # Parameters.
 
 
@@ -171,7 +173,7 @@ class TwoLayer:
 
     def _is_dense(self, d: int) -> bool:
         """Whether the dense search is the one for this shape."""
-        wide = self.width > max(d, _FEW_UNITS) and self._shape.hidden_weights(d) <= 2 * MAX_DENSE
+        wide = self.width > max(d, _FEW_UNITS) and self._shape.hidden_weights(d) <= _MANY_WEIGHTS
         return not self._is_signed or (wide and self.act.degree == 1 and self.width <= MAX_WIDTH)
 
     def dimension(self, d: int) -> int:
@@ -268,6 +270,12 @@ class TwoLayer:
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
         check_search_size("units", self.width)
         structure = network_structure(self.width, self.act, self.bias, oracle, attempt)
+        if self.outputs is not None:
+            return extract_by_sampling(key, self, oracle, attempt, structure)
+        odd = isinstance(self.act, Smooth) and self.act.mirror.sign < 0
+        large = self._shape.hidden_weights(oracle.dim) > _MANY_WEIGHTS
+        if odd and large and oracle.dim <= 2 * self.width <= most_rank_ones(oracle.dim):
+            return extract_by_hessians(key, self._shape, oracle, attempt)
         return extract_by_core(key, self, oracle, attempt, structure)
 
     def adopt(self, model: Network) -> Network:

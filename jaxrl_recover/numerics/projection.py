@@ -26,8 +26,7 @@ _GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw diff
 _TRIES = 4  # Dampings tried on one normal matrix.
 _BACKOFF, _RELIEF, _EXACT_RELIEF = 5, 2.5, 4
 _CORRECTIONS, _WORTH_CORRECTING = 4, 0.99
-MAX_DENSE = 1000
-_CG_TOLERANCE, _CG_STEPS = 0.03, 40
+_CG_TOLERANCE, _CG_STEPS = 0.03, 20
 
 
 class Layers(NamedTuple):
@@ -98,6 +97,11 @@ def random_hidden(
     return tuple(layers)
 
 
+def is_iterative(widths: tuple[int, ...], inputs: int) -> bool:
+    """Among few inputs the units overlap, and conjugate gradients are slow."""
+    return len(widths) == 1 and widths[0] * (inputs + 1) > (500 if inputs >= 12 else 2000)
+
+
 def predict(layers: Layers, x: jax.Array, activation: Activation) -> jax.Array:
     """(inputs, n) -> (outputs, n)"""
     total, start = layers.output[-1][:, None], 0
@@ -127,8 +131,8 @@ def fit_by_projection(
     """Minimise the weighted mean of |y - network(x)|^2, plus the penalty.
 
     With p hidden weights a step costs about n p^2, for each output if there is more than one
-    hidden layer. One layer of over `MAX_DENSE` weights is solved by conjugate gradients, at n p
-    for each of theirs. No step raises the loss.
+    hidden layer. An exact fit of one large layer uses conjugate gradients, at n p for each of
+    their steps. No step raises the loss.
 
     Args:
         start: The hidden weights to start from.
@@ -174,7 +178,7 @@ def fit_by_projection(
 
         push = jax.linearize(fitted, point.vector)[1]
         pull = jax.linear_transpose(push, point.vector)
-        if exact and len(start) == 1 and len(anchor) > MAX_DENSE:
+        if exact and is_iterative(tuple(map(len, start)), len(x)):
 
             def normal_times(change: jax.Array) -> jax.Array:
                 return pull(point.regression.remainder(push(change)))[0]
@@ -252,20 +256,20 @@ def _iterative_solver(
         slopes -= jnp.outer(slopes @ roots, roots)
     reads = output[-1 - len(hidden) : -1]
     values, vectors = jnp.linalg.eigh((slopes @ slopes.T) * (reads @ reads.T))
-    by_input = decay.reshape(hidden.shape).min(axis=0)
+    free = decay < decay.min() + values.max()  # The rest are held still.
 
     def at(damping: jax.Array) -> VectorMap:
         shift = damping * values.mean()
-        sizes = jnp.abs(values)[:, None] + by_input + shift
+        inverse = vectors / (jnp.abs(values) + decay.min() + shift) @ vectors.T
 
         def precondition(gradient: jax.Array) -> jax.Array:
-            return (vectors @ (vectors.T @ gradient.reshape(hidden.shape) / sizes)).ravel()
+            return free * (inverse @ (free * gradient).reshape(hidden.shape)).ravel()
 
         def damped(change: jax.Array) -> jax.Array:
             return normal_times(change) + (decay + shift) * change
 
         return lambda slope: cg(
-            damped, slope, tol=_CG_TOLERANCE, maxiter=_CG_STEPS, M=precondition
+            damped, free * slope, tol=_CG_TOLERANCE, maxiter=_CG_STEPS, M=precondition
         )[0]
 
     return at

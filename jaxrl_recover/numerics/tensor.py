@@ -1,7 +1,8 @@
 """Decomposition of a symmetric tensor whose factors need not be orthogonal.
 
 The method is that of Kuleshov, Chaganty and Liang, "Tensor Factorization via Matrix
-Factorization" (2015): random projections, joint diagonalisation, and a plug-in round.
+Factorization" (2015): random projections, joint diagonalisation, and a plug-in round. With more
+terms than dimensions, it is the subspace power method.
 """
 
 import math
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms, take, unit_rows
+from jaxrl_recover.numerics.rank_ones import find_rank_ones, most_rank_ones, symmetric_matrices
 
 _MAX_SWEEPS = 100
 _MAX_UPDATE = 0.9  # Below 1, so that I + update stays invertible.
@@ -77,12 +80,19 @@ class Components(NamedTuple):
 def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Components:
     """Signed `weights` (rank,) and unit `factors` (rank, d) of a tensor of order 3 or 4.
 
-    The factors must be linearly independent, so `rank` is at most d. They come by falling
-    magnitude of their weights.
+    With `rank` at most d, the factors must be linearly independent. At order 4 it may be up to
+    d (d - 1) / 2, for generic factors. They come by falling magnitude of their weights.
     """
     check_tensor(tensor, rank)
     scale = nonzero(rms(tensor))
     tensor = tensor / scale
+    find = _independent_factors if rank <= len(tensor) else _overcomplete_factors
+    weights, factors, residual = fit_weights(tensor, find(key, tensor, rank))
+    order = jnp.argsort(-jnp.abs(weights))
+    return Components(scale * weights[order], factors[order], residual)
+
+
+def _independent_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.Array:
     unfolded = tensor.reshape(len(tensor), -1)
     subspace = jnp.linalg.eigh(unfolded @ unfolded.T)[1][:, -rank:]
     core = tensor
@@ -91,16 +101,35 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
 
     attempts = jax.vmap(_factorize, (0, None))(jax.random.split(key, _STARTS), core)
     best = take(attempts, jnp.argmin(jnp.nan_to_num(attempts.residual, nan=jnp.inf)))
-    weights, factors, residual = fit_weights(tensor, best.factors @ subspace.T)
-    order = jnp.argsort(-jnp.abs(weights))
-    return Components(scale * weights[order], factors[order], residual)
+    return best.factors @ subspace.T
+
+
+def _overcomplete_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.Array:
+    """As a square matrix, the tensor's range is spanned by the factors' outer squares."""
+    dim = len(tensor)
+    rows, columns = np.triu_indices(dim)
+    sizes = jnp.asarray(np.where(rows == columns, 1, 2**0.5), tensor.dtype)
+    values, vectors = jnp.linalg.eigh(
+        tensor[rows, columns][:, rows, columns] * jnp.outer(sizes, sizes)
+    )
+    kept = jnp.argsort(-jnp.abs(values))[:rank]
+    real = jnp.abs(values[kept]) > 8 * dim * jnp.finfo(tensor.dtype).eps * jnp.abs(values).max()
+    return find_rank_ones(key, symmetric_matrices(real[:, None] * vectors.T[kept], dim))
 
 
 def check_tensor(tensor: jax.Array, rank: int) -> None:
     if tensor.ndim not in (3, 4) or len(set(tensor.shape)) != 1:
         raise ValueError(f"tensor must be (d, d, d) or (d, d, d, d), got shape {tensor.shape}")
-    if not 1 <= rank <= len(tensor):
-        raise ValueError(f"rank must be from 1 to d = {len(tensor)}, got {rank}")
+    if not 1 <= rank <= most_terms(tensor):
+        limit = "d" if most_terms(tensor) == len(tensor) else "d (d - 1) / 2"
+        remedy = ". More terms than that need a tensor of order 4" * (rank > 1 and tensor.ndim == 3)
+        raise ValueError(
+            f"rank must be from 1 to {limit} = {most_terms(tensor)}, got {rank}{remedy}"
+        )
+
+
+def most_terms(tensor: jax.Array) -> int:
+    return len(tensor) if tensor.ndim == 3 else most_rank_ones(len(tensor))
 
 
 def row_powers(rows: jax.Array, power: int) -> jax.Array:

@@ -37,6 +37,7 @@ from jaxrl_recover.planning.samplers import (
 from jaxrl_recover.planning.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
 from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance
@@ -201,6 +202,7 @@ def random_stages(
         sim.probe is not None and getattr(family, "linear", False),
         settings.labels,
         settings.prefix,
+        isinstance(family, Heads),
     )
 
     def label(state: Progress, h: jax.Array) -> _Labelled:
@@ -261,6 +263,7 @@ class _Sampling(NamedTuple):
     narrowed: bool  # The fit may be judged on fewer inputs than all.
     labels: str
     prefix: str | None
+    every_action: bool
 
 
 @compiled("sampling", level=1)
@@ -276,7 +279,9 @@ def _label(
     signature = find_signature(policy.sim, policy.dtype)
     where = label_key, policy, signature, h, sampling.size
     if visited is None:
-        data = sample_by_probes(*where, sampling.homogeneity, sampling.labels, record)
+        data = sample_by_probes(
+            *where, sampling.homogeneity, sampling.labels, record, sampling.every_action
+        )
     else:
         data = sample_by_episodes(*where, sampling.prefix == "random", record)
         assert data.labels.trail is not None

@@ -25,6 +25,7 @@ from jaxrl_recover.planning.backward import (
     random_stages,
 )
 from jaxrl_recover.planning.checks import check_claims, fixed_answers, judge_online
+from jaxrl_recover.planning.heads import check_heads, with_action_numbers
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
 from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
@@ -34,8 +35,9 @@ from jaxrl_recover.planning.simulator import (
     check_simulator,
     find_signature,
 )
-from jaxrl_recover.recovery.family import Family, check_family
+from jaxrl_recover.recovery.family import Family, Hooks, check_family
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.heads import Heads, unheaded
 from jaxrl_recover.recovery.recover import METHODS
 from jaxrl_recover.status import RecoveryWarning, Status, first_status, is_ok
 from jaxrl_recover.storage.checkpoint import Checkpoint
@@ -72,7 +74,8 @@ def plan(
     Args:
         key: A JAX random key.
         sim: It needs `locate` or `probe`.
-        family: Holds each level's Q-function. A list gives one family a level.
+        family: Holds each level's Q-function. A list gives one family a level. One with
+            `outputs` has a head for each `Finite` action, and every action is tried at each query.
         samples: Labels a level. None asks the family for a number that works.
         labels: What is added to a query's reward: with "rollout", the return of the levels
             already planned, and with "backup", the next level's estimated value.
@@ -184,6 +187,11 @@ def _make_settings(
         raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
     for entry in by_level:
         check_family(entry)
+    if any(Hooks(entry).outputs for entry in by_level):
+        check_heads(sim, by_level, probed=options.get("design") == "random")
+        sim, by_level = with_action_numbers(sim, dtype), list(map(Heads, by_level))
+        if samples is not None:
+            as_count("samples", samples, minimum=by_level[0].count)
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
     settings = Settings(*schedule_families(by_level), (), dtype, search_rounds=rounds, **options)
     if samples is None and settings.design == "chosen":
@@ -360,7 +368,10 @@ def _judge_plan(
     status, objections, queries = _summarise(policy.outline(), stacks, seen, contradicted)
     return Plan(
         policy,
-        tuple(fit_at(stacks[index], np.int32(h)) for h, index in enumerate(settings.schedule)),
+        tuple(
+            unheaded(fit_at(stacks[index], np.int32(h)))
+            for h, index in enumerate(settings.schedule)
+        ),
         status,
         exact_argmax=seen.record.exact,
         finite_rewards=seen.record.finite,

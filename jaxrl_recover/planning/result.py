@@ -13,6 +13,7 @@ from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, 
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.planning.heads import with_action_numbers
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
 from jaxrl_recover.planning.rehearsal import Objection
@@ -24,6 +25,7 @@ from jaxrl_recover.planning.simulator import (
     find_signature,
 )
 from jaxrl_recover.recovery.fit import Fit, explain
+from jaxrl_recover.recovery.heads import Headed, Heads
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 from jaxrl_recover.storage.identity import same_answers
@@ -264,14 +266,17 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
     *batch, horizon, dim = witnesses.x.shape
     if "value" not in fields:
         fields = _from_version_1(fields, jnp.full(batch, jnp.nan, witnesses.x.dtype))
-    if (sim.horizon, sim.dim) != (horizon, dim):
+    headed = isinstance(fields["families"][0], Heads)
+    if (sim.horizon, sim.dim) != (horizon, dim - headed):
         raise ValueError(
-            f"simulator must have the plan's horizon and dim, {horizon} and {dim}; "
+            f"simulator must have the plan's horizon and dim, {horizon} and {dim - headed}; "
             f"got {sim.horizon} and {sim.dim}"
         )
-    if sim.affine != fields["affine"]:
+    if sim.affine != fields["affine"] and not headed:
         raise ValueError(f"simulator must have affine={fields['affine']}, as the plan's had")
     sim = cast_inwards(sim, witnesses.x.dtype)
+    if headed:
+        sim = with_action_numbers(sim, witnesses.x.dtype)
     if fields["prefix"] is not None:
         sim = replace(sim, locate=None, probe=None)
     if batch and jnp.ndim(sim.radius) == 0:  # One simulator for a whole batch of plans.
@@ -287,7 +292,7 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
     replayed = replay(sim, witnesses)
     if not same_answers([witnesses.x], [replayed.x]):
         raise ValueError("simulator must have the plan's features, but this one's differ")
-    models = stack([fit.model for fit in fields["fits"]])
+    models = stack([Headed(fit.model) if headed else fit.model for fit in fields["fits"]])
     policy = GreedyPolicy(sim, models, fields["key"], families, schedule, witnesses.x.dtype)
     witnesses = replayed._replace(x=witnesses.x)
     return Plan(policy, witnesses=witnesses, **{name: fields[name] for name in _AS_THEY_ARE})

@@ -67,11 +67,18 @@ def sample_by_probes(
     degree: int | None,
     kind: str,
     record: Record,
+    every_action: bool,
 ) -> Samples:
     """Level h's labelled queries. `degree` is the family's homogeneity, if it has one."""
     sim = policy.sim
     query_key, step_key = jax.random.split(key)
-    queries = _live_queries(query_key, sim, signature, h, count, degree is not None)
+    if every_action:
+        assert isinstance(sim.actions, Finite)
+        state, action = np.divmod(np.arange(count), len(sim.actions.array))
+        queries = take(_live_queries(query_key, sim, signature, h, state[-1] + 1, False), state)
+        queries = queries._replace(action=sim.actions.array[action].astype(queries.action.dtype))
+    else:
+        queries = _live_queries(query_key, sim, signature, h, count, degree is not None)
     labels = _label_queries(
         step_key, policy, signature, h, queries.state, queries.action, kind, record
     )

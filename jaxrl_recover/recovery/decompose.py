@@ -29,7 +29,15 @@ from jaxrl_recover.numerics.arrays import (
     unit_rows,
 )
 from jaxrl_recover.numerics.least_squares import least_squares
-from jaxrl_recover.numerics.tensor import Components, check_tensor, compose, decompose_symmetric
+from jaxrl_recover.numerics.rank_ones import stiffness
+from jaxrl_recover.numerics.tensor import (
+    Components,
+    check_tensor,
+    compose,
+    decompose_symmetric,
+    most_terms,
+    row_powers,
+)
 from jaxrl_recover.recovery.refine import round_off
 from jaxrl_recover.recovery.verdict import default_tolerance
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
@@ -80,9 +88,10 @@ class Decomposition:
 
 
 def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
-    """Decompose a symmetric tensor of order 3 or 4 into at most `rank` terms, with rank <= d.
+    """Decompose a symmetric tensor of order 3 or 4 into at most `rank` terms.
 
-    The factors need not be orthogonal, only linearly independent. Noise need not be symmetric.
+    The factors need not be orthogonal, only linearly independent. At order 4, `rank` may be above
+    d and up to d (d - 1) / 2, and then they need not be that either. Noise need not be symmetric.
     It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
     """
     key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
@@ -134,10 +143,11 @@ def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decompositi
     exact = terms.frobenius <= tolerance
     # Noise spreads over all d directions of the unfolding, and a missing term fills one.
     lopsided = terms.spectral**2 > min(0.95, 4 / len(given)) * terms.frobenius**2
+    most = len(given) if rank <= len(given) else most_terms(given)
     status = first_status(
         (~all_finite((given, terms)), Status.NON_FINITE),
         (asymmetry > _MAX_ASYMMETRY, Status.MISFIT),
-        (~exact & lopsided & (jnp.count_nonzero(terms.weights) < len(given)), Status.MISFIT),
+        (~exact & lopsided & (jnp.count_nonzero(terms.weights) < most), Status.MISFIT),
         (jnp.any(_clarity(terms) < 1), Status.UNDERDETERMINED),
         (residual <= tolerance, Status.EXACT),
         (terms.converged, Status.NOISY),
@@ -152,12 +162,26 @@ def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decompositi
 def _clarity(terms: _Terms) -> jax.Array:
     """At least 1 for a term that stands clear of the residual and the others, or is unused."""
     used, dtype = terms.weights != 0, terms.weights.dtype
-    overlaps = (terms.factors @ terms.factors.T) * jnp.outer(used, used) + jnp.diag(~used)
-    # Each factor's distance from the span of the others.
-    clearance = jnp.diag(gram_inverse(overlaps)) ** -0.5
+    clearance = _clearance(terms.factors * used[:, None], used)
     clarity = jnp.abs(terms.weights) * clearance / (_CLEAR_TERM * _noise_level(terms))
     independence = clearance / default_tolerance(dtype) ** 0.5
     return jnp.where(used, jnp.minimum(clarity, independence), jnp.inf)
+
+
+def _clearance(factors: jax.Array, used: jax.Array) -> jax.Array:
+    """Each factor's distance from the span of the others. With more than d, that of its square."""
+    rank, dim = factors.shape
+    overlaps = (factors @ factors.T) ** (1 if rank <= dim else 2) + jnp.diag(~used)
+    apart = jnp.diag(gram_inverse(overlaps)) ** -0.5
+    if rank <= dim:
+        return apart
+    # Independent squares may still slide within their span, as those of three in a plane do.
+    values, vectors = jnp.linalg.eigh(overlaps)
+    basis = (vectors / jnp.sqrt(jnp.maximum(values, round_off(values.dtype)))).T @ row_powers(
+        factors, 2
+    )
+    least = jnp.linalg.eigvalsh(stiffness(basis.reshape(rank, dim, dim), factors))[:, 0]
+    return jnp.minimum(apart, jnp.sqrt(jnp.maximum(least, 0)))
 
 
 def _noise_level(terms: _Terms) -> jax.Array:

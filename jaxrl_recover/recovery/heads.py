@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 from jaxrl_recover._jax import as_pytree, compiled, pytree, replace
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
+from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.storage.files import register
 
 
@@ -50,6 +51,9 @@ class Heads:
     @property
     def count(self) -> int:
         return Hooks(self.family).outputs or 1
+
+    def __repr__(self) -> str:
+        return repr(self.family)
 
     def dimension(self, d: int) -> int:
         return self.family.dimension(d - 1)
@@ -94,12 +98,18 @@ class Heads:
 
 @compiled("count", level=0)
 def _unstack(x: jax.Array, y: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    return x[::count, :-1], y.reshape(-1, count)
+    whole = len(y) // count * count
+    return x[:whole:count, :-1], y[:whole].reshape(-1, count)
 
 
 @compiled(level=0)
 def _inputs(x: jax.Array) -> jax.Array:
     return x[:, :-1]
+
+
+def unheaded(fit: Fit) -> Fit:
+    """With the model as users know it."""
+    return replace(fit, model=fit.model.whole) if isinstance(fit.model, Headed) else fit
 
 
 def _through_heads(inner: Preconditioner, model: Headed) -> Callable[[Headed], Headed]:

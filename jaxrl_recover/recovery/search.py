@@ -22,7 +22,7 @@ from jaxrl_recover.numerics.arrays import cast_floats, choose, zero_stacks, zero
 from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.heads import Headed, Heads, stack
+from jaxrl_recover.recovery.heads import Headed, Heads, stack, unheaded
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, prepare, refine
 from jaxrl_recover.recovery.verdict import Domain, judge_samples
@@ -191,7 +191,7 @@ def fit_outputs(
         return fit_and_judge(key, family, x, y, tolerance, options, start)
     start = None if start is None else Headed(start)
     fit = fit_and_judge(key, Heads(family), *stack(x, y), tolerance, options, start)
-    return replace(fit, model=fit.model.whole, queries=fit.queries // outputs)
+    return replace(unheaded(fit), queries=fit.queries // outputs)
 
 
 @in_stages("options")
