@@ -36,6 +36,7 @@ class Deep:
     outputs: int | None = None
 
     staged: ClassVar[bool] = True
+    ill_conditioned: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         widths = tuple(self.widths) if isinstance(self.widths, Iterable) else (self.widths,)

@@ -41,6 +41,7 @@ _MAX_LINEAR_INPUTS = 128
 
 _STAGE_STEPS, _MAX_STAGES, _IDLE_STAGES, _REFIT_STEPS = 8, 40, 3, 3
 _STALL = 3e-3
+_CLOSE_SOLVES = 1e-4, 150  # For a start that is nearly right, where restarting them would be slow.
 # The first decay, and its later share of the squared error for each unit.
 _FIRST_DECAY, _DECAY_SHARE, _SETTLING_SHARE = 1e-4, 0.1, 1e-3
 _HELD = 1e12  # A penalty that keeps a weight at zero.
@@ -285,7 +286,7 @@ def _fit(task: _Task, student: _Student, steps: PyTree, enough: jax.Array) -> _S
         damping=student.damping,
         rows_per_weight=_NOISY_ROWS_A_WEIGHT if task.noisy else None,
         features=task.features,
-        exactness=Exactness(_STALL, enough),
+        exactness=Exactness(_STALL, enough, *(() if task.shape.widened else _CLOSE_SOLVES)),
     )
     return student._replace(layers=found.layers, damping=found.damping, error=found.residual)
 

@@ -168,6 +168,10 @@ class TwoLayer:
         return self._is_signed
 
     @property
+    def ill_conditioned(self) -> bool:
+        return not (self._is_signed or self.act.kinked_part)
+
+    @property
     def homogeneity(self) -> int | None:
         return None if self.bias else self.act.degree
 
@@ -303,7 +307,7 @@ class TwoLayer:
     def preconditioner(self, x: jax.Array) -> Preconditioner:
         # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
         size = self.dimension(x.shape[1])
-        outright = not (self._is_signed or self.act.kinked_part) and size <= _MOST_OUTRIGHT
+        outright = self.ill_conditioned and size <= _MOST_OUTRIGHT
         whitening = whiten(x, affine=self.bias, rough=len(x) <= size)
         return Outright(whitening, x) if outright else Kronecker(whitening, x)
 

@@ -26,7 +26,6 @@ _GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw diff
 _TRIES = 4  # Dampings tried on one normal matrix.
 _BACKOFF, _RELIEF, _EXACT_RELIEF = 5, 2.5, 4
 _CORRECTIONS, _WORTH_CORRECTING = 4, 0.99
-_CG_TOLERANCE, _CG_STEPS = 0.03, 20
 
 
 class Layers(NamedTuple):
@@ -56,6 +55,9 @@ class Exactness(NamedTuple):
 
     stall: jax.Array | float  # A step changed the loss by less than this share.
     target: jax.Array | float  # The residual is below this.
+    # For each solve by conjugate gradients: by how much its error is to fall, and its most steps.
+    accuracy: jax.Array | float = 0.03
+    iterations: jax.Array | int = 20
 
 
 class Projected(NamedTuple):
@@ -178,12 +180,12 @@ def fit_by_projection(
 
         push = jax.linearize(fitted, point.vector)[1]
         pull = jax.linear_transpose(push, point.vector)
-        if exact and is_iterative(tuple(map(len, start)), len(x)):
+        if exactness and is_iterative(tuple(map(len, start)), len(x)):
 
             def normal_times(change: jax.Array) -> jax.Array:
                 return pull(point.regression.remainder(push(change)))[0]
 
-            solver = _iterative_solver(normal_times, layers, x, roots, decay, activation)
+            solver = _iterative_solver(normal_times, layers, x, roots, decay, activation, exactness)
         else:
             normal = _normal_matrix(
                 layers, x, roots**2, ridge, count, phase, activation, regression
@@ -199,7 +201,9 @@ def fit_by_projection(
                     errors = point.regression.remainder(errors, ridge * at.output)
                 return regress(at.vector + solve(pull(errors)[0] - decay * (at.vector - anchor)))
 
-            return _corrected(step_from, Trial(point, state.loss)) if exact else step_from(point)
+            if exactness is None:
+                return step_from(point)
+            return _corrected(step_from, Trial(point, state.loss), exactness.target**2)
 
         return propose
 
@@ -222,14 +226,17 @@ def fit_by_projection(
     return Projected(layers, last.damping, jnp.linalg.norm(last.point.errors))
 
 
-def _corrected(step_from: Callable[[_Point], Trial], start: Trial) -> Trial:
+def _corrected(
+    step_from: Callable[[_Point], Trial], start: Trial, enough: jax.Array | float
+) -> Trial:
     """A step, and more with the same Jacobian while they pay. They act as geodesic acceleration."""
 
     def again(state: tuple[Trial, jax.Array, jax.Array]) -> tuple[Trial, jax.Array, jax.Array]:
         best, _, done = state
         trial = step_from(best.point)
         kept = choose((done == 0) | (trial.loss < best.loss), trial, best)
-        return kept, (done == 0) | (trial.loss < _WORTH_CORRECTING * best.loss), done + 1
+        paid = (done == 0) | (trial.loss < _WORTH_CORRECTING * best.loss)
+        return kept, paid & ~(kept.loss < enough), done + 1
 
     first = start, jnp.bool_(True), jnp.int32(0)
     return jax.lax.while_loop(lambda it: it[1] & (it[2] <= _CORRECTIONS), again, first)[0]
@@ -247,9 +254,10 @@ def _iterative_solver(
     roots: jax.Array,
     decay: jax.Array,
     activation: Activation,
+    exactness: Exactness,
 ) -> Callable[[jax.Array], VectorMap]:
     """On white inputs, each input's block of the normal matrix is near the slopes' own."""
-    (hidden,), output = layers
+    ((hidden,), output), (_, _, accuracy, iterations) = layers, exactness
     sums = hidden[:, :-1] @ x + hidden[:, -1:]
     slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1] * roots
     if len(output) > len(hidden) + 1:  # The inputs' own weights absorb the mean slopes.
@@ -269,7 +277,7 @@ def _iterative_solver(
             return normal_times(change) + (decay + shift) * change
 
         return lambda slope: cg(
-            damped, free * slope, tol=_CG_TOLERANCE, maxiter=_CG_STEPS, M=precondition
+            damped, free * slope, tol=accuracy, maxiter=iterations, M=precondition
         )[0]
 
     return at

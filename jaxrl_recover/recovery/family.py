@@ -77,6 +77,9 @@ class Hooks:
     linear: bool = False
     """Whether the predictions are linear in the parameters."""
 
+    ill_conditioned: bool = False
+    """Whether the preconditioner magnifies round-off, so that solves must be asked for less."""
+
     reads_chunks: bool = False
     """Whether `x` may be `Chunks`, in the models and in every hook."""
 

@@ -52,6 +52,10 @@ class Heads:
     def count(self) -> int:
         return Hooks(self.family).outputs or 1
 
+    @property
+    def ill_conditioned(self) -> bool:
+        return Hooks(self.family).ill_conditioned
+
     def __repr__(self) -> str:
         return repr(self.family)
 

@@ -222,11 +222,20 @@ def _branch(
         drawn = jax.vmap(jax.random.fold_in, (0, None))(keys, draw)
         return jax.vmap(partial(advance, drawn, sim, signature, h, start))(actions)
 
+    def following(states: State) -> jax.Array:
+        return values(jnp.minimum(h + 1, sim.horizon - 1), states).astype(dtype)
+
     def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
         after = step(draw + 1)
-        flat = jax.tree.map(lambda it: it.reshape(after.returns.size, *it.shape[2:]), after.states)
-        later = values(jnp.minimum(h + 1, sim.horizon - 1), flat).reshape(total.shape)
-        later = jnp.where(after.running & (h + 1 < sim.horizon), later, 0).astype(dtype)
+        live = after.running & (h + 1 < sim.horizon)
+        if sim.terminal is None:
+            later = following(jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), after.states))
+        else:  # An action that always stops needs no values.
+            later = jax.lax.map(
+                lambda it: jax.lax.cond(it[0].any(), following, lambda _: 0 * value, it[1]),
+                (live, after.states),
+            )
+        later = jnp.where(live, later.reshape(total.shape), 0)
         return total + (after.returns + sim.discount * later - value)
 
     total = jax.lax.fori_loop(jnp.int32(0), draws, add_draw, jnp.zeros((len(tried), count), dtype))

@@ -12,11 +12,11 @@ import jax
 import tyro
 
 from scripts.bench import common
-from scripts.bench.stress_fits import FIT_SETTINGS, INPUTS, FitSetting, Outcome
+from scripts.bench.stress_fits import DENSE_SETTINGS, FIT_SETTINGS, INPUTS, FitSetting, Outcome
 from scripts.bench.stress_plans import PLAN_SETTINGS, PlanSetting
 from scripts.compilation import release_programs_if_many
 
-SETTINGS = [*FIT_SETTINGS, *PLAN_SETTINGS]
+SETTINGS = [*FIT_SETTINGS, *PLAN_SETTINGS, *DENSE_SETTINGS]
 VERDICTS = {
     "Right and `ok`": (True, True),
     "Right, not `ok`": (False, True),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.special
 
 import jaxrl_recover as rr
 from scripts.bench.common import WRONG_ABOVE
@@ -25,6 +26,13 @@ NETWORK_KINDS = (
 # The furthest that an off-centre column's mean is from zero, in deviations: years, Unix seconds.
 _FURTHEST = {"float32": 250, "float64": 35_000}
 
+SMOOTH = {
+    "tanh": np.tanh,
+    "sigmoid": scipy.special.expit,
+    "softplus": scipy.special.softplus,
+    "silu": lambda z: z * scipy.special.expit(z),
+}
+
 Truth = Callable[[np.ndarray], np.ndarray]
 
 
@@ -37,7 +45,7 @@ class Outcome(NamedTuple):
 class FitSetting(NamedTuple):
     """What is fixed at compile time."""
 
-    family: rr.TwoLayer | rr.Polynomial | rr.LowRank | rr.Ridge
+    family: rr.TwoLayer | rr.Deep | rr.Polynomial | rr.LowRank | rr.Ridge
     dim: int
     count: int
     dtype: str
@@ -45,18 +53,22 @@ class FitSetting(NamedTuple):
 
     @property
     def group(self) -> str:
-        return "Networks" if isinstance(self.family, rr.TwoLayer) else "Polynomials"
+        if not isinstance(self.family, rr.TwoLayer | rr.Deep):
+            return "Polynomials"
+        if isinstance(self.family, rr.Deep):
+            return "Deep networks"
+        return "Smooth networks" if self.family.activation in SMOOTH else "Networks"
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        return NETWORK_KINDS if isinstance(self.family, rr.TwoLayer) else POLYNOMIAL_KINDS
+        return POLYNOMIAL_KINDS if self.group == "Polynomials" else NETWORK_KINDS
 
     def attempt(self, kind: str, inputs: str, seed: int) -> Outcome:
         rng = generator(self, kind, inputs, seed)
-        make = awkward_network if isinstance(self.family, rr.TwoLayer) else awkward_polynomial
+        make = awkward_polynomial if self.group == "Polynomials" else awkward_network
         standard = make(rng, self, kind)
         origin, units = frame(rng, inputs, self.dim, self.dtype)
-        movable = self.family.homogeneity is None and not isinstance(self.family, rr.LowRank)
+        movable = getattr(self.family, "bias", not isinstance(self.family, rr.LowRank))
 
         def truth(x: np.ndarray) -> np.ndarray:
             return standard((x - movable * origin) / units)
@@ -67,7 +79,7 @@ class FitSetting(NamedTuple):
         x = (origin + units * z).astype(self.dtype)
         y = truth(x.astype(float))
         if self.noisy:
-            y = y + rng.choice([0.01, 0.1, 1]) * np.sqrt(np.mean(y**2)) * rng.normal(size=len(y))
+            y = y + rng.choice([0.01, 0.1, 1]) * np.sqrt(np.mean(y**2)) * rng.normal(size=y.shape)
         with warnings.catch_warnings(action="ignore", category=rr.RecoveryWarning):
             labels = y.astype(self.dtype)
             fit = rr.recover(jax.random.key(seed), self.family, x, labels, noisy=self.noisy)
@@ -100,6 +112,23 @@ FIT_SETTINGS = [
             (rr.Polynomial(3), 3, 60, False),
             (rr.LowRank((3, 3)), 5, 40, False),
             (rr.Ridge(2, 3), 5, 60, False),
+        ],
+        WRONG_ABOVE,
+    )
+]
+
+
+# They come last, since outcomes are kept by each setting's number.
+DENSE_SETTINGS = [
+    FitSetting(family, dim, count, dtype, noisy)
+    for (family, dim, count, noisy), dtype in itertools.product(
+        [
+            (rr.TwoLayer(3, "tanh", bias=True), 6, 200, False),
+            (rr.TwoLayer(5, "tanh", bias=True), 2, 200, False),
+            (rr.TwoLayer(3, "softplus", bias=True, outputs=2), 4, 100, False),
+            (rr.TwoLayer(6, bias=True), 3, 600, False),
+            (rr.Deep((3, 2)), 4, 300, False),
+            (rr.TwoLayer(3, "sigmoid", bias=True), 4, 2000, True),
         ],
         WRONG_ABOVE,
     )
@@ -153,12 +182,20 @@ def spoil(rng: np.random.Generator, z: np.ndarray, kind: str, parameters: int) -
 
 def awkward_network(rng: np.random.Generator, setting: FitSetting, kind: str) -> Truth:
     """Faults that are "slight", "faint" or "nearly" there have every size down to round-off."""
-    family = setting.family
-    width = family.width + {"too narrow": 1, "too wide": -rng.integers(1, 3)}.get(kind, 0)
+    family, deep = setting.family, isinstance(setting.family, rr.Deep)
+    first = rr.TwoLayer(family.widths[0], family.activation, True) if deep else family
+    bend, heads = SMOOTH.get(family.activation), family.widths[1] if deep else family.outputs
+    width = first.width + {"too narrow": 1, "too wide": -rng.integers(1, 3)}.get(kind, 0)
     rows = rng.normal(size=(max(width, 1), setting.dim + 1)) / setting.dim**0.5
-    rows[:, -1] = family.bias * rng.uniform(-1, 1, len(rows)) * np.linalg.norm(rows[:, :-1], axis=1)
-    v, c = rng.choice([-1.0, 1.0], len(rows)), family.bias * rng.normal()
+    rows[:, -1] = first.bias * rng.uniform(-1, 1, len(rows)) * np.linalg.norm(rows[:, :-1], axis=1)
+    v, c = rng.choice([-1.0, 1.0], len(rows)), first.bias * rng.normal()
     slope, power, small = 0.0, 1 + (family.activation == "squared_relu"), 10 ** rng.uniform(-8, -1)
+    if bend:  # From nearly linear units to nearly steps.
+        rows *= 10 ** rng.uniform(-0.5, 1, (len(rows), 1))
+    if heads:
+        v = rng.normal(size=(len(rows), heads))
+    top = rng.normal(size=heads) if deep else None
+    scale = 1.0
     match kind:
         case "parallel":
             rows[-1] = rng.uniform(0.2, 0.8) * rows[0]
@@ -176,12 +213,16 @@ def awkward_network(rng: np.random.Generator, setting: FitSetting, kind: str) ->
             c += 10 ** rng.uniform(-2, 1) if kind == "offset" else small
         case "constant labels":
             v, c = 0 * v, rng.choice([0.0, 2.0])
+        case "labels x 1e9" | "labels x 1e-9" if deep:
+            scale = float(kind.split()[-1])
         case "labels x 1e9" | "labels x 1e-9":
             v, c = (part * float(kind.split()[-1]) for part in (v, c))
 
     def network(z: np.ndarray) -> np.ndarray:
         inner = z @ rows[:, :-1].T + rows[:, -1]
-        return np.maximum(inner, slope * inner) ** power @ v + c
+        units = bend(inner) + slope * np.abs(inner) if bend else np.maximum(inner, slope * inner)
+        sums = units**power @ v + c
+        return scale * bend(sums) @ top if deep else sums
 
     return network
 
