@@ -8,6 +8,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 import jaxrl_recover as rr
 
@@ -21,12 +22,23 @@ ACTIVATIONS = {
     rr.monomial(3): lambda z: z**3,
     rr.monomial(4): lambda z: z**4,
 }
+SMOOTH = {
+    "tanh": np.tanh,
+    "sigmoid": scipy.special.expit,
+    "softplus": lambda z: np.logaddexp(0, z),
+    "silu": lambda z: z * scipy.special.expit(z),
+    "gelu": lambda z: z * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3))) / 2,
+    "gelu_exact": lambda z: z * scipy.special.ndtr(z),
+}
 
 
 def predict(network, x):
+    if isinstance(network, rr.DeepNetwork):
+        sums = np.asarray(x, float) @ np.asarray(network.w, float).T + np.asarray(network.b, float)
+        return predict(network.top, (ACTIVATIONS | SMOOTH)[network.top.activation](sums))
     b, c = (0 if part is None else np.asarray(part, float) for part in (network.b, network.c))
     z = np.asarray(x, float) @ np.asarray(network.w, float).T + b
-    return ACTIVATIONS[network.activation](z) @ np.asarray(network.v, float) + c
+    return (ACTIVATIONS | SMOOTH)[network.activation](z) @ np.asarray(network.v, float) + c
 
 
 def teacher(seed, dim, width, activation="relu", bias=False, kappa=2):
@@ -35,6 +47,21 @@ def teacher(seed, dim, width, activation="relu", bias=False, kappa=2):
     w = left * np.linspace(1, kappa, width) @ right.T
     b, c = (rng.normal(size=width) / 2, rng.normal()) if bias else (None, None)
     return rr.Network(rng.choice([-1, 1], width), w, b, c, activation)
+
+
+def random_network(seed, dim, width, activation, outputs=1, bias=True):
+    """Of any width, with real outer weights. A pair of widths gives two hidden layers."""
+    rng = np.random.default_rng([seed, 4])
+    if isinstance(width, tuple):
+        top = random_network(seed + 1, *width, activation, outputs)
+        return rr.DeepNetwork(
+            rng.normal(size=(width[0], dim)) * 1.4 / dim**0.5, rng.normal(size=width[0]) / 2, top
+        )
+    v = rng.choice([-1, 1], (width, outputs)) * rng.uniform(0.5, 2, (width, outputs))
+    w = rng.normal(size=(width, dim))
+    w *= rng.uniform(1, 2, (width, 1)) / np.linalg.norm(w, axis=1, keepdims=True)
+    b, c = (rng.normal(size=width) / 2, rng.normal(size=outputs)) if bias else (None, None)
+    return rr.Network(v, w, b, c, activation)
 
 
 def gaussian(seed, *shape):

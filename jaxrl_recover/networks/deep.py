@@ -11,10 +11,11 @@ from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.networks.activations import Activation, as_activation
 from jaxrl_recover.networks.curvature import Outright
-from jaxrl_recover.networks.dense import Shape, check_dense_size, fit_dense
+from jaxrl_recover.networks.dense import check_dense_size, fit_dense
 from jaxrl_recover.networks.family import TwoLayer, beside_kinks, refuse_moments
 from jaxrl_recover.networks.model import DeepNetwork
 from jaxrl_recover.networks.room import has_spare_unit
+from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate
@@ -73,7 +74,7 @@ class Deep:
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DeepNetwork:
         """A random network of about the labels' scale."""
-        check_dense_size(self._shape, *x.shape, self.outputs or 1, x.dtype)
+        check_dense_size(self._shape, x, self.outputs or 1)
         first_key, top_key = jax.random.split(key)
         whitening = whiten(x, affine=True)
         rows = jax.random.normal(first_key, (self.widths[0], whitening.size), x.dtype)
@@ -106,7 +107,7 @@ class Deep:
         )
 
     def preconditioner(self, x: jax.Array) -> Preconditioner:
-        check_dense_size(self._shape, *x.shape, 1, x.dtype)
+        check_dense_size(self._shape, x, 1)
         return Outright(whiten(x, affine=True), x)
 
     def stress_points(self, model: DeepNetwork, x: jax.Array) -> jax.Array:

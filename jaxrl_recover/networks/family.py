@@ -15,7 +15,7 @@ from jaxrl_recover.extraction.subspace import Structure, extract_by_core, extrac
 from jaxrl_recover.inputs import as_count, as_flag
 from jaxrl_recover.networks.activations import Activation, Smooth, as_activation
 from jaxrl_recover.networks.curvature import Kronecker, Outright
-from jaxrl_recover.networks.dense import MAX_WIDTH, Shape, check_dense_size, fit_dense
+from jaxrl_recover.networks.dense import MAX_WIDTH, check_dense_size, fit_dense
 from jaxrl_recover.networks.hessians import extract_by_hessians
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import (
@@ -29,6 +29,7 @@ from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estima
 from jaxrl_recover.networks.relaxed import Task
 from jaxrl_recover.networks.room import has_room, has_spare_unit
 from jaxrl_recover.networks.search import fit_auto
+from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Preconditioner
@@ -197,8 +198,8 @@ class TwoLayer:
 
     def default_samples(self, d: int, method: str = "auto") -> int:
         """Enough samples for an exact recovery of a reasonably conditioned network."""
-        if method == "auto" and self._is_dense(d):
-            return (30 if self.width > d else 10) * self.dimension(d) + 200
+        if method == "auto" and not self._is_signed:
+            return (30 if self.width > d else 10) * self.dimension(d) // (self.outputs or 1) + 200
         if method == "auto":
             return 3 * (self.act.degree + 1) * self.dimension(d) + 200
         return 10_000 * self.dimension(d)
@@ -220,7 +221,7 @@ class TwoLayer:
     def _check_size(self, x: jax.Array) -> None:
         check_search_size("units", self.width, x)
         if not self._is_signed:
-            check_dense_size(self._shape, *x.shape, self.outputs or 1, x.dtype)
+            check_dense_size(self._shape, x, self.outputs or 1)
 
     def fit(
         self,

@@ -8,10 +8,46 @@ unknowns than equations if there are more units than inputs.
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.networks.student import Student, Task
 from jaxrl_recover.numerics.arrays import bits
+from jaxrl_recover.numerics.projection import Layers
 
 # Units whose sides are all tried, and further ones that are looked up in a sorted table.
 _TRIED, _LOOKED_UP = 15, 20
+_FAR_KINK = 10.0  # In deviations, for a unit that stands for a linear term.
+
+
+@compiled(level=0)
+def orient(task: Task, student: Student) -> Student:
+    """Turn the units that leave no free term over. Empty slots take up what is left of a line."""
+    student, mirror = student._replace(relaxed=jnp.bool_(False)), task.shape.act.mirror
+    ((rows,), output), (alive,), line = student.layers, student.alive, task.line
+    if mirror is None or not (line or mirror.offset):
+        return student
+    reads = output[line:-1] * alive[:, None]
+    order = jnp.argsort(~alive)[: task.shape.widths[0]]
+    # What each unit adds to the free terms when it is turned, and what those must lose.
+    changes = mirror.slope * rows[:, :line] if line else jnp.full_like(rows[:, :1], mirror.offset)
+    changes = changes[:, :, None] * reads[:, None]
+    free = output[:line] if line else output[-1:]
+    chosen = best_subset(changes[order].reshape(len(order), -1).T, -free.ravel())
+    turned = jnp.zeros_like(alive).at[order].set(chosen) & alive
+    rows = jnp.where(turned[:, None], -rows, rows)
+    if line and task.shape.bias and task.shape.act.kinked_part:
+        left, sizes, _ = jnp.linalg.svd(
+            free + jnp.tensordot(turned, changes, 1), full_matrices=False
+        )
+        chance = 4 * student.error * (free.size / task.y.size) ** 0.5
+        wanted = jnp.minimum(
+            jnp.sum(sizes > jnp.maximum(task.tolerance, chance)), len(order) - alive.sum()
+        )
+        turn = jnp.cumsum(~alive) - 1
+        reach = jnp.maximum(_FAR_KINK, 2 * jnp.abs(left.T @ task.x).max(axis=1))
+        always_on = jnp.column_stack([left.T, reach])[turn.clip(max=len(sizes) - 1)]
+        added = ~alive & (turn < wanted)
+        rows, alive = jnp.where(added[:, None], always_on, rows), alive | added
+    return student._replace(layers=Layers((rows,), output), alive=(alive,))
 
 
 def best_subset(columns: jax.Array, target: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A Q-function with one head for each finite action, as one with the action's number as a feature."""
+"""A Q-function with a head for each finite action, as one that sees the action's number."""
 
 from collections.abc import Sequence
 

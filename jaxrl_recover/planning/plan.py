@@ -189,9 +189,9 @@ def _make_settings(
         check_family(entry)
     if any(Hooks(entry).outputs for entry in by_level):
         check_heads(sim, by_level, probed=options.get("design") == "random")
-        sim, by_level = with_action_numbers(sim, dtype), list(map(Heads, by_level))
         if samples is not None:
-            as_count("samples", samples, minimum=by_level[0].count)
+            as_count("samples", samples, minimum=Heads(by_level[0]).count)
+        sim, by_level = with_action_numbers(sim, dtype), list(map(Heads, by_level))
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
     settings = Settings(*schedule_families(by_level), (), dtype, search_rounds=rounds, **options)
     if samples is None and settings.design == "chosen":

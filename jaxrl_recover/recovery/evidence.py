@@ -78,7 +78,7 @@ def find_coverage(
     ):  # They can be of another scale, and errors count relative to values there.
         growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))
     degree = Hooks(family).top_degree
-    reach = None if degree is None else _largest_stretch(x, fresh) ** degree
+    reach = None if degree is None else largest_stretch(x, fresh) ** degree
     floor = attainable(0.0, x) if has_raw_offsets(family) else 0.0
     return Coverage(fresh, _phases(x), growth, reach, floor)
 
@@ -184,7 +184,7 @@ def _solve(
     return Evidence(determined, checked, amplification, questions.distinct)
 
 
-def _largest_stretch(x: jax.Array, fresh: jax.Array) -> jax.Array:
+def largest_stretch(x: jax.Array, fresh: jax.Array) -> jax.Array:
     """How many times larger in RMS an affine function can be on `fresh` than on `x`."""
     whitening = whiten(x, affine=True)
 

@@ -11,7 +11,13 @@ from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import column_moments
-from jaxrl_recover.recovery.evidence import Coverage, Evidence, find_coverage, gather_evidence
+from jaxrl_recover.recovery.evidence import (
+    Coverage,
+    Evidence,
+    find_coverage,
+    gather_evidence,
+    largest_stretch,
+)
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, sketch_uncertainty
@@ -89,6 +95,7 @@ class _UnderNoise(NamedTuple):
     noise: Noise
     uncertainty: Uncertainty
     structured: jax.Array  # The residuals depend on x.
+    thin: jax.Array  # The samples are too thin in some direction for this family.
 
 
 def judge_samples(
@@ -112,7 +119,7 @@ def judge_samples(
         return Hooks(family).has_room(key, model, samples.x, coverage.fresh, findings.slack)
 
     room = branch(findings.slack, has_room, lambda: findings.slack)
-    noisy = None if noise is None else _examine_noise(key, family, model, samples, noise)
+    noisy = None if noise is None else _examine_noise(key, family, model, samples, noise, coverage)
     sizes = family.dimension(samples.x.shape[1]), len(samples.y)
     return _decide(estimate, findings, evidence, room, noisy, domain, tolerance, *sizes)
 
@@ -152,13 +159,16 @@ def _examine(
 
 @compiled("family", level=1)
 def _examine_noise(
-    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
+    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise, coverage: Coverage
 ) -> _UnderNoise:
     _, trend_key, sketch_key = jax.random.split(key, 3)
     structured = _has_structure(trend_key, family, model, samples.x, samples.y, noise)
-    return _UnderNoise(
-        noise, sketch_uncertainty(sketch_key, family, model, samples, noise), structured
-    )
+    thin = jnp.bool_(False)
+    if Hooks(family).ill_conditioned:
+        # Noise can leave a unit saturated off the samples, where no linearisation sees it.
+        thin = largest_stretch(samples.x, coverage.fresh) > _NOISE_AMPLIFICATION_LIMITS[0]
+    uncertainty = sketch_uncertainty(sketch_key, family, model, samples, noise)
+    return _UnderNoise(noise, uncertainty, structured, thin)
 
 
 @compiled(level=0)
@@ -195,7 +205,7 @@ def _decide(
     if noisy is None:
         cases.append((converged, Status.MISFIT))
     else:
-        noise, uncertainty, structured = noisy
+        noise, uncertainty, structured, thin = noisy
         gain = evidence.amplification
         deviation = jnp.sqrt(noise.variances.mean())
         linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
@@ -203,7 +213,7 @@ def _decide(
             (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
             (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
             (structured, Status.MISFIT),
-            (~pinned | ~linear_regime, Status.UNDERDETERMINED),
+            (~pinned | ~linear_regime | thin, Status.UNDERDETERMINED),
             (converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)

@@ -11,6 +11,7 @@ from tensorly.decomposition import parafac
 import jaxrl_recover as rr
 from scripts.bench import common
 
+SHAPES = (3, 10, 5), (3, 10, 10), (3, 30, 15), (4, 8, 8), (4, 15, 8), (4, 15, 30), (4, 15, 60)
 # The settings of `parafac` that are tuned over, on seeds that are not reported.
 PEER_SETTINGS = [
     {"init": init, "linesearch": linesearch, "tol": tol}
@@ -18,8 +19,8 @@ PEER_SETTINGS = [
 ]
 
 
-def main(trials: int = 20, tuning_trials: int = 5) -> None:
-    """Report the worst factor's error, and warm milliseconds, as medians."""
+def main(trials: int = 20, tuning_trials: int = 5, skip: int = 0) -> None:
+    """Report the worst factor's error, and warm milliseconds, as medians, but for `skip` rows."""
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     common.print_setting("tensorly")
@@ -34,7 +35,7 @@ def main(trials: int = 20, tuning_trials: int = 5) -> None:
         "`parafac`'s",
         "`ok`",
     )
-    for order, dim, rank in ((3, 10, 5), (3, 10, 10), (3, 30, 15), (4, 8, 8), (4, 15, 8)):
+    for order, dim, rank in SHAPES[skip:]:
         shape = dim, rank, order
         tuning = [random_tensor(seed, *shape, noise=1e-3) for seed in range(tuning_trials)]
         scores = [np.median([peer(*case, **it) for case in tuning], axis=0) for it in PEER_SETTINGS]

@@ -44,7 +44,7 @@ def test_orders_that_algorithm_7_uses(name, orders):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: rr.TwoLayer(2, "tanh"), "activation must be"),
+        (lambda: rr.TwoLayer(2, "swish"), "activation must be"),
         (lambda: rr.leaky_relu(1), "slope"),
         (lambda: rr.leaky_relu(float("nan")), "slope"),
         (lambda: rr.monomial(1), "p must be at least 2"),

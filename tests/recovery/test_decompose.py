@@ -23,6 +23,26 @@ def test_exact_up_to_full_rank_with_surplus_terms_zeroed(order, seed, rank, scal
     )
 
 
+@given(seed=st.integers(0, 10_000), rank=st.integers(1, 18))
+def test_order_4_is_exact_with_more_terms_than_dimensions(seed, rank):
+    tensor, _, factors = random_tensor(seed, 8, rank, 4)
+    parts = rr.decompose(jax.random.key(seed), tensor, 18)
+    assert parts.status == rr.Status.EXACT
+    assert np.count_nonzero(parts.weights) == rank
+    assert factor_error(parts.factors[:rank], factors) < 1e-9
+
+
+def test_more_terms_than_dimensions_are_ok_only_if_they_are_the_answer():
+    tensor, weights, factors = random_tensor(0, 8, 18, 4, noise=1e-4)
+    noisy = rr.decompose(KEY, tensor, 18)
+    assert noisy.status == rr.Status.NOISY
+    assert factor_error(noisy.factors, factors) < 1e-2
+    factors[:3, 2:] = 0  # Three terms in a plane can be traded for three others.
+    for awkward in (compose(weights, factors, 4), random_tensor(0, 8, 19, 4)[0]):
+        with pytest.warns(rr.RecoveryWarning):
+            assert not rr.decompose(KEY, awkward, 18).ok
+
+
 def test_with_noise_it_is_as_accurate_as_parafac():
     cases = [random_tensor(seed, 10, 5, 3, noise=1e-3) for seed in range(10)]
     errors, _, ok = np.transpose([ours(*case) for case in cases])
@@ -60,7 +80,8 @@ def test_under_vmap_in_float32_failure_is_data():
     [
         (np.ones((3, 3, 2)), 1, "tensor must be"),
         (np.ones((3, 3, 3)), 0, "rank must be at least 1"),
-        (np.ones((3, 3, 3)), 4, "rank must be from 1 to d"),
+        (np.ones((3, 3, 3)), 4, "rank must be from 1 to d = 3.* order 4"),
+        (np.ones((5, 5, 5, 5)), 11, "rank must be from 1 to .* = 10"),
         (np.full((3, 3, 3), np.nan), 1, "tensor must be finite"),
         (gaussian(0, 10, 10, 10), 5, "tensor must be symmetric"),
     ],

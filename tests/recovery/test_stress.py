@@ -21,10 +21,11 @@ INDISTINGUISHABLE = PLAIN, "nearly parallel", "discrete"
         (PLAIN, 0.3),
         (FitSetting(rr.TwoLayer(3, bias=True), 2, 150, "float32"), 0.3),
         (FitSetting(rr.TwoLayer(3), 10, 4000, "float64", noisy=True), 0.3),
+        (FitSetting(rr.TwoLayer(3, "tanh", bias=True), 6, 200, "float32"), 0.3),
         (FitSetting(rr.Polynomial(3), 3, 60, "float32"), 0.3),
         (PlanSetting(rr.Polynomial(1), "float64"), 0.15),
     ],
-    ids=["float64", "float32, k > d", "noisy", "polynomial", "plan"],
+    ids=["float64", "float32, k > d", "noisy", "smooth", "polynomial", "plan"],
 )
 def test_no_wrong_answer_is_ok(setting, least_ok):
     outcomes = {it: setting.attempt(*it, seed=0) for it in itertools.product(setting.kinds, INPUTS)}
