@@ -245,7 +245,7 @@ def _assess(
         Estimate(model, jnp.bool_(True)),
         error,
         # A charge for each unit, so that none is kept to fit noise.
-        score=error * task.chance_gain ** sum(alive.sum() for alive in student.alive),
+        score=error * task.chance_gain ** jnp.concatenate(student.alive).sum(dtype=error.dtype),
         prevails=error <= tolerance,
         finished=error <= tolerance,
         patience=jnp.int32(_NOISY_PATIENCE if task.noisy else _PATIENCE),

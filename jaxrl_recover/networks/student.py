@@ -28,7 +28,7 @@ _HELD = 1e12
 _MAX_LINEAR_INPUTS = 128
 _NOISY_ROWS_A_WEIGHT = 6  # For the curvature alone.
 _STAGE_STEPS, _MAX_STAGES, _IDLE_STAGES, _REFIT_STEPS = 8, 40, 3, 3
-_STALL = 3e-3
+_STALL, _TWIN_DISCOUNT = 3e-3, 1e-4
 _CLOSE_SOLVES = 1e-4, 150  # For a start that is nearly right, where restarting them would be slow.
 
 
@@ -207,6 +207,10 @@ def _fold(task: Task, student: Student, surplus_only: bool) -> _Fold:
         inverse = jax.scipy.linalg.solve_triangular(upper, jnp.eye(len(upper), dtype=upper.dtype))
         lengths = jnp.linalg.norm(inverse, axis=1)
         cost = (jnp.linalg.norm(outgoing * reach, axis=1) / lengths)[first:-1]
+        if act.kinked_part:  # Two kinks with no sample between them merge, after a refit.
+            sides = jnp.where(features[first:-1] > 0, 1, -1) * alive[:, None].astype(cost.dtype)
+            twinned = jnp.sum(jnp.abs(sides @ sides.T) == sides.shape[1], axis=1) > 1
+            cost *= jnp.where(twinned, _TWIN_DISCOUNT, 1)
         cost = jnp.where(
             alive & ((alive.sum() > width) | ~jnp.asarray(surplus_only)), cost, jnp.inf
         )
@@ -261,6 +265,6 @@ def _try_fewer(task: Task, old: Student, new: Student) -> tuple[Student, Student
     allowed = jnp.maximum(task.chance_gain * old.error, task.tolerance / 4)
     kept = choose(new.error <= allowed, new, old)
     folded, cost = _fold(task, kept, False)
-    faint = jnp.maximum(task.tolerance**0.5, 3 * kept.error * task.chance_cost)
+    faint = jnp.maximum(jnp.maximum(task.tolerance**0.5, 1e-3), 3 * kept.error * task.chance_cost)
     folded = folded._replace(damping=jnp.full_like(cost, 1e-6))
     return kept, folded, (new.error <= allowed) & (cost < faint)

@@ -37,9 +37,10 @@ def test_relu_with_more_units_than_inputs():
     for seed in range(5):
         fit = assert_recovers(family, random_network(seed, 3, 12, "relu"), x)
         assert set(fit.model.v.tolist()) <= {-1, 1}
-    # A unit that is always on is a linear term, which no choice of sides could supply.
-    truth = random_network(0, 3, 12, "relu")
-    assert_recovers(family, rr.Network(truth.v, truth.w, truth.b.at[0].set(40), truth.c), x)
+    # A unit that is always on is a linear term, and one that is always off leaves a slot empty.
+    for bias in (40, -40):
+        truth = random_network(1, 3, 12, "relu")
+        assert_recovers(family, rr.Network(truth.v, truth.w, truth.b.at[0].set(bias), truth.c), x)
 
 
 @pytest.mark.parametrize(
