@@ -41,6 +41,7 @@ class Row(NamedTuple):
     samples: int  # A parameter.
     peer_seconds: float
     chosen: bool = False
+    smaller: rr.Deep | None = None  # For a teacher out of reach. It gets one round, on one seed.
 
 
 def planted(activation: str, dim: int, width: int, outputs: int | None, seed: int) -> Net:
@@ -85,6 +86,9 @@ def list_rows(agents: Path | None) -> dict[str, Row]:
         rows[f"{name} {dim}-{width}-{outputs or 1}"] = Row(teacher, 30, 3)
     for name in ("tanh", "sigmoid", "softplus", "gelu", "silu"):
         rows[f"{name} 20-5-1"] = Row(partial(planted, name, 20, 5, None), 10, 2)
+    if agents is not None:
+        critic = partial(agent, agents / "zoo_ppo_acrobot_v.npz", "tanh")
+        rows["Acrobot critic"] = Row(critic, 2, 30, smaller=rr.Deep((12, 12)))
     tables = ("iris", 12), ("iris", 32), ("diabetes", 20), ("wine", 12), ("breast_cancer", 32)
     for (table, width), name in itertools.product(tables, ("tanh", "relu")):
         rows[f"{table} {name} {width}"] = Row(partial(trained, table, name, width), 40, 6)
@@ -120,11 +124,12 @@ def _error(model: Net, teacher: Net, seed: int) -> float:
 
 def ours(row: Row, seed: int) -> dict[str, float]:
     teacher, key = row.teacher(seed), jax.random.key(seed + 1)
-    family, dim = family_of(teacher), teacher.w.shape[1]
+    family, dim = row.smaller or family_of(teacher), teacher.w.shape[1]
     if row.chosen:
         fit, seconds = timed(rr.extract, key, family, partial(_predict, teacher), dim)
     else:
-        fit, seconds = timed(rr.recover, key, family, *_samples(row, teacher, seed))
+        samples, rounds = _samples(row, teacher, seed), 1 if row.smaller else None
+        fit, seconds = timed(rr.recover, key, family, *samples, search_rounds=rounds)
     found = {"ok": bool(fit.ok), "error": _error(fit.model, teacher, seed), "seconds": seconds}
     return found | {"samples": int(fit.queries) / family.dimension(dim)}
 
@@ -215,7 +220,7 @@ def main(
         only: Run the rows whose names hold one of these.
         seeds: For each row.
         peer_seeds: The peers' error is the lowest over so many.
-        agents: A folder with the Pendulum agent of RL Baselines3 Zoo. Without it, that is skipped.
+        agents: A folder with two agents of RL Baselines3 Zoo. Without it, their rows are skipped.
     """
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
@@ -225,6 +230,7 @@ def main(
         "Samples a parameter",
         "Exact",
         "Wrong and `ok`",
+        "Median error",
         "Median seconds",
         "Most",
         "Peers' seconds",
@@ -233,7 +239,7 @@ def main(
     for title, row in list_rows(agents).items():
         if not any(part in title for part in only):
             continue
-        wanted = range(FIRST_SEED, FIRST_SEED + seeds)
+        wanted = range(FIRST_SEED, FIRST_SEED + (1 if row.smaller else seeds))
         runs = [_kept(f"{title}.{seed}", partial(ours, row, seed)) for seed in wanted]
         warm = [it["seconds"] for it in runs[1:] or runs]
         print_row(
@@ -241,6 +247,7 @@ def main(
             f"{statistics.median(it['samples'] for it in runs):.0f}",
             share([it["ok"] and it["error"] < EXACT for it in runs]),
             sum(it["ok"] and it["error"] > 1e-6 for it in runs),
+            f"{statistics.median(it['error'] for it in runs):.0e}",
             *(f"{statistics.median(warm):.2f}", f"{max(warm):.1f}", row.peer_seconds),
             *(_peer_error(title, row, name, peer_seeds) if peer_seeds else "" for name in PEERS),
         )
