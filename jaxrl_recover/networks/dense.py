@@ -43,6 +43,7 @@ _MAX_ROUNDS, _PATIENCE, _NOISY_PATIENCE = 8, 3, 1
 _WORTHWHILE = 1.25  # As a factor on the RMS error.
 # Exact labels are searched on so many rows for each of the student's weights, or half if many.
 _ROWS_A_WEIGHT, _LEAST_ROWS = 6, 1024
+_TAIL = 3  # A row is drawn for the search by this power of its squared length.
 
 
 class _Frame(NamedTuple):
@@ -183,8 +184,11 @@ def _widen(key: jax.Array, number: jax.Array, task: Task, base: Student) -> tupl
     count = max(count, _LEAST_ROWS)
     if task.noisy or len(misses) < 1.5 * count:
         return task, student
-    # Exact labels hold wherever they lie, so the rows need no weights.
-    rows = draw_evenly(1 / len(misses) + building * 0.2 * misses, count, phase)
+    # Exact labels hold wherever they lie, so the rows need no weights. Outlying ones tell units
+    # apart best, and none is taken for that more than once.
+    outlying = jnp.minimum(jnp.mean(task.x**2, axis=0) ** _TAIL, 1e6)
+    odds = jnp.minimum((0.2 + outlying) / jnp.sum(0.2 + outlying), 1 / count)
+    rows = draw_evenly(odds / odds.sum() + building * 0.2 * misses, count, phase)
     return replace(task, x=task.x[:, rows], y=task.y[:, rows], weights=task.weights[rows]), student
 
 

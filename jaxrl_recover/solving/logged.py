@@ -37,6 +37,7 @@ _WIDTH, _FEW_ACTIONS = 40, 8
 _BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a late one.
 _ITERATIONS, _LATE = (20, 400), 20
 _PENALTY = 1e-5
+_MOST_DAMPING = 0.3  # Steps fail by chance on changing labels, which must not freeze the fit.
 _WARINESS, _HIGHEST_RATE = 0.3, 0.05  # The share of the log's rate of failure that is feared.
 _LEAST_TRUST = 0.1  # With none, a region that is fitted badly would stay so.
 _DOUBT = 0.1  # The error of Q, as a share of its labels'.
@@ -315,9 +316,8 @@ def _improve(
     y = log.rewards + log.weights * (later + _hazard(log, later) * (later.min() - later))
     x, weights = _beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells]
     unit = nonzero(jnp.abs(y - y.mean()).mean())
-    network = fit_regressor(
-        policy.network, blank, x, y[None] / unit, weights / weights.sum(), _PENALTY, 1
-    )
+    start = policy.network._replace(damping=policy.network.damping.clip(max=_MOST_DAMPING))
+    network = fit_regressor(start, blank, x, y[None] / unit, weights / weights.sum(), _PENALTY, 1)
     network = network._replace(offset=unit * network.offset, scale=unit * network.scale)
     squares, counts = (
         jnp.zeros_like(errors).at[log.cells].add(it) for it in ((network(x)[0] - y) ** 2, 1)
