@@ -27,9 +27,8 @@ from jaxrl_recover.networks.student import (
     settle,
     trim,
 )
-from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.arrays import choose, draw_evenly, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.projection import (
-    draw_evenly,
     is_iterative,
     predict,
 )

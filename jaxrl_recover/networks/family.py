@@ -54,6 +54,7 @@ _POINTS_PER_KINK = 4
 _KINK_REACH = 6.0
 _FEW_UNITS = 4  # The search by moments finds so many, even among fewer inputs.
 _MANY_WEIGHTS = 4000  # In the dense search's student.
+_MANY_INPUTS_A_UNIT = 8
 _MOST_OUTRIGHT = 1500  # Parameters.
 
 
@@ -234,6 +235,8 @@ class TwoLayer:
         tolerance: jax.Array,
         search_rounds: int | None = None,
         preconditioner: Preconditioner | None = None,
+        hint: Network | None = None,
+        hurry: jax.Array | None = None,
     ) -> Estimate:
         check_search_size("units", self.width, x if method == "auto" else None)
         refuse_moments(method, (not self._is_signed, "one output and a homogeneous activation"))
@@ -245,7 +248,7 @@ class TwoLayer:
             else:
                 whitening = whiten(x, affine=self.bias)
             task = Task(x, y, whitening, self.act)
-            estimate = fit_auto(key, task, self.width, noisy, tolerance, search_rounds)
+            estimate = fit_auto(key, task, self.width, noisy, tolerance, search_rounds, hint, hurry)
         else:
             estimate = self._fit_by_moments(key, x, y, noisy, method)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
@@ -327,6 +330,11 @@ class TwoLayer:
         self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
         return maximize_network(model, offset, slope, actions)
+
+    def core(self, model: Network) -> tuple[jax.Array, Network] | None:
+        width, dim = model.w.shape
+        inner = replace(model, w=jnp.eye(width, dtype=model.w.dtype))
+        return (model.w, inner) if dim >= _MANY_INPUTS_A_UNIT * width else None
 
     def parameter_error(self, model: Network, reference: Network) -> jax.Array:
         return model.parameter_error(reference)

@@ -5,7 +5,6 @@ in the action a. A unit of positive weight is the larger of its two linear piece
 piece for each leaves a concave function, and the best of those maxima is the answer.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from jaxrl_recover.recovery.family import Maximum
 
 MAX_EXACT_WIDTH = 10
 """The work doubles with each unit on a box, and up to quadruples on a ball."""
+_PATTERNS_AT_ONCE = 32
 
 
 class _Pieces(NamedTuple):
@@ -71,32 +71,51 @@ def _pieces(network: Network, offset: jax.Array, slope: jax.Array) -> _Pieces:
     return _Pieces(leak * network.v @ slopes, (1 - leak) * network.v, offsets, slopes)
 
 
-def _best_over_subsets(
-    members: jax.Array, pieces: _Pieces, solve: Callable[[jax.Array], _Best]
-) -> _Best:
-    """The best of `solve(subset)` over all subsets of the units that `members` marks."""
-    position = jnp.cumsum(members) - 1
-
-    def consider(code: jax.Array, best: _Best) -> _Best:
-        found = solve(members & bits(code, len(members))[position])
-        winner = choose(found.value > best.value, found, best)
-        return winner._replace(exact=best.exact & found.exact)
-
+def _nothing(pieces: _Pieces) -> _Best:
     origin = jnp.zeros_like(pieces.linear)
-    nothing = _Best(origin, jnp.array(-jnp.inf, origin.dtype), jnp.bool_(True))
-    return jax.lax.fori_loop(0, jnp.left_shift(1, members.sum()), consider, nothing)
+    return _Best(origin, jnp.array(-jnp.inf, origin.dtype), jnp.bool_(True))
+
+
+def _better(best: _Best, found: _Best) -> _Best:
+    return choose(found.value > best.value, found, best)._replace(exact=best.exact & found.exact)
 
 
 def _on_unit_cube(pieces: _Pieces) -> _Best:
-    """One linear program for each on/off pattern of the positive units."""
-    penalties = jnp.maximum(-pieces.weights, 0)
+    """One linear program for each on/off pattern of the positive units that could be the best."""
+    penalties, width = jnp.maximum(-pieces.weights, 0), len(pieces.weights)
 
-    def solve(on: jax.Array) -> _Best:
-        linear = pieces.linear + jnp.where(on, pieces.weights, 0) @ pieces.slopes
+    def solve_next(state: tuple[_Best, jax.Array]) -> tuple[_Best, jax.Array]:
+        best, ceilings = state
+        code = jnp.argmax(ceilings)
+        linear = pieces.linear + jnp.where(bits(code, width), pieces.weights, 0) @ pieces.slopes
         point, proved = maximize_concave(linear, penalties, pieces.offsets, pieces.slopes)
-        return _Best(point, pieces(point), proved)
+        left = jnp.where(jnp.arange(2**width) == code, -jnp.inf, ceilings)
+        return _better(best, _Best(point, pieces(point), proved)), left
 
-    return _best_over_subsets(pieces.weights > 0, pieces, solve)
+    start = _nothing(pieces), _ceilings(pieces)
+    return jax.lax.while_loop(lambda state: state[1].max() > state[0].value, solve_next, start)[0]
+
+
+def _ceilings(pieces: _Pieces) -> jax.Array:
+    """For each pattern, the most that its program can reach. It is -inf if a negative unit is on.
+
+    Such a unit lies below both of its linear pieces, so every choice of them gives a bound.
+    """
+    width = len(pieces.weights)
+    patterns = bits(jnp.arange(2**width), width)
+
+    def highest(on: jax.Array) -> jax.Array:
+        gradient = pieces.linear + jnp.where(on, pieces.weights, 0) @ pieces.slopes
+        losses = jnp.where(on == (pieces.offsets > 0), 0, jnp.abs(pieces.offsets))
+        return jnp.abs(gradient).sum() - losses @ pieces.weights
+
+    bounds = jax.lax.map(highest, patterns, batch_size=min(2**width, _PATTERNS_AT_ONCE))
+    for unit, weight in enumerate(pieces.weights):
+        off, on = bounds.reshape(-1, 2, 2**unit).swapaxes(0, 1)
+        pair = jnp.where(weight > 0, off, jnp.minimum(off, on)), on
+        bounds = jnp.stack(pair, axis=1).ravel()
+    needless = jnp.any(patterns & ~(pieces.weights > 0), axis=1)
+    return jnp.where(needless, -jnp.inf, jnp.nan_to_num(bounds, nan=jnp.inf))
 
 
 def _on_unit_ball(pieces: _Pieces) -> _Best:
@@ -109,8 +128,10 @@ def _on_unit_ball(pieces: _Pieces) -> _Best:
     patterns = bits(jnp.arange(2**width), width)
     gradients = pieces.linear + jnp.where(patterns, pieces.weights, 0) @ pieces.slopes
 
-    def solve(at_kink: jax.Array) -> _Best:
-        normals, nearest = _flat(pieces, at_kink)
+    negative = pieces.weights < 0
+
+    def consider(code: jax.Array, best: _Best) -> _Best:
+        normals, nearest = _flat(pieces, negative & bits(code, width)[jnp.cumsum(negative) - 1])
         directions = gradients
         for _ in range(2):  # Normalising a short projection magnifies its round-off.
             directions = unit_rows(directions - directions @ normals.T @ normals)
@@ -118,9 +139,9 @@ def _on_unit_ball(pieces: _Pieces) -> _Best:
         points = jnp.vstack([nearest + room * directions, nearest])
         points = points / jnp.maximum(1, jnp.linalg.norm(points, axis=1, keepdims=True))
         values = jnp.nan_to_num(pieces(points), nan=-jnp.inf)
-        return _Best(points[jnp.argmax(values)], values.max(), jnp.bool_(True))
+        return _better(best, _Best(points[jnp.argmax(values)], values.max(), jnp.bool_(True)))
 
-    return _best_over_subsets(pieces.weights < 0, pieces, solve)
+    return jax.lax.fori_loop(0, jnp.left_shift(1, negative.sum()), consider, _nothing(pieces))
 
 
 def _flat(pieces: _Pieces, at_kink: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 from jaxrl_recover._jax import compiled, loop, pytree, static
 from jaxrl_recover.networks.activations import Activation, slopes
 from jaxrl_recover.networks.curvature import mean_gram_inverse
-from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
+from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
 from jaxrl_recover.numerics.whitening import Whitening
 
@@ -26,6 +26,7 @@ from jaxrl_recover.numerics.whitening import Whitening
 _COPY_COSINE = 0.7
 # A unit is tried for removal if that costs less than this share of the strongest unit's energy.
 _SUSPECT_SHARE = 0.03
+_BEYOND_CHANCE = 4
 
 
 @pytree
@@ -102,14 +103,32 @@ def relaxed_errors(task: Task, model: Relaxed, blur: jax.Array | None = None) ->
     return errors - errors.mean()
 
 
-def refine_relaxed(task: Task, model: Relaxed, target: jax.Array) -> Solution:
+def refit_amplitudes(
+    task: Task, rows: jax.Array, negligible: jax.Array
+) -> tuple[Relaxed, jax.Array]:
+    """The best model with these rows, which have unit length or are zero, and its RMS error.
+
+    The linear term lies in their span. A unit that adds a `negligible` amount is left out.
+    """
+    z = task.whitening.project(task.x, rows)
+    features = jnp.hstack(task.shapes(z) + [z] * task.has_linear_term)
+    features, labels = features - features.mean(axis=0), task.y - task.y.mean()
+    weights = regress(features, labels)
+    error, parts = rms(labels - features @ weights), weights.reshape(-1, len(rows))
+    count = len(parts) - task.has_linear_term
+    sizes = jnp.abs(parts) * rms(features, axis=0).reshape(parts.shape)
+    amplitudes = jnp.where(sizes[:count].max(axis=0) > negligible, parts[:count], 0)
+    return Relaxed(rows, amplitudes, parts[count:] @ rows), error
+
+
+def refine_relaxed(task: Task, model: Relaxed, target: jax.Array, stall: jax.Array) -> Solution:
     """The nearest least-squares fit, with empty slots kept empty. `norm` is the RMS error."""
     solution = least_squares(
         Partial(_scaled_errors, task),
         model,
         preconditioner=Partial(_precondition, task),
         target=target,
-        stall=1e-4,
+        stall=stall,
         max_steps=60,
         max_linear_steps=100,
     )
@@ -157,7 +176,8 @@ def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
 class _Fold(NamedTuple):
     model: Relaxed
     unit: jax.Array  # The one that is gone.
-    share: jax.Array  # The squared error that this adds, over the strongest unit's energy.
+    cost: jax.Array  # The squared error that this adds.
+    share: jax.Array  # That, over the strongest unit's energy.
 
 
 class _Attempt(NamedTuple):
@@ -175,19 +195,19 @@ def chance_gain(task: Task, width: int) -> float:
 
 
 def prune(
-    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array
+    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array, sure: jax.Array
 ) -> Solution:
     """Narrow to `width`, refine, and empty the slots of units that the fit turns out not to need.
 
     Surplus units can match every label and still be wrong between the samples. In a
-    `hurry`, a model whose units all look needed is not refined.
+    `hurry`, a model whose units all look needed is not refined. Nor is one that is `sure`.
     """
-    first = _narrow(task, model, width, hurry)
+    first = _narrow(task, model, width, hurry, sure)
     return loop(lambda state: state.go_on, partial(_simplify, task, tolerance), first).accepted
 
 
 @compiled("width", level=0)
-def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attempt:
+def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array, sure: jax.Array) -> _Attempt:
     """Fold away the cheapest units until `width` remain. Rows must have unit length."""
     gram = _feature_gram(task, model)
     model = jax.lax.while_loop(
@@ -198,8 +218,9 @@ def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attemp
     keep = jnp.argsort(~model.active)[:width]
     model = Relaxed(model.rows[keep], model.amplitudes[:, keep], model.linear)
     unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
-    whole = _Fold(model, jnp.int32(-1), jnp.zeros((), task.y.dtype))
-    return _Attempt(whole, unrefined, jnp.zeros(width, bool), ~hurry | has_suspect(task, model))
+    whole = _Fold(model, jnp.int32(-1), *jnp.zeros(2, task.y.dtype))
+    go_on = ~sure & (~hurry | has_suspect(task, model))
+    return _Attempt(whole, unrefined, jnp.zeros(width, bool), go_on)
 
 
 @compiled(level=1)
@@ -207,7 +228,9 @@ def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
     """Refine the latest fold, keep it if it is no worse, and choose the next."""
     width, target = len(state.needed), tolerance / 4
     allowance = chance_gain(task, width)
-    solution = refine_relaxed(task, state.fold.model, target)
+    # Small gains do not lead back to an exact fit.
+    stall = jnp.where(state.accepted.norm <= tolerance, 0.01, 1e-4).astype(task.y.dtype)
+    solution = refine_relaxed(task, state.fold.model, target, stall)
     no_worse = solution.norm <= jnp.maximum(allowance * state.accepted.norm, target)
     accepted = choose(no_worse, solution, state.accepted)
     needed = state.needed | ~no_worse & (jnp.arange(width) == state.fold.unit)
@@ -221,6 +244,12 @@ def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
 def has_suspect(task: Task, model: Relaxed) -> jax.Array:
     """Whether some unit is so faint, or so like another, that it may be surplus."""
     return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE
+
+
+def are_all_needed(task: Task, model: Relaxed, error: jax.Array) -> jax.Array:
+    """Whether losing any unit would raise a noisy fit's `error` by far more than chance does."""
+    fold = _fold_cheapest(model, _feature_gram(task, model), model.active)
+    return fold.cost > _BEYOND_CHANCE * error**2 * (chance_gain(task, len(model.rows)) ** 2 - 1)
 
 
 def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
@@ -258,4 +287,5 @@ def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _F
         model.linear,
     )
     strongest = jnp.max(jnp.sum(amplitudes**2 * energy, axis=0))
-    return _Fold(folded, gone.astype(jnp.int32), costs[heir, gone] / nonzero(strongest))
+    cost = costs[heir, gone]
+    return _Fold(folded, gone.astype(jnp.int32), cost, cost / nonzero(strongest))

@@ -5,26 +5,31 @@ true rows. Units that start small in its leading directions turn quickly, and th
 those that find nothing.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import branch, compiled, replace
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, replace
 from jaxrl_recover.networks.curvature import Kronecker, unit_mixing
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
     Relaxed,
     Task,
+    are_all_needed,
     chance_gain,
     empty_relaxed,
     has_suspect,
     normalized,
     prune,
+    refit_amplitudes,
     relaxed_errors,
 )
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Solution, quasi_newton
 from jaxrl_recover.numerics.moments import iterate_from
 from jaxrl_recover.numerics.whitening import Whitening
@@ -39,6 +44,12 @@ _NOISY_PATIENCE = 2
 _AMPLE = 1000
 _MIN_STEPS, _MAX_STEPS = 20, 500
 _WORTHWHILE = 1.25  # As a factor on the RMS error.
+
+# Rows for each parameter on which very many are searched first, if exact and if noisy.
+_SCOUTED, _LEAST_SCOUTED, _SCOUTING_ROUNDS = {False: 6, True: 32}, 4096, 2
+_WORTH_SCOUTING = 2**22  # Entries of x, for exact labels.
+# A lead is followed if it leaves this share of exact labels, and holds if its rows keep this cosine.
+_NEAR, _ALIGNED = 0.3, 0.9
 
 _POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
@@ -61,6 +72,14 @@ class _Base(NamedTuple):
     error: jax.Array
 
 
+class _Lead(NamedTuple):
+    """Another fit's rows, with the amplitudes that suit these labels, in a widened model."""
+
+    model: Relaxed
+    followed: jax.Array  # The first round refines it, in place of a descent.
+    sure: jax.Array  # None of its units is surplus.
+
+
 def fit_auto(
     key: jax.Array,
     task: Task,
@@ -68,25 +87,103 @@ def fit_auto(
     noisy: bool,
     tolerance: jax.Array,
     search_rounds: int | None = None,
+    hint: Network | None = None,
+    hurry: jax.Array | None = None,
 ) -> Estimate:
-    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
+    """A round builds on the last while that pays, and otherwise starts afresh for longer.
+
+    The first follows the `hint`, or else a search on a few of very many rows, if that looks right.
+    Noisy labels do not show whether it was, so they need `hurry`: the verdict then has the say.
+    """
     labels, scale, nothing = _begin(task, width, noisy)
-    task, (count, dim) = replace(task, y=labels), task.x.shape
+    task, rounds = replace(task, y=labels), min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
+    lead, few = None, _few_rows(task, width, noisy)
+
+    def follow(network: Network) -> _Lead:
+        return _lead_from(task, network, tolerance, True if hurry is None else hurry, noisy)
+
+    def scout() -> _Lead:
+        some = _thinned(task, few)
+        return follow(_search(key, some, width, noisy, tolerance, _SCOUTING_ROUNDS, nothing).model)
+
+    if hurry is not None or not noisy:
+        lead = None if hint is None else follow(hint)
+        if few is not None:
+            lead = (
+                scout() if (given := lead) is None else branch(given.followed, lambda: given, scout)
+            )
+    best = _search(key, task, width, noisy, tolerance, rounds, nothing, lead)
+    return Estimate(tidy(task, best.model, tolerance, scale), best.converged)
+
+
+def _search(
+    key: jax.Array,
+    task: Task,
+    width: int,
+    noisy: bool,
+    tolerance: jax.Array,
+    rounds: int,
+    nothing: Round,
+    lead: _Lead | None = None,
+) -> Estimate:
+    count, dim = task.x.shape
     # The search needs longer as the samples near the number of parameters, and for many units.
     effort = max(1, (4 * width * dim / count) ** 2, width / 8)
-    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
+    first_steps, no = min(round(_MIN_STEPS * effort), _MAX_STEPS), np.False_
+    led: PyTree = no if lead is None else np.asarray(lead.followed) if is_eager() else lead.followed
 
     def one_round(number: jax.Array, best: Round) -> Round:
-        hurry = (number == 0) & (not noisy)
-        wide, unexplained = widen(key, number, task, best.carried.model)
-        wide = descend(task, wide, unexplained, first_steps * (1 + number) ** 2)
-        relaxed = prune(task, wide, width, tolerance, hurry)
-        solution = polish(task, orient(task, relaxed, tolerance))
-        return _assess(task, best.carried, relaxed, solution, hurry, tolerance, noisy)
+        hurry, following = (number == 0) & (not noisy), (number == 0) & led
 
-    rounds = min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
-    best = run_rounds(one_round, nothing, rounds, _worthwhile(task, width, noisy))
-    return Estimate(tidy(task, best.model, tolerance, scale), best.converged)
+        def descended() -> tuple[Relaxed, jax.Array]:
+            wide, unexplained = widen(key, number, task, best.carried.model)
+            steps = first_steps * (1 + number - led) ** 2
+            return descend(task, wide, unexplained, steps), jax.device_put(no)
+
+        wide, sure = (
+            descended()
+            if lead is None
+            else branch(following, lambda: (lead.model, lead.sure), descended)
+        )
+        relaxed = prune(task, wide, width, tolerance, hurry, sure)
+        solution = polish(task, orient(task, relaxed, tolerance), noisy)
+        start = _Lead(wide, following, sure)
+        return _assess(task, best.carried, start, relaxed, solution, hurry, tolerance, noisy)
+
+    return run_rounds(one_round, nothing, rounds + led, _worthwhile(task, width, noisy))
+
+
+def _few_rows(task: Task, width: int, noisy: bool) -> int | None:
+    """How many to search on first, if that saves more than it takes to compile."""
+    count = max(_SCOUTED[noisy] * width * task.whitening.size, _LEAST_SCOUTED)
+    large = noisy or math.prod(task.x.shape) >= _WORTH_SCOUTING
+    return count if large and len(task.y) >= 4 * count and not isinstance(task.x, Chunks) else None
+
+
+@compiled("count", level=0)
+def _thinned(task: Task, count: int) -> Task:
+    rows = np.sort(np.random.default_rng(0).choice(len(task.y), count, replace=False))
+    return replace(task, x=task.x[rows], y=task.y[rows])
+
+
+@compiled("noisy", level=1)
+def _lead_from(
+    task: Task, network: Network, tolerance: jax.Array, allowed: jax.Array, noisy: bool
+) -> _Lead:
+    model, error = refit_amplitudes(task, _units(task, network).rows, tolerance)
+    extra = _slots(model) - len(model.rows)
+    rows, amplitudes = jnp.pad(model.rows, ((0, extra), (0, 0))), model.amplitudes
+    wide = Relaxed(rows, jnp.pad(amplitudes, ((0, 0), (0, extra))), model.linear)
+    if noisy:
+        followed, sure = model.active.all(), are_all_needed(task, model, error)
+    else:  # Its units were all needed where they came from, so they are if they need not move.
+        followed, sure = error < _NEAR * jnp.std(task.y), error <= tolerance
+    return _Lead(wide, allowed & followed, sure)
+
+
+def _slots(model: Relaxed) -> int:
+    """With the linear term, the search has 2k rows, a size that matrix products like."""
+    return max(2 * len(model.rows), 8) - len(model.linear)
 
 
 @compiled("width", level=0)
@@ -110,6 +207,7 @@ def _worthwhile(task: Task, width: int, noisy: bool) -> float:
 def _assess(
     task: Task,
     base: _Base,
+    start: _Lead,
     relaxed: Solution,
     solution: Solution,
     hurry: jax.Array,
@@ -123,6 +221,8 @@ def _assess(
     )
     # After a hurried round, a unit that looked needed may have faded or joined another.
     suspect = not noisy and has_suspect(task, _units(task, solution.params))
+    cosines = jnp.abs(_units(task, solution.params).rows @ start.model.rows.T).max(axis=1)
+    confirmed = noisy & start.followed & jnp.all(cosines > _ALIGNED)
     afresh = _Base(empty_relaxed(task, width), jnp.full_like(base.error, jnp.inf))
     patience = jnp.int32(_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
     return Round(
@@ -131,7 +231,7 @@ def _assess(
         # A charge for each unit, so that none is kept to fit noise.
         score=solution.norm * (chance_gain(task, width) if noisy else 1) ** used.sum(),
         prevails=matched,
-        finished=matched & ~((relaxed.steps == 0) & hurry & suspect),
+        finished=confirmed | matched & ~((relaxed.steps == 0) & hurry & suspect & ~start.sure),
         patience=jnp.where(used.all() & (noisy and count >= _AMPLE * width * dim), 1, patience),
         carried=choose(paid, _Base(relaxed.params, relaxed.norm), afresh),
     )
@@ -158,9 +258,7 @@ def widen(
     key: jax.Array, number: jax.Array, task: Task, model: Relaxed
 ) -> tuple[Relaxed, jax.Array]:
     """`model` with about as many slots again, all aimed at its errors, and those errors' size."""
-    # With the linear term, the search then has 2k rows, a size that matrix products like.
-    width = max(2 * len(model.rows), 8) - len(model.linear)
-    errors = relaxed_errors(task, model)
+    width, errors = _slots(model), relaxed_errors(task, model)
     if task.has_linear_term:
         trend = task.whitening.correlate(task.x, errors[:, None])
         along = task.whitening.project(task.x, trend)[:, 0]
@@ -341,14 +439,16 @@ def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, j
     )
 
 
-def polish(task: Task, network: Network) -> Solution:
+def polish(task: Task, network: Network, noisy: bool) -> Solution:
     """L-BFGS while it is quick, then Levenberg-Marquardt for whatever is ill-conditioned.
 
     A Gauss-Newton step gains only about one digit when samples cross kinks, and starts its
     linear solve from nothing each time. L-BFGS gets as far in half the passes over the data.
     """
-    quick = _polish_quickly(task, network)
     samples = Samples(task.x, task.y, Kronecker(task.whitening, task.x))
+    if noisy:  # One digit is then all that there is to gain.
+        return refine(network, samples, stall=1e-4, max_steps=60)
+    quick = _polish_quickly(task, network)
     return branch(
         quick.converged,
         lambda: quick,

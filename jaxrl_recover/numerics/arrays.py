@@ -57,6 +57,13 @@ def sort_floats(values: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(ordered(jax.lax.sort(codes, is_stable=False)), values.dtype)
 
 
+def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
+    """`count` indices in proportion to `odds`, by systematic sampling. `phase` is in [0, 1)."""
+    totals = jnp.cumsum(odds)
+    places = ((jnp.arange(count) + phase) / count).astype(odds.dtype) * totals[-1]
+    return jnp.searchsorted(totals, places).clip(max=len(odds) - 1)
+
+
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` on whole pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

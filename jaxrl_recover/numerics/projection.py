@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import choose, nonzero
+from jaxrl_recover.numerics.arrays import choose, draw_evenly, nonzero
 from jaxrl_recover.numerics.least_squares import Iterate, Trial, VectorMap, levenberg_marquardt
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -391,10 +391,3 @@ def _normal_matrix(
     scales = (layers.output / nonzero(sizes)[:, None])[-1 - len(hidden[0]) : -1]
     scales = jnp.repeat(scales, len(x) + 1, axis=0)
     return along(sizes) * (scales @ scales.T)
-
-
-def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
-    """`count` indices in proportion to `odds`, by systematic sampling. `phase` is in [0, 1)."""
-    totals = jnp.cumsum(odds)
-    places = ((jnp.arange(count) + phase) / count).astype(odds.dtype) * totals[-1]
-    return jnp.searchsorted(totals, places).clip(max=len(odds) - 1)

@@ -39,7 +39,7 @@ from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
-from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged
+from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged, takes_hint
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance
 from jaxrl_recover.status import Status
 
@@ -211,7 +211,10 @@ def random_stages(
 
     def fit(state: Progress, h: jax.Array, data: _Labelled) -> _Fitted:
         x, labels, _ = data.samples
-        fit_on = partial(_fit, _fitting(sim, settings, index), data.fit_key, x, labels.values)
+        hint = (
+            _neighbour(state.fits[index], h) if takes_hint(family) and not sampling.prefix else None
+        )
+        fit_on = partial(_fit, _fitting(sim, settings, index), data.fit_key, x, labels.values, hint)
         if data.domain is None:
             return _Fitted(fit_on(None), labels.steps)
         return _fit_where_needed(fit_on, blank, h, data, fit_at(state.fits[index], h))
@@ -303,14 +306,19 @@ def _fitting(sim: Simulator, settings: Settings, index: int) -> _Fitting:
 
 
 def _fit(
-    fitting: _Fitting, key: jax.Array, x: jax.Array, y: jax.Array, domain: Domain | None = None
+    fitting: _Fitting,
+    key: jax.Array,
+    x: jax.Array,
+    y: jax.Array,
+    hint: Model | None = None,
+    domain: Domain | None = None,
 ) -> Fit | Unjudged:
     (family,), options, judged = fitting
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
     if judged:
         # To share a program with `recover`, the call must have the same form as there.
-        narrowed = {} if domain is None else {"domain": domain}
-        return fit_and_judge(key, family, x, y, tolerance, options, None, **narrowed)
+        given = {name: it for name, it in (("domain", domain), ("hint", hint)) if it is not None}
+        return fit_and_judge(key, family, x, y, tolerance, options, None, **given)
     return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
 
 
@@ -354,6 +362,13 @@ def _needs_attempt(
 @compiled(level=0)
 def fit_at(stack: Fit, h: ArrayLike) -> Fit:
     return take(stack, h)
+
+
+@compiled(level=0)
+def _neighbour(stack: Fit, h: jax.Array) -> Model:
+    """Level h's model from an earlier round if there was one, and else the next level's."""
+    following = jnp.minimum(h + 1, len(stack.queries) - 1)
+    return take(stack.model, jnp.where(stack.queries[h] > 0, h, following))
 
 
 @compiled("index", level=0)

@@ -10,7 +10,14 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import Tree, as_plain_array, choose, take, zeros_like_result
+from jaxrl_recover.numerics.arrays import (
+    Tree,
+    as_plain_array,
+    choose,
+    sort_floats,
+    take,
+    zeros_like_result,
+)
 from jaxrl_recover.planning.simulator import (
     Signature,
     Simulator,
@@ -170,9 +177,14 @@ def _group_equal(states: State, count: int) -> jax.Array:
     mix = jnp.zeros(count, jnp.float32)
     for number, leaf in enumerate(leaves):
         weights = jnp.sin(jnp.arange(leaf.shape[1], dtype=jnp.float32) + 0.7 * (number + 1))
-        mix += jnp.sum(jnp.real(leaf).astype(jnp.float32) * weights, axis=1)
-    order, new = jnp.argsort(mix), jnp.zeros(count - 1, bool)
-    for leaf in leaves:
-        new |= jnp.any(leaf[order[1:]] != leaf[order[:-1]], axis=1)
-    numbers = jnp.cumulative_sum(new, dtype=jnp.int32, include_initial=True)
-    return jnp.zeros_like(numbers).at[order].set(numbers)
+        mix += jnp.real(leaf).astype(jnp.float32) @ weights
+
+    def number_groups() -> jax.Array:
+        order, new = jnp.argsort(mix), jnp.zeros(count - 1, bool)
+        for leaf in leaves:
+            new |= jnp.any(leaf[order[1:]] != leaf[order[:-1]], axis=1)
+        numbers = jnp.cumulative_sum(new, dtype=jnp.int32, include_initial=True)
+        return jnp.zeros_like(numbers).at[order].set(numbers)
+
+    mostly_apart = jnp.mean(jnp.diff(sort_floats(mix)) > 0) > 0.9
+    return jax.lax.cond(mostly_apart, lambda: jnp.arange(count, dtype=jnp.int32), number_groups)

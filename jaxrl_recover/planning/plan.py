@@ -305,7 +305,8 @@ def _plan_in_rounds(
         result, more = next_samples(target, assess(keys.accuracy, target, result), sized, rounds)
         if more is None:
             break
-        samples, state = settings.with_samples(more).samples, empty
+        samples = settings.with_samples(more).samples
+        state = empty._replace(fits=state.fits)  # They are hints until they are replaced.
         position = _Position(rounds, samples, 0, queries, result.level_steps)
 
     quiet = Status.EXACT, Status.NOISY, Status.UNREFINED

@@ -22,7 +22,7 @@ from jaxrl_recover.planning.simulator import (
     is_terminal,
     outline,
 )
-from jaxrl_recover.recovery.family import Family, Maximum, Model
+from jaxrl_recover.recovery.family import Family, Hooks, Maximum, Model
 
 _STARTS = 32
 # By the float type's size: an action that has climbed this far is taken to climb for ever.
@@ -142,23 +142,32 @@ def _q(policy: GreedyPolicy, h: jax.Array, state: State, action: ArrayLike) -> j
 
 
 class AffineFeatures(NamedTuple):
-    """features(action) = offset + slope @ action."""
+    """features(action) = offset + slope @ action, after they are multiplied by any `matrix`."""
 
     offset: jax.Array
     slope: jax.Array
+    matrix: jax.Array | None = None
 
     def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
         """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
         size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
-        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * jnp.max(size))
+        largest = jnp.max(size)
+        if self.matrix is not None:  # Its sums may cancel.
+            features = features.astype(size.dtype)
+            largest += jnp.abs(self.matrix) @ jnp.abs(features)
+            features = self.matrix @ features
+        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * largest)
         return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= slack)
 
 
-def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: DTypeLike) -> AffineFeatures:
+def affine_features(
+    sim: Simulator, h: jax.Array, state: State, dtype: DTypeLike, matrix: jax.Array | None = None
+) -> AffineFeatures:
     """The features' expansion inside a continuous action set."""
 
     def features(action: jax.Array) -> jax.Array:
-        return sim.features(h, state, action).astype(dtype)
+        x = sim.features(h, state, action).astype(dtype)
+        return x if matrix is None else matrix @ x
 
     actions = sim.actions
     assert not isinstance(actions, Finite)
@@ -168,8 +177,11 @@ def affine_features(sim: Simulator, h: jax.Array, state: State, dtype: DTypeLike
     else:
         inside = jnp.full(actions.dim, getattr(actions, "radius", 1) / (8 * actions.dim))
     inside = inside.astype(dtype)
-    slope = jax.jacfwd(features)(inside)
-    return AffineFeatures(features(inside) - slope @ inside, slope)
+    try:  # Backwards, the features that no action moves cost nothing.
+        slope = (jax.jacfwd if matrix is None else jax.jacrev)(features)(inside)
+    except ValueError:  # A loop of unknown length has only forward derivatives.
+        slope = jax.jacfwd(features)(inside)
+    return AffineFeatures(features(inside) - slope @ inside, slope, matrix)
 
 
 def best_action(
@@ -192,9 +204,10 @@ def best_action(
         best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
         return Maximum(sim.actions.array[best], ~jnp.isnan(values).any(), jnp.bool_(True))
     if sim.affine and hasattr(family, "maximize"):
-        expansion = affine_features(sim, h, state, dtype)
+        matrix, inner = Hooks(family).core(model) or (None, model)
+        expansion = affine_features(sim, h, state, dtype, matrix)
         actions = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), sim.actions)
-        if (found := _maximize_affine(Families([family]), model, expansion, actions)) is not None:
+        if (found := _maximize_affine(Families([family]), inner, expansion, actions)) is not None:
             # The claim was tested at random states only, so test it where it is relied on.
             holds = expansion.matches(found.action, sim.features(h, state, found.action))
             return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
@@ -209,7 +222,7 @@ def best_action(
 def _maximize_affine(
     family: Families, model: Model, expansion: AffineFeatures, actions: ActionSet
 ) -> Maximum | None:
-    return cast(Any, family[0]).maximize(model, *expansion, actions)
+    return cast(Any, family[0]).maximize(model, expansion.offset, expansion.slope, actions)
 
 
 def ascend(

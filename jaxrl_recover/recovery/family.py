@@ -56,7 +56,9 @@ class Hooks:
     """`fit(key, x, y, *, noisy, method, tolerance)`. None refines `init` from many starts.
 
     If it has a parameter `search_rounds`, it is given the caller's limit on its restarts. If it
-    has one named `preconditioner`, it may be given the family's own for `x`, already built.
+    has one named `preconditioner`, it may be given the family's own for `x`, already built. As
+    `hint`, a plan gives it a model of a neighbouring level, or one of zeros. As `hurry`, it is told
+    whether it may cut a search on many noisy labels short, since a full one follows a bad verdict.
     """
 
     extract: Callable[..., Estimate] | None = None
@@ -120,6 +122,13 @@ class Hooks:
         self, model: Model, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
         """The best action for `model(offset + slope @ action)`. None leaves it to ascent."""
+        return None
+
+    def core(self, model: Model) -> tuple[jax.Array, Model] | None:
+        """A matrix with few rows, and a model of this family with `inner(matrix @ x) == model(x)`.
+
+        `maximize` is then given that model, which spares it the work on all d features.
+        """
         return None
 
     def adopt(self, model: Model) -> Model:

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, pytree
-from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
-from jaxrl_recover.numerics.least_squares import linearize, solve_linear
+from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
+from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve_linear
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off
 from jaxrl_recover.recovery.residual_tests import Views, make_views, noise_variances
@@ -23,6 +24,8 @@ _MAD_TO_DEVIATION = 1.4826
 _PASSES, _ROBUST_PASSES = 3, 20
 
 _DRAWS, _DRAWS_AT_ONCE = 64, 8
+# From twice as many samples, the draws are made on so many.
+_ROWS_A_PARAMETER, _LEAST_ROWS = 20, 2048
 
 
 class Noise(NamedTuple):
@@ -147,10 +150,16 @@ def sketch_uncertainty(
     # alone. The estimated variance speaks for such samples.
     squares = 0.75 * scaled_residuals(model, x, y) ** 2 + 0.25 * noise.variances
     sizes = roots * jnp.sqrt(squares * count / max(count - parameters, 1)) / noise.stiffness
-    length = nonzero(jnp.linalg.norm(sizes))
+    length, kept = nonzero(jnp.linalg.norm(sizes)), max(_ROWS_A_PARAMETER * parameters, _LEAST_ROWS)
+    if count >= 2 * kept and not isinstance(x, Chunks):
+        rows, stands_for = _telling_rows(key, jacobian, sizes / length, kept)
+        some, scales = x[rows], roots[rows] * jnp.sqrt(stands_for)
+        jacobian = linearize(lambda it: scales * it(some), model, preconditioner)
+        # The inverse of a matrix from fewer rows is larger, on average by this much.
+        sizes = sizes[rows] * ((1 - parameters / kept) / (1 - parameters / count)) ** 0.5
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        target = jax.random.rademacher(key, (count,), y.dtype) * sizes / length
+        target = jax.random.rademacher(key, sizes.shape, y.dtype) * sizes / length
         fit = solve_linear(jacobian, target, tolerance=1e-3, max_steps=300)
         return fit.solution, jnp.sum((target - fit.remainder) ** 2)
 
@@ -158,6 +167,18 @@ def sketch_uncertainty(
     at_rest = jnp.maximum(0.7 * parameters / count - absorbed.mean(), 0)
     scale = length * nonzero(rms(y))
     return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
+
+
+def _telling_rows(
+    key: jax.Array, jacobian: Linearization, sizes: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """Some samples, and how many each stands for. Rare inputs and large errors are not missed."""
+    signs = 2 * bits(jax.random.bits(key, sizes.shape, jnp.uint8), 8).astype(sizes.dtype) - 1
+    echoes = jax.vmap(lambda it: jacobian.forward(jacobian.precondition(jacobian.backward(it))), 1)
+    leverage = jnp.nan_to_num(rms(echoes(signs), axis=0) ** 2)
+    odds = 1 + sum(it / nonzero(it.mean()) for it in (leverage, leverage * sizes**2 * len(sizes)))
+    rows = draw_evenly(odds, count, jnp.full((), 0.5))
+    return rows, odds.sum() / count / odds[rows]
 
 
 def draw_effects(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:

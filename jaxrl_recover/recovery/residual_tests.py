@@ -21,7 +21,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms
-from jaxrl_recover.numerics.chunks import by_rows, over_rows
+from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
 from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
 from jaxrl_recover.numerics.moments import power_iteration
 from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
@@ -32,7 +32,10 @@ from jaxrl_recover.recovery.refine import model_jacobian
 _EDGES = (-2.2, -1.6, -1.1, -0.7, -0.35, -0.12, 0.12, 0.35, 0.7, 1.1, 1.6, 2.2)
 _BINS = len(_EDGES) + 1
 _POWER_STEPS = 10
+_FEW_INPUTS = 96  # Up to this many, a whole matrix of moments costs less than those steps.
 _VARIANCE_PASSES = 3
+
+_NEAR_HINGE, _LEAST_NEAR_HINGE = 64, 1024  # Samples for each input, and in all.
 
 _DIRECTIONS = 3
 _SPAN_STEPS = 4
@@ -74,13 +77,20 @@ def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
     return jnp.any(scores.sum(axis=1) > chance)
 
 
+class _Factors(NamedTuple):
+    variances: jax.Array
+    passes: jax.Array
+    found: jax.Array  # The latest pass found a factor.
+
+
 def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.Array) -> jax.Array:
     """The noise variance at each sample, from the squared residuals of the `kept` ones.
 
     It is constant but for a factor from each view that shows more than chance.
     """
 
-    def add_factor(index: jax.Array, variances: jax.Array) -> jax.Array:
+    def add_factor(state: _Factors) -> _Factors:
+        variances, index, _ = state
         ratios = kept * squares / variances
         # Sizes, as their tails are lighter than those of squares.
         sizes = jnp.sqrt(ratios)
@@ -96,10 +106,14 @@ def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.
         within = ratios / nonzero(sums / nonzero(counts))[bins[best]]
         imagined = jnp.maximum(within @ within / kept.sum() - 1, 2)
         factors = (sums + imagined) / (counts + imagined)
-        return jnp.where(excess[best] > 1, variances * factors[bins[best]], variances)
+        variances = jnp.where(excess[best] > 1, variances * factors[bins[best]], variances)
+        return _Factors(variances, index + 1, excess[best] > 1)
 
     level = nonzero(kept @ squares / kept.sum())
-    return jax.lax.fori_loop(0, _VARIANCE_PASSES, add_factor, jnp.full_like(squares, level))
+    even = _Factors(jnp.full_like(squares, level), jnp.int32(0), jnp.bool_(True))
+    return jax.lax.while_loop(
+        lambda state: state.found & (state.passes < _VARIANCE_PASSES), add_factor, even
+    ).variances
 
 
 def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -116,6 +130,8 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
     def curved_direction(signal: jax.Array) -> jax.Array:
         operator = Partial(Whitening.second_moment, whitening, x, signal)
         size = whitening.size
+        if size <= _FEW_INPUTS:
+            operator = Partial(jnp.matmul, operator(jnp.eye(size, dtype=x.dtype)))
         pairs = power_iteration(key, operator, size, 2, max_steps=_POWER_STEPS, dtype=x.dtype)
         return pairs.vectors.T
 
@@ -143,12 +159,13 @@ def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> 
 
     linear, quadratic = over_rows(trends, x, signal)
     best = jnp.argmax(linear**2 + quadratic**2 / 2)
-    return by_rows(lambda x: _standardized(x, whitening)[:, best], x)
+    return by_rows(lambda x: x[:, best], x) / whitening.scale[best]
 
 
 def _bin_sums(bins: jax.Array, values: jax.Array) -> jax.Array:
-    # A masked sum, since a scatter adds in a different order on each GPU run.
-    return jnp.sum(jnp.where(bins[:, None] == jnp.arange(_BINS)[:, None], values, 0), axis=-1)
+    # A product, since a scatter adds in a different order on each GPU run.
+    numbers = jnp.arange(_BINS, dtype=bins.dtype)[:, None]
+    return jax.lax.map(lambda row: (row == numbers).astype(values.dtype) @ values, bins)
 
 
 def has_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
@@ -161,20 +178,28 @@ def has_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.A
 def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
     size = whitening.size
     # The start points at the largest residuals, and is on for a few times as many samples.
-    peaks = min(max(size, 10) / len(x), 0.1)
-    excess = jnp.maximum(residuals - jnp.quantile(residuals, 1 - peaks), 0)
+    peaks = max(min(max(size, 10), len(x) // 10), 1)
+    excess = jnp.maximum(residuals - jax.lax.top_k(residuals, min(peaks + 1, len(x)))[0][-1], 0)
     row = whitening.correlate(x, jnp.sqrt(excess)[:, None]).at[0, -1].set(0)
     along = whitening.project(x, row)[:, 0]
-    kink = jnp.quantile(along, 1 - 4 * peaks)
+    near = max(_NEAR_HINGE * size, _LEAST_NEAR_HINGE)
+    narrowed = len(x) >= 2 * near and not isinstance(x, Chunks)
+    heights, rows = jax.lax.top_k(along, near if narrowed else min(4 * peaks + 1, len(x)))
+    kink = heights[min(4 * peaks, len(x) - 1)]
     shape = jax.nn.relu(along - kink)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
-    errors = Partial(_errors, x, whitening, residuals)
-    scaling = Partial(_scaling, 4 * peaks * len(x))
+    # It is fitted on the samples that it is likely to reach, and judged on all.
+    some, seen = (x[rows], residuals[rows]) if narrowed else (x, residuals)
     row = least_squares(
-        errors, start, preconditioner=scaling, stall=1e-4, max_steps=20, max_linear_steps=20
+        Partial(_errors, some, whitening, seen),
+        start,
+        preconditioner=Partial(_scaling, 4.0 * peaks),
+        stall=1e-4 * len(x) / len(some),
+        max_steps=20,
+        max_linear_steps=20,
     ).params
-    on, left = whitening.project(x, row)[:, 0] > 0, errors(row)
+    on, left = whitening.project(x, row)[:, 0] > 0, _errors(x, whitening, residuals, row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
     spare = on.sum() - size
     scatter = jnp.maximum(jnp.sum(on * left**2) / jnp.maximum(spare, 1), jnp.mean(left**2))

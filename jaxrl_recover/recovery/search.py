@@ -15,6 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile, replace
 from jaxrl_recover.inputs import check_memory
@@ -34,6 +35,8 @@ _MAX_STARTS = 20
 _ROBUST_SEARCHES = 3
 # Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
 _WEIGHTED_SEARCHES = 3
+# With so many noisy labels for each parameter, and in all, the first search may hurry.
+_AMPLE, _LEAST_AMPLE = 64, 4096
 
 
 class Round(NamedTuple):
@@ -65,7 +68,10 @@ class _Progress(NamedTuple):
 
 
 def run_rounds(
-    one_round: Callable[[jax.Array, Round], Round], nothing: Round, limit: int, news: float = 1.0
+    one_round: Callable[[jax.Array, Round], Round],
+    nothing: Round,
+    limit: ArrayLike,
+    news: float = 1.0,
 ) -> PyTree:
     """The best answer of at most `limit` rounds.
 
@@ -129,6 +135,7 @@ def fit_and_judge(
     options: Options,
     start: Model | None = None,
     domain: Domain | None = None,
+    hint: Model | None = None,
 ) -> Fit:
     """`recover`, on arguments that have been checked."""
     hooks, samples = Hooks(family), _prepare(family, x, y, options)
@@ -136,6 +143,9 @@ def fit_and_judge(
     weighted &= not hooks.linear
     searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
     first_search = int(start is not None)
+    hurried = options.noisy and options.method == "auto" and "hurry" in _fit_parameters(family)
+    hurried &= len(y) >= max(_AMPLE * family.dimension(x.shape[1]), _LEAST_AMPLE)
+    searches += hurried and searches == 1
 
     def warmed() -> Estimate:
         if options.noisy:  # Reweighting refines it.
@@ -150,7 +160,8 @@ def fit_and_judge(
             seen = samples._replace(y=_cleaned(model, informed, x, y))
         elif weighted and best.found is not None:
             seen = Samples(*_weighted(best.carried, informed, x, y, hooks.homogeneity), None)
-        estimate = _search(key, family, seen, tolerance, options)
+        leads = {"hint": hint, "hurry": ~informed if hurried else None}
+        estimate = _search(key, family, seen, tolerance, options, **leads)
         if start is not None and estimate.converged is None:
             raise ValueError(f"start needs a family that refines its models, unlike {family}")
         return estimate
@@ -296,7 +307,12 @@ def _weigh(
 
 
 def _search(
-    key: jax.Array, family: Family, samples: Samples, tolerance: jax.Array, options: Options
+    key: jax.Array,
+    family: Family,
+    samples: Samples,
+    tolerance: jax.Array,
+    options: Options,
+    **leads: PyTree,
 ) -> Estimate:
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
@@ -304,7 +320,7 @@ def _search(
     if has_raw_offsets(family) and not options.noisy:
         tolerance = attainable(tolerance, x)
     if (fit := Hooks(family).fit) is not None:
-        offered = {"search_rounds": rounds, "preconditioner": preconditioner}
+        offered = {"search_rounds": rounds, "preconditioner": preconditioner, **leads}
         taken = _fit_parameters(family)
         extras = {name: it for name, it in offered.items() if it is not None and name in taken}
         return fit(
@@ -318,6 +334,10 @@ def _search(
     return _fit_from_starts(
         key, family, samples, tolerance, min(_MAX_STARTS, rounds or _MAX_STARTS)
     )
+
+
+def takes_hint(family: Family) -> bool:
+    return "hint" in _fit_parameters(family)
 
 
 @lru_cache(maxsize=64, typed=True)

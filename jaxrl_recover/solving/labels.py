@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently
-from jaxrl_recover.numerics.arrays import nonzero, take
-from jaxrl_recover.numerics.projection import draw_evenly
+from jaxrl_recover.numerics.arrays import draw_evenly, nonzero, take
 from jaxrl_recover.planning.episodes import Episodes, advance, begin, permitted, stuck
 from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.solving.policy import NetworkPolicy
