@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import platformdirs
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.interpreters import batching, mlir
 from jax.tree_util import GetAttrKey, Partial
 
 PyTree: TypeAlias = Any
@@ -175,6 +176,41 @@ def _for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
             return jax.block_until_ready(function(*arguments))
 
     return run
+
+
+ON_HOST = Primitive("on_host")
+
+
+def on_host(
+    function: Callable[..., PyTree], shapes: PyTree, known_by: tuple[Any, ...], *arguments: PyTree
+) -> PyTree:
+    """A call that can be traced, and that runs eagerly when its jaxpr is evaluated.
+
+    Unlike a callback it may run JAX programs, and so it cannot be compiled. `known_by` stands for
+    the function in the jaxpr.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    likes, result = jax.tree.flatten(shapes)
+
+    def call(*leaves: jax.Array) -> list[jax.Array]:
+        found = jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+        return [jax.numpy.asarray(it, like.dtype) for it, like in zip(found, likes, strict=True)]
+
+    types = tuple(jax.core.ShapedArray(it.shape, it.dtype) for it in likes)
+    return jax.tree.unflatten(result, ON_HOST.bind(*leaves, call=call, types=types, by=known_by))
+
+
+def _refuse_to_transform(*_: object, **__: object) -> Any:
+    raise TypeError(
+        "solve is driven from the host, so it cannot run under jit or vmap. Use rr.sweep."
+    )
+
+
+ON_HOST.multiple_results = True
+ON_HOST.def_impl(lambda *leaves, call, **_: call(*leaves))
+ON_HOST.def_abstract_eval(lambda *leaves, types, **_: types)
+mlir.register_lowering(ON_HOST, _refuse_to_transform)
+batching.primitive_batchers[ON_HOST] = _refuse_to_transform
 
 
 def as_pytree(function: _Function) -> _Function:

@@ -48,7 +48,7 @@ _WORTHWHILE = 1.25  # As a factor on the RMS error.
 # Rows for each parameter on which very many are searched first, if exact and if noisy.
 _SCOUTED, _LEAST_SCOUTED, _SCOUTING_ROUNDS = {False: 6, True: 32}, 4096, 2
 _WORTH_SCOUTING = 2**22  # Entries of x, for exact labels.
-# A lead is followed if it leaves this share of exact labels, and holds if its rows keep this cosine.
+# A lead may leave this share of exact labels, and holds if its rows keep this cosine.
 _NEAR, _ALIGNED = 0.3, 0.9
 
 _POWER_STEPS = 3

@@ -64,7 +64,7 @@ def certify(
     """
     solve_key, replay_key, plain_key, gap_key = jax.random.split(as_key(key), 4)
     check_simulator(sim)
-    check_solvable(plain_key, sim, "certify")
+    check_solvable(sim, "certify")
     policy, epsilon = as_policy(policy), as_epsilon(epsilon)
     budget = sim.default_budget if budget is None else as_count("budget", budget)
     signature, length = find_signature(sim, as_dtype(None)), episode_length(sim)

@@ -47,8 +47,9 @@ def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
         raise ValueError(
             f"solve takes actions of up to {MAX_ACTION_DIM} entries, got {actions.dim}"
         )
-    points = np.asarray(_inside(actions, _design(actions.dim).T), float)
-    basis = np.asarray(_basis(points.T, points), float)
+    with jax.ensure_compile_time_eval():
+        points = np.asarray(_inside(actions, _design(actions.dim).T), float)
+        basis = np.asarray(_basis(points.T, points), float)
     count, trend = points.shape[1], basis[points.shape[1] :]
     system = np.block([[basis.T], [trend, np.zeros((len(trend), len(trend)))]])
     points, interpolation = (it.astype(dtype) for it in (points, np.linalg.inv(system)[:, :count]))

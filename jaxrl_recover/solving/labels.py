@@ -2,17 +2,19 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import compiled, concurrently
-from jaxrl_recover.numerics.arrays import draw_evenly, nonzero, take
+from jaxrl_recover._jax import PyTree, compiled, concurrently
+from jaxrl_recover.numerics.arrays import Tree, draw_evenly, nonzero, take
 from jaxrl_recover.planning.episodes import Episodes, advance, begin, permitted, stuck
 from jaxrl_recover.planning.simulator import Simulator, State, find_signature
+from jaxrl_recover.solving.lattice import Extent, Lattice, fill_lattice
 from jaxrl_recover.solving.policy import NetworkPolicy
 from jaxrl_recover.solving.values import Labels
 
@@ -48,16 +50,61 @@ def count_threads(sim: Simulator) -> int:
     return 1 if sim.default_budget else min(os.cpu_count() or 1, _PIECES)
 
 
-def label_by_draws(
-    key: jax.Array, sim: Simulator, policy: NetworkPolicy, h: jax.Array, states: State, draws: int
-) -> tuple[Labels, Cost]:
-    """The mean of `draws` labels. All actions get the same keys, so their differences are sharp."""
-    # The pieces are the same on every machine, and so is the round-off of their sum.
-    spans = itertools.pairwise(np.linspace(0, draws, _PIECES + 1, dtype=np.int32))
-    add_up = partial(_sum_of_draws, key, sim, policy, h, states)
-    return _mean_of_draws(
-        sim, policy, h, states, concurrently(add_up, spans, count_threads(sim)), draws
+def label_devices(sim: Simulator) -> list[Any]:
+    """Those that share a level's states. A caller who chose a default device keeps to it."""
+    alone = sim.default_budget or jax.config.values["jax_default_device"] is not None
+    devices = jax.local_devices()[: 1 if alone else SHARING]
+    return devices[: 2 ** (len(devices).bit_length() - 1)]
+
+
+def over_devices(
+    stage: Callable[..., Tree],
+    key: jax.Array,
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    states: State,
+    *others: PyTree,
+) -> Tree:
+    """The stage, with `states` sharded if there are several devices. Its result is on one."""
+    if len(devices := label_devices(sim)) == 1:
+        return stage(key, sim, policy, h, states, *others)
+    mesh = jax.sharding.Mesh(np.array(devices), ("states",))
+    *shared, others = jax.device_put(
+        (key, sim, policy, h, others), jax.NamedSharding(mesh, jax.P())
     )
+    states = jax.device_put(states, jax.NamedSharding(mesh, jax.P("states")))
+    return jax.device_put(jax.device_get(stage(*shared, states, *others)))
+
+
+def label_by_draws(
+    key: jax.Array,
+    sim: Simulator,
+    policy: NetworkPolicy,
+    h: jax.Array,
+    states: State,
+    draws: int,
+    lattice: Lattice | None = None,
+) -> tuple[Labels, Cost]:
+    """The mean of `draws` labels. All actions get the same keys, so their differences are sharp.
+
+    An empty `lattice` is filled around the first two draws, and serves the others.
+    """
+
+    def add_up(edges: np.ndarray) -> list[tuple[jax.Array, Extent | None]]:
+        piece = partial(over_devices, _sum_of_draws, key, sim, policy, h, states, lattice)
+        # Programs that span devices must start in one order on all of them.
+        threads = count_threads(sim) if len(label_devices(sim)) == 1 else 1
+        return concurrently(piece, itertools.pairwise(edges.astype(np.int32)), threads)
+
+    first = []
+    if lattice is not None and draws > 2:
+        first = add_up(np.arange(3))
+        uses = (draws - 2) * first[0][0].size
+        lattice = fill_lattice(lattice, policy, h + 1, [it for _, it in first if it], uses)
+    # The pieces are the same on every machine, and so is the round-off of their sum.
+    totals = [it for it, _ in first + add_up(np.linspace(len(first), draws, _PIECES + 1))]
+    return _mean_of_draws(sim, policy, h, states, totals, draws)
 
 
 @compiled()
@@ -67,20 +114,34 @@ def _sum_of_draws(
     policy: NetworkPolicy,
     h: jax.Array,
     states: State,
+    lattice: Lattice | None,
     span: tuple[jax.Array, jax.Array],
-) -> jax.Array:
+) -> tuple[jax.Array, Extent | None]:
+    """With a `lattice`, also the extent of the last draw that left it."""
     start = _begin(sim, policy, h, states)
     actions = _permitted(sim, policy, h, start)
 
-    def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
+    def label(after: Episodes) -> jax.Array:
+        return _returns(policy, h, 1, _outcome(policy, h + 1, after))
+
+    def add_draw(draw: jax.Array, carry: PyTree) -> PyTree:
+        total, extent = carry
         after = _step_all(jax.random.fold_in(key, draw), sim, policy, h, h, actions, start)
+        if lattice is None:
+            return total + jax.lax.map(label, after), None
+        see = partial(policy.reader.observations, jnp.minimum(h + 1, policy.depth - 1))
+        values, inside = lattice.look_up(jax.vmap(see)(after.states))
+        later = policy.discount * jnp.where(after.running, values, 0)
 
-        def label(after: Episodes) -> jax.Array:
-            return _returns(policy, h, 1, _outcome(policy, h + 1, after))
+        def by_network() -> PyTree:
+            seen = jax.vmap(see)(after.states)
+            return total + jax.lax.map(label, after), Extent.of(seen, after.running)
 
-        return total + jax.lax.map(label, after)
+        listed = jnp.all(inside | ~after.running)
+        return jax.lax.cond(listed, lambda: (total + after.returns + later, extent), by_network)
 
-    return jax.lax.fori_loop(*span, add_draw, start.returns)
+    unknown = lattice and Extent(*[jnp.full_like(lattice.low, jnp.nan)] * 3)
+    return jax.lax.fori_loop(*span, add_draw, (start.returns, unknown))
 
 
 @compiled()

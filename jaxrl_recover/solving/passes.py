@@ -12,13 +12,15 @@ import numpy as np
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.planning.backward import Stages
-from jaxrl_recover.planning.simulator import State
+from jaxrl_recover.planning.simulator import Signature, Simulator, State
 from jaxrl_recover.solving.labels import (
     Transitions,
     label_by_draws,
     label_by_transitions,
+    over_devices,
     try_actions,
 )
+from jaxrl_recover.solving.lattice import empty_lattice
 from jaxrl_recover.solving.policy import NetworkPolicy, Reader
 from jaxrl_recover.solving.sizes import Sizes
 from jaxrl_recover.solving.states import Player, Trail, level_states, thin
@@ -32,6 +34,7 @@ _SLOWEST_PACE, _FASTEST_PACE = 0.3, 5  # Solver steps a level.
 _MEMORY, _SETTLING_LEVELS = 0.9, 30
 _LONG_HORIZON = 100
 _SCALING_STATES = 2**14
+_WORTH_TABULATING = 10**8  # Steps of all labels. With fewer, compiling costs more than it saves.
 _AGREEMENT = 0.02  # Passes agree if they differ by this share of the returns' standard deviation.
 
 
@@ -61,16 +64,20 @@ def passes_agree(values: Sequence[float], returns: np.ndarray) -> bool:
     return len(values) > 4 and bool(np.ptp(values[-3:]) <= _AGREEMENT * returns.std())
 
 
+def make_reader(sim: Simulator, signature: Signature) -> Reader:
+    leaves, structure = jax.tree.flatten(signature.state)
+    layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
+    return Reader(sim.observe, sim.terminal, sim.allowed, layout, entries, signature.dtype)
+
+
 def blank_policy(
     key: jax.Array, player: Player, view: View, sizes: Sizes, precision: np.dtype
 ) -> NetworkPolicy:
-    sim, (leaves, structure) = player.sim, jax.tree.flatten(player.signature.state)
-    entries = count_entries(sim, player.signature)
+    sim, reader = player.sim, make_reader(player.sim, player.signature)
     heads, dtype = len(sizes.spans) * len(player.choices.tried), player.signature.dtype
     blank = blank_level(key, len(view.centre), heads, sizes.width, dtype, precision)
     levels = jax.tree.map(lambda it: jnp.asarray(np.tile(it, (sim.horizon, *[1] * it.ndim))), blank)
-    blend, layout = np.array(sizes.blends[0], dtype), (tuple(leaves), structure)
-    reader = Reader(sim.observe, sim.terminal, sim.allowed, layout, entries, dtype)
+    blend = np.array(sizes.blends[0], dtype)
     return NetworkPolicy(
         reader, view, player.choices, levels, jnp.asarray(blend), sim.discount, player.endless
     )
@@ -124,8 +131,13 @@ def make_stages(
     sim, last = player.sim, player.sim.horizon - 1
     blank, stored = _successor(policy.levels, jnp.int32(0)), None
 
+    work = sum(sizes.draws) * sizes.samples * len(player.choices.tried) * sim.horizon
+    tabulated = found.whole and work >= _WORTH_TABULATING
+    lattice = empty_lattice(policy.reader.entries, policy.reader.dtype) if tabulated else None
+
     def transitions_at(h: int, states: State, policy: NetworkPolicy = policy) -> Transitions:
-        transitions, cost = try_actions(key, sim, policy, jnp.int32(h), states, sizes.spans)
+        stage = partial(try_actions, spans=sizes.spans)
+        transitions, cost = over_devices(stage, key, sim, policy, jnp.int32(h), states)
         player.count(h, cost)
         return transitions
 
@@ -142,7 +154,7 @@ def make_stages(
         if not found.steady:
             states = level_states(state_key, h, ground.own, ground.running, states, sizes.borrowed)
         if found.noisy:
-            labels, cost = label_by_draws(label_key, sim, later, h, states, draws)
+            labels, cost = label_by_draws(label_key, sim, later, h, states, draws, lattice)
             player.count(int(h), cost)
             return labels
         if transitions is None or int(h) == last:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, is_traced, raises_host_errors
+from jaxrl_recover._jax import PyTree, is_eager, raises_host_errors
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
 from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
@@ -36,6 +36,7 @@ from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.sizes import Request, batch_size, least_budget
 from jaxrl_recover.solving.states import Player
 from jaxrl_recover.solving.survey import SURVEY_BATCHES, survey
+from jaxrl_recover.solving.swept import solve_in_trace
 from jaxrl_recover.solving.view import count_entries
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity
@@ -64,7 +65,8 @@ def solve(
     This is backward induction with two small networks a level, the value and the advantages.
     The first pass learns where random episodes go, and later ones near the best policy so far.
     Without `epsilon` the result is `APPROXIMATE`: it makes no claim to be optimal. It is driven
-    from the host, so it does not run under `jit` or `vmap`, though its policy does.
+    from the host, so it does not run under `jit` or `vmap`, though its policy does. Given `width`
+    and `samples`, it runs under `sweep`. Labels are sharded over up to eight local devices.
 
     Args:
         key: A JAX random key.
@@ -84,7 +86,8 @@ def solve(
     """
     key, progress, epsilon = as_key(key), as_flag("progress", progress), as_epsilon(epsilon)
     check_simulator(sim)
-    check_solvable(key, sim, "solve")
+    swept = not is_eager() and None not in (width, samples) and checkpoint is None
+    check_solvable(sim, "solve", swept)
     store = Checkpoint(checkpoint, "solving checkpoint")
     if dtype is not None:
         sim = cast_inwards(sim, as_dtype(dtype))
@@ -101,6 +104,12 @@ def solve(
     request, allowance = Request(*shape, budget, width, samples, sim.horizon is None), budget
     if epsilon is not None and budget is not None:  # The rest is for the bound.
         allowance = max(budget // 2, min(budget, least_budget(request)))
+    if swept:
+        batch_size(request._replace(budget=allowance))  # It refuses what cannot be met.
+        options = {"epsilon": epsilon, "budget": budget, "width": width, "samples": samples}
+        return solve_in_trace(
+            solve, key, sim, signature, precision, **options, dtype=dtype, progress=progress
+        )
     survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
     position = store.position(
         Position(batch_size(request._replace(budget=allowance)), budget, allowance)
@@ -152,9 +161,12 @@ def _judge(
     return result
 
 
-def check_solvable(key: jax.Array, sim: Simulator, caller: str) -> None:
-    if is_traced((jax.random.key_data(key), sim)):
-        raise TypeError(f"{caller} is driven from the host, so it cannot run under jit or vmap")
+def check_solvable(sim: Simulator, caller: str, swept: bool = False) -> None:
+    if not (is_eager() or swept):
+        raise TypeError(
+            f"{caller} is driven from the host, so it cannot run under jit or vmap. "
+            "rr.sweep takes solve, if that has a width and samples, and no checkpoint of its own."
+        )
     if sim.sequential:
         raise ValueError(
             f"{caller} must set the simulator's state, to try every action there, and this one "

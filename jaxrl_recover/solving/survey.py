@@ -25,6 +25,7 @@ from jaxrl_recover.solving.view import Moves, View, choose_view, observation
 from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
 
 SURVEY_BATCHES, REPLAYS = 4, 4
+_FEW_ENTRIES = 20
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
 
 _Answers: TypeAlias = tuple[PyTree, ...]
@@ -35,6 +36,7 @@ class Survey(NamedTuple):
     noisy: bool  # Steps depend on their keys, whatever the simulator says.
     clocked: bool  # A state tells its level, so it is no use on another.
     stationary: bool  # All levels but the last behave alike.
+    whole: bool  # Observations are a few whole numbers.
     view: View
 
     @property
@@ -67,7 +69,8 @@ def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
     earned, going_on, before, after, _ = take(answers, slice(-1))
     moves = Moves(before, actions[:-1, : player.batch], earned, after - before)
     view = choose_view(seen[running], varying, final, take(moves, going_on))
-    return Survey(noisy, clocked, stationary, view)
+    whole = seen.shape[-1] <= _FEW_ENTRIES and not np.any(seen[running] % 1)
+    return Survey(noisy, clocked, stationary, whole, view)
 
 
 def depends_on_key(

@@ -40,6 +40,8 @@ class View:
     scale: jax.Array
     listed: tuple[int, ...] = static(default=())  # The entries that tell the table's rows apart.
     table: jax.Array | None = None  # All the observations, if they are few.
+    # In a `full_view`, (2, m): each entry's sign in the ranking or 0, and 1 if the table lists it.
+    roles: jax.Array | None = None
 
     def __call__(self, observations: jax.Array | np.ndarray) -> jax.Array:
         """(n, m) -> (inputs, n), of about unit size."""
@@ -52,13 +54,14 @@ class View:
 
         parts = [entries(self.plain), jnp.cos(entries(self.angles)), jnp.sin(entries(self.angles))]
         if self.ranks:
-            leaders, tags = _leaders(
-                np.sign(self.ranks) * entries(self.ranked), self.tags, abs(self.ranks)
-            )
-            parts += [leaders, tags] if self.labelled else [leaders]
+            signs = np.sign(self.ranks) if self.roles is None else self.roles[0, :, None]
+            signed = jnp.where(signs == 0, -jnp.inf, signs * entries(self.ranked))
+            found = _leaders(signed, self.tags, abs(self.ranks))[: 1 + self.labelled]
+            parts += found if self.roles is None else [jnp.nan_to_num(it, neginf=0) for it in found]
         if self.table is not None:
-            matches = jnp.all(self.table[..., None] == entries(self.listed), axis=1)
-            parts.append(matches.astype(observations.dtype))
+            matches = self.table[..., None] == entries(self.listed)
+            matches |= self.roles is not None and self.roles[1, :, None] == 0
+            parts.append(matches.all(axis=1).astype(observations.dtype))
         return jnp.concatenate(parts)
 
     def scaled_for(self, observations: jax.Array | np.ndarray) -> "View":
@@ -186,15 +189,37 @@ def unscaled_view(
     return View(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
 
 
+def blank_full_view(entries: int, dtype: np.dtype) -> View:
+    """It has every input that some view of so many entries may have."""
+    every, seen = tuple(range(entries)), np.zeros((_TABLE, entries), dtype)
+    view = unscaled_view(every, seen, every, every, _RANKS, True, every, jnp.asarray(seen))
+    return replace(view, roles=jnp.zeros((2, entries), dtype))
+
+
+def full_view(view: View, entries: int) -> tuple[View, np.ndarray]:
+    """One of the same shape for all problems, and the places of `view`'s inputs among its own."""
+    full = jax.tree.map(np.array, blank_full_view(entries, view.centre.dtype))
+    rows, ranks = 0 if view.table is None else len(view.table), np.arange(abs(view.ranks))
+    places = [view.plain, *(np.add(view.angles, it * entries) for it in (1, 2))]
+    places += [3 * entries + ranks + it * _RANKS for it in range(1 + view.labelled)]
+    at = np.concatenate([*places, 3 * entries + 2 * _RANKS + np.arange(rows)]).astype(int)
+    ranked, listed = list(view.ranked), list(view.listed)
+    full.centre[at], full.scale[at], full.tags[ranked] = view.centre, view.scale, view.tags
+    full.roles[0, ranked], full.roles[1, listed] = np.sign(view.ranks), 1
+    if view.table is not None:
+        full.table[:rows, listed] = view.table
+    return full, at
+
+
 def list_few(visited: np.ndarray) -> jax.Array | None:
-    """The distinct rows, if they are few. Rows of NaN fill up, so that tables share programs."""
+    """The distinct rows, if they are few. Huge ones fill up, so that tables share programs."""
     if not visited.size or len(group_equal(list(visited[: 64 * _TABLE].T))[1]) > _TABLE:
         return None
     order, firsts = group_equal(list(visited.T))
     if not 2 < len(firsts) <= min(_TABLE, len(visited) / _VISITS):
         return None
-    spare = (0, -len(firsts) % 8), (0, 0)
-    return jnp.asarray(np.pad(visited[order[firsts]], spare, constant_values=np.nan))
+    spare, huge = ((0, -len(firsts) % 8), (0, 0)), np.finfo(np.float32).max
+    return jnp.asarray(np.pad(visited[order[firsts]], spare, constant_values=huge))
 
 
 def _are_alike(columns: np.ndarray) -> bool:

@@ -16,6 +16,7 @@ from jaxrl_recover.recovery.decompose import Decomposition
 from jaxrl_recover.recovery.family import parameter_error
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import promised_error
+from jaxrl_recover.solving.result import Certificate
 from jaxrl_recover.status import Status
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity, digest_arrays, software
@@ -27,6 +28,7 @@ _REPLAYS, _EARLY_EPISODES = 4, 3
 # Solvers stop short of round-off on noisy labels: by up to this share of the residual.
 _SHARE_OF_RESIDUAL = 0.1
 _LOOSE = 1e-3  # Likewise, where no residual is at hand.
+_LEARNED = 0.02  # Two runs of `solve` may differ by this share of their value.
 
 Replay = Callable[[np.ndarray, Keep], None]
 """Solves the problems with these numbers again."""
@@ -140,7 +142,7 @@ def _agree(saved: PyTree, found: PyTree) -> bool:
     """Whether two results say the same, though another search may have reached them."""
 
     def is_whole(node: object) -> bool:
-        known = isinstance(node, Plan | Fit | Decomposition | Run | PolicyRun)
+        known = isinstance(node, Plan | Fit | Decomposition | Run | PolicyRun | Certificate)
         return known or hasattr(node, "parameter_error")
 
     def same(old: PyTree, new: PyTree) -> bool:
@@ -154,6 +156,9 @@ def _agree(saved: PyTree, found: PyTree) -> bool:
         if isinstance(new, Decomposition):  # It does not say which order its tensor had.
             slack = _slack(old.residual)
             return any(_close(_form(old, order), _form(new, order), slack) for order in (3, 4))
+        if isinstance(new, Certificate):  # Another policy may be as good.
+            chance = 4 * np.nan_to_num(np.hypot(old.value.stderr, new.value.stderr))
+            return bool(np.isclose(old.value.mean, new.value.mean, _LEARNED, chance))
         if isinstance(new, Run):  # Round-off changes the way there.
             return _close(old.reward, new.reward, _LOOSE)
         if isinstance(new, PolicyRun):  # It grows from one episode to the next.

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover._jax import ON_HOST, PyTree, compiled
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.solving.result import Certificate
 from jaxrl_recover.status import Status
 from jaxrl_recover.storage.identity import Fingerprint, fingerprint
 from jaxrl_recover.sweeping.problems import Problems, refuse_traced
@@ -38,6 +39,11 @@ class Operations:
 
     fingerprint: Fingerprint
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def hosted(self) -> bool:
+        """Whether they include a `solve`, and so are carried out one by one."""
+        return any(equation.primitive is ON_HOST for equation in self.jaxpr.eqns)
 
 
 class Program(NamedTuple):
@@ -85,14 +91,14 @@ def _is_solved(result: PyTree) -> jax.Array:
     # A moment estimate or a baseline is never ok, and is what was asked for.
     if isinstance(result, Fit | Plan | Run):
         return ok | jnp.all(result.status == int(Status.UNREFINED))
-    return ok
+    return ok | isinstance(result, Certificate)  # It warns by itself if it misses an epsilon.
 
 
 def chunk_size(
     asked: int | None, program: Program, problems: Problems, devices: list[Device]
 ) -> int:
     """Sizes that are not asked for are powers of two, so that few are ever compiled."""
-    if program.operations.fingerprint.coupled:
+    if program.operations.fingerprint.coupled or program.operations.hosted:
         return 1
     share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices))))
     if asked is not None:
@@ -125,7 +131,8 @@ def solve_in_chunks(
         filled = np.resize(chunk, size)
         with jax.enable_x64(x64):  # A new thread does not inherit it.
             arrays = jax.device_put([array[filled] for array in problems.arrays], device)
-            outputs = solve_chunk(program.operations, constants[device], arrays)
+            run = _solve_on_host if program.operations.hosted else solve_chunk
+            outputs = run(program.operations, constants[device], arrays)
         return chunk, [np.asarray(output)[: len(chunk)] for output in outputs]
 
     if len(devices) == 1:
@@ -156,6 +163,14 @@ def solve_chunk(
         return jax.vmap(solve)(*arrays)
     # Under vmap every branch would be taken, even for one problem.
     return [jnp.expand_dims(output, 0) for output in solve(*(array[0] for array in arrays))]
+
+
+def _solve_on_host(
+    operations: Operations, constants: list[jax.Array], arrays: list[jax.Array]
+) -> list[jax.Array]:
+    with jax.default_device(*arrays[0].devices()):
+        outputs = jax.core.eval_jaxpr(operations.jaxpr, constants, *(it[0] for it in arrays))
+    return [jnp.expand_dims(output, 0) for output in outputs]
 
 
 def _free_bytes(device: Device) -> float:

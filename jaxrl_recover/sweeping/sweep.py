@@ -40,7 +40,8 @@ def sweep(
     Args:
         key: One key a problem, or a single one, which stands for `jax.random.split(key, count)`.
         function: `recover`, `plan`, or any pure JAX function of one problem whose result has
-            `ok`, as an attribute or an entry. Give its settings by `functools.partial`.
+            `ok`, as an attribute or an entry. Give its settings by `functools.partial`. It may
+            also call `solve`, with a `width` and `samples`, and problems then run singly.
         arguments: Arrays, pytrees of arrays and lists have one entry a problem, on their first
             axis. Anything else, such as a family or a number, is the same for all.
         chunk: The most problems that a device runs together, under `vmap`. None is 1 on a CPU,

@@ -1,0 +1,123 @@
+"""`solve` as one operation of a traced function, which `sweep` runs on the host for each problem.
+
+The simulator's functions are traced once, so all problems share their compiled programs. What a
+run decides for itself is filled up to one shape, so that the results stack.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+from jax.tree_util import Partial
+
+from jaxrl_recover._jax import PyTree, on_host, replace
+from jaxrl_recover.numerics.projection import Layers
+from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.planning.simulator import LEVEL, Shown, Signature, Simulator
+from jaxrl_recover.solving.choices import make_choices
+from jaxrl_recover.solving.passes import make_reader
+from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.values import Regressor, blank_level
+from jaxrl_recover.solving.view import blank_full_view, full_view
+
+_SPANS, _HISTORY = 2, 24  # The latest looks and passes that are kept.
+
+
+def solve_in_trace(
+    solve: Callable[..., SolveResult],
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    precision: np.dtype,
+    **options: Any,
+) -> SolveResult:
+    """What `solve(key, sim, **options)` will give, with a `width` among the options."""
+    if key.dtype != jax.eval_shape(jax.random.key, 0).dtype:
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32))
+    sim, jaxprs = _closed(key, sim, signature)
+    reader, choices = make_reader(sim, signature), make_choices(sim.actions, signature.dtype)
+
+    def blank() -> PyTree:
+        view, heads = blank_full_view(reader.entries, reader.dtype), _SPANS * len(choices.tried)
+        sizes = len(view.centre), heads, options["width"], reader.dtype, precision
+        levels = jax.vmap(lambda _: blank_level(key, *sizes))(jnp.arange(sim.horizon or 1))
+        zeros = partial(jnp.zeros, dtype=reader.dtype)
+        fields: PyTree = dict.fromkeys(("value", "bound", "gap"), Value(zeros(()), zeros(())))
+        fields |= {"looks": zeros((_HISTORY, 3)), "pass_values": zeros(_HISTORY)}
+        fields |= {"steps": jnp.zeros(()), "status": jnp.int32(0), "predicted": zeros(())}
+        return fields | {"region": zeros((3, reader.entries))}, view, levels, zeros(_SPANS)
+
+    def run(key: jax.Array, sim: Simulator) -> PyTree:
+        return _filled_up(solve(key, sim, **options))
+
+    settings = {**options, **{it: getattr(sim, it) for it in ("horizon", "discount", "stochastic")}}
+    known_by = *jaxprs, repr(settings)
+    fields, view, levels, blend = on_host(run, jax.eval_shape(blank), known_by, key, sim)
+    policy = NetworkPolicy(reader, view, choices, levels, blend, sim.discount, sim.horizon is None)
+    return SolveResult(**fields, no_bound=None, policy=policy)
+
+
+def _closed(key: jax.Array, sim: Simulator, signature: Signature) -> tuple[Simulator, list[Jaxpr]]:
+    """With all that its functions read as leaves."""
+    at, jaxprs = (LEVEL, signature.state), []
+
+    def close(function: Callable[..., PyTree], *shapes: PyTree) -> PyTree:
+        if isinstance(function, Shown):
+            return Shown(close(function.observe, *shapes))
+        traced, result = jax.make_jaxpr(lambda *it: function(*it), return_shape=True)(*shapes)
+        jaxprs.append(jaxpr := traced.jaxpr)
+
+        def call(constants: list[jax.Array], *arguments: PyTree) -> PyTree:
+            leaves = map(
+                jnp.asarray, jax.tree.leaves(arguments), (it.aval.dtype for it in jaxpr.invars)
+            )
+            found = jax.core.eval_jaxpr(jaxpr, constants, *leaves)
+            return jax.tree.unflatten(jax.tree.structure(result), map(jnp.asarray, found))
+
+        return Partial(call, list(map(jnp.asarray, traced.consts)))
+
+    takes: PyTree = {"step": (key, *at, signature.action), "reset": (key,), "probe": (key, LEVEL)}
+    takes |= dict.fromkeys(("terminal", "observe", "allowed"), at)
+    functions = {it: getattr(sim, it) and close(getattr(sim, it), *takes[it]) for it in takes}
+    return replace(sim, **functions, features=None, locate=None), jaxprs
+
+
+def _filled_up(result: SolveResult) -> PyTree:
+    policy = result.policy
+    view, places = full_view(policy.view, policy.reader.entries)
+
+    def widened(network: Regressor, heads: int) -> Regressor:
+        """With no weight on the further inputs, and with further heads of zero."""
+        ((first, *later), output), offset = jax.device_get(network[:2])
+
+        def spread(weights: np.ndarray, axis: int) -> np.ndarray:
+            own, rest = np.split(np.moveaxis(weights, axis, 0), [len(places)])
+            every = np.zeros((len(view.centre), *own.shape[1:]), own.dtype)
+            every[places] = own
+            return np.moveaxis(np.concatenate([every, rest]), 0, axis)
+
+        layers = Layers((spread(first, 2), *later), _padded(spread(output, 1), heads))  # type: ignore[arg-type]
+        return network._replace(layers=layers, offset=_padded(offset, heads))
+
+    scores = widened(policy.levels.scores, _SPANS * len(policy.choices.tried))
+    levels = policy.levels._replace(value=widened(policy.levels.value, 1), scores=scores)
+    fields = {it: getattr(result, it) for it in ("value", "status", "predicted", "region")}
+    fields |= {it: getattr(result, it) or Value(np.nan, np.nan) for it in ("bound", "gap")}  # type: ignore[arg-type]
+    fields |= {it: _latest(np.asarray(getattr(result, it))) for it in ("looks", "pass_values")}
+    return fields | {"steps": float(result.steps)}, view, levels, _padded(policy.blend, _SPANS)
+
+
+def _padded(array: np.ndarray, length: int) -> Any:
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, length - array.shape[-1])])
+
+
+def _latest(history: np.ndarray) -> np.ndarray:
+    """The last entry is repeated to fill up."""
+    if not len(history):
+        return np.full((_HISTORY, *history.shape[1:]), np.nan)
+    return history[-_HISTORY:].take(np.arange(_HISTORY), axis=0, mode="clip")
