@@ -3,13 +3,13 @@ VENV ?= .venv
 MARKS ?= not slow
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
 	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
-	networks rehearsal solve certify logged
+	networks rehearsal solve certify logged waits growth
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
 test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-slow lint bench notebooks reproduce reproduce-quick
+.PHONY: demo test test-slow lint bench gpu-check notebooks reproduce reproduce-quick
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m jaxrl_recover demo-solve
@@ -26,9 +26,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev
-	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python -m pip install --quiet --editable '.[cuda]'; fi
+bench: $(VENV)/.device
 	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done
+
+gpu-check: $(VENV)/.device
+	$(BIN)/python -m scripts.gpu_check $(ARGS)
 
 notebooks: $(VENV)/.dev
 	$(PYTEST) --nbmake notebooks
@@ -50,3 +52,7 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
+
+$(VENV)/.device: $(VENV)/.dev
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python -m pip install --quiet --editable '.[cuda]'; fi
+	touch $@

@@ -50,6 +50,13 @@ def constant(sigma: float) -> Deviation:
     return lambda x: np.full(len(x), sigma)
 
 
+def cramer_rao(teacher: rr.Network, x: np.ndarray, deviations: np.ndarray) -> float:
+    """The least relative weight error, for a ReLU teacher with no biases."""
+    w = np.asarray(teacher.w)
+    scores = ((x @ w.T > 0)[:, :, None] * x[:, None]).reshape(len(x), -1) / deviations[:, None]
+    return np.sqrt(np.trace(np.linalg.inv(scores.T @ scores))) / np.linalg.norm(w)
+
+
 def trial(
     seed: int,
     count: int,
@@ -67,9 +74,7 @@ def trial(
     y += np.where(rng.random(count) < outliers, rng.normal(30, 50, count), 0)
     fit = rr.recover(key, rr.TwoLayer(width), x, y, noisy=True, robust=robust)
 
-    w = np.asarray(teacher.w)
-    scores = ((x @ w.T > 0)[:, :, None] * x[:, None]).reshape(count, -1) / deviation(x)[:, None]
-    bound = np.sqrt(np.trace(np.linalg.inv(scores.T @ scores))) / np.linalg.norm(w)
+    bound = cramer_rao(teacher, x, deviation(x))
     fresh = rng.normal(size=(2000, dim))
     covered = np.abs(fit.model(fresh) - teacher(fresh)) <= 1.96 * fit.stderr(fresh)
     return float(rr.parameter_error(fit.model, teacher)), bound, float(covered.mean()), bool(fit.ok)

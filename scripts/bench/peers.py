@@ -5,6 +5,8 @@ They stop just inside the weight error that counts as exact, and spend nothing o
 
 import dataclasses
 import itertools
+import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,6 +38,8 @@ class Peer:
         setting: L-BFGS: memory. Adam: learning rate. Levenberg-Marquardt: CG steps.
         window: A start is dropped when this many steps cut its loss by less than a tenth.
         start_scale: The length of a starting row.
+        starts: The most that it makes.
+        seconds: It begins no start after these.
     """
 
     optimiser: str
@@ -43,13 +47,15 @@ class Peer:
     setting: float
     window: int
     start_scale: float
+    starts: int = MAX_STARTS
+    seconds: float = math.inf
 
     def __call__(
         self, key: jax.Array, teacher_v: jax.Array, x: jax.Array, y: jax.Array
     ) -> rr.Network:
-        width = len(teacher_v)
+        width, deadline, found = len(teacher_v), time.perf_counter() + self.seconds, []
         counts = sorted(range(width + 1), key=lambda count: abs(count - width / 2))
-        for start, positive in zip(range(MAX_STARTS), itertools.cycle(counts)):
+        for start, positive in zip(range(self.starts), itertools.cycle(counts)):
             positive = positive if self.signs == "guessed" else counts[0]
             guess = jnp.asarray([1] * positive + [-1] * (width - positive), x.dtype)
             v, w, loss = _descend(
@@ -63,8 +69,10 @@ class Peer:
                 setting=self.setting,
                 trained=self.signs == "trained",
             )
-            if loss <= TARGET_RESIDUAL**2:
+            found.append((float(loss), v, w))
+            if loss <= TARGET_RESIDUAL**2 or time.perf_counter() > deadline:
                 break
+        _, v, w = min(found, key=lambda it: (math.isnan(it[0]), it[0]))
         return rr.Network(jnp.nan_to_num(v), jnp.nan_to_num(w))
 
 

@@ -44,6 +44,11 @@ def plain_gradients(key: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) ->
     return rr.Network(v, w)
 
 
+def gradient_seconds(x: jax.Array, y: jax.Array, width: int) -> float:
+    arguments = jax.random.key(0), jnp.ones(width, x.dtype), x, y
+    return common.timed(plain_gradients, *arguments)[1] / _GRADIENTS
+
+
 def compare(dim: int, width: int, trials: int, tuning_trials: int, optimisers: list[str]) -> None:
     problem = partial(
         common.sample_teacher, dim=dim, width=width, count=4 * dim * width, dtype="float32"

@@ -13,6 +13,7 @@ FAMILIES = [Lifted(2), RandomFeatures(40), AdamNetwork(6, steps=500)]
 
 
 @given(seed=st.integers(0, 1000), power=st.integers(-30, 30))
+@pytest.mark.key
 def test_lifted_is_exact_for_a_polynomial_from_few_more_labels_than_coefficients(seed, power):
     def truth(x):
         a, b, c = (x / [1, 100, 0.01]).T

@@ -58,6 +58,7 @@ SETS = [rr.Box([0, -1], [1, 2]), rr.Ball(2, 1.5), rr.Unbounded(2)]
 
 
 @pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.key
 def test_plans_the_known_optimum_in_batches(affine):
     sizes = []
 

@@ -55,6 +55,7 @@ def extract_and_fail(status, message, function, family=RELU, **options):
 
 @settings(max_examples=10)
 @given(st.integers(0, 1000), st.sampled_from([WIDTH, 10, DIM]), st.integers(-30, 30))
+@pytest.mark.key
 def test_relu_weights_from_about_one_query_each(seed, live_columns, exponent):
     small = teacher(seed, live_columns, WIDTH)
     w = 10.0**exponent * np.pad(small.w, ((0, 0), (DIM - live_columns, 0)))

@@ -25,6 +25,7 @@ def assert_recovers(family, truth, x=X, seed=0):
 
 
 @given(seed=st.integers(0, 10_000), width=st.integers(1, 6))
+@pytest.mark.key
 def test_tanh_is_exact_with_spare_units_zeroed(seed, width):
     truth = random_network(seed, 4, width, "tanh")
     fit = assert_recovers(TANH, truth, seed=seed)
@@ -59,6 +60,7 @@ def test_other_activations_and_several_outputs(activation, bias, outputs):
     assert rr.parameter_error(fit.model, truth) < 1e-7
 
 
+@pytest.mark.key
 def test_two_hidden_layers_are_exact_and_save(tmp_path):
     family = rr.Deep([4, 3])
     for seed in range(3):

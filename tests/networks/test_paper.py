@@ -65,6 +65,7 @@ def test_algorithm_7_on_samples():
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-8), ("float32", 1e-4)])
+@pytest.mark.key
 def test_algorithm_8_is_exact(dtype, error):
     truth, x, y = samples(0, 4, 2, 50_000, activation="squared_relu")
     family = rr.TwoLayer(2, "squared_relu")

@@ -23,6 +23,7 @@ EXACT = {"float64": 1e-8, "float32": 1e-4}
         (20, 5, 6, "float64", "squared_relu", True),
     ],
 )
+@pytest.mark.key
 def test_exact_from_few_samples(dim, width, multiple, dtype, activation, bias):
     successes = 0
     for seed in range(20):

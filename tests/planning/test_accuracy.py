@@ -42,6 +42,7 @@ def shortfall(plan):
 @pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.key
 def test_epsilon_is_met_with_labels_near_what_theory_needs():
     plans = [rr.plan(jax.random.key(seed), COMPASS, FAMILY, epsilon=0.1) for seed in range(20)]
     assert all(plan.ok and plan.error_estimate <= 0.1 for plan in plans)

@@ -24,6 +24,7 @@ def plan(problem):
     return rr.plan(KEY, problem.simulator, problem.family, design="chosen")
 
 
+@pytest.mark.key
 def test_the_plan_is_optimal_from_about_one_label_a_parameter(problem, plan):
     sim = problem.simulator
     assert plan.ok

@@ -7,6 +7,7 @@ from tests.planning.drift import drift, step
 from tests.support import KEY
 
 
+@pytest.mark.key
 def test_mean_and_standard_error_of_a_noisy_return():
     def noisy(key, h, state, action):
         reward, following = step(key, h, state, action)

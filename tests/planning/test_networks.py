@@ -37,6 +37,7 @@ def test_too_few_labels_are_never_ok():
 
 
 @pytest.mark.slow
+@pytest.mark.key
 def test_a_batch_of_problems_in_float32():
     def solve(key):
         problem = rr.envs.tanh_mdp(

@@ -13,6 +13,7 @@ def forbidden(*_):
     raise AssertionError("plan_online may use only reset and step")
 
 
+@pytest.mark.key
 def test_algorithm_5_runs_2dh_whole_episodes_and_counts_its_checks_apart():
     problem, calls = rr.envs.online_mdp(KEY), []
 

@@ -38,6 +38,7 @@ def test_a_printed_plan_shows_each_level(plan):
     ]
 
 
+@pytest.mark.key
 def test_a_saved_plan_comes_back_whole(plan, tmp_path):
     rr.save(tmp_path / "plan", plan)
     loaded = rr.load(tmp_path / "plan", simulator=SIM)

@@ -43,6 +43,7 @@ def test_exact_from_2d_samples(seed, scale, shift, uneven):
 
 
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.key
 def test_verdicts_on_a_batch_in_float32():
     x = np.stack([gaussian(0, 30, 4)] * 4)
     x[1, :, 3] = x[1, :, 0] - x[1, :, 1]

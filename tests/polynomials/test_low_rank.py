@@ -46,6 +46,7 @@ def test_mixed_degrees_from_2d_samples(seed, scale):
 
 @pytest.mark.parametrize("radius", [1e-6, 1, 1e3])
 @pytest.mark.parametrize("weights", [(1, -0.5, 0.2), (-1, 1e-2, -1e-5)])
+@pytest.mark.key
 def test_quartics_from_a_ball(radius, weights):
     directions = orthonormal(np.random.default_rng(0), 3, 32)
     fit = assert_exact(

@@ -31,6 +31,7 @@ def test_from_2d_samples(seed, scale):
 
 
 @pytest.mark.parametrize("degree", [2, 3])
+@pytest.mark.key
 def test_finds_the_hidden_product_of_the_hard_family(degree):
     family = rr.Ridge(degree, degree)
     for seed in range(5):

@@ -22,6 +22,7 @@ def chunks(x):
 
 
 @pytest.mark.slow
+@pytest.mark.key
 def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_path):
     np.save(tmp_path / "x.npy", X)
     fit = rr.recover(KEY, FAMILY, chunks(np.load(tmp_path / "x.npy", mmap_mode="r")), Y, noisy=True)

@@ -24,6 +24,7 @@ def test_exact_up_to_full_rank_with_surplus_terms_zeroed(order, seed, rank, scal
 
 
 @given(seed=st.integers(0, 10_000), rank=st.integers(1, 18))
+@pytest.mark.key
 def test_order_4_is_exact_with_more_terms_than_dimensions(seed, rank):
     tensor, _, factors = random_tensor(seed, 8, rank, 4)
     parts = rr.decompose(jax.random.key(seed), tensor, 18)

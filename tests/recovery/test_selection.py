@@ -11,6 +11,7 @@ FAMILIES = [rr.TwoLayer(4), rr.TwoLayer(3), Linear()]
 @pytest.mark.parametrize(
     ("count", "dim", "sigma"), [(200, 6, 0), pytest.param(4000, 10, 0.1, marks=pytest.mark.slow)]
 )
+@pytest.mark.key
 def test_picks_the_smallest_family_that_explains_the_data(count, dim, sigma):
     _, x, y = samples(0, dim, 3, count)
     noise = sigma * gaussian(1, count)

@@ -64,6 +64,7 @@ def test_the_bound_holds_when_the_values_are_poor_on_purpose(seed, spoil):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.key
 def test_a_policy_is_certified_above_its_true_loss_and_not_below(seed):
     table, key = small_table(seed), jax.random.key(seed)
     true = table.values()

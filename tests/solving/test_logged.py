@@ -29,6 +29,7 @@ def result():
     return rr.solve_logged(KEY, **dict(log().items()), discount=0.7, starts=[0], width=16)
 
 
+@pytest.mark.key
 def test_the_policy_is_the_best_that_the_log_supports(result):
     best = TABLE._replace(allowed=SUPPORTED).values()[0]
     np.testing.assert_allclose(TABLE.values(result.policy)[0], best, rtol=0.01)

@@ -51,6 +51,7 @@ def everywhere(function):
     return np.asarray(jax.jit(jax.vmap(at, (0, None)))(jnp.arange(HORIZON), jnp.arange(STATES)))
 
 
+@pytest.mark.key
 def test_a_noisy_table_is_solved_and_truly_reported(table):
     _, result = table
     actions = everywhere(result.policy)

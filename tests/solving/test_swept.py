@@ -41,6 +41,7 @@ def solve_walk(key, goal):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.key
 def test_a_sweep_solves_each_problem_resumes_and_saves(tmp_path):
     results = rr.sweep(KEY, solve_walk, GOALS, checkpoint=tmp_path / "sweep")
     assert (results.status == rr.Status.APPROXIMATE).all()

@@ -27,6 +27,7 @@ def assert_same(first, second):
         np.testing.assert_array_equal(a, b, strict=True)
 
 
+@pytest.mark.key
 def test_a_version_1_file_always_opens():
     saved = rr.load(VERSION_1)
     fit = saved["fit"]

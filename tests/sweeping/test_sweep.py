@@ -48,6 +48,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("chunk", [None, 4])
+@pytest.mark.key
 def test_recovers_every_problem_in_order(chunk):
     fits = rr.sweep(KEY, rr.recover, Linear(), X, Y, chunk=chunk)
     assert fits.status.tolist() == [rr.Status.EXACT] * 11

@@ -35,6 +35,7 @@ def test_finds_a_sparse_maximum_at_any_scale_and_counts_its_queries(seed, power,
 @quiet
 @pytest.mark.parametrize("curvature", [False, True])
 @given(seed=st.integers(0, 999), size=st.floats(0.01, 100), step=st.floats(1e-3, 1))
+@pytest.mark.key
 def test_float32_queries_lie_exactly_in_the_set(curvature, seed, size, step):
     reward = Watched(lambda a: sparse_vector(seed, DIM) @ a)
     options = {"step": step, "curvature": curvature, "dtype": "float32"}

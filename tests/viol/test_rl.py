@@ -34,6 +34,7 @@ def learn(problem=HILL, key=KEY, **change):
     return rr.viol.rl(key, **{**given, "reward": problem.reward, "episodes": 8, **change})
 
 
+@pytest.mark.key
 def test_learns_the_return_that_scipy_finds_with_the_true_model(best_return):
     runs = jax.vmap(lambda key: learn(key=key))(jax.random.split(KEY, 3))
     theta = HILL.true_learner.thetas[0]

@@ -1,0 +1,80 @@
+"""Searches that begin from a few of many rows, or from a neighbouring fit."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_recover as rr
+from jaxrl_recover.networks import search
+from jaxrl_recover.recovery.search import Options, fit_and_judge
+from tests.support import KEY, gaussian, predict, samples, teacher
+
+pytestmark = pytest.mark.optimized
+
+DIM, COUNT = 6, 20_000
+FAMILY = rr.TwoLayer(3, bias=True)
+X, NOISE = gaussian(0, COUNT, DIM), gaussian(1, COUNT)
+TRUTH = teacher(0, DIM, 3, bias=True)
+
+
+@pytest.fixture
+def descents(monkeypatch):
+    """The number of rows in each."""
+    rows, descend = [], search.descend
+    monkeypatch.setattr(search, "descend", lambda it, *a: rows.append(len(it.y)) or descend(it, *a))
+    return rows
+
+
+def with_rare_unit(size):
+    """Its last unit is on for about 40 samples."""
+    w, b = TRUTH.w.at[2].set(size * jnp.eye(DIM)[0]), TRUTH.b.at[2].set(-2.88 * size)
+    return rr.Network(TRUTH.v, w, b, TRUTH.c)
+
+
+def exact_stderr(model, x, fresh, sigma):
+    def jacobian(x):
+        on = np.asarray(model.preactivations(x) > 0)
+        inputs = np.column_stack([x, np.ones(len(x))])
+        return np.column_stack(
+            [(on[..., None] * inputs[:, None]).reshape(len(x), -1), x[:, 0] ** 0]
+        )
+
+    covariance = np.linalg.inv(jacobian(x).T @ jacobian(x))
+    return sigma * np.sqrt(np.sum(jacobian(fresh) @ covariance * jacobian(fresh), axis=1))
+
+
+@pytest.mark.key
+def test_many_noisy_labels_are_searched_on_few_and_fitted_on_all(descents):
+    fit = rr.recover(KEY, FAMILY, X, predict(TRUTH, X) + 0.1 * NOISE, noisy=True)
+    assert fit.status == rr.Status.NOISY
+    assert max(descents) < COUNT / 4
+    fresh = gaussian(2, 500, DIM)
+    expected = exact_stderr(TRUTH, X, fresh, 0.1)
+    assert np.mean(((fit.model(fresh) - predict(TRUTH, fresh)) / expected) ** 2) < 2
+    assert np.mean(fit.stderr(fresh) / expected) == pytest.approx(1, abs=0.1)
+
+
+def test_a_rare_unit_is_found_and_has_its_own_wide_errors():
+    truth = with_rare_unit(3.0)
+    fit = rr.recover(KEY, FAMILY, X, predict(truth, X) + 0.02 * NOISE, noisy=True)
+    assert rr.parameter_error(fit.model, truth) < 0.03
+    beyond = gaussian(2, 50, DIM) * (np.arange(DIM) > 0) + 4 * np.eye(DIM)[0]
+    expected = exact_stderr(truth, X, beyond, 0.02)
+    assert np.mean(fit.stderr(beyond) / expected) == pytest.approx(1, abs=0.35)
+
+
+def test_a_rare_unit_beyond_the_family_is_a_misfit():
+    y = predict(TRUTH, X) + 3 * np.maximum(X[:, 0] - 2.88, 0) + 0.1 * NOISE
+    with pytest.warns(rr.RecoveryWarning, match="more than noise explains"):
+        assert rr.recover(KEY, FAMILY, X, y, noisy=True).status == rr.Status.MISFIT
+
+
+@pytest.mark.parametrize("scales", [[2, -1, 0.01, 1], [1, 0, 1, -3], None])
+def test_a_hint_spares_the_search_only_if_it_has_the_rows(scales, descents):
+    hint, x, _ = samples(0, 10, 4, 120)
+    truth = teacher(7, 10, 4) if scales is None else rr.Network(scales, hint.w)
+    arguments = jnp.asarray(x), truth(x), jnp.asarray(1e-10), Options()
+    fit = fit_and_judge(KEY, rr.TwoLayer(4), *arguments, hint=hint)
+    assert fit.ok
+    assert rr.parameter_error(fit.model, truth) < 1e-10
+    assert bool(descents) == (scales is None)
