@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl_recover._jax import compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, take
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, take
 from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.episodes import (
     Episodes,
@@ -33,6 +33,7 @@ from jaxrl_recover.recovery.noise import Uncertainty, draw_effects
 from jaxrl_recover.status import Status, is_ok
 
 _REGRET_EPISODES, _GAP_EPISODES, _GAP_ACTIONS = 32, 512, 32
+_OTHER_ACTIONS = 8  # They show how much Q varies at a state.
 # The draws are linearised. From few labels, a network's true regret can exceed theirs.
 _REGRET_MARGIN = 2
 
@@ -154,20 +155,29 @@ def _bound_suboptimality(
     """
     sim = policy.sim
     signature = find_signature(sim, policy.dtype)
+    floors = policy.by_level([stack.floor for stack in stacks])
 
     def under_draw(draw: jax.Array) -> tuple[jax.Array, jax.Array]:
-        reset_key, step_key = jax.random.split(jax.random.fold_in(key, draw))
+        reset_key, step_key, other_key = jax.random.split(jax.random.fold_in(key, draw), 3)
         models = map(partial(_perturbed, draw), policy.models, stacks)
         truth = replace(policy, models=tuple(models))
         # Under one vmap, the argmax is compiled once.
         both = jax.tree.map(lambda *pair: jnp.stack(pair), truth.models, policy.models)
 
         def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, tuple[jax.Array, ...]]:
+            others = random_actions(
+                jax.random.fold_in(other_key, h), sim, signature, _OTHER_ACTIONS
+            )
+
             def gain(state: State) -> tuple[jax.Array, jax.Array]:
                 found = jax.vmap(lambda it: replace(policy, models=it).maximize(h, state))(both)
-                best, ours = take(found, 0), found.action[1]
-                lead = truth.predict(h, state, best.action) - truth.predict(h, state, ours)
-                return best.action, jnp.where(best.bounded, jnp.maximum(lead, 0), jnp.inf)
+                best = take(found, 0)
+                tried = jnp.concatenate([found.action, others.astype(found.action.dtype)])
+                values = jax.vmap(partial(truth.predict, h, state))(tried)
+                # No draw moves a zeroed unit. It matters most where Q is otherwise flat.
+                hidden = floors[h] ** 2 / nonzero(floors[h] + jnp.ptp(values))
+                lead = jnp.maximum(values[0] - values[1], 0) + hidden
+                return best.action, jnp.where(best.bounded, lead, jnp.inf)
 
             actions, gains = map_states(sim, gain, episodes)
             after = advance(step_key, sim, signature, h, episodes, actions)

@@ -118,6 +118,8 @@ def _pose(family: Family, model: Model, coverage: Coverage, ample: bool) -> _Que
     # Equal rows can differ by round-off, here 16 units in the last place.
     apart = jnp.diff(sort_floats(phases[0])) > 16 * _PHASE * jnp.finfo(fresh.dtype).eps
     floor = jnp.maximum(floor, 4 * hooks.ill_conditioned * jnp.finfo(fresh.dtype).eps ** (2 / 3))
+    # Of many arbitrary labels a model can fit so little that round-off is a large share of it.
+    floor = jnp.maximum(floor, jnp.finfo(fresh.dtype).eps * (phases.shape[1] / len(change)) ** 0.5)
     floor = jnp.minimum(floor.astype(fresh.dtype), _THRESHOLDS[fresh.dtype.itemsize].spare / 4)
     at_rest = jnp.any(gradient == 0)
     return _Questions(fresh, change, at_rest, labels, 1 + apart.sum(), growth, reach, floor)

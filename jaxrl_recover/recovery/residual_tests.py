@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms
+from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, sort_floats
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
 from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
 from jaxrl_recover.numerics.moments import power_iteration
@@ -179,18 +179,19 @@ def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array)
     size = whitening.size
     # The start points at the largest residuals, and is on for a few times as many samples.
     peaks = max(min(max(size, 10), len(x) // 10), 1)
-    excess = jnp.maximum(residuals - jax.lax.top_k(residuals, min(peaks + 1, len(x)))[0][-1], 0)
+    excess = jnp.maximum(residuals - sort_floats(residuals)[-peaks - 1 :][0], 0)
     row = whitening.correlate(x, jnp.sqrt(excess)[:, None]).at[0, -1].set(0)
     along = whitening.project(x, row)[:, 0]
-    near = max(_NEAR_HINGE * size, _LEAST_NEAR_HINGE)
-    narrowed = len(x) >= 2 * near and not isinstance(x, Chunks)
-    heights, rows = jax.lax.top_k(along, near if narrowed else min(4 * peaks + 1, len(x)))
-    kink = heights[min(4 * peaks, len(x) - 1)]
+    heights = sort_floats(along)
+    kink = heights[-4 * peaks - 1 :][0]
     shape = jax.nn.relu(along - kink)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
     # It is fitted on the samples that it is likely to reach, and judged on all.
-    some, seen = (x[rows], residuals[rows]) if narrowed else (x, residuals)
+    some, seen, near = x, residuals, max(_NEAR_HINGE * size, _LEAST_NEAR_HINGE)
+    if len(x) >= 2 * near and not isinstance(x, Chunks):
+        rows = draw_evenly((along >= heights[-near]).astype(x.dtype), near, jnp.full((), 0.5))
+        some, seen = x[rows], residuals[rows]
     row = least_squares(
         Partial(_errors, some, whitening, seen),
         start,

@@ -148,3 +148,25 @@ def test_bad_targets_are_named(options, message, monkeypatch):
 def test_a_target_cannot_be_traced():
     with pytest.raises(TypeError, match="epsilon is driven from the host"):
         jax.jit(lambda key: rr.plan(key, COMPASS, FAMILY, epsilon=0.1))(KEY)
+
+
+@pytest.mark.slow
+def test_a_unit_lost_in_the_noise_is_not_taken_for_an_action_that_does_nothing():
+    def step(key, h, state, action):
+        reward = 3 * jax.nn.relu(state) + 0.2 * jax.nn.relu(action[0])
+        return reward + jax.random.normal(key), state
+
+    sim = rr.Simulator(
+        horizon=1,
+        actions=rr.Box(-1, 1),
+        features=lambda h, state, action: jax.numpy.append(state, action),
+        step=step,
+        reset=lambda key: 1.0,
+        probe=lambda key, h: (lambda x: (x[0], x[1:]))(jax.random.uniform(key, (2,), minval=-1)),
+        affine=True,
+        stochastic=True,
+    )
+    for key in jax.random.split(jax.random.key(0), 4):
+        plan = rr.plan(key, sim, rr.TwoLayer(2), epsilon=0.05)
+        assert plan.ok
+        assert 0.2 * plan.policy(0, 1.0)[0] >= 0.2 - 0.05
