@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
 test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-slow lint bench gpu-check notebooks reproduce reproduce-quick
+.PHONY: demo test test-slow lint docs bench gpu-check notebooks reproduce reproduce-quick
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m jaxrl_recover demo-solve
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.device
 	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done

@@ -13,7 +13,7 @@ from pathlib import Path
 import tyro
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "gpu.md"
+PAGE = ROOT / "docs" / "benchmarks.md"
 _LIMIT = 570  # Seconds.
 _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
 

@@ -69,9 +69,16 @@ def test_status_numbers_are_fixed():
 
 
 @pytest.mark.parametrize("module", [rr, rr.viol, rr.envs, rr.baselines, rr.numerics, rr.plot])
-def test_the_reference_names_everything_public(module):
-    named = re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text())
-    assert set(module.__all__) - set(named) == set()
+def test_the_reference_holds_everything_public(module):
+    assert f"::: {module.__name__}\n" in (ROOT / "docs" / "reference.md").read_text()
+    described = [it for it in map(vars(module).get, module.__all__) if not isinstance(it, str)]
+    assert [it for it in described if not it.__doc__] == []
+
+
+def test_the_manual_stays_short():
+    manual = [page.read_text().split() for page in ROOT.glob("docs/**/*.md")]
+    assert len(manual) <= 15
+    assert sum(map(len, manual)) <= 22_000
 
 
 def with_marks(page):

@@ -31,11 +31,7 @@ CLAIMS = (
     "viol_needle",
 )
 PAGE = RESULTS.parent / "docs" / "claims.md"
-_INTRODUCTION = """# The papers' claims, measured
-
-`make reproduce` writes this page. [Reproduction]({method}) gives the method, and comments on
-the results. An exponent comes with its standard error and the range that it covers.
-"""
+_MARK = "<!-- `make reproduce` writes what follows. -->\n"
 _HELD = {True: "Yes", False: "**No**", None: ""}
 
 
@@ -70,7 +66,8 @@ def report(folder: Path, claims: Sequence[str], page: Path) -> str:
     def link(target: Path) -> str:
         return Path(os.path.relpath(target, page.parent)).as_posix()
 
-    sections = [_INTRODUCTION.format(method=link(PAGE.with_name("reproduction.md")))]
+    method = PAGE.read_text().partition(_MARK)[0]
+    sections = [method + _MARK if page == PAGE else "# The papers' claims, at small sizes\n"]
     for name in claims:
         claim = importlib.import_module(f"scripts.reproduce.{name}").__doc__
         figure, table = link(folder / f"{name}.png"), _table(folder / f"{name}.json")
