@@ -18,7 +18,10 @@ import jaxrl_recover as rr
 from scripts.bench import common
 
 Call = Literal["solve", "plan"]
-BASE = {"samples": 1024, "horizon": 5, "actions": 3}
+BASES = {
+    "solve": {"samples": 2048, "horizon": 10, "actions": 8},
+    "plan": {"samples": 16_384, "horizon": 20, "actions": 30},
+}
 
 
 def simulator(horizon: int, actions: int) -> rr.Simulator:
@@ -68,10 +71,10 @@ def main(here: tuple[Call, int, int, int] | None = None) -> None:
         return json.loads(subprocess.check_output([*command, *map(str, sizes.values())]))
 
     common.print_setting()
-    common.print_header("Call", "Seconds", "MB", *(f"10 x {it}: time, memory" for it in BASE))
-    for call in ("solve", "plan"):
-        seconds, memory = afresh(call, BASE)
-        grown = [afresh(call, BASE | {name: 10 * size}) for name, size in BASE.items()]
+    common.print_header("Call", "Seconds", "MB", *(f"10 x {it}: time, memory" for it in BASES["plan"]))
+    for call, base in BASES.items():
+        seconds, memory = afresh(call, base)
+        grown = [afresh(call, base | {name: 10 * size}) for name, size in base.items()]
         ratios = (f"{time / seconds:.1f}, {peak / memory:.1f}" for time, peak in grown)
         common.print_row(f"`{call}`", f"{seconds:.2f}", f"{memory:.0f}", *ratios)
 
