@@ -20,7 +20,12 @@ from jaxrl_recover.numerics.arrays import Tree, cast_floats, nonzero, unit_rows
 
 @pytree
 class Finite:
-    """The rows of `array`. They may be scalars or vectors, and integers stay integers."""
+    """The rows of `array`. They may be scalars or vectors, and integers stay integers.
+
+    Examples:
+        >>> rr.Finite(range(3)).array.tolist()
+        [0, 1, 2]
+    """
 
     array: jax.Array
 
@@ -54,7 +59,12 @@ class Finite:
 
 @pytree
 class Ball:
-    """The vectors of length `dim` whose Euclidean norm is at most `radius`."""
+    """The vectors of length `dim` whose Euclidean norm is at most `radius`.
+
+    Examples:
+        >>> bool(rr.Ball(2, radius=5).contains(jnp.array([3.0, 3.0])))
+        True
+    """
 
     dim: int = static()
     radius: jax.Array | float = 1.0
@@ -78,7 +88,12 @@ class Ball:
 
 @pytree
 class Box:
-    """The vectors between `low` and `high`, entry by entry. One bound may be a scalar."""
+    """The vectors between `low` and `high`, entry by entry. One bound may be a scalar.
+
+    Examples:
+        >>> rr.Box([-1, 0], 2).high.tolist()
+        [2.0, 2.0]
+    """
 
     low: jax.Array
     high: jax.Array
@@ -114,7 +129,12 @@ class Box:
 
 @pytree
 class Unbounded:
-    """All vectors of length `dim`."""
+    """All vectors of length `dim`.
+
+    Examples:
+        >>> rr.Unbounded(3).sample(key).shape
+        (3,)
+    """
 
     dim: int = static()
 

@@ -53,6 +53,12 @@ def policy(
         at: The observation that gives the other entries. None is their medians.
         names: Of the observation's entries, for the labels.
         entry: The one to show, of an action that is a vector.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> rr.plot.policy(result, h=0, names=["Stock", "On its way"]).get_xlabel()
+        'Stock'
     """
     grid = _Grid(result, h, (x, y), (xlim, ylim), at, names)
     shown = grid.evaluate(lambda policy, h, state: jnp.ravel(policy(h, state))[entry])
@@ -75,14 +81,28 @@ def value(
     at: Numbers | None = None,
     names: Sequence[str] | None = None,
 ) -> "Axes":
-    """A map of the estimated value. The arguments are those of `policy`."""
+    """A map of the estimated value. The arguments are those of `policy`.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> rr.plot.value(result, h=0, names=["Stock", "On its way"]).get_ylabel()
+        'On its way'
+    """
     grid = _Grid(result, h, (x, y), (xlim, ylim), at, names)
     shown = grid.evaluate(lambda policy, h, state: policy.q(h, state, policy(h, state)))
     return grid.draw(ax, shown, "Estimated value")
 
 
 def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
-    """The return after each pass, and then the value and the bound at each look."""
+    """The return after each pass, and then the value and the bound at each look.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> rr.plot.progress(result).has_data()
+        True
+    """
     if not isinstance(result, Certificate):
         raise TypeError(f"result must be one of solve or certify, got {type(result).__name__}")
     passes, looks = np.asarray(getattr(result, "pass_values", ())), np.asarray(result.looks)

@@ -7,7 +7,12 @@ import jax.numpy as jnp
 
 
 class Status(enum.IntEnum):
-    """The verdict on a fit, or on one level of a plan. The numbers never change."""
+    """The verdict on a fit, or on one level of a plan. The numbers never change.
+
+    Examples:
+        >>> int(rr.Status.EXACT), rr.Status(3).name
+        (0, 'MISFIT')
+    """
 
     EXACT = 0
     NOISY = 1
@@ -29,11 +34,28 @@ class Status(enum.IntEnum):
 
 
 class RecoveryError(RuntimeError):
-    """Raised by `check()` on a result that is not `ok`."""
+    """Raised by `check()` on a result that is not `ok`.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.baselines.Lifted(1), x, x[:, 0] ** 2)
+        >>> fit.check()
+        Traceback (most recent call last):
+        jaxrl_recover.status.RecoveryError: ...
+    """
 
 
 class RecoveryWarning(UserWarning):
-    """Given by an eager call whose result is not `ok`."""
+    """Given by an eager call whose result is not `ok`.
+
+    Examples:
+        >>> import warnings
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> with warnings.catch_warnings(action="ignore", category=rr.RecoveryWarning):
+        ...     fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] ** 3)
+        >>> bool(fit.ok)
+        False
+    """
 
 
 _MESSAGES = {

@@ -1,9 +1,11 @@
+import doctest
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,6 +13,11 @@ import jaxrl_recover as rr
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [rr, rr.viol, rr.envs, rr.baselines, rr.numerics, rr.plot]
+
+
+def public(module):
+    return {name: it for name in module.__all__ if callable(it := getattr(module, name))}
 
 
 def run_python(*arguments, folder):
@@ -68,11 +75,22 @@ def test_status_numbers_are_fixed():
     assert [rr.Status[name] for name in names.split()] == list(range(10))
 
 
-@pytest.mark.parametrize("module", [rr, rr.viol, rr.envs, rr.baselines, rr.numerics, rr.plot])
+@pytest.mark.parametrize("module", MODULES)
 def test_the_reference_holds_everything_public(module):
     assert f"::: {module.__name__}\n" in (ROOT / "docs" / "reference.md").read_text()
-    described = [it for it in map(vars(module).get, module.__all__) if not isinstance(it, str)]
-    assert [it for it in described if not it.__doc__] == []
+    assert [name for name, it in public(module).items() if ">>> " not in it.__doc__] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+def test_examples_in_the_docstrings_print_what_they_show(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    for name, it in public(module).items():
+        given = {"jax": jax, "jnp": jax.numpy, "np": np, "rr": rr, "key": jax.random.key(0)}
+        given["__name__"] = "example"
+        runner.run(doctest.DocTestParser().get_doctest(it.__doc__, given, name, None, None))
+    assert runner.failures == 0
 
 
 def test_the_manual_stays_short():

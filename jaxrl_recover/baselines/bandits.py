@@ -61,6 +61,16 @@ def model_ucb(
         tolerance: The confidence set holds the models whose summed squared error is within
             w^2 of the least, where w is this share of the largest optimum in the class.
         dtype: None is the coarsest float type in `eta`, `thetas` and `actions`.
+
+    Examples:
+        >>> thetas, ball = jnp.eye(4), rr.Ball(4)
+        >>> run = rr.baselines.model_ucb(key, lambda a: a[2], jnp.dot, thetas, ball, rounds=5)
+        >>> round(float(run.reward), 2)
+        1.0
+
+    References:
+        Russo and Van Roy, "Eluder Dimension and the Sample Complexity of Optimistic Exploration"
+        (2013).
     """
     inputs.check_function("reward", reward)
     region.as_region("actions", actions)
@@ -156,6 +166,14 @@ def zero_order_ascent(
         start: The first action. None is the centre of the set.
         step: A probe's length, alpha sqrt(d), in radii of the ball or half-sides of the box.
         dtype: None is the coarsest float type in `actions` and `start`.
+
+    Examples:
+        >>> run = rr.baselines.zero_order_ascent(key, lambda a: a[2], rr.Ball(4), rounds=100)
+        >>> bool(run.reward > 0.9)
+        True
+
+    References:
+        Nesterov and Spokoiny, "Random Gradient-Free Minimization of Convex Functions" (2017).
     """
     inputs.check_function("reward", reward)
     region.as_region("actions", actions)
@@ -214,6 +232,12 @@ class Elimination:
         policy: It plays the best arm seen on each level.
         episodes: How many were run.
         ok: Whether it earned `best_reward` on every level of one episode.
+
+    Examples:
+        >>> problem = rr.envs.hard_mdp(key, dim=4, degree=2)
+        >>> found = rr.baselines.arm_elimination(key, problem.simulator)
+        >>> float(rr.evaluate(key, problem.simulator, found.policy, episodes=1).mean)
+        3.0
     """
 
     policy: Policy
@@ -243,6 +267,15 @@ def arm_elimination(
         sim: Deterministic, with `Finite` actions.
         best_reward: The most that one step can earn. An arm that earns less is eliminated.
         max_episodes: None allows one for each arm, which always suffices.
+
+    Examples:
+        >>> problem = rr.envs.hard_mdp(key, dim=4, degree=2)
+        >>> found = rr.baselines.arm_elimination(key, problem.simulator)
+        >>> bool(found.ok), bool(found.episodes <= 6)
+        (True, True)
+
+    References:
+        Huang et al. (2021), Theorem 4.9.
     """
     check_simulator(sim)
     check_finite_and_unmasked(sim, "arm_elimination")

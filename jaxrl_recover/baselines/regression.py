@@ -34,6 +34,14 @@ class Lifted(Polynomial):
 
     It is exact for a polynomial of its degree, from a few more labels than it has coefficients.
     For a network it is the polynomial stand-in of Huang et al. (Table 1), for any number of labels.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> bool(rr.recover(key, rr.baselines.Lifted(1), x, x[:, 0]).residual < 1e-3)
+        True
+
+    References:
+        Huang et al. (2021), Table 1.
     """
 
     def fit(
@@ -104,6 +112,15 @@ class RandomFeatures(_ReluBaseline):
     Attributes:
         width: The number of features, at most 10,000.
         bias: Whether units have random biases, and the model an offset.
+
+    Examples:
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.baselines.RandomFeatures(40), x, teacher(x))
+        >>> fit.model.w.shape, bool(fit.residual < 0.5)
+        ((40, 4), True)
+
+    References:
+        Rahimi and Recht, "Random Features for Large-Scale Kernel Machines" (2007).
     """
 
     def __post_init__(self) -> None:
@@ -139,6 +156,15 @@ class AdamNetwork(_ReluBaseline):
         steps: The number of updates.
         batch_size: Samples an update, drawn with replacement. If there are fewer, it uses all.
         decay: The weight of half the parameters' squared norm, beside half the mean squared error.
+
+    Examples:
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.baselines.AdamNetwork(6), x, teacher(x))
+        >>> fit.model.w.shape, bool(fit.residual < 0.1)
+        ((6, 4), True)
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
     """
 
     rate: float = 0.02

@@ -32,6 +32,11 @@ class Bandit:
         best_action: A global maximiser, in closed form.
         optimum: Its reward.
         argmax: For a finite class, theta -> that model's best action, which UCB needs.
+
+    Examples:
+        >>> problem = rr.envs.sparse_bandit(key, dim=20)
+        >>> problem.best_action.shape, round(float(problem.optimum), 3)
+        ((20,), 1.0)
     """
 
     reward: Callable[[jax.Array], jax.Array]
@@ -45,14 +50,32 @@ class Bandit:
 def linear_bandit(
     key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """theta.a, where theta is one of `models` random unit vectors. The optimum is 1."""
+    """theta.a, where theta is one of `models` random unit vectors. The optimum is 1.
+
+    Examples:
+        >>> problem = rr.envs.linear_bandit(key, dim=4, models=10)
+        >>> round(float(problem.reward(problem.best_action)), 3)
+        1.0
+
+    References:
+        Dong, Yang and Ma (2021).
+    """
     return _unit_vector_bandit(key, _dot, dim, models, dtype)
 
 
 def sparse_bandit(
     key: jax.Array, dim: int = 1000, sparsity: int = 3, *, dtype: FloatType = None
 ) -> Bandit:
-    """theta.a for a unit vector with `sparsity` entries, of sizes within a factor 2."""
+    """theta.a for a unit vector with `sparsity` entries, of sizes within a factor 2.
+
+    Examples:
+        >>> problem = rr.envs.sparse_bandit(key, dim=20)
+        >>> round(float(problem.reward(problem.best_action)), 3)
+        1.0
+
+    References:
+        Dong, Yang and Ma (2021).
+    """
     learner = SparseLinear(dim, sparsity)
     theta = _sparse_rows(as_key(key), 1, learner.sparsity, learner.dim, as_dtype(dtype))[0]
     return Bandit(Partial(_dot, theta), learner, Ball(dim), theta, jnp.ones((), theta.dtype))
@@ -64,6 +87,14 @@ def concave_bandit(
     """-sum_i logcosh(2 (w_i.a - b_i)), whose optimum is 0.
 
     The rows w_i are sparse unit vectors on separate inputs, and 0.55 < |b| < 0.95.
+
+    Examples:
+        >>> problem = rr.envs.concave_bandit(key, dim=20)
+        >>> bool(abs(problem.reward(problem.best_action)) < 1e-5)
+        True
+
+    References:
+        Dong, Yang and Ma (2021).
     """
     learner, dtype = L1Network(dim, width, "logcosh", concave=True), as_dtype(dtype)
     width, sparsity = learner.width, as_count("sparsity", sparsity)
@@ -79,7 +110,16 @@ def concave_bandit(
 def flat_bandit(
     key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """relu(theta.a - 0.9), which is 0 on all but a tiny cap of the ball. The optimum is 0.1."""
+    """relu(theta.a - 0.9), which is 0 on all but a tiny cap of the ball. The optimum is 0.1.
+
+    Examples:
+        >>> problem = rr.envs.flat_bandit(key, dim=4, models=10)
+        >>> round(float(problem.reward(problem.best_action)), 3)
+        0.1
+
+    References:
+        Dong, Yang and Ma (2021).
+    """
     return _unit_vector_bandit(key, _flat, dim, models, dtype)
 
 
@@ -89,6 +129,11 @@ def saddle_bandit(
     """2 (theta.a)^2 - |a|^2, whose optimum is 1, at theta and at -theta.
 
     Every model has a saddle at 0. With dim > 2 and many models, their mean is highest there.
+
+    Examples:
+        >>> problem = rr.envs.saddle_bandit(key, dim=4, models=10)
+        >>> round(float(problem.reward(problem.best_action)), 3)
+        1.0
     """
     return _unit_vector_bandit(key, _saddle, dim, models, dtype)
 
@@ -100,6 +145,14 @@ def needle_bandit(
 
     Unless theta is near beta, it is a local maximum of reward 1, and the optimum is about 2.
     A model's parameters are its two row numbers.
+
+    Examples:
+        >>> problem = rr.envs.needle_bandit(key, needles=10)
+        >>> bool(problem.reward(problem.best_action) > 1.5)
+        True
+
+    References:
+        Dong, Yang and Ma (2021).
     """
     *keys, truth_key = jax.random.split(as_key(key), 3)
     dim, counts = as_count("dim", dim), (as_count("slopes", slopes), as_count("needles", needles))
@@ -115,6 +168,11 @@ def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: FloatType = None) -> B
     The reward is sum_j (1 + theta_j a_j) / 2 * prod_{i<j} relu(theta_i a_i), and the optimum is
     `bits`. Nothing shows beyond the first wrong sign, so whatever the query, half of the class
     gives one answer. On average a query reveals at most two signs.
+
+    Examples:
+        >>> problem = rr.envs.lock_bandit(key, bits=4)
+        >>> round(float(problem.reward(problem.best_action)), 3)
+        4.0
     """
     if (bits := as_count("bits", bits)) > _MOST_BITS:
         raise ValueError(f"bits must be at most {_MOST_BITS}, as all models are held; got {bits}")

@@ -38,6 +38,14 @@ def budget_mdp(
     Then Q*_h = c_h.y, and the best action is sign(c_h). Width 3 has fixed theta, beta and M.
     Other widths draw them until the myopic return is at most half the optimal one, where some
     draw allows that: none does at width 1 or horizon 1.
+
+    Examples:
+        >>> problem = rr.envs.budget_mdp(key, dim=6, horizon=3)
+        >>> bool(problem.optimal_return >= problem.myopic_return)
+        True
+
+    References:
+        Huang et al. (2021), Algorithm 1.
     """
     return _build(as_key(key), *as_sizes(dim, width, horizon), as_dtype(dtype))
 

@@ -42,6 +42,14 @@ def bellman_complete_mdp(
     `value` follows all (4k)^(H-1) paths. Beyond 2^20 of them, it needs a policy that acts alike
     at all positive multiples of a state, as a greedy one for a network without biases does. It
     tests that at three scales, and is NaN otherwise.
+
+    Examples:
+        >>> problem = rr.envs.bellman_complete_mdp(key, dim=6, horizon=3)
+        >>> bool(problem.optimal_return >= problem.myopic_return)
+        True
+
+    References:
+        Huang et al. (2021), Algorithm 3.
     """
     return _build(as_key(key), _bellman_complete, *_as_sizes(dim, width, horizon), as_dtype(dtype))
 
@@ -55,6 +63,14 @@ def policy_complete_mdp(
     of unit i's four points, and otherwise the episode is absorbed where x = 0. The last unit
     follows the state and pays well. The others follow the action: alternately they pay a
     little and turn the last one off, or cost a little and turn it on. Algorithm 2 applies.
+
+    Examples:
+        >>> problem = rr.envs.policy_complete_mdp(key, dim=6, horizon=3)
+        >>> bool(problem.optimal_return >= problem.myopic_return)
+        True
+
+    References:
+        Huang et al. (2021), Algorithm 2.
     """
     return _build(as_key(key), _policy_complete, *_as_sizes(dim, width, horizon), as_dtype(dtype))
 

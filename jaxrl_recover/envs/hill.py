@@ -31,6 +31,11 @@ class DynamicsProblem:
         reward: (h, state, action, next_state) -> scalar.
         true_learner: The class that holds only the true dynamics, to plan with for comparison.
         value: psi -> the expected real return of that member of `policy`, to about 0.002.
+
+    Examples:
+        >>> problem = rr.envs.hill_mdp(key, dim=4, models=10)
+        >>> problem.policy.psi.shape, problem.simulator.horizon
+        ((5, 4), 5)
     """
 
     simulator: Simulator
@@ -48,6 +53,11 @@ def hill_mdp(
 
     The reward is -(p' - 2)^2, and theta is one of `models` random unit vectors. Policies are
     a_h = psi_h + .1 N(0, I), with each psi_h in the unit ball.
+
+    Examples:
+        >>> problem = rr.envs.hill_mdp(key, dim=4, models=10)
+        >>> bool(problem.value(problem.policy.psi) < -15)  # The first policy stays near 0.
+        True
     """
     class_key, truth_key, value_key = jax.random.split(as_key(key), 3)
     dim, models = as_count("dim", dim), as_count("models", models)

@@ -138,6 +138,14 @@ def lost_sales(
         largest_order: The actions are the orders from 0 to this.
         start: The first state: one integer for all of its `lead` entries, or one for each.
         dtype: The rewards' type, float32 or float64. None is JAX's default.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> bool(shop.value(lambda h, state: 5) <= shop.optimal_return)
+        True
+
+    References:
+        Zipkin, "Old and New Methods for Lost-Sales Inventory Systems" (2008).
     """
     lead, dtype = as_count("lead", lead), as_dtype(dtype)
     first = as_constant("start", start, lead)

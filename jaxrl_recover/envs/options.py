@@ -38,7 +38,14 @@ _POINTS, _DEVIATIONS = 16, 7
 
 
 class OptionState(NamedTuple):
-    """The price of each asset, and whether the option has been exercised."""
+    """The price of each asset, and whether the option has been exercised.
+
+    Examples:
+        >>> sim = rr.envs.max_call(2).simulator
+        >>> state = rr.envs.OptionState(jnp.array([90.0, 120.0]))
+        >>> float(sim.step(key, 0, state, 1)[0])  # Exercise now.
+        20.0
+    """
 
     prices: jax.Array
     exercised: ArrayLike = False
@@ -135,6 +142,14 @@ def max_call(
         maturity: The years until the last date.
         dates: The evenly spaced dates after date 0. The horizon is `dates + 1`.
         dtype: float32 or float64. None is JAX's default.
+
+    Examples:
+        >>> option = rr.envs.max_call(5)
+        >>> option.lower, option.upper
+        (26.156, 26.162)
+
+    References:
+        Becker, Cheridito and Jentzen, "Deep Optimal Stopping" (2019).
     """
     dim, dates = as_count("dim", dim), as_count("dates", dates)
     market = _as_market(dim, dates, spot, volatility, dividend, strike, rate, maturity)
@@ -157,6 +172,13 @@ def bermudan_put(
     """A put on one asset: it pays (strike - S)+. The arguments are those of `max_call`.
 
     The defaults are those of Longstaff and Schwartz, whose value is `lower`.
+
+    Examples:
+        >>> round(rr.envs.bermudan_put(spot=36).lower, 3)
+        4.478
+
+    References:
+        Longstaff and Schwartz, "Valuing American Options by Simulation" (2001).
     """
     dates = as_count("dates", dates)
     market = _as_market(1, dates, spot, volatility, dividend, strike, rate, maturity)

@@ -38,6 +38,15 @@ def teacher(
     w = U diag(linspace(1, kappa)) V^T, for random U and V with orthonormal columns. With
     `bias`, b and c are Gaussian, with deviations of half a row's length and 1. With `outputs`, v is
     standard Gaussian.
+
+    Examples:
+        >>> teacher = rr.envs.teacher(key, 4, 2)
+        >>> teacher.w.shape, teacher(np.ones((80, 4))).shape
+        ((2, 4), (80,))
+
+    References:
+        Zhong, Song, Jain, Bartlett and Dhillon, "Recovery Guarantees for One-hidden-layer Neural
+        Networks" (2017).
     """
     dim, width, dtype = as_count("dim", dim), as_count("width", width), as_dtype(dtype)
     check_positive("kappa", kappa)
@@ -77,6 +86,14 @@ def tanh_mdp(
     Each level has a standard teacher f_h, and the reward f_h(x) - max_a f_{h+1}(s' + a) makes
     it the optimal Q-function. The first unit of each is positive and the start is the best of
     several, so that the optimal return is not simply the 0 of all units being off.
+
+    Examples:
+        >>> problem = rr.envs.tanh_mdp(key, dim=6, horizon=3)
+        >>> bool(problem.optimal_return >= problem.myopic_return)
+        True
+
+    References:
+        Huang et al. (2021), Algorithm 1.
     """
     family = TwoLayer(width, activation, bias)
     sizes = as_count("dim", dim), as_count("horizon", horizon), as_count("num_actions", num_actions)
@@ -186,6 +203,14 @@ def gap_mdp(
     softmax(L x)_j. The reward f_h(x) - E[V*_{h+1}] makes a standard teacher f_h the optimal
     Q-function. `locate` gives probe states, which no episode reaches. The instance is redrawn
     until the myopic policy is not optimal, unless the horizon is 1. Algorithm 6 applies.
+
+    Examples:
+        >>> problem = rr.envs.gap_mdp(key, dim=6, horizon=3)
+        >>> bool(problem.optimal_return >= problem.myopic_return)
+        True
+
+    References:
+        Huang et al. (2021), Algorithm 6.
     """
     sizes = as_count("dim", dim), as_count("width", width), as_count("horizon", horizon)
     check_positive("gap", gap, finite=True)

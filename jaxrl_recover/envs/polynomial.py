@@ -44,6 +44,13 @@ def online_mdp(
     With y_i = <u_i, x>^p for orthonormal u_i and an even degree p, the reward is theta.y and
     the next state is (beta.y)^(1/p). Then Q*_h = c_h.y, and the best action is the u_i of the
     largest c_hi. There are two directions at degree 2, and three at higher degrees.
+
+    Examples:
+        >>> rr.envs.online_mdp(key, dim=3, horizon=2).simulator.actions.dim
+        3
+
+    References:
+        Huang et al. (2021), Algorithm 5.
     """
     dim, degree = as_count("dim", dim), as_count("degree", degree, 2)
     if degree % 2:
@@ -136,6 +143,13 @@ def hard_mdp(
     that product plus the number of later levels, which lies in `Ridge(p, p)`. Episodes start
     and stay in the bad state, where the features are the action, and all but one earn 0. A
     good state's features are a point in the convex hull of the actions and 0.
+
+    Examples:
+        >>> rr.envs.hard_mdp(key, dim=4, degree=2).simulator.actions.array.shape
+        (6, 4)
+
+    References:
+        Huang et al. (2021), Theorem 4.9.
     """
     dim, degree = as_count("dim", dim), as_count("degree", degree)
     key, horizon, dtype = as_key(key), as_count("horizon", horizon), as_dtype(dtype)

@@ -30,6 +30,11 @@ class Problem:
         myopic_policy: (h, state) -> the action of the highest immediate reward.
         optimal_return: The expected return of `optimal_policy` from `reset`.
         myopic_return: Likewise for `myopic_policy`.
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> round(float(problem.optimal_return), 3), round(float(problem.myopic_return), 3)
+        (-1.5, -2.0)
     """
 
     simulator: Simulator

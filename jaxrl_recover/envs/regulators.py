@@ -91,6 +91,11 @@ def lqr(
         actions: None is `Unbounded(m)`. A `Ball` or `Box` must have 0 inside it. The answers
             remain those of the unbounded problem, so they hold only where no bound is reached.
         dtype: float32 or float64. None is JAX's default.
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> round(float(problem.optimal_return), 3)
+        -1.5
     """
     horizon, dtype = as_count("horizon", horizon), as_dtype(dtype)
     system = _checked_system(dict(A=A, B=B, Q=Q, R=R, start=start, noise=noise), dtype)
@@ -120,6 +125,14 @@ def laplacian(
     """The slightly unstable system of Dean, Mania, Matni, Recht and Tu, as an `lqr`.
 
     A is 3 x 3, with 1.01 on the diagonal and 0.01 beside it. B = I, Q = 0.001 I and R = I.
+
+    Examples:
+        >>> rr.envs.laplacian(horizon=10).gains.shape
+        (10, 3, 3)
+
+    References:
+        Dean, Mania, Matni, Recht and Tu, "On the Sample Complexity of the Linear Quadratic
+        Regulator" (2020).
     """
     identity = np.eye(3)
     A = 1.01 * identity + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1))

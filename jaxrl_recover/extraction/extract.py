@@ -133,8 +133,11 @@ def extract(
         dtype: float32 or float64. None is JAX's default. An oracle that answers in float32
             lowers it to that.
 
-    Example:
-        >>> fit = extract(jax.random.key(0), TwoLayer(8, bias=True), regressor.predict, 64)
+    Examples:
+        >>> teacher = rr.envs.teacher(key, 300, 2)
+        >>> fit = rr.extract(key, rr.TwoLayer(2), teacher, dim=300)
+        >>> bool(fit.ok), bool(fit.queries < 2 * teacher.w.size)
+        (True, True)
     """
     key, dim = as_key(key), as_count("dim", dim)
     check_family(family)

@@ -110,7 +110,12 @@ _NAMED: dict[str, Activation | Smooth] = {
 
 
 def leaky_relu(slope: float) -> Activation:
-    """z for z > 0, and slope * z below."""
+    """z for z > 0, and slope * z below.
+
+    Examples:
+        >>> float(rr.Network([1], [[1]], activation=rr.leaky_relu(0.25))([-2]))
+        -0.5
+    """
     if not isinstance(slope, numbers.Real):
         raise TypeError(f"slope must be a number, got {slope!r}")
     if not -1 <= slope < 1:
@@ -119,7 +124,12 @@ def leaky_relu(slope: float) -> Activation:
 
 
 def monomial(p: int) -> Activation:
-    """z^p, for p of at least 2."""
+    """z^p, for p of at least 2.
+
+    Examples:
+        >>> float(rr.Network([1], [[1]], activation=rr.monomial(3))([-2]))
+        -8.0
+    """
     return Activation(as_count("p", p, minimum=2), 1)
 
 

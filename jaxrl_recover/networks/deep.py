@@ -30,6 +30,10 @@ class Deep:
         widths: The units of the two hidden layers. Those not needed come back as zeros.
         activation: A smooth one of `TwoLayer`'s, or "relu", "abs" or `leaky_relu(slope)`.
         outputs: m, for labels (n, m). None is for labels (n,).
+
+    Examples:
+        >>> rr.Deep((8, 4)).dimension(3)  # 8 * 4 + 4 * 9 + 5
+        73
     """
 
     widths: Sequence[int]

@@ -132,6 +132,14 @@ class TwoLayer:
             "softplus", "silu", "gelu" (the tanh form, as in JAX and Flax) and "gelu_exact".
         bias: Whether the network has biases b and an offset c.
         outputs: m, for labels (n, m) and a v of (k, m). None is for labels (n,).
+
+    Examples:
+        >>> rr.TwoLayer(3).dimension(10), rr.TwoLayer(3, "tanh", bias=True).dimension(10)
+        (30, 37)
+
+    References:
+        Zhong, Song, Jain, Bartlett and Dhillon, "Recovery Guarantees for One-hidden-layer Neural
+        Networks" (2017).
     """
 
     width: int

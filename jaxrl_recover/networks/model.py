@@ -25,6 +25,10 @@ class Network:
         b: Biases (k,), or None.
         c: An offset for each output, or None.
         activation: As for `TwoLayer`.
+
+    Examples:
+        >>> float(rr.Network(v=[1, -1], w=[[1, 0], [0, 2]])([3, 1]))
+        1.0
     """
 
     v: jax.Array
@@ -75,6 +79,11 @@ class DeepNetwork:
         w: The first layer's weights, (k, d), one row a unit.
         b: Its biases, (k,).
         top: The second layer and the outputs, as a `Network` on k inputs.
+
+    Examples:
+        >>> top = rr.Network([1, -1], np.eye(2))
+        >>> float(rr.DeepNetwork([[1], [2]], [0, 0], top)([3]))
+        -3.0
     """
 
     w: jax.Array

@@ -73,6 +73,11 @@ class Chunks:
     """Inputs (n, d) that are read or made again, a few rows at a time, whenever they are needed.
 
     Build one with `from_array` or `from_key`, and give it to `recover` in place of `x`.
+
+    Examples:
+        >>> x = rr.Chunks.from_key(key, 1000, 20, rows=250)
+        >>> x.shape, x.map(lambda rows: rows.sum(axis=1)).shape
+        ((1000, 20), (1000,))
     """
 
     read: Callable[[jax.Array], jax.Array]  # The row numbers of one chunk -> those rows.

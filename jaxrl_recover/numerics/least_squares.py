@@ -29,7 +29,13 @@ Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
 
 
 class Solution(NamedTuple):
-    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself."""
+    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself.
+
+    Examples:
+        >>> solution = rr.numerics.least_squares(lambda p: p**2 - 4, jnp.ones(1))
+        >>> bool(solution.converged), bool(solution.norm < 1e-5)
+        (True, True)
+    """
 
     params: PyTree
     norm: jax.Array
@@ -215,13 +221,21 @@ def least_squares(
 
     Args:
         residual: As a `jax.tree_util.Partial`, new data need no recompilation.
-        start: PyTree pytree. Its float leaves are optimised and the rest are kept.
+        start: Any pytree. Its float leaves are optimised and the rest are kept.
         preconditioner: `params -> (gradient -> step)`, roughly the inverse of J^T J. It is
             also the metric of the damping. The default scales J's columns to equal length.
         target: Stop when the norm is this small, or is near it and has ceased to halve.
         stall: Stop when a step promises less than this fraction of the squared norm.
         max_steps: Stop here at the latest, with `converged` false.
         max_linear_steps: The most conjugate-gradient steps inside each step.
+
+    Examples:
+        >>> solution = rr.numerics.least_squares(lambda p: p**2 - 4, jnp.ones(1))
+        >>> round(float(solution.params[0]), 3)
+        2.0
+
+    References:
+        Marquardt, "An Algorithm for Least-Squares Estimation of Nonlinear Parameters" (1963).
     """
     scaler = None if preconditioner is None else as_pytree(preconditioner)
     return _minimise(as_pytree(residual), start, scaler, target, stall, max_steps, max_linear_steps)
@@ -315,6 +329,14 @@ def gradient_descent(
 
     It has converged when the norm reaches `target`, or when `patience` steps in a row find
     nothing better. The steps are not monotone, so the best point seen is returned.
+
+    Examples:
+        >>> solution = rr.numerics.gradient_descent(lambda p: p**2 - 4, jnp.ones(1))
+        >>> round(float(solution.params[0]), 3)
+        2.0
+
+    References:
+        Polyak, "Minimization of Unsmooth Functionals" (1969).
     """
     return _descend(as_pytree(residual), start, target, max_steps, patience, 1.0, "polyak")
 

@@ -28,8 +28,13 @@ def hermite_moment(x: Numbers, y: Numbers, *factors: Numbers | None) -> jax.Arra
         factors: What each slot is contracted with: a vector (d,), which removes the slot;
             a matrix (d, r), which leaves an axis of size r; or None, which leaves it open.
 
-    Example:
-        `hermite_moment(x, y, None, block)` is M_2 @ block, in O(n d r).
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> rr.numerics.hermite_moment(x, x[:, 0], None, np.eye(4, 2)).shape  # M_2 @ block
+        (4, 2)
+
+    References:
+        Huang et al. (2021), Definition A.11.
     """
     check_aligned(x=x, y=y)
     sides = [None if it is None else as_real("factors", it) for it in factors]
@@ -109,7 +114,14 @@ Operator = Callable[[jax.Array], jax.Array]
 
 
 class Eigenpairs(NamedTuple):
-    """`values` (rank,) by falling magnitude, and orthonormal `vectors` (d, rank)."""
+    """`values` (rank,) by falling magnitude, and orthonormal `vectors` (d, rank).
+
+    Examples:
+        >>> scales = jnp.array([[1.0], [-3.0], [2.0]])
+        >>> pairs = rr.numerics.power_iteration(key, lambda block: scales * block, dim=3, rank=2)
+        >>> pairs.vectors.shape, bool(pairs.converged)
+        ((3, 2), True)
+    """
 
     values: jax.Array
     vectors: jax.Array
@@ -141,6 +153,15 @@ def power_iteration(
             The default is 100 times the float type's resolution.
         max_steps: Stop here at the latest, with `converged` false.
         dtype: The float type of the blocks.
+
+    Examples:
+        >>> scales = jnp.array([[1.0], [-3.0], [2.0]])
+        >>> pairs = rr.numerics.power_iteration(key, lambda block: scales * block, dim=3, rank=2)
+        >>> [round(it, 3) for it in pairs.values.tolist()]
+        [-3.0, 2.0]
+
+    References:
+        Huang et al. (2021), Algorithm 7.
     """
     dim, rank = as_count("dim", dim), as_count("rank", rank)
     if rank > dim:

@@ -69,7 +69,13 @@ def power_sum_dimension(d: int, degree: int, terms: int) -> int:
 
 
 class Components(NamedTuple):
-    """T is about sum_i weights[i] factors[i]^(x order). `residual` is relative to |T|."""
+    """T is about sum_i weights[i] factors[i]^(x order). `residual` is relative to |T|.
+
+    Examples:
+        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> [part.shape for part in rr.numerics.decompose_symmetric(key, tensor, 2)]
+        [(2,), (2, 3), ()]
+    """
 
     weights: jax.Array
     factors: jax.Array
@@ -82,6 +88,14 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
 
     With `rank` at most d, the factors must be linearly independent. At order 4 it may be up to
     d (d - 1) / 2, for generic factors. They come by falling magnitude of their weights.
+
+    Examples:
+        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> bool(rr.numerics.decompose_symmetric(key, tensor, 2).residual < 1e-5)
+        True
+
+    References:
+        Kuleshov, Chaganty and Liang, "Tensor Factorization via Matrix Factorization" (2015).
     """
     check_tensor(tensor, rank)
     scale = nonzero(rms(tensor))

@@ -39,7 +39,14 @@ _WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000
 
 @pytree
 class Value:
-    """The mean return of the episodes, and its standard error (NaN for a single episode)."""
+    """The mean return of the episodes, and its standard error (NaN for a single episode).
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> value = rr.evaluate(key, problem.simulator, problem.optimal_policy)
+        >>> round(float(value.mean), 3), round(float(value.stderr), 3)
+        (-1.5, 0.0)
+    """
 
     mean: jax.Array
     stderr: jax.Array
@@ -60,6 +67,11 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     The return is discounted. An endless one is cut off where a millionth of its weight is left.
     An action that is outside `sim.actions`, or not allowed, raises `ValueError`, or under `jit`
     and `vmap` gives NaN.
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> round(float(rr.evaluate(key, problem.simulator, lambda h, state: -state).mean), 3)
+        -2.0
     """
     check_simulator(sim)
     return run_episodes(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))[0]

@@ -94,6 +94,15 @@ def plan(
         progress: Show a progress bar over the levels, when called eagerly.
         checkpoint: A file to write after each level. The same call resumes from it, and so
             does one with a larger `budget`, or with chosen queries a larger `samples`.
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> plan = rr.plan(key, problem.simulator, rr.Polynomial(2))
+        >>> bool(plan.ok), round(float(plan.policy(0, [1.0])[0]), 3)
+        (True, -0.5)
+
+    References:
+        Huang et al. (2021), Algorithms 1 to 4 and 6.
     """
     key = as_key(key)
     check_simulator(sim)
@@ -142,6 +151,15 @@ def plan_online(
             one fixed sequence. It is needed when the features at one state do not determine Q.
 
     The rest is as in `plan`.
+
+    Examples:
+        >>> problem = rr.envs.online_mdp(key, dim=3, horizon=2)
+        >>> plan = rr.plan_online(key, problem.simulator, rr.Polynomial(2))
+        >>> bool(plan.ok), bool(abs(plan.value.mean - problem.optimal_return) < 1e-3)
+        (True, True)
+
+    References:
+        Huang et al. (2021), Algorithm 5.
     """
     key = as_key(key)
     check_simulator(sim)

@@ -99,6 +99,12 @@ class Plan:
             actions contradict it, 2 if another action does, 3 if the whole return does, 4 if
             random actions earn more. Else 0.
         level_check_steps: (H,). Simulator steps spent on checking the simulator and this policy.
+
+    Examples:
+        >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
+        >>> plan = rr.plan(key, problem.simulator, rr.Polynomial(2))
+        >>> plan.status.tolist(), round(float(plan.value.mean), 3)
+        ([0, 0], -1.5)
     """
 
     policy: GreedyPolicy

@@ -88,6 +88,14 @@ class Simulator:
         allowed: (h, state) -> (A,) of bool, the `Finite` actions that may be taken. `step` is
             given no other. It is for `solve` and `evaluate`.
         discount: In (0, 1]. Each reward counts for this much of the one before it.
+
+    Examples:
+        >>> def step(key, h, place, push):
+        ...     return -jnp.abs(place + push), place + push
+        >>> pushes = rr.Finite([-1, 1])
+        >>> sim = rr.Simulator(horizon=3, actions=pushes, step=step, reset=lambda key: 3)
+        >>> float(rr.evaluate(key, sim, lambda h, place: -1).mean)
+        -3.0
     """
 
     horizon: int = static(default=_ABSENT)

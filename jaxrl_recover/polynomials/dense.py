@@ -45,6 +45,10 @@ class DensePolynomial(Reparametrised):
         centred: The coefficients of the same function in x - origin. Far from zero they keep
             digits that `coefficients` cannot. They are used only while the two agree to
             round-off, so a model whose `coefficients` are changed follows those.
+
+    Examples:
+        >>> float(rr.DensePolynomial([1, 0, 2], dim=1, degree=2)([3]))  # 1 + 2 x^2
+        19.0
     """
 
     coefficients: jax.Array
@@ -164,7 +168,14 @@ def _slots(dim: int, degree: int, homogeneous: bool) -> tuple[np.ndarray, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Polynomial:
-    """Every polynomial of at most `degree`, or with `homogeneous` of exactly that degree."""
+    """Every polynomial of at most `degree`, or with `homogeneous` of exactly that degree.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1])
+        >>> round(float(fit.model([2, 3, 0, 0])), 3)
+        6.0
+    """
 
     degree: int
     homogeneous: bool = False

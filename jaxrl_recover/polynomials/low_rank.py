@@ -170,6 +170,15 @@ class LowRank:
     Attributes:
         degrees: One for each term, such as (4, 4, 2). The signs of lambda need not be known.
         constant: Whether a constant is added.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.LowRank((3,)), x, 2 * x[:, 0] ** 3)
+        >>> round(float(fit.model([2, 0, 0, 0])), 2)
+        16.0
+
+    References:
+        Huang et al. (2021), Example 4.3.
     """
 
     degrees: Sequence[int]

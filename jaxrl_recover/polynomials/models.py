@@ -44,6 +44,10 @@ class PowerSum:
         directions: The paper's v, (k, d), one row a term. They may have any length.
         degrees: k positive integers.
         constant: A scalar, or None.
+
+    Examples:
+        >>> float(rr.PowerSum([2], [[1, 1]], degrees=(3,))([1, 2]))
+        54.0
     """
 
     weights: jax.Array
@@ -177,6 +181,10 @@ class RidgePolynomial:
         degree: Of q.
         shift: (k,), or None. It adds no functions to the family. A recovered model centres q on
             the data with it, so that q loses no digits on inputs far from the origin.
+
+    Examples:
+        >>> float(rr.RidgePolynomial([1, 0, 2], [[1, 1]], degree=2)([1, 2]))
+        19.0
     """
 
     coefficients: jax.Array

@@ -122,6 +122,13 @@ class Ridge:
     Attributes:
         rank: The number of rows of U. Rows that the data do not need come back as zeros.
         degree: q has every monomial up to this degree, the constant included.
+
+    Examples:
+        >>> rr.Ridge(rank=2, degree=3).dimension(100)  # 10 coefficients and 196 angles
+        206
+
+    References:
+        Huang et al. (2021), Example 4.4.
     """
 
     rank: int

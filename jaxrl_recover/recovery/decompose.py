@@ -70,6 +70,11 @@ class Decomposition:
         factors: (rank, d), with unit rows.
         status: `EXACT`, `NOISY` if every term stands clear of the residual, or a failure.
         residual: Relative to the tensor, in the Frobenius norm.
+
+    Examples:
+        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> rr.decompose(key, tensor, rank=2).factors.shape
+        (2, 3)
     """
 
     weights: jax.Array
@@ -93,6 +98,14 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
     The factors need not be orthogonal, only linearly independent. At order 4, `rank` may be above
     d and up to d (d - 1) / 2, and then they need not be that either. Noise need not be symmetric.
     It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
+
+    Examples:
+        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> [round(abs(it), 3) for it in rr.decompose(key, tensor, rank=2).weights.tolist()]
+        [2.0, 1.0]
+
+    References:
+        Kuleshov, Chaganty and Liang, "Tensor Factorization via Matrix Factorization" (2015).
     """
     key, rank, tensor = as_key(key), as_count("rank", rank), as_numbers("tensor", tensor)
     check_tensor(tensor, rank)

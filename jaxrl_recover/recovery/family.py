@@ -23,6 +23,16 @@ class Family(Hashable, Protocol):
 
     Two methods are enough: generic refinement and judging do the rest. A family may also have
     any member of `Hooks`, in this module, which gives each one's signature and default.
+
+    Examples:
+        >>> class Slopes:
+        ...     def dimension(self, d):
+        ...         return d
+        ...     def init(self, key, x, y):
+        ...         return jax.tree_util.Partial(jnp.vecdot, jnp.zeros(x.shape[1]))
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> bool(rr.recover(key, Slopes(), x, x @ [1, 2, 3, 4]).ok)
+        True
     """
 
     def dimension(self, d: int) -> int:
@@ -35,14 +45,24 @@ class Family(Hashable, Protocol):
 
 
 class Estimate(NamedTuple):
-    """A model that is yet to be judged. `converged` is None if it was not refined at all."""
+    """A model that is yet to be judged. `converged` is None if it was not refined at all.
+
+    Examples:
+        >>> rr.Estimate(rr.Network([1], [[2]]), converged=None).model.w.shape
+        (1, 1)
+    """
 
     model: Model
     converged: jax.Array | None
 
 
 class Maximum(NamedTuple):
-    """The best action found, whether it is proved best, and whether a best one exists."""
+    """The best action found, whether it is proved best, and whether a best one exists.
+
+    Examples:
+        >>> rr.Maximum(jnp.ones(2), exact=jnp.bool_(True), bounded=jnp.bool_(True)).action.shape
+        (2,)
+    """
 
     action: jax.Array
     exact: jax.Array
@@ -176,6 +196,11 @@ def parameter_error(model: Model, reference: Model, *, family: Family | None = N
 
     The built-in models know their symmetries, such as the order of a network's units. For
     other models, `family.parameter_error` is used if given, and else the leaves are compared.
+
+    Examples:
+        >>> ours, swapped = rr.Network([1, -1], [[1], [-2]]), rr.Network([-1, 1], [[-2], [1]])
+        >>> round(float(rr.parameter_error(ours, swapped)), 5)
+        0.0
     """
     if type(model) is not type(reference):
         raise TypeError(

@@ -29,6 +29,12 @@ class Fit:
         residual: The RMS error on the labels, relative to the labels' own RMS.
         queries: How many labels were used.
         uncertainty: What `stderr` is computed from, if the fit was refined with `noisy=True`.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1])
+        >>> rr.Status(int(fit.status)).name, int(fit.queries)
+        ('EXACT', 80)
     """
 
     model: Model

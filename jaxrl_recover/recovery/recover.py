@@ -68,10 +68,14 @@ def recover(
         search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
             The verdict is as strict as ever. It does not shorten a search on noisy labels.
 
-    Example:
-        >>> fit = recover(jax.random.key(0), TwoLayer(3), x, y)
-        >>> fit.check()
-        >>> fit.model(new_inputs)
+    Examples:
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> fit = rr.recover(key, rr.TwoLayer(2), x, teacher(x))
+        >>> bool(fit.ok), bool(rr.parameter_error(fit.model, teacher) < 1e-4)
+        (True, True)
+
+    References:
+        Huang et al. (2021), Algorithms 7 and 8, and Theorem 4.2.
     """
     key, noisy, robust = as_key(key), as_flag("noisy", noisy), as_flag("robust", robust)
     check_family(family)
@@ -114,8 +118,11 @@ def select(
     Families are tried from the smallest up, and each compiles once. If none is `ok`, the one
     with the lowest residual is returned, with a `RecoveryWarning`. The rest is as in `recover`.
 
-    Example:
-        >>> family, fit = select(key, [TwoLayer(k) for k in range(1, 9)], x, y)
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> family, fit = rr.select(key, map(rr.Polynomial, (1, 2, 3)), x, x[:, 0] * x[:, 1])
+        >>> family.degree
+        2
     """
     if not isinstance(families, Iterable):
         raise TypeError(f"families must be a list of families, got {families!r}")

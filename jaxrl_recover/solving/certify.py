@@ -61,6 +61,17 @@ def certify(
         values: (h, state) -> about the optimal value, or a result of `solve`. The bound holds
             for any, and is tight for a good one. None learns them by `solve`.
         budget: The most simulator steps, all told. `solve` takes up to half of them.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> idle = rr.certify(key, shop.simulator, lambda h, state: 0, values=result)
+        >>> bool(idle.gap.mean > 10)
+        True
+
+    References:
+        Brown, Smith and Sun, "Information Relaxations and Duality in Stochastic Dynamic Programs"
+        (2010).
     """
     solve_key, replay_key, plain_key, gap_key = jax.random.split(as_key(key), 4)
     check_simulator(sim)

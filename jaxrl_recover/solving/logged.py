@@ -142,6 +142,18 @@ def solve_logged(
             log's episodes begin, or all of them if its rows are not in order.
         width: The network's hidden units, in two layers. None is up to 40.
         progress: Show a bar over the iterations.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> places, pushes = rng.uniform(-3, 3, 2000), rng.integers(-1, 2, 2000)
+        >>> after, ended = np.clip(places + pushes, -3, 3), np.zeros(2000, bool)
+        >>> log = places, pushes, -abs(after), after, ended
+        >>> result = rr.solve_logged(key, *log, discount=0.5, width=12)
+        >>> int(result.policy(0, 2.0))
+        -1
+
+    References:
+        Ernst, Geurts and Wehenkel, "Tree-Based Batch Mode Reinforcement Learning" (2005).
     """
     key, discount, progress = as_key(key), as_discount(discount), as_flag("progress", progress)
     seen, taken, earned, after, ended = _read(

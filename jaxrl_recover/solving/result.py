@@ -25,6 +25,12 @@ class Certificate:
         looks: (looks, 3). The steps so far, the value and the bound, each time they were measured.
         steps: Simulator steps, all told.
         status: `CERTIFIED` or `APPROXIMATE`.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> isinstance(result, rr.Certificate), bool(result.bound.mean >= result.value.mean)
+        (True, True)
     """
 
     value: Value
@@ -75,6 +81,12 @@ class SolveResult(Certificate):
         pass_values: (passes,). The return after each pass, on the episodes that chose the best.
         region: (3, m). A low, the median and a high value of each observed entry, where the
             policy goes. `rr.plot` draws that region.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> result.policy(0, [5, 5]).shape, rr.Status(int(result.status)).name
+        ((), 'APPROXIMATE')
     """
 
     policy: Any
@@ -100,6 +112,15 @@ class LoggedResult(SolveResult):
     Attributes:
         thin: (n,). The logged rows near which some action was hardly tried, so that the policy
             may miss a better one. `policy.coverage(observation)` gives the counts anywhere.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> places, pushes = rng.uniform(-3, 3, 2000), rng.integers(-1, 2, 2000)
+        >>> after, ended = np.clip(places + pushes, -3, 3), np.zeros(2000, bool)
+        >>> log = places, pushes, -abs(after), after, ended
+        >>> result = rr.solve_logged(key, *log, discount=0.5, width=12)
+        >>> result.thin.shape, bool(result.ok)
+        ((2000,), False)
     """
 
     thin: jax.Array

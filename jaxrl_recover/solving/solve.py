@@ -83,6 +83,18 @@ def solve(
         progress: Show a bar over each pass's levels.
         checkpoint: A file that is written as the run goes. The same call resumes from it, and
             one with a larger `budget` goes on to further passes.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
+        >>> bool(shop.value(result.policy) > 1.05 * shop.optimal_return)  # Both are costs.
+        True
+
+    References:
+        Munos and Szepesvári, "Finite-Time Bounds for Fitted Value Iteration" (2008).
+
+        Brown, Smith and Sun, "Information Relaxations and Duality in Stochastic Dynamic Programs"
+        (2010).
     """
     key, progress, epsilon = as_key(key), as_flag("progress", progress), as_epsilon(epsilon)
     check_simulator(sim)

@@ -50,6 +50,13 @@ def register(cls: _Class, name: str) -> _Class:
     Its fields may hold arrays, numbers, strings, None, tuples, lists, dicts with string keys,
     and other registered classes. Register it again before loading. A field that it gains later
     needs a default, which older files then get.
+
+    Examples:
+        >>> from collections import namedtuple
+        >>> Pair = rr.register(namedtuple("Pair", "low high"), "mine.Pair")
+        >>> rr.save("pair.safetensors", Pair(1, 2))
+        >>> rr.load("pair.safetensors")
+        Pair(low=1, high=2)
     """
     if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
         raise TypeError(f"cls must be a dataclass or a named tuple class, got {cls!r}")
@@ -69,6 +76,11 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a model, fit, family, plan or result of `solve`, or a container of them, atomically.
 
     What `load` could not return is refused. A file that is replaced keeps its permissions.
+
+    Examples:
+        >>> rr.save("network.safetensors", rr.Network(v=[1, -1], w=[[1, 0], [0, 2]]))
+        >>> float(rr.load("network.safetensors")([3, 1]))
+        1.0
     """
     target = as_path("path", path).resolve()
     arrays: Arrays = {}
@@ -134,6 +146,11 @@ def load(
     A plan needs its `simulator`. For plans of different simulators in a dict, list or tuple, give
     the simulators in a container of the same form. A result of `solve` needs none, but if its
     simulator had an `observe` or `allowed` of your own, give that or the simulator.
+
+    Examples:
+        >>> rr.save("family.safetensors", {"family": rr.Polynomial(2)})
+        >>> rr.load("family.safetensors")["family"].degree
+        2
     """
     if observe is not None or allowed is not None:
         if simulator is not None:

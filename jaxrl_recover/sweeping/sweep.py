@@ -56,9 +56,11 @@ def sweep(
         checkpoint: A file to keep the results in as they come. The same call resumes from it,
             with any `chunk` and `devices`, and under later releases.
 
-    Example:
-        >>> fits = sweep(jax.random.key(0), recover, TwoLayer(3), xs, ys)  # xs: (count, n, d)
-        >>> fits.ok.mean()
+    Examples:
+        >>> xs = np.random.default_rng(0).normal(size=(3, 80, 4))
+        >>> fits = rr.sweep(key, rr.recover, rr.Polynomial(2), xs, xs[..., 0] * xs[..., 1])
+        >>> fits.ok.tolist()
+        [True, True, True]
     """
     if not callable(function):
         raise TypeError(f"function must be callable, such as rr.recover; got {function!r}")

@@ -62,6 +62,15 @@ def bandit(
             for both, or a pair. None clips nothing.
         tolerance: What the check allows, as a share of the reward gained in the run.
         dtype: None is the coarsest float type in `learner`, `actions` and `start`.
+
+    Examples:
+        >>> problem = rr.envs.sparse_bandit(key, dim=20)
+        >>> run = rr.viol.bandit(key, problem.reward, problem.learner, problem.actions, rounds=30)
+        >>> bool(run.ok), round(float(run.reward), 2)
+        (True, 1.0)
+
+    References:
+        Dong, Yang and Ma (2021).
     """
     inputs.check_function("reward", reward)
     viol = _Viol(learner, actions, rounds, curvature, start, step, clip, tolerance, dtype)
@@ -72,9 +81,16 @@ def bandit(
 class AskTell:
     """`bandit` for rewards that come from elsewhere. It takes the same arguments but `reward`.
 
-    while not search.done:
-        search.tell([measure(action) for action in search.ask()])
-    run = search.result()
+    Examples:
+        >>> problem = rr.envs.sparse_bandit(key, dim=20)
+        >>> search = rr.viol.AskTell(key, problem.learner, problem.actions, rounds=30)
+        >>> while not search.done:
+        ...     search.tell([problem.reward(action) for action in search.ask()])
+        >>> round(float(search.result().reward), 2)
+        1.0
+
+    References:
+        Dong, Yang and Ma (2021).
     """
 
     def __init__(

@@ -17,7 +17,15 @@ Model = Callable[..., PyTree]
 
 
 class Feedback(abc.ABC):
-    """One round's loss, as a function of the model."""
+    """One round's loss, as a function of the model.
+
+    Examples:
+        >>> class Offset(rr.viol.Feedback):
+        ...     def residuals(self, model):
+        ...         return jnp.array([model(0.0) - 3])
+        >>> float(Offset().loss(lambda action: action + 1))
+        4.0
+    """
 
     @abc.abstractmethod
     def residuals(self, model: Model) -> jax.Array:

@@ -32,6 +32,11 @@ class GaussianPolicy:
         noise: The standard deviation of each entry of the action.
         project: psi -> the nearest allowed psi, or None if all are allowed.
         horizon: The one horizon that it is made for, or None.
+
+    Examples:
+        >>> policy = rr.viol.GaussianPolicy(lambda gain, h, state: -gain * state, jnp.array(0.5))
+        >>> policy(0, jnp.array([2.0])).tolist()
+        [-1.0]
     """
 
     mean: Callable[[PyTree, ArrayLike, State], jax.Array]
@@ -53,7 +58,12 @@ class GaussianPolicy:
 def open_loop(
     horizon: int, means: Region, *, noise: Scalar = 0.1, dtype: FloatType = None
 ) -> GaussianPolicy:
-    """The policy a_h = psi[h] + noise, with each psi[h] in `means` and at first its centre."""
+    """The policy a_h = psi[h] + noise, with each psi[h] in `means` and at first its centre.
+
+    Examples:
+        >>> rr.viol.open_loop(horizon=5, means=rr.Ball(4)).psi.shape
+        (5, 4)
+    """
     means = as_region("means", means)
     psi = jnp.tile(centre(means, as_dtype(dtype)), (as_count("horizon", horizon), 1))
     return GaussianPolicy(

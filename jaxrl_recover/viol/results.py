@@ -62,6 +62,12 @@ class Run(_Judged):
         round_cost: The queries in one round.
         weights: The learner's last mixture.
         theta: The parameters with the most weight in it.
+
+    Examples:
+        >>> problem = rr.envs.sparse_bandit(key, dim=20)
+        >>> run = rr.viol.bandit(key, problem.reward, problem.learner, problem.actions, rounds=30)
+        >>> run.action.shape, run.rewards.shape
+        ((20,), (30,))
     """
 
     action: jax.Array
@@ -125,6 +131,13 @@ class PolicyRun(_Judged):
         status: An int32 array of `Status` values.
         weights: The learner's last mixture.
         theta: The parameters with the most weight in it.
+
+    Examples:
+        >>> problem = rr.envs.hill_mdp(key, dim=4, models=10)
+        >>> sim, learner, policy = problem.simulator, problem.learner, problem.policy
+        >>> run = rr.viol.rl(key, sim, learner, policy, reward=problem.reward, episodes=8)
+        >>> run.returns.shape, run.psis.shape
+        ((8,), (8, 5, 4))
     """
 
     policy: GaussianPolicy

@@ -69,6 +69,16 @@ def rl(
         samples: Virtual episodes in the estimate of a policy's return.
         tolerance: The relative prediction error and virtual gain that an `ok` run may have.
         dtype: None is the coarsest float type in `sim`, `learner` and `policy`.
+
+    Examples:
+        >>> problem = rr.envs.hill_mdp(key, dim=4, models=10)
+        >>> sim, learner, policy = problem.simulator, problem.learner, problem.policy
+        >>> run = rr.viol.rl(key, sim, learner, policy, reward=problem.reward, episodes=8)
+        >>> bool(problem.value(run.policy.psi) > problem.value(policy.psi))
+        True
+
+    References:
+        Dong, Yang and Ma (2021).
     """
     check_simulator(sim)
     check_finite_and_unmasked(sim, "viol.rl")

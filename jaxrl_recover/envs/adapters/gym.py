@@ -42,6 +42,13 @@ class GymState(NamedTuple):
         vector: `get_state(env)`, or the observation if there is no `get_state`, flattened.
         done: The episode has terminated or been truncated.
         ticket: Without `set_state`, it tells the live state from those gone by.
+
+    Examples:
+        >>> import gymnasium
+        >>> env = gymnasium.make("CartPole-v1")
+        >>> observation, _ = env.reset(seed=0)
+        >>> rr.envs.GymState.of(env).vector.shape
+        (4,)
     """
 
     vector: Any
@@ -95,6 +102,12 @@ def from_gymnasium(
         value_range: (low, high), to which backup labels clip the next state's value.
         stochastic: A step draws from `env.np_random`.
         dtype: None is JAX's default, or float32 if the states or actions of `env` are.
+
+    Examples:
+        >>> import gymnasium
+        >>> sim = rr.envs.from_gymnasium(gymnasium.make("CartPole-v1"), horizon=5, restore=True)
+        >>> float(rr.evaluate(key, sim, lambda h, state: h % 2, episodes=2).mean)
+        5.0
     """
     functions = dict(get_state=get_state, set_state=set_state, features=features, reward=reward)
     for name, function in functions.items():

@@ -25,6 +25,12 @@ class GymnaxState(NamedTuple):
         observation: What the environment showed on reaching the state.
         env_state: Its own state. The adapter keeps `time` at 0 here, and sets it from the level.
         done: The episode has terminated.
+
+    Examples:
+        >>> import gymnax
+        >>> sim = rr.envs.from_gymnax(*gymnax.make("CartPole-v1"), stochastic=False)
+        >>> sim.reset(key).observation.shape
+        (4,)
     """
 
     observation: PyTree
@@ -51,6 +57,12 @@ def from_gymnax(
         actions: A set within the environment's own to use in its place, such as a few torques.
         stochastic: A step depends on its key. None finds out, by taking each step of some random
             episodes with two keys. Pass True if those might miss the randomness.
+
+    Examples:
+        >>> import gymnax
+        >>> sim = rr.envs.from_gymnax(*gymnax.make("CartPole-v1"), horizon=5, stochastic=False)
+        >>> float(rr.evaluate(key, sim, lambda h, state: h % 2, episodes=2).mean)
+        5.0
     """
     if not all(hasattr(env, name) for name in ("step_env", "reset_env", "default_params")):
         raise TypeError(

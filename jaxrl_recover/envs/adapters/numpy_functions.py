@@ -56,6 +56,16 @@ def from_numpy(
         dtype: None is JAX's default, or float32 if the rewards, features or states are.
 
     The other arguments are those of `Simulator`.
+
+    Examples:
+        >>> sim = rr.envs.from_numpy(
+        ...     horizon=3,
+        ...     actions=rr.Finite([-1, 1]),
+        ...     step=lambda rng, h, places, pushes: (-abs(places + pushes), places + pushes),
+        ...     reset=lambda rng, n: np.full(n, 3.0),
+        ... )
+        >>> float(rr.evaluate(key, sim, lambda h, place: -1).mean)
+        -3.0
     """
     optional = dict(locate=locate, probe=probe, terminal=terminal, observe=observe, allowed=allowed)
     given = {name: function for name, function in optional.items() if function is not None}

@@ -25,6 +25,14 @@ class Learner(Protocol):
 
     A bandit's learner may add `maximize(state, actions) -> action`, the exact maximiser of its
     mean reward over a `Ball` or a `Box`. A learner that is a pytree is compiled only once.
+
+    Examples:
+        >>> learner = rr.viol.SparseLinear(dim=20, sparsity=3)
+        >>> all(hasattr(learner, it) for it in ("eta", "init", "update", "mixture"))
+        True
+
+    References:
+        Dong, Yang and Ma (2021).
     """
 
     @property

@@ -31,6 +31,15 @@ class ExponentialWeights:
         eta: (theta, action) -> scalar, or for RL, (theta, state, action) -> next state.
         thetas: The class: an array or a pytree of arrays, stacked on axis 0.
         rate: Lower is more patient with a class that is only nearly right.
+
+    Examples:
+        >>> learner = rr.viol.ExponentialWeights(jnp.dot, jnp.eye(4))
+        >>> run = rr.viol.bandit(key, lambda a: a[2], learner, rr.Ball(4), rounds=10)
+        >>> int(run.weights.argmax())
+        2
+
+    References:
+        Dong, Yang and Ma (2021).
     """
 
     eta: Eta

@@ -34,10 +34,17 @@ class OnlineGradient:
     Attributes:
         eta: (theta, action) -> scalar, or for RL, (theta, state, action) -> next state.
         theta: The first parameters, or a function that draws them from a key.
-        optimizer: optax.OptState optax optimiser, those with a line search included.
+        optimizer: Any optax optimiser, those with a line search included.
         steps: Optimiser steps a round.
         memory: How many rounds are replayed.
         members: How many models to train from separate draws. They have equal weights.
+
+    Examples:
+        >>> import optax
+        >>> learner = rr.viol.OnlineGradient(jnp.dot, jnp.zeros(4), optax.sgd(0.05))
+        >>> run = rr.viol.bandit(key, lambda a: a[2], learner, rr.Ball(4), rounds=20)
+        >>> round(float(run.reward), 1)
+        1.0
     """
 
     eta: Eta
@@ -114,6 +121,11 @@ def neural_dynamics(
     """An ensemble of `s' = s + A x + V tanh(W x + b) + c`, with x = (s, a).
 
     Only the shapes of `sim` are used. States and actions should be of order 1.
+
+    Examples:
+        >>> problem = rr.envs.hill_mdp(key, dim=4, models=10)
+        >>> rr.viol.neural_dynamics(problem.simulator, width=8, members=2).members
+        2
     """
     signature = find_signature(sim, as_dtype(None))
     as_region("sim.actions", sim.actions)

@@ -63,6 +63,15 @@ class L1Network:
         row_norm: A bound on the l1 norm of each row of w, or None.
         output_norm: A bound on the l1 norm of v, or None.
         memory: How many of the latest rounds are fitted. A round's time grows as its square.
+
+    Examples:
+        >>> learner = rr.viol.L1Network(dim=2, width=1, activation="relu")
+        >>> theta = {"v": jnp.ones(1), "w": jnp.ones((1, 2)), "b": jnp.zeros(1), "c": 0.5}
+        >>> float(learner.eta(theta, jnp.ones(2)))
+        2.5
+
+    References:
+        Dong, Yang and Ma (2021).
     """
 
     dim: int = static()

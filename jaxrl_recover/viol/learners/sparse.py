@@ -37,6 +37,15 @@ class SparseLinear:
     """Rewards `theta["w"] @ a + theta["c"]`, in which at most `sparsity` entries of w are not 0.
 
     It needs about `sparsity * log(dim)` rounds, and remembers four times as many.
+
+    Examples:
+        >>> learner = rr.viol.SparseLinear(dim=20, sparsity=3)
+        >>> run = rr.viol.bandit(key, lambda a: a[7], learner, rr.Ball(20), rounds=30)
+        >>> int(run.action.argmax())
+        7
+
+    References:
+        Dong, Yang and Ma (2021).
     """
 
     dim: int = static()
