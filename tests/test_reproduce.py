@@ -6,9 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scripts.reproduce import scaling
+import jaxrl_recover as rr
+from scripts.reproduce import plans, scaling
 from scripts.reproduce.__main__ import CLAIMS, PAGE, report
+from scripts.reproduce.peers import Trained
 from scripts.reproduce.study import RESULTS, Study
+from scripts.reproduce.verdicts import Bound, Held, PowerLaw, by_trials
+from tests.support import KEY, fresh_error, samples
 
 
 @given(needed=st.floats(10, 1e5), guess=st.floats(10, 1e5), exponent=st.floats(0.3, 1))
@@ -28,7 +32,7 @@ def test_a_sharp_threshold_is_bracketed_and_a_floor_is_out_of_reach(failure):
 def test_an_exponent_leaves_out_what_was_not_reached():
     estimates = [scaling.Estimate(3 * x**1.5) for x in (2, 4, 16)] + [scaling.Estimate()]
     law = scaling.fit_power_law((2, 4, 16, 64), estimates)
-    assert (law.exponent, law.first, law.last) == pytest.approx((1.5, 2, 16))
+    assert (law.exponent, law.sizes, law.missed) == (pytest.approx(1.5), (2, 4, 16), 1)
 
 
 def test_a_stopped_study_repeats_no_measurement(tmp_path):
@@ -47,14 +51,69 @@ def test_a_stopped_study_repeats_no_measurement(tmp_path):
     assert saved["measurements"] == {"square(3,)": [9, np.inf], "square(4,)": [16, np.inf]}
 
 
+@pytest.mark.parametrize(
+    ("bound", "law", "held"),
+    [
+        (Bound(1), PowerLaw(1.1, 0.05, (6, 12, 48)), Held.YES),
+        (Bound(1), PowerLaw(0.2, 0.05, (6, 12, 48)), Held.YES),
+        (Bound(1), PowerLaw(1.17, 0.17, (6, 12, 48)), Held.NOT_SETTLED),
+        (Bound(1), PowerLaw(1.4, 0.1, (6, 12, 48)), Held.NOT_SETTLED),
+        (Bound(1), PowerLaw(1.5, 0.1, (6, 12, 48)), Held.NO),
+        (Bound(1), PowerLaw(1.0, 0.0, (6, 12, 24)), Held.NOT_SETTLED),
+        (Bound(1), PowerLaw(1.0, 0.0, (6, 48)), Held.NOT_SETTLED),
+        (Bound(1), PowerLaw(1.0, 0.0, (6, 12, 48), missed=1), Held.NOT_SETTLED),
+        (Bound(1), PowerLaw(math.nan, math.nan, (), missed=4), Held.NOT_REACHED),
+        (Bound(-0.5), PowerLaw(-0.2, 0.05, (1, 4, 16)), Held.NO),
+        (Bound(0), PowerLaw(0.2, 0.01, (1, 4, 16)), Held.YES),
+        (Bound(2, upper=False), PowerLaw(3.0, 0.1, (1, 4, 16), missed=1), Held.YES),
+        (Bound(2, upper=False), PowerLaw(1.0, 0.1, (1, 4, 16)), Held.NO),
+    ],
+)
+def test_the_rule_for_an_exponent(bound, law, held):
+    assert bound.judge(law) == held
+
+
+def test_the_rule_for_trials():
+    verdicts = [by_trials(np.arange(10) < count) for count in (5, 6, 8, 9)]
+    assert verdicts == [Held.NO, Held.NOT_SETTLED, Held.NOT_SETTLED, Held.YES]
+
+
 def test_the_report_says_which_claims_failed(tmp_path):
     study = Study("threshold", tmp_path, quick=True)
-    cubic = scaling.fit_power_law((1, 2, 4), [scaling.Estimate(x**3) for x in (1, 2, 4)])
+    cubic = scaling.fit_power_law((1, 4, 16), [scaling.Estimate(x**3) for x in (1, 4, 16)])
     for exponent in (1, 3):
-        study.judge("In d", str(exponent), f"{cubic.exponent:.1f}", cubic.is_near(exponent))
+        study.judge_exponent("In d", cubic, Bound(exponent))
     study.write()
     lines = report(tmp_path, ["threshold"], tmp_path / "report.md").splitlines()
-    assert lines[-2:] == ["| In d | 1 | 3.0 | **No** |", "| In d | 3 | 3.0 | Yes |"]
+    assert lines[-2:] == [
+        "| In d | 3.00 ± 0.00 (1 to 16) | ≤ 1 | **No** |",
+        "| In d | 3.00 ± 0.00 (1 to 16) | ≤ 3 | Yes |",
+    ]
+
+
+def test_suboptimality_is_the_distance_from_the_known_optimum():
+    for build, many_starts in (
+        (rr.envs.gap_mdp, False),
+        (rr.envs.tanh_mdp, False),
+        (rr.envs.tanh_mdp, True),
+    ):
+        problem = build(KEY, dim=6, horizon=3)
+        best, myopic = (
+            plans.suboptimality(problem, it, many_starts)
+            for it in (problem.optimal_policy, problem.myopic_policy)
+        )
+        assert best == pytest.approx(0, abs=1e-12)
+        assert myopic > 0
+        assert many_starts or myopic == pytest.approx(
+            problem.optimal_return - problem.myopic_return
+        )
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "L-BFGS"])
+def test_the_peers_learn_a_teacher(optimizer):
+    truth, x, y = samples(0, 5, 2, 300)
+    fit = rr.recover(KEY, Trained(6, optimizer=optimizer), x, y)
+    assert fresh_error(fit.model, truth) < 0.01
 
 
 def test_the_docs_show_the_recorded_results():

@@ -71,7 +71,9 @@ def main(here: tuple[Call, int, int, int] | None = None) -> None:
         return json.loads(subprocess.check_output([*command, *map(str, sizes.values())]))
 
     common.print_setting()
-    common.print_header("Call", "Seconds", "MB", *(f"10 x {it}: time, memory" for it in BASES["plan"]))
+    common.print_header(
+        "Call", "Seconds", "MB", *(f"10 x {it}: time, memory" for it in BASES["plan"])
+    )
     for call, base in BASES.items():
         seconds, memory = afresh(call, base)
         grown = [afresh(call, base | {name: 10 * size}) for name, size in base.items()]

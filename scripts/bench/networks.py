@@ -194,17 +194,17 @@ def peer(row: Row, name: str, setting: tuple, seconds: float, seed: int) -> dict
     return {"error": _error(model, teacher, seed)}
 
 
-def _kept(name: str, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    path = KEPT / f"{name}.json"
+def _kept(folder: Path, name: str, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+    path = folder / f"{name}.json"
     if not path.exists():
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
 
 
-def _peer_error(title: str, row: Row, name: str, seeds: int) -> str:
+def _peer_error(kept: Path, title: str, row: Row, name: str, seeds: int) -> str:
     def error(setting: tuple, seconds: float, seed: int) -> float:
         measure = partial(peer, row, name, setting, seconds, seed)
-        return _kept(f"{title}.{name}.{setting}.{seed}", measure)["error"]
+        return _kept(kept, f"{title}.{name}.{setting}.{seed}", measure)["error"]
 
     best = min(PEERS[name], key=lambda it: error(it, row.peer_seconds / 4, 0))
     errors = [error(best, row.peer_seconds, FIRST_SEED + it) for it in range(seeds)]
@@ -212,7 +212,11 @@ def _peer_error(title: str, row: Row, name: str, seeds: int) -> str:
 
 
 def main(
-    only: Sequence[str] = ("",), seeds: int = 20, peer_seeds: int = 2, agents: Path | None = None
+    only: Sequence[str] = ("",),
+    seeds: int = 20,
+    peer_seeds: int = 2,
+    agents: Path | None = None,
+    kept: Path = KEPT,
 ) -> None:
     """Measure and report.
 
@@ -221,10 +225,11 @@ def main(
         seeds: For each row.
         peer_seeds: The peers' error is the lowest over so many.
         agents: A folder with two agents of RL Baselines3 Zoo. Without it, their rows are skipped.
+        kept: Where results are kept as they come.
     """
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    KEPT.mkdir(parents=True, exist_ok=True)
+    kept.mkdir(parents=True, exist_ok=True)
     print_setting("optax", "scikit-learn")
     titles = (
         "Samples a parameter",
@@ -240,7 +245,7 @@ def main(
         if not any(part in title for part in only):
             continue
         wanted = range(FIRST_SEED, FIRST_SEED + (1 if row.smaller else seeds))
-        runs = [_kept(f"{title}.{seed}", partial(ours, row, seed)) for seed in wanted]
+        runs = [_kept(kept, f"{title}.{seed}", partial(ours, row, seed)) for seed in wanted]
         warm = [it["seconds"] for it in runs[1:] or runs]
         print_row(
             title,
@@ -249,7 +254,10 @@ def main(
             sum(it["ok"] and it["error"] > 1e-6 for it in runs),
             f"{statistics.median(it['error'] for it in runs):.0e}",
             *(f"{statistics.median(warm):.2f}", f"{max(warm):.1f}", row.peer_seconds),
-            *(_peer_error(title, row, name, peer_seeds) if peer_seeds else "" for name in PEERS),
+            *(
+                _peer_error(kept, title, row, name, peer_seeds) if peer_seeds else ""
+                for name in PEERS
+            ),
         )
         release_programs_if_many()
 

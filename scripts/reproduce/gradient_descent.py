@@ -9,6 +9,7 @@ from scripts.bench import common
 from scripts.reproduce import teachers
 from scripts.reproduce.hessian import ACTIVATION, DIM, WIDTH, curvatures, loss
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import by_trials
 
 COUNT, RECORDS, STRIDE = 10_000, 30, 50
 ROUND_OFF = 1e-12
@@ -49,7 +50,12 @@ def gradient_descent(study: Study) -> None:
     for axes, method in zip(study.panels(title, 3), methods, strict=True):
         errors, name = study.measure(histories, method, study.seeds(10)), teachers.NAMES[method]
         axes.semilogy(steps, errors.T, color="C0", linewidth=0.8)
-        axes.set(title=f"Start: {name}", xlabel="Step", ylabel="Weight error", ylim=(1e-16, 10))
+        axes.set(
+            title=f"Start: {name}".replace("`", ""),
+            xlabel="Step",
+            ylabel="Weight error",
+            ylim=(1e-16, 10),
+        )
         converged = errors[:, -1] < 1e-4
         lines = [
             stats.linregress(steps[row > ROUND_OFF], np.log10(row[row > ROUND_OFF]))
@@ -63,10 +69,10 @@ def gradient_descent(study: Study) -> None:
             )
             measured += f", a digit in {1 / digits:.0f} steps; least R² {straight:.3f}"
         if method == "random start":
-            study.judge("From a random start", "", measured, None)
+            study.judge("From a random start", measured)
         else:
-            held = converged.mean() >= 0.9 and straight > 0.95
-            study.judge(f"Descent from {name}", "Linear convergence", measured, held)
+            linear = [it.rvalue**2 > 0.95 for it in lines] + [False] * np.sum(~converged)
+            study.judge(f"From {name}", measured, "Linear", by_trials(linear))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jaxrl_recover as rr
 from scripts.bench import common
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import by_trials
 
 DIM, WIDTH, ACTIVATION = 10, 5, "squared_relu"
 DISTANCES = (0.0, 0.01, 0.03, 0.1, 0.3)
@@ -49,7 +50,7 @@ def hessian(study: Study) -> None:
     for index in (0, 2):
         values, where = found[-1, index], f"distance {DISTANCES[index]:g}, n = {counts[-1]:,}"
         measured = f"Median {np.median(values):.2f}, least {values.min():.2f}"
-        study.judge(f"Smallest eigenvalue at {where}", "Positive", measured, values.min() > 0)
+        study.judge(f"Smallest eigenvalue at {where}", measured, "Positive", by_trials(values > 0))
 
 
 if __name__ == "__main__":

@@ -1,91 +1,93 @@
-"""Columns 3 to 5 of Table 1: `TwoLayer` and its tuned baselines, on MDPs of width 3."""
+"""Columns 3 to 5 of Table 1: the paper's fit, ours and tuned baselines, on MDPs of width 3."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 import jaxrl_recover as rr
-from scripts.reproduce import plans, scaling
+from scripts.reproduce import plans
+from scripts.reproduce.peers import Trained
 from scripts.reproduce.study import Study
+from scripts.reproduce.verdicts import Bound
 
-TARGET = 0.3
-"""A Q error that a quadratic can still reach, which a smaller one is not."""
+TARGET = plans.Target("suboptimality", 0.02, seeds=16)
 FIRST_DIM = 6
-TUNING_SEEDS = range(3)
-_MOST_LIFTED_LABELS = 40_000
-_ADAM_GRID = {"rate": (0.001, 0.005, 0.08), "decay": (1e-3, 1e-2, 0.04), "width": (3,)}
+TUNING_SEEDS = range(8)
+PAPER, OURS = '`"paper"`', '`"auto"`'
+_BACKUP = (("labels", "backup"),)
+_PRIORS = {"prior": (0.0, 0.003, 0.03, 0.3, 1.0, 3.0, 10.0)}
 
 
-class Methods(NamedTuple):
-    ours: plans.Method
-    quadratic: plans.Method
-    quartic: plans.Method | None
-    random_features: plans.Method | None
-    adam: plans.Method
-
-
-def methods(study: Study, setting: plans.Setting, labels: float, cheap_argmax: bool) -> Methods:
+def methods(study: Study, setting: plans.Setting, labels: float) -> list[plans.Method]:
     """`labels` is about what ours needs for each dimension."""
-    dims = study.size((FIRST_DIM, 12, 24, 48, 96), (FIRST_DIM, 12))
-    ratio = study.size(1.25, 2) if setting.builder == "tanh_mdp" else 2
+    dims, family = study.size((FIRST_DIM, 12, 24, 48), (FIRST_DIM,)), rr.TwoLayer(3)
+    ours = plans.Method(OURS, family, dims, lambda d: labels * d, "C0", Bound(1))
+    most = study.size(plans.MAX_LABELS, 2048)
+    paper = ours._replace(
+        name=PAPER, guess=lambda d: most / 6 * d, color="C5", changes=(("method", "paper"),)
+    )
+    found = [paper, ours]
+    if setting.labels == "rollout" and setting.builder != "tanh_mdp":  # There both are exact.
+        found.append(ours._replace(name=f"{OURS}, backups", color="C9", changes=_BACKUP))
+    peer = ours._replace(bound=None, changes=_BACKUP)
+    for name, color in (("Adam", "C3"), ("L-BFGS", "C2")):
+        trained = peer._replace(
+            name=name, family=Trained(6, optimizer=name, prior=0.1), color=color
+        )
+        found.append(
+            tuned(study, setting, trained, dims[:2][-1], labels * 12, _grid(setting, name))
+        )
+    lifted = {"name": "`Lifted(2)`", "family": rr.baselines.Lifted(2), "color": "C1"}
+    return [*found, peer._replace(guess=paper.guess, **lifted)]
 
-    def quadratic(d: int) -> float:
-        return labels * d**2 / 3
 
-    affordable = [d for d in dims[:4] if quadratic(d) <= _MOST_LIFTED_LABELS]
-    ours = plans.Method("TwoLayer", rr.TwoLayer(3), dims, lambda d: labels * d, "C0", ratio)
-    lifted = plans.Method("Lifted(2)", rr.baselines.Lifted(2), affordable, quadratic, "C1")
-    quartic = features = None
-    if cheap_argmax:  # Otherwise each label would need an ascent on hundreds of terms.
-        family = rr.baselines.RandomFeatures(study.size(512, 128))
-        features = plans.Method("Random features", family, dims[:3], quadratic, "C2")
-        quartic = lifted._replace(name="Lifted(4)", family=rr.baselines.Lifted(4), color="C4")
-    adam = plans.Method("Adam", None, dims, lambda d: 2 * labels * d, "C3", labels="backup")
-    adam = tuned_adam(study, setting, adam, dims[1], round(adam.guess(dims[1])))
-    return Methods(ours, lifted, quartic, features, adam)
+def _grid(setting: plans.Setting, optimizer: str) -> dict[str, tuple]:
+    # Over a ball, the argmax of more than 10 units would be inexact.
+    widths = (3, 6, 12, 24) if setting.builder in ("tanh_mdp", "gap_mdp") else (3, 6, 9)
+    return _PRIORS | {"width": widths} | ({"rate": (0.005, 0.08)} if optimizer == "Adam" else {})
 
 
-def tuned_adam(
-    study: Study, setting: plans.Setting, method: plans.Method, dim: int, count: int
+def tuned(
+    study: Study,
+    setting: plans.Setting,
+    method: plans.Method,
+    dim: int,
+    count: float,
+    grid: dict[str, tuple] = _PRIORS,
 ) -> plans.Method:
-    """By coordinate search for the least Q error, on seeds that are not reported."""
+    """A `Trained` family by coordinate search, on seeds that are not reported."""
+    if study.quick or not isinstance(method.family, Trained):
+        return method
+    count = 2 ** round(np.log2(count))
 
-    def error(family: rr.Family) -> float:
-        arguments = method.within(setting), family, dim, count, TUNING_SEEDS
-        return np.log(study.measure(plans.q_errors, *arguments)).mean()
+    def badness(family: Any) -> float:
+        found = plans.measure(
+            study, setting, method._replace(family=family), dim, count, TUNING_SEEDS
+        )
+        return (found.suboptimality + TARGET.size / 4) * found.q**0.25  # The Q error breaks ties.
 
-    best = rr.baselines.AdamNetwork(6)
-    for name, values in study.size(_ADAM_GRID, {}).items():
-        best = min([best, *(dataclasses.replace(best, **{name: it}) for it in values)], key=error)
-    study.numbers[f"Tuned on {setting.builder}, d = {dim}, {count} labels"] = repr(best)
+    best = method.family
+    for name, values in grid.items():
+        best = min([best, *(dataclasses.replace(best, **{name: it}) for it in values)], key=badness)
+    where = f"{method.name} tuned on {setting.builder}, d = {dim}, {count} labels"
+    study.numbers[where] = repr(best)
     return method._replace(family=best)
 
 
-def at_high_precision(
-    study: Study, setting: plans.Setting, found: Methods, count: int
-) -> list[plans.Method]:
-    """Ours first, and with Adam tuned again for `count` labels."""
-    if study.quick:
-        return [found.ours, found.quadratic]
-    adam = tuned_adam(study, setting, found.adam, FIRST_DIM, count)
-    return [*filter(None, found._replace(adam=adam))]
+def against_dimension(
+    study: Study, axes: Axes, setting: plans.Setting, found: list[plans.Method]
+) -> None:
+    if not study.quick:
+        plans.against_dimension(study, axes, setting, found, TARGET, f"on `{setting.builder}`")
 
 
-def judge_dimension(study: Study, axes: Axes, setting: plans.Setting, found: Methods) -> None:
-    name = f"`{setting.builder}`"
-    axes.set_title(f"{setting.builder}: Q error {TARGET}")
-
-    def law(method: plans.Method) -> scaling.PowerLaw:
-        return plans.against_dimension(study, axes, setting, method, TARGET)
-
-    ours, lifted = law(found.ours), law(found.quadratic)
-    study.judge(f"`TwoLayer` on {name}, in d", "1", str(ours), ours.exponent <= plans.LINEAR)
-    study.judge("`Lifted(2)` there", "2", str(lifted), lifted.is_near(2))
-    for method in filter(None, (found.random_features, found.adam)):
-        study.judge(f"`{type(method.family).__name__}` there", "", str(law(method)), None)
-
-
-def judge_square(study: Study, claim: str, law: scaling.PowerLaw) -> None:
-    study.judge(claim, "2", str(law), law.is_near(2))
+def at_sizes(
+    study: Study, setting: plans.Setting, method: plans.Method, counts: tuple[int, ...]
+) -> tuple[tuple[int, ...], list[plans.Errors]]:
+    """The sizes that were run at the first d, and their errors. The paper's fit gets far more."""
+    if method.name == PAPER:
+        counts = study.size(tuple(plans.MAX_LABELS // it for it in (64, 16, 4, 1)), (2048,))
+    method, seeds = tuned(study, setting, method, FIRST_DIM, counts[-2:][0]), study.seeds(16)
+    return counts, [plans.measure(study, setting, method, FIRST_DIM, it, seeds) for it in counts]

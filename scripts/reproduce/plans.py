@@ -1,23 +1,28 @@
-"""What the five columns of Table 1 share: a plan's Q error, and the labels that bring it down."""
+"""What the five columns of Table 1 share: a plan's errors, and the labels that bring them down."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from matplotlib.axes import Axes
 
 import jaxrl_recover as rr
+from jaxrl_recover._jax import replace
+from jaxrl_recover.envs.problem import StochasticProblem
 from scripts.bench.planning import worst_q_error
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Study
+from scripts.reproduce.verdicts import Bound, short
 
 HORIZON = 3
-MAX_LABELS = 2**18
-LINEAR = 1.2
-"""The largest exponent in d that counts as linear growth."""
+MAX_LABELS = 2**17
+STARTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +32,14 @@ class Setting:
     builder: str
     labels: str | None = "rollout"  # None plans online.
     options: tuple[tuple[str, Any], ...] = ()
+    method: str = "auto"
 
     def solve(self, seed: int, dim: int, family: rr.Family, count: int) -> tuple[Any, rr.Plan]:
         problem_key, key = jax.random.split(jax.random.key(seed))
         build = getattr(rr.envs, self.builder)
         problem = build(problem_key, dim, horizon=HORIZON, **dict(self.options))
-        planner = partial(rr.plan, labels=self.labels) if self.labels else rr.plan_online
+        planner = partial(rr.plan, labels=self.labels, method=self.method)
+        planner = planner if self.labels else rr.plan_online
         return problem, planner(key, problem.simulator, family, samples=count)
 
 
@@ -41,7 +48,8 @@ class Method(NamedTuple):
 
     Attributes:
         guess: d -> labels. It saves compilations, and only its shape matters after the first d.
-        labels: In place of the setting's own kind of labels.
+        bound: What the paper says of the labels' exponent in d.
+        changes: To the setting.
     """
 
     name: str
@@ -49,55 +57,133 @@ class Method(NamedTuple):
     dims: Sequence[int]
     guess: Callable[[int], float]
     color: str
+    bound: Bound | None = None
     ratio: float = 2
-    labels: str | None = None
+    changes: tuple[tuple[str, Any], ...] = ()
 
     def within(self, setting: Setting) -> Setting:
-        return dataclasses.replace(setting, labels=self.labels or setting.labels)
+        return dataclasses.replace(setting, **dict(self.changes))
 
 
-def q_errors(setting: Setting, family: rr.Family, dim: int, count: int, seeds: range) -> list:
+class Errors(NamedTuple):
+    """Of several plans: the mean suboptimality, the median Q error, and which are optimal."""
+
+    suboptimality: float
+    q: float
+    optimal: np.ndarray
+
+
+class Target(NamedTuple):
+    error: Literal["suboptimality", "q"]
+    size: float
+    seeds: int
+
+    def __str__(self) -> str:
+        return f"{'a Q error' if self.error == 'q' else 'a suboptimality'} of {self.size:.2g}"
+
+
+def suboptimality(problem: rr.envs.Problem, policy: Any, many_starts: bool = False) -> jax.Array:
+    """The optimal return less the policy's, with no sampling error from transitions."""
+    if isinstance(problem, StochasticProblem):
+        return problem.optimal_return - problem.value(policy)
+    sim, key = problem.simulator, jax.random.key(0)
+    if not many_starts:
+        return problem.optimal_return - rr.evaluate(key, sim, policy, episodes=1).mean
+    sim = replace(sim, reset=Partial(_tanh_start, jnp.zeros(sim.dim)))
+    best, ours = (
+        rr.evaluate(key, sim, it, episodes=STARTS).mean for it in (problem.optimal_policy, policy)
+    )
+    return best - ours
+
+
+def _tanh_start(like: jax.Array, key: jax.Array) -> jax.Array:
+    return jnp.tanh(jax.random.normal(key, like.shape))
+
+
+_worst_q_error = jax.jit(worst_q_error)
+
+
+def errors(setting: Setting, family: rr.Family, dim: int, count: int, seeds: range) -> list:
+    """Each plan's suboptimality and Q error."""
+    # From its one start, `tanh_mdp` asks for three choices, which a poor Q often gets right.
+    many_starts = setting.builder == "tanh_mdp"
     solved = (setting.solve(seed, dim, family, count) for seed in seeds)
-    return [worst_q_error(jax.random.key(0), problem, plan) for problem, plan in solved]
+    return [
+        [
+            float(suboptimality(problem, plan.policy, many_starts)),
+            float(_worst_q_error(jax.random.key(0), problem, plan)),
+        ]
+        for problem, plan in solved
+    ]
 
 
-def median_error(study: Study, setting: Setting, method: Method, dim: int, count: int) -> float:
-    arguments = method.within(setting), method.family, dim, count, study.seeds(5)
-    return np.median(study.measure(q_errors, *arguments))
+def measure(
+    study: Study, setting: Setting, method: Method, dim: int, count: int, seeds: range
+) -> Errors:
+    found = study.measure(errors, method.within(setting), method.family, dim, count, seeds)
+    losses, q = np.where(np.isnan(found), np.inf, found).T
+    return Errors(np.maximum(losses, 0).mean(), np.median(q), losses < 1e-9)
+
+
+class Need(NamedTuple):
+    """The labels that reach a target, and the errors at the next size that was run."""
+
+    labels: scaling.Estimate = scaling.Estimate()
+    errors: Errors | None = None
+
+
+def labels_needed(
+    study: Study, setting: Setting, method: Method, dim: int, target: Target, guess: float
+) -> Need:
+    at = partial(measure, study, setting, method, dim, seeds=study.seeds(target.seeds))
+    # On one ladder of sizes, runs share their compiled programs.
+    guess = method.ratio ** round(math.log(guess, method.ratio))
+    limit = min(MAX_LABELS, 17 * guess)
+    found = scaling.search(
+        lambda count: getattr(at(count), target.error), target.size, guess, method.ratio, limit
+    )
+    return Need(found, at(found.high) if math.isfinite(found.value) else None)
+
+
+def judge_needs(
+    study: Study,
+    axes: Axes,
+    method: Method,
+    xs: Sequence[float],
+    need: Callable[[float, float], Need],
+    guess: Callable[[float], float],
+    bound: Bound | None,
+) -> None:
+    """Draw and judge `need(x, guess)`. `xs` get harder, so none follows one out of reach."""
+    needs, correction = [], 1.0
+    for x in xs:
+        found = need(x, correction * guess(x))
+        if found.errors is None:
+            break
+        needs.append(found)
+        correction = found.labels.value / guess(x)
+    estimates = [it.labels for it in needs] + [scaling.Estimate()] * (len(xs) - len(needs))
+    law = scaling.show_power_law(study, axes, xs, estimates, method.name, color=method.color)
+    cells = dict.fromkeys(("Labels", "Suboptimality", "Q error"), "")
+    if needs:
+        ends, last = needs[:: max(len(needs) - 1, 1)], needs[-1].errors
+        labels = " to ".join(short(round(it.labels.value)) for it in ends)
+        cells = {"Labels": labels} | error_cells(last)
+    study.judge_exponent(method.name, law, bound, cells)
+
+
+def error_cells(found: Errors) -> dict[str, str]:
+    return {"Suboptimality": f"{found.suboptimality:.2g}", "Q error": f"{found.q:.2g}"}
 
 
 def against_dimension(
-    study: Study, axes: Axes, setting: Setting, method: Method, target: float
-) -> scaling.PowerLaw:
-    correction = 1.0
+    study: Study, axes: Axes, setting: Setting, methods: Sequence[Method], target: Target, on: str
+) -> None:
+    study.table(f"Labels a level against d, {on}, to {target}:")
+    axes.set(title=f"{on.replace('`', '')}, to {target}", xlabel="d", ylabel="Labels a level")
+    for method in methods:
 
-    def labels_needed(dim: int) -> scaling.Estimate:
-        nonlocal correction
-        error_at = partial(median_error, study, setting, method, dim)
-        guess = correction * method.guess(dim)
-        found = scaling.search(error_at, target, guess, method.ratio, min(MAX_LABELS, 9 * guess))
-        correction = found.high / method.guess(dim)
-        return found
+        def need(dim: int, guess: float, method: Method = method) -> Need:
+            return labels_needed(study, setting, method, dim, target, guess)
 
-    estimates = scaling.while_in_reach(labels_needed, method.dims)
-    axes.set(xlabel="d", ylabel="Labels a level")
-    return scaling.show_power_law(
-        study, axes, method.dims, estimates, method.name, color=method.color
-    )
-
-
-def against_precision(
-    study: Study,
-    axes: Axes,
-    setting: Setting,
-    method: Method,
-    counts: Sequence[int],
-    targets: Sequence[float],
-) -> scaling.PowerLaw:
-    """At the method's first d."""
-    errors = {it: median_error(study, setting, method, method.dims[0], it) for it in counts}
-    estimates = [scaling.crossing(errors, target) for target in targets]
-    axes.set(xlabel="1 / Q error", ylabel="Labels a level")
-    name = f"{method.name}, best error {min(errors.values()):.2g}"
-    inverses = [1 / target for target in targets]
-    return scaling.show_power_law(study, axes, inverses, estimates, name, color=method.color)
+        judge_needs(study, axes, method, method.dims, need, method.guess, method.bound)

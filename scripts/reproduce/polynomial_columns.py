@@ -3,8 +3,9 @@
 import jaxrl_recover as rr
 from scripts.reproduce import plans
 from scripts.reproduce.study import Study
+from scripts.reproduce.verdicts import Bound
 
-EXACT = 1e-4
+EXACT = plans.Target("q", 1e-4, seeds=5)
 
 
 def compare(study: Study, title: str, labels: str | None) -> None:
@@ -17,20 +18,18 @@ def compare(study: Study, title: str, labels: str | None) -> None:
         setting = plans.Setting("online_mdp", labels, (("degree", degree),))
         ours = rr.LowRank((degree,) * (2 if degree == 2 else 3))
         lifted = rr.baselines.Lifted(degree, homogeneous=True)
-        axes.set_title(f"Degree {degree}, rank {len(ours.degrees)}: Q error {EXACT:g}")
-        law, baseline = (
-            plans.against_dimension(study, axes, setting, method, EXACT)
-            for method in (
-                _method("LowRank", ours, dims, study.size(1.6, 1.3), "C0"),
-                _method("Lifted", lifted, lifted_dims, 1.15, "C1"),
-            )
+        methods = (
+            _method("`LowRank`", ours, dims, study.size(1.6, 1.3), "C0", Bound(1)),
+            _method("`Lifted`", lifted, lifted_dims, 1.15, "C1", Bound(degree, upper=False)),
         )
-        study.judge(f"`LowRank`, p = {degree}, in d", "1", str(law), law.exponent <= plans.LINEAR)
-        about_p = baseline.is_near(degree)
-        study.judge(f"`Lifted`, p = {degree}, in d", str(degree), str(baseline), about_p)
+        on = f"at degree {degree} and rank {len(ours.degrees)}"
+        plans.against_dimension(study, axes, setting, methods, EXACT, on)
 
 
 def _method(
-    name: str, family: rr.Family, dims: tuple[int, ...], multiple: float, color: str
+    name: str, family: rr.Family, dims: tuple[int, ...], multiple: float, color: str, bound: Bound
 ) -> plans.Method:
-    return plans.Method(name, family, dims, lambda d: multiple * family.dimension(d), color, 1.25)
+    def guess(dim: int) -> float:
+        return multiple * family.dimension(dim)
+
+    return plans.Method(name, family, dims, guess, color, bound, ratio=1.25)

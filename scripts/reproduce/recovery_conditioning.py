@@ -35,19 +35,19 @@ def recovery_conditioning(study: Study) -> None:
         axes.set(title=f"{fixed}: samples for an exact recovery", xlabel=variable, ylabel="n")
         law = scaling.show_power_law(study, axes, xs, [samples(*it) for it in points], name)
         axes.set_ylim(10, 1000)  # Or one step of the ladder would fill the panel.
-        study.judge(f"{name}: samples in {variable}", "", str(law), None)
+        study.judge(f"{name}: samples, exponent in {variable}", str(law))
 
         axes = next(panels)
         axes.set(title=f"{fixed}, n = {many:,}", xlabel=variable, ylabel="Weight error")
         for method in study.size(("moments", "algorithm 7"), ("moments",)):
             found = [scaling.quartiles(errors(method, *it, many)) for it in points]
             law = scaling.show_power_law(study, axes, xs, found, teachers.NAMES[method])
-            study.judge(f"{teachers.NAMES[method]}: error in {variable}", "", str(law), None)
+            study.judge(f"{teachers.NAMES[method]}: error, exponent in {variable}", str(law))
         if not study.quick:
             exact = [np.sum(errors("algorithm 8", *it, many) < teachers.EXACT) for it in points]
             counts = ", ".join(f"{count}/{len(seeds)}" for count in exact)
             measured = f"{counts} at {variable} = {', '.join(f'{x:g}' for x in xs)}"
-            study.judge(f"Algorithm 8: exact at n = {many:,}", "", measured, None)
+            study.judge(f"Algorithm 8: exact at n = {many:,}", measured)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Under label noise, the weight error falls as n^-1/2."""
 
+import numpy as np
+
 from scripts.reproduce import scaling, teachers
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import Bound
 
 DIM, WIDTH, NOISE = 10, 3, 0.5
 
@@ -21,8 +24,8 @@ def recovery_noise(study: Study) -> None:
             law = scaling.show_power_law(
                 study, axes, counts, [*map(scaling.quartiles, errors)], name
             )
-            held = law.is_near(-0.5)
-            study.judge(f"{name}, `{activation}`: error in n", "-0.5", str(law), held)
+            cells = {"Last error": f"{np.median(errors[-1]):.2g}"}
+            study.judge_exponent(f"{name}, `{activation}`", law, Bound(-0.5), cells)
 
 
 if __name__ == "__main__":

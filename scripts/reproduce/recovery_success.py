@@ -1,4 +1,4 @@
-"""Exact recovery of a ReLU network over (d, n), by four methods."""
+"""A ReLU network is recovered exactly, here in 80% of trials, from samples that grow as d."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 import jaxrl_recover as rr
-from scripts.reproduce import teachers
+from scripts.reproduce import scaling, teachers
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import Bound
 
 WIDTH, RELIABLE = 3, 0.8
 
@@ -43,17 +44,15 @@ def recovery_success(study: Study) -> None:
         study.numbers[name] = {"d": dims, "n / dk": multiples, "share": shares}
         _draw(axes, name, shares, dims, multiples)
         needs = [_least_reliable(row, multiples) for row in shares]
-        measured = f"{', '.join(needs)} at d = {', '.join(map(str, dims))}"
-        claim = f"{name}: n / dk for {RELIABLE:.0%} success"
-        if method == "algorithm 8":
-            study.judge(claim, "Bounded in d", measured, (shares[:, -1] >= RELIABLE).all())
-        else:
-            study.judge(claim, "", measured, None)
+        samples = [scaling.Estimate(it * dim * WIDTH) for it, dim in zip(needs, dims, strict=True)]
+        shown = ", ".join(f"{it:g}" if it < np.inf else f"over {multiples[-1]:g}" for it in needs)
+        cells = {f"n / dk at d = {', '.join(map(str, dims))}": shown}
+        bound = Bound(1) if method in ("algorithm 8", "auto") else None
+        study.judge_exponent(name, scaling.fit_power_law(dims, samples), bound, cells)
 
 
-def _least_reliable(shares: np.ndarray, multiples: Sequence[float]) -> str:
-    reliable = np.flatnonzero(shares >= RELIABLE)
-    return f"{multiples[reliable[0]]:g}" if len(reliable) else f"over {multiples[-1]:g}"
+def _least_reliable(shares: np.ndarray, multiples: Sequence[float]) -> float:
+    return np.where(shares >= RELIABLE, multiples, np.inf).min()
 
 
 def _draw(
@@ -65,7 +64,7 @@ def _draw(
         axes.text(column, row, f"{share:.0%}", ha="center", va="center", color=color)
     axes.set_xticks(range(len(multiples)), map(str, multiples))
     axes.set_yticks(range(len(dims)), map(str, dims))
-    axes.set(title=name, xlabel="n / dk", ylabel="d")
+    axes.set(title=name.replace("`", ""), xlabel="n / dk", ylabel="d")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The labels that reach a target, and the power law that they follow."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +10,11 @@ from matplotlib.ticker import LogLocator, NullLocator
 from scipy import stats
 
 from scripts.reproduce.study import Study
+from scripts.reproduce.verdicts import PowerLaw, short
 
 # A method that is either exact or wrong has no slope to interpolate on, so errors count this far.
 _ERROR_RANGE = 4
-_MARKERS = "os^x+"
+_MARKERS = "os^xDv+"
 
 
 class Estimate(NamedTuple):
@@ -23,24 +23,6 @@ class Estimate(NamedTuple):
     value: float = math.inf
     low: float = math.inf
     high: float = math.inf
-
-
-class PowerLaw(NamedTuple):
-    exponent: float
-    stderr: float
-    first: float
-    last: float
-
-    def is_near(self, exponent: float) -> bool | None:
-        """None if there is no exponent to compare."""
-        allowed = 0.25 * (abs(exponent) or 1)
-        return None if math.isnan(self.exponent) else abs(self.exponent - exponent) <= allowed
-
-    def __str__(self) -> str:
-        if math.isnan(self.exponent):
-            return "Target out of reach, or met at one size only"
-        spread = f" ± {self.stderr:.2f}" if self.stderr else ""
-        return f"{self.exponent:.2f}{spread}, from {_short(self.first)} to {_short(self.last)}"
 
 
 def quartiles(values: Sequence[float]) -> Estimate:
@@ -73,18 +55,13 @@ def search(
     return crossing(errors, target)
 
 
-def while_in_reach(estimate: Callable[[Any], Estimate], xs: Sequence[Any]) -> list[Estimate]:
-    """`xs` get harder, so none is tried after one that is out of reach."""
-    found = list(itertools.takewhile(lambda it: math.isfinite(it.value), map(estimate, xs)))
-    return found + [Estimate()] * (len(xs) - len(found))
-
-
 def fit_power_law(xs: Sequence[float], estimates: Sequence[Estimate]) -> PowerLaw:
     points = [(x, it.value) for x, it in zip(xs, estimates, strict=True) if np.isfinite(it.value)]
+    sizes, missed = tuple(x for x, _ in points), len(xs) - len(points)
     if len(points) < 2:
-        return PowerLaw(*[math.nan] * 4)
+        return PowerLaw(math.nan, math.nan, sizes, missed)
     line = stats.linregress(*np.log(points).T)
-    return PowerLaw(line.slope, np.nan_to_num(line.stderr), points[0][0], points[-1][0])
+    return PowerLaw(line.slope, np.nan_to_num(line.stderr), sizes, missed)
 
 
 def draw(
@@ -99,7 +76,7 @@ def draw(
     axes.errorbar(xs, value, bars, marker=marker, fillstyle="none", capsize=2, label=name, **style)
     axes.set(xscale="log", yscale="log")
     ticks = sorted({x for series in axes.containers for x in series[0].get_xdata()})
-    axes.set_xticks(ticks, [*map(_short, ticks)])
+    axes.set_xticks(ticks, [*map(short, ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -118,11 +95,7 @@ def show_power_law(
     """Fit a series, draw it with its exponent, and record both under the panel's title."""
     law = fit_power_law(xs, estimates)
     note = "mostly out of reach" if math.isnan(law.exponent) else f"slope {law.exponent:.2f}"
-    draw(axes, xs, estimates, f"{name}: {note}", **style)
+    draw(axes, xs, estimates, f"{name}: {note}".replace("`", ""), **style)
     series = {"x": list(xs), "value, low, high": estimates, **law._asdict()}
     study.numbers.setdefault(axes.get_title(), {})[name] = series
     return law
-
-
-def _short(x: float) -> str:
-    return f"{x:.3g}" if x < 1000 else f"{x:,.0f}"

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 import jaxrl_recover as rr
-from scripts.reproduce import plans, scaling
+from scripts.reproduce import scaling
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import Bound
 
 
 def _instance(seed: int, dim: int, degree: int) -> tuple[jax.Array, rr.envs.Problem]:
@@ -32,7 +33,7 @@ def episodes(dim: int, degree: int, seeds: range) -> list[jax.Array]:
 
 
 def separation(study: Study) -> None:
-    sizes = study.size({2: (4, 16, 64), 3: (6, 12, 24)}, {2: (4, 8)})
+    sizes = study.size({2: (4, 16, 64), 3: (6, 12, 24, 48)}, {2: (4, 8)})
     panels = study.panels("The hard MDPs of Theorem 4.9", len(sizes))
     for axes, (degree, dims) in zip(panels, sizes.items(), strict=True):
         axes.set(title=f"p = {degree}", xlabel="d", ylabel="Labels a level, or episodes")
@@ -49,10 +50,8 @@ def separation(study: Study) -> None:
         online = scaling.show_power_law(
             study, axes, dims, [*map(scaling.quartiles, played)], "Online"
         )
-        claim = f"Theorem 4.9, p = {degree}"
-        study.judge(f"{claim}, simulator", "1", str(simulated), simulated.exponent <= plans.LINEAR)
-        about_p = online.is_near(degree)
-        study.judge(f"{claim}, online", str(degree), str(online), about_p)
+        study.judge_exponent(f"p = {degree}, `plan`", simulated, Bound(1))
+        study.judge_exponent(f"p = {degree}, online", online, Bound(degree, upper=False))
 
 
 if __name__ == "__main__":

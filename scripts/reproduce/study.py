@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +20,11 @@ import jaxrl_recover as rr
 from jaxrl_recover._jax import keep_programs_on_disk
 from scripts.bench.common import FIRST_SEED
 from scripts.compilation import compile_quickly, release_programs_if_many
+from scripts.reproduce.verdicts import Bound, Held, PowerLaw
 
 RESULTS = Path(__file__).parents[2] / "results"
 PACKAGES = ("jaxrl_recover", "jax", "jaxlib", "optax", "numpy")
+_SECONDS = "seconds"  # Spent on measuring, over all the runs that it took.
 
 Choice = TypeVar("Choice")
 
@@ -32,7 +35,7 @@ class Study:
         self.progress = folder / ".progress" / f"{name}.json"
         self.figure = Figure(layout="constrained")
         self.numbers: dict[str, Any] = {}
-        self.verdicts: list[dict[str, Any]] = []
+        self.tables: list[dict[str, Any]] = []
         self._saved = json.loads(self.progress.read_text()) if self.progress.exists() else {}
         self._used: dict[str, Any] = {}
 
@@ -47,19 +50,33 @@ class Study:
         """`function(*arguments)` as an array of floats, unless a stopped run had got it already."""
         call = f"{function.__name__}{arguments!r}"
         if call not in self._saved:
+            started = time.perf_counter()
             self._saved[call] = np.asarray(function(*arguments), float).tolist()
+            self._saved[_SECONDS] = self._saved.get(_SECONDS, 0) + time.perf_counter() - started
             _write(self.progress, self._saved)
             print(f"{self.name}: {call}", flush=True)
             release_programs_if_many()
         self._used[call] = self._saved[call]
         return np.array(self._saved[call])
 
-    def judge(self, claim: str, predicted: str, measured: str, held: Any) -> None:
-        """`held` is None for a figure that neither work predicts."""
-        held = None if held is None else bool(held)
-        self.verdicts.append(
-            {"claim": claim, "predicted": predicted, "measured": measured, "held": held}
-        )
+    def table(self, caption: str) -> None:
+        """The rows that follow go under this."""
+        self.tables.append({"caption": caption, "rows": []})
+
+    def row(self, cells: dict[str, str]) -> None:
+        if not self.tables:
+            self.table("")
+        self.tables[-1]["rows"].append(cells)
+
+    def judge(self, case: str, measured: str, predicted: str = "", held: Held | str = "") -> None:
+        """Without `held`, it is a figure that neither work predicts."""
+        self.row({"Case": case, "Measured": measured, "Claim": predicted, "Held": held})
+
+    def judge_exponent(
+        self, case: str, law: PowerLaw, bound: Bound | None, cells: dict[str, str] | None = None
+    ) -> None:
+        verdict = {"Claim": str(bound or ""), "Held": bound.judge(law) if bound else ""}
+        self.row({"Case": case, **(cells or {}), "Exponent": str(law), **verdict})
 
     def panels(self, title: str, columns: int, rows: int = 1) -> list[Axes]:
         self.figure.set_size_inches(max(4.6 * columns, 6), 4.6 * rows + 0.3)
@@ -71,12 +88,26 @@ class Study:
         setting = {"python": platform.python_version(), "device": jax.devices()[0].device_kind}
         content = {
             "versions": versions | setting,
-            "verdicts": self.verdicts,
+            "seconds": round(self._saved.get(_SECONDS, 0)),
+            "tables": self.tables,
             "numbers": self.numbers,
             "measurements": self._used,
         }
         _write(self.folder / f"{self.name}.json", content)
         self.figure.savefig(self.folder / f"{self.name}.png", dpi=100)
+
+
+def markdown(tables: list[dict[str, Any]]) -> str:
+    """Each table under its caption, without the columns that are empty."""
+    parts = []
+    for table in tables:
+        rows = table["rows"]
+        titles = [title for title in rows[0] if any(row[title] for row in rows)]
+        lines = [[row[title] for title in titles] for row in rows]
+        head, *body = (f"| {' | '.join(line)} |\n" for line in (titles, *lines))
+        parts += [f"{table['caption']}\n"] * bool(table["caption"])
+        parts.append("".join([head, "|---" * len(titles) + "|\n", *body]))
+    return "\n".join(parts)
 
 
 def default_folder(quick: bool) -> Path:
@@ -103,8 +134,7 @@ def run(script: Callable[[Study], None], *, small_data: bool = False) -> None:
         study.write()
         if not keep_progress:
             study.progress.unlink()
-        for verdict in study.verdicts:
-            print(*verdict.values(), sep=" | ")
+        print(markdown(study.tables))
 
     tyro.cli(main)
 

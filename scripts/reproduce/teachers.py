@@ -10,8 +10,8 @@ EXACT = common.EXACT_WEIGHT_ERROR["float64"]
 NAMES = {
     "algorithm 7": "Algorithm 7",
     "algorithm 8": "Algorithm 8",
-    "moments": 'method="moments"',
-    "auto": 'method="auto"',
+    "moments": '`"moments"`',
+    "auto": '`"auto"`',
     "random start": "One random start",
 }
 

@@ -6,6 +6,7 @@ import numpy as np
 
 import jaxrl_recover as rr
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import by_trials
 
 FAMILY, DIM = rr.LowRank((3, 3)), 4
 OUTCOMES = ("Matched and right", "Matched and wrong", "Not matched", "Wrong and ok")
@@ -41,9 +42,10 @@ def threshold(study: Study) -> None:
     axes.legend(fontsize=8)
     right, wrong = totals[:, 0], totals[:, 1]
     measured = f"{wrong[-1]:.0f} wrong matches and {right[-1]:.0f} right, of {len(seeds)}"
-    study.judge("Theorem 4.2, n = 2D", "No wrong match", measured, wrong[-1] == 0)
+    held = by_trials(study.measure(outcomes, int(counts[-1]), seeds)[:, 0])
+    study.judge("n = 2D", measured, "The match is right", held)
     last = counts[wrong > 0].max(initial=0)
-    study.judge("The most samples with a wrong match", "", f"D {last - size:+d}", None)
+    study.judge("The most samples with a wrong match", f"D {last - size:+d}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import jaxrl_recover as rr
 from scripts.bench import viol as bench
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import Bound
 
 
 def viol_queries(dim: int, seeds: range) -> np.ndarray:
@@ -42,8 +43,8 @@ def viol_dimension(study: Study) -> None:
             ("Zero-order ascent", tuned),
         )
     )
-    study.judge("ViOL, in d", "log d", str(ours), ours.exponent < 0.33)
-    study.judge("Zero-order ascent, in d", "1", str(theirs), theirs.is_near(1))
+    study.judge_exponent("ViOL", ours, Bound(0))
+    study.judge_exponent("Zero-order ascent", theirs, Bound(1, upper=False))
 
 
 if __name__ == "__main__":

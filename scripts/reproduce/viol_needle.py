@@ -8,6 +8,7 @@ import jaxrl_recover as rr
 from scripts.bench import viol as bench
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Study, run
+from scripts.reproduce.verdicts import Bound
 
 DIM, LOCAL = 50, 0.9
 
@@ -31,15 +32,13 @@ def viol_needle(study: Study) -> None:
     )
     (axes,) = study.panels(f"Queries to a reward of {LOCAL}", 1)
     axes.set(title=f"The needle bandit, d = {DIM}", xlabel="Possible needles", ylabel="Queries")
-    for name, setting, exponent in (("ViOL", None, 0), ("UCB", tolerance, 1)):
+    for name, setting, bound in (("ViOL", None, Bound(0)), ("UCB", tolerance, Bound(1, False))):
         found = np.array([study.measure(queries, count, setting, seeds) for count in counts])
         law = scaling.show_power_law(
             study, axes, counts, [*map(scaling.quartiles, found[:, 0])], name
         )
-        held = law.is_near(exponent)
-        study.judge(f"{name}, in the number of needles", str(exponent), str(law), held)
         finds = np.isfinite(found[:, 1])
-        study.judge(f"{name} finds the needle", "", f"{finds.sum()}/{finds.size}", None)
+        study.judge_exponent(name, law, bound, {"Finds the needle": f"{finds.sum()}/{finds.size}"})
 
 
 if __name__ == "__main__":
