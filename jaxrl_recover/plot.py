@@ -55,7 +55,7 @@ def policy(
         entry: The one to show, of an action that is a vector.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
         >>> rr.plot.policy(result, h=0, names=["Stock", "On its way"]).get_xlabel()
         'Stock'
@@ -84,7 +84,7 @@ def value(
     """A map of the estimated value. The arguments are those of `policy`.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
         >>> rr.plot.value(result, h=0, names=["Stock", "On its way"]).get_ylabel()
         'On its way'
@@ -98,7 +98,7 @@ def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
     """The return after each pass, and then the value and the bound at each look.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
         >>> rr.plot.progress(result).has_data()
         True

@@ -37,7 +37,7 @@ class RecoveryError(RuntimeError):
     """Raised by `check()` on a result that is not `ok`.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.baselines.Lifted(1), x, x[:, 0] ** 2)
         >>> fit.check()
         Traceback (most recent call last):
@@ -50,7 +50,7 @@ class RecoveryWarning(UserWarning):
 
     Examples:
         >>> import warnings
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> with warnings.catch_warnings(action="ignore", category=rr.RecoveryWarning):
         ...     fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] ** 3)
         >>> bool(fit.ok)

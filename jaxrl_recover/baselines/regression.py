@@ -36,7 +36,7 @@ class Lifted(Polynomial):
     For a network it is the polynomial stand-in of Huang et al. (Table 1), for any number of labels.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> bool(rr.recover(key, rr.baselines.Lifted(1), x, x[:, 0]).residual < 1e-3)
         True
 
@@ -114,7 +114,7 @@ class RandomFeatures(_ReluBaseline):
         bias: Whether units have random biases, and the model an offset.
 
     Examples:
-        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.baselines.RandomFeatures(40), x, teacher(x))
         >>> fit.model.w.shape, bool(fit.residual < 0.5)
         ((40, 4), True)
@@ -158,7 +158,7 @@ class AdamNetwork(_ReluBaseline):
         decay: The weight of half the parameters' squared norm, beside half the mean squared error.
 
     Examples:
-        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.baselines.AdamNetwork(6), x, teacher(x))
         >>> fit.model.w.shape, bool(fit.residual < 0.1)
         ((6, 4), True)

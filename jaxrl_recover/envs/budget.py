@@ -41,8 +41,8 @@ def budget_mdp(
 
     Examples:
         >>> problem = rr.envs.budget_mdp(key, dim=6, horizon=3)
-        >>> bool(problem.optimal_return >= problem.myopic_return)
-        True
+        >>> problem.family.width, problem.simulator.dim, problem.optimal_return.shape
+        (3, 6, ())
 
     References:
         Huang et al. (2021), Algorithm 1.

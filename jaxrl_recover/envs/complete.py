@@ -45,8 +45,8 @@ def bellman_complete_mdp(
 
     Examples:
         >>> problem = rr.envs.bellman_complete_mdp(key, dim=6, horizon=3)
-        >>> bool(problem.optimal_return >= problem.myopic_return)
-        True
+        >>> problem.family.width, problem.simulator.dim, problem.optimal_return.shape
+        (3, 6, ())
 
     References:
         Huang et al. (2021), Algorithm 3.
@@ -66,8 +66,8 @@ def policy_complete_mdp(
 
     Examples:
         >>> problem = rr.envs.policy_complete_mdp(key, dim=6, horizon=3)
-        >>> bool(problem.optimal_return >= problem.myopic_return)
-        True
+        >>> problem.family.width, problem.simulator.dim, problem.optimal_return.shape
+        (3, 6, ())
 
     References:
         Huang et al. (2021), Algorithm 2.

@@ -140,8 +140,8 @@ def lost_sales(
         dtype: The rewards' type, float32 or float64. None is JAX's default.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
-        >>> bool(shop.value(lambda h, state: 5) <= shop.optimal_return)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
+        >>> bool(shop.value(lambda h, state: 1) <= shop.optimal_return)
         True
 
     References:

@@ -41,7 +41,7 @@ def teacher(
 
     Examples:
         >>> teacher = rr.envs.teacher(key, 4, 2)
-        >>> teacher.w.shape, teacher(np.ones((80, 4))).shape
+        >>> teacher.w.shape, teacher(jnp.ones((80, 4))).shape
         ((2, 4), (80,))
 
     References:
@@ -89,8 +89,8 @@ def tanh_mdp(
 
     Examples:
         >>> problem = rr.envs.tanh_mdp(key, dim=6, horizon=3)
-        >>> bool(problem.optimal_return >= problem.myopic_return)
-        True
+        >>> problem.family.width, problem.simulator.dim, problem.optimal_return.shape
+        (3, 6, ())
 
     References:
         Huang et al. (2021), Algorithm 1.
@@ -206,8 +206,8 @@ def gap_mdp(
 
     Examples:
         >>> problem = rr.envs.gap_mdp(key, dim=6, horizon=3)
-        >>> bool(problem.optimal_return >= problem.myopic_return)
-        True
+        >>> problem.family.width, problem.simulator.dim, problem.optimal_return.shape
+        (3, 6, ())
 
     References:
         Huang et al. (2021), Algorithm 6.

@@ -29,8 +29,8 @@ def hermite_moment(x: Numbers, y: Numbers, *factors: Numbers | None) -> jax.Arra
             a matrix (d, r), which leaves an axis of size r; or None, which leaves it open.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
-        >>> rr.numerics.hermite_moment(x, x[:, 0], None, np.eye(4, 2)).shape  # M_2 @ block
+        >>> x = jax.random.normal(key, (80, 4))
+        >>> rr.numerics.hermite_moment(x, x[:, 0], None, jnp.eye(4, 2)).shape  # M_2 @ block
         (4, 2)
 
     References:

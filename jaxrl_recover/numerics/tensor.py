@@ -72,7 +72,7 @@ class Components(NamedTuple):
     """T is about sum_i weights[i] factors[i]^(x order). `residual` is relative to |T|.
 
     Examples:
-        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
         >>> [part.shape for part in rr.numerics.decompose_symmetric(key, tensor, 2)]
         [(2,), (2, 3), ()]
     """
@@ -90,7 +90,7 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
     d (d - 1) / 2, for generic factors. They come by falling magnitude of their weights.
 
     Examples:
-        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
         >>> bool(rr.numerics.decompose_symmetric(key, tensor, 2).residual < 1e-5)
         True
 

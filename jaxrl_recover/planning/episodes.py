@@ -166,7 +166,7 @@ def map_states(
         return jax.tree.map(lambda stack, leaf: stack.at[index].set(leaf), results, chunk(index))
 
     blank = zeros_like_result(lambda: jax.lax.map(chunk, jnp.arange(chunks)))
-    results = jax.lax.fori_loop(0, groups.max() // size + 1, fill, blank)
+    results = jax.lax.fori_loop(0, groups.max() // size + 1 if share else chunks, fill, blank)
     return take(results, divmod(groups, size))
 
 

@@ -139,7 +139,9 @@ def _evaluate(
             )
             actions = permitted(sim, h, episodes.states, actions)
             after = advance(step_key, sim, signature, h, episodes, actions, since=0)
-            return after, (episodes.running.sum(dtype=jnp.int32), faults.any(axis=0))
+            # Where nothing ends, XLA would take seconds to add these up while it compiles.
+            running, faults = jax.lax.optimization_barrier((episodes.running, faults))
+            return after, (running.sum(dtype=jnp.int32), faults.any(axis=0))
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
         end, levels = jax.lax.scan(follow, start, jnp.arange(sim.horizon, dtype=jnp.int32))

@@ -171,7 +171,7 @@ class Polynomial:
     """Every polynomial of at most `degree`, or with `homogeneous` of exactly that degree.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1])
         >>> round(float(fit.model([2, 3, 0, 0])), 3)
         6.0

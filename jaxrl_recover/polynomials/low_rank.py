@@ -172,7 +172,7 @@ class LowRank:
         constant: Whether a constant is added.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.LowRank((3,)), x, 2 * x[:, 0] ** 3)
         >>> round(float(fit.model([2, 0, 0, 0])), 2)
         16.0

@@ -72,7 +72,7 @@ class Decomposition:
         residual: Relative to the tensor, in the Frobenius norm.
 
     Examples:
-        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
         >>> rr.decompose(key, tensor, rank=2).factors.shape
         (2, 3)
     """
@@ -100,7 +100,7 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
     It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
 
     Examples:
-        >>> tensor = np.einsum("i,ia,ib,ic->abc", [2, -1], *[np.eye(3)[:2]] * 3)
+        >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
         >>> [round(abs(it), 3) for it in rr.decompose(key, tensor, rank=2).weights.tolist()]
         [2.0, 1.0]
 

@@ -30,8 +30,8 @@ class Family(Hashable, Protocol):
         ...         return d
         ...     def init(self, key, x, y):
         ...         return jax.tree_util.Partial(jnp.vecdot, jnp.zeros(x.shape[1]))
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
-        >>> bool(rr.recover(key, Slopes(), x, x @ [1, 2, 3, 4]).ok)
+        >>> x = jax.random.normal(key, (80, 4))
+        >>> bool(rr.recover(key, Slopes(), x, x.sum(axis=1)).ok)
         True
     """
 

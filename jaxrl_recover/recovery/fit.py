@@ -31,7 +31,7 @@ class Fit:
         uncertainty: What `stderr` is computed from, if the fit was refined with `noisy=True`.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1])
         >>> rr.Status(int(fit.status)).name, int(fit.queries)
         ('EXACT', 80)

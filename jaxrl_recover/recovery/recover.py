@@ -69,7 +69,7 @@ def recover(
             The verdict is as strict as ever. It does not shorten a search on noisy labels.
 
     Examples:
-        >>> teacher, x = rr.envs.teacher(key, 4, 2), np.random.default_rng(0).normal(size=(80, 4))
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), jax.random.normal(key, (80, 4))
         >>> fit = rr.recover(key, rr.TwoLayer(2), x, teacher(x))
         >>> bool(fit.ok), bool(rr.parameter_error(fit.model, teacher) < 1e-4)
         (True, True)
@@ -119,7 +119,7 @@ def select(
     with the lowest residual is returned, with a `RecoveryWarning`. The rest is as in `recover`.
 
     Examples:
-        >>> x = np.random.default_rng(0).normal(size=(80, 4))
+        >>> x = jax.random.normal(key, (80, 4))
         >>> family, fit = rr.select(key, map(rr.Polynomial, (1, 2, 3)), x, x[:, 0] * x[:, 1])
         >>> family.degree
         2

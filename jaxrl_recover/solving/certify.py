@@ -63,10 +63,10 @@ def certify(
         budget: The most simulator steps, all told. `solve` takes up to half of them.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
-        >>> idle = rr.certify(key, shop.simulator, lambda h, state: 0, values=result)
-        >>> bool(idle.gap.mean > 10)
+        >>> idle = rr.certify(key, shop.simulator, lambda h, _: 0, values=result, budget=10**6)
+        >>> bool(idle.gap.mean > 2)
         True
 
     References:

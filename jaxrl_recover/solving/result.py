@@ -27,7 +27,7 @@ class Certificate:
         status: `CERTIFIED` or `APPROXIMATE`.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
         >>> isinstance(result, rr.Certificate), bool(result.bound.mean >= result.value.mean)
         (True, True)
@@ -83,9 +83,9 @@ class SolveResult(Certificate):
             policy goes. `rr.plot` draws that region.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
-        >>> result.policy(0, [5, 5]).shape, rr.Status(int(result.status)).name
+        >>> result.policy(0, [1, 1]).shape, rr.Status(int(result.status)).name
         ((), 'APPROXIMATE')
     """
 

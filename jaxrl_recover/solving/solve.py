@@ -85,7 +85,7 @@ def solve(
             one with a larger `budget` goes on to further passes.
 
     Examples:
-        >>> shop = rr.envs.lost_sales(lead=2, horizon=4)
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
         >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
         >>> bool(shop.value(result.policy) > 1.05 * shop.optimal_return)  # Both are costs.
         True

@@ -57,7 +57,7 @@ def sweep(
             with any `chunk` and `devices`, and under later releases.
 
     Examples:
-        >>> xs = np.random.default_rng(0).normal(size=(3, 80, 4))
+        >>> xs = jax.random.normal(key, (3, 80, 4))
         >>> fits = rr.sweep(key, rr.recover, rr.Polynomial(2), xs, xs[..., 0] * xs[..., 1])
         >>> fits.ok.tolist()
         [True, True, True]

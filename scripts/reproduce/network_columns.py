@@ -17,6 +17,7 @@ FIRST_DIM = 6
 TUNING_SEEDS = range(8)
 PAPER, OURS = '`"paper"`', '`"auto"`'
 _BACKUP = (("labels", "backup"),)
+_CLEAR_GAIN = 0.9  # Less may be luck, which favours a narrow network that now and then fails.
 _PRIORS = {"prior": (0.0, 0.003, 0.03, 0.3, 1.0, 3.0, 10.0)}
 
 
@@ -28,8 +29,11 @@ def methods(study: Study, setting: plans.Setting, labels: float) -> list[plans.M
     paper = ours._replace(
         name=PAPER, guess=lambda d: most / 6 * d, color="C5", changes=(("method", "paper"),)
     )
+    exact = setting.builder == "tanh_mdp"
+    if exact:  # Success comes all at once, so only a fine ladder can place it.
+        ours = ours._replace(ratio=2**0.25)
     found = [paper, ours]
-    if setting.labels == "rollout" and setting.builder != "tanh_mdp":  # There both are exact.
+    if setting.labels == "rollout" and not exact:
         found.append(ours._replace(name=f"{OURS}, backups", color="C9", changes=_BACKUP))
     peer = ours._replace(bound=None, changes=_BACKUP)
     for name, color in (("Adam", "C3"), ("L-BFGS", "C2")):
@@ -44,8 +48,8 @@ def methods(study: Study, setting: plans.Setting, labels: float) -> list[plans.M
 
 
 def _grid(setting: plans.Setting, optimizer: str) -> dict[str, tuple]:
-    # Over a ball, the argmax of more than 10 units would be inexact.
-    widths = (3, 6, 12, 24) if setting.builder in ("tanh_mdp", "gap_mdp") else (3, 6, 9)
+    # Over a ball, 9 units do no better, and their exact argmax takes many times as long.
+    widths = (3, 6, 12, 24) if setting.builder in ("tanh_mdp", "gap_mdp") else (3, 6)
     return _PRIORS | {"width": widths} | ({"rate": (0.005, 0.08)} if optimizer == "Adam" else {})
 
 
@@ -70,7 +74,8 @@ def tuned(
 
     best = method.family
     for name, values in grid.items():
-        best = min([best, *(dataclasses.replace(best, **{name: it}) for it in values)], key=badness)
+        rival = min((dataclasses.replace(best, **{name: it}) for it in values), key=badness)
+        best = rival if badness(rival) < _CLEAR_GAIN * badness(best) else best
     where = f"{method.name} tuned on {setting.builder}, d = {dim}, {count} labels"
     study.numbers[where] = repr(best)
     return method._replace(family=best)
