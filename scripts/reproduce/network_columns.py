@@ -21,6 +21,11 @@ _CLEAR_GAIN = 0.9  # Less may be luck, which favours a narrow network that now a
 _PRIORS = {"prior": (0.0, 0.003, 0.03, 0.3, 1.0, 3.0, 10.0)}
 
 
+def target_for(setting: plans.Setting) -> plans.Target:
+    """The policy-complete plans take the most labels, so there are half as many."""
+    return TARGET._replace(seeds=8) if setting.builder == "policy_complete_mdp" else TARGET
+
+
 def methods(study: Study, setting: plans.Setting, labels: float) -> list[plans.Method]:
     """`labels` is about what ours needs for each dimension."""
     dims, family = study.size((FIRST_DIM, 12, 24, 48), (FIRST_DIM,)), rr.TwoLayer(3)
@@ -41,7 +46,9 @@ def methods(study: Study, setting: plans.Setting, labels: float) -> list[plans.M
             name=name, family=Trained(6, optimizer=name, prior=0.1), color=color
         )
         found.append(
-            tuned(study, setting, trained, dims[:2][-1], labels * 12, _grid(setting, name))
+            tuned(
+                study, setting, trained, dims[:2][-1], min(labels * 12, 4096), _grid(setting, name)
+            )
         )
     lifted = {"name": "`Lifted(2)`", "family": rr.baselines.Lifted(2), "color": "C1"}
     return [*found, peer._replace(guess=paper.guess, **lifted)]
@@ -85,7 +92,9 @@ def against_dimension(
     study: Study, axes: Axes, setting: plans.Setting, found: list[plans.Method]
 ) -> None:
     if not study.quick:
-        plans.against_dimension(study, axes, setting, found, TARGET, f"on `{setting.builder}`")
+        plans.against_dimension(
+            study, axes, setting, found, target_for(setting), f"on `{setting.builder}`"
+        )
 
 
 def at_sizes(
@@ -94,5 +103,8 @@ def at_sizes(
     """The sizes that were run at the first d, and their errors. The paper's fit gets far more."""
     if method.name == PAPER:
         counts = study.size(tuple(plans.MAX_LABELS // it for it in (64, 16, 4, 1)), (2048,))
-    method, seeds = tuned(study, setting, method, FIRST_DIM, counts[-2:][0]), study.seeds(16)
+    method, seeds = (
+        tuned(study, setting, method, FIRST_DIM, counts[-2:][0]),
+        study.seeds(target_for(setting).seeds),
+    )
     return counts, [plans.measure(study, setting, method, FIRST_DIM, it, seeds) for it in counts]
