@@ -173,14 +173,16 @@ def judge_needs(
 
 
 def error_cells(found: Errors) -> dict[str, str]:
-    return {"Suboptimality": f"{found.suboptimality:.2g}", "Q error": f"{found.q:.2g}"}
+    loss, q = (f"{round(it, 9):.2g}" for it in found[:2])  # Round-off shows as 0.
+    return {"Suboptimality": loss, "Q error": q}
 
 
 def against_dimension(
     study: Study, axes: Axes, setting: Setting, methods: Sequence[Method], target: Target, on: str
 ) -> None:
     study.table(f"Labels a level against d, {on}, to {target}:")
-    axes.set(title=f"{on.replace('`', '')}, to {target}", xlabel="d", ylabel="Labels a level")
+    title = f"{on.replace('`', '').capitalize()},\nto {target}"
+    axes.set(title=title, xlabel="d", ylabel="Labels a level")
     for method in methods:
 
         def need(dim: int, guess: float, method: Method = method) -> Need:

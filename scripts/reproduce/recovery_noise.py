@@ -1,4 +1,4 @@
-"""Under label noise, the weight error falls as n^-1/2."""
+"""Under label noise, the weight error falls at least as n^-1/2."""
 
 import numpy as np
 

@@ -33,7 +33,7 @@ def episodes(dim: int, degree: int, seeds: range) -> list[jax.Array]:
 
 
 def separation(study: Study) -> None:
-    sizes = study.size({2: (4, 16, 64), 3: (6, 12, 24, 48)}, {2: (4, 8)})
+    sizes = study.size({2: (4, 16, 64), 3: (6, 12, 24)}, {2: (4, 8)})
     panels = study.panels("The hard MDPs of Theorem 4.9", len(sizes))
     for axes, (degree, dims) in zip(panels, sizes.items(), strict=True):
         axes.set(title=f"p = {degree}", xlabel="d", ylabel="Labels a level, or episodes")
