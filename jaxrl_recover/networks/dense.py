@@ -223,11 +223,12 @@ def _as_model(
     c = (frame.centre + output[-1] * frame.scale).reshape(outputs) if shape.bias else None
     first = jnp.column_stack(layers[0]) if shape.bias else layers[0][0]
     layers[0] = frame.whitening.to_raw(first)
-    top = Network(v[:, 0], *layers[-1], activation=shape.activation)
+    (w, b), (top_w, top_b) = layers[0], layers[-1]
+    top = Network(v[:, 0], top_w, top_b, activation=shape.activation)
     top = replace(top, v=v.reshape(len(v), *outputs), c=c)
     v, rows, _ = padded_parts(top, len(v))
     top = replace(top, v=v, w=rows[:, :-1], b=rows[:, -1] if shape.bias else None)
-    return top if len(layers) == 1 else DeepNetwork(*layers[0], top)
+    return top if len(layers) == 1 else DeepNetwork(w, b, top)
 
 
 @compiled(level=1)

@@ -103,6 +103,7 @@ def fit_auto(
         return _lead_from(task, network, tolerance, True if hurry is None else hurry, noisy)
 
     def scout() -> _Lead:
+        assert few is not None
         some = _thinned(task, few)
         return follow(_search(key, some, width, noisy, tolerance, _SCOUTING_ROUNDS, nothing).model)
 
@@ -168,7 +169,7 @@ def _thinned(task: Task, count: int) -> Task:
 
 @compiled("noisy", level=1)
 def _lead_from(
-    task: Task, network: Network, tolerance: jax.Array, allowed: jax.Array, noisy: bool
+    task: Task, network: Network, tolerance: jax.Array, allowed: jax.Array | bool, noisy: bool
 ) -> _Lead:
     model, error = refit_amplitudes(task, _units(task, network).rows, tolerance)
     extra = _slots(model) - len(model.rows)

@@ -176,7 +176,8 @@ def _telling_rows(
     signs = 2 * bits(jax.random.bits(key, sizes.shape, jnp.uint8), 8).astype(sizes.dtype) - 1
     echoes = jax.vmap(lambda it: jacobian.forward(jacobian.precondition(jacobian.backward(it))), 1)
     leverage = jnp.nan_to_num(rms(echoes(signs), axis=0) ** 2)
-    odds = 1 + sum(it / nonzero(it.mean()) for it in (leverage, leverage * sizes**2 * len(sizes)))
+    influence = leverage * sizes**2 * len(sizes)
+    odds = 1 + (leverage / nonzero(leverage.mean()) + influence / nonzero(influence.mean()))
     rows = draw_evenly(odds, count, jnp.full((), 0.5))
     return rows, odds.sum() / count / odds[rows]
 

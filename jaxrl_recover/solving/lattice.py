@@ -48,9 +48,8 @@ class Lattice(NamedTuple):
 
 def empty_lattice(entries: int, dtype: np.dtype) -> Lattice:
     nothing = np.zeros(entries, np.int32)
-    return jax.device_put(
-        Lattice(nothing.astype(dtype), nothing, nothing, np.zeros(_POINTS, dtype))
-    )
+    parts = nothing.astype(dtype), nothing, nothing, np.zeros(_POINTS, dtype)
+    return Lattice(*jax.device_put(parts))
 
 
 def fill_lattice(
@@ -65,9 +64,9 @@ def fill_lattice(
     counts = (high - low + 1 + 2 * margin).tolist()
     if (size := math.prod(counts)) > min(_POINTS, uses // 2):
         return empty
-    box = np.array([counts, np.cumprod([1, *counts[:-1]])], np.int32)
+    sides, strides = np.array([counts, np.cumprod([1, *counts[:-1]])], np.int32)
     corner = (low - margin).astype(empty.low.dtype)
-    return _fill(empty, policy, h, corner, *box, np.int32(math.ceil(size / _AT_ONCE)))
+    return _fill(empty, policy, h, corner, sides, strides, np.int32(math.ceil(size / _AT_ONCE)))
 
 
 @compiled()
@@ -89,4 +88,4 @@ def _fill(
         return jax.lax.dynamic_update_slice(values, found.astype(values.dtype), [numbers[0]])
 
     values = jax.lax.fori_loop(jnp.int32(0), blocks, fill_block, empty.values)
-    return Lattice(*map(jnp.asarray, (low, counts, strides)), values)
+    return Lattice(jnp.asarray(low), jnp.asarray(counts), jnp.asarray(strides), values)
