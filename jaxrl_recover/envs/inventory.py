@@ -141,7 +141,7 @@ def lost_sales(
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
-        >>> bool(shop.value(lambda h, state: 1) <= shop.optimal_return)
+        >>> bool(shop.value(lambda h, state: 0) < shop.optimal_return)
         True
 
     References:

@@ -192,12 +192,12 @@ def test_differences_that_cross_a_kink_are_taken_again(monkeypatch, activation):
 
 
 def test_an_unlucky_core_is_drawn_again(monkeypatch):
-    recover, calls = subspace.fit_and_judge, itertools.count()
+    recover, calls = subspace.fit_outputs, itertools.count()
 
     def unlucky(key, family, x, y, *rest):
         return recover(key, family, x, y + (next(calls) == 0) * x[:, 0] ** 2, *rest)
 
-    monkeypatch.setattr(subspace, "fit_and_judge", unlucky)
+    monkeypatch.setattr(subspace, "fit_outputs", unlucky)
     extract_exactly(RELU, teacher(5, DIM, WIDTH))
     assert next(calls) == 2
 

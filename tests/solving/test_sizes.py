@@ -18,6 +18,6 @@ def test_any_budget_from_the_stated_least_is_enough(horizon, options, exponent, 
         least = int(str(error).split()[5].replace(",", ""))
     request = Request(horizon, options, 2, int(least * 10**exponent), None, None)
     noisy, clocked, stationary = kind
-    found = Survey(noisy, clocked, stationary and not clocked and horizon >= 8, VIEW)
+    found = Survey(noisy, clocked, stationary and not clocked and horizon >= 8, False, VIEW)
     sizes = plan_sizes(request, batch_size(request), found)
     assert min(sizes.draws) >= 1 and sizes.samples * options <= request.budget
