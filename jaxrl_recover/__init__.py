@@ -9,16 +9,18 @@ plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q i
 
 from jaxrl_recover import baselines, envs, numerics, plot, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
+from jaxrl_recover.bounds.certify import certify
 from jaxrl_recover.extraction.extract import extract
+from jaxrl_recover.mdp.evaluate import Value, evaluate
+from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.networks.activations import leaky_relu, monomial
 from jaxrl_recover.networks.deep import Deep
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import DeepNetwork, Network
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.planning.evaluate import Value, evaluate
+from jaxrl_recover.offline.logged import solve_logged
 from jaxrl_recover.planning.plan import plan, plan_online
 from jaxrl_recover.planning.result import Plan
-from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
 from jaxrl_recover.polynomials.low_rank import LowRank
 from jaxrl_recover.polynomials.models import PowerSum, RidgePolynomial
@@ -27,8 +29,6 @@ from jaxrl_recover.recovery.decompose import Decomposition, decompose
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum, parameter_error
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.recover import recover, select
-from jaxrl_recover.solving.certify import certify
-from jaxrl_recover.solving.logged import solve_logged
 from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status

@@ -6,9 +6,9 @@ from typing import Literal
 import jax
 
 from jaxrl_recover import envs
-from jaxrl_recover.planning.evaluate import evaluate
+from jaxrl_recover.mdp.evaluate import evaluate
+from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.planning.plan import plan
-from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import Status

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import Numbers, as_count, as_floats
-from jaxrl_recover.planning.simulator import State, as_level
+from jaxrl_recover.mdp.simulator import State, as_level
 from jaxrl_recover.solving.result import Certificate, SolveResult
 
 if TYPE_CHECKING:

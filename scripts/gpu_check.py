@@ -20,8 +20,8 @@ _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
 # The folders whose tests marked `key` make a piece.
 _TESTS = {
     "Recovery tests": "recovery networks polynomials extraction",
-    "Planning tests": "planning sweeping storage envs baselines",
-    "Solving and ViOL tests": "solving viol",
+    "Planning tests": "mdp planning sweeping storage envs baselines",
+    "Solving and ViOL tests": "solving bounds offline viol",
 }
 # Each benchmark's flags on a GPU, and at sizes that suit a CPU.
 _BENCHMARKS = {

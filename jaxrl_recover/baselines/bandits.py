@@ -12,9 +12,8 @@ from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import FloatType, Numbers, Scalar
-from jaxrl_recover.numerics.arrays import all_finite, take
-from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset
+from jaxrl_recover.mdp.simulator import (
     Policy,
     Simulator,
     check_finite_and_unmasked,
@@ -22,6 +21,7 @@ from jaxrl_recover.planning.simulator import (
     conform,
     find_signature,
 )
+from jaxrl_recover.numerics.arrays import all_finite, take
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol import region
 from jaxrl_recover.viol.feedback import reward_of

@@ -11,9 +11,9 @@ from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.problem import Problem, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key
+from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.numerics.arrays import nonzero, sign, take
-from jaxrl_recover.planning.simulator import Simulator
 
 _DRAWS = 64  # Of the rates, among which one is chosen that punishes myopia.
 

@@ -17,9 +17,9 @@ from jaxrl_recover.actions import Ball
 from jaxrl_recover.envs.budget import BudgetState, as_sizes, budget_features
 from jaxrl_recover.envs.problem import StochasticProblem, checked_action, start_at
 from jaxrl_recover.inputs import FloatType, as_dtype, as_key
+from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, take, unit_rows
-from jaxrl_recover.planning.simulator import Policy, Simulator
 
 _MAX_WIDTH = 16  # Every on/off pattern of the units is tried.
 _POINTS_A_UNIT, _SCATTER = 4, 0.2  # A unit's next states, and their spread.

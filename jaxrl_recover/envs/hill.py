@@ -11,7 +11,7 @@ from jaxrl_recover.actions import Ball, Unbounded
 from jaxrl_recover.envs.bandits import directions
 from jaxrl_recover.envs.problem import joined, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_key
-from jaxrl_recover.planning.simulator import Simulator
+from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.viol.learners import Learner
 from jaxrl_recover.viol.learners.exponential import ExponentialWeights
 from jaxrl_recover.viol.policy import GaussianPolicy, open_loop

@@ -14,9 +14,9 @@ from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
+from jaxrl_recover.mdp.evaluate import episode_length
+from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.numerics.arrays import group_equal
-from jaxrl_recover.planning.evaluate import episode_length
-from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 
 # The most numbers in one table of a level, which is 400 MB.
 _LARGEST_TABLE = 50_000_000

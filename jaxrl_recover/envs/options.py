@@ -14,7 +14,7 @@ from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
-from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
+from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
 
 HOLD, EXERCISE = 0, 1
 _Gain = Callable[[jax.Array, jax.Array], jax.Array]

@@ -11,11 +11,11 @@ from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import Problem, StochasticProblem, checked_action, start_at
 from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_key, check_positive
+from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import take, zeros_like_result
-from jaxrl_recover.planning.simulator import Policy, Simulator
 
 _TANH_STARTS = 16  # The start is the best of these.
 _STATES, _ACTIONS = 6, 4  # Of `gap_mdp`.

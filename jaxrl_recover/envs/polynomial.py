@@ -14,8 +14,8 @@ from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Ball, Finite
 from jaxrl_recover.envs.problem import Problem, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key
+from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.numerics.arrays import nonzero
-from jaxrl_recover.planning.simulator import Simulator
 from jaxrl_recover.polynomials.low_rank import LowRank
 from jaxrl_recover.polynomials.ridge import Ridge
 from jaxrl_recover.viol.policy import row_of_level

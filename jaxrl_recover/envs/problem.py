@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, static
 from jaxrl_recover.inputs import as_numbers, check_finite
+from jaxrl_recover.mdp.simulator import Policy, Reset, Simulator, State, as_policy, conform
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.simulator import Policy, Reset, Simulator, State, as_policy, conform
 from jaxrl_recover.recovery.family import Family
 
 # A policy is asked about this many states at a time, so that it compiles once.

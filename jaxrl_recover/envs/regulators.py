@@ -21,8 +21,8 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_positive,
 )
+from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.numerics.arrays import all_finite, nonzero
-from jaxrl_recover.planning.simulator import Policy, Simulator, as_policy
 from jaxrl_recover.polynomials.dense import Polynomial
 from jaxrl_recover.recovery.family import Family
 from jaxrl_recover.viol.region import Region

@@ -84,6 +84,21 @@ def group_equal(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return order, np.flatnonzero(new)
 
 
+def hash_rows(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """A 64-bit code for each row of the arrays side by side. Rows of equal bits share one."""
+    codes = np.zeros(len(arrays[0]), np.uint64)
+    for array in arrays:
+        for column in array.reshape(len(array), -1).view(f"u{array.itemsize}").T:
+            codes = (codes + column + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+            codes ^= codes >> np.uint64(29)
+    return codes
+
+
+def host_generator(key: jax.Array) -> np.random.Generator:
+    """NumPy's generator, seeded by a JAX key. It compiles nothing."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
 def zeros_like_result(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
     """Zeros shaped like `function(*arguments)`, which is traced and not run."""
     shapes = jax.eval_shape(function, *arguments)

@@ -15,9 +15,7 @@ import numpy as np
 from jaxrl_recover._jax import compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, take
-from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin_at_reset,
@@ -25,9 +23,11 @@ from jaxrl_recover.planning.episodes import (
     map_states,
     random_actions,
 )
+from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, take
+from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.policy import GreedyPolicy, stack_by_family
 from jaxrl_recover.planning.result import Plan
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import Uncertainty, draw_effects
 from jaxrl_recover.status import Status, is_ok

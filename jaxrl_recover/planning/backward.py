@@ -1,22 +1,23 @@
-"""The one backward loop, of Algorithms 1 to 6 and of `solve`, and a plan's stages in it.
+"""A plan's stages in the backward loop of Algorithms 1 to 6.
 
 Labels are compiled for the simulator. The fit and the store see none of its code, so they are
 compiled for their shapes alone, and the fit is the one that `recover` uses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from tqdm import tqdm
 
-from jaxrl_recover._jax import branch, compiled, is_eager, loop, replace
+from jaxrl_recover._jax import branch, compiled, loop, replace
 from jaxrl_recover.actions import Unbounded
 from jaxrl_recover.extraction.extract import blank_model, extract_and_check
+from jaxrl_recover.mdp.backward import Stages
+from jaxrl_recover.mdp.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take, zero_stacks
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
@@ -26,7 +27,7 @@ from jaxrl_recover.planning.labels import (
     Witness,
     add_visits,
 )
-from jaxrl_recover.planning.policy import Families, GreedyPolicy, best_action, for_level
+from jaxrl_recover.planning.policy import Families, GreedyPolicy, best_action
 from jaxrl_recover.planning.samplers import (
     ChosenQueries,
     probe_domain,
@@ -34,7 +35,6 @@ from jaxrl_recover.planning.samplers import (
     sample_by_episodes,
     sample_by_probes,
 )
-from jaxrl_recover.planning.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads
@@ -47,53 +47,6 @@ from jaxrl_recover.status import Status
 MAX_LEVEL_STEPS = 2**30
 # Of the changes that test an unbounded maximum. The largest, so stretched, is 5 standard errors.
 _DRAWS, _STRETCH = 8, 3
-
-Levels = TypeVar("Levels")
-
-
-class Stages(NamedTuple, Generic[Levels]):
-    """The three programs of one level. `Levels` is all that the later levels have produced."""
-
-    label: Callable[[Levels, jax.Array], Any]  # (levels, h) -> data
-    fit: Callable[[Levels, jax.Array, Any], Any]  # (levels, h, data) -> model
-    store: Callable[[Levels, jax.Array, Any, Any], Levels]  # (levels, h, data, model) -> levels
-
-
-def induct_backward(
-    stages: Sequence[Stages[Levels]],
-    schedule: Sequence[int],
-    levels: Levels,
-    *,
-    done: int = 0,
-    title: str | None = None,
-    after_level: Callable[[Levels, int], None] = lambda levels, done: None,
-) -> Levels:
-    """Run `stages[schedule[h]]` on each level before the last `done`, from last to first.
-
-    Called eagerly, the loop is on the host: it shows a bar if there is a `title`, and calls
-    `after_level` with the number of levels done.
-    """
-    horizon, eager = len(schedule), is_eager()
-
-    def next_level(carry: tuple[jax.Array, Levels]) -> tuple[jax.Array, Levels]:
-        done, levels = carry
-        h = horizon - 1 - done
-
-        def run(index: int) -> Levels:
-            label, fit, store = stages[index]
-            data = label(levels, h)
-            return store(levels, h, data, fit(levels, h, data))
-
-        after = for_level(schedule, h, run)
-        if eager:
-            after_level(jax.block_until_ready(after), int(done) + 1)
-            bar.update()
-        return done + 1, after
-
-    hidden = title is None or not eager
-    start = cast(jax.Array, np.int32(done)), levels  # The host counts without compiling.
-    with tqdm(desc=title, total=horizon, initial=done, unit="level", disable=hidden) as bar:
-        return loop(lambda carry: carry[0] < horizon, next_level, start)[1]
 
 
 class Settings(NamedTuple):

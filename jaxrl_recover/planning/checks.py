@@ -14,15 +14,8 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import is_float, rms, take, zero_stacks
-from jaxrl_recover.planning.backward import (
-    Progress,
-    Stages,
-    Unjudged,
-    induct_backward,
-    set_level,
-)
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.backward import induct_backward
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin,
@@ -32,10 +25,17 @@ from jaxrl_recover.planning.episodes import (
     random_actions,
     spread_actions,
 )
+from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, State, find_signature
+from jaxrl_recover.numerics.arrays import is_float, rms, take, zero_stacks
+from jaxrl_recover.planning.backward import (
+    Progress,
+    Stages,
+    Unjudged,
+    set_level,
+)
 from jaxrl_recover.planning.labels import TRAIL_EPISODES, Trail, features_of
 from jaxrl_recover.planning.policy import Families, GreedyPolicy, affine_features
 from jaxrl_recover.planning.samplers import are_among, draw_query
-from jaxrl_recover.planning.simulator import LEVEL, Signature, Simulator, State, find_signature
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import Domain, default_tolerance, judge, promised_error
 from jaxrl_recover.status import Status, first_status

@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.planning.samplers import draw_query
-from jaxrl_recover.planning.simulator import Simulator, State, find_signature
 from jaxrl_recover.recovery.family import Family, Hooks
 
 _OTHERWISE = "Leave outputs out, and let the features tell the actions apart."

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.numerics.arrays import rms, take
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     discount_over,
     map_states,
     returns_to_go,
 )
+from jaxrl_recover.mdp.simulator import Signature, State
+from jaxrl_recover.numerics.arrays import rms, take
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.simulator import Signature, State
 
 TRAIL_EPISODES = 96
 

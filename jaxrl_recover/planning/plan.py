@@ -13,6 +13,13 @@ from jax.typing import DTypeLike
 from jaxrl_recover._jax import compiled, is_eager, raises_host_errors, replace
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice, check_memory
+from jaxrl_recover.mdp.backward import induct_backward
+from jaxrl_recover.mdp.simulator import (
+    Simulator,
+    check_features,
+    check_simulator,
+    find_signature,
+)
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
 from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
 from jaxrl_recover.planning.backward import (
@@ -20,7 +27,6 @@ from jaxrl_recover.planning.backward import (
     Settings,
     chosen_stages,
     fit_at,
-    induct_backward,
     nothing_planned,
     random_stages,
 )
@@ -29,12 +35,6 @@ from jaxrl_recover.planning.heads import check_heads, with_action_numbers
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
 from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
-from jaxrl_recover.planning.simulator import (
-    Simulator,
-    check_features,
-    check_simulator,
-    find_signature,
-)
 from jaxrl_recover.recovery.family import Family, Hooks, check_family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads, unheaded

@@ -1,7 +1,6 @@
 """The policy that is greedy for one recovered Q-function a level, and its argmax."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -9,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import compiled, is_eager, pytree, raises_host_errors, replace, static
+from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
-from jaxrl_recover.numerics.arrays import Tree, take
-from jaxrl_recover.numerics.maximize import climb_from
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.backward import for_level
+from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     as_level,
@@ -22,6 +20,8 @@ from jaxrl_recover.planning.simulator import (
     is_terminal,
     outline,
 )
+from jaxrl_recover.numerics.arrays import Tree, take
+from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.recovery.family import Family, Hooks, Maximum, Model
 
 _STARTS = 32
@@ -57,16 +57,6 @@ def stack_by_family(by_level: Sequence[Tree], schedule: tuple[int, ...]) -> tupl
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(by_level[h] for h in levels))
 
     return tuple(map(stack, range(max(schedule) + 1)))
-
-
-def for_level(schedule: Sequence[int], h: jax.Array, function: Callable[[int], Tree]) -> Tree:
-    """`function(schedule[h])`, where `h` may be traced."""
-    if not any(schedule):
-        return function(0)
-    if is_eager():
-        return function(schedule[int(h)])
-    branches = [partial(function, index) for index in range(max(schedule) + 1)]
-    return jax.lax.switch(jnp.asarray(schedule)[h], branches)
 
 
 @pytree

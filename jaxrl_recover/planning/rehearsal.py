@@ -15,9 +15,8 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite, Unbounded
-from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
-from jaxrl_recover.planning.checks import claim_steps
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin,
@@ -26,12 +25,13 @@ from jaxrl_recover.planning.episodes import (
     random_actions,
     returns_to_go,
 )
-from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature, outline
+from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
+from jaxrl_recover.planning.checks import claim_steps
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.rivals import rival_lead
 from jaxrl_recover.planning.samplers import draw_query
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, find_signature, outline
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import default_tolerance, promised_error
 

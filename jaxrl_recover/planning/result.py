@@ -11,19 +11,19 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import cast_inwards
-from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
-from jaxrl_recover.planning.evaluate import Value
-from jaxrl_recover.planning.heads import with_action_numbers
-from jaxrl_recover.planning.labels import Witness
-from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
-from jaxrl_recover.planning.rehearsal import Objection
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     check_features,
     check_simulator,
     find_signature,
 )
+from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
+from jaxrl_recover.planning.heads import with_action_numbers
+from jaxrl_recover.planning.labels import Witness
+from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
+from jaxrl_recover.planning.rehearsal import Objection
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.recovery.heads import Headed, Heads
 from jaxrl_recover.status import RecoveryError, Status, is_ok

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin_at_reset,
     map_states,
     random_actions,
 )
-from jaxrl_recover.planning.evaluate import Value
+from jaxrl_recover.mdp.simulator import Signature, State
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.simulator import Signature, State
 
 # Over a long horizon chance earns little, so the steps are capped.
 _MOST_STEPS, _FEWEST_EPISODES = 4096, 16

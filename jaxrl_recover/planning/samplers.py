@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.extraction.oracle import Oracle, shortened
-from jaxrl_recover.numerics.arrays import Tree, choose, nonzero, rms, take, zeros_like_result
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin,
@@ -23,6 +22,8 @@ from jaxrl_recover.planning.episodes import (
     random_actions,
     spread_actions,
 )
+from jaxrl_recover.mdp.simulator import Signature, Simulator, State, conform, find_signature
+from jaxrl_recover.numerics.arrays import Tree, choose, nonzero, rms, take, zeros_like_result
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
     Labels,
@@ -35,7 +36,6 @@ from jaxrl_recover.planning.labels import (
     label_by_rollout,
 )
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.simulator import Signature, Simulator, State, conform, find_signature
 from jaxrl_recover.recovery.evidence import fresh_inputs
 from jaxrl_recover.recovery.verdict import Domain
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, replace
-from jaxrl_recover.planning.backward import induct_backward
-from jaxrl_recover.solving.gap import Look
-from jaxrl_recover.solving.passes import (
+from jaxrl_recover.bounds.sequential_test import Look
+from jaxrl_recover.mdp.backward import induct_backward
+from jaxrl_recover.solving.backward.passes import (
     blank_policy,
     choose_style,
     lay_ground,
@@ -19,11 +19,11 @@ from jaxrl_recover.solving.passes import (
     passes_agree,
     unguided_passes,
 )
-from jaxrl_recover.solving.policy import NetworkPolicy
-from jaxrl_recover.solving.sizes import Request, Sizes, plan_sizes
-from jaxrl_recover.solving.states import Player, Trail, with_random_episodes
-from jaxrl_recover.solving.survey import SURVEY_BATCHES, Survey
-from jaxrl_recover.solving.values import Level
+from jaxrl_recover.solving.backward.pilot import SURVEY_BATCHES, Pilot
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.sizes import Request, Sizes, plan_sizes
+from jaxrl_recover.solving.backward.states import Player, Trajectories, with_random_episodes
+from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
 _CONFIRMING = 8  # Batches that must all earn the most, before a policy counts as perfect.
@@ -55,8 +55,8 @@ class Contest:
     key: jax.Array
     request: Request
     player: Player
-    found: Survey
-    random: Trail  # The survey's episodes.
+    found: Pilot
+    random: Trajectories  # The survey's episodes.
     precision: np.dtype
     progress: bool
     store: Checkpoint

@@ -1,5 +1,6 @@
-"""The policy that `solve` returns. It holds networks, and never calls the simulator's `step`."""
+"""What the policies of `solve` share: how they read a state, and how users call them."""
 
+import abc
 import contextlib
 from functools import partial
 from typing import Any
@@ -10,27 +11,38 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
-from jaxrl_recover.actions import Ball, Box, Finite
+from jaxrl_recover.actions import ActionSet, Finite
 from jaxrl_recover.inputs import Numbers, as_function
-from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.numerics.projection import Layers
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.simulator import (
+    LEVEL,
     Allowed,
+    BatchPolicy,
     Observe,
     Shown,
+    Signature,
     Simulator,
     State,
     Terminal,
     as_level,
     conform,
     nothing_allowed,
+    result_of,
 )
-from jaxrl_recover.solving.choices import Choices, best_of, mix_at
-from jaxrl_recover.solving.values import Level, Regressor
-from jaxrl_recover.solving.view import View, observation
-from jaxrl_recover.storage.files import CODECS, Codec, Fields, register
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
-_REACH = 3
+
+def observation(observe: Observe | None, h: jax.Array, state: State, dtype: np.dtype) -> jax.Array:
+    """(m,). Random keys in a state say nothing about its value, and are left out."""
+    seen = state if observe is None else observe(h, state)
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(seen)]
+    numbers = [it for it in leaves if not jnp.issubdtype(it.dtype, jax.dtypes.prng_key)]
+    return jnp.concatenate([it.ravel().astype(dtype) for it in numbers] or [jnp.zeros(1, dtype)])
+
+
+def count_entries(sim: Simulator, signature: Signature) -> int:
+    see = partial(observation, sim.observe, dtype=signature.dtype)
+    return int(result_of("observe", see, LEVEL, signature.state).size)
 
 
 @pytree
@@ -44,6 +56,12 @@ class Reader:
     layout: tuple[tuple[jax.ShapeDtypeStruct, ...], PyTreeDef] | None = static()
     entries: int = static()  # Of an observation.
     dtype: np.dtype = static()
+
+    @classmethod
+    def of(cls, sim: Simulator, signature: Signature) -> "Reader":
+        leaves, structure = jax.tree.flatten(signature.state)
+        layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
+        return cls(sim.observe, sim.terminal, sim.allowed, layout, entries, signature.dtype)
 
     def observations(self, h: jax.Array, states: State) -> jax.Array:
         """(n, entries)"""
@@ -84,22 +102,35 @@ class Reader:
         return False
 
 
-@pytree
-class NetworkPolicy:
-    """(h, state) -> the allowed action of the highest estimated advantage. `h` may be traced."""
+class LearnedPolicy(BatchPolicy):
+    """(h, state) -> the allowed action of the highest estimated Q. `h` may be traced.
+
+    A subclass is a pytree that answers for a batch of n states, and never calls `step`.
+    """
 
     reader: Reader
-    view: View
-    choices: Choices
-    levels: Level  # Each array's first axis is the level.
-    blend: jax.Array  # The share in a score of each span for which an action is held.
-    discount: float = static()
-    endless: bool = static()  # The first level serves all.
+
+    @property
+    @abc.abstractmethod
+    def horizon(self) -> int | None:
+        """The number of levels, or None if the policy is the same on all."""
+
+    @property
+    @abc.abstractmethod
+    def action_set(self) -> ActionSet: ...
+
+    @abc.abstractmethod
+    def values(self, h: jax.Array, states: State) -> jax.Array:
+        """Return the estimated value of each state, (n,)."""
+
+    @abc.abstractmethod
+    def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
+        """Return the estimated Q of one action at each state, (n,)."""
 
     @raises_host_errors
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
-        action, free = _act(self, as_level(h, self.horizon), state)
-        if self.reader.allowed is not None and not is_traced(free) and not free:
+        action, possible = _act(self, as_level(h, self.horizon), state)
+        if self.reader.allowed is not None and not is_traced(possible) and not possible:
             raise nothing_allowed(f"at level {h}, in the state {state!s:.300}")
         return action
 
@@ -108,68 +139,30 @@ class NetworkPolicy:
         """The estimated Q at one level, state and action. It is -inf if that is not allowed."""
         return _q(self, as_level(h, self.horizon), state, action)
 
-    @property
-    def horizon(self) -> int | None:
-        return None if self.endless else self.depth
-
-    @property
-    def depth(self) -> int:
-        """The levels that it holds."""
-        return len(self.levels.knee)
-
-    def finished(self, sim: Simulator) -> "NetworkPolicy":
-        """Without the levels that only led up to an endless problem's."""
-        if not self.endless:
-            return self
-        functions = {name: getattr(sim, name) for name in ("observe", "terminal", "allowed")}
-        levels = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[:1]), self.levels)
-        return replace(self, levels=levels, reader=replace(self.reader, **functions))
-
-    def inputs(self, h: jax.Array, states: State) -> jax.Array:
-        """What the networks see of n states, (inputs, n)."""
-        return self.view(self.reader.observations(h, states))
-
-    def scores(self, h: jax.Array, x: jax.Array) -> jax.Array:
-        """(K, n)"""
-        heads = take(self.levels.scores, h)(x).reshape(len(self.blend), -1, x.shape[1])
-        return jnp.sum(self.blend[:, None, None] * heads, axis=0)
-
-    def actions(self, h: jax.Array, states: State) -> jax.Array:
-        h = as_level(h, self.horizon)
-        scores = self.scores(h, self.inputs(h, states))
-        return best_of(self.choices, scores, self.reader.masks(h, states)).action
-
-    def values(self, h: jax.Array, states: State) -> jax.Array:
-        """For the bound, whose paths go further than any episode that was fitted on."""
-        h = as_level(h, self.horizon)
-        return take(self.levels, h).worth(self.inputs(h, states), _REACH)
-
 
 def _has_ended(reader: Reader, h: jax.Array, states: State) -> jax.Array:
     ended = False if reader.terminal is None else reader.terminal(h, take(states, 0))
     return jnp.asarray(ended, bool)
 
 
-@compiled()
-def _act(policy: NetworkPolicy, h: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
-    """And whether there was one to take, or no need of one."""
+@compiled(level=1)
+def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
+    """Return the greedy action, and whether any action is allowed or the state is terminal."""
     reader, states = policy.reader.one(state)
-    free = reader.allowed is None or jnp.any(reader.masks(h, states)) | _has_ended(
-        reader, h, states
-    )
-    return replace(policy, reader=reader).actions(h, states)[0], jnp.asarray(free)
+    possible = jnp.any(reader.masks(h, states)) | _has_ended(reader, h, states)
+    return replace(policy, reader=reader).actions(h, states)[0], possible
 
 
-@compiled()
-def _q(policy: NetworkPolicy, h: jax.Array, state: State, action: Numbers) -> jax.Array:
-    (reader, states), choices = policy.reader.one(state), policy.choices
-    level, x = take(policy.levels, h), policy.view(reader.observations(h, states))
-    advantages, masks = level.advantages(policy.scores(h, x)), reader.masks(h, states)
-    mix = mix_at(choices, conform("action", action, choices.tried[0]))
-    lead = best_of(choices, advantages, masks).mix[:, 0] - mix
-    value = level.worth(x)[0] - jnp.maximum(lead @ advantages[:, 0], 0).astype(x.dtype)
-    if reader.allowed is not None:
-        value = jnp.where(jnp.ravel(masks)[jnp.argmax(mix)], value, -jnp.inf)
+@compiled(level=1)
+def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> jax.Array:
+    (reader, states), actions = policy.reader.one(state), policy.action_set
+    like = jax.eval_shape(lambda: actions.sample(jax.random.key(0), reader.dtype))
+    chosen = conform("action", action, like)
+    value = replace(policy, reader=reader).q_values(h, states, chosen)[0]
+    if reader.allowed is not None and isinstance(actions, Finite):
+        value = jnp.where(
+            jnp.ravel(reader.masks(h, states))[actions.nearest(chosen)], value, -jnp.inf
+        )
     return jnp.where(_has_ended(reader, h, states), 0, value)
 
 
@@ -196,5 +189,3 @@ def _from_fields(fields: Fields, given: Any) -> Reader:
 
 
 CODECS["rr.Reader"] = Codec(Reader, _to_fields, _from_fields)
-for _saved in (NetworkPolicy, View, Choices, Level, Regressor, Layers, Finite, Box, Ball):
-    register(_saved, f"rr.{_saved.__name__}")

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
-from jaxrl_recover.planning.evaluate import Value
-from jaxrl_recover.planning.simulator import State
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import register
 

@@ -8,21 +8,8 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, is_eager, raises_host_errors
 from jaxrl_recover.actions import cast_inwards
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
-from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
-from jaxrl_recover.planning.evaluate import Value, episode_length, run_episodes
-from jaxrl_recover.planning.simulator import (
-    Signature,
-    Simulator,
-    check_simulator,
-    find_signature,
-    steps_until,
-    with_horizon,
-)
-from jaxrl_recover.solving.bound import Relaxation
-from jaxrl_recover.solving.choices import make_choices
-from jaxrl_recover.solving.contest import Contest, Position
-from jaxrl_recover.solving.gap import (
+from jaxrl_recover.bounds.relaxation import Relaxation
+from jaxrl_recover.bounds.sequential_test import (
     Episodic,
     Findings,
     Goal,
@@ -31,13 +18,26 @@ from jaxrl_recover.solving.gap import (
     measure_gap,
     warn_if_uncertified,
 )
-from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
+from jaxrl_recover.mdp.evaluate import Value, episode_length, run_episodes
+from jaxrl_recover.mdp.simulator import (
+    Signature,
+    Simulator,
+    check_simulator,
+    find_signature,
+    steps_until,
+    with_horizon,
+)
+from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
+from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.pilot import SURVEY_BATCHES, survey
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.sizes import Request, batch_size, least_budget
+from jaxrl_recover.solving.backward.states import Player
+from jaxrl_recover.solving.contest import Contest, Position
+from jaxrl_recover.solving.policy import count_entries
 from jaxrl_recover.solving.result import SolveResult
-from jaxrl_recover.solving.sizes import Request, batch_size, least_budget
-from jaxrl_recover.solving.states import Player
-from jaxrl_recover.solving.survey import SURVEY_BATCHES, survey
 from jaxrl_recover.solving.swept import solve_in_trace
-from jaxrl_recover.solving.view import count_entries
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity
 

@@ -15,15 +15,15 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, on_host, replace
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.simulator import LEVEL, Shown, Signature, Simulator
 from jaxrl_recover.numerics.projection import Layers
-from jaxrl_recover.planning.evaluate import Value
-from jaxrl_recover.planning.simulator import LEVEL, Shown, Signature, Simulator
-from jaxrl_recover.solving.choices import make_choices
-from jaxrl_recover.solving.passes import make_reader
-from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.features import blank_full_view, full_view
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.values import Regressor, blank_level
+from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import SolveResult
-from jaxrl_recover.solving.values import Regressor, blank_level
-from jaxrl_recover.solving.view import blank_full_view, full_view
 
 _SPANS, _HISTORY = 2, 24  # The latest looks and passes that are kept.
 
@@ -40,7 +40,7 @@ def solve_in_trace(
     if key.dtype != jax.eval_shape(jax.random.key, 0).dtype:
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32))
     sim, jaxprs = _closed(key, sim, signature)
-    reader, choices = make_reader(sim, signature), make_choices(sim.actions, signature.dtype)
+    reader, choices = Reader.of(sim, signature), make_choices(sim.actions, signature.dtype)
 
     def blank() -> PyTree:
         view, heads = blank_full_view(reader.entries, reader.dtype), _SPANS * len(choices.tried)

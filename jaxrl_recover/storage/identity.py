@@ -98,6 +98,7 @@ class Fingerprint(NamedTuple):
     digest: str  # The same in every process.
     opaque: tuple[object, ...]  # What no digest can cover, such as host callbacks.
     largest: int  # The bytes of the largest intermediate value.
+    calls_host: bool
     coupled: bool  # Under `vmap`, one problem's random draws may depend on another's key.
 
 
@@ -111,7 +112,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         return _KNOWN[jaxpr]
     numbers: dict[Var, int] = {}
     opaque: list[object] = []
-    sizes, coupled = [0], [False]
+    sizes, calls, coupled = [0], [False], [False]
 
     def variables(items: Iterable[Var | Literal]) -> list[str]:
         return [variable(item) for item in items]
@@ -132,6 +133,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
             inner = fingerprint(cast(Jaxpr, getattr(value, "jaxpr", value)))
             opaque.extend(inner.opaque)
             sizes.append(inner.largest)
+            calls.append(inner.calls_host)
             coupled.append(inner.coupled)
             return inner.digest + digest_arrays(getattr(value, "consts", ()))
         if isinstance(value, tuple | list):
@@ -144,7 +146,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     lines: list[object] = [variables(jaxpr.constvars), variables(jaxpr.invars)]
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        coupled.append(name in ("pure_callback", "io_callback"))
+        calls.append(name in ("pure_callback", "io_callback"))
         settings = {
             label: parameter(value)
             for label, value in sorted(equation.params.items())
@@ -153,7 +155,8 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         lines.append((name, settings, variables(equation.invars), variables(equation.outvars)))
     lines.append(variables(jaxpr.outvars))
     digest = hashlib.sha256(str(lines).encode()).hexdigest()
-    return _KNOWN.setdefault(jaxpr, Fingerprint(digest, tuple(opaque), max(sizes), any(coupled)))
+    found = Fingerprint(digest, tuple(opaque), max(sizes), any(calls), any(calls + coupled))
+    return _KNOWN.setdefault(jaxpr, found)
 
 
 def digest_arrays(arrays: Iterable[ArrayLike]) -> str:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, pytree
+from jaxrl_recover.mdp.simulator import State, conform
 from jaxrl_recover.numerics.arrays import flatten_floats
-from jaxrl_recover.planning.simulator import State, conform
 
 Model = Callable[..., PyTree]
 """action -> reward for a bandit, and (state, action) -> next state for RL"""

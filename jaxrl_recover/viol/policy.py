@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, pytree, replace, static
 from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_function, check_positive
+from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.numerics.maximize import climb_from
-from jaxrl_recover.planning.simulator import State
 from jaxrl_recover.viol.learners import as_parameters
 from jaxrl_recover.viol.region import Region, as_region, centre
 

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import PyTree, compiled, raises_host_errors, replace
 from jaxrl_recover.inputs import FloatType, Scalar
-from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Simulator,
     State,
@@ -25,6 +24,7 @@ from jaxrl_recover.planning.simulator import (
     is_terminal,
     result_of,
 )
+from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.viol.feedback import Transitions, predict
 from jaxrl_recover.viol.learners import Belief, Learner, Theta, as_learner, diverged, leader

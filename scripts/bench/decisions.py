@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from jaxrl_recover.planning.simulator import Policy
+from jaxrl_recover.mdp.simulator import Policy
 
 
 class Table(NamedTuple):

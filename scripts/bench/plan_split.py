@@ -10,10 +10,10 @@ import tyro
 
 import jaxrl_recover as rr
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.planning.episodes import Episodes, advance, begin
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin
+from jaxrl_recover.mdp.simulator import find_signature
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of
 from jaxrl_recover.planning.policy import GreedyPolicy
-from jaxrl_recover.planning.simulator import find_signature
 from scripts.bench import common
 
 PARTS = ("Rollouts", "Argmax", "Recovery")

@@ -19,7 +19,7 @@ from jax.tree_util import Partial
 
 from jaxrl_recover.envs.inventory import LostSales
 from jaxrl_recover.envs.options import Market, Option, Put
-from jaxrl_recover.planning.simulator import Policy
+from jaxrl_recover.mdp.simulator import Policy
 from scripts.bench.common import FIRST_SEED
 from scripts.bench.solve_peers_rl import clocked, record
 from scripts.bench.solve_problems import PROBLEMS, VARIANTS, Benchmark

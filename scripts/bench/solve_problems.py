@@ -20,7 +20,7 @@ import numpy as np
 
 import jaxrl_recover as rr
 from jaxrl_recover.envs.options import Option
-from jaxrl_recover.planning.simulator import Policy, as_policy, is_terminal
+from jaxrl_recover.mdp.simulator import Policy, as_policy, is_terminal
 from scripts.bench import grid_dp
 from scripts.bench.grid_dp import DoubleIntegrator, Pendulum
 

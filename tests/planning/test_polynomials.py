@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import jaxrl_recover as rr
+from jaxrl_recover.mdp.simulator import find_signature
 from jaxrl_recover.planning.samplers import draw_query
-from jaxrl_recover.planning.simulator import find_signature
 from tests.support import KEY
 
 A = 1.01 * np.eye(3) + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1))

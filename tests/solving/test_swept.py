@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover._jax import replace
-from jaxrl_recover.solving.view import full_view, unscaled_view
+from jaxrl_recover.solving.backward.features import full_view, unscaled_view
 
 KEY = jax.random.key(0)
 OPTIONS = {"width": 6, "samples": 256, "budget": 60_000}
@@ -110,7 +110,7 @@ def test_a_sweep_asks_for_a_width_and_samples():
 SHARDED = """
 import jax, jax.numpy as jnp, numpy as np
 import jaxrl_recover as rr
-from jaxrl_recover.solving import labels, passes
+from jaxrl_recover.solving.backward import labels, passes
 
 spans = []
 

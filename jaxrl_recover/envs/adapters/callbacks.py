@@ -15,8 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_recover._jax import PyTree, keep_errors
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, sample_many
 from jaxrl_recover.inputs import as_key
+from jaxrl_recover.mdp.simulator import Features, State
 from jaxrl_recover.numerics.arrays import nonzero, take
-from jaxrl_recover.planning.simulator import Features, State
 
 Function = Callable[..., PyTree]
 """One of the user's own, in NumPy."""

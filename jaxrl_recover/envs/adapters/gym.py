@@ -25,7 +25,7 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_function,
 )
-from jaxrl_recover.planning.simulator import Features, Probe, Shown, Simulator, conform
+from jaxrl_recover.mdp.simulator import Features, Probe, Shown, Simulator, conform
 
 if TYPE_CHECKING:
     from gymnasium import Env

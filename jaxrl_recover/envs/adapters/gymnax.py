@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxrl_recover._jax import PyTree, compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
 from jaxrl_recover.inputs import as_count
+from jaxrl_recover.mdp.simulator import Shown, Simulator
 from jaxrl_recover.numerics.arrays import choose, take
-from jaxrl_recover.planning.simulator import Shown, Simulator
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 16, 100  # In which to look for randomness.
 

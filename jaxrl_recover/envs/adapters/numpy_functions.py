@@ -11,8 +11,8 @@ from jaxrl_recover.actions import ActionSet, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
+from jaxrl_recover.mdp.simulator import Simulator, State, conform
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.simulator import Simulator, State, conform
 
 _DEFAULT_BUDGET = 40_000_000  # Steps, for `solve`.
 

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.inputs import as_count, as_dtype, as_function
-from jaxrl_recover.planning.simulator import Simulator, State, find_signature
+from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.viol.feedback import Feedback, Replay
 from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 from jaxrl_recover.viol.region import as_region

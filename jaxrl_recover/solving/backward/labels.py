@@ -1,7 +1,6 @@
 """Labels for every tried action at a level's states: a reward, plus the next level's value."""
 
 import itertools
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, concurrently
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin, permitted, stuck
+from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import Tree, draw_evenly, nonzero, take
-from jaxrl_recover.planning.episodes import Episodes, advance, begin, permitted, stuck
-from jaxrl_recover.planning.simulator import Simulator, State, find_signature
-from jaxrl_recover.solving.lattice import Extent, Lattice, fill_lattice
-from jaxrl_recover.solving.policy import NetworkPolicy
-from jaxrl_recover.solving.values import Labels
+from jaxrl_recover.solving.backward.lattice import Extent, Lattice, fill_lattice
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.values import Labels
+from jaxrl_recover.solving.diagnose import count_threads
 
 # States that share their random keys. Drawing often costs more than all else in a step.
 SHARING = 8
@@ -43,11 +43,6 @@ class Transitions(NamedTuple):
     x: jax.Array
     running: jax.Array
     outcomes: Outcomes
-
-
-def count_threads(sim: Simulator) -> int:
-    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
-    return 1 if sim.default_budget else min(os.cpu_count() or 1, _PIECES)
 
 
 def label_devices(sim: Simulator) -> list[Any]:

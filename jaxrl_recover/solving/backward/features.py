@@ -4,7 +4,6 @@ Small networks are poor at three common things: angles, the largest of many entr
 whose numbers are mere names. Where the episodes show one, the view supplies it.
 """
 
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -13,7 +12,6 @@ import numpy as np
 
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.numerics.arrays import group_equal
-from jaxrl_recover.planning.simulator import LEVEL, Observe, Signature, Simulator, State, result_of
 
 MAX_INPUTS = 512
 _RANKS = 8  # Order statistics kept.
@@ -27,7 +25,7 @@ _Ranking: TypeAlias = tuple[list[jax.Array], list[jax.Array]]
 
 
 @pytree
-class View:
+class Features:
     """Inputs are plain entries, angles' cosines and sines, leading entries, and indicators."""
 
     plain: tuple[int, ...] = static()
@@ -64,7 +62,7 @@ class View:
             parts.append(matches.all(axis=1).astype(observations.dtype))
         return jnp.concatenate(parts)
 
-    def scaled_for(self, observations: jax.Array | np.ndarray) -> "View":
+    def scaled_for(self, observations: jax.Array | np.ndarray) -> "Features":
         """Scaled by quantiles, since exploring episodes may run far away."""
         x = np.asarray(_unscaled(self, observations))
         low, centre, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
@@ -73,7 +71,7 @@ class View:
         return replace(self, centre=jnp.asarray(centre, x.dtype), scale=jnp.asarray(scale, x.dtype))
 
 
-_unscaled = jax.jit(View.unscaled)
+_unscaled = jax.jit(Features.unscaled)
 
 
 def _compress(x: jax.Array) -> jax.Array:
@@ -99,19 +97,6 @@ def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array
     return jnp.stack(values), jnp.stack(marks)
 
 
-def observation(observe: Observe | None, h: jax.Array, state: State, dtype: np.dtype) -> jax.Array:
-    """(m,). Random keys in a state say nothing about its value, and are left out."""
-    seen = state if observe is None else observe(h, state)
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(seen)]
-    numbers = [it for it in leaves if not jnp.issubdtype(it.dtype, jax.dtypes.prng_key)]
-    return jnp.concatenate([it.ravel().astype(dtype) for it in numbers] or [jnp.zeros(1, dtype)])
-
-
-def count_entries(sim: Simulator, signature: Signature) -> int:
-    see = partial(observation, sim.observe, dtype=signature.dtype)
-    return int(result_of("observe", see, LEVEL, signature.state).size)
-
-
 class Moves(NamedTuple):
     """Some steps, one a row."""
 
@@ -121,7 +106,7 @@ class Moves(NamedTuple):
     changes: np.ndarray | None = None  # Of the observations.
 
 
-def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: Moves) -> View:
+def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: Moves) -> Features:
     """The view for a problem, not yet scaled.
 
     Args:
@@ -181,22 +166,22 @@ def unscaled_view(
     labelled: bool = False,
     listed: tuple[int, ...] = (),
     table: jax.Array | None = None,
-) -> View:
+) -> Features:
     count = len(plain) + 2 * len(angles) + abs(ranks) * (1 + labelled)
     count += 0 if table is None else len(table)
     arrays = visited[:, ranked].std(axis=0), np.zeros(count), np.ones(count)
     tags, centre, scale = (jnp.asarray(it.astype(visited.dtype)) for it in arrays)
-    return View(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
+    return Features(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
 
 
-def blank_full_view(entries: int, dtype: np.dtype) -> View:
+def blank_full_view(entries: int, dtype: np.dtype) -> Features:
     """It has every input that some view of so many entries may have."""
     every, seen = tuple(range(entries)), np.zeros((_TABLE, entries), dtype)
     view = unscaled_view(every, seen, every, every, _RANKS, True, every, jnp.asarray(seen))
     return replace(view, roles=jnp.zeros((2, entries), dtype))
 
 
-def full_view(view: View, entries: int) -> tuple[View, np.ndarray]:
+def full_view(view: Features, entries: int) -> tuple[Features, np.ndarray]:
     """One of the same shape for all problems, and the places of `view`'s inputs among its own."""
     full = jax.tree.map(np.array, blank_full_view(entries, view.centre.dtype))
     rows, ranks = 0 if view.table is None else len(view.table), np.arange(abs(view.ranks))

@@ -10,6 +10,14 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.mdp.simulator import (
+    Signature,
+    Simulator,
+    State,
+    allowed_rows,
+    conform,
+    is_terminal,
+)
 from jaxrl_recover.numerics.arrays import (
     Tree,
     as_plain_array,
@@ -17,14 +25,6 @@ from jaxrl_recover.numerics.arrays import (
     sort_floats,
     take,
     zeros_like_result,
-)
-from jaxrl_recover.planning.simulator import (
-    Signature,
-    Simulator,
-    State,
-    allowed_rows,
-    conform,
-    is_terminal,
 )
 
 # An argmax holds many candidates for each state, so states are taken in chunks: at most this

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.solving import labels
-from jaxrl_recover.solving.lattice import empty_lattice
+from jaxrl_recover.solving.backward import labels
+from jaxrl_recover.solving.backward.lattice import empty_lattice
 
 KEY = jax.random.key(0)
 

@@ -18,10 +18,9 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, concurrently
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import as_plain_array, group_equal, restore_like, take
-from jaxrl_recover.planning.episodes import Episodes, advance, begin_at_reset, permitted
-from jaxrl_recover.planning.evaluate import not_allowed, not_an_action
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.evaluate import not_allowed, not_an_action
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
+from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     allowed_rows,
@@ -29,7 +28,8 @@ from jaxrl_recover.planning.simulator import (
     nothing_allowed,
     with_horizon,
 )
-from jaxrl_recover.solving.labels import count_threads
+from jaxrl_recover.numerics.arrays import as_plain_array, group_equal, restore_like, take
+from jaxrl_recover.solving.diagnose import count_threads
 
 MAX_STATES = 2**14  # On one level of one path.
 _MOST_BYTES = 2**30  # Of one level's successors, over a batch of paths.

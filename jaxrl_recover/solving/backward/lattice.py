@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
 
 _POINTS, _AT_ONCE = 2**20, 2**12
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
-from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.episodes import Episodes, advance, permitted
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.rollouts import Episodes, advance, permitted
+from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Signature,
     Simulator,
@@ -19,9 +18,11 @@ from jaxrl_recover.planning.simulator import (
     find_signature,
     with_horizon,
 )
-from jaxrl_recover.solving.choices import make_choices
-from jaxrl_recover.solving.states import Player, Trail
-from jaxrl_recover.solving.view import Moves, View, choose_view, observation
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.features import Features, Moves, choose_view
+from jaxrl_recover.solving.backward.states import Player, Trajectories
+from jaxrl_recover.solving.policy import observation
 from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
 
 SURVEY_BATCHES, REPLAYS = 4, 4
@@ -32,12 +33,12 @@ _Answers: TypeAlias = tuple[PyTree, ...]
 """Rewards, whether episodes go on, the observations before and after, and the masks."""
 
 
-class Survey(NamedTuple):
+class Pilot(NamedTuple):
     noisy: bool  # Steps depend on their keys, whatever the simulator says.
     clocked: bool  # A state tells its level, so it is no use on another.
     stationary: bool  # All levels but the last behave alike.
     whole: bool  # Observations are a few whole numbers.
-    view: View
+    view: Features
 
     @property
     def steady(self) -> bool:
@@ -45,7 +46,7 @@ class Survey(NamedTuple):
         return self.stationary and not self.noisy
 
 
-def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
+def survey(key: jax.Array, player: Player, trail: Trajectories) -> Pilot:
     """From a trail of random episodes, of which one batch is replayed."""
     sim, running = player.sim, np.asarray(trail.running)
     if not running.any():
@@ -70,7 +71,7 @@ def survey(key: jax.Array, player: Player, trail: Trail) -> Survey:
     moves = Moves(before, actions[:-1, : player.batch], earned, after - before)
     view = choose_view(seen[running], varying, final, take(moves, going_on))
     whole = seen.shape[-1] <= _FEW_ENTRIES and not np.any(seen[running] % 1)
-    return Survey(noisy, clocked, stationary, whole, view)
+    return Pilot(noisy, clocked, stationary, whole, view)
 
 
 def depends_on_key(
@@ -113,7 +114,7 @@ def _is_noisy(
 
 
 @compiled("count")
-def _first_batch(trail: Trail, count: int) -> tuple[Trail, jax.Array]:
+def _first_batch(trail: Trajectories, count: int) -> tuple[Trajectories, jax.Array]:
     """And the entries of its states, which may hold more than is observed."""
     first = take(trail, np.s_[:, :count])
     entries = partial(observation, None, jnp.int32(0), dtype=trail.rewards.dtype)
@@ -121,12 +122,12 @@ def _first_batch(trail: Trail, count: int) -> tuple[Trail, jax.Array]:
 
 
 @compiled()
-def _replay(key: jax.Array, sim: Simulator, trail: Trail, levels: np.ndarray) -> _Answers:
+def _replay(key: jax.Array, sim: Simulator, trail: Trajectories, levels: np.ndarray) -> _Answers:
     """The answers to each level's states and actions, when they are posed on `levels`."""
     dtype = trail.rewards.dtype
     see = jax.vmap(partial(observation, sim.observe, dtype=dtype), (None, 0))
 
-    def answer(row: tuple[jax.Array, Trail]) -> _Answers:
+    def answer(row: tuple[jax.Array, Trajectories]) -> _Answers:
         h, step = row
         start = Episodes(step.states, jnp.zeros_like(step.rewards), step.running, jnp.int32(0))
         actions = permitted(sim, h, step.states, step.actions)

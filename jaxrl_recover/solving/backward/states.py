@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, concurrently
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.numerics.arrays import choose, take
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin,
@@ -24,7 +23,7 @@ from jaxrl_recover.planning.episodes import (
     returns_to_go,
     stuck,
 )
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.simulator import (
     Signature,
     Simulator,
     State,
@@ -32,10 +31,12 @@ from jaxrl_recover.planning.simulator import (
     find_signature,
     nothing_allowed,
 )
-from jaxrl_recover.solving.choices import Choices
-from jaxrl_recover.solving.labels import Cost, count_threads
-from jaxrl_recover.solving.policy import NetworkPolicy
-from jaxrl_recover.solving.view import observation
+from jaxrl_recover.numerics.arrays import choose, take
+from jaxrl_recover.solving.backward.choices import Choices
+from jaxrl_recover.solving.backward.labels import Cost
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.diagnose import count_threads
+from jaxrl_recover.solving.policy import observation
 
 _PROBED_EPISODES, _PROBES_AN_EPISODE = 4, 4
 _LONGEST_DETOUR = 10  # Steps, on average, for which a policy is left.
@@ -43,7 +44,7 @@ _HASHES = 2**20
 _RESOLUTIONS = [2 ** (it / 2) for it in range(-4, 11)]  # Cells to a unit of the inputs.
 
 
-class Trail(NamedTuple):
+class Trajectories(NamedTuple):
     """Episodes side by side, (H, episodes, ...). Each level holds what preceded its step."""
 
     states: State
@@ -71,7 +72,7 @@ def play(
     refill: jax.Array | bool,
     count: int,
     dtype: np.dtype,
-) -> Trail:
+) -> Trajectories:
     """Episodes from `reset`. With no policy, every action is random.
 
     Otherwise the share of an episode's actions that are random is between 0 and `stray`. A random
@@ -85,7 +86,7 @@ def play(
     pace = longest ** -jax.random.uniform(pace_key, (count,))
     chances = stray * jnp.linspace(0, 1, count) ** 2
 
-    def level(walk: _Walk, h: jax.Array) -> tuple[_Walk, Trail]:
+    def level(walk: _Walk, h: jax.Array) -> tuple[_Walk, Trajectories]:
         keys = jax.random.split(jax.random.fold_in(walk_key, h), 4)
         coins = jax.random.uniform(keys[0], (3, count))
         renew = (coins[0] < pace) | (h == 0)
@@ -103,7 +104,7 @@ def play(
         seen = see(h, episodes.states)
         finite = jnp.isfinite(after.returns) & (jnp.isfinite(seen).all(1) | ~episodes.running)
         outcome = after.returns, finite, stuck(sim, h, episodes)
-        trail = Trail(episodes.states, seen, episodes.running, actions, *outcome)
+        trail = Trajectories(episodes.states, seen, episodes.running, actions, *outcome)
         rows = _survivors(keys[3], after.running & finite, refill)
         states, running, held = take((after.states, after.running & finite, held), rows)
         return _Walk(episodes._replace(states=states, running=running), held, straying), trail
@@ -192,7 +193,7 @@ class Player:
 
     def explore(
         self, key: jax.Array, policy: NetworkPolicy | None, batches: int, stray: float, refill: bool
-    ) -> Trail:
+    ) -> Trajectories:
         return _side_by_side(self._play(key, [policy], batches, stray, refill))
 
     def returns(
@@ -233,7 +234,7 @@ class Player:
         return [kept for kept, _ in played]
 
 
-def _check(trail: Trail) -> None:
+def _check(trail: Trajectories) -> None:
     if np.any(flags := np.asarray(trail.stuck)):
         at = tuple(np.argwhere(flags)[0].tolist())
         state = jax.tree.map(str, take(trail.states, at))
@@ -253,18 +254,18 @@ def _not_finite(where: str) -> ValueError:
 
 
 @compiled(level=0)
-def with_random_episodes(guided: Trail, random: Trail) -> Trail:
+def with_random_episodes(guided: Trajectories, random: Trajectories) -> Trajectories:
     """A policy that stops never shows what lies beyond, and the bound needs values there."""
     return _side_by_side([guided, take(random, np.s_[:, ::2])])
 
 
 @compiled(level=0)
-def _side_by_side(trails: list[Trail]) -> Trail:
+def _side_by_side(trails: list[Trajectories]) -> Trajectories:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *trails)
 
 
 @compiled(level=1)
-def _earned(policy: NetworkPolicy, trail: Trail) -> jax.Array:
+def _earned(policy: NetworkPolicy, trail: Trajectories) -> jax.Array:
     expected = take(policy.levels, 0).worth(policy.view(trail.observations[0]))
     earned = returns_to_go(policy.discount, trail.rewards)[0]
     return jnp.stack([earned, jnp.where(trail.running[0], expected, 0)])

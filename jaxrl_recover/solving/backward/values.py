@@ -18,7 +18,7 @@ from jaxrl_recover.numerics.projection import (
     predict,
     random_hidden,
 )
-from jaxrl_recover.solving.choices import Choices, best_of, value_at
+from jaxrl_recover.solving.backward.choices import Choices, best_of, value_at
 
 _ROWS_PER_WEIGHT = 4
 _KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.

@@ -11,10 +11,16 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.bounds.relaxation import (
+    NoBoundError,
+    OutOfStepsError,
+    Paths,
+    Relaxation,
+    Relaxer,
+)
 from jaxrl_recover.inputs import check_positive
-from jaxrl_recover.planning.evaluate import Value
-from jaxrl_recover.planning.simulator import Signature
-from jaxrl_recover.solving.bound import NoBoundError, OutOfStepsError, Paths, Relaxation, Relaxer
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.simulator import Signature
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.

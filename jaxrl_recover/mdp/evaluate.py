@@ -7,8 +7,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, raises_host_errors
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
-from jaxrl_recover.numerics.arrays import rms
-from jaxrl_recover.planning.episodes import (
+from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin_at_reset,
@@ -17,7 +16,7 @@ from jaxrl_recover.planning.episodes import (
     permitted,
     stuck,
 )
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Policy,
     Simulator,
@@ -32,6 +31,7 @@ from jaxrl_recover.planning.simulator import (
     steps_until,
     with_horizon,
 )
+from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.storage.files import register
 
 _WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000

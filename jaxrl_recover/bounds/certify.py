@@ -10,9 +10,19 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, raises_host_errors
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.bounds.relaxation import Relaxation
+from jaxrl_recover.bounds.sequential_test import (
+    Episodic,
+    Findings,
+    Goal,
+    as_epsilon,
+    certificate_fields,
+    measure_gap,
+    warn_if_uncertified,
+)
 from jaxrl_recover.inputs import as_count, as_dtype, as_function, as_key
-from jaxrl_recover.planning.evaluate import episode_length, run_episodes
-from jaxrl_recover.planning.simulator import (
+from jaxrl_recover.mdp.evaluate import episode_length, run_episodes
+from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Policy,
     Simulator,
@@ -23,20 +33,10 @@ from jaxrl_recover.planning.simulator import (
     find_signature,
     result_of,
 )
-from jaxrl_recover.solving.bound import Relaxation
-from jaxrl_recover.solving.gap import (
-    Episodic,
-    Findings,
-    Goal,
-    as_epsilon,
-    certificate_fields,
-    measure_gap,
-    warn_if_uncertified,
-)
-from jaxrl_recover.solving.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.pilot import depends_on_key
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
 from jaxrl_recover.solving.result import Certificate, SolveResult
 from jaxrl_recover.solving.solve import check_solvable, solve
-from jaxrl_recover.solving.survey import depends_on_key
 
 _PLAIN_STEPS, _FEWEST_EPISODES = 2**21, 8
 

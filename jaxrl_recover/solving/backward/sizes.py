@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_recover.solving.labels import SHARING
-from jaxrl_recover.solving.survey import REPLAYS, SURVEY_BATCHES, Survey
+from jaxrl_recover.solving.backward.labels import SHARING
+from jaxrl_recover.solving.backward.pilot import REPLAYS, SURVEY_BATCHES, Pilot
 
 MAX_WIDTH = 128
 _NUMBERS = 2**27  # The most in one array of states.
@@ -98,7 +98,7 @@ def _affordable_batch(request: Request) -> float:
     return (request.budget / request.horizon - SHARING * request.options) / _BATCHES
 
 
-def plan_sizes(request: Request, batch: int, found: Survey) -> Sizes:
+def plan_sizes(request: Request, batch: int, found: Pilot) -> Sizes:
     """The sizes that the problem calls for, cut down until they fit the budget."""
     for effort in _efforts(request, found):
         sizes = _sizes_for(effort, request, batch, found)
@@ -117,7 +117,7 @@ def _room(request: Request) -> int:
     return _NUMBERS // (request.state_size * copies)
 
 
-def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
+def _efforts(request: Request, found: Pilot) -> Iterator[_Effort]:
     """From the most that is worth spending down to the least, giving up what matters least."""
     horizon = request.horizon
     wanted = int(np.clip(2 ** round(math.log2(2e5 / horizon)), 4096, 8192))
@@ -151,7 +151,7 @@ def _efforts(request: Request, found: Survey) -> Iterator[_Effort]:
             yield effort
 
 
-def _sizes_for(effort: _Effort, request: Request, batch: int, found: Survey) -> Sizes:
+def _sizes_for(effort: _Effort, request: Request, batch: int, found: Pilot) -> Sizes:
     samples, horizon = SHARING * -(-effort.samples // SHARING), request.horizon
     borrowed = 0 if found.clocked else samples // (2 + 2 * found.noisy)
     borrowed = samples if found.steady or request.endless else borrowed
@@ -175,7 +175,7 @@ def _sizes_for(effort: _Effort, request: Request, batch: int, found: Survey) -> 
     )
 
 
-def _steps_at_most(sizes: Sizes, request: Request, batch: int, found: Survey) -> int:
+def _steps_at_most(sizes: Sizes, request: Request, batch: int, found: Pilot) -> int:
     passes, hold = len(sizes.draws), max(sizes.spans)
     batches = (
         SURVEY_BATCHES + REPLAYS + sizes.valuing + passes * len(sizes.blends) * sizes.comparing

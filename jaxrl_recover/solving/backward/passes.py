@@ -10,23 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import compiled, replace
+from jaxrl_recover.mdp.backward import Stages
+from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.planning.backward import Stages
-from jaxrl_recover.planning.simulator import Signature, Simulator, State
-from jaxrl_recover.solving.labels import (
+from jaxrl_recover.solving.backward.features import Features
+from jaxrl_recover.solving.backward.labels import (
     Transitions,
     label_by_draws,
     label_by_transitions,
     over_devices,
     try_actions,
 )
-from jaxrl_recover.solving.lattice import empty_lattice
-from jaxrl_recover.solving.policy import NetworkPolicy, Reader
-from jaxrl_recover.solving.sizes import Sizes
-from jaxrl_recover.solving.states import Player, Trail, level_states, thin
-from jaxrl_recover.solving.survey import Survey
-from jaxrl_recover.solving.values import Labels, Level, Style, blank_level, fit_level
-from jaxrl_recover.solving.view import View, count_entries
+from jaxrl_recover.solving.backward.lattice import empty_lattice
+from jaxrl_recover.solving.backward.pilot import Pilot
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.sizes import Sizes
+from jaxrl_recover.solving.backward.states import Player, Trajectories, level_states, thin
+from jaxrl_recover.solving.backward.values import Labels, Level, Style, blank_level, fit_level
+from jaxrl_recover.solving.policy import Reader
 
 _FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
 _SOLVER_STEPS = 200  # For each network in a pass.
@@ -38,7 +39,7 @@ _WORTH_TABULATING = 10**8  # Steps of all labels. With fewer, compiling costs mo
 _AGREEMENT = 0.02  # Passes agree if they differ by this share of the returns' standard deviation.
 
 
-def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[float]) -> Style:
+def choose_style(found: Pilot, horizon: int, passes: int, values: Sequence[float]) -> Style:
     """For the pass after those that earned `values`."""
     if found.noisy:  # The highest of noisy labels is biased, and so are compressed ones.
         memory = _MEMORY * found.stationary
@@ -54,7 +55,7 @@ def choose_style(found: Survey, horizon: int, passes: int, values: Sequence[floa
     return orders[min(passes, 4) - 1][len(values)]
 
 
-def unguided_passes(found: Survey, passes: int) -> int:
+def unguided_passes(found: Pilot, passes: int) -> int:
     """Those on random episodes. Near a wary policy, a bold pass would not find the shortcuts."""
     return 1 if found.noisy or passes < 4 else 2
 
@@ -64,16 +65,10 @@ def passes_agree(values: Sequence[float], returns: np.ndarray) -> bool:
     return len(values) > 4 and bool(np.ptp(values[-3:]) <= _AGREEMENT * returns.std())
 
 
-def make_reader(sim: Simulator, signature: Signature) -> Reader:
-    leaves, structure = jax.tree.flatten(signature.state)
-    layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
-    return Reader(sim.observe, sim.terminal, sim.allowed, layout, entries, signature.dtype)
-
-
 def blank_policy(
-    key: jax.Array, player: Player, view: View, sizes: Sizes, precision: np.dtype
+    key: jax.Array, player: Player, view: Features, sizes: Sizes, precision: np.dtype
 ) -> NetworkPolicy:
-    sim, reader = player.sim, make_reader(player.sim, player.signature)
+    sim, reader = player.sim, Reader.of(player.sim, player.signature)
     heads, dtype = len(sizes.spans) * len(player.choices.tried), player.signature.dtype
     blank = blank_level(key, len(view.centre), heads, sizes.width, dtype, precision)
     levels = jax.tree.map(lambda it: jnp.asarray(np.tile(it, (sim.horizon, *[1] * it.ndim))), blank)
@@ -86,14 +81,16 @@ def blank_policy(
 class Ground(NamedTuple):
     """The states of one pass."""
 
-    view: View
+    view: Features
     pool: State
     own: State  # (H, n, ...)
     running: jax.Array
     reach: int  # Few episodes outlive this level.
 
 
-def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: bool) -> Ground:
+def lay_ground(
+    key: jax.Array, trail: Trajectories, view: Features, sizes: Sizes, guided: bool
+) -> Ground:
     """What random episodes rarely find may be the goal, so theirs are thinned the most."""
     running = np.asarray(trail.running)
     seen = np.asarray(trail.observations).reshape(running.size, -1)
@@ -109,18 +106,20 @@ def lay_ground(key: jax.Array, trail: Trail, view: View, sizes: Sizes, guided: b
     return Ground(view.scaled_for(seen[rows]), pool, states, alive, reach)
 
 
-_inputs = compiled(level=1)(View.__call__)
+_inputs = compiled(level=1)(Features.__call__)
 
 
 @compiled(level=0)
-def _gather(trail: Trail, pooled: tuple[jax.Array, ...], own: jax.Array) -> tuple[State, ...]:
+def _gather(
+    trail: Trajectories, pooled: tuple[jax.Array, ...], own: jax.Array
+) -> tuple[State, ...]:
     return take(trail.states, pooled), *take((trail.states, trail.running), np.s_[:, own])
 
 
 def make_stages(
     key: jax.Array,
     player: Player,
-    found: Survey,
+    found: Pilot,
     sizes: Sizes,
     draws: int,
     style: Style,

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_recover.planning.episodes import Episodes, map_states
+from jaxrl_recover.mdp.rollouts import Episodes, map_states
 from tests.planning.drift import drift
 from tests.support import KEY
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import jaxrl_recover as rr
-from jaxrl_recover.solving.choices import best_of, make_choices, mix_at, value_at
+from jaxrl_recover.solving.backward.choices import best_of, make_choices, mix_at, value_at
 from tests.support import gaussian
 
 SETS = {"line": rr.Box(2, 7), "box": rr.Box([-1, 0, 3], [1, 4, 5]), "ball": rr.Ball(2, 3.0)}

@@ -1,5 +1,6 @@
 """The description of a problem, and the shapes and types that it works in."""
 
+import abc
 import math
 from collections.abc import Callable
 from functools import partial
@@ -88,6 +89,8 @@ class Simulator:
         allowed: (h, state) -> (A,) of bool, the `Finite` actions that may be taken. `step` is
             given no other. It is for `solve` and `evaluate`.
         discount: In (0, 1]. Each reward counts for this much of the one before it.
+        average: The problem is endless, with no `horizon` or `discount`, and a policy's value is
+            its long-run reward a step. It is for `solve` and `evaluate`.
 
     Examples:
         >>> def step(key, h, place, push):
@@ -117,13 +120,20 @@ class Simulator:
     default_budget: int | None = static(default=None)
     allowed: Allowed | None = None
     discount: float = static(default=1.0)
+    average: bool = static(default=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
         fields["discount"] = as_discount(self.discount)
-        if self.horizon is None and self.discount == 1:
+        fields["average"] = as_flag("average", self.average)
+        if self.average and (self.horizon is not None or self.discount != 1):
             raise ValueError(
-                "horizon must be given, or else a discount below 1: an endless return needs one"
+                "average=True is the long-run reward a step, so it takes no horizon or discount"
+            )
+        if self.horizon is None and self.discount == 1 and not self.average:
+            raise ValueError(
+                "horizon must be given, or else a discount below 1 or average=True: "
+                "an endless return needs one"
             )
         for name in ("horizon", "dim", "default_budget"):
             if fields[name] is not None:
@@ -148,6 +158,17 @@ class Simulator:
 
     def _first_features(self, key: jax.Array) -> jax.Array:
         return jnp.asarray(self.features(jnp.int32(0), self.reset(key), self.actions.sample(key)))
+
+
+class BatchPolicy(abc.ABC):
+    """A policy that acts on a whole batch faster than `vmap` would make it."""
+
+    @abc.abstractmethod
+    def __call__(self, h: int | jax.Array, state: State) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def actions(self, h: jax.Array, states: State) -> jax.Array:
+        """Return the action at each of n states, (n, ...)."""
 
 
 @pytree

@@ -19,15 +19,15 @@ from jaxrl_recover.inputs import (
     as_numbers,
     check_aligned,
 )
+from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.simulator import State, as_discount, as_level, conform
 from jaxrl_recover.numerics.arrays import nonzero, take
-from jaxrl_recover.planning.evaluate import Value
-from jaxrl_recover.planning.simulator import State, as_discount, as_level, conform
-from jaxrl_recover.solving.coverage import Coverage, is_thin, locate, measure_coverage, supports
+from jaxrl_recover.offline.coverage import Coverage, is_thin, locate, measure_coverage, supports
+from jaxrl_recover.solving.backward.features import MAX_INPUTS, Features, list_few, unscaled_view
+from jaxrl_recover.solving.backward.sizes import MAX_WIDTH
+from jaxrl_recover.solving.backward.values import Regressor, blank_regressor, fit_regressor
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import LoggedResult
-from jaxrl_recover.solving.sizes import MAX_WIDTH
-from jaxrl_recover.solving.values import Regressor, blank_regressor, fit_regressor
-from jaxrl_recover.solving.view import MAX_INPUTS, View, list_few, unscaled_view
 from jaxrl_recover.status import Status
 from jaxrl_recover.storage.files import register
 
@@ -48,7 +48,7 @@ class LoggedPolicy:
     """(h, observation) -> the supported action of the highest Q. It is the same for every h."""
 
     reader: Reader
-    view: View
+    view: Features
     actions: Finite
     codes: jax.Array  # (K, c). What the network sees of each action.
     network: Regressor
@@ -260,7 +260,7 @@ def _as_starts(starts: Numbers, entries: int) -> np.ndarray:
     return array.reshape(-1, entries)
 
 
-def _view_of(seen: np.ndarray) -> View:
+def _view_of(seen: np.ndarray) -> Features:
     varying = tuple(np.flatnonzero(np.ptp(seen, axis=0)).tolist()) or (0,)
     if len(varying) > MAX_INPUTS:
         raise ValueError(
@@ -270,8 +270,8 @@ def _view_of(seen: np.ndarray) -> View:
     return unscaled_view(varying, seen, listed=varying, table=table).scaled_for(seen)
 
 
-def _inputs(view: View, seen: np.ndarray) -> np.ndarray:
-    return np.asarray(jax.jit(View.__call__)(view, seen))
+def _inputs(view: Features, seen: np.ndarray) -> np.ndarray:
+    return np.asarray(jax.jit(Features.__call__)(view, seen))
 
 
 def _list_actions(taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxrl_recover.solving.view import Moves, choose_view
+from jaxrl_recover.solving.backward.features import Moves, choose_view
 from tests.support import gaussian
 
 

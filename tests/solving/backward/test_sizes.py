@@ -2,11 +2,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrl_recover.solving.sizes import Request, batch_size, plan_sizes
-from jaxrl_recover.solving.survey import Survey
-from jaxrl_recover.solving.view import View
+from jaxrl_recover.solving.backward.features import Features
+from jaxrl_recover.solving.backward.pilot import Pilot
+from jaxrl_recover.solving.backward.sizes import Request, batch_size, plan_sizes
 
-VIEW = View((0, 1), (), (), 0, False, np.zeros(0), np.zeros(2), np.ones(2))
+VIEW = Features((0, 1), (), (), 0, False, np.zeros(0), np.zeros(2), np.ones(2))
 
 
 @settings(max_examples=300)
@@ -18,6 +18,6 @@ def test_any_budget_from_the_stated_least_is_enough(horizon, options, exponent, 
         least = int(str(error).split()[5].replace(",", ""))
     request = Request(horizon, options, 2, int(least * 10**exponent), None, None)
     noisy, clocked, stationary = kind
-    found = Survey(noisy, clocked, stationary and not clocked and horizon >= 8, False, VIEW)
+    found = Pilot(noisy, clocked, stationary and not clocked and horizon >= 8, False, VIEW)
     sizes = plan_sizes(request, batch_size(request), found)
     assert min(sizes.draws) >= 1 and sizes.samples * options <= request.budget

@@ -1,0 +1,1 @@
+"""Upper bounds on the optimal return, and certificates from them."""

@@ -1,0 +1,1 @@
+"""A decision problem and its episodes, shared by `plan` and `solve`."""

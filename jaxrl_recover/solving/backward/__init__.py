@@ -1,0 +1,1 @@
+"""`Backward`: fitted backward induction, with two small networks a level."""

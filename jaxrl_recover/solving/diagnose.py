@@ -1,0 +1,103 @@
+"""What a simulator's traced operations, and a few steps, show about it."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover.mdp.noise import reads_first
+from jaxrl_recover.mdp.rollouts import advance, begin_at_reset, permitted, random_actions
+from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, find_signature, with_horizon
+from jaxrl_recover.numerics.arrays import as_plain_array
+from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
+
+_MOST_THREADS = 8
+_REPLAYED_LEVELS = 8
+
+
+class Facts(NamedTuple):
+    """A function that runs on the host may use all of its arguments, so it counts as doing so."""
+
+    signature: Signature
+    noisy: bool  # `step` uses its key.
+    random_start: bool  # `reset` uses its key.
+    timed: bool  # `step`, `terminal` or `allowed` uses the level.
+    on_host: bool  # `step` calls out of JAX.
+
+
+def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
+    """Read the facts from traced operations, and refuse randomness from outside the key."""
+    signature, key = find_signature(sim, dtype), jax.eval_shape(jax.random.key, 0)
+    state, action = signature.state, signature.action
+
+    def trace() -> tuple[str, str, bool]:
+        traced = jax.make_jaxpr(lambda *it: sim.step(*it))(key, LEVEL, state, action)
+        operations = fingerprint(traced.jaxpr)
+        return operations.digest, digest_arrays(traced.consts), operations.calls_host
+
+    def at_level(h: jax.Array, key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
+        tests: list[Callable[..., PyTree]] = [it for it in (sim.terminal, sim.allowed) if it]
+        return sim.step(key, h, state, action), [test(h, state) for test in tests]
+
+    if (first := trace()) != trace():
+        raise _outside_randomness()
+    return Facts(
+        signature,
+        noisy=reads_first(sim.step, key, LEVEL, state, action),
+        random_start=reads_first(sim.reset, key),
+        timed=sim.horizon is not None and reads_first(at_level, LEVEL, key, state, action),
+        on_host=first[-1],
+    )
+
+
+def replay(key: jax.Array, sim: Simulator, facts: Facts, count: int) -> tuple[Facts, int]:
+    """Test a host's `step` on `count` short episodes. Return the facts, and the steps taken."""
+    if not facts.on_host:
+        return facts, 0
+    run = partial(short_episodes, key, sim=sim, dtype=facts.signature.dtype, count=count)
+    (steps, *first), (_, *again), (more, *other) = (run(np.int32(it)) for it in (0, 0, 1))
+    if not same_answers(first, again):
+        raise _outside_randomness()
+    noisy = sim.stochastic or not same_answers(first, other)
+    return facts._replace(noisy=noisy), 2 * int(steps) + int(more)
+
+
+@compiled("dtype", "count", level=1)
+def short_episodes(
+    key: jax.Array, variant: np.int32, sim: Simulator, dtype: np.dtype, count: int
+) -> list[jax.Array]:
+    """Return the steps taken, and then the rewards and states of a few levels of random actions.
+
+    `variant` changes the keys of the steps alone. The levels are spread over the horizon.
+    """
+    sim = with_horizon(sim, _REPLAYED_LEVELS) if sim.horizon is None else sim
+    signature, (start_key, action_key, step_key) = (
+        find_signature(sim, dtype),
+        jax.random.split(key, 3),
+    )
+
+    def level(episodes: PyTree, h: PyTree) -> PyTree:
+        actions = random_actions(jax.random.fold_in(action_key, h), sim, signature, count)
+        actions = permitted(sim, h, episodes.states, actions)
+        after = advance(jax.random.fold_in(step_key, variant), sim, signature, h, episodes, actions)
+        return after._replace(returns=episodes.returns), (after.returns, after.states)
+
+    levels = np.linspace(0, sim.horizon - 1, min(sim.horizon, _REPLAYED_LEVELS)).astype(np.int32)
+    end, seen = jax.lax.scan(level, begin_at_reset(start_key, sim, signature, count), levels)
+    return [end.steps, *map(as_plain_array, jax.tree.leaves(seen))]
+
+
+def count_threads(sim: Simulator) -> int:
+    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
+    return 1 if sim.default_budget else min(os.cpu_count() or 1, _MOST_THREADS)
+
+
+def _outside_randomness() -> ValueError:
+    return ValueError(
+        "step gives different results for the same key, so its randomness does not come from "
+        "its key. Draw from the key alone, by jax.random, or in an adapter from its rng."
+    )

@@ -1,0 +1,103 @@
+"""What `solve` asks of a method, and what passes between the two."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import jax
+
+from jaxrl_recover._jax import PyTree
+from jaxrl_recover.mdp.simulator import Policy, Simulator
+
+
+class Score(NamedTuple):
+    """How a method's policy did on the episodes that compare policies.
+
+    Attributes:
+        mean: Its mean return.
+        deviation: The standard deviation of its returns.
+        gain: Its mean lead over the best earlier policy, or infinity if there was none.
+        stderr: The standard error of `gain`.
+    """
+
+    mean: float
+    deviation: float
+    gain: float
+    stderr: float
+
+
+class MethodState(NamedTuple):
+    """All that a method carries from one step to the next.
+
+    Attributes:
+        work: The method's own pytree. A checkpoint holds its leaves, so its structure must be the
+            same after every step. The shapes may change.
+        steps: The simulator steps that the method has taken since `init` was called.
+        share: About how much of its work is done, from 0 to 1, for the progress bar.
+        ready: The last step finished new policies, which `solve` should now compare with the best.
+        preferred: They come from better data than the method's earlier ones, so they replace
+            those unless they are clearly worse.
+        done: The method has nothing more to try.
+        best: The best policy so far, from any method, or None. `solve` sets it.
+        scores: One for each time that the method was `ready`. `solve` sets it.
+
+    Examples:
+        >>> rr.MethodState(work=jnp.zeros(3))._replace(steps=100, ready=True).done
+        False
+    """
+
+    work: PyTree
+    steps: int = 0
+    share: float = 0.0
+    ready: bool = False
+    preferred: bool = False
+    done: bool = False
+    best: Policy | None = None
+    scores: tuple[Score, ...] = ()
+
+
+@runtime_checkable
+class Method(Protocol):
+    """A way to find policies: a frozen dataclass whose fields are its settings.
+
+    `solve` calls `init` and then `step`, until the method is done, its policies stop improving,
+    or time or budget ends. It compares, measures and saves the policies itself. If the dataclass
+    has a field `budget`, `dtype` or `effort`, `solve` fills it in: with the steps that the method
+    may take, the float type, and the number of earlier runs whose gap was too wide.
+
+    Examples:
+        >>> class Idle:
+        ...     def init(self, key, sim, start):
+        ...         return rr.MethodState(work=())
+        ...     def step(self, key, sim, state):
+        ...         return state._replace(ready=True, done=True)
+        ...     def policies(self, sim, state):
+        ...         return [lambda h, state: 0]
+        >>> isinstance(Idle(), rr.Method)
+        True
+    """
+
+    def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
+        """Return the first state, which depends on the arguments alone, or raise `Unsuitable`."""
+
+    def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
+        """Do about a second of work. The key is new at each step. It may raise `Unsuitable`."""
+
+    def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
+        """Return the policies to compare: when `ready`, or what there is when time runs out."""
+
+
+class Unsuitable(ValueError):
+    """A method cannot serve this problem, so `solve` tries the next. The message says why.
+
+    Attributes:
+        steps: The simulator steps that the method took in all.
+        least_budget: The budget with which it could, if that is all it lacks.
+
+    Examples:
+        >>> rr.Unsuitable("the actions are continuous").steps
+        0
+    """
+
+    def __init__(self, message: str, steps: int = 0, least_budget: int | None = None) -> None:
+        super().__init__(message)
+        self.steps, self.least_budget = steps, least_budget

@@ -1,0 +1,1 @@
+"""`Tabular`: dynamic programming on the enumerated states."""
