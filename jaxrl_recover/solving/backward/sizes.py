@@ -89,7 +89,7 @@ def batch_size(request: Request) -> int:
 
 
 def least_budget(request: Request) -> int:
-    return request.horizon * (2 * _BATCHES + SHARING * request.options)
+    return request.horizon * (_BATCHES + SHARING * request.options)
 
 
 def _affordable_batch(request: Request) -> float:
@@ -177,9 +177,7 @@ def _sizes_for(effort: _Effort, request: Request, batch: int, found: Pilot) -> S
 
 def _steps_at_most(sizes: Sizes, request: Request, batch: int, found: Pilot) -> int:
     passes, hold = len(sizes.draws), max(sizes.spans)
-    batches = (
-        SURVEY_BATCHES + REPLAYS + sizes.valuing + passes * len(sizes.blends) * sizes.comparing
-    )
+    batches = SURVEY_BATCHES + REPLAYS
     batches += (passes - (sizes.exploring <= SURVEY_BATCHES)) * sizes.exploring
     if found.steady:  # The stored transitions, and the last level's own.
         labels = passes * sizes.pool * (hold + 1)

@@ -24,6 +24,8 @@ from jaxrl_recover.mdp.rollouts import (
     stuck,
 )
 from jaxrl_recover.mdp.simulator import (
+    BatchPolicy,
+    Policy,
     Signature,
     Simulator,
     State,
@@ -67,7 +69,7 @@ def play(
     key: jax.Array,
     sim: Simulator,
     choices: Choices,
-    policy: NetworkPolicy | None,
+    policy: Policy | None,
     stray: jax.Array | float,
     refill: jax.Array | bool,
     count: int,
@@ -98,7 +100,7 @@ def play(
             episodes = _probed(keys[2], sim, signature, h, episodes, jump)
         actions = held
         if policy is not None:
-            actions = jax.vmap(choose)(straying, held, policy.actions(h, episodes.states))
+            actions = jax.vmap(choose)(straying, held, _act(policy, h, episodes.states, held))
         actions = permitted(sim, h, episodes.states, actions)
         after = advance(step_key, sim, signature, h, episodes, actions)
         seen = see(h, episodes.states)
@@ -113,6 +115,12 @@ def play(
     held = jnp.zeros((count, *choices.tried.shape[1:]), choices.tried.dtype)
     walk = _Walk(start, held, jnp.zeros(count, bool))
     return jax.lax.scan(level, walk, jnp.arange(horizon, dtype=jnp.int32))[1]
+
+
+def _act(policy: Policy, h: jax.Array, states: State, like: jax.Array) -> jax.Array:
+    if isinstance(policy, BatchPolicy):
+        return policy.actions(h, states).astype(like.dtype)
+    return jax.vmap(lambda it: conform("policy's action", policy(h, it), like[0]))(states)
 
 
 def _random(
@@ -192,7 +200,7 @@ class Player:
     steps: int = 0
 
     def explore(
-        self, key: jax.Array, policy: NetworkPolicy | None, batches: int, stray: float, refill: bool
+        self, key: jax.Array, policy: Policy | None, batches: int, stray: float, refill: bool
     ) -> Trajectories:
         return _side_by_side(self._play(key, [policy], batches, stray, refill))
 
@@ -214,7 +222,7 @@ class Player:
     def _play(
         self,
         key: jax.Array,
-        policies: Sequence[NetworkPolicy | None],
+        policies: Sequence[Policy | None],
         batches: int,
         stray: float,
         refill: bool,
@@ -222,7 +230,7 @@ class Player:
     ) -> list[PyTree]:
         """What `keep` takes from each batch of each policy."""
 
-        def one(job: tuple[NetworkPolicy | None, jax.Array]) -> tuple[PyTree, int]:
+        def one(job: tuple[Policy | None, jax.Array]) -> tuple[PyTree, int]:
             (policy, key), dtype = job, self.signature.dtype
             trail = play(key, self.sim, self.choices, policy, stray, refill, self.batch, dtype)
             _check(trail)
@@ -249,7 +257,7 @@ def _not_finite(where: str) -> ValueError:
     return ValueError(
         f"a reward from step, a state or its observation is NaN or infinite {where}. "
         "solve tries every action in every state that it can reach: clip the state, "
-        "mark such states terminal, or give a finite penalty."
+        "mark such states terminal, mask the action with allowed, or give a finite penalty."
     )
 
 
