@@ -3,6 +3,7 @@
 from jaxrl_recover.envs.adapters.gym import GymState, from_gymnasium
 from jaxrl_recover.envs.adapters.gymnax import GymnaxState, from_gymnax
 from jaxrl_recover.envs.adapters.numpy_functions import from_numpy
+from jaxrl_recover.envs.adapters.python_functions import from_python
 from jaxrl_recover.envs.bandits import (
     Bandit,
     concave_bandit,
@@ -18,10 +19,15 @@ from jaxrl_recover.envs.complete import bellman_complete_mdp, policy_complete_md
 from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
 from jaxrl_recover.envs.inventory import lost_sales
 from jaxrl_recover.envs.options import OptionState, bermudan_put, max_call
+from jaxrl_recover.envs.perishable import perishable_stock
 from jaxrl_recover.envs.planted import gap_mdp, tanh_mdp, teacher
 from jaxrl_recover.envs.polynomial import hard_mdp, online_mdp
 from jaxrl_recover.envs.problem import Problem
+from jaxrl_recover.envs.queues import criss_cross
 from jaxrl_recover.envs.regulators import laplacian, lqr
+from jaxrl_recover.envs.rental import car_rental
+from jaxrl_recover.envs.replacement import bus_engine
+from jaxrl_recover.envs.sourcing import dual_sourcing
 
 __all__ = [
     "Bandit",
@@ -33,11 +39,16 @@ __all__ = [
     "bellman_complete_mdp",
     "bermudan_put",
     "budget_mdp",
+    "bus_engine",
+    "car_rental",
     "concave_bandit",
+    "criss_cross",
+    "dual_sourcing",
     "flat_bandit",
     "from_gymnasium",
     "from_gymnax",
     "from_numpy",
+    "from_python",
     "gap_mdp",
     "hard_mdp",
     "hill_mdp",
@@ -49,6 +60,7 @@ __all__ = [
     "max_call",
     "needle_bandit",
     "online_mdp",
+    "perishable_stock",
     "policy_complete_mdp",
     "saddle_bandit",
     "sparse_bandit",

@@ -10,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import pytree
+from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.problem import as_constant, chosen_rows, start_at
+from jaxrl_recover.envs.exact import check_table
+from jaxrl_recover.envs.problem import (
+    as_constant,
+    chosen_rows,
+    poisson_chances,
+    poisson_sales,
+    start_at,
+)
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.mdp.evaluate import episode_length
-from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
+from jaxrl_recover.mdp.simulator import Policy, Simulator, Step, as_policy
 from jaxrl_recover.numerics.arrays import group_equal
 
-# The most numbers in one table of a level, which is 400 MB.
-_LARGEST_TABLE = 50_000_000
 # A state that is less likely than this is left out of an expectation.
 _NEGLIGIBLE = 1e-14
 
@@ -38,6 +43,7 @@ class LostSales:
     demand: jax.Array
     holding: jax.Array
     penalty: jax.Array
+    capacity: int | None = static(default=None)
 
     @functools.cached_property
     def optimal_return(self) -> float:
@@ -49,7 +55,7 @@ class LostSales:
         mean = float(self.demand) * (len(self.start) + 1)
         most = max(int(self.start.sum()), math.ceil(mean + 3 * math.sqrt(mean)))
         while True:
-            value, orders = self._optimize(most)
+            value, orders = self._optimize(min(most, self.capacity or most))
             # Stock beyond the table was thrown away, which is harmless if it never comes to that.
             if math.isclose(self._expect(orders), value, rel_tol=1e-9, abs_tol=1e-9):
                 return value
@@ -57,16 +63,14 @@ class LostSales:
 
     def value(self, policy: Policy) -> float:
         """The expected return of `policy(h, state)`, summed over the states that it can reach."""
-        policy, choices = as_policy(policy), self._choices()
+        policy, choices = as_policy(policy), np.arange(self._choices())
         return self._expect(lambda h, states: chosen_rows(policy, h, states, choices))
 
     def _period(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """For each stock up to `most`, the expected reward and the law of what is left."""
         _check_table((most + 1) ** 2)
         mean, stock = float(self.demand), np.arange(most + 1)
-        sold = stock[:, None] - stock
-        left = np.where(sold >= 0, _poisson(mean, most + 1)[np.abs(sold)], 0)
-        left[:, 0] = np.maximum(1 - left[:, 1:].sum(axis=1), 0)
+        left = poisson_sales(mean, most + 1)
         kept = left @ stock
         return -float(self.holding) * kept - float(self.penalty) * (mean - stock + kept), left
 
@@ -104,7 +108,7 @@ class LostSales:
             law = law @ left
             queue, kept = np.nonzero(law > _NEGLIGIBLE)
             following = queues[queue].astype(np.int32)
-            following[:, 0] += kept
+            following[:, 0] = np.clip(following[:, 0] + kept, 0, self.capacity)
             states, state = _distinct(following)
             chances = np.bincount(state, law[queue, kept])
         return float(total)
@@ -124,6 +128,7 @@ def lost_sales(
     discount: float = 1.0,
     largest_order: int = 13,
     start: Numbers = 5,
+    capacity: int | None = None,
     dtype: FloatType = None,
 ) -> LostSales:
     """One product with Poisson demand, where unmet demand is lost. It is Zipkin's test bed.
@@ -137,6 +142,7 @@ def lost_sales(
         discount: The weight of each period's cost beside the one before it.
         largest_order: The actions are the orders from 0 to this.
         start: The first state: one integer for all of its `lead` entries, or one for each.
+        capacity: Stock above this, once an order has arrived, is thrown away. None is no limit.
         dtype: The rewards' type, float32 or float64. None is JAX's default.
 
     Examples:
@@ -158,17 +164,23 @@ def lost_sales(
     )
     # The tail beyond this table is under 1e-11. Nearby means get tables of one length.
     length = 16 * math.ceil((float(mean) + 7 * math.sqrt(float(mean)) + 10) / 16)
-    cumulative = jnp.asarray(np.cumsum(_poisson(float(mean), length)).astype(dtype))
+    cumulative = jnp.asarray(np.cumsum(poisson_chances(float(mean), length)).astype(dtype))
     state = jnp.asarray(first.astype(np.int32))
+    step = Partial(_step, cumulative, *costs)
+    if capacity is not None:
+        capacity = as_count("capacity", capacity)
+        if first[0] > capacity:
+            raise ValueError(f"start's stock must be at most the capacity, got {first[0]:.0f}")
+        step = Partial(_capped_step, jnp.int32(capacity), step)
     simulator = Simulator(
         horizon=cast(int, horizon),
         discount=discount,
         actions=Finite(jnp.arange(as_count("largest_order", largest_order) + 1, dtype=np.int32)),
-        step=Partial(_step, cumulative, *costs),
+        step=step,
         reset=start_at(state),
         stochastic=True,
     )
-    return LostSales(simulator, state, mean, *costs)
+    return LostSales(simulator, state, mean, costs[0], costs[1], capacity)
 
 
 def _step(
@@ -188,10 +200,11 @@ def _step(
     return -cost, jnp.where(jnp.arange(len(queue)) == 0, queue + kept, queue)
 
 
-def _poisson(mean: float, length: int) -> np.ndarray:
-    counts = np.arange(length)
-    log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
-    return np.exp(counts * math.log(mean) - mean - log_factorials)
+def _capped_step(
+    capacity: jax.Array, step: Step, *arguments: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    reward, state = step(*arguments)
+    return reward, jnp.append(jnp.minimum(state[0], capacity), state[1:])
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -203,9 +216,4 @@ def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _check_table(size: int) -> None:
-    if size > _LARGEST_TABLE:
-        raise ValueError(
-            f"the exact answer needs a table of {size:,} numbers, and the limit is "
-            f"{_LARGEST_TABLE:,}. Take a shorter lead or smaller orders, or measure a policy "
-            "with rr.evaluate."
-        )
+    check_table(size, "a shorter lead or smaller orders")

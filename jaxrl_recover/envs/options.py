@@ -95,7 +95,7 @@ class Put(Option):
         def exercises(h: int, prices: np.ndarray, paid: np.ndarray, held: np.ndarray) -> np.ndarray:
             column = prices[:, None].astype(self.market.spot.dtype)
             states = OptionState._make([column, np.zeros(len(prices), bool)])
-            return chosen_rows(policy, h, states, 2) == EXERCISE
+            return chosen_rows(policy, h, states, np.arange(2)) == EXERCISE
 
         return self._roll_back(exercises)
 

@@ -1,5 +1,6 @@
 """A simulator together with its answer, and the parts that the known problems share."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -91,21 +92,36 @@ def as_constant(
     return np.broadcast_to(array, shape)
 
 
-def chosen_rows(policy: Policy, h: int, states: State, choices: int) -> np.ndarray:
-    """What `policy` does at a NumPy batch of states, where the actions are `range(choices)`."""
+def poisson_chances(mean: float, length: int) -> np.ndarray:
+    counts = np.arange(length)
+    log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
+    return np.exp(counts * math.log(mean) - mean - log_factorials)
+
+
+def poisson_sales(mean: float, size: int) -> np.ndarray:
+    """For each stock below `size`, the law of what a Poisson demand leaves, (size, size)."""
+    sold = np.arange(size)[:, None] - np.arange(size)
+    left = np.where(sold >= 0, poisson_chances(mean, size)[np.abs(sold)], 0)
+    left[:, 0] = np.maximum(1 - left[:, 1:].sum(axis=1), 0)
+    return left
+
+
+def chosen_rows(policy: Policy, h: int, states: State, actions: np.ndarray) -> np.ndarray:
+    """The number of the row of `actions` that `policy` takes, at a NumPy batch of states."""
     count, found = len(jax.tree.leaves(states)[0]), []
     for first in range(0, count, _CHUNK):
         rows = np.minimum(first + np.arange(_CHUNK), count - 1)
         found.append(_act(policy, jax.device_put(np.int32(h)), take(states, rows)))
     chosen = np.concatenate(found)[:count]
-    if chosen.shape != (count,):
-        raise ValueError(f"policy must return one number, got shape {chosen.shape[1:]}")
-    outside = ~np.isin(chosen, np.arange(choices))
-    if outside.any():
+    if chosen.shape[1:] != actions.shape[1:]:
+        wanted = "one number" if actions.ndim == 1 else f"shape {actions.shape[1:]}"
+        raise ValueError(f"policy must return {wanted}, got shape {chosen.shape[1:]}")
+    matches = (chosen[:, None] == actions).reshape(count, len(actions), -1).all(axis=2)
+    if (outside := ~matches.any(axis=1)).any():
         raise ValueError(
             f"policy returns {chosen[outside][0]} at level {h}, which is not in actions"
         )
-    return chosen.astype(np.int32)
+    return matches.argmax(axis=1).astype(np.int32)
 
 
 def _start(state: State, key: jax.Array) -> State:
@@ -119,4 +135,4 @@ def _apply(policy_return: Callable[[Policy], jax.Array], policy: Policy) -> jax.
 
 @compiled()
 def _act(policy: Policy, h: jax.Array, states: State) -> jax.Array:
-    return jax.vmap(lambda state: policy(h, state))(states)
+    return jax.vmap(lambda state: jnp.asarray(policy(h, state)))(states)

@@ -11,7 +11,7 @@ from tests.support import KEY
 SMALL = dict(penalty=7, demand=1.5, holding=0.5, horizon=5, largest_order=3)
 
 
-def brute_force(start, orders):
+def brute_force(start, orders, capacity=99):
     """The best return of `SMALL` among the `orders(h, state)`, by recursion over all demands."""
     chances = poisson.pmf(range(22), 1.5)
 
@@ -23,7 +23,8 @@ def brute_force(start, orders):
         total = 0
         for demand, chance in enumerate(chances):
             kept, lost = max(stock - demand, 0), max(demand - stock, 0)
-            total += chance * (value(h + 1, (kept + arriving, *later)) - 0.5 * kept - 7 * lost)
+            following = min(kept + arriving, capacity), *later
+            total += chance * (value(h + 1, following) - 0.5 * kept - 7 * lost)
         return total
 
     return value(0, start)
@@ -36,6 +37,16 @@ def test_returns_agree_with_brute_force(start):
     expected = brute_force(start, lambda h, state: [(h + state[0] + 2 * state[-1]) % 4])
     found = problem.value(lambda h, state: (h + state[0] + 2 * state[-1]) % 4)
     assert found == pytest.approx(expected, 1e-9)
+
+
+def test_stock_above_the_capacity_is_thrown_away():
+    problem = rr.envs.lost_sales(2, start=(2, 6), capacity=3, **SMALL)
+    best, most = (brute_force((2, 6), lambda *_, it=it: it, 3) for it in (range(4), [3]))
+    assert problem.optimal_return == pytest.approx(best, 1e-9)
+    assert problem.value(lambda h, state: 3) == pytest.approx(most, 1e-9)
+    assert problem.simulator.step(KEY, 0, problem.start, 1)[1].tolist() == [3, 1]
+    with pytest.raises(ValueError, match="at most the capacity"):
+        rr.envs.lost_sales(capacity=4)
 
 
 @pytest.mark.parametrize(("lead", "penalty", "average"), [(2, 4, 4.3953), (3, 19, 8.3625)])

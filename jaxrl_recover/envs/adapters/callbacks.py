@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.experimental
@@ -34,13 +34,15 @@ def call_on_host(
     key: jax.Array | None = None,
     stochastic: bool = False,
     once: bool = False,
+    by_row: bool = False,
 ) -> PyTree:
     """One row of `function(h, *batches)`, which is shaped like `result`.
 
     Under any nest of `vmap`s there is one call a level, with an int `h` and one batch axis. The
     function gets copies, with floats in float64. With a `key`, the first batch is of seeds, and
-    each problem has calls of its own. With `once`, the function has effects: each row is a call of
-    its own, which the compiler neither drops nor repeats.
+    each problem has calls of its own, unless `by_row` says that each row draws from its own seed.
+    With `once`, the function has effects: each row is a call of its own, which the compiler
+    neither drops nor repeats.
     """
     result = jax.tree.map(lambda like: shaped(like.shape, like.dtype), result)
     seeds = () if key is None else (jax.random.key_data(as_key(key)),)
@@ -54,7 +56,8 @@ def call_on_host(
         batches = jax.tree.map(
             lambda leaf: _to_host(leaf).reshape(count, *leaf.shape[len(outer) :]), given
         )
-        problems = np.zeros(count, int) if key is None else _problems(given[0], stochastic)
+        together = key is None or by_row
+        problems = np.zeros(count, int) if together else _problems(given[0], stochastic)
         rows = jax.tree.map(lambda like: np.empty((count, *like.shape), like.dtype), result)
         for members in _rows_alike(levels.ravel(), problems):
             with _ONE_AT_A_TIME:
@@ -133,6 +136,23 @@ def generator(seeds: np.ndarray) -> np.random.Generator:
     return np.random.default_rng(seeds[0])
 
 
+def row_generators(seeds: np.ndarray) -> Iterator[np.random.Generator]:
+    """For each row in turn, a generator whose draws depend on that row's seed alone.
+
+    It is one object, whose state is set again for each row: making a generator takes ten times
+    as long. Philox only counts, so a seed can be its key as it stands.
+    """
+    words = np.zeros((len(seeds), 4), np.uint32)
+    words[:, : seeds.shape[1]] = seeds
+    bits, zeros = np.random.Philox(key=0), [0] * 4
+    rng, position = np.random.Generator(bits), {"counter": zeros}
+    state: Any = bits.state | {"state": position, "buffer": zeros}
+    for key in words.view(np.uint64).tolist():
+        position["key"] = key
+        bits.state = state
+        yield rng
+
+
 def distinct_seeds(seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first row of each distinct seed, in order, and each row's place among those."""
     words = np.ascontiguousarray(seeds)
@@ -168,6 +188,12 @@ def seeded_layers(
 
 def shaped(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def common_row(dtype: DTypeLike, *batches: np.ndarray) -> jax.ShapeDtypeStruct:
+    """The shape of a row, and a type that holds those of all the batches. Floats take `dtype`."""
+    kind = np.result_type(*batches)
+    return shaped(batches[0].shape[1:], dtype if kind.kind == "f" else kind)
 
 
 def as_batch(name: str, what: str, value: object, count: int, like: PyTree = None) -> PyTree:

@@ -1,7 +1,10 @@
 """`from_numpy`: a simulator made of NumPy functions of a batch."""
 
+import abc
 import math
-from typing import cast
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -36,6 +39,7 @@ def from_numpy(
     dtype: FloatType = None,
     allowed: Function | None = None,
     discount: float = 1.0,
+    average: bool = False,
 ) -> Simulator:
     """A `Simulator` whose functions are plain NumPy, and take n states at a time.
 
@@ -92,6 +96,7 @@ def from_numpy(
     return Simulator(
         horizon=cast(int, horizon),
         discount=discount,
+        average=average,
         actions=actions,
         step=functions.step,
         reset=functions.reset,
@@ -104,49 +109,33 @@ def from_numpy(
     )
 
 
-class _Functions:
-    """The user's functions as JAX functions of one state. A trial batch shows their shapes."""
+class HostFunctions(abc.ABC):
+    """The `given` functions of a batch, as JAX functions of one state."""
 
-    def __init__(
-        self, given: dict[str, Function], actions: ActionSet, stochastic: bool, dtype: FloatType
-    ) -> None:
-        self.given, self.stochastic = given, stochastic
-        rng, count = np.random.default_rng(0), callbacks.TRIAL_BATCH
-        chosen = callbacks.trial_rows(actions, count)
-        states = as_batch("reset", "states", given["reset"](rng, count), count)
-        # A start of integers may be followed by floats, so only its shapes are binding.
-        self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
-        self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
-        x = np.zeros((count, 0))
-        if "features" in given:
-            found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
-            x = callbacks.trial_vectors("features", "d", found, count)
-        rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
-        seen = [states, following]
-        if "locate" in given:
-            seen.append(self._query("locate", count, 0, x.astype(float))[0])
-        if "probe" in given:
-            seen.append(self._query("probe", count, rng, 0, count)[0])
-        dtype = as_dtype(dtype, *(leaf.dtype for leaf in jax.tree.leaves((x, rewards, seen))))
+    given: dict[str, Function]  # Any of `terminal`, `allowed` and `observe` are called from here.
+    state: PyTree
+    reward: jax.ShapeDtypeStruct
+    mask: jax.ShapeDtypeStruct
+    observation: jax.ShapeDtypeStruct
+    stochastic = by_row = False  # As `call_on_host` takes them.
 
-        def common(*leaves: np.ndarray) -> jax.ShapeDtypeStruct:
-            kind = np.result_type(*leaves)
-            return shaped(leaves[0].shape[1:], dtype if kind.kind == "f" else kind)
+    @abc.abstractmethod
+    def _starts(self, seeds: np.ndarray) -> State:
+        """A start state for each seed."""
 
-        self.dim, self.reward = x.shape[1], shaped((), dtype)
-        self.state, self.action = jax.tree.map(common, *seen), common(chosen)
-        self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
-        if "observe" in given:
-            shown = callbacks.trial_vectors("observe", "m", given["observe"](0, following), count)
-            self.observation = shaped(shown.shape[1:], dtype)
+    @abc.abstractmethod
+    def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
+        """`rows` in the batches that `step` is called on, each with its source of randomness."""
+
+    @abc.abstractmethod
+    def _outcome(self, rng: Any, h: int, states: State, chosen: np.ndarray) -> PyTree:
+        """The checked rewards and next states of one such batch."""
 
     def reset(self, key: jax.Array) -> PyTree:
         def batch(h: int, seeds: np.ndarray) -> PyTree:
-            first, places = callbacks.distinct_seeds(seeds)
-            states = self.given["reset"](callbacks.generator(seeds), len(first))
-            return take(as_batch("reset", "states", states, len(first), self.state), places)
+            return self._starts(seeds)
 
-        return call_on_host(batch, self.state, 0, key=key)
+        return call_on_host(batch, self.state, 0, key=key, by_row=self.by_row)
 
     def step(self, key: jax.Array, h: jax.Array, state: State, action: jax.Array) -> PyTree:
         def batch(h: int, seeds: np.ndarray, states: State, chosen: np.ndarray) -> PyTree:
@@ -154,32 +143,15 @@ class _Functions:
             # An ended episode earns nothing and keeps its state.
             outcome = np.zeros(len(seeds)), states
             if len(live):
-                layers = [(callbacks.generator(seeds), live)]
-                for rng, rows in (
-                    callbacks.seeded_layers(seeds, live) if self.stochastic else layers
-                ):
+                for rng, rows in self._layers(seeds, live):
                     callbacks.put_rows(
                         outcome, rows, self._outcome(rng, h, *take((states, chosen), rows))
                     )
             return outcome
 
         state = conform("state", state, self.state)
-        result = self.reward, self.state
-        return call_on_host(batch, result, h, state, action, key=key, stochastic=self.stochastic)
-
-    def locate(self, h: jax.Array, x: jax.Array) -> PyTree:
-        def batch(h: int, x: np.ndarray) -> PyTree:
-            return self._query("locate", len(x), h, x)
-
-        return call_on_host(batch, (self.state, self.action), h, x)
-
-    def probe(self, key: jax.Array, h: jax.Array) -> PyTree:
-        def batch(h: int, seeds: np.ndarray) -> PyTree:
-            first, places = callbacks.distinct_seeds(seeds)
-            rng, count = callbacks.generator(seeds), len(first)
-            return take(self._query("probe", count, rng, h, count), places)
-
-        return call_on_host(batch, (self.state, self.action), h, key=key)
+        call = partial(call_on_host, key=key, stochastic=self.stochastic, by_row=self.by_row)
+        return call(batch, (self.reward, self.state), h, state, action)
 
     def terminal(self, h: jax.Array, state: State) -> jax.Array:
         def batch(h: int, states: State) -> np.ndarray:
@@ -207,9 +179,64 @@ class _Functions:
         flags = self.given["terminal"](h, states)
         return as_batch("terminal", "flags", flags, count, shaped((), bool))
 
-    def _outcome(
-        self, rng: np.random.Generator, h: int, states: State, chosen: np.ndarray
-    ) -> PyTree:
+
+class _Functions(HostFunctions):
+    """NumPy functions. A trial batch shows their shapes."""
+
+    def __init__(
+        self, given: dict[str, Function], actions: ActionSet, stochastic: bool, dtype: FloatType
+    ) -> None:
+        self.given, self.stochastic = given, stochastic
+        rng, count = np.random.default_rng(0), callbacks.TRIAL_BATCH
+        chosen = callbacks.trial_rows(actions, count)
+        states = as_batch("reset", "states", given["reset"](rng, count), count)
+        # A start of integers may be followed by floats, so only its shapes are binding.
+        self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
+        self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
+        x = np.zeros((count, 0))
+        if "features" in given:
+            found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
+            x = callbacks.trial_vectors("features", "d", found, count)
+        rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
+        seen = [states, following]
+        if "locate" in given:
+            seen.append(self._query("locate", count, 0, x.astype(float))[0])
+        if "probe" in given:
+            seen.append(self._query("probe", count, rng, 0, count)[0])
+        dtype = as_dtype(dtype, *(leaf.dtype for leaf in jax.tree.leaves((x, rewards, seen))))
+        common = partial(callbacks.common_row, dtype)
+        self.dim, self.reward = x.shape[1], shaped((), dtype)
+        self.state, self.action = jax.tree.map(common, *seen), common(chosen)
+        self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
+        if "observe" in given:
+            shown = callbacks.trial_vectors("observe", "m", given["observe"](0, following), count)
+            self.observation = shaped(shown.shape[1:], dtype)
+
+    def locate(self, h: jax.Array, x: jax.Array) -> PyTree:
+        def batch(h: int, x: np.ndarray) -> PyTree:
+            return self._query("locate", len(x), h, x)
+
+        return call_on_host(batch, (self.state, self.action), h, x)
+
+    def probe(self, key: jax.Array, h: jax.Array) -> PyTree:
+        def batch(h: int, seeds: np.ndarray) -> PyTree:
+            first, places = callbacks.distinct_seeds(seeds)
+            rng, count = callbacks.generator(seeds), len(first)
+            return take(self._query("probe", count, rng, h, count), places)
+
+        return call_on_host(batch, (self.state, self.action), h, key=key)
+
+    def _starts(self, seeds: np.ndarray) -> State:
+        first, places = callbacks.distinct_seeds(seeds)
+        states = self.given["reset"](callbacks.generator(seeds), len(first))
+        return take(as_batch("reset", "states", states, len(first), self.state), places)
+
+    def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
+        if self.stochastic:
+            return callbacks.seeded_layers(seeds, rows)
+        return [(callbacks.generator(seeds), rows)]
+
+    def _outcome(self, rng: Any, h: int, states: State, chosen: np.ndarray) -> PyTree:
         result = self.given["step"](rng, h, states, chosen)
         rewards, following = as_pair("step", "(rewards, next states)", result)
         rewards = as_batch("step", "rewards", rewards, len(chosen), self.reward)
