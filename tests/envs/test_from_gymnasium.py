@@ -1,4 +1,5 @@
 import sys
+from collections import Counter
 
 import jax
 import numpy as np
@@ -123,8 +124,9 @@ def test_noise_follows_the_key():
         rr.plan(KEY, sim, rr.Polynomial(2))
 
 
-def test_equal_keys_meet_equal_noise():
-    sim = from_gymnasium(Doubling(noise=1), horizon=2, stochastic=True, **ACCESS)
+@pytest.mark.parametrize("stochastic", [True, False])
+def test_a_row_depends_on_its_own_key_alone(stochastic):
+    sim = from_gymnasium(Doubling(noise=1), horizon=2, stochastic=stochastic, **ACCESS)
 
     def noise(key, action):
         return sim.step(key, 0, GymState([0.0]), action[None])[1].vector[0] - action
@@ -132,14 +134,76 @@ def test_equal_keys_meet_equal_noise():
     keys = jax.random.split(KEY, 4)
     found = jax.vmap(jax.vmap(noise, (None, 0)), (0, None))(keys, np.arange(3.0))
     assert np.ptp(found, axis=1).max() < 1e-12 and len(np.unique(found[:, 0])) == 4
-    # Checkpoints rely on the draws of distinct keys, which come in turn from the first.
-    expected = np.random.default_rng(np.asarray(jax.random.key_data(keys[0]))).normal(size=4)
-    np.testing.assert_allclose(jax.vmap(noise)(keys, np.zeros(4)), expected)
-    # Each problem of a batch draws as it would alone.
-    problems = keys[np.array([[3, 2, 1, 0], [0, 1, 2, 3], [0, 1, 2, 3]])]
-    np.testing.assert_allclose(
-        jax.vmap(jax.vmap(noise))(problems, np.zeros((3, 4)))[1:], [expected] * 2
-    )
+    alone = np.array([noise(key, np.float64(0)) for key in keys])
+    places = np.array([[3, 2, 1, 0], [0, 1, 2, 3], [2, 2, 0, 2]])
+    batch = jax.vmap(jax.vmap(noise))(keys[places], np.zeros((3, 4)))
+    np.testing.assert_array_equal(batch, alone[places])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "random"),
+    [
+        ("Taxi", {}, False),
+        ("Taxi", dict(is_rainy=True), True),
+        ("FrozenLake8x8", {}, True),
+        ("FrozenLake", dict(is_slippery=False), False),
+        ("CliffWalking", dict(is_slippery=True), True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+def test_restored_toy_text_steps_as_the_environment_does(name, options, random):
+    env, draws = gymnasium.make(name, **options).unwrapped, 600
+    sim = from_gymnasium(gymnasium.make(name, **options), horizon=20, restore=True)
+    assert sim.stochastic == random
+    keys, rng = jax.random.split(KEY, draws), np.random.default_rng(0)
+    starts = np.asarray(jax.jit(jax.vmap(sim.reset))(keys).vector, int)
+    assert env.initial_state_distrib[starts].all()
+    assert len(np.unique(starts)) > 0.8 * np.count_nonzero(env.initial_state_distrib)
+    step = jax.jit(jax.vmap(sim.step, (0, None, None, None)))
+
+    def real(state, action):
+        env.s = state
+        return env.step(action)[:3]
+
+    env.reset(seed=0)
+    for state, action in rng.integers([len(env.P), env.action_space.n], size=(12, 2)).tolist():
+        env.s = state
+        rewards, following = step(keys, 0, GymState.of(env), action)
+        seen = sim.observe(1, following)[:, 0]
+        ours = Counter(zip(seen.tolist(), rewards.tolist(), following.done.tolist(), strict=True))
+        theirs = Counter(real(state, action) for _ in range(draws))
+        assert ours.keys() == theirs.keys()
+        assert all(abs(ours[it] - theirs[it]) < 0.12 * draws for it in ours)
+
+
+@pytest.mark.parametrize(
+    ("reward", "earned"), [(None, -13), (lambda h, s, a, t: t[:, 0], sum(range(24, 36)) + 47)]
+)
+def test_a_toy_text_episode_ends_at_its_goal(reward, earned):
+    sim = from_gymnasium(gymnasium.make("CliffWalking-v1"), horizon=20, restore=True, reward=reward)
+    route = jax.numpy.array([0] + [1] * 11 + [2] * 8)
+    assert rr.evaluate(KEY, sim, lambda h, state: route[h], 2).mean == earned
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+def test_toy_text_that_its_table_does_not_describe_is_refused():
+    with pytest.raises(ValueError, match="BlackjackEnv: its state holds the dealer's card"):
+        from_gymnasium(gymnasium.make("Blackjack"), horizon=5, restore=True)
+    with pytest.raises(ValueError, match="TaxiEnv: its state holds a fickle passenger"):
+        from_gymnasium(gymnasium.make("Taxi", fickle_passenger=True), restore=True)
+    env = gymnasium.make("FrozenLake").unwrapped
+    env.step = lambda action, step=env.step: step(3 - action)
+    with pytest.raises(ValueError, match="table P, which lacks the outcome"):
+        from_gymnasium(env, horizon=9, restore=True)
+
+
+def test_an_environment_may_seed_a_legacy_generator():
+    class Legacy(Doubling):
+        def reset(self, *, seed=None, options=None):
+            np.random.RandomState(seed)
+            return super().reset(seed=seed)
+
+    assert rr.evaluate(KEY, from_gymnasium(Legacy(), horizon=1), idle, 5).mean == -1
 
 
 @pytest.mark.parametrize(

@@ -92,3 +92,12 @@ def test_bad_arguments_are_named(make):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             from_gymnax(*arguments, **options)
+
+
+def test_a_wrapper_that_changes_steps_is_refused_by_name(make):
+    from gymnax.wrappers.purerl import LogWrapper, StickyActionWrapper
+
+    env, params = make("CartPole-v1")
+    with pytest.raises(ValueError, match="pass over the wrapper StickyActionWrapper"):
+        from_gymnax(LogWrapper(StickyActionWrapper(env, 1.0)), params, stochastic=False)
+    assert from_gymnax(LogWrapper(env), params, stochastic=False).horizon == 500

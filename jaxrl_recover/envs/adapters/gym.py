@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree, as_pytree
@@ -15,7 +16,8 @@ from jaxrl_recover.actions import ActionSet, Box, Finite, cast_inwards, check_se
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.envs.adapters.gym_driver import Driver, check_replay, record
-from jaxrl_recover.envs.adapters.gym_restore import restoring_driver, state_of
+from jaxrl_recover.envs.adapters.gym_restore import is_toy_text, restoring_driver, state_of
+from jaxrl_recover.envs.adapters.gym_toy_text import Outcomes
 from jaxrl_recover.inputs import (
     FloatType,
     Numbers,
@@ -25,7 +27,8 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_function,
 )
-from jaxrl_recover.mdp.simulator import Features, Probe, Shown, Simulator, conform
+from jaxrl_recover.mdp.simulator import Features, Probe, Reset, Shown, Simulator, Step, conform
+from jaxrl_recover.numerics.arrays import choose
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -86,8 +89,9 @@ def from_gymnasium(
     Args:
         env: A `gymnasium.Env` with `Box` or `Discrete` actions.
         horizon: At most the time limit of `env`, which is the default.
-        restore: Supply `get_state` and `set_state`, for the classic-control and MuJoCo
-            environments. `GymState.of(env)` gives such a state.
+        restore: Supply `get_state` and `set_state`, for classic control, MuJoCo, Taxi,
+            FrozenLake and CliffWalking. `GymState.of(env)` gives such a state. The last three
+            are stepped in compiled code, from their own table `P`.
         get_state: env -> an array of all that a step depends on. It is checked by replay.
         set_state: (env, array) -> None. Without the two, the state is the observation, and
             only `plan_online` and `evaluate` apply.
@@ -100,7 +104,7 @@ def from_gymnasium(
         probe_actions: Likewise for actions. None is all of them.
         start: A state that replaces those of `env.reset`.
         value_range: (low, high), to which backup labels clip the next state's value.
-        stochastic: A step draws from `env.np_random`.
+        stochastic: A step draws from `env.np_random`. Restored toy text needs no telling.
         dtype: None is JAX's default, or float32 if the states or actions of `env` are.
 
     Examples:
@@ -136,7 +140,16 @@ def from_gymnasium(
     dtype = as_dtype(dtype, driver.dtype, np.dtype(env.action_space.dtype))
     if isinstance(actions, Box):
         actions = cast_inwards(actions, dtype)
-    episodes = _Episodes(driver, size, reward, as_flag("stochastic", stochastic), dtype)
+    stochastic, table = as_flag("stochastic", stochastic), None
+    if restore and is_toy_text(env.unwrapped):
+        table = Outcomes.of(env.unwrapped, transitions, dtype)
+        stochastic |= table.random
+    # Seeding each row would add a third to a step of classic control, which draws nothing.
+    episodes = _Episodes(driver, size, reward, not live and (stochastic or not restore), dtype)
+    step: Step = episodes.step
+    reset: Reset = episodes.reset
+    if on_device := table is not None and reward is None:
+        step, reset = Partial(_step_by_table, table), Partial(_reset_by_table, table)
 
     if features is None:
         dim = size + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
@@ -159,8 +172,8 @@ def from_gymnasium(
         dim=dim,
         actions=actions,
         features=lambda h, state, action: of_vector(h, state.vector, action),
-        step=episodes.step,
-        reset=episodes.reset if first is None else lambda key: episodes.at(first),
+        step=step,
+        reset=reset if first is None else lambda key: episodes.at(first),
         probe=probe,
         terminal=lambda h, state: state.done,
         affine=affine,
@@ -168,17 +181,35 @@ def from_gymnasium(
         value_range=value_range,
         sequential=live,
         observe=Shown(as_pytree(episodes.observe)),
-        default_budget=_DEFAULT_BUDGET,
+        default_budget=None if on_device else _DEFAULT_BUDGET,
     )
+
+
+def _reset_by_table(table: Outcomes, key: jax.Array) -> GymState:
+    return _numbered(table, table.first(key), jnp.bool_(False))
+
+
+def _step_by_table(
+    table: Outcomes, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array
+) -> tuple[jax.Array, GymState]:
+    """The time limit is left to the horizon, so that every level is the same."""
+    number, done = jnp.asarray(state.vector).reshape(()), jnp.asarray(state.done)
+    reward, *following = table.step(key, number, action)
+    kept = _numbered(table, number, done)
+    return jnp.where(done, 0, reward), choose(done, kept, _numbered(table, *following))
+
+
+def _numbered(table: Outcomes, number: jax.Array, done: jax.Array) -> GymState:
+    return GymState(number.astype(table.rewards.dtype)[None], done, jnp.int32(0))
 
 
 class _Episodes:
     """With `set_state` each step is a pure function. Without, it moves the one live episode."""
 
     def __init__(
-        self, driver: Driver, size: int, reward: Function | None, stochastic: bool, dtype: DTypeLike
+        self, driver: Driver, size: int, reward: Function | None, by_row: bool, dtype: DTypeLike
     ) -> None:
-        self.stochastic = stochastic
+        self.by_row = by_row  # Each row of a step draws from its own seed.
         self.driver, self.reward, self.live = driver, reward, driver.set_state is None
         self.state = GymState(shaped((size,), dtype), shaped((), bool), shaped((), np.int32))
         self.number = shaped((), dtype)
@@ -187,10 +218,10 @@ class _Episodes:
         return GymState(vector.astype(self.number.dtype), jnp.bool_(False), jnp.int32(0))
 
     def reset(self, key: jax.Array) -> GymState:
-        return call_on_host(self._reset, self.state, 0, key=key, once=self.live)
+        return call_on_host(self._reset, self.state, 0, key=key, once=self.live, by_row=True)
 
     def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> PyTree:
-        call = partial(call_on_host, key=key, stochastic=self.stochastic, once=self.live)
+        call = partial(call_on_host, key=key, by_row=self.by_row, once=self.live)
         state = conform("state", state, self.state)
         return call(self._step, (self.number, self.state), h, state, action)
 
@@ -198,9 +229,8 @@ class _Episodes:
         return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))
 
     def _generators(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[np.random.Generator]:
-        """One for each row. Making one takes as long as a step, so distinct seeds share one."""
-        if self.stochastic and len(callbacks.distinct_seeds(seeds[rows])[0]) < len(rows):
-            return map(np.random.default_rng, seeds[rows])
+        if self.by_row:
+            return callbacks.row_generators(seeds[rows])
         return itertools.repeat(callbacks.generator(seeds))
 
     def _ticket(self) -> int:

@@ -81,7 +81,8 @@ class Driver:
 
     def reset(self, rng: np.random.Generator) -> np.ndarray:
         self.moves += 1
-        observation, _ = self.env.reset(seed=int(rng.integers(2**63)))
+        # Many environments pass the seed on to code that takes only 32 bits.
+        observation, _ = self.env.reset(seed=int(rng.integers(2**31)))
         return self._state(observation)
 
     def restore(self, h: int, state: np.ndarray) -> None:

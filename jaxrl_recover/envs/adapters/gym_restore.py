@@ -1,4 +1,4 @@
-"""What `restore=True` knows: the states of the classic-control and MuJoCo environments."""
+"""What `restore=True` knows: the states of classic control, toy text and MuJoCo."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.envs.adapters.gym_driver import Driver
+from jaxrl_recover.envs.adapters.gym_toy_text import TOY_TEXT
 
 # How many of the state's first entries are angles, which are seen as a cosine and a sine.
 _ANGLES = dict(
@@ -27,6 +28,8 @@ def restoring_driver(env: object) -> Driver:
             f"restore=True cannot restore the wrapper {wrappers[0]}. Remove it, or "
             "give get_state and set_state."
         )
+    if is_toy_text(plain.env.unwrapped):
+        return Driver(env, lambda env: state_of(env.unwrapped), _set_number)
     return _MujocoDriver(env) if _is_mujoco(plain.env.unwrapped) else _ClassicDriver(env)
 
 
@@ -35,7 +38,11 @@ def state_of(env: Any) -> np.ndarray:
     _check_known(env)
     if _is_mujoco(env):
         return np.concatenate([getattr(env.data, name).ravel() for name in _FIELDS])
-    return np.array(env.state, float)
+    return np.array([env.s] if is_toy_text(env) else env.state, float)
+
+
+def is_toy_text(env: object) -> bool:
+    return type(env).__name__ in TOY_TEXT
 
 
 def _is_mujoco(env: object) -> bool:
@@ -44,10 +51,17 @@ def _is_mujoco(env: object) -> bool:
 
 
 def _check_known(env: object) -> None:
-    if type(env).__name__ not in _ANGLES and not _is_mujoco(env):
+    if (name := type(env).__name__) == "BlackjackEnv" or getattr(env, "fickle_passenger", False):
+        hidden = "the dealer's card" if name == "BlackjackEnv" else "a fickle passenger's mind"
         raise ValueError(
-            "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous, Acrobot "
-            f"and MuJoCo, but env is a {type(env).__name__}. Give get_state and set_state."
+            f"restore=True cannot serve this {name}: its state holds {hidden}, which is hidden "
+            "from a policy. Write the problem on what a policy sees, with rr.envs.from_python."
+        )
+    if name not in _ANGLES and not is_toy_text(env) and not _is_mujoco(env):
+        raise ValueError(
+            "restore=True knows CartPole, Pendulum, MountainCar, MountainCarContinuous, Acrobot, "
+            f"Taxi, FrozenLake, CliffWalking and MuJoCo, but env is a {name}. "
+            "Give get_state and set_state."
         )
 
 
@@ -93,6 +107,10 @@ class _ClassicDriver(Driver):
             outcomes.append((reward, env.state, terminated))
         rewards, following, ended = map(np.array, zip(*outcomes, strict=True))
         return rewards, following, ended | (h + 1 == self.time_limit)
+
+
+def _set_number(env: Any, state: np.ndarray) -> None:
+    env.unwrapped.s = int(state[0])
 
 
 def _set_state(env: Any, state: object) -> None:

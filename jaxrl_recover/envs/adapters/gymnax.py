@@ -1,6 +1,7 @@
 """`from_gymnax`: a gymnax environment as a simulator."""
 
 import dataclasses
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from jaxrl_recover.mdp.simulator import Shown, Simulator
 from jaxrl_recover.numerics.arrays import choose, take
 
 _TRIAL_EPISODES, _TRIAL_STEPS = 16, 100  # In which to look for randomness.
+# They change only the observation's shape, or what `info` reports.
+_HARMLESS_WRAPPERS = "FlattenObservationWrapper", "LogWrapper"
 
 
 class GymnaxState(NamedTuple):
@@ -69,6 +72,7 @@ def from_gymnax(
             "env must be a gymnax environment, as in from_gymnax(*gymnax.make(name)); "
             f"got {env!r:.200}"
         )
+    _check_wrappers(env)
     params = env.default_params if params is None else params
     if not hasattr(params, "max_steps_in_episode"):
         raise TypeError(f"params must be the environment's EnvParams, got {params!r:.200}")
@@ -87,6 +91,17 @@ def from_gymnax(
         observe=Shown(Partial(_observe)),
     )
     return dataclasses.replace(sim, stochastic=_uses_key(sim) if stochastic is None else stochastic)
+
+
+def _check_wrappers(env: Any) -> None:
+    """A wrapper hands `step_env` on to what it wraps, so its own `step` would be passed over."""
+    while inspect.getattr_static(env, "step_env", None) is None:
+        if (name := type(env).__name__) not in _HARMLESS_WRAPPERS:
+            raise ValueError(
+                f"from_gymnax calls step_env, which would pass over the wrapper {name}. Remove "
+                "it, or put what it does in the step_env of a subclass of the environment."
+            )
+        env = env._env
 
 
 class _Bound:

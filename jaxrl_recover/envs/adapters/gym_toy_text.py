@@ -1,0 +1,72 @@
+"""Gymnasium's toy text, whose steps are drawn in compiled code from the environment's own table."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrl_recover._jax import pytree
+from jaxrl_recover.envs.adapters.gym_driver import Transition
+
+TOY_TEXT = "TaxiEnv", "FrozenLakeEnv", "CliffWalkingEnv"
+
+
+@pytree
+class Outcomes:
+    """An environment's `P`, with up to K outcomes of each of S states and A actions."""
+
+    start: jax.Array  # (S,), cumulative chances.
+    chances: jax.Array  # (S, A, K), cumulative too.
+    following: jax.Array  # (S, A, K), as are the rest.
+    rewards: jax.Array
+    ended: jax.Array
+
+    @classmethod
+    def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "Outcomes":
+        """Of an unwrapped environment. The table must explain the steps that were `seen`."""
+        for _, state, action, _, (following, _, reward, ended, _) in seen:
+            outcome = int(following[0]), reward, ended
+            if outcome not in [tuple(it[1:]) for it in env.P[int(state[0])][int(action)]]:
+                raise ValueError(
+                    f"restore=True draws steps from env's table P, which lacks the outcome "
+                    f"{outcome} of action {action} in state {state[0]:.0f}. "
+                    "Give get_state and set_state."
+                )
+        most = max(len(it) for row in env.P.values() for it in row.values())
+        table = np.zeros((len(env.P), int(env.action_space.n), most, 4))
+        for state, action in np.ndindex(table.shape[:2]):
+            table[state, action, : len(env.P[state][action])] = env.P[state][action]
+        chances, following, rewards, ended = np.moveaxis(table, -1, 0)
+        return cls(
+            start=jnp.asarray(_cumulative(env.initial_state_distrib), dtype),
+            chances=jnp.asarray(_cumulative(chances), dtype),
+            following=jnp.asarray(following.astype(np.int32)),
+            rewards=jnp.asarray(rewards, dtype),
+            ended=jnp.asarray(ended.astype(bool)),
+        )
+
+    @property
+    def random(self) -> bool:
+        return self.chances.shape[-1] > 1
+
+    def first(self, key: jax.Array) -> jax.Array:
+        """A start state's number."""
+        return _draw(key, self.start)
+
+    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
+        """The reward, the next state's number, and whether the episode has terminated."""
+        pair = state.astype(jnp.int32), jnp.asarray(action, jnp.int32)
+        at = *pair, _draw(key, self.chances[pair]) if self.random else 0
+        return self.rewards[at], self.following[at], self.ended[at]
+
+
+def _cumulative(chances: np.ndarray) -> np.ndarray:
+    """They end at exactly 1, so that round-off never draws an outcome of no chance."""
+    sums = np.cumsum(chances, axis=-1)
+    return sums / sums[..., -1:]
+
+
+def _draw(key: jax.Array, cumulative: jax.Array) -> jax.Array:
+    return jnp.sum(jax.random.uniform(key, (), cumulative.dtype) >= cumulative, dtype=jnp.int32)
