@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.storage.files import register
-
 _Array = TypeVar("_Array", np.ndarray, jax.Array)
 _ANCHORS = 512
 _NEIGHBOURS = 24  # Of an anchor, for each action.
@@ -67,6 +65,3 @@ def locate(anchors: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _distances(anchors: _Array, x: _Array) -> _Array:
     return (anchors**2).sum(axis=1)[:, None] - 2 * anchors @ x + (x**2).sum(axis=0)
-
-
-register(Coverage, "rr.Coverage")

@@ -23,13 +23,14 @@ from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.simulator import State, as_discount, as_level, conform
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.offline.coverage import Coverage, is_thin, locate, measure_coverage, supports
+from jaxrl_recover.solving.backward import schema
 from jaxrl_recover.solving.backward.features import MAX_INPUTS, Features, list_few, unscaled_view
 from jaxrl_recover.solving.backward.sizes import MAX_WIDTH
 from jaxrl_recover.solving.backward.values import Regressor, blank_regressor, fit_regressor
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import LoggedResult
 from jaxrl_recover.status import Status
-from jaxrl_recover.storage.files import register
+from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
 MAX_ACTIONS, _FEWEST_ROWS = 64, 100
 _HELD_OUT, _FOLDS = 0.2, 10
@@ -395,4 +396,29 @@ def _bellman_parts(
     return [(policy.network.features(x), policy.network(x)[0]) for x in inputs]
 
 
-register(LoggedPolicy, "rr.LoggedPolicy")
+def _to_fields(policy: LoggedPolicy) -> Fields:
+    """The names belong to the file format, and docs/saving.md lists them."""
+    return {
+        "reader": policy.reader,
+        "features": schema.features_to_fields(policy.view),
+        "actions": policy.actions,
+        "codes": policy.codes,
+        "network": schema.network_to_fields(policy.network),
+        "anchors": policy.support.anchors,
+        "reach": policy.support.reach,
+        "counts": policy.support.counts,
+    }
+
+
+def _from_fields(fields: Fields, _: object) -> LoggedPolicy:
+    return LoggedPolicy(
+        reader=fields["reader"],
+        view=schema.features_from_fields(fields["features"]),
+        actions=fields["actions"],
+        codes=fields["codes"],
+        network=schema.network_from_fields(fields["network"]),
+        support=Coverage(fields["anchors"], fields["reach"], fields["counts"]),
+    )
+
+
+CODECS["rr.LoggedPolicy"] = Codec(LoggedPolicy, _to_fields, _from_fields)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.inputs import as_path
 from jaxrl_recover.numerics.arrays import Tree, as_plain_array, restore_like
-from jaxrl_recover.storage.files import Fields, load, save
+from jaxrl_recover.storage.files import FORMAT_VERSION, Fields, load, save
 from jaxrl_recover.storage.identity import Identity
 
 # For each kind of run, what its file calls the position and the work.
@@ -28,6 +28,7 @@ _WORK_A_WRITE = 20
 # Leaves that files of format 1 lack. Zeros stand for a polynomial with no centred form.
 _CENTRED_FORM = re.compile(r"\.(origin|centred)$")
 _OF_PLANS = re.compile(r"\.(value\.(mean|stderr)|predicted|objections|level_check_steps)$")
+_DOUBTS = ".doubt_flags"  # Results of `solve` lack it before format 3.
 
 _Position = TypeVar("_Position")
 
@@ -49,6 +50,12 @@ class Checkpoint:
         if self.is_version_1:
             self._saved = _from_version_1(self._saved)
         self.work: dict[str, np.ndarray] = self._saved.pop(_ENTRIES[kind][1], {})
+
+    @property
+    def first_version(self) -> int:
+        """The format in which the run began. Work from then may outlast many rewrites."""
+        unrecorded = 1 if self.is_version_1 else 2
+        return self._saved.get("first_version", unrecorded) if self._saved else FORMAT_VERSION
 
     def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
         """Raise `ValueError` if another run made the file."""
@@ -79,6 +86,8 @@ class Checkpoint:
             if self.is_version_1 and (_CENTRED_FORM.search(name) or _OF_PLANS.search(name)):
                 unmeasured = _OF_PLANS.search(name) and like.dtype.kind == "f"
                 gained[name] = np.full(like.shape, np.nan if unmeasured else 0, like.dtype)
+            elif self.first_version < 3 and name.endswith(_DOUBTS):
+                gained[name] = np.zeros(like.shape, like.dtype)
         return gained | self.work
 
     def write(self, position: object, work: PyTree, *, if_due: bool = False) -> None:
@@ -87,7 +96,8 @@ class Checkpoint:
             return
         position = position._asdict() if hasattr(position, "_asdict") else position
         progress = dict(zip(_ENTRIES[self._kind], (position, _by_path(work)), strict=True))
-        save(self.path, {"kind": self._kind, **self._identity._asdict(), **progress})
+        header = {"kind": self._kind, "first_version": self.first_version}
+        save(self.path, {**header, **self._identity._asdict(), **progress})
         self._due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)
 
     def _read(self, path: Path) -> Fields:

@@ -20,21 +20,20 @@ import safetensors
 import safetensors.numpy
 
 from jaxrl_recover.inputs import as_path, would_wrap
+from jaxrl_recover.storage.migrations import Arrays, Json, migrate
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_NAME = "jaxrl_recover"
 _MAX_HEADER = 100_000_000  # Bytes. safetensors reads no more.
 _MAX_DEPTH = 100  # Of containers. Reading them back must stay within Python's stack.
 _Class = TypeVar("_Class", bound=type)
 _REGISTRY: dict[str, type] = {}
-Arrays = dict[str, np.ndarray]
-Json: TypeAlias = Any
 Fields: TypeAlias = dict[str, Any]
 """What is saved of an object, by name."""
 
 
 class Codec(NamedTuple):
-    """For a class that needs a migration, or a simulator, which is given again to `load`."""
+    """For a class with a schema of its own, or that needs the simulator that `load` is given."""
 
     cls: type
     to_fields: Callable[[Any], Fields]
@@ -176,7 +175,8 @@ def load(
             'jax.config.update("jax_enable_x64", True) first.',
             stacklevel=2,
         )
-    return _decode(json.loads(metadata["tree"]), arrays, simulator)
+    tree = migrate(json.loads(metadata["tree"]), arrays, int(metadata["version"]))
+    return _decode(tree, arrays, simulator)
 
 
 def _check_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

@@ -16,7 +16,7 @@ from jaxrl_recover.recovery.decompose import Decomposition
 from jaxrl_recover.recovery.family import parameter_error
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.verdict import promised_error
-from jaxrl_recover.solving.result import Certificate
+from jaxrl_recover.solving.result import Certificate, SolveResult
 from jaxrl_recover.status import Status
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity, digest_arrays, software
@@ -58,12 +58,8 @@ class Ledger:
         }
         fitting, self._unsaved = self._adopt(store.completed(self._leaves)), not store.work
         if store.path is not None:
-            identity = _identify(program, problems, names)
-            # Format 1 let the problems of a chunk share their draws, which no replay can repeat.
-            excused = store.is_version_1 and program.operations.fingerprint.coupled
-            store.claim(
-                identity, lambda: fitting and (self._is_reproduced(replay) or _trust(excused))
-            )
+            identity, excuse = _identify(program, problems, names), _excuse(store, program)
+            store.claim(identity, lambda: fitting and self._is_recognised(replay, excuse))
         self.write()  # A path that cannot be written fails before the work.
 
     def at(self, *stages: Stage) -> np.ndarray:
@@ -101,34 +97,46 @@ class Ledger:
             self._leaves |= saved
         return ours == theirs
 
-    def _is_reproduced(self, replay: Replay) -> bool:
-        """Whether a few finished problems come out as they were saved."""
+    def _is_recognised(self, replay: Replay, excuse: str | None) -> bool:
+        """Whether a few finished problems come out as they were saved, or have an excuse not to."""
         # A search that failed is the more likely to end elsewhere under other round-off.
         stage = Stage.SOLVED if len(self.at(Stage.SOLVED)) else Stage.FAILED
-        finished, agreed, flipped = self.at(stage), [], []
+        finished, agreed, flipped, conflicts = self.at(stage), [], [], []
 
         def compare(indices: np.ndarray, outputs: list[np.ndarray]) -> None:
             for index, solved, *leaves in zip(indices, *outputs, strict=True):
                 saved = self._assemble([stack[index] for stack in self._leaves.values()])
-                agreed.append(_agree(saved, self._assemble(leaves)))
+                found = self._assemble(leaves)
+                agreed.append(_agree(saved, found))
+                conflicts.append(_conflict(saved, found))
                 flipped.append(not agreed[-1] and solved != (stage == Stage.SOLVED))
 
         spread = np.linspace(0, len(finished) - 1, min(_REPLAYS, len(finished))).astype(int)
         replay(finished[spread], compare)
         self._unsaved = True  # Written anew, the file will be recognised at once.
         # A close search may now go the other way, but most may not.
-        return sum(agreed) + sum(flipped) == len(agreed) and sum(agreed) >= sum(flipped)
+        repeated = sum(agreed) + sum(flipped) == len(agreed) and sum(agreed) >= sum(flipped)
+        return not any(conflicts) and (repeated or _trust(excuse))
 
 
-def _trust(excused: bool) -> bool:
-    if excused:
+def _excuse(store: Checkpoint, program: Program) -> str | None:
+    """Return why no replay may repeat the file's results, if there is a reason."""
+    if store.first_version < 3 and program.operations.hosted:
+        return "results come from an earlier solve, which found other policies, so they"
+    if store.first_version == 1 and program.operations.fingerprint.coupled:
+        return "random draws depended on its chunks, so its results"
+    return None
+
+
+def _trust(excuse: str | None) -> bool:
+    if excuse is not None:
         warnings.warn(
-            "the checkpoint's random draws depended on its chunks, so its results cannot be "
-            "repeated. They are kept, since its keys, its arguments and the shapes of its results "
-            "are this sweep's. If the function has changed, give another path.",
-            stacklevel=8,
+            f"the checkpoint's {excuse} cannot be repeated. They are kept, since its keys, its "
+            "arguments and the shapes of its results are this sweep's. If the function has "
+            "changed, give another path.",
+            stacklevel=9,
         )
-    return excused
+    return excuse is not None
 
 
 def _identify(program: Program, problems: Problems, names: list[str]) -> Identity:
@@ -170,6 +178,28 @@ def _agree(saved: PyTree, found: PyTree) -> bool:
         return _close(old, new, promised_error(jnp.promote_types(new.real.dtype, jnp.float32)))
 
     return all(map(same, *(jax.tree.leaves(it, is_whole) for it in (saved, found))))
+
+
+def _conflict(saved: PyTree, found: PyTree) -> bool:
+    """Whether two results of `solve` must be of different problems, however each was found."""
+
+    def exceeds(result: SolveResult, other: SolveResult) -> bool:
+        if other.bound is None:
+            return False
+        chance = 4 * np.nan_to_num(np.hypot(result.value.stderr, other.bound.stderr))
+        slack = chance + _LEARNED * np.abs(result.value.mean) + _LOOSE
+        return bool(np.any(result.value.mean > other.bound.mean + slack))
+
+    def differ(old: PyTree, new: PyTree) -> bool:
+        if not isinstance(new, SolveResult):
+            return False
+        same_actions = _agree(old.policy.action_set, new.policy.action_set)
+        return exceeds(old, new) or exceeds(new, old) or not same_actions
+
+    parts = (
+        jax.tree.leaves(it, lambda node: isinstance(node, SolveResult)) for it in (saved, found)
+    )
+    return any(map(differ, *parts))
 
 
 def _has_answer(result: Fit | Decomposition) -> bool:

@@ -252,7 +252,7 @@ def with_version(data, version):
         (lambda data: b"", "truncated"),
         (lambda data: pickle.dumps([1, 2]), "not a safetensors file"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "did not write it"),
-        (lambda data: with_version(data, 3), "format version 3.*Upgrade"),
+        (lambda data: with_version(data, 4), "format version 4.*Upgrade"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
     ],
 )

@@ -5,19 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import pytree, replace, static
-from jaxrl_recover.actions import ActionSet, Ball, Box, Finite
+from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     as_level,
 )
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.numerics.projection import Layers
 from jaxrl_recover.solving.backward.choices import Choices, best_of, mix_at
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.values import Level, Regressor
+from jaxrl_recover.solving.backward.schema import policy_arguments, policy_to_fields
+from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader
-from jaxrl_recover.storage.files import register
+from jaxrl_recover.storage.files import CODECS, Codec
 
 _REACH = 3
 
@@ -81,5 +81,6 @@ class NetworkPolicy(LearnedPolicy):
         return level.worth(x) - jnp.maximum(jnp.sum(lead * advantages, 0), 0).astype(x.dtype)
 
 
-for _saved in (NetworkPolicy, Features, Choices, Level, Regressor, Layers, Finite, Box, Ball):
-    register(_saved, f"rr.{_saved.__name__}")
+CODECS["rr.NetworkPolicy"] = Codec(
+    NetworkPolicy, policy_to_fields, lambda fields, _: NetworkPolicy(**policy_arguments(fields))
+)
