@@ -29,8 +29,11 @@ from jaxrl_recover.recovery.decompose import Decomposition, decompose
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum, parameter_error
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.recover import recover, select
+from jaxrl_recover.solving.backward.method import Backward
+from jaxrl_recover.solving.method import Method, MethodState, Unsuitable
 from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 from jaxrl_recover.solving.solve import solve
+from jaxrl_recover.solving.tabular.method import Tabular
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
 from jaxrl_recover.storage.files import load, register, save
 from jaxrl_recover.sweeping.sweep import sweep
@@ -38,6 +41,7 @@ from jaxrl_recover.sweeping.sweep import sweep
 __version__ = "0.1.0"
 
 __all__ = [
+    "Backward",
     "Ball",
     "Box",
     "Certificate",
@@ -53,6 +57,8 @@ __all__ = [
     "LoggedResult",
     "LowRank",
     "Maximum",
+    "Method",
+    "MethodState",
     "Network",
     "Plan",
     "Polynomial",
@@ -64,8 +70,10 @@ __all__ = [
     "Simulator",
     "SolveResult",
     "Status",
+    "Tabular",
     "TwoLayer",
     "Unbounded",
+    "Unsuitable",
     "Value",
     "baselines",
     "certify",

@@ -11,7 +11,8 @@ from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import Numbers, as_count, as_floats
 from jaxrl_recover.mdp.simulator import State, as_level
-from jaxrl_recover.solving.result import Certificate, SolveResult
+from jaxrl_recover.solving.policy import RulePolicy
+from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,7 +63,7 @@ def policy(
     """
     grid = _Grid(result, h, (x, y), (xlim, ylim), at, names)
     shown = grid.evaluate(lambda policy, h, state: jnp.ravel(policy(h, state))[entry])
-    actions = result.policy.actions if grid.logged else result.policy.choices.actions
+    actions = result.policy.actions if grid.logged else result.policy.action_set
     if not isinstance(actions, Finite):
         return grid.draw(ax, shown, "Action")
     listed = np.unique(np.reshape(actions.array, (len(actions.array), -1))[:, entry])
@@ -151,7 +152,7 @@ class _Grid:
     ) -> None:
         if not isinstance(result, SolveResult):
             raise TypeError(f"result must be one of solve, got {type(result).__name__}")
-        self.policy, self.logged = result.policy, not hasattr(result.policy, "choices")
+        self.policy, self.logged = result.policy, isinstance(result, LoggedResult)
         (low, middle, high), horizon = np.asarray(result.region), result.policy.horizon
         self.at = middle if at is None else np.ravel(as_floats("at", at))
         self.names = [f"Entry {it}" for it in range(len(low))] if names is None else list(names)
@@ -184,15 +185,15 @@ class _Grid:
         return np.asarray(jax.jit(each)(levels, seen)).reshape(shape)
 
     def _on_observations(self) -> tuple[object, Callable[[jax.Array], State]]:
-        """A mask needs a state, which can be rebuilt if the observation is all of its numbers."""
+        """A mask or a rule needs a state, which is rebuilt if the observation is all of it."""
         reader = self.policy.reader
-        if reader.allowed is None:
+        if reader.allowed is None and not isinstance(self.policy, RulePolicy):
             bare = replace(reader, observe=None, terminal=None, layout=None)
             return replace(self.policy, reader=bare), lambda row: row
         if reader.observe is not None or reader.layout is None:
             raise ValueError(
-                "a policy with allowed is drawn only if it has no observe, and was not loaded: "
-                "its mask needs whole states"
+                "a policy with allowed, or a rule given as start, needs whole states. It is drawn "
+                "only if it has no observe, and was not loaded"
             )
         leaves, structure = reader.layout
 

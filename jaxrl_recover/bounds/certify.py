@@ -1,5 +1,6 @@
 """`certify`: how far from optimal a policy of the user's own is."""
 
+import warnings
 from collections.abc import Callable
 from typing import cast
 
@@ -21,7 +22,7 @@ from jaxrl_recover.bounds.sequential_test import (
     warn_if_uncertified,
 )
 from jaxrl_recover.inputs import as_count, as_dtype, as_function, as_key
-from jaxrl_recover.mdp.evaluate import episode_length, run_episodes
+from jaxrl_recover.mdp.evaluate import episode_length, play
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Policy,
@@ -33,10 +34,11 @@ from jaxrl_recover.mdp.simulator import (
     find_signature,
     result_of,
 )
-from jaxrl_recover.solving.backward.pilot import depends_on_key
-from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.diagnose import diagnose, replay
+from jaxrl_recover.solving.policy import LearnedPolicy
 from jaxrl_recover.solving.result import Certificate, SolveResult
 from jaxrl_recover.solving.solve import check_solvable, solve
+from jaxrl_recover.status import RecoveryWarning
 
 _PLAIN_STEPS, _FEWEST_EPISODES = 2**21, 8
 
@@ -83,16 +85,17 @@ def certify(
         raise ValueError(f"budget must be at least {least:,} steps, got {budget:,}")
     worth = None if values is None else _as_values(values, signature.state)
     count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
-    noisy, steps = depends_on_key(replay_key, sim, signature, _FEWEST_EPISODES)
-    value, taken = run_episodes(plain_key, sim, policy, count)
-    steps += int(np.sum(np.asarray(taken), dtype=np.int64))
+    facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
+    returns, taken, _ = jax.device_get(play(plain_key, sim, policy, count))
+    plain, steps = Episodic.of(returns, facts.noisy), steps + int(taken.sum(dtype=np.int64))
+    value, goal = plain.value, Goal(epsilon, budget, improvable=False)
     if not np.isfinite(value.mean):
         raise ValueError("the policy's return is NaN or infinite: check its actions, and step")
-    if worth is None and isinstance(sim.actions, Finite):  # Otherwise there will be no bound.
-        solved = solve(solve_key, sim, budget=budget and budget // 2)
+    if worth is None and isinstance(sim.actions, Finite) and not sim.average:  # Else no bound.
+        with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
+            solved = solve(solve_key, sim, budget=budget and budget // 2)
         worth, steps = _as_values(solved, signature.state), steps + solved.steps
     problem = Relaxation(sim, cast(Policy, worth), Partial(_each, policy))
-    plain, goal = Episodic(value, count, noisy), Goal(epsilon, budget, improvable=False)
     found = measure_gap(gap_key, problem, signature, plain, goal, Findings(steps))
     result = Certificate(**certificate_fields(value, found, signature.dtype))
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
@@ -100,8 +103,8 @@ def certify(
 
 
 def _as_values(values: PyTree, state: State) -> Callable[[jax.Array, State], jax.Array]:
-    if isinstance(values, SolveResult) and isinstance(values.policy, NetworkPolicy):
-        return Partial(NetworkPolicy.values, values.policy)
+    if isinstance(values, SolveResult) and isinstance(values.policy, LearnedPolicy):
+        return Partial(type(values.policy).values, values.policy)
     values = as_function("values", values)
     found = result_of("values", lambda *at: jnp.asarray(values(*at)), LEVEL, state)
     expect_shape("values", "a number", found, ())

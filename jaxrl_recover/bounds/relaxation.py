@@ -8,6 +8,8 @@ any policy that cannot see ahead. So the best sum bounds the optimum in the mean
 
 import dataclasses
 import itertools
+import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -90,6 +92,7 @@ class Relaxer:
     rows: int  # States that are expanded in one call.
     surprise: float  # The size of a typical one.
     allowance: int
+    deadline: float = math.inf  # On the monotonic clock.
     steps: int = 0
     widest: int = 1  # The most states that a path has had on one level.
     round_off: float = 0.0  # A gap below this may have been lost beside the values.
@@ -142,7 +145,7 @@ class Relaxer:
         assert isinstance(problem.sim.actions, Finite)
         count, draws = len(nodes.path), wanted[:: self.rows]
         cost = self.rows * len(problem.sim.actions.array) * int(np.sum(draws + 1, dtype=np.int64))
-        if self.steps + cost > self.allowance:
+        if self.steps + cost > self.allowance or time.monotonic() > self.deadline:
             raise OutOfStepsError
         self.steps, level = self.steps + cost, jax.device_put(np.int32(h))
 

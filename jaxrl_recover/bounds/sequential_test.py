@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import time
 import warnings
 from statistics import NormalDist
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy.special import stdtrit
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
@@ -33,6 +35,8 @@ _LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
 _BATCH_BYTES = 2**27
 _LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
 _TOO_DEAR = "trying every action would take more steps than it was allowed"
+_TOO_LATE = "the time ran out. Give more seconds"
+_FEWEST_TO_WEIGH = 8  # Paths. Fewer cannot show their own precision.
 
 Look = tuple[float, float, float]
 """The steps so far, the value and the bound."""
@@ -44,6 +48,15 @@ class Episodic(NamedTuple):
     value: Value
     episodes: int
     noisy: bool
+
+    @classmethod
+    def of(cls, returns: np.ndarray, noisy: bool) -> "Episodic":
+        """From each episode's return. With none, the value is NaN."""
+        if not len(returns):
+            return cls(Value(*np.full(2, np.nan, returns.dtype)), 0, noisy)
+        offsets = returns.astype(float) - returns[0]  # Equal returns get an error of exactly 0.
+        moments = returns[0] + offsets.mean(), offsets.std(ddof=1) / len(returns) ** 0.5
+        return cls(Value(*np.array(moments, returns.dtype)), len(returns), noisy)
 
     @property
     def deviation(self) -> float:
@@ -74,6 +87,7 @@ class Goal(NamedTuple):
     epsilon: float | None
     budget: int | None
     improvable: bool  # A better policy can be learned.
+    deadline: float = math.inf  # On the monotonic clock.
 
     def allowance(self, steps: int, signature: Signature) -> int:
         """For looks, after `steps`. With no epsilon, it is at most about as many again."""
@@ -97,7 +111,14 @@ def measure_gap(
     if not isinstance(problem.sim.actions, Finite):
         found.no_bound = "continuous actions cannot all be tried. A Finite grid of them can"
         return found
+    if problem.sim.average:
+        found.no_bound = "a long-run average has one only from a whole table. Clip the state"
+        return found
+    if time.monotonic() > goal.deadline:
+        found.no_bound = _TOO_LATE
+        return found
     looker = _Looker(key, problem, signature, plain, goal.allowance(found.steps, signature), found)
+    looker.relaxer.deadline = goal.deadline
     try:
         looker.scout()
         if epsilon is not None:
@@ -108,10 +129,25 @@ def measure_gap(
             looker.look(_FEWEST_PATHS, 1)
     except OutOfStepsError:
         remedy = "Give epsilon, or a larger budget" if epsilon is None else "Give a larger budget"
-        found.no_bound = f"{_TOO_DEAR}. {remedy}" if found.paths is None else None
+        cause = _TOO_LATE if time.monotonic() > goal.deadline else f"{_TOO_DEAR}. {remedy}"
+        found.no_bound = cause if found.paths is None else None
     except NoBoundError as error:
         found.paths, found.no_bound = None, str(error)
     found.steps += looker.relaxer.steps
+    return found
+
+
+def judge_samples(paths: Paths, plain: Episodic, goal: Goal, before: Findings) -> Findings:
+    """One look, at the few independent samples of a bound that a method made itself."""
+    value, bound, gap = estimates(plain.value, paths)
+    look = float(before.steps), float(value.mean), float(bound.mean)
+    found = Findings(before.steps, before.tests, (*before.looks, look), paths)
+    if goal.epsilon is not None:
+        found.tests += 1
+        deviations = stdtrit(len(paths.best) - 1, 1 - _RISK / 2**found.tests)
+        round_off = np.finfo(plain.value.mean.dtype).eps * np.abs(paths.best).max()
+        found.certified = bool(gap.mean + deviations * gap.stderr + round_off <= goal.epsilon)
+        found.wants_better = goal.improvable and not found.certified and bool(gap.mean > 0)
     return found
 
 
@@ -233,11 +269,12 @@ def estimates(plain: Value, paths: Paths) -> tuple[Value, Value, Value]:
         return float(samples.var(ddof=1) / len(samples))
 
     gaps, other = paths.best - paths.own, float(plain.stderr) ** 2
-    weight = other / (other + variance(paths.own)) if other > 0 else float(math.isnan(other))
+    weight = other / (other + variance(paths.own)) if other > 0 else 0.0
+    weight = 1.0 if math.isnan(other) else weight * (len(gaps) >= _FEWEST_TO_WEIGH)
     rest = 0.0 if weight == 1 else (1 - weight) ** 2 * other
 
     def blended(samples: np.ndarray) -> Value:
-        mean = samples.mean() + (1 - weight) * float(plain.mean)
+        mean = samples.mean() + (0 if weight == 1 else (1 - weight) * float(plain.mean))
         return Value(mean, np.sqrt(variance(samples) + rest))
 
     own = weight * paths.own

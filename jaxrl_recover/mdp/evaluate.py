@@ -1,5 +1,8 @@
 """`evaluate`: a policy's return, by running it."""
 
+from functools import partial
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +21,7 @@ from jaxrl_recover.mdp.rollouts import (
 )
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
+    BatchPolicy,
     Policy,
     Simulator,
     State,
@@ -31,10 +35,12 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import rms
+from jaxrl_recover.numerics.arrays import choose, rms
 from jaxrl_recover.storage.files import register
 
-_WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000
+WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000
+_LONG_RUN, _WARM_UP = 10_000, 2_000  # Steps of an episode, and those that its average leaves out.
+_AT_ONCE = 4096  # The most states that a policy gets in one batch.
 
 
 @pytree
@@ -65,6 +71,7 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential.
 
     The return is discounted. An endless one is cut off where a millionth of its weight is left.
+    With `average`, it is the mean reward of steps 2,000 to 10,000.
     An action that is outside `sim.actions`, or not allowed, raises `ValueError`, or under `jit`
     and `vmap` gives NaN.
 
@@ -74,14 +81,20 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
         -2.0
     """
     check_simulator(sim)
-    return run_episodes(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))[0]
+    played = play(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))
+    return _value_of(played.returns)
+
+
+_value_of = compiled(level=0)(Value.of)
 
 
 def episode_length(sim: Simulator) -> int:
     """The most steps that `evaluate` takes in an episode."""
     if sim.horizon is not None:
         return sim.horizon
-    if (length := steps_until(sim, _WEIGHT_LEFT)) > _LONGEST:
+    if sim.average:
+        return _LONG_RUN
+    if (length := steps_until(sim, WEIGHT_LEFT)) > _LONGEST:
         raise ValueError(
             f"an endless episode at discount {sim.discount} takes {length:,} steps, and the limit "
             f"is {_LONGEST:,}. Give a lower discount, or a horizon."
@@ -89,17 +102,32 @@ def episode_length(sim: Simulator) -> int:
     return length
 
 
-def run_episodes(
-    key: jax.Array, sim: Simulator, policy: Policy, count: int
-) -> tuple[Value, jax.Array]:
-    """And the steps that each level took."""
+class Played(NamedTuple):
+    """What n episodes showed.
+
+    Attributes:
+        returns: (n,)
+        steps: (H,). The steps that each level took.
+        visits: If they were kept: the starts, a level for each episode, and its last live state
+            up to that level.
+    """
+
+    returns: jax.Array
+    steps: jax.Array
+    visits: tuple[State, jax.Array, State] | None
+
+
+def play(
+    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool = False
+) -> Played:
+    """Run `count` episodes. Two policies meet the same starts and noise under the same key."""
     if sim.horizon is None:
         sim = with_horizon(sim, episode_length(sim))
-    value, steps, faults = _evaluate(key, sim, policy, count)
+    played, faults = _play(key, sim, policy, count, keep_visits)
     if not is_traced(faults) and np.asarray(faults).any():
         h, kind = np.argwhere(np.asarray(faults))[0].tolist()
         raise (nothing_allowed(f"at level {h}"), not_an_action(h), not_allowed(h))[kind]
-    return value, steps
+    return played
 
 
 def not_an_action(h: int) -> ValueError:
@@ -113,43 +141,62 @@ def not_allowed(h: int) -> ValueError:
     return ValueError(f"policy returns an action that allowed masks, at level {h}")
 
 
-@compiled("count")
-def _evaluate(
-    key: jax.Array, sim: Simulator, policy: Policy, count: int
-) -> tuple[Value, jax.Array, jax.Array]:
+@compiled("count", "keep_visits", level=1)
+def _play(
+    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool
+) -> tuple[Played, jax.Array]:
+    """Also return, for each level, whether an episode was stuck, left the set or broke a mask."""
     signature = find_signature(sim, as_dtype(None))
     held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
     check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
     result_of("policy", policy, LEVEL, signature.state)
+    as_action = partial(conform, "policy's action", like=signature.action)
+
+    def act(h: jax.Array, episodes: Episodes) -> tuple[jax.Array, jax.Array]:
+        def checked(state: State, action: jax.Array) -> tuple[jax.Array, jax.Array]:
+            action = as_action(action)
+            return action, jnp.stack([_is_outside(sim, action), _is_masked(sim, h, state, action)])
+
+        if isinstance(policy, BatchPolicy) and count <= _AT_ONCE:
+            return jax.vmap(checked)(episodes.states, policy.actions(h, episodes.states))
+        # A user's policy may call out to code that draws its own random numbers.
+        return map_states(sim, lambda it: checked(it, policy(h, it)), episodes, share=False)
 
     def run(key: jax.Array, numbers: jax.Array) -> PyTree:
         reset_key, step_key = jax.random.split(key)
+        levels = (numbers * (sim.horizon / count)).astype(jnp.int32)
 
-        def follow(episodes: Episodes, h: jax.Array) -> tuple[Episodes, PyTree]:
-            def act(state: State) -> tuple[jax.Array, jax.Array]:
-                action = conform("policy's action", policy(h, state), signature.action)
-                return action, jnp.stack(
-                    [_is_outside(sim, action), _is_masked(sim, h, state, action)]
-                )
-
-            # A user's policy may call out to code that draws its own random numbers.
-            actions, strayed = map_states(sim, act, episodes, share=False)
+        def follow(carry: tuple[Episodes, State], h: jax.Array) -> tuple[PyTree, PyTree]:
+            episodes, visited = carry
+            actions, strayed = act(h, episodes)
             faults = (
                 jnp.column_stack([stuck(sim, h, episodes), strayed]) & episodes.running[:, None]
             )
+            if keep_visits:
+                visited = jax.vmap(choose)(
+                    episodes.running & (h <= levels), episodes.states, visited
+                )
+            if sim.average:
+                episodes = episodes._replace(returns=jnp.where(h == _WARM_UP, 0, episodes.returns))
             actions = permitted(sim, h, episodes.states, actions)
             after = advance(step_key, sim, signature, h, episodes, actions, since=0)
             # Where nothing ends, XLA would take seconds to add these up while it compiles.
             running, faults = jax.lax.optimization_barrier((episodes.running, faults))
-            return after, (running.sum(dtype=jnp.int32), faults.any(axis=0))
+            return (after, visited), (running.sum(dtype=jnp.int32), faults.any(axis=0))
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
-        end, levels = jax.lax.scan(follow, start, jnp.arange(sim.horizon, dtype=jnp.int32))
-        return end.returns, *levels
+        first = start, start.states if keep_visits else None
+        (end, visited), counts = jax.lax.scan(
+            follow, first, jnp.arange(sim.horizon, dtype=jnp.int32)
+        )
+        return end.returns, *counts, (start.states, levels, visited) if keep_visits else None
 
-    returns, steps, faults = in_batches(key, sim, count, run)
-    value = Value.of(jnp.where(faults.any(), jnp.nan, returns.ravel()))
-    return value, steps.sum(axis=0), faults.any(axis=0)
+    returns, steps, faults, visits = in_batches(key, sim, count, run)
+    returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
+    visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), visits)
+    return Played(jnp.where(faults.any(), jnp.nan, returns), steps.sum(axis=0), visits), faults.any(
+        axis=0
+    )
 
 
 def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:

@@ -273,6 +273,14 @@ def nothing_allowed(where: str) -> ValueError:
     )
 
 
+def not_finite(where: str) -> ValueError:
+    return ValueError(
+        f"a reward from step, a state or its observation is NaN or infinite {where}. "
+        "solve tries every action in every state that it can reach: rule the action out with "
+        "allowed, clip the state, mark such states terminal, or give a finite penalty."
+    )
+
+
 class Signature(NamedTuple):
     """Shape structs of a state and an action, and the float type that labels are good to."""
 

@@ -211,6 +211,7 @@ def solve_logged(
         predicted=predicted,
         pass_values=empty,
         region=region,
+        method="solve_logged",
         thin=jnp.asarray(is_thin(np.asarray(support.counts).T)[cells]),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
+import numpy as np
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.mdp.simulator import Policy, Simulator
@@ -37,6 +38,8 @@ class MethodState(NamedTuple):
         preferred: They come from better data than the method's earlier ones, so they replace
             those unless they are clearly worse.
         done: The method has nothing more to try.
+        bounds: (n, 2), or None. Independent samples whose means are an upper bound on the optimum,
+            and the value of the policy that is `ready`.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: One for each time that the method was `ready`. `solve` sets it.
 
@@ -51,6 +54,7 @@ class MethodState(NamedTuple):
     ready: bool = False
     preferred: bool = False
     done: bool = False
+    bounds: np.ndarray | None = None
     best: Policy | None = None
     scores: tuple[Score, ...] = ()
 

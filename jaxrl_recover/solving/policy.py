@@ -18,6 +18,7 @@ from jaxrl_recover.mdp.simulator import (
     Allowed,
     BatchPolicy,
     Observe,
+    Policy,
     Shown,
     Signature,
     Simulator,
@@ -140,6 +141,43 @@ class LearnedPolicy(BatchPolicy):
         return _q(self, as_level(h, self.horizon), state, action)
 
 
+@pytree
+class RulePolicy(LearnedPolicy):
+    """A policy that `solve` was given, or that a user's method made, with a learned Q if any."""
+
+    reader: Reader
+    rule: Policy
+    choices: ActionSet
+    critic: LearnedPolicy | None
+    levels: int | None = static()
+
+    @property
+    def horizon(self) -> int | None:
+        return self.levels
+
+    @property
+    def action_set(self) -> ActionSet:
+        return self.choices
+
+    def actions(self, h: jax.Array, states: State) -> jax.Array:
+        like = _action_like(self)
+        return jax.vmap(lambda state: conform("policy's action", self.rule(h, state), like))(states)
+
+    def values(self, h: jax.Array, states: State) -> jax.Array:
+        if self.critic is None:
+            return jnp.zeros(len(jax.tree.leaves(states)[0]), self.reader.dtype)
+        return self.critic.values(h, states)
+
+    def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
+        if self.critic is None:
+            raise ValueError("this policy is a plain function, and no method has learned a Q")
+        return self.critic.q_values(h, states, action)
+
+
+def _action_like(policy: LearnedPolicy) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: policy.action_set.sample(jax.random.key(0), policy.reader.dtype))
+
+
 def _has_ended(reader: Reader, h: jax.Array, states: State) -> jax.Array:
     ended = False if reader.terminal is None else reader.terminal(h, take(states, 0))
     return jnp.asarray(ended, bool)
@@ -156,8 +194,7 @@ def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, 
 @compiled(level=1)
 def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> jax.Array:
     (reader, states), actions = policy.reader.one(state), policy.action_set
-    like = jax.eval_shape(lambda: actions.sample(jax.random.key(0), reader.dtype))
-    chosen = conform("action", action, like)
+    chosen = conform("action", action, _action_like(policy))
     value = replace(policy, reader=reader).q_values(h, states, chosen)[0]
     if reader.allowed is not None and isinstance(actions, Finite):
         value = jnp.where(
@@ -173,11 +210,18 @@ def _to_fields(reader: Reader) -> Fields:
         for name in ("observe", "allowed")
         if not isinstance(getattr(reader, name), Shown | None)
     ]
-    return {"needs": needs, "entries": reader.entries, "dtype": reader.dtype.name}
+    return {
+        "needs": needs,
+        "entries": reader.entries,
+        "dtype": reader.dtype.name,
+        "observes": reader.observe is not None,
+    }
 
 
 def _from_fields(fields: Fields, given: Any) -> Reader:
     functions = {it: getattr(given, it, None) for it in ("observe", "terminal", "allowed")}
+    if not fields.get("observes", True):
+        functions["observe"] = None
     if missing := [name for name in fields["needs"] if functions[name] is None]:
         raise ValueError(
             f"the file holds a policy whose simulator had its own {' and '.join(missing)}, which "

@@ -1,5 +1,6 @@
 """The results of `solve`, `solve_logged` and `certify`."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.simulator import State
+from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import register
 
@@ -76,11 +78,12 @@ class SolveResult(Certificate):
 
     Attributes:
         policy: (h, state) -> action. It is pure, runs under `jit` and `vmap`, and never steps.
-        predicted: What its own Q expected of the episodes. Far from `value`, it shows that `q`
-            is poor, though the policy may be good.
+        predicted: What its own Q expected of the episodes. It is NaN for a rule that you gave.
         pass_values: (passes,). The return after each pass, on the episodes that chose the best.
         region: (3, m). A low, the median and a high value of each observed entry, where the
             policy goes. `rr.plot` draws that region.
+        method: The name of the method that gave the policy, or "start" for a rule that you gave.
+        doubt_flags: `doubts` as the bits of an integer, which stack under `sweep`. 0 is none.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
@@ -93,8 +96,17 @@ class SolveResult(Certificate):
     predicted: jax.Array
     pass_values: jax.Array
     region: jax.Array
+    _: dataclasses.KW_ONLY
+    method: str = static(default="Backward")
+    doubt_flags: jax.Array | int = 0
 
     __repr__ = Certificate.__repr__  # A dataclass would write its own.
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Reasons to distrust the result, each with a remedy. For a stack, those of any entry."""
+        flags = Doubt(int(np.bitwise_or.reduce(np.asarray(self.doubt_flags), axis=None)))
+        return tuple(doubt.message for doubt in flags)
 
     def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
         """The estimated Q at one level, state and action. The policy's action maximises it."""
@@ -102,7 +114,11 @@ class SolveResult(Certificate):
 
     def _rows(self) -> dict[str, str]:
         rows = super()._rows()
-        return {"value": rows["value"], "predicted": f"{float(self.predicted):.6g}", **rows}
+        first = {"value": rows["value"], "predicted": f"{float(self.predicted):.6g}"}
+        if np.isnan(self.predicted):
+            del first["predicted"]
+        doubts = {"doubts": f"\n{'':11}".join(self.doubts)} if self.doubts else {}
+        return first | rows | {"method": self.method} | doubts
 
 
 @pytree

@@ -1,50 +1,47 @@
-"""`solve`: a survey, passes of backward induction, and an account of the best policy."""
+"""`solve`: choose a method, search for a policy, and give an account of the best."""
 
+import math
 import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
+from tqdm import tqdm
 
-from jaxrl_recover._jax import PyTree, is_eager, raises_host_errors
-from jaxrl_recover.actions import cast_inwards
-from jaxrl_recover.bounds.relaxation import Relaxation
-from jaxrl_recover.bounds.sequential_test import (
-    Episodic,
-    Findings,
-    Goal,
-    as_epsilon,
-    certificate_fields,
-    measure_gap,
-    warn_if_uncertified,
-)
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key
-from jaxrl_recover.mdp.evaluate import Value, episode_length, run_episodes
-from jaxrl_recover.mdp.simulator import (
-    Signature,
-    Simulator,
-    check_simulator,
-    find_signature,
-    steps_until,
-    with_horizon,
-)
-from jaxrl_recover.numerics.arrays import as_plain_array, cast_floats, take
-from jaxrl_recover.solving.backward.choices import make_choices
-from jaxrl_recover.solving.backward.pilot import SURVEY_BATCHES, survey
-from jaxrl_recover.solving.backward.policy import NetworkPolicy
-from jaxrl_recover.solving.backward.sizes import Request, batch_size, least_budget
-from jaxrl_recover.solving.backward.states import Player
-from jaxrl_recover.solving.contest import Contest, Position
-from jaxrl_recover.solving.policy import count_entries
+from jaxrl_recover._jax import is_eager, raises_host_errors
+from jaxrl_recover.actions import Finite, cast_inwards
+from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
+from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
+from jaxrl_recover.numerics.arrays import as_plain_array
+from jaxrl_recover.solving.backward.method import Backward
+from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, short_episodes
+from jaxrl_recover.solving.judgement import judge
+from jaxrl_recover.solving.method import Method
+from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.search import (
+    Best,
+    Position,
+    Search,
+    as_learned,
+    setting_names,
+    with_settings,
+)
+from jaxrl_recover.solving.selection import Referee, Sizes, split_key
 from jaxrl_recover.solving.swept import solve_in_trace
+from jaxrl_recover.solving.tabular.method import Tabular
+from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity
 
-_REMEMBERED_EPISODES = 64  # Of the survey. By them a checkpoint knows its simulator.
-_WEIGHT_UNPLANNED, _ENDLESS_LEVELS = 0.007, (16, 1000)  # How far an endless problem is planned.
-_RETRIES = 3  # Of the passes, with more labels, while the gap is too wide.
-_SHARE_FOR_PASSES = 0.95  # Of what a larger budget leaves. The rest compares the best so far anew.
+_PROBED_EPISODES = 256  # By them a checkpoint knows its simulator.
+_RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
+_SECONDS_TO_JUDGE = 2.0
 
 
 @raises_host_errors
@@ -54,19 +51,21 @@ def solve(
     *,
     epsilon: float | None = None,
     budget: int | None = None,
+    seconds: float | None = None,
+    start: Policy | SolveResult | None = None,
+    method: Method | None = None,
     width: int | None = None,
     samples: int | None = None,
     dtype: FloatType = None,
-    progress: bool = False,
+    progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> SolveResult:
     """Find a good policy for any simulator, measure it, and bound how much more the best earns.
 
-    This is backward induction with two small networks a level, the value and the advantages.
-    The first pass learns where random episodes go, and later ones near the best policy so far.
-    Without `epsilon` the result is `APPROXIMATE`: it makes no claim to be optimal. It is driven
-    from the host, so it does not run under `jit` or `vmap`, though its policy does. Given `width`
-    and `samples`, it runs under `sweep`. Labels are sharded over up to eight local devices.
+    If the actions are `Finite` and the states can be enumerated, `Tabular` solves the problem
+    exactly. Otherwise `Backward` fits small networks. Without `epsilon` the result is
+    `APPROXIMATE`, and if it has `doubts`, it warns. It is driven from the host, so it does not run
+    under `jit` or `vmap`, though its policy does. With `width` and `samples`, `sweep` takes it.
 
     Args:
         key: A JAX random key.
@@ -76,108 +75,108 @@ def solve(
             `CERTIFIED`. If the budget ends first, or there is no bound, it warns.
         budget: The most simulator steps, all told. None is the simulator's `default_budget`,
             or else as many as the problem calls for.
-        width: The hidden units of each network. None is up to 32.
-        samples: The states that a level is fitted on. None is 4,096 or 8,192, if the budget allows.
+        seconds: Return the best policy so far, measured, within a few seconds of this limit.
+        start: A policy (h, state) -> action, or an earlier result. Methods explore around it, and
+            it is the answer unless another policy does better on the same episodes.
+        method: Such as `rr.Tabular()` or `rr.Backward()`, or a `Method` of your own. None chooses.
+        width: The hidden units of each network. It is a setting of `Backward`, and chooses that.
+        samples: The states that a level is fitted on. It too chooses `Backward`.
         dtype: float32 or float64. With None the simulator runs in its own types, and the
             networks in float32.
-        progress: Show a bar over each pass's levels.
-        checkpoint: A file that is written as the run goes. The same call resumes from it, and
-            one with a larger `budget` goes on to further passes.
+        progress: Show a progress bar. None shows one in a terminal or a notebook.
+        checkpoint: A file that is written as the run goes. The same call resumes from it, with
+            any `seconds`, and one with a larger `budget` goes on from its best policy.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
-        >>> result = rr.solve(key, shop.simulator, budget=3_000_000)
-        >>> bool(shop.value(result.policy) > 1.05 * shop.optimal_return)  # Both are costs.
-        True
+        >>> result = rr.solve(key, shop.simulator)
+        >>> result.method, bool(np.isclose(shop.value(result.policy), shop.optimal_return))
+        ('Tabular', True)
 
     References:
-        Munos and Szepesvári, "Finite-Time Bounds for Fitted Value Iteration" (2008).
-
         Brown, Smith and Sun, "Information Relaxations and Duality in Stochastic Dynamic Programs"
         (2010).
     """
-    key, progress, epsilon = as_key(key), as_flag("progress", progress), as_epsilon(epsilon)
+    deadline, key, epsilon = _deadline(seconds), as_key(key), as_epsilon(epsilon)
+    progress = _is_interactive() if progress is None and is_eager() else progress
+    progress = progress is not None and as_flag("progress", progress)
     check_simulator(sim)
-    swept = not is_eager() and None not in (width, samples) and checkpoint is None
-    check_solvable(sim, "solve", swept)
-    store = Checkpoint(checkpoint, "solving checkpoint")
+    budget = sim.default_budget if budget is None else as_count("budget", budget)
     if dtype is not None:
         sim = cast_inwards(sim, as_dtype(dtype))
-    planned = _planned_part(sim)
-    signature = find_signature(planned, as_dtype(dtype))
-    precision = np.dtype(np.float32) if dtype is None else signature.dtype
-    choices = make_choices(sim.actions, signature.dtype)
-    given = {"budget": sim.default_budget if budget is None else budget}
-    given |= {"width": width, "samples": samples}
-    budget, width, samples = (
-        None if it is None else as_count(name, it) for name, it in given.items()
-    )
-    shape = planned.horizon, len(choices.tried), _state_size(planned, signature)
-    request, allowance = Request(*shape, budget, width, samples, sim.horizon is None), budget
-    if epsilon is not None and budget is not None:  # The rest is for the bound.
-        allowance = max(budget // 2, min(budget, least_budget(request)))
+    methods = [with_settings(it, dtype=dtype) for it in _choose(sim, method, width, samples)]
+    first = methods[0]
+    fixed = isinstance(first, Backward) and None not in (first.width, first.samples)
+    swept = not is_eager() and fixed and checkpoint is start is None
+    check_solvable(sim, "solve", swept)
     if swept:
-        batch_size(request._replace(budget=allowance))  # It refuses what cannot be met.
-        options = {"epsilon": epsilon, "budget": budget, "width": width, "samples": samples}
-        return solve_in_trace(
-            solve, key, sim, signature, precision, **options, dtype=dtype, progress=progress
-        )
-    survey_key, replay_key, pass_key, value_key = jax.random.split(key, 4)
-    position = store.position(
-        Position(batch_size(request._replace(budget=allowance)), budget, allowance)
-    )
-    player = Player(planned, signature, choices, position.batch, request.endless)
-    trail = player.explore(survey_key, None, SURVEY_BATCHES, stray=1.0, refill=True)
-    found = survey(replay_key, player, trail)
+        options = {"epsilon": epsilon, "budget": budget, "seconds": seconds, "progress": progress}
+        signature = find_signature(sim, as_dtype(dtype))
+        return solve_in_trace(solve, key, sim, signature, method=first, dtype=dtype, **options)
+    store = Checkpoint(checkpoint, "solving checkpoint", sim)
+    replay_key, compare_key, search_key, judge_key = split_key(key, 4)
+    count = 2 if budget and budget < 10_000 else 8
+    facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
 
+    # With an epsilon, half of the budget is kept for the bound.
+    allowance = budget if epsilon is None or budget is None else budget // 2
+    saved = store.position(None)
+    sizes = Sizes.of(sim, facts, allowance)
+    position = (
+        Position(**saved["position"])
+        if saved
+        else Position(tuple(sizes), budget, allowance, steps=steps)
+    )
+    referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))
+    given = None if start is None else _as_best(start, sim, referee)
     if store.path is not None:
-        settings = {"key": as_plain_array(key).tolist(), **request._asdict()}
-        settings |= {"dtype": f"{signature.dtype} and {precision}", "discount": sim.discount}
-        shown = take((trail.observations, trail.rewards), np.s_[:, :_REMEMBERED_EPISODES])
-        del settings["budget"]
-        store.claim(Identity(settings, [*shown, choices.tried], budget))
-    position = position._replace(steps=position.steps or player.steps)
-    contest = Contest(pass_key, request, player, found, trail, precision, progress, store, position)
-    policy = contest.run()
-    if epsilon is None and budget != contest.position.budget:
-        left = budget and int(_SHARE_FOR_PASSES * (budget - player.steps))
-        policy = contest.run(policy) if contest.extend(left) else policy
-    return _judge(value_key, sim, contest, policy, epsilon)
-
-
-def _judge(
-    key: jax.Array, sim: Simulator, contest: Contest, policy: NetworkPolicy, epsilon: float | None
-) -> SolveResult:
-    """Measure the policy and its gap. While that is too wide, learn again from more labels."""
-    player, budget = contest.player, contest.request.budget
-    while True:
-        position, signature = contest.position, player.signature
-        keys = jax.random.split(jax.random.fold_in(key, position.retries), 3)
-        plain, predicted, region = _play_afresh(keys[:2], sim, contest, policy)
-        functions = (Partial(it, policy) for it in (NetworkPolicy.values, NetworkPolicy.actions))
-        goal = Goal(epsilon, budget, improvable=position.retries < _RETRIES)
-        before = Findings(player.steps, position.tests, position.looks)
-        found = measure_gap(keys[2], Relaxation(sim, *functions), signature, plain, goal, before)
-        left, retries = goal.allowance(found.steps, signature) // 2, position.retries + 1
-        history = {"steps": found.steps, "tests": found.tests, "looks": found.looks}
-        if not (found.wants_better and contest.extend(left, retries=retries, **history)):
-            break
-        policy = contest.run(policy)
-    numbers: PyTree = {"predicted": predicted, "region": region}
-    numbers["pass_values"] = np.array(position.earlier + position.values)
-    fields = certificate_fields(plain.value, found, signature.dtype)
-    result = SolveResult(
-        **fields, **cast_floats(numbers, signature.dtype), policy=policy.finished(sim)
-    )
-    warn_if_uncertified(result, epsilon, found, stacklevel=5)
+        store.claim(_identify(key, sim, facts, methods, given, budget))
+    searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
+    with tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+        search = Search(
+            search_key, sim, methods, referee, store, position, given, searching, bar, given, given
+        )
+        if saved:
+            search.resume(saved)
+        result, found = _rounds(judge_key, search, facts, Goal(epsilon, budget, True, deadline))
+        bar.update(1 - bar.n)
+    warn_if_uncertified(result, epsilon, found, stacklevel=4)
+    if result.doubts and (epsilon is None or found.certified):
+        warnings.warn(f"The result is in doubt.\n{result}", RecoveryWarning, stacklevel=3)
     return result
+
+
+def _rounds(
+    key: jax.Array, search: Search, facts: Facts, goal: Goal
+) -> tuple[SolveResult, Findings]:
+    """Search and judge. Search again if the budget has grown, or while the gap is too wide."""
+    search.run()
+    grown = goal.epsilon is None and goal.budget != search.position.budget
+    if grown and search.position.ended:
+        search.extend(goal.budget, goal.budget and goal.budget - search.steps)
+        search.run()
+    while True:
+        position = search.position
+        search.bar.set_description("Measuring")
+        improvable = position.ended and position.effort < _RETRIES
+        keys = split_key(key, position.round + 1)
+        result, found = judge(keys[-1], search, facts, goal._replace(improvable=improvable))
+        if not found.wants_better or time.monotonic() > search.deadline:
+            return result, found
+        # The bound's steps are counted with the referee's.
+        search.referee.steps += found.steps - search.steps
+        left = goal.allowance(found.steps, facts.signature) // 2
+        search.extend(
+            goal.budget, left, effort=position.effort + 1, tests=found.tests, looks=found.looks
+        )
+        search.run()
 
 
 def check_solvable(sim: Simulator, caller: str, swept: bool = False) -> None:
     if not (is_eager() or swept):
         raise TypeError(
             f"{caller} is driven from the host, so it cannot run under jit or vmap. "
-            "rr.sweep takes solve, if that has a width and samples, and no checkpoint of its own."
+            "rr.sweep takes solve, if that has a width and samples, and no start or checkpoint."
         )
     if sim.sequential:
         raise ValueError(
@@ -187,34 +186,61 @@ def check_solvable(sim: Simulator, caller: str, swept: bool = False) -> None:
         )
 
 
-def _planned_part(sim: Simulator) -> Simulator:
-    if sim.horizon is not None:
-        return sim
-    episode_length(sim)  # One that is too long to measure is refused before the work.
-    return with_horizon(sim, int(np.clip(steps_until(sim, _WEIGHT_UNPLANNED), *_ENDLESS_LEVELS)))
+def _choose(
+    sim: Simulator, method: object, width: int | None, samples: int | None
+) -> Sequence[Method]:
+    """Return the methods to try in turn. This is the one place that knows which suits what."""
+    if method is not None and (isinstance(method, type) or not isinstance(method, Method)):
+        raise TypeError(f"method must be one such as rr.Tabular() or rr.Backward(), got {method!r}")
+    if width is not None or samples is not None:
+        if not isinstance(method, Backward | None):
+            raise ValueError(f"width and samples are settings of Backward, and not of {method!r}")
+        return [with_settings(method or Backward(), width=width, samples=samples)]
+    if method is not None:
+        return [method]
+    return [Tabular(), Backward()] if isinstance(sim.actions, Finite) else [Backward()]
 
 
-def _state_size(sim: Simulator, signature: Signature) -> int:
-    """The numbers that are kept of a state, or of its observation if that has more."""
-    size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
-    if not size:
-        raise ValueError("reset must return a state that holds a number. If none is needed, use 0.")
-    return max(size, count_entries(sim, signature))
+def _deadline(seconds: float | None) -> float:
+    if seconds is None:
+        return math.inf
+    check_positive("seconds", seconds)
+    return time.monotonic() + float(seconds)
 
 
-def _play_afresh(
-    keys: jax.Array, sim: Simulator, contest: Contest, policy: NetworkPolicy
-) -> tuple[Episodic, np.ndarray, np.ndarray]:
-    """The policy's value, what it expected, and quantiles of the observations that it meets."""
-    player, sizes = contest.player, contest.sizes
-    trail = player.explore(keys[0], policy, 1, stray=0.25, refill=False)
-    seen = np.asarray(trail.observations)[np.asarray(trail.running)]
-    region = np.quantile(seen if len(seen) else trail.observations[0], [0.002, 0.5, 0.998], axis=0)
-    batches = 1 if player.endless else sizes.valuing - 1
-    earned, expected = np.array(player.returns(keys[1], [policy], batches), float)[:, 0]
-    value, count = Value.of(earned), len(earned)
-    if player.endless:  # Its planned levels would leave some of the return out.
-        count = max((sizes.valuing - 2) * player.batch * policy.depth // episode_length(sim), 1)
-        value, steps = run_episodes(keys[1], sim, policy, count)
-        player.steps += int(np.sum(np.asarray(steps), dtype=np.int64))
-    return Episodic(value, count, contest.found.noisy), expected.mean(), region
+def _is_interactive() -> bool:
+    return "ipykernel" in sys.modules or sys.stderr.isatty()
+
+
+def _as_best(start: Any, sim: Simulator, referee: Referee) -> Best:
+    policy = getattr(start, "policy", start)
+    if not callable(policy):
+        raise TypeError(
+            f"start must be a policy (h, state) -> action or a result, got {start!r:.200}"
+        )
+    policy = as_learned(policy, sim, referee)
+    name = "start" if isinstance(policy, RulePolicy) else getattr(start, "method", "start")
+    try:
+        return Best(policy, name, referee.returns(policy))
+    except ValueError as error:
+        error.add_note("Raised while solve played `start`.")
+        raise
+
+
+def _identify(
+    key: jax.Array,
+    sim: Simulator,
+    facts: Facts,
+    methods: Sequence[Method],
+    start: Best | None,
+    budget: int | None,
+) -> Identity:
+    dtype = facts.signature.dtype
+    settings: dict[str, object] = {"key": as_plain_array(key).tolist(), "dtype": dtype.name}
+    settings |= {it: getattr(sim, it) for it in ("horizon", "discount", "average")}
+    settings |= {"method": [type(it).__name__ for it in methods], "start": start is not None}
+    for method in methods:
+        settings |= {it: repr(getattr(method, it)) for it in setting_names(method) if it != "dtype"}
+    count = _PROBED_EPISODES // (8 if facts.on_host else 1)
+    answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
+    return Identity(settings, answers + ([] if start is None else [start.returns]), budget)

@@ -33,10 +33,10 @@ def solve_in_trace(
     key: jax.Array,
     sim: Simulator,
     signature: Signature,
-    precision: np.dtype,
     **options: Any,
 ) -> SolveResult:
-    """What `solve(key, sim, **options)` will give, with a `width` among the options."""
+    """What `solve(key, sim, **options)` will give, for a `Backward` with a `width`."""
+    precision = np.dtype(np.float32) if options["dtype"] is None else signature.dtype
     if key.dtype != jax.eval_shape(jax.random.key, 0).dtype:
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32))
     sim, jaxprs = _closed(key, sim, signature)
@@ -44,12 +44,13 @@ def solve_in_trace(
 
     def blank() -> PyTree:
         view, heads = blank_full_view(reader.entries, reader.dtype), _SPANS * len(choices.tried)
-        sizes = len(view.centre), heads, options["width"], reader.dtype, precision
+        sizes = len(view.centre), heads, options["method"].width, reader.dtype, precision
         levels = jax.vmap(lambda _: blank_level(key, *sizes))(jnp.arange(sim.horizon or 1))
         zeros = partial(jnp.zeros, dtype=reader.dtype)
         fields: PyTree = dict.fromkeys(("value", "bound", "gap"), Value(zeros(()), zeros(())))
         fields |= {"looks": zeros((_HISTORY, 3)), "pass_values": zeros(_HISTORY)}
         fields |= {"steps": jnp.zeros(()), "status": jnp.int32(0), "predicted": zeros(())}
+        fields |= {"doubt_flags": jnp.int32(0)}
         return fields | {"region": zeros((3, reader.entries))}, view, levels, zeros(_SPANS)
 
     def run(key: jax.Array, sim: Simulator) -> PyTree:
@@ -106,7 +107,9 @@ def _filled_up(result: SolveResult) -> PyTree:
 
     scores = widened(policy.levels.scores, _SPANS * len(policy.choices.tried))
     levels = policy.levels._replace(value=widened(policy.levels.value, 1), scores=scores)
-    fields = {it: getattr(result, it) for it in ("value", "status", "predicted", "region")}
+    fields = {
+        it: getattr(result, it) for it in ("value", "status", "predicted", "region", "doubt_flags")
+    }
     fields |= {it: getattr(result, it) or Value(np.nan, np.nan) for it in ("bound", "gap")}  # type: ignore[arg-type]
     fields |= {it: _latest(np.asarray(getattr(result, it))) for it in ("looks", "pass_values")}
     return fields | {"steps": float(result.steps)}, view, levels, _padded(policy.blend, _SPANS)

@@ -42,9 +42,9 @@ class Checkpoint:
         work: The saved arrays, each under its path, so that a user's class needs no registering.
     """
 
-    def __init__(self, path: object, kind: str) -> None:
+    def __init__(self, path: object, kind: str, simulator: object = None) -> None:
         self.path = None if path is None else as_path("checkpoint", path)
-        self._kind, self._due = kind, 0.0
+        self._kind, self._simulator, self._due = kind, simulator, 0.0
         self._saved = self._read(self.path) if self.path and self.path.exists() else {}
         self.is_version_1 = bool(self._saved) and "software" not in self._saved
         if self.is_version_1:
@@ -68,7 +68,7 @@ class Checkpoint:
     def position(self, start: _Position) -> _Position:
         """The saved position, an array or a named tuple like `start`. With none, it is `start`."""
         saved = self._saved.get(_ENTRIES[self._kind][0], start)
-        return type(start)(**saved) if isinstance(saved, dict) else saved
+        return type(start)(**saved) if hasattr(start, "_fields") and saved is not start else saved
 
     def restore(self, blank: Tree) -> Tree:
         """The saved work, in the structure of `blank`. With none, it is `blank`."""
@@ -76,7 +76,7 @@ class Checkpoint:
             return blank
         work = self.completed(_by_path(blank))
         return jax.tree.map_with_path(
-            lambda at, like: restore_like(jnp.asarray(work[jax.tree_util.keystr(at)]), like), blank
+            lambda at, like: _as_kind_of(like, work[jax.tree_util.keystr(at)]), blank
         )
 
     def completed(self, likes: Mapping[str, np.ndarray | jax.Array]) -> dict[str, np.ndarray]:
@@ -90,9 +90,14 @@ class Checkpoint:
                 gained[name] = np.zeros(like.shape, like.dtype)
         return gained | self.work
 
+    @property
+    def is_due(self) -> bool:
+        """Whether a write would take little time beside the work since the last."""
+        return self.path is not None and time.monotonic() >= self._due
+
     def write(self, position: object, work: PyTree, *, if_due: bool = False) -> None:
         started = time.monotonic()
-        if self.path is None or (if_due and started < self._due):
+        if self.path is None or (if_due and not self.is_due):
             return
         position = position._asdict() if hasattr(position, "_asdict") else position
         progress = dict(zip(_ENTRIES[self._kind], (position, _by_path(work)), strict=True))
@@ -103,7 +108,7 @@ class Checkpoint:
     def _read(self, path: Path) -> Fields:
         try:
             with jax.enable_x64(True):  # A run in float32 must see that the file's was not.
-                saved = jax.tree.map(_on_host, load(path))
+                saved = jax.tree.map(_on_host, load(path, simulator=self._simulator))
         except ValueError as error:
             self._refuse(f"is unusable: {error}")
         if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
@@ -120,7 +125,15 @@ class Checkpoint:
 def _by_path(tree: PyTree) -> dict[str, jax.Array]:
     """Each leaf under its path, and random keys as their bits."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(at): as_plain_array(leaf) for at, leaf in leaves}
+    return {
+        jax.tree_util.keystr(at): as_plain_array(leaf) if isinstance(leaf, jax.Array) else leaf
+        for at, leaf in leaves
+    }
+
+
+def _as_kind_of(like: object, saved: np.ndarray) -> object:
+    """Python's numbers and NumPy's arrays stay on the host, where they keep 64 bits."""
+    return restore_like(jnp.asarray(saved), like) if isinstance(like, jax.Array) else saved
 
 
 def _on_host(leaf: object) -> object:

@@ -1,0 +1,105 @@
+"""The end of `solve`: measure the best policy, bound the optimum, and say what is in doubt."""
+
+import math
+import time
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.bounds.relaxation import Paths, Relaxation
+from jaxrl_recover.bounds.sequential_test import (
+    Episodic,
+    Findings,
+    Goal,
+    certificate_fields,
+    judge_samples,
+    measure_gap,
+)
+from jaxrl_recover.solving import doubts
+from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.doubts import Doubt
+from jaxrl_recover.solving.policy import RulePolicy
+from jaxrl_recover.solving.result import SolveResult
+from jaxrl_recover.solving.search import Best, Search
+from jaxrl_recover.solving.selection import LONGEST_EPISODE, score, split_key, steps_an_episode
+
+_MODEL_ERROR = 0.01  # The share of the value by which a method's model may miss the episodes.
+_ENOUGH_SAMPLES = 8  # Of a method's own bound, for them to measure its value too.
+_GRACE = 1.0  # Seconds past the deadline in which episodes still begin.
+
+
+def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[SolveResult, Findings]:
+    """Return the result for the search's best policy, and what its gap calls for."""
+    best, referee, position, dtype = (
+        search.best,
+        search.referee,
+        search.position,
+        facts.signature.dtype,
+    )
+    assert best is not None
+    value_key, bound_key, baseline_key = split_key(key, 3)
+    batches = _batches(search, best, goal.budget)
+    measured = referee.measure(value_key, best.policy, batches, goal.deadline + _GRACE)
+    plain = Episodic.of(measured.returns, facts.noisy)
+    predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
+    value, stderr = float(plain.value.mean), float(plain.value.stderr)
+    scale = doubts.scale_of(value if plain.episodes else predicted, plain.deviation)
+    flags = Doubt(0)
+    # The baselines may be needed after the bound, so their steps are kept from it.
+    baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
+    before = Findings(search.steps, position.tests, position.looks)
+    samples = None if best.bounds is None else Paths(*best.bounds.T)
+    if samples is not None and _model_fits(samples, value, stderr, scale):
+        if stderr == 0 and np.ptp(samples.own):  # The episodes missed a rare outcome.
+            plain = Episodic.of(measured.returns[:0], facts.noisy)
+        found = judge_samples(samples, plain, goal, before)
+    else:
+        if samples is not None or doubts.is_contradicted(predicted, value, stderr, scale):
+            flags |= Doubt.CONTRADICTED
+        kind = type(best.policy)
+        problem = Relaxation(
+            search.sim, *(Partial(it, best.policy) for it in (kind.values, kind.actions))
+        )
+        share = goal._replace(budget=goal.budget and goal.budget - baselines)
+        found = measure_gap(bound_key, problem, facts.signature, plain, share, before)
+    fields = certificate_fields(plain.value, found, dtype)
+    gap = jax.device_get(fields["gap"])
+    if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
+        scores = search.state.scores if search.state else ()
+        flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
+        affordable = goal.budget is None or found.steps + baselines <= goal.budget
+        if plain.episodes and affordable and not (flags and time.monotonic() > goal.deadline):
+            steps = referee.steps
+            flags |= Doubt.TRIVIAL * _is_trivial(baseline_key, search, best)
+            fields["steps"] = found.steps = found.steps + referee.steps - steps
+    numbers = {"predicted": predicted, "region": measured.region}
+    numbers["pass_values"] = position.values or [fields["value"].mean]
+    fields |= {name: jax.device_put(np.asarray(it, dtype)) for name, it in numbers.items()}
+    flagged = jax.device_put(np.int32(flags))
+    return SolveResult(**fields, policy=best.policy, method=best.method, doubt_flags=flagged), found
+
+
+def _batches(search: Search, best: Best, budget: int | None) -> int:
+    """Return how many batches of episodes measure the value. A method's own samples spare some."""
+    sizes, left = search.referee.sizes, math.inf if budget is None else budget - search.steps
+    batches = int(min(sizes.measuring, left / search.referee.cost(1)))
+    if best.bounds is None:
+        return max(batches, 1)
+    if steps_an_episode(search.sim) > LONGEST_EPISODE:
+        return 0
+    return min(batches, sizes.comparing * 2) if len(best.bounds) >= _ENOUGH_SAMPLES else batches
+
+
+def _model_fits(samples: Paths, value: float, stderr: float, scale: float) -> bool:
+    """Whether the model that gave the samples values the policy as its episodes do, if any ran."""
+    chance = 5 * math.hypot(stderr, samples.own.std(ddof=1))
+    return not abs(samples.own.mean() - value) > chance + _MODEL_ERROR * scale
+
+
+def _is_trivial(key: jax.Array, search: Search, best: Best) -> bool:
+    """Whether the policy fails to beat the best constant or random one, on paired episodes."""
+    returns, referee = search.played(best).returns, search.referee
+    assert returns is not None
+    lead = score(returns, referee.returns(referee.best_baseline(key)))
+    return lead.gain <= lead.stderr

@@ -1,0 +1,297 @@
+"""The loop of `solve`: step a method, keep the best policy, and save both."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxrl_recover._jax import replace
+from jaxrl_recover.bounds.sequential_test import Look
+from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
+from jaxrl_recover.solving.method import Method, MethodState, Score, Unsuitable
+from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy
+from jaxrl_recover.solving.selection import Referee, score
+from jaxrl_recover.storage.checkpoint import Checkpoint
+
+_METHODS_SHARE = 0.7  # Of an allowance. The rest compares, measures and bounds.
+_TRIAL_SHARE = 0.6  # Of that, for a method that may hand over to another.
+_PATIENCE = 8  # Policies in a row that gain nothing.
+SEARCH_SHARE = 0.85  # Of the progress bar.
+_CARRIED = ("steps", "share", "preferred", "done", "bounds")
+
+
+class Best(NamedTuple):
+    """The best policy so far."""
+
+    policy: LearnedPolicy
+    method: str
+    returns: np.ndarray | None = None  # On the episodes that compare. None until it has a rival.
+    bounds: np.ndarray | None = None  # Those that its method gave with it.
+
+
+class Position(NamedTuple):
+    """How far a run has come. A round tries the methods in turn, until one of them finishes."""
+
+    sizes: tuple[int, ...]  # Of the referee. The first budget sets them for good.
+    budget: int | None  # Under which the round began.
+    allowance: int | None  # What was left of it for the round.
+    round: int = 0
+    effort: int = 0  # Earlier rounds whose gap was too wide.
+    method: int = 0  # Its place among the methods.
+    given: int | None = None  # The method's own budget.
+    calls: int = 0  # Of its `step`.
+    ended: bool = False  # The round has.
+    steps: int = 0  # All but those of the present method.
+    spent: int = 0  # Before the round.
+    values: tuple[float, ...] = ()  # Of each policy that was compared.
+    tests: int = 0  # Of the gap, in earlier rounds.
+    looks: tuple[Look, ...] = ()
+
+
+@dataclasses.dataclass
+class Search:
+    """One run of `solve`, up to the measurement of its best policy.
+
+    Attributes:
+        start: The policy that was given, which the best never falls below.
+        deadline: On the monotonic clock.
+        origin: The best policy when the present method began.
+        state: The present method's.
+    """
+
+    key: jax.Array
+    sim: Simulator
+    methods: Sequence[Method]
+    referee: Referee
+    store: Checkpoint
+    position: Position
+    start: Best | None
+    deadline: float
+    bar: tqdm
+    best: Best | None = None
+    origin: Best | None = None
+    state: MethodState | None = None
+    saved: dict[str, Any] | None = None  # A checkpoint's account of `state`, until it is restored.
+
+    @property
+    def steps(self) -> int:
+        return self.position.steps + self.referee.steps + (self.state.steps if self.state else 0)
+
+    def run(self) -> Best:
+        """Finish the round, or go on until the deadline. There is always a policy by then."""
+        refusals: list[tuple[Method, Unsuitable]] = []
+        while self.position.method < len(self.methods):
+            method = self.methods[self.position.method]
+            try:
+                self._run_method(method)
+                break
+            except Unsuitable as refusal:
+                refusals.append((method, refusal))
+                spent = max(refusal.steps, self.state.steps if self.state else 0)
+                self.position = self._next_method(self.position.method + 1, spent)
+        else:
+            if not self.position.round:
+                raise self._refusal(refusals)
+        if self.best is None:
+            raise ValueError(f"{_name(method)} finished with no policy")
+        return self.best
+
+    def extend(self, budget: int | None, allowance: int | None, **changes: Any) -> None:
+        """Begin another round, from the best policy."""
+        spent, position = self.steps, self._next_method(0, self.state.steps if self.state else 0)
+        changes |= {"budget": budget, "allowance": allowance, "round": position.round + 1}
+        self.position = position._replace(spent=spent, **changes)
+
+    def _next_method(self, place: int, spent: int) -> Position:
+        self.origin, self.state, self.saved = self.best, None, None
+        steps = self.position.steps + spent
+        return self.position._replace(method=place, calls=0, ended=False, steps=steps)
+
+    def _run_method(self, method: Method) -> None:
+        method, key = self._configured(method), self.key
+        for number in (self.position.round, self.position.method):
+            key = jax.random.fold_in(key, number)
+        self.bar.set_description(f"Solving by {_name(method)}", refresh=False)
+        state = self.state = self._initial(jax.random.fold_in(key, 0), method)
+        self._write()  # A path that cannot be written fails before the work.
+        try:
+            while not self.position.ended:
+                if time.monotonic() > self.deadline and self._cut_short(method, state):
+                    return
+                calls = self.position.calls + 1
+                state = method.step(jax.random.fold_in(key, calls), self.sim, state)
+                if ready := state.ready:
+                    state = self._select(method, state, method.policies(self.sim, state))
+                ended = state.done or _has_stalled(state.scores) or not self._can_compare(state)
+                self.state, self.position = state, self.position._replace(calls=calls, ended=ended)
+                if ready or ended or self.store.is_due:
+                    self._write()
+                self.bar.update(max(SEARCH_SHARE * min(state.share, 1) - self.bar.n, 0))
+        except KeyboardInterrupt:
+            self._write()
+            raise
+
+    def _configured(self, method: Method) -> Method:
+        """Return the method with its share of the budget, and the round's effort."""
+        position = self.position
+        if not position.calls and position.allowance is not None:
+            reserve = self.referee.cost(self.referee.sizes.measuring + 1)
+            share = np.clip(1 - reserve / position.allowance, _METHODS_SHARE / 2, _METHODS_SHARE)
+            left = share * position.allowance - (self.steps - position.spent)
+            left *= _TRIAL_SHARE if position.method + 1 < len(self.methods) else 1
+            self.position = position._replace(given=max(int(left), 1))
+        own = getattr(method, "budget", None) or math.inf
+        budget = None if position.allowance is None else min(self.position.given or 1, own)
+        return with_settings(method, budget=budget, effort=position.effort or None)
+
+    def _initial(self, key: jax.Array, method: Method) -> MethodState:
+        state = method.init(key, self.sim, self.origin and self.origin.policy)
+        if not isinstance(state, MethodState):
+            raise TypeError(
+                f"{_name(method)}.init must return an rr.MethodState, got {state!r:.200}"
+            )
+        if saved := self.saved:
+            scores = tuple(Score(*it) for it in saved["scores"])
+            carried = {name: saved[name] for name in _CARRIED}
+            state = state._replace(work=self.store.restore(state.work), scores=scores, **carried)
+        return state._replace(best=self.best and self.best.policy)
+
+    def _cut_short(self, method: Method, state: MethodState) -> bool:
+        """Save the run, and compare what the method has. Return whether there is a policy."""
+        self._write()
+        if policies := method.policies(self.sim, state) if self.position.calls else ():
+            self._select(method, state._replace(preferred=False, bounds=None, done=True), policies)
+        return self.best is not None
+
+    def _select(
+        self, method: Method, state: MethodState, policies: Sequence[Policy]
+    ) -> MethodState:
+        """Play the policies against the best so far. Return the state with their score."""
+        rivals = [Best(self._wrapped(it), _name(method), bounds=state.bounds) for it in policies]
+        if self.best is None and state.done and len(rivals) == 1:
+            self.best = rivals[0]
+        elif rivals:
+            rival = max(
+                map(self.played, rivals), key=lambda it: np.asarray(it.returns, float).mean()
+            )
+            best = self.best and self.played(self.best)
+            assert rival.returns is not None
+            found = score(rival.returns, best and best.returns)
+            if best is None or self._wins(rival, found, state.preferred):
+                best = rival
+            elif isinstance(best.policy, RulePolicy) and not isinstance(rival.policy, RulePolicy):
+                best = best._replace(policy=replace(best.policy, critic=rival.policy))
+            values = (*self.position.values, found.mean)
+            self.best, self.position = best, self.position._replace(values=values)
+            state = state._replace(scores=(*state.scores, found))
+        return state._replace(ready=False, best=self.best and self.best.policy)
+
+    def _wins(self, rival: Best, found: Score, preferred: bool) -> bool:
+        if rival.bounds is not None:  # It is optimal up to sampling, which episodes cannot resolve.
+            return found.gain >= -3 * found.stderr
+        if self.start is not None:
+            assert rival.returns is not None
+            lead = score(rival.returns, self.start.returns)
+            if lead.gain < lead.stderr:
+                return False
+        return found.gain >= -2 * found.stderr * preferred
+
+    def played(self, best: Best) -> Best:
+        """Return it with its returns on the episodes that compare."""
+        return (
+            best._replace(returns=self.referee.returns(best.policy))
+            if best.returns is None
+            else best
+        )
+
+    def _wrapped(self, policy: Policy) -> LearnedPolicy:
+        return as_learned(policy, self.sim, self.referee)
+
+    def _can_compare(self, state: MethodState) -> bool:
+        """Whether the budget pays for a few more comparisons, beside the method's own steps."""
+        position, sizes = self.position, self.referee.sizes
+        if position.allowance is None or self.best is None:
+            return True
+        taken = position.steps + self.referee.steps + max(position.given or 0, state.steps)
+        needed = self.referee.cost(3 * sizes.comparing + 1)
+        return taken + needed - position.spent <= position.allowance
+
+    def _refusal(self, refusals: Sequence[tuple[Method, Unsuitable]]) -> ValueError:
+        method, last = refusals[-1]
+        if last.least_budget and self.position.budget and self.position.given:
+            least = math.ceil(last.least_budget * self.position.budget / self.position.given)
+            return ValueError(
+                f"budget must be at least about {least:,} steps for {_name(method)} with these "
+                f"settings, got {self.position.budget:,}"
+            )
+        causes = (f"{_name(it)} cannot solve this problem: {why}" for it, why in refusals)
+        return Unsuitable("\n".join(causes), self.steps)
+
+    def _write(self) -> None:
+        if self.store.path is None or self.state is None:
+            return
+        state = {name: getattr(self.state, name) for name in _CARRIED}
+        state["scores"] = [tuple(it) for it in self.state.scores]
+        position = self.position._replace(steps=self.position.steps + self.referee.steps)
+        kept = {"best": self._savable(self.best), "origin": self._savable(self.origin)}
+        self.store.write({"position": position._asdict(), "state": state, **kept}, self.state.work)
+
+    def _savable(self, best: Best | None) -> dict[str, Any] | None:
+        """A rule that was given is code, and is given again."""
+        if best is None or not isinstance(policy := best.policy, RulePolicy):
+            return best and best._asdict()
+        rule = None if best.method == "start" else policy.rule
+        return best._asdict() | {"policy": {"rule": rule, "critic": policy.critic}}
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        """Take over what `_write` saved."""
+
+        def attached(policy: Any) -> Any:
+            if isinstance(policy, dict):
+                rule = (
+                    self.start.policy if policy["rule"] is None and self.start else policy["rule"]
+                )
+                return replace(self._wrapped(rule), critic=attached(policy["critic"]))
+            layout = Reader.of(self.sim, self.referee.signature).layout
+            return policy and jax.device_put(
+                replace(policy, reader=replace(policy.reader, layout=layout))
+            )
+
+        self.best, self.origin = (
+            it and Best(**it | {"policy": attached(it["policy"])})
+            for it in (saved["best"], saved["origin"])
+        )
+        self.saved, self.referee.steps = saved["state"], 0
+
+
+def as_learned(policy: Policy, sim: Simulator, referee: Referee) -> LearnedPolicy:
+    if isinstance(policy, LearnedPolicy):
+        return policy
+    reader = Reader.of(sim, referee.signature)
+    return RulePolicy(reader, as_policy(policy), sim.actions, None, sim.horizon)
+
+
+def setting_names(method: Any) -> list[str]:
+    return (
+        [it.name for it in dataclasses.fields(method)] if dataclasses.is_dataclass(method) else []
+    )
+
+
+def with_settings(method: Any, **settings: object) -> Method:
+    """Return the method with those of the settings that it has, and that are not None."""
+    names = setting_names(method)
+    changes = {name: it for name, it in settings.items() if name in names and it is not None}
+    return dataclasses.replace(method, **changes) if changes else method
+
+
+def _has_stalled(scores: Sequence[Score]) -> bool:
+    return len(scores) >= _PATIENCE and all(it.gain <= it.stderr for it in scores[-_PATIENCE:])
+
+
+def _name(method: Method) -> str:
+    return type(method).__name__

@@ -1,0 +1,196 @@
+"""Episodes that compare policies in pairs, and that measure the one chosen."""
+
+import dataclasses
+import math
+import time
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import compiled, concurrently, pytree, replace
+from jaxrl_recover.actions import Finite, sample_many
+from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, episode_length, play
+from jaxrl_recover.mdp.rollouts import permitted
+from jaxrl_recover.mdp.simulator import (
+    BatchPolicy,
+    Policy,
+    Signature,
+    Simulator,
+    State,
+    not_finite,
+    steps_until,
+    with_horizon,
+)
+from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.solving.diagnose import Facts, count_threads
+from jaxrl_recover.solving.method import Score
+from jaxrl_recover.solving.policy import LearnedPolicy, observation
+
+_BATCH, _BATCH_STEPS, _BATCH_BYTES = 1024, 2**24, 2**26
+_COMPARING_STEPS, _MOST_EPISODES = 2**19, 2**15
+_BATCHES_A_BUDGET = 100
+_CONSTANTS = 15
+LONGEST_EPISODE = 2**18  # That is played if a method has measured its own policy.
+
+
+def steps_an_episode(sim: Simulator) -> int:
+    """Return the length of an episode, even one that is too long to play."""
+    return episode_length(sim) if sim.horizon or sim.average else steps_until(sim, WEIGHT_LEFT)
+
+
+class Sizes(NamedTuple):
+    """Episodes run in batches of one size, so that they share one program."""
+
+    batch: int
+    comparing: int  # Batches for each policy that is compared.
+    measuring: int  # Batches for the value.
+
+    @classmethod
+    def of(cls, sim: Simulator, facts: Facts, budget: int | None) -> "Sizes":
+        if not (facts.noisy or facts.random_start):
+            return cls(2, 1, 1)
+        length = steps_an_episode(sim)
+        affordable = math.inf if budget is None else budget / _BATCHES_A_BUDGET / length
+        room = min(_BATCH_STEPS / length, _BATCH_BYTES / facts.signature.bytes)
+        batch = int(max(min(_BATCH, affordable, room), 2))
+        wanted = min(_COMPARING_STEPS / length, _MOST_EPISODES) if facts.noisy else 0
+        comparing = max(int(min(wanted, affordable) / batch), 1)
+        return cls(batch, comparing, comparing * (8 if affordable < _BATCH else 4))
+
+
+class Measurement(NamedTuple):
+    returns: np.ndarray
+    predicted: float  # The policy's own value of the starts.
+    region: np.ndarray  # (3, m). Quantiles of the observations that it met.
+
+
+@dataclasses.dataclass
+class Referee:
+    """It counts its steps. Every policy is compared on the same starts and noise."""
+
+    key: jax.Array
+    sim: Simulator
+    signature: Signature
+    sizes: Sizes
+    steps: int = 0
+
+    def cost(self, batches: int) -> int:
+        """Return the most steps that so many batches take."""
+        return batches * self.sizes.batch * steps_an_episode(self.sim)
+
+    def returns(self, policy: Policy) -> np.ndarray:
+        """Return those of the episodes that compare policies."""
+        played = self._play(self.key, self.sim, policy, self.sizes.comparing)
+        return np.concatenate([it.returns for it in played])
+
+    def measure(
+        self, key: jax.Array, policy: LearnedPolicy, batches: int, deadline: float
+    ) -> Measurement:
+        """Play fresh episodes. With no batches, only the beginnings of a few are played."""
+        sim = self.sim if batches else with_horizon(replace(self.sim, average=False), 16)
+        played = self._play(key, sim, policy, max(batches, 1), deadline)
+        summaries = [_summary(policy, *it.visits or ()) for it in played[:16]]
+        values, seen = (np.concatenate(it) for it in zip(*summaries, strict=True))
+        returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
+        region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
+        return Measurement(returns, float(values.mean(dtype=float)), region)
+
+    def best_baseline(self, key: jax.Array) -> Policy:
+        """Return the constant or random policy that does best in one batch, shared among them."""
+        actions = self.sim.actions
+        if isinstance(actions, Finite):
+            rows = np.linspace(0, len(actions.array) - 1, min(len(actions.array), _CONSTANTS))
+            constants = np.asarray(actions.array)[rows.round().astype(int)]
+        else:
+            constants = np.asarray(_constants(key, self.sim, self.signature.dtype))
+        kinds = np.arange(self.sizes.batch) % (len(constants) + 1) - 1
+
+        def baseline(kinds: np.ndarray) -> Policy:
+            return _Baselines(key, self.sim, *jax.device_put((constants[kinds], kinds < 0)))
+
+        (played,) = self._play(key, self.sim, baseline(kinds), 1)
+        means = np.bincount(kinds + 1, played.returns) / np.bincount(kinds + 1)
+        return baseline(np.full_like(kinds, means.argmax() - 1))
+
+    def _play(
+        self,
+        key: jax.Array,
+        sim: Simulator,
+        policy: Policy,
+        batches: int,
+        deadline: float = math.inf,
+    ) -> list[Played]:
+        def batch(key: jax.Array) -> Played | None:
+            if played and time.monotonic() > deadline:
+                return None
+            found = play(key, sim, policy, self.sizes.batch, keep_visits=True)
+            return found._replace(returns=np.asarray(found.returns))  # type: ignore[arg-type]
+
+        first, *others = split_key(key, batches)
+        played: list[Played] = []
+        played += filter(None, [batch(first)])  # It compiles, which two threads would both do.
+        played += filter(None, concurrently(batch, others, count_threads(sim)))
+        self.steps += sum(int(np.asarray(it.steps).sum(dtype=np.int64)) for it in played)
+        if not all(np.isfinite(it.returns).all() for it in played):
+            raise not_finite("in an episode of a policy that was being compared")
+        return played
+
+
+def split_key(key: jax.Array, count: int) -> list[jax.Array]:
+    """Return new keys from NumPy's generator, since `jax.random.split` compiles for each count."""
+    bits = jax.random.key_data(key)
+    fresh = np.random.default_rng(np.asarray(bits)).integers(
+        2**32, size=(count, *bits.shape), dtype=np.uint32
+    )
+    return [jax.random.wrap_key_data(it, impl=jax.random.key_impl(key)) for it in fresh]
+
+
+def score(returns: np.ndarray, others: np.ndarray | None) -> Score:
+    """Compare a policy's returns with another's on the same episodes."""
+    mean, deviation = float(returns.mean(dtype=float)), float(returns.std(dtype=float))
+    if others is None:
+        return Score(mean, deviation, math.inf, 0.0)
+    gains = returns.astype(float) - others
+    return Score(mean, deviation, float(gains.mean()), float(gains.std(ddof=1)) / len(gains) ** 0.5)
+
+
+@compiled(level=0)
+def _summary(
+    policy: LearnedPolicy, starts: State, levels: jax.Array, visited: State
+) -> tuple[jax.Array, jax.Array]:
+    """Return the policy's value of each start, and the observation of each visited state."""
+    reader, first = policy.reader, jnp.int32(0)
+    ended = reader.terminal and jax.vmap(lambda it: reader.terminal(first, it))(starts)  # type: ignore[misc]
+    values = jnp.where(False if ended is None else ended, 0, policy.values(first, starts))
+    see = jax.vmap(partial(observation, reader.observe, dtype=reader.dtype))
+    return values, see(levels * (policy.horizon is not None), visited)
+
+
+@compiled("dtype", level=0)
+def _constants(key: jax.Array, sim: Simulator, dtype: np.dtype) -> jax.Array:
+    """Return the action nearest to zero, the two extreme ones, and random ones."""
+    drawn = sample_many(key, sim.actions, _CONSTANTS - 3, dtype)
+    far = jnp.ones_like(drawn[0]) * 1e6 * jnp.abs(drawn).max()
+    return jnp.vstack([jax.vmap(sim.actions.project)(jnp.stack([0 * far, far, -far])), drawn])
+
+
+@pytree
+class _Baselines(BatchPolicy):
+    """Each episode of a batch keeps to its own constant action, or acts at random."""
+
+    key: jax.Array
+    sim: Simulator
+    constants: jax.Array
+    random: jax.Array
+
+    def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
+        return self.constants[0]
+
+    def actions(self, h: jax.Array, states: State) -> jax.Array:
+        key, dtype = jax.random.fold_in(self.key, h), self.constants.dtype
+        drawn = sample_many(key, self.sim.actions, len(self.random), dtype)
+        actions = jax.vmap(choose)(self.random, drawn, self.constants)
+        return permitted(self.sim, h * (self.sim.horizon is not None), states, actions)

@@ -1,0 +1,194 @@
+"""Backward induction and policy iteration on a table, in float64.
+
+A table's size depends on the data, so these run in NumPy and SciPy and compile nothing.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+_BLOCK = 2**18  # Entries. Blocks of one size share their weights, which then stay in the cache.
+_WORTH_MERGING = 64  # Scenarios, from which many lead to the same state.
+_DIRECT, _KRYLOV_STEPS, _ACCURACY = 2000, 1000, 1e-10
+_FIRST_SWEEPS, _MOST_ITERATIONS = 32, 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A Markov decision process of S states, A actions and K scenarios.
+
+    Attributes:
+        successors: (S, A, K). The number of the next state.
+        weights: (K,). The chance of each scenario.
+        rewards: (S, A). The expected reward, or -inf for an action that is not allowed.
+        discount: Below 1 if there are no `levels`.
+        levels: For a finite horizon, the states that are solved on each level. An endless
+            problem has none.
+    """
+
+    successors: np.ndarray
+    weights: np.ndarray
+    rewards: np.ndarray
+    discount: float
+    levels: tuple[range, ...] = ()
+
+    def transitions(self, successors: np.ndarray) -> sparse.csr_array:
+        """Return the matrix (n, S) of the chances, for n rows of successors."""
+        if not self.weights.all():
+            successors = successors[:, self.weights > 0]
+        count, size = len(successors), len(self.rewards)
+        data, ends = self._pattern(count)
+        matrix = sparse.csr_array((data, successors.ravel(), ends), shape=(count, size))
+        merge = successors.shape[1] > _WORTH_MERGING
+        return matrix @ sparse.eye_array(size, format="csr") if merge else matrix
+
+    @functools.cached_property
+    def _pattern(self) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+        used = self.weights[self.weights > 0]
+        return functools.lru_cache(2)(
+            lambda count: (np.tile(used, count), len(used) * np.arange(count + 1, dtype=np.int32))
+        )
+
+    def backup(self, states: range) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function from all next values, (S,), to Q at these states, (n, A)."""
+        actions, count = self.successors.shape[1:]
+        size = max(_BLOCK // (actions * count), 1)
+        blocks = [slice(it, min(it + size, states.stop)) for it in states[::size]]
+        matrices = [self.transitions(self.successors[it].reshape(-1, count)) for it in blocks]
+        threads = min(os.cpu_count() or 1, sum(it.nnz for it in matrices) // (4 * _BLOCK) + 1)
+
+        def q_of(values: np.ndarray) -> np.ndarray:
+            q, later = np.empty((actions, len(states))), self.discount * values
+
+            def fill(first: int) -> None:
+                for block, matrix in zip(
+                    blocks[first::threads], matrices[first::threads], strict=True
+                ):
+                    found = self.rewards[block] + (matrix @ later).reshape(-1, actions)
+                    q[:, block.start - states.start : block.stop - states.start] = found.T
+
+            if threads == 1:
+                fill(0)
+            else:
+                with ThreadPoolExecutor(threads) as pool:
+                    list(pool.map(fill, range(threads)))
+            return q.T  # NumPy reduces over actions many times faster if they are the slow axis.
+
+        return q_of
+
+    def under(self, states: range, actions: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+        """Return the rewards (n,) and the transitions (n, S) of one action for each state."""
+        rows = np.arange(states.start, states.stop)
+        rewards = self.rewards[rows, actions].astype(float)
+        return rewards, self.transitions(self.successors[rows, actions])
+
+
+class Solution(NamedTuple):
+    """The values (S,) from the first level, and the best action's number on each level."""
+
+    values: np.ndarray
+    actions: list[np.ndarray]
+
+
+Visit = Callable[[int, range, np.ndarray], None]
+"""Takes a level, its states and their optimal Q."""
+
+
+def optimise(
+    model: Model, visit: Visit = lambda *_: None, start: Solution | None = None
+) -> Generator[None, None, Solution]:
+    """Solve the model, and yield after each piece of work. `start` may speed an endless one."""
+    if model.levels:
+        return (yield from _induct_backward(model, visit))
+    return (yield from _iterate_policies(model, visit, start))
+
+
+def evaluate(model: Model, solution: Solution) -> np.ndarray:
+    """Return the values (S,) of a solution's actions, which may come from another model."""
+    if not model.levels:
+        return _solve_linear(model, solution.actions[0], solution.values)
+    values = np.zeros(len(model.rewards))
+    for states, actions in zip(model.levels[::-1], solution.actions[::-1], strict=True):
+        rewards, transitions = model.under(states, actions)
+        values[states.start : states.stop] = rewards + model.discount * (transitions @ values)
+    return values
+
+
+def _greedy(q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the highest Q, and the first action that has it."""
+    best, actions = q.max(axis=1), np.zeros(len(q), np.min_scalar_type(q.shape[1]))
+    for action in reversed(range(q.shape[1])):
+        np.putmask(actions, q[:, action] == best, action)
+    return best, actions
+
+
+def _induct_backward(model: Model, visit: Visit) -> Generator[None, None, Solution]:
+    values, chosen, backup = np.zeros(len(model.rewards)), [], functools.lru_cache(1)(model.backup)
+    for h, states in reversed(list(enumerate(model.levels))):
+        q = backup(states)(values)
+        values[states.start : states.stop], actions = _greedy(q)
+        chosen.append(actions)
+        visit(h, states, q)
+        yield
+    return Solution(values, chosen[::-1])
+
+
+def _iterate_policies(
+    model: Model, visit: Visit, start: Solution | None
+) -> Generator[None, None, Solution]:
+    """Policy iteration. Sweeps of value iteration between its steps carry news further."""
+    states = range(len(model.rewards))
+    q_of, values = model.backup(states), np.zeros(len(states)) if start is None else start.values
+    # Beside the values' own round-off, a gain this small adds a ten-millionth to a return.
+    tolerance = 1e-7 * (1 - model.discount) + 16 * np.finfo(float).eps
+
+    def sweep(values: np.ndarray, count: int) -> Iterator[None]:
+        for _ in range(count):
+            values[:] = q_of(values).max(axis=1)
+            yield
+
+    values, total = values.copy(), -np.inf
+    for iteration in range(_MOST_ITERATIONS):
+        yield from sweep(values, _FIRST_SWEEPS * (iteration + (start is None)))
+        actions = _greedy(q_of(values))[1]
+        values = _solve_linear(model, actions, values)
+        q = q_of(values)
+        own = q[np.arange(len(q)), actions]
+        noise = tolerance * np.abs(values) + 4 * np.abs(own - values).max()
+        if np.all(q.max(axis=1) - own <= noise) or (total >= (total := values.sum())):
+            break
+        yield
+    visit(0, states, q)
+    return Solution(values, [_greedy(q)[1]])
+
+
+def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """Return a stationary policy's values.
+
+    Chains that mix quickly suit BiCGSTAB. Those that do not have few dimensions or little
+    noise, and so little fill in a sparse LU.
+    """
+    size, discount = len(actions), model.discount
+    rewards, transitions = model.under(range(size), actions)
+    if size > _DIRECT:
+        # The constant part of the values grows as 1 / (1 - discount), so it is solved for apart.
+        def times(x: np.ndarray) -> np.ndarray:
+            return x - discount * (transitions @ x - x[0])
+
+        relative = guess - discount * guess[0]
+        operator = linalg.LinearOperator((size, size), times, dtype=float)
+        with np.errstate(all="ignore"):
+            x = linalg.bicgstab(operator, rewards, relative, rtol=_ACCURACY, maxiter=_KRYLOV_STEPS)[
+                0
+            ]
+            if np.linalg.norm(times(x) - rewards) <= 100 * _ACCURACY * np.linalg.norm(rewards):
+                return x + discount * x[0] / (1 - discount)
+    system = sparse.eye_array(size, format="csc") - discount * transitions.tocsc()
+    return linalg.spsolve(system, rewards)

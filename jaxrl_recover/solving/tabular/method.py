@@ -1,0 +1,233 @@
+"""`Tabular`: enumerate the reachable states, solve the table, and test the answer."""
+
+import dataclasses
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype
+from jaxrl_recover.mdp.simulator import Policy, Simulator
+from jaxrl_recover.numerics.arrays import host_generator, take
+from jaxrl_recover.solving.diagnose import diagnose
+from jaxrl_recover.solving.method import MethodState, Unsuitable
+from jaxrl_recover.solving.scenarios import draw_pool, merge_equal
+from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes, holds_key
+from jaxrl_recover.solving.tabular.policy import TablePolicy
+from jaxrl_recover.solving.tabular.solution import replicate, solve_table, sufficient_size
+from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
+from jaxrl_recover.solving.tabular.table import (
+    Scenarios,
+    Starts,
+    Table,
+    draw_starts,
+    not_discrete,
+    too_many,
+)
+
+_Result = TypeVar("_Result")
+
+_VALUES, _BACKUPS = 2**27, 2e10  # The most values kept, and entries read, over all levels.
+_TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
+# The cost of a step that draws after it sees the state, and of one on the host, beside others.
+_LATE_DRAW, _HOST_STEP = 16, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Tabular:
+    """Exact dynamic programming, for `Finite` actions and states that can be enumerated.
+
+    It merges a pool of keys into a few weighted scenarios, and steps every reachable state under
+    every action and scenario. The table is solved by backward induction, or if it is endless by
+    policy iteration. Solving it again with the weights of fresh keys gives the bound.
+
+    If the states pass a limit, it solves the nearest ones and gives no bound of its own. If the
+    best policy may leave those, it raises `Unsuitable`.
+
+    Attributes:
+        states: The most states. If the simulator uses the level, each counts once a level.
+        entries: The most that states times actions times scenarios may be.
+        draws: The keys in the pool. Half of them choose the policy, and half test it.
+        work: About the steps that are spent on each task where more steps only add precision.
+        budget: The most simulator steps, or None.
+        dtype: The float type, or None for the simulator's.
+        effort: Each unit makes the pool and the work four times as large.
+
+    Examples:
+        >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
+        >>> result = rr.solve(key, shop.simulator, method=rr.Tabular())
+        >>> bool(np.isclose(shop.value(result.policy), shop.optimal_return))
+        True
+
+    References:
+        Puterman, "Markov Decision Processes" (1994).
+
+        Mak, Morton and Wood, "Monte Carlo Bounding Techniques for Determining Solution Quality
+        in Stochastic Programs" (1999).
+    """
+
+    states: int = 1_250_000
+    entries: int = 100_000_000
+    draws: int = 2**19
+    work: int = 2**24
+    budget: int | None = None
+    dtype: FloatType = None
+    effort: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in dict(states=1, entries=1, draws=_TEST_DRAWS, work=_TEST_DRAWS).items():
+            object.__setattr__(self, name, as_count(name, getattr(self, name), least))
+
+    def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
+        if not isinstance(sim.actions, Finite):
+            raise Unsuitable("it needs Finite actions. Give a grid of them, or use rr.Backward")
+        stepper = Stepper(sim, diagnose(sim, as_dtype(self.dtype)), self.budget or math.inf)
+        return MethodState(_Job(self, key, stepper))
+
+    def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
+        job = state.work
+        share = next(job.shares, None)
+        if share is not None:
+            return state._replace(steps=job.stepper.steps, share=share)
+        return state._replace(steps=job.stepper.steps, ready=True, done=True, bounds=job.bounds)
+
+    def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
+        job = state.work
+        if job.policy is None and job.table is not None and not job.table.terminal.all():
+            # What a second can solve: the states nearest to the starts.
+            size = min(job.table.expanded, max(int(3e8 / _work_a_state(job.table)), 1))
+            return [_finish(solve_table(job.table, size))[0]]
+        return [] if job.policy is None else [job.policy]
+
+
+@jax.tree_util.register_static
+class _Job:
+    """One run. It has no leaves: a checkpoint holds none of it, and it is quick to repeat."""
+
+    def __init__(self, method: Tabular, key: jax.Array, stepper: Stepper) -> None:
+        self.method, self.stepper, self.rng = method, stepper, host_generator(key)
+        self.table: Table | None = None
+        self.policy: TablePolicy | None = None
+        self.bounds: np.ndarray | None = None
+        self.shares = self._run(key)
+
+    def _run(self, key: jax.Array) -> Iterator[float]:
+        """Yield the share that is done, after each piece of work."""
+        table = yield from _at(0.1, self._enumerate(key))
+        size = table.expanded if table.complete else (yield from _at(0.4, sufficient_size(table)))
+        self.policy, solution = yield from _at(0.5, solve_table(table, size))
+        if table.complete:
+            affordable = 400 * self._work(1) / (size * _work_a_state(table))
+            count = (
+                REPLICATES
+                if table.rewards.shape[2] == 1
+                else int(np.clip(affordable, 2, REPLICATES))
+            )
+            self.bounds = yield from _at(0.7, replicate(table, solution, count))
+        self.table = None
+
+    def _enumerate(self, key: jax.Array) -> Generator[None, None, Table]:
+        """Scenarios are tested on the states that they lead to, until the two agree."""
+        stepper, (start_key, pool_key) = self.stepper, jax.random.split(key)
+        if (limit := self._limit(1)) < 1:
+            raise too_many(1, limit, stepper)
+        starts = draw_starts(start_key, stepper, limit)
+        pairs, pool = self._first_pairs(starts), self._pool(pool_key)
+        self._refuse_continuous_noise(pairs, pool, starts)
+        yield
+        cost = _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
+        work = int(min(self._work(cost), stepper.budget / 6))
+        classes = Classes(self.rng, stepper, pool, max(work // 2, _SCOUTS))
+        yield from classes.refine(pairs, work)
+        table = None
+        while classes.pure and classes.count <= FEW_CLASSES:
+            table, count = (yield from self._expand(starts, classes.as_scenarios())), classes.count
+            if not classes.equal:
+                yield from classes.refine(table.pairs(self.rng, work // 2), work)
+            if classes.pure and classes.count == count:
+                return table
+        table = table or (yield from self._expand(starts, classes.sampled(_SCOUTS)))
+        if classes.equal and table.found <= self._limit(classes.count):
+            return (yield from self._expand(starts, classes.as_scenarios()))
+        size = table.expanded * len(stepper.actions)
+        wanted = np.clip(2 * self._work(cost) / size, FEW_CLASSES, len(classes.labels) / 32)
+        count = int(min(max(wanted, FEW_CLASSES), 0.8 * (stepper.budget - stepper.steps) / size))
+        if count < 2 * _SCOUTS:
+            raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
+        table = yield from self._expand(starts, classes.sampled(count))
+        tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
+        codes = stepper.step(tested, take(pool, slice(_TEST_DRAWS))).codes
+        if table.share_missing(tested, codes) > _MISSING:
+            raise not_discrete("step", table.found, stepper)
+        return table
+
+    def _expand(self, starts: Starts, scenarios: Scenarios) -> Generator[None, None, Table]:
+        table = self.table = Table(self.stepper, starts, scenarios)
+        yield from table.expand(limit := self._limit(scenarios.weights.shape[1]))
+        if table.expanded < len(starts.codes) or (self.stepper.facts.timed and not table.complete):
+            raise too_many(table.found, limit, self.stepper)
+        return table
+
+    def _first_pairs(self, starts: Starts) -> Pairs:
+        rows = self.rng.permutation(len(starts.codes))[:_SCOUTS]
+        levels, states = np.zeros(len(rows), np.int32), take(starts.states, rows)
+        terminal, allowed, _ = self.stepper.inspect(levels, states)
+        rows, actions = np.nonzero(allowed & ~terminal[:, None])
+        chosen = self.rng.permutation(len(rows))[:_SCOUTS]
+        return Pairs(*take((levels, states), rows[chosen]), actions[chosen])
+
+    def _pool(self, key: jax.Array) -> Leaves:
+        stepper, count = self.stepper, self.method.draws * 4**self.method.effort
+        return draw_pool(
+            key, stepper.sim, stepper.facts.signature.dtype, count if stepper.facts.noisy else 1
+        )
+
+    def _refuse_continuous_noise(self, pairs: Pairs, pool: Leaves, starts: Starts) -> None:
+        """Refuse at once if nearly every draw leads to a state of its own."""
+        stepper, noise = self.stepper, take(pool, slice(_TEST_DRAWS))
+        if not pool or stepper.sim.horizon == 1 or merge_equal(noise).max() < 0.95 * _TEST_DRAWS:
+            return
+        tested = take(pairs, slice(int(min(stepper.budget / 20 / _TEST_DRAWS, 4))))
+        if len(tested.levels):
+            count = max(len(np.unique(it)) for it in stepper.step(tested, noise).codes)
+            if count > 0.95 * _TEST_DRAWS:
+                raise not_discrete("step", len(starts.codes) + count, stepper)
+
+    def _work(self, cost: int) -> int:
+        return self.method.work * 4**self.method.effort // cost
+
+    def _limit(self, scenarios: int) -> int:
+        """The most states that can be expanded."""
+        stepper, actions = self.stepper, len(self.stepper.actions)
+        levels = 1 if stepper.facts.timed else stepper.sim.horizon or 1
+        entries = min(self.method.entries, _BACKUPS / levels, stepper.budget - stepper.steps)
+        # With few scenarios, the rewards of all samples take most of the memory.
+        held = self.method.entries / (actions * (1 + REPLICATES))
+        return int(min(self.method.states, entries / (actions * scenarios), held, _VALUES / levels))
+
+
+def _work_a_state(table: Table) -> float:
+    """About the entries that one solution reads for each state."""
+    sim, (_, actions, scenarios) = table.stepper.sim, table.successors.shape
+    sweeps = 1 if table.stepper.facts.timed else sim.horizon or 200
+    return sweeps * actions * (min(scenarios, table.expanded) + 4) + actions * scenarios
+
+
+def _at(share: float, work: Generator[None, None, _Result]) -> Generator[float, None, _Result]:
+    try:
+        while True:
+            next(work)
+            yield share
+    except StopIteration as stop:
+        return stop.value
+
+
+def _finish(work: Generator[None, None, _Result]) -> _Result:
+    try:
+        while True:
+            next(work)
+    except StopIteration as stop:
+        return stop.value

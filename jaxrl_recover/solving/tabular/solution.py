@@ -1,0 +1,157 @@
+"""From a table to its optimal policy, and to samples of a bound on the true optimum."""
+
+import dataclasses
+from collections.abc import Generator
+
+import jax
+import numpy as np
+
+from jaxrl_recover._jax import replace
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.mdp.noise import reads_first
+from jaxrl_recover.mdp.simulator import LEVEL, Shown
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.solving.method import Unsuitable
+from jaxrl_recover.solving.policy import Reader
+from jaxrl_recover.solving.tabular.classes import REPLICATES
+from jaxrl_recover.solving.tabular.dynamic_programming import Model, Solution, evaluate, optimise
+from jaxrl_recover.solving.tabular.policy import TablePolicy
+from jaxrl_recover.solving.tabular.table import Table, too_many
+
+# The long-run average is the limit of (1 - discount) times the value, for any chain structure.
+_NEAR_ONE = 1 - 1e-8
+_SMALL = 2**22  # Numbers in a policy's table, up to which its memory does not matter.
+_PREFIXES, _NEGLIGIBLE = 7, 1e-6
+
+
+def model_of(table: Table, size: int, outside: int | None = None) -> Model:
+    """Return the model of the first `size` states, with the weights that choose the policy.
+
+    A step to any other state leads to the state `outside` instead, or with None, nowhere.
+    """
+    sim, successors = table.stepper.sim, table.successors[:size]
+    if size < table.found:
+        own = np.arange(size, dtype=np.int32)[:, None, None]
+        successors = np.where(
+            successors < size, successors, own if outside is None else np.int32(outside)
+        )
+    levels = (range(size),) * (sim.horizon or 0)
+    if table.stepper.facts.timed:
+        ends = np.searchsorted(table.levels[:size], np.arange(table.levels[size - 1] + 2))
+        levels = tuple(map(range, ends[:-1], ends[1:]))
+    discount = _NEAR_ONE if sim.average else sim.discount
+    return Model(
+        successors, table.scenarios.weights[0], table.rewards[:size, :, 0], discount, levels
+    )
+
+
+def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> float:
+    """Return the mean over all the starts that were drawn, or over one replicate's."""
+    draws = table.start_draws
+    if sample is not None and len(draws) > 1:
+        draws = np.array_split(draws, REPLICATES)[sample]
+    return float(values[draws].mean()) * (1 - _NEAR_ONE if table.stepper.sim.average else 1)
+
+
+def sufficient_size(table: Table) -> Generator[None, None, int]:
+    """Return how many states of an unfinished table the best policy needs, or raise `Unsuitable`.
+
+    They are enough if the policy stays among them even when leaving leads to the best of them.
+    """
+    best = None
+    for halvings in reversed(range(_PREFIXES)):
+        if (size := table.expanded >> halvings) <= table.start_draws.max():
+            continue
+        if best is None:
+            best = int((yield from optimise(model_of(table, size))).values.argmax())
+        model = model_of(table, size, best)
+        solution = yield from optimise(model)
+        blocks = np.array_split(table.successors[:size], size // 4096 + 1)
+        leaving = np.concatenate([(it >= size) @ model.weights for it in blocks])
+        departures = evaluate(dataclasses.replace(model, rewards=leaving), solution)
+        if start_value(table, departures) <= _NEGLIGIBLE:
+            return size
+        best = int(solution.values.argmax())
+    raise too_many(table.found, table.expanded, table.stepper)
+
+
+def solve_table(table: Table, size: int) -> Generator[None, None, tuple[TablePolicy, Solution]]:
+    """Return the optimal policy on the first `size` states."""
+    sim, facts = table.stepper.sim, table.stepper.facts
+    assert isinstance(sim.actions, Finite)
+    reader, keys, rows = _list_states(table, size)
+    model = model_of(table, size)
+    _, actions, scenarios = model.successors.shape
+    levels = 1 if facts.timed else sim.horizon or 1
+    small = levels * size * actions <= _SMALL
+    dtype, holds_q = facts.signature.dtype if small else np.float32, small or levels <= scenarios
+    values = np.zeros((levels, size), dtype)
+    scores = (
+        np.zeros((levels, size, actions), dtype) if holds_q else model.rewards[None].astype(dtype)
+    )
+
+    def keep(h: int, states: range, q: np.ndarray) -> None:
+        at, best = (h % levels, slice(states.start, states.stop)), q.max(axis=1)
+        # Relative values, such that those of the starts average to the reward a step.
+        offset = _NEAR_ONE * best[table.start_draws].mean() if sim.average else 0
+        values[at] = best - offset
+        if holds_q:  # Advantages keep their digits beside large values.
+            scores[at] = q - best[:, None]
+
+    solution = yield from optimise(model, keep)
+    listed = slice(0 if holds_q else None)
+    weights = (model.discount * model.weights[listed]).astype(dtype)
+    arrays = jax.device_put((keys, rows, values, scores, model.successors[..., listed], weights))
+    return TablePolicy(reader, sim.actions, sim.horizon, *arrays), solution
+
+
+def replicate(table: Table, solution: Solution, count: int) -> Generator[None, None, np.ndarray]:
+    """Return (count, 2): the optimum and the policy's value, in models made of fresh keys.
+
+    A model's optimum gains from its own sampling error, so its mean bounds the true optimum (Mak,
+    Morton and Wood 1999). The policy shares that error, so their gap varies little.
+    """
+    found, first = [], model_of(table, table.expanded)
+    for sample in range(count):
+        best = own = solution.values
+        if len(table.scenarios.weights) > 1:
+            weights, rewards = table.scenarios.weights[1 + sample], table.rewards[..., 1 + sample]
+            model = dataclasses.replace(
+                first, weights=weights, rewards=np.ascontiguousarray(rewards)
+            )
+            own = evaluate(model, solution)
+            optimum = yield from optimise(model, start=solution._replace(values=own))
+            best = np.maximum(optimum.values, own)
+        found.append([start_value(table, it, sample) for it in (best, own)])
+    return np.array(found)
+
+
+def _list_states(table: Table, size: int) -> tuple[Reader, np.ndarray, np.ndarray]:
+    """Return what the policy reads of a state, and the sorted keys with their states' numbers.
+
+    It reads the observation, unless two states share one.
+    """
+    sim, facts = table.stepper.sim, table.stepper.facts
+    live = np.flatnonzero(~table.terminal[:size]).astype(np.int32)
+    if not len(live):
+        raise ValueError("every state that reset gives is terminal, so there is nothing to solve")
+    options = []
+    clocked = sim.horizon and sim.observe and reads_first(sim.observe, LEVEL, facts.signature.state)
+    if facts.timed or not clocked:
+        options.append((sim, np.concatenate(table.observations)[live]))
+    if sim.observe is not None and not isinstance(sim.observe, Shown):
+        options.append(
+            (replace(sim, observe=None), table.stepper.entries(take(table.states, live)))
+        )
+    for reading, seen in options:
+        keys = np.vstack([seen.T, table.levels[live].astype(seen.dtype)]) if facts.timed else seen.T
+        order = np.lexsort(keys[::-1])
+        keys = np.ascontiguousarray(keys[:, order])
+        if (keys[:, 1:] != keys[:, :-1]).any(axis=0).all():
+            return Reader.of(reading, facts.signature), keys, live[order]
+    raise Unsuitable(
+        "a policy cannot tell its states apart: the environment hides a part of them, or they "
+        f"differ only in a random key or in digits that {facts.signature.dtype} lacks. "
+        "Use rr.Backward",
+        table.stepper.steps,
+    )

@@ -1,0 +1,211 @@
+"""The simulator on NumPy batches of any length, through programs of a few fixed shapes."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.simulator import (
+    Signature,
+    Simulator,
+    State,
+    allowed_rows,
+    conform,
+    find_signature,
+    is_terminal,
+    not_finite,
+)
+from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
+from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.method import Unsuitable
+from jaxrl_recover.solving.policy import observation
+
+Leaves: TypeAlias = list[np.ndarray]
+"""A batch of states or of noise, as plain arrays with one row each."""
+
+_SMALL_CALL, _LARGE_CALL = 2**13, 2**19  # Steps of a state of up to 16 bytes.
+
+
+class Pairs(NamedTuple):
+    """n states, each with a level and the number of an action."""
+
+    levels: np.ndarray
+    states: Leaves
+    actions: np.ndarray
+
+
+class Outcomes(NamedTuple):
+    """Of n pairs under K scenarios. Every array starts with the axes (n, K)."""
+
+    rewards: np.ndarray
+    codes: np.ndarray  # 64-bit hashes of the next states.
+    states: Leaves
+
+
+class Inspection(NamedTuple):
+    """Of n states."""
+
+    terminal: np.ndarray
+    allowed: np.ndarray  # (n, A)
+    observations: np.ndarray  # (n, m)
+
+
+@dataclasses.dataclass
+class Stepper:
+    """It counts its steps, and raises `Unsuitable` before they would pass `budget`."""
+
+    sim: Simulator
+    facts: Facts
+    budget: float
+    steps: int = 0
+
+    @property
+    def actions(self) -> np.ndarray:
+        assert isinstance(self.sim.actions, Finite)
+        return np.asarray(self.sim.actions.array)
+
+    @property
+    def steps_a_call(self) -> int:
+        return _LARGE_CALL // max(self.facts.signature.bytes // 16, 1)
+
+    def reset(self, key: jax.Array, number: int, count: int) -> tuple[np.ndarray, Leaves]:
+        """Return the codes and the leaves of `count` starts. Each `number` gives others."""
+        found = _reset(key, np.int32(number), self.sim, self.facts.signature.dtype, count)
+        codes, states = jax.device_get(found)
+        return _as_codes(codes), states
+
+    def inspect(self, levels: np.ndarray, states: Leaves) -> Inspection:
+        if not any((self.sim.terminal, self.sim.allowed, self.sim.observe)):
+            allowed = np.ones((len(levels), len(self.actions)), bool)
+            return Inspection(np.zeros(len(levels), bool), allowed, self.entries(states))
+        program = partial(_inspect, self.sim, self.facts.signature.dtype)
+        return Inspection(*self._in_pieces(program, (self._shown(levels), states), 16))
+
+    def entries(self, states: Leaves) -> np.ndarray:
+        """Return (n, m): all the numbers in each state, but for its random keys."""
+        likes, dtype = jax.tree.leaves(self.facts.signature.state), self.facts.signature.dtype
+        plain = [it for it, like in zip(states, likes, strict=True) if _is_number(like)]
+        flat = [it.reshape(len(it), -1) for it in plain] or [np.zeros((len(states[0]), 1))]
+        return np.concatenate(flat, axis=1, dtype=dtype)
+
+    def step(self, pairs: Pairs, noise: Leaves) -> Outcomes:
+        """Step every pair under every scenario."""
+        count = len(noise[0]) if noise else 1
+        if self.steps + len(pairs.levels) * count > self.budget:
+            raise Unsuitable("its table takes more steps than the budget leaves", self.steps)
+        self.steps += len(pairs.levels) * count
+        program = partial(_step, self.sim, self.facts.signature.dtype, noise)
+        rows = self._shown(pairs.levels), pairs.states, self.actions[pairs.actions]
+        rewards, codes, states = self._in_pieces(program, rows, count)
+        if not np.isfinite(rewards).all():
+            level, state, action = take(pairs, np.argwhere(~np.isfinite(rewards))[0, 0])
+            raise not_finite(
+                f"at level {level}, for the action {self.actions[action]} in the state "
+                f"{self.describe(state)}"
+            )
+        return Outcomes(rewards, _as_codes(codes), states)
+
+    def describe(self, state: Leaves) -> str:
+        structure = jax.tree.structure(self.facts.signature.state)
+        return f"{jax.tree.unflatten(structure, map(str, state))!s:.300}"
+
+    def _shown(self, levels: np.ndarray) -> np.ndarray:
+        return (levels * self.facts.timed).astype(np.int32)
+
+    def _in_pieces(self, program: Callable[..., PyTree], rows: PyTree, width: int) -> PyTree:
+        """Run a program on all rows, each of which takes `width` steps."""
+        count, done, pieces = len(rows[0]), 0, []
+        for size in self._sizes(count, width):
+            pieces.append(program(*take(rows, np.minimum(done + np.arange(size), count - 1))))
+            done += size
+        if len(pieces) == 1:
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], pieces[0])
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+
+    def _sizes(self, count: int, width: int) -> Iterator[int]:
+        """A host's steps are too dear to pad with, and other programs are too dear to compile."""
+        large = max(self.steps_a_call // width, 1)
+        small = max(large * _SMALL_CALL // _LARGE_CALL, 1)
+        while count > 0:
+            if self.facts.on_host:
+                size = min(4 ** ((count.bit_length() - 1) // 2), large)
+            else:
+                size = large if count > 16 * small else small
+            yield size
+            count -= size
+
+
+def _is_number(like: jax.ShapeDtypeStruct) -> bool:
+    return not jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+
+
+def _as_codes(halves: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(halves).view(np.uint64)[..., 0]
+
+
+def _as_state(leaves: Leaves, signature: Signature) -> State:
+    likes, structure = jax.tree.flatten(signature.state)
+    return jax.tree.unflatten(structure, map(restore_like, map(jnp.asarray, leaves), likes))
+
+
+def _with_code(state: State) -> tuple[jax.Array, list[jax.Array]]:
+    """Return the two halves of a state's code, by tabulation hashing, and its plain leaves."""
+    leaves = [as_plain_array(leaf) for leaf in jax.tree.leaves(state)]
+    words = jnp.concatenate([_as_words(leaf) for leaf in leaves])
+    salts = np.random.default_rng(0).integers(2**32, size=(2, len(words)), dtype=np.uint32)
+    mixed = words ^ salts
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser.
+        mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
+    return mixed.sum(axis=1, dtype=jnp.uint32), leaves
+
+
+def _as_words(leaf: jax.Array) -> jax.Array:
+    floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+    if floating:
+        leaf = jnp.where(leaf == 0, 0, leaf)  # -0.0 has other bits.
+    if leaf.dtype.itemsize < 4:
+        leaf = leaf.astype(jnp.float32 if floating else jnp.int32)
+    return jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel()
+
+
+@compiled("dtype", "count", level=1)
+def _reset(key: jax.Array, number: np.int32, sim: Simulator, dtype: np.dtype, count: int) -> PyTree:
+    like, keys = (
+        find_signature(sim, dtype).state,
+        jax.random.split(jax.random.fold_in(key, number), count),
+    )
+    return jax.vmap(lambda key: _with_code(conform("state", sim.reset(key), like)))(keys)
+
+
+@compiled("dtype", level=1)
+def _inspect(sim: Simulator, dtype: np.dtype, levels: jax.Array, states: Leaves) -> PyTree:
+    signature = find_signature(sim, dtype)
+
+    def one(h: jax.Array, leaves: Leaves) -> PyTree:
+        state = _as_state(leaves, signature)
+        seen = observation(sim.observe, h, state, dtype)
+        return is_terminal(sim, h, state), allowed_rows(sim, h, state), seen
+
+    return jax.vmap(one)(levels, states)
+
+
+@compiled("dtype", level=1)
+def _step(sim: Simulator, dtype: np.dtype, noise: Leaves, *pairs: PyTree) -> PyTree:
+    signature = find_signature(sim, dtype)
+    transition, count = split_step(sim, signature).transition, len(noise[0]) if noise else 1
+
+    def under_all(h: jax.Array, leaves: Leaves, action: jax.Array) -> PyTree:
+        def under(drawn: PyTree) -> PyTree:
+            reward, following = transition(drawn, h, _as_state(leaves, signature), action)
+            return reward, *_with_code(following)
+
+        return jax.vmap(under, axis_size=count)(noise)
+
+    return jax.vmap(under_all)(*pairs)
