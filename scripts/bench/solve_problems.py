@@ -17,9 +17,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 import jaxrl_recover as rr
+from jaxrl_recover.envs.exact import Table, TableProblem, only
 from jaxrl_recover.envs.options import Option
+from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, as_policy, is_terminal
 from scripts.bench import grid_dp
 from scripts.bench.grid_dp import DoubleIntegrator, Pendulum
@@ -54,7 +57,7 @@ class Benchmark:
     score: Callable[[Policy, jax.Array], Score]
     reference: float
     target: float
-    seconds: float = 90
+    seconds: float = 60
     problem: Any = None
 
 
@@ -66,7 +69,7 @@ def max_call(dim: int, reference: float | None = None, **constants: Any) -> Benc
     option = rr.envs.max_call(dim, **constants)
     goal = _within(option.lower or reference, 0.002)
     score = partial(_score_max_call, option)
-    return Benchmark(option.simulator, score, *goal, 90 if dim >= 50 else 45, option)
+    return Benchmark(option.simulator, score, *goal, 12, option)
 
 
 def _score_max_call(option: Option, policy: Policy, key: jax.Array) -> Score:
@@ -118,12 +121,60 @@ def _exact(problem: Any, reference: float, share: float, seconds: float) -> Benc
 
 def put(spot: float) -> Benchmark:
     option = rr.envs.bermudan_put(spot)
-    return _exact(option, option.lower, 0.002, 45)
+    return _exact(option, option.lower, 0.002, 12)
 
 
-def lost_sales(lead: int, penalty: float) -> Benchmark:
-    problem = rr.envs.lost_sales(lead, penalty)
-    return _exact(problem, problem.optimal_return, 0.005, 90)
+def _table(build: Callable[[], Any], share: float, seconds: float) -> Benchmark:
+    problem = build()
+    return _exact(problem, problem.optimal_return, share, seconds)
+
+
+def lost_sales(lead: int, penalty: float, capacity: int | None = None) -> Benchmark:
+    build = partial(rr.envs.lost_sales, lead, penalty, capacity=capacity)
+    return _table(build, 1e-4, 5 if lead <= 2 else 15)
+
+
+def shop() -> TableProblem:
+    """The README's."""
+
+    def step(key: jax.Array, day: jax.Array, stock: jax.Array, order: jax.Array) -> Any:
+        sold = jnp.minimum(stock, jax.random.poisson(key, 3.0))
+        return 4 * sold - order - 0.5 * (stock - sold), stock - sold + order
+
+    def tabulate() -> Table:
+        stock, orders = np.arange(2 + 10 * 6 + 1, dtype=np.int32), np.arange(7)
+        left = poisson_sales(3, len(stock))
+        kept = left @ stock
+        rewards = (4 * (stock - kept) - 0.5 * kept)[:, None] - orders
+        # What passes the last row is dropped, since ten days cannot reach it.
+        law = np.stack([left @ np.eye(len(stock), k=order) for order in orders], axis=1)
+        law = sparse.csr_array(law.reshape(-1, len(stock)))
+        return Table(stock, only(2, len(stock)), rewards, law)
+
+    sim = rr.Simulator(horizon=10, actions=rr.Finite(range(7)), step=step, reset=lambda key: 2)
+    return TableProblem(sim, tabulate)
+
+
+def toy_text(name: str, horizon: int) -> TableProblem:
+    """The answers come from the table `P` of a second environment."""
+    import gymnasium
+
+    env = gymnasium.make(name).unwrapped
+
+    def tabulate() -> Table:
+        count, choices = len(env.P), int(env.action_space.n)
+        rewards, law = np.zeros((count, choices)), np.zeros((count, choices, count))
+        for pair in np.ndindex(count, choices):
+            for chance, following, reward, ended in env.P[pair[0]][pair[1]]:
+                rewards[pair] += chance * reward
+                law[*pair, following] += chance * (not ended)
+        vectors = np.arange(count, dtype=float)[:, None]
+        states = rr.envs.GymState(vectors, np.zeros(count, bool), np.zeros(count, np.int32))
+        law = sparse.csr_array(law.reshape(-1, count))
+        return Table(states, env.initial_state_distrib, rewards, law)
+
+    sim = rr.envs.from_gymnasium(gymnasium.make(name), horizon=horizon, restore=True)
+    return TableProblem(sim, tabulate)
 
 
 def _against_grid(
@@ -135,8 +186,8 @@ def _against_grid(
         states = jax.vmap(state_at)(jnp.asarray(grid_dp.starts(system)))
         return Score(float(np.mean(_returns(key, sim, as_policy(policy), states), dtype=float)))
 
-    share, seconds = (0.05, 90) if isinstance(system, Pendulum) else (0.01, 45)
-    return Benchmark(sim, score, *_within(grid_dp.reference(system)["played"], share), seconds)
+    share = 0.05 if isinstance(system, Pendulum) else 0.01
+    return Benchmark(sim, score, *_within(grid_dp.reference(system)["played"], share))
 
 
 @jax.jit
@@ -219,14 +270,30 @@ def classic(adapter: Callable[[str], rr.Simulator], name: str) -> Benchmark:
     return Benchmark(sim, score, *_CLASSIC[name])
 
 
+_LOST_SALES = {
+    f"lost_sales_{lead}_{penalty}": partial(lost_sales, lead, penalty)
+    for lead in (2, 4)
+    for penalty in (4, 9, 39)
+}
+
+TABLES: dict[str, Callable[[], Benchmark]] = {
+    "shop": partial(_table, shop, 1e-4, 4),
+    "car_rental": partial(_table, rr.envs.car_rental, 1e-4, 10),
+    "bus_engine": partial(_table, rr.envs.bus_engine, 1e-4, 10),
+    "perishable": partial(_table, rr.envs.perishable_stock, 1e-4, 10),
+    **_LOST_SALES,
+    "lost_sales_4_9_capped": partial(lost_sales, 4, 9, 40),
+    "taxi": partial(_table, partial(toy_text, "Taxi-v4", 20), 5e-3, 20),
+    "frozen_lake": partial(_table, partial(toy_text, "FrozenLake8x8-v1", 100), 5e-3, 20),
+    "cliff_walking": partial(_table, partial(toy_text, "CliffWalking-v1", 20), 5e-3, 20),
+    "dual_sourcing": partial(_table, rr.envs.dual_sourcing, 5e-4, 20),
+    "criss_cross": partial(_table, rr.envs.criss_cross, 5e-4, 20),
+}
+
 PROBLEMS: dict[str, Callable[[], Benchmark]] = {
     **{f"max_call_{dim}": partial(max_call, dim) for dim in (2, 5, 10, 50)},
     **{f"put_{spot}": partial(put, spot) for spot in (36, 40, 44)},
-    **{
-        f"lost_sales_{lead}_{penalty}": partial(lost_sales, lead, penalty)
-        for lead in (2, 4)
-        for penalty in (4, 9, 39)
-    },
+    **_LOST_SALES,
     "pendulum_5": partial(gymnax_pendulum, 5),
     "pendulum_box": partial(gymnax_pendulum, None),
     "mountain_car": partial(classic, _gymnax, "MountainCar-v0"),
@@ -249,9 +316,9 @@ VARIANTS: dict[str, Callable[[], Benchmark]] = {
 
 
 def main() -> None:
-    for name, build in (PROBLEMS | VARIANTS).items():
+    for name, build in (TABLES | PROBLEMS | VARIANTS).items():
         benchmark = build()
-        print(f"{name:20} {benchmark.reference:9.3f}, target {benchmark.target:9.3f}", flush=True)
+        print(f"{name:22} {benchmark.reference:9.3f}, target {benchmark.target:9.3f}", flush=True)
 
 
 if __name__ == "__main__":
