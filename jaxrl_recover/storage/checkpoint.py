@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -57,12 +57,22 @@ class Checkpoint:
         unrecorded = 1 if self.is_version_1 else 2
         return self._saved.get("first_version", unrecorded) if self._saved else FORMAT_VERSION
 
+    @property
+    def is_old_solve(self) -> bool:
+        """Whether `solve` wrote the file in format 2. Only its best policy can then be used."""
+        is_solve = self._kind == "solving checkpoint" and bool(self._saved)
+        return is_solve and "method" not in self._saved["settings"]
+
+    def entry(self, name: str) -> Any:
+        """Return one entry of the file as it was saved, for the reader of an old layout."""
+        return self._saved[name]
+
     def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
         """Raise `ValueError` if another run made the file."""
         if self._saved:
             saved = Identity._make(map(self._saved.get, Identity._fields))
             if difference := identity.difference(saved, same_results):
-                self._refuse(f"was made with {difference}")
+                self.refuse(f"was made with {difference}")
         self._identity = identity
 
     def position(self, start: _Position) -> _Position:
@@ -110,12 +120,12 @@ class Checkpoint:
             with jax.enable_x64(True):  # A run in float32 must see that the file's was not.
                 saved = jax.tree.map(_on_host, load(path, simulator=self._simulator))
         except ValueError as error:
-            self._refuse(f"is unusable: {error}")
+            self.refuse(f"is unusable: {error}")
         if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
-            self._refuse("holds something else")
+            self.refuse("holds something else")
         return saved
 
-    def _refuse(self, cause: str) -> NoReturn:
+    def refuse(self, cause: str) -> NoReturn:
         raise ValueError(
             f"checkpoint {self.path} {cause}. It is left as it was. "
             "Give another path to start afresh."

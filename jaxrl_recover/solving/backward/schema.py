@@ -61,7 +61,7 @@ def policy_to_fields(policy: "NetworkPolicy") -> Fields:
 
 def policy_arguments(fields: Fields) -> Fields:
     """Return the arguments of the `NetworkPolicy` that was saved as `fields`."""
-    networks = {name: network_from_fields(fields[name]) for name in _NETWORKS}
+    networks: Fields = {name: network_from_fields(fields[name]) for name in _NETWORKS}
     return {
         **_entries(fields, _OWN),
         "view": features_from_fields(fields["features"]),

@@ -1,0 +1,105 @@
+"""The best policy of a checkpoint in format 2, once it is shown to be of this problem."""
+
+import itertools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
+from jaxrl_recover.mdp.simulator import Signature, Simulator, find_signature, with_horizon
+from jaxrl_recover.numerics.arrays import as_plain_array
+from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.schema import policy_arguments
+from jaxrl_recover.solving.policy import Reader
+from jaxrl_recover.storage.checkpoint import Checkpoint
+from jaxrl_recover.storage.identity import same_answers
+from jaxrl_recover.storage.old_solve import OldSolve, read_old_solve
+
+_MOST_POLICIES = 4  # Each is compiled.
+_ROUND_OFF = 1e-3  # As a share of the returns. It grows over an episode.
+
+
+def best_old_policy(
+    store: Checkpoint, sim: Simulator, signature: Signature, key: jax.Array
+) -> tuple[NetworkPolicy, int] | None:
+    """Return the best policy of a store that `is_old_solve`, or None if no pass had ended.
+
+    With it come the steps of that run, and those taken here to play its saved episodes again.
+    A file of another key or problem raises `ValueError`. Nothing is written.
+    """
+    old = read_old_solve(store)
+    given = {"horizon": sim.horizon, "discount": sim.discount, "dtype": signature.dtype.name}
+    for name, ours in {"key": as_plain_array(key).tolist(), **given}.items():
+        if (theirs := old.settings[name]) != ours:
+            store.refuse(f"was made with other settings: {name} was {theirs}, and is now {ours}")
+    reader, choices = Reader.of(sim, signature), make_choices(sim.actions, signature.dtype)
+    if not same_answers([old.tried], [choices.tried]):
+        store.refuse("was made with other actions")
+    if old.entries != reader.entries:
+        store.refuse(f"was made with another simulator, whose observations had size {old.entries}")
+    if old.learned is None:
+        return None
+
+    fields = old.learned | choices._asdict() | {"reader": reader}
+    fields |= {"discount": sim.discount, "endless": sim.horizon is None}
+    policies = (NetworkPolicy(**policy_arguments(fields | {"features": it})) for it in old.features)
+    saved, steps, trials = old.returns[0].astype(float), old.steps, []
+    for place, policy, returns, taken in _replays(key, sim, signature, old, policies):
+        error, steps = np.nan_to_num(np.abs(returns - saved).mean(), nan=np.inf), steps + taken
+        trials.append((place * error, policy, returns))  # A less likely one must be far closer.
+        if error <= _ROUND_OFF**2 * np.abs(saved).mean():
+            break
+    if trials:
+        _, policy, returns = min(trials, key=lambda trial: trial[0])
+        if _earns_alike(saved, returns):
+            return policy, steps
+    store.refuse("was made with another simulator: on this one, its policy earns other returns")
+
+
+def _replays(
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    old: OldSolve,
+    policies: Iterator[NetworkPolicy],
+) -> Iterator[tuple[int, NetworkPolicy, np.ndarray, int]]:
+    """Yield each likely policy's place, itself, its returns and its steps, for each likely key."""
+    sim = with_horizon(sim, old.levels) if sim.horizon is None else sim
+    for place, policy in enumerate(map(_on_device, itertools.islice(policies, _MOST_POLICIES)), 1):
+        for keys in old.episode_keys(key):
+            returns, steps = _play(keys, sim, policy, old.returns.shape[1], signature.dtype)
+            yield place, policy, np.asarray(returns, float), int(steps)
+
+
+def _on_device(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda it: jnp.asarray(it) if isinstance(it, np.ndarray) else it, tree)
+
+
+@compiled("count", "dtype", level=1)
+def _play(
+    keys: jax.Array, sim: Simulator, policy: NetworkPolicy, count: int, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    signature = find_signature(sim, dtype)
+
+    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, None]:
+        actions = permitted(sim, h, episodes.states, policy.actions(h, episodes.states))
+        return advance(keys[1], sim, signature, h, episodes, actions, since=0), None
+
+    start = begin_at_reset(keys[0], sim, signature, count)
+    end = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[0]
+    return end.returns, end.steps
+
+
+def _earns_alike(saved: np.ndarray, found: np.ndarray) -> bool:
+    """Whether the returns have one mean and one spread, within four standard errors.
+
+    The test is sharp where the episodes are the same ones, and still holds where they are not:
+    round-off may change a few, and another version of JAX may draw them all anew.
+    """
+    slack, middle = _ROUND_OFF * np.abs(saved).mean(), np.median(saved)
+    changes = found - saved, np.abs(found - middle) - np.abs(saved - middle)
+    return all(abs(it.mean()) <= slack + 4 * it.std() / len(it) ** 0.5 for it in changes)
