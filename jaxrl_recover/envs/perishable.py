@@ -67,12 +67,12 @@ def perishable_stock(
     on_shelf = jnp.arange(life + lead - 1) < life
     simulator = Simulator(
         discount=discount,
-        actions=Finite(np.arange(choices, dtype=np.int32)),
+        actions=Finite(jnp.arange(choices, dtype=np.int32)),
         step=Partial(_step, on_shelf, jnp.asarray(gamma, dtype), jnp.asarray(costs, dtype)),
         reset=start_at(jnp.zeros(len(on_shelf), jnp.int32)),
         stochastic=True,
     )
-    return TableProblem(simulator, partial(_tabulate, life, lead, choices, *gamma, costs))
+    return TableProblem(simulator, partial(_tabulate, life, lead, choices, gamma, costs))
 
 
 def _step(
@@ -94,10 +94,8 @@ def _step(
     return -cost, jnp.append(kept[1:], jnp.asarray(order, state.dtype))
 
 
-def _tabulate(
-    life: int, lead: int, choices: int, shape: float, scale: float, costs: np.ndarray
-) -> Table:
-    size, most = life + lead - 1, life * (choices - 1)
+def _tabulate(life: int, lead: int, choices: int, gamma: np.ndarray, costs: np.ndarray) -> Table:
+    (shape, scale), size, most = gamma, life + lead - 1, life * (choices - 1)
     check_table(choices ** (size + 1) * (most + 1), "a shorter life or lead, or smaller orders")
     # The chance that demand exceeds 0, 1, 2 and so on, until that is negligible.
     length = most + math.ceil(scale * special.gammainccinv(shape, 1e-17)) + 1

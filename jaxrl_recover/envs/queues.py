@@ -42,7 +42,7 @@ def criss_cross(
     cap, chances = as_count("cap", cap), rates / rates.sum()
     simulator = Simulator(
         average=True,
-        actions=Finite(np.arange(3, dtype=np.int32)),
+        actions=Finite(jnp.arange(3, dtype=np.int32)),
         step=Partial(_step, jnp.int32(cap), jnp.asarray(chances, as_dtype(dtype))),
         reset=start_at(jnp.zeros(3, jnp.int32)),
         stochastic=True,

@@ -57,7 +57,7 @@ def car_rental(
     most = jnp.int32(capacity)
     simulator = Simulator(
         discount=discount,
-        actions=Finite(moves),
+        actions=Finite(jnp.asarray(moves)),
         step=Partial(_step, most, jnp.asarray(means, dtype), jnp.asarray(prices, dtype)),
         reset=Partial(_reset, most),
         allowed=Partial(_allowed, jnp.asarray(moves)),

@@ -3,6 +3,7 @@
 import bisect
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import Finite
@@ -50,7 +51,7 @@ def bus_engine(
     chances = chances / chances.sum()
     simulator = from_python(
         discount=discount,
-        actions=Finite([0, 1]),
+        actions=Finite(jnp.arange(2, dtype=np.int32)),
         step=partial(_step, last, *costs, np.cumsum(chances)[:-1].tolist()),
         reset=lambda rng: 0,
         dtype=dtype,

@@ -54,7 +54,7 @@ def dual_sourcing(
     constants = jnp.int32(largest), jnp.array(limits, jnp.int32)
     simulator = Simulator(
         average=True,
-        actions=Finite(grid(largest + 1, largest + 1)),
+        actions=Finite(jnp.asarray(grid(largest + 1, largest + 1))),
         step=Partial(_step, *constants, jnp.asarray(costs, as_dtype(dtype))),
         reset=start_at(jnp.zeros(lead, jnp.int32)),
         stochastic=True,

@@ -192,5 +192,7 @@ def _blame(wrappers: list[str], found: str) -> str:
 
 
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.tobytes() == second.tobytes():  # As most are, and this is far quicker to see.
+        return True
     scale = np.max(np.abs(first), initial=1e-3, where=np.isfinite(first))
     return np.allclose(first, second, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)

@@ -26,8 +26,8 @@ class Outcomes:
     @classmethod
     def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "Outcomes":
         """Of an unwrapped environment. The table must explain the steps that were `seen`."""
-        for _, state, action, _, (following, _, reward, ended, _) in seen:
-            outcome = int(following[0]), reward, ended
+        for _, state, action, _, found in seen:
+            outcome = int(found.state[0]), found.reward, found.terminated
             if outcome not in [tuple(it[1:]) for it in env.P[int(state[0])][int(action)]]:
                 raise ValueError(
                     f"restore=True draws steps from env's table P, which lacks the outcome "

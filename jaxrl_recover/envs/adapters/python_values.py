@@ -22,6 +22,7 @@ def unstack(batch: PyTree, example: PyTree, dtype: np.dtype) -> Iterable[Any]:
     if type(example) is dict:  # JAX would sort its keys.
         columns = [unstack(batch[name], part, dtype) for name, part in example.items()]
         return [dict(zip(example, row, strict=True)) for row in zip(*columns, strict=False)]
+    node: Any
     parts, node = jax.tree.flatten(example, is_leaf=lambda it: it is not example)
     pairs = zip(node.flatten_up_to(batch), parts, strict=True)
     rows = zip(*(unstack(*pair, dtype) for pair in pairs), strict=False)
@@ -38,6 +39,7 @@ def shortest_decimals(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def stack(name: str, what: str, values: Sequence[Any], example: PyTree) -> PyTree:
     """What the function `name` returned, as a batch. Each value must be shaped like `example`."""
+    structure: Any
     leaves, structure = jax.tree.flatten(example)
     shapes = [as_array(leaf).shape for leaf in leaves]
 
