@@ -1,6 +1,7 @@
 """The best policy of a checkpoint in format 2, once it is shown to be of this problem."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -24,18 +25,20 @@ _ROUND_OFF = 1e-3  # As a share of the returns. It grows over an episode.
 
 
 def best_old_policy(
-    store: Checkpoint, sim: Simulator, signature: Signature, key: jax.Array
+    store: Checkpoint, sim: Simulator, signature: Signature, key: jax.Array, budget: int | None
 ) -> tuple[NetworkPolicy, int] | None:
     """Return the best policy of a store that `is_old_solve`, or None if no pass had ended.
 
     With it come the steps of that run, and those taken here to play its saved episodes again.
-    A file of another key or problem raises `ValueError`. Nothing is written.
+    A file of another key or problem, or of a larger budget, raises `ValueError`.
     """
     old = read_old_solve(store)
     given = {"horizon": sim.horizon, "discount": sim.discount, "dtype": signature.dtype.name}
     for name, ours in {"key": as_plain_array(key).tolist(), **given}.items():
         if (theirs := old.settings[name]) != ours:
             store.refuse(f"was made with other settings: {name} was {theirs}, and is now {ours}")
+    if (budget or math.inf) < (old.budget or math.inf):
+        store.refuse(f"was made with a larger budget: it was {old.budget}, and is now {budget}")
     reader, choices = Reader.of(sim, signature), make_choices(sim.actions, signature.dtype)
     if not same_answers([old.tried], [choices.tried]):
         store.refuse("was made with other actions")
@@ -67,7 +70,7 @@ def _replays(
     old: OldSolve,
     policies: Iterator[NetworkPolicy],
 ) -> Iterator[tuple[int, NetworkPolicy, np.ndarray, int]]:
-    """Yield each likely policy's place, itself, its returns and its steps, for each likely key."""
+    """For each likely policy and key, yield its place, itself, its returns and its steps."""
     sim = with_horizon(sim, old.levels) if sim.horizon is None else sim
     for place, policy in enumerate(map(_on_device, itertools.islice(policies, _MOST_POLICIES)), 1):
         for keys in old.episode_keys(key):

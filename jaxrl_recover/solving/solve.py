@@ -22,6 +22,7 @@ from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, short_episodes
 from jaxrl_recover.solving.judgement import judge
 from jaxrl_recover.solving.method import Method
+from jaxrl_recover.solving.old_checkpoint import best_old_policy
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import (
@@ -118,23 +119,25 @@ def solve(
     count = 2 if budget and budget < 10_000 else 8
     facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
 
-    # With an epsilon, half of the budget is kept for the bound.
-    allowance = budget if epsilon is None or budget is None else budget // 2
+    inherited, spent = _inherit(store, sim, facts, key, budget)
     saved = store.position(None)
-    sizes = Sizes.of(sim, facts, allowance)
     position = (
         Position(**saved["position"])
         if saved
-        else Position(tuple(sizes), budget, allowance, steps=steps)
+        else _first_position(sim, facts, budget, epsilon, spent, steps)
     )
     referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))
     given = None if start is None else _as_best(start, sim, referee)
     if store.path is not None:
         store.claim(_identify(key, sim, facts, methods, given, budget))
+    best = given or inherited
+    if given and inherited:
+        inherited = inherited._replace(returns=referee.returns(inherited.policy))
+        best = max(given, inherited, key=lambda it: np.asarray(it.returns, float).mean())
     searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
     with tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
         search = Search(
-            search_key, sim, methods, referee, store, position, given, searching, bar, given, given
+            search_key, sim, methods, referee, store, position, given, searching, bar, best, best
         )
         if saved:
             search.resume(saved)
@@ -144,6 +147,33 @@ def solve(
     if result.doubts and (epsilon is None or found.certified):
         warnings.warn(f"The result is in doubt.\n{result}", RecoveryWarning, stacklevel=3)
     return result
+
+
+def _inherit(
+    store: Checkpoint, sim: Simulator, facts: Facts, key: jax.Array, budget: int | None
+) -> tuple[Best | None, int]:
+    """Return the best policy and the steps of a checkpoint in format 2, which is then set aside."""
+    if not store.is_old_solve:
+        return None, 0
+    found = best_old_policy(store, sim, facts.signature, key, budget)
+    store.forget()
+    return (None, 0) if found is None else (Best(found[0], Backward.__name__), found[1])
+
+
+def _first_position(
+    sim: Simulator, facts: Facts, budget: int | None, epsilon: float | None, spent: int, steps: int
+) -> Position:
+    """Steps that an inherited policy has `spent` count as a round, so the next may be skipped."""
+    left = budget and max(budget - spent, 2)
+    # With an epsilon, half of the budget is kept for the bound.
+    allowance = left if epsilon is None or left is None else left // 2
+    # Episodes take about a tenth of what they are sized for, and more of a small remainder.
+    sizes = Sizes.of(
+        sim, facts, allowance and budget and min(allowance * (4 if spent else 1), budget)
+    )
+    return Position(
+        tuple(sizes), budget, allowance, round=int(spent > 0), steps=spent + steps, spent=spent
+    )
 
 
 def _rounds(

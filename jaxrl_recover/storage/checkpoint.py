@@ -67,6 +67,10 @@ class Checkpoint:
         """Return one entry of the file as it was saved, for the reader of an old layout."""
         return self._saved[name]
 
+    def forget(self) -> None:
+        """Go on as if there were no file. The first write replaces it."""
+        self._saved, self.work = {}, {}
+
     def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
         """Raise `ValueError` if another run made the file."""
         if self._saved:

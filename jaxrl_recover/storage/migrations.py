@@ -58,7 +58,21 @@ def _to_version_3(name: str, fields: _Nodes, arrays: Arrays) -> Json:
         case "rr.LoggedPolicy":
             fields["features"] = fields.pop("view")
             fields = merged("support")
+        case "rr.Reader":
+            fields["observes"] = True  # It took whatever `observe` was given to `load`.
+        case "rr.SolveResult" | "rr.LoggedResult":
+            fields["method"] = "Backward" if name == "rr.SolveResult" else "solve_logged"
+            fields["doubt_flags"] = _zeros_like(fields["status"], arrays)
     return {"class": name, "fields": fields}
+
+
+def _zeros_like(node: Json, arrays: Arrays) -> Json:
+    """Return a node of int32 zeros, which has an entry for each result if these are stacked."""
+    match node:
+        case {"array": name}:
+            arrays[new := str(len(arrays))] = np.zeros(arrays[name].shape, np.int32)
+            return {"array": new}
+    return 0
 
 
 # By the version that each leads to. What version 1 lacks, the classes' defaults supply.

@@ -19,6 +19,7 @@ class OldSolve(NamedTuple):
     levels: int  # Of the episodes, which for an endless problem were cut short.
     entries: int  # Of an observation.
     tried: np.ndarray  # The actions that were scored.
+    budget: int | None
     steps: int
     # The rest is about the best policy. There is none until a pass has ended.
     learned: Fields | None  # Its networks, their ranges and its blend, by the policy schema.
@@ -56,6 +57,7 @@ def read_old_solve(store: Checkpoint) -> OldSolve:
         levels=settings["horizon"],
         entries=observations.shape[-1],
         tried=tried,
+        budget=store.entry("budget"),
         steps=int(position["steps"]),
         learned=_learned(store.work, endless) if any(passes) else None,
         features=likely_features(arrays, observations) if any(passes) else [],

@@ -13,8 +13,10 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.old_features import likely_features
 from jaxrl_recover.storage.old_solve import OldSolve
 from tests.storage import released_2 as calls
-from tests.storage.released_2 import DATA, KEY, PROBLEMS
-from tests.storage.test_version_2 import assert_acts_alike
+from tests.storage.released_2 import DATA, KEY, OPTIONS, PROBLEMS
+from tests.storage.test_version_2 import assert_acts_alike, copy_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:The result is in doubt")
 
 
 def path_of(name):
@@ -24,7 +26,7 @@ def path_of(name):
 def best_policy(name, sim, key=KEY):
     store = Checkpoint(path_of(name), "solving checkpoint")
     assert store.is_old_solve
-    return best_old_policy(store, sim, find_signature(sim, jax.numpy.zeros(()).dtype), key)
+    return best_old_policy(store, sim, find_signature(sim, jax.numpy.zeros(()).dtype), key, None)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -66,6 +68,57 @@ def test_other_draws_than_the_saved_ones_still_recognise_the_simulator(monkeypat
 def test_another_problem_is_refused(key, changes, cause):
     with pytest.raises(ValueError, match=f"{cause}.*left as it was"):
         best_policy("table", dataclasses.replace(calls.shelf(), **changes), jax.random.key(key))
+
+
+def assert_at_least_as_good(result, sim):
+    old, new = (
+        rr.evaluate(KEY, sim, it, 4000) for it in (best_policy("table", sim)[0], result.policy)
+    )
+    assert new.mean >= old.mean - 2 * old.stderr
+
+
+def test_solve_resumes_from_the_best_policy_and_then_from_its_own_file(tmp_path):
+    path, sim = copy_of("checkpoint_table", tmp_path), calls.shelf()
+    with pytest.raises(ValueError, match="another simulator"):
+        rr.solve(KEY, calls.shelf(price=4.0), **OPTIONS, checkpoint=path)
+    with pytest.raises(ValueError, match="larger budget"):
+        rr.solve(KEY, sim, **OPTIONS | {"budget": 90_000}, checkpoint=path)
+    assert path.read_bytes() == path_of("table").read_bytes()
+
+    spent = rr.load(path)["position"]["steps"]
+    result = rr.solve(KEY, sim, **OPTIONS, checkpoint=path)
+    assert spent < result.steps <= OPTIONS["budget"] and result.method == "Backward"
+    assert_at_least_as_good(result, sim)
+    origin = rr.load(path, simulator=sim)["position"]["origin"]["policy"]
+    np.testing.assert_array_equal(origin.levels.knee, best_policy("table", sim)[0].levels.knee)
+    again = rr.solve(KEY, sim, **OPTIONS, checkpoint=path)
+    assert (again.value.mean, again.steps) == (result.value.mean, result.steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("first_pass", OPTIONS),
+        ("table", {"budget": 3_000_000}),
+        ("table", OPTIONS | {"start": lambda h, state: 0}),
+        ("table", OPTIONS | {"samples": 4096}),  # What is left of the budget pays for no pass.
+    ],
+)
+def test_solve_takes_an_old_file_with_other_options(name, options, tmp_path):
+    sim, path = calls.shelf(), copy_of(f"checkpoint_{name}", tmp_path)
+    result = rr.solve(KEY, sim, **options, checkpoint=path)
+    assert result.steps <= options["budget"]
+    assert_at_least_as_good(result, sim)
+
+
+@pytest.mark.slow
+def test_an_endless_problem_with_continuous_actions_resumes(tmp_path):
+    path = copy_of("checkpoint_endless", tmp_path)
+    result = rr.solve(KEY, calls.puck(), **OPTIONS | {"budget": 400_000}, checkpoint=path)
+    old = rr.evaluate(KEY, calls.puck(), best_policy("endless", calls.puck())[0])
+    assert rr.evaluate(KEY, calls.puck(), result.policy).mean >= old.mean - old.stderr
+    assert result.steps <= 400_000
 
 
 def test_an_entry_that_looks_idle_in_the_saved_episodes_may_have_varied():

@@ -17,6 +17,9 @@ from tests.storage import released_2 as calls
 from tests.storage.released_2 import DATA, GOALS, KEY, PROBLEMS
 from tests.test_released_files import assert_optimal, run, sweep
 
+# These budgets are tiny, and the files are under test, not the new policies.
+pytestmark = pytest.mark.filterwarnings("ignore:The result is in doubt")
+
 
 def assert_acts_alike(found, saved):
     assert found.keys() == saved.keys()
@@ -55,6 +58,7 @@ def test_a_result_of_solve_acts_as_it_did(name, tmp_path):
         saved = rr.load(DATA / f"solve_{name}.safetensors", simulator=sim)
         result = saved["result"]
         assert "APPROXIMATE" in repr(result)
+        assert (result.method, result.doubts) == ("Backward", ())
         for it in (result, assert_survives(result, tmp_path / "new", simulator=sim)):
             assert_acts_alike(calls.record(it.policy, sim, states), saved["behaviour"])
 
@@ -68,6 +72,7 @@ def test_a_logged_result_acts_as_it_did(tmp_path):
     saved = rr.load(DATA / "logged.safetensors")
     result = saved["result"]
     assert isinstance(result, rr.LoggedResult) and result.thin.shape == (400,)
+    assert (result.method, result.doubts) == ("solve_logged", ())
     for it in (result, assert_survives(result, tmp_path / "new")):
         assert_acts_alike(calls.record_logged(it.policy), saved["behaviour"])
 
@@ -76,6 +81,7 @@ def test_a_stack_of_results_acts_as_it_did(tmp_path):
     saved = rr.load(DATA / "stacked.safetensors")
     results = saved["result"]
     assert {len(leaf) for leaf in jax.tree.leaves(results)} == {len(GOALS)}
+    np.testing.assert_array_equal(results.doubt_flags, np.zeros(3, np.int32), strict=True)
     for it in (results, assert_survives(results, tmp_path / "new")):
         assert_acts_alike(calls.record_stack(it.policy), saved["behaviour"])
 
@@ -114,6 +120,7 @@ def test_a_half_finished_sweep_of_solve_resumes(tmp_path):
         lambda path: rr.sweep(KEY, calls.solve_walk, GOALS, checkpoint=path),
     )
     np.testing.assert_allclose(results.value.mean, [-1, 0, -1], atol=1e-6)
+    assert results.doubt_flags[:2].tolist() == [0, 0]
     assert jax.vmap(lambda it: it.policy(0, 0))(results).tolist() == [-1, 0, 1]
 
 
@@ -126,7 +133,7 @@ def test_a_sweep_of_solve_that_cannot_be_repeated_resumes_with_a_warning(tmp_pat
     def finish(path):
         with pytest.warns(UserWarning, match="earlier solve.*cannot be repeated") as caught:
             results = rr.sweep(KEY, summarise, GOALS, checkpoint=path)
-        assert caught[0].filename == __file__
+        assert {it.filename for it in caught if "repeated" in str(it.message)} == {__file__}
         return results
 
     first = resume("sweep_summaries", tmp_path, finish)
