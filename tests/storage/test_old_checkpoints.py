@@ -8,6 +8,7 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.simulator import find_signature
+from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.old_checkpoint import best_old_policy
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.old_features import likely_features
@@ -95,6 +96,11 @@ def test_solve_resumes_from_the_best_policy_and_then_from_its_own_file(tmp_path)
     assert (again.value.mean, again.steps) == (result.value.mean, result.steps)
 
 
+class Unaffordable(rr.Backward):
+    def init(self, key, sim, start):
+        raise Unsuitable("what is left of the budget pays for no pass")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
@@ -102,7 +108,7 @@ def test_solve_resumes_from_the_best_policy_and_then_from_its_own_file(tmp_path)
         ("first_pass", OPTIONS),
         ("table", {"budget": 3_000_000}),
         ("table", OPTIONS | {"start": lambda h, state: 0}),
-        ("table", OPTIONS | {"samples": 4096}),  # What is left of the budget pays for no pass.
+        ("table", {"budget": 100_000, "method": Unaffordable()}),
     ],
 )
 def test_solve_takes_an_old_file_with_other_options(name, options, tmp_path):
