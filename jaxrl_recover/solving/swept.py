@@ -45,7 +45,9 @@ def solve_in_trace(
     def blank() -> PyTree:
         view, heads = blank_full_view(reader.entries, reader.dtype), _SPANS * len(choices.tried)
         sizes = len(view.centre), heads, options["method"].width, reader.dtype, precision
-        levels = jax.vmap(lambda _: blank_level(key, *sizes))(jnp.arange(sim.horizon or 1))
+        levels = jax.vmap(lambda _: blank_level(np.random.default_rng(0), *sizes))(
+            jnp.arange(sim.horizon or 1)
+        )
         zeros = partial(jnp.zeros, dtype=reader.dtype)
         fields: PyTree = dict.fromkeys(("value", "bound", "gap"), Value(zeros(()), zeros(())))
         fields |= {"looks": zeros((_HISTORY, 3)), "pass_values": zeros(_HISTORY)}

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Unbounded
+from jaxrl_recover.solving.method import Unsuitable
 
 MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
 # Each sweep tries these steps along every axis in turn, at the next of these reaches.
@@ -35,16 +36,16 @@ class Best(NamedTuple):
 
 def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
     if isinstance(actions, Unbounded):
-        raise ValueError("solve tries actions all over their set, so bound them with Box or Ball")
+        raise Unsuitable("solve tries actions all over their set, so bound them with Box or Ball")
     if isinstance(actions, Finite):
         if len(actions.array) > MAX_ACTIONS:
-            raise ValueError(
+            raise Unsuitable(
                 f"solve tries every action, and takes at most {MAX_ACTIONS:,}; got "
                 f"{len(actions.array):,}. Use fewer, or a Box if they are a grid."
             )
         return Choices(actions, actions.array)
     if actions.dim > MAX_ACTION_DIM:
-        raise ValueError(
+        raise Unsuitable(
             f"solve takes actions of up to {MAX_ACTION_DIM} entries, got {actions.dim}"
         )
     with jax.ensure_compile_time_eval():

@@ -1,21 +1,24 @@
-"""What the networks see of a state: its observation, in the form that best explains the rewards.
+"""What the networks see of a state: its observation, and features derived from it.
 
 Small networks are poor at three common things: angles, the largest of many entries, and states
-whose numbers are mere names. Where the episodes show one, the view supplies it.
+whose numbers are mere names. Where pilot rollouts show one, a feature supplies it.
 """
 
-from typing import NamedTuple, TypeAlias
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.numerics.arrays import group_equal
+from jaxrl_recover.solving.method import Unsuitable
 
 MAX_INPUTS = 512
 _RANKS = 8  # Order statistics kept.
-_FEW_ENTRIES = 12  # Up to this many stay beside their order statistics, unless they are alike.
+_FEW_ENTRIES = 12  # Among more, no angles are looked for.
 _IDLE_ENTRIES, _FEW_ACTIONS = 32, 8
 _KNOTS, _SPARE_ROWS = 6, 30
 _TABLE, _VISITS = 64, 16  # A table has at most so many rows, each seen so often on average.
@@ -62,16 +65,30 @@ class Features:
             parts.append(matches.all(axis=1).astype(observations.dtype))
         return jnp.concatenate(parts)
 
-    def scaled_for(self, observations: jax.Array | np.ndarray) -> "Features":
-        """Scaled by quantiles, since exploring episodes may run far away."""
-        x = np.asarray(_unscaled(self, observations))
+    def unscaled_on_host(self, observations: np.ndarray) -> np.ndarray:
+        """Return `unscaled` of any number of rows, by a program for one number."""
+        count, size = len(observations), 2**12
+        pieces = np.resize(observations, (-(-count // size), size, observations.shape[1]))
+        return np.concatenate([_unscaled(self, it) for it in pieces], axis=1)[:, :count]
+
+    @staticmethod
+    def scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's centre and scale: by quantiles, since episodes may run far away."""
         low, centre, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
         spread = np.where(high > low, (high - low) / 2.5, np.ptp(x, axis=1))
-        scale = np.where(spread > 0, spread, 1)
-        return replace(self, centre=jnp.asarray(centre, x.dtype), scale=jnp.asarray(scale, x.dtype))
+        return centre.astype(x.dtype), np.where(spread > 0, spread, 1).astype(x.dtype)
+
+    def scaled_as(self, x: np.ndarray) -> "Features":
+        """Return the features that bring these unscaled ones, (inputs, n), to unit size."""
+        centre, scale = jax.device_put(self.scaling(x))
+        return replace(self, centre=centre, scale=scale)
+
+    def scaled_for(self, observations: np.ndarray) -> "Features":
+        """Return the features that are of unit size on these observations."""
+        return self.scaled_as(self.unscaled_on_host(observations))
 
 
-_unscaled = jax.jit(Features.unscaled)
+_unscaled = compiled(level=1)(Features.unscaled)
 
 
 def _compress(x: jax.Array) -> jax.Array:
@@ -97,64 +114,83 @@ def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array
     return jnp.stack(values), jnp.stack(marks)
 
 
-class Moves(NamedTuple):
-    """Some steps, one a row."""
+@dataclasses.dataclass(frozen=True)
+class FeatureSearch:
+    """Chooses the networks' inputs. It takes the steps of at most one test of an invariance.
 
-    observations: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    changes: np.ndarray | None = None  # Of the observations.
+    A derived feature is added to the raw entries. It replaces them only if the simulator is shown
+    to be invariant: to whole turns of the angles, or to the order of the ranked entries.
 
-
-def choose_view(visited: np.ndarray, varying: np.ndarray, final: Moves, moves: Moves) -> Features:
-    """The view for a problem, not yet scaled.
-
-    Args:
-        visited: (n, m), observations from all levels.
-        varying: (m,). False for entries that are constants or clocks.
-        final: Steps on the last level, where any final payoff falls.
-        moves: Steps on all levels, with their changes.
+    Attributes:
+        angles: Give the cosine and sine of an entry that fills one turn, or on which the rewards
+            depend as on an angle.
+        ranks: Give up to eight of the largest or smallest entries, if they explain the rewards.
+        indicators: Give an indicator of each observation, if there are at most 64.
     """
-    last, actions, rewards, _ = final
-    assert moves.changes is not None
-    jumps = np.abs(moves.changes).max(axis=0, initial=0) / (2 * np.pi)
-    entries, idle = (tuple(np.flatnonzero(it).tolist()) for it in (varying, ~varying))
-    if (table := list_few(visited[:, entries])) is not None:
-        return unscaled_view(entries + idle[:_IDLE_ENTRIES], visited, listed=entries, table=table)
-    last, turns = last.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
-    # A few actions are each explained on their own. Many must differ little from one another.
-    kinds, kind = np.unique(actions, axis=0, return_inverse=True)
-    groups = kind.ravel() * (len(kinds) <= _FEW_ACTIONS)
 
-    def unexplained(*columns: np.ndarray) -> float:
-        return _unexplained(np.column_stack(columns), rewards.astype(float), groups)
+    angles: bool = True
+    ranks: bool = True
+    indicators: bool = True
 
-    def is_angle(entry: int) -> bool:
-        if turns[entry] < 1.001:  # Wrapped, it fills one turn exactly, and jumps across it.
-            return bool(turns[entry] > 0.995 and jumps[entry] > 0.75)
-        turned = np.cos(last[:, entry]), np.sin(last[:, entry])
-        return unexplained(last[:, [it for it in entries if it != entry]], *turned) < plainly / 4
+    def choose(
+        self,
+        visited: np.ndarray,
+        varying: np.ndarray,
+        final: np.ndarray,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        is_periodic: Callable[[tuple[int, ...]], bool],
+        is_symmetric: Callable[[tuple[int, ...]], bool],
+    ) -> Features:
+        """Return the features, not yet scaled.
 
-    plainly = unexplained(last[:, entries])
-    angles = tuple(filter(is_angle, entries)) if len(entries) <= _FEW_ENTRIES else ()
-    plain = tuple(it for it in entries if it not in angles)
-    ordered, ranks, alike = np.sort(last[:, plain], axis=1), 0, True
-    if len(plain) > 1 and not angles:
-        errors = {1: unexplained(ordered[:, -2:]), -1: unexplained(ordered[:, :2])}
-        side = min(errors, key=errors.__getitem__)
-        if errors[side] < plainly / 4:
-            ranks, alike = side * min(_RANKS, len(plain)), _are_alike(visited[:, plain])
-    ranked = plain if ranks else ()
-    spare = bool(ranks) and (alike or len(plain) > _FEW_ENTRIES)
-    if spare and not _are_singled_out(moves.changes[:, plain], moves.actions):
-        plain = ()
-    if len(plain) > MAX_INPUTS:
-        raise ValueError(
-            f"solve takes states with up to {MAX_INPUTS} entries that vary, got {len(plain):,}. "
-            "Give the simulator an observe function that summarises them."
-        )
-    # An entry that random episodes never changed may change under a better policy.
-    return unscaled_view(plain + idle[:_IDLE_ENTRIES], visited, angles, ranked, ranks, not alike)
+        Args:
+            visited: (n, m), observations from all levels.
+            varying: (m,). False for entries that are constants or clocks.
+            final: Observations on the last level, where any final payoff falls.
+            actions: Those taken there.
+            rewards: Those earned there.
+            is_periodic: Tests whether whole turns of some entries change nothing.
+            is_symmetric: Tests whether the order of some entries changes nothing.
+        """
+        entries, idle = (tuple(np.flatnonzero(it).tolist()) for it in (varying, ~varying))
+        # An entry that random episodes never changed may change under a better policy.
+        idle = idle[:_IDLE_ENTRIES]
+        if self.indicators and (table := list_few(visited[:, entries])) is not None:
+            return unscaled_view(entries + idle, visited, listed=entries, table=table)
+        final, turns = final.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
+        # A few actions are each explained on their own. Many must differ little from one another.
+        kinds, kind = np.unique(actions, axis=0, return_inverse=True)
+        groups = kind.ravel() * (len(kinds) <= _FEW_ACTIONS)
+
+        def unexplained(*columns: np.ndarray) -> float:
+            return _unexplained(np.column_stack(columns), rewards.astype(float), groups)
+
+        def is_angle(entry: int) -> bool:
+            if turns[entry] < 1.001:
+                return bool(turns[entry] > 0.995)
+            others = final[:, [it for it in entries if it != entry]]
+            return unexplained(others, np.cos(final[:, entry]), np.sin(final[:, entry])) < enough
+
+        enough = unexplained(final[:, entries]) / 4
+        few = len(entries) <= _FEW_ENTRIES
+        angles = tuple(filter(is_angle, entries)) if self.angles and few else ()
+        plain, ranks = entries, 0
+        if angles and is_periodic(angles):
+            plain = tuple(it for it in entries if it not in angles)
+        if self.ranks and len(entries) > 1 and not angles:
+            ordered = np.sort(final[:, entries], axis=1)
+            errors = {1: unexplained(ordered[:, -2:]), -1: unexplained(ordered[:, :2])}
+            if min(errors.values()) < enough:
+                ranks = min(errors, key=errors.__getitem__) * min(_RANKS, len(entries))
+                plain = () if is_symmetric(entries) else entries
+        if len(plain) > MAX_INPUTS:
+            raise Unsuitable(
+                f"solve takes states with up to {MAX_INPUTS} entries that vary, got "
+                f"{len(plain):,}. Give the simulator an observe function that summarises them."
+            )
+        ranked = entries if ranks else ()
+        return unscaled_view(plain + idle, visited, angles, ranked, ranks, bool(ranks and plain))
 
 
 def unscaled_view(
@@ -170,7 +206,7 @@ def unscaled_view(
     count = len(plain) + 2 * len(angles) + abs(ranks) * (1 + labelled)
     count += 0 if table is None else len(table)
     arrays = visited[:, ranked].std(axis=0), np.zeros(count), np.ones(count)
-    tags, centre, scale = (jnp.asarray(it.astype(visited.dtype)) for it in arrays)
+    tags, centre, scale = jax.device_put([it.astype(visited.dtype) for it in arrays])
     return Features(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
 
 
@@ -205,24 +241,6 @@ def list_few(visited: np.ndarray) -> jax.Array | None:
         return None
     spare, huge = ((0, -len(firsts) % 8), (0, 0)), np.finfo(np.float32).max
     return jnp.asarray(np.pad(visited[order[firsts]], spare, constant_values=huge))
-
-
-def _are_alike(columns: np.ndarray) -> bool:
-    """Whether the entries have about one mean and one deviation."""
-    deviations = columns.std(axis=0)
-    return bool(max(columns.mean(axis=0).std(), deviations.std()) < 0.1 * deviations.mean())
-
-
-def _are_singled_out(changes: np.ndarray, actions: np.ndarray) -> bool:
-    """Whether actions act on particular entries. A policy must then know which is which."""
-    if len(changes) < _SPARE_ROWS:
-        return True
-    relative, chosen = (
-        changes - changes.mean(axis=1, keepdims=True),
-        actions.reshape(len(actions), -1),
-    )
-    relative, chosen = relative - relative.mean(axis=0), chosen - chosen.mean(axis=0)
-    return bool(np.any(np.abs(chosen.T @ relative) > 6 * np.sqrt((chosen**2).T @ relative**2)))
 
 
 def _unexplained(columns: np.ndarray, rewards: np.ndarray, groups: np.ndarray) -> float:

@@ -2,15 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxrl_recover._jax import pytree, replace, static
+from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.mdp.simulator import (
-    Simulator,
-    State,
-    as_level,
-)
+from jaxrl_recover.mdp.simulator import State, as_level
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.choices import Choices, best_of, mix_at
 from jaxrl_recover.solving.backward.features import Features
@@ -46,14 +41,6 @@ class NetworkPolicy(LearnedPolicy):
     def depth(self) -> int:
         """The levels that it holds."""
         return len(self.levels.knee)
-
-    def finished(self, sim: Simulator) -> "NetworkPolicy":
-        """Without the levels that only led up to an endless problem's."""
-        if not self.endless:
-            return self
-        functions = {name: getattr(sim, name) for name in ("observe", "terminal", "allowed")}
-        levels = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[:1]), self.levels)
-        return replace(self, levels=levels, reader=replace(self.reader, **functions))
 
     def inputs(self, h: jax.Array, states: State) -> jax.Array:
         """What the networks see of n states, (inputs, n)."""

@@ -3,13 +3,15 @@
 A single network of Q would lose the small differences that decide the policy.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.numerics.projection import (
     Layers,
     Penalty,
@@ -18,12 +20,9 @@ from jaxrl_recover.numerics.projection import (
     predict,
     random_hidden,
 )
-from jaxrl_recover.solving.backward.choices import Choices, best_of, value_at
 
 _ROWS_PER_WEIGHT = 4
-_KNEE = 0.3  # Advantages are compressed beyond this share of their mean size.
-_RUIN = 10  # An action that loses this many times the range of the values is ruinous.
-_LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
+LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and fitted.
 
 
 def _squash(z: jax.Array) -> jax.Array:
@@ -76,7 +75,7 @@ def fit_regressor(
 ) -> Regressor:
     """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
     offset, precision = y @ weights, start.damping.dtype
-    scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), _LEAST_SCALE)
+    scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), LEAST_SCALE)
     decay = jnp.asarray(penalty, precision)
     found = fit_by_projection(
         start.layers.hidden,
@@ -93,6 +92,8 @@ def fit_regressor(
 
 
 class Level(NamedTuple):
+    """The two networks of a level, and the scales of their outputs."""
+
     value: Regressor
     scores: Regressor  # Compressed advantages, K for each span for which an action is held.
     bounds: jax.Array  # The lowest and highest of the value's labels.
@@ -109,6 +110,10 @@ class Level(NamedTuple):
         value = self.middle + self.spread * _sinh(self.value(x)[0])
         return jnp.clip(value, low - reach * (high - low), high + reach * (high - low))
 
+    def worth_on_host(self, x: Any) -> np.ndarray:
+        """Return `worth(x)` as a NumPy array of float64."""
+        return np.asarray(_worth(self, x), float)
+
     def advantages(self, scores: jax.Array) -> jax.Array:
         """Scores (K, n) in units of return. Each state's are only rescaled."""
         size = jnp.sqrt(jnp.mean(scores**2, axis=0))
@@ -119,74 +124,28 @@ def _sinh(z: jax.Array) -> jax.Array:
     return jnp.sinh(jnp.clip(z, -30, 30))
 
 
-class Labels(NamedTuple):
-    x: jax.Array  # (inputs, n)
-    returns: jax.Array  # (spans, K, n)
-    weights: jax.Array  # (n,)
+_worth = compiled(level=1)(Level.worth)
 
 
-class Style(NamedTuple):
-    """How a level is fitted to its labels."""
-
-    follows: bool  # The value is that of the fitted policy's action, and not the highest label.
-    caution: float  # The chance, which the value allows for, that a random action is taken.
-    memory: float  # The next level's share in the scores, by which their errors average out.
-    penalty: float  # On the weights.
-    spread: float  # Values are compressed beyond this many mean deviations.
-    far: float  # A state whose inputs are this large counts for a quarter.
-
-
-@compiled("inputs", "heads", "width", "dtype", "precision", level=0)
 def blank_level(
-    key: jax.Array, inputs: int, heads: int, width: int, dtype: jnp.dtype, precision: jnp.dtype
+    rng: np.random.Generator,
+    inputs: int,
+    heads: int,
+    width: int,
+    dtype: np.dtype,
+    precision: np.dtype,
 ) -> Level:
-    value_key, score_key = jax.random.split(key)
+    """Return a level of NumPy arrays whose value is zero, with random hidden weights."""
+
+    def network(widths: tuple[int, ...], outputs: int) -> Any:
+        hidden, gain = [], 2.0
+        for before, units in itertools.pairwise((inputs, *widths)):
+            scales, gain = np.append(np.full(before, gain / before**0.5), 1), 1.0
+            hidden.append((rng.normal(size=(units, before + 1)) * scales).astype(precision))
+        output = np.zeros((inputs + sum(widths) + 1, outputs), precision)
+        numbers = np.zeros(outputs, dtype), np.zeros((), dtype), np.array(1e-2, precision)
+        return Regressor(Layers(tuple(hidden), output), *numbers)  # type: ignore[arg-type]
+
+    ranges: Any = [np.zeros(shape, dtype) for shape in (2, (), (), ())]
     # Two layers follow a value's curved cliffs much better than one of as many weights.
-    value = blank_regressor(value_key, inputs, (-(-width // 2),) * 2, 1, dtype, precision)
-    scores = blank_regressor(score_key, inputs, (width,), heads, dtype, precision)
-    return Level(value, scores, jnp.zeros(2, dtype), *jnp.zeros(3, dtype))
-
-
-def _soften_ruin(returns: jax.Array) -> jax.Array:
-    """A huge penalty that forbids an action would drown the differences between the others."""
-    top = returns.max(axis=0)
-    gaps = top - returns
-    nearest = jnp.min(jnp.where(gaps > 0, gaps, jnp.inf), axis=0)
-    usual = jnp.sort(nearest)[jnp.isfinite(nearest).sum() // 4]
-    ruinous = gaps > _RUIN * (jnp.ptp(top) + _RUIN * usual)
-    widest = jnp.max(jnp.where(ruinous, 0, gaps), axis=0)
-    return jnp.where(ruinous, top - _RUIN * jnp.maximum(widest, widest.mean()), returns)
-
-
-@compiled()
-def fit_level(
-    start: Level, blank: Level, choices: Choices, labels: Labels, steps: int, style: Style
-) -> Level:
-    x, returns, weights = labels.x, jax.vmap(_soften_ruin)(labels.returns), labels.weights
-    weights = weights / (1 + jnp.mean(x**2, axis=0) / style.far**2) ** 2
-    weights = weights / nonzero(weights.sum())
-    round_off = 64 * jnp.finfo(returns.dtype).eps * (jnp.abs(returns[0, 0]) @ weights)
-
-    def fit(start: Regressor, blank: Regressor, y: jax.Array) -> Regressor:
-        return fit_regressor(start, blank, x, y, weights, style.penalty, steps)
-
-    advantages = returns - returns.mean(axis=1, keepdims=True)
-    sizes = rms(advantages, axis=1)[:, None]
-    knees = nonzero(jnp.maximum(_KNEE * (sizes @ weights), round_off))
-    # The rare state beside a cliff must not outweigh all the others.
-    targets = advantages * jnp.arcsinh(sizes / knees[..., None]) / nonzero(sizes)
-    targets = targets.reshape(-1, len(weights))
-    targets += style.memory * (start.scores(x) - targets)
-    scores = fit(start.scores, blank.scores, targets)
-
-    first = returns[0]
-    best = best_of(choices, jnp.where(style.follows, scores(x)[: len(first)], first))
-    y = jnp.minimum(value_at(choices, best.mix, first), first.max())
-    y += style.caution * (first.mean(axis=0) - y)
-    # Nor may the few ruinous states cost all the others their precision.
-    middle = jnp.median(y)
-    spread = nonzero(
-        jnp.maximum(style.spread * jnp.abs(y - middle) @ weights, round_off / _LEAST_SCALE)
-    )
-    value = fit(start.value, blank.value, jnp.arcsinh((y - middle) / spread)[None])
-    return Level(value, scores, jnp.stack([y.min(), y.max()]), middle, spread, knees[0, 0])
+    return Level(network((-(-width // 2),) * 2, 1), network((width,), heads), *ranges)

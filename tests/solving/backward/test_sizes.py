@@ -1,23 +1,31 @@
-import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.pilot import Pilot
-from jaxrl_recover.solving.backward.sizes import Request, batch_size, plan_sizes
-
-VIEW = Features((0, 1), (), (), 0, False, np.zeros(0), np.zeros(2), np.ones(2))
+import jaxrl_recover as rr
+from jaxrl_recover.solving.backward.backup import Backup
+from jaxrl_recover.solving.backward.sizes import Effort, Shape, batch_size, economies, sizes_for
 
 
-@settings(max_examples=300)
-@given(st.integers(1, 2000), st.integers(1, 300), st.floats(0, 6), st.tuples(*[st.booleans()] * 3))
-def test_any_budget_from_the_stated_least_is_enough(horizon, options, exponent, kind):
-    try:
-        batch_size(Request(horizon, options, 2, 1, None, None))
-    except ValueError as error:
-        least = int(str(error).split()[5].replace(",", ""))
-    request = Request(horizon, options, 2, int(least * 10**exponent), None, None)
-    noisy, clocked, stationary = kind
-    found = Pilot(noisy, clocked, stationary and not clocked and horizon >= 8, False, VIEW)
-    sizes = plan_sizes(request, batch_size(request), found)
-    assert min(sizes.draws) >= 1 and sizes.samples * options <= request.budget
+@settings(max_examples=200)
+@given(st.integers(8, 2000), st.integers(1, 300), st.floats(0, 6), st.booleans(), st.booleans())
+def test_any_budget_from_the_stated_least_is_enough(horizon, actions, exponent, noisy, shared):
+    shape = Shape(horizon, actions, 2)
+    budget = int(shape.least_budget * 10**exponent)
+    batch = batch_size(shape, None, budget)
+    *_, least = economies(Effort(4096, 50 if noisy else 1, 5, not noisy), False)
+    sizes = sizes_for(least, batch, 0.5, shared and not noisy, True)
+    rollouts = (8 + sizes.batches) * batch * horizon
+    assert rollouts + Backup().steps(shape, sizes, horizon // 8) <= budget
+    assert min(sizes.draws) >= 1 + noisy
+
+
+def test_too_small_a_budget_is_refused_with_the_least():
+    shape = Shape(10, 2, 1)
+    with pytest.raises(rr.Unsuitable, match="budget must be at least") as refusal:
+        batch_size(shape, None, shape.least_budget - 1)
+    assert refusal.value.least_budget == shape.least_budget
+
+
+def test_samples_that_the_user_fixed_are_never_cut():
+    assert {it.samples for it in economies(Effort(999, 50, 5, False), True)} == {999}

@@ -1,0 +1,161 @@
+"""The simulator as the host sees it: batches of NumPy states go in, and every step is counted.
+
+Random keys within a state are held as their bits. The loops over levels are on the host, so that
+pilot rollouts, guided rollouts and tests of the simulator share one small compiled program.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import PyTree, compiled, replace
+from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.rollouts import Episodes, advance, begin, permitted, stuck
+from jaxrl_recover.mdp.simulator import (
+    BatchPolicy,
+    Policy,
+    Signature,
+    Simulator,
+    State,
+    allowed_rows,
+    conform,
+    find_signature,
+)
+from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
+from jaxrl_recover.solving.backward.choices import Choices
+from jaxrl_recover.solving.backward.noise import Draws, NoiseSource
+from jaxrl_recover.solving.policy import observation
+
+
+class Step(NamedTuple):
+    """One step of a batch of episodes, as NumPy arrays."""
+
+    observations: Any  # Before the step.
+    running: Any  # Before the step.
+    masks: Any  # None if every action is allowed.
+    stuck: Any  # No action was allowed.
+    actions: Any  # The allowed ones that are nearest to those asked for.
+    rewards: Any
+    following: State
+    continuing: Any  # The next state is not terminal.
+
+
+@dataclasses.dataclass
+class Model:
+    """A simulator with a finite horizon, stepped in batches of one size.
+
+    Attributes:
+        endless: `sim` is the first steps of an endless problem.
+        steps: The simulator steps so far.
+    """
+
+    sim: Simulator
+    signature: Signature
+    choices: Choices
+    noise: NoiseSource
+    batch: int
+    endless: bool = False
+    steps: int = 0
+
+    def reset(self, rng: np.random.Generator) -> State:
+        """Return a batch of start states."""
+        return self._draw(rng, None)
+
+    def probe(self, rng: np.random.Generator, h: int) -> State:
+        """Return a batch of states from the simulator's `probe`."""
+        return self._draw(rng, np.int32(h))
+
+    def act(self, policy: Policy, h: int, states: State) -> np.ndarray:
+        """Return the policy's action at each state."""
+        level = np.int32(0 if self.endless else h)
+        return np.asarray(_act(self.sim, policy, level, states, self.signature.dtype))
+
+    def step(
+        self, noise: Draws, h: int, states: State, actions: np.ndarray, running: np.ndarray
+    ) -> Step:
+        """Step the episodes that are running and not in a terminal state."""
+        arguments = noise, np.int32(h), states, actions, running
+        found: Step = to_host(_step(self.sim, *arguments, self.signature.dtype))
+        self.steps += int(found.running.sum())
+        return found
+
+    def _draw(self, rng: np.random.Generator, h: np.int32 | None) -> State:
+        seed = rng.integers(2**31, dtype=np.int32)
+        return to_host(_draw(seed, self.sim, h, self.batch, self.signature.dtype))
+
+
+def to_host(tree: PyTree) -> PyTree:
+    return jax.tree.map(np.asarray, tree)
+
+
+def join(trees: list[PyTree], how: Callable[..., np.ndarray] = np.stack, axis: int = 0) -> PyTree:
+    """Stack or concatenate the leaves of pytrees on the host."""
+    return jax.tree.map(lambda *leaves: how(leaves, axis), *trees)
+
+
+def begin_at(sim: Simulator, signature: Signature, h: jax.Array, states: State) -> Episodes:
+    """Return episodes that start at the host's states."""
+    states = jax.tree.map(restore_like, states, signature.state)
+    return begin(sim, signature, h, states, len(jax.tree.leaves(states)[0]))
+
+
+def advance_with(
+    noise: Draws,
+    sim: Simulator,
+    signature: Signature,
+    h: jax.Array,
+    episodes: Episodes,
+    actions: jax.Array,
+    since: jax.Array | None = None,
+) -> Episodes:
+    """`advance`, with a row of `noise` for each episode in place of a key."""
+    transition = split_step(sim, signature).transition
+    by_row = replace(sim, step=lambda row, *rest: transition(take(noise, row), *rest))  # type: ignore[arg-type]
+    return advance(jnp.arange(len(actions)), by_row, signature, h, episodes, actions, since)
+
+
+@compiled("count", "dtype", level=0)
+def _draw(seed: np.int32, sim: Simulator, h: np.int32 | None, count: int, dtype: np.dtype) -> State:
+    like = find_signature(sim, dtype).state
+
+    def one(key: jax.Array) -> State:
+        state = sim.reset(key) if h is None or sim.probe is None else sim.probe(key, h)[0]  # type: ignore[arg-type]
+        return conform("state", state, like)
+
+    states = jax.vmap(one)(jax.random.split(jax.random.key(seed), count))
+    return jax.tree.map(as_plain_array, states)
+
+
+@compiled("dtype", level=1)
+def _act(sim: Simulator, policy: Policy, h: Any, states: State, dtype: np.dtype) -> jax.Array:
+    signature = find_signature(sim, dtype)
+    states = jax.tree.map(restore_like, states, signature.state)
+    if isinstance(policy, BatchPolicy):
+        return policy.actions(h, states)
+    return jax.vmap(lambda it: conform("policy's action", policy(h, it), signature.action))(states)
+
+
+@compiled("dtype", level=1)
+def _step(
+    sim: Simulator, noise: Draws, h: Any, states: State, actions: Any, running: Any, dtype: np.dtype
+) -> Step:
+    signature = find_signature(sim, dtype)
+    start = begin_at(sim, signature, h, states)
+    start = start._replace(running=start.running & running)
+    actions = permitted(sim, h, start.states, actions)
+    after = advance_with(noise, sim, signature, h, start, actions)
+    return Step(
+        observations=jax.vmap(partial(observation, sim.observe, h, dtype=dtype))(start.states),
+        running=start.running,
+        masks=sim.allowed and jax.vmap(partial(allowed_rows, sim, h))(start.states),
+        stuck=stuck(sim, h, start),
+        actions=actions,
+        rewards=after.returns,
+        following=jax.tree.map(as_plain_array, after.states),
+        continuing=after.running,
+    )

@@ -1,0 +1,125 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_recover.solving.backward.backup import Backup
+from jaxrl_recover.solving.backward.features import unscaled_view
+from jaxrl_recover.solving.backward.regression import Fit
+from jaxrl_recover.solving.backward.sizes import Shape, Sizes
+from jaxrl_recover.solving.backward.values import blank_level
+from tests.solving.backward.support import FLOAT, model_of, rng, simulator
+
+STATES, MOVES = np.linspace(-1, 1, 64), np.array([[-1.0], [0.0], [1.0]])
+RAW = unscaled_view((0,), STATES[:, None])
+SIZES = Sizes(samples=16, own=0, pool=64, draws=(1,), spans=2, shared=True, batches=1)
+
+
+def sinh_of(slope):
+    """A level whose value is sinh(slope * x)."""
+    level = blank_level(rng(), 1, 3, 2, FLOAT, FLOAT)
+    level.value.layers.output[0] = slope
+    one = np.ones(())
+    level = level._replace(value=level.value._replace(scale=one), spread=one)
+    return level._replace(bounds=np.array([-99.0, 99.0]))
+
+
+LATER = [Fit(sinh_of(0.5), sinh_of(1.0)), Fit(sinh_of(0.0), sinh_of(0.25))]
+
+
+@pytest.fixture(scope="module")
+def transitions():
+    model = model_of(simulator(lambda key, h, x, a: (x * a + h, x + a), discount=0.5))
+    found = Backup().transitions(model, RAW, 2, STATES, SIZES, repeat=True)
+    assert model.steps == Backup().steps(Shape(8, 3, 1), SIZES, 0) == 64 * 3 * 2
+    return found
+
+
+def test_labels_without_noise_match_the_closed_form(transitions):
+    labels = Backup().by_transitions(transitions, 0.5, LATER, repeat=True, slips=True)
+    first, x = STATES * MOVES + 2, STATES + MOVES
+    twice = first + 0.5 * (x * MOVES + 3) + 0.25 * np.sinh(0.25 * (x + MOVES))
+    np.testing.assert_allclose(labels.returns[0], [first + 0.5 * np.sinh(x), twice], atol=1e-12)
+    np.testing.assert_allclose(labels.actual, first + 0.5 * np.sinh(0.5 * x), atol=1e-12)
+
+
+def test_emphasis_moves_the_samples_and_not_the_weighted_mean(transitions):
+    def moments(emphasis):
+        draws = [
+            Backup(emphasis=emphasis).emphasise(rng(it), transitions, 16, 0.5, LATER[0].guide)
+            for it in range(100)
+        ]
+        squares, weights = np.hstack([(it.x[0] ** 2, it.weights) for it in draws])
+        return squares.mean(), np.average(squares, weights=weights)
+
+    assert moments(1.0)[1] == pytest.approx(np.mean(STATES**2), abs=0.01)
+    assert abs(moments(1.0)[0] - moments(0.0)[0]) > 0.03
+
+
+def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold():
+    def step(key, h, x, move):
+        return move, x + move + jax.random.bernoulli(key, 0.25)
+
+    def allowed(h, x):
+        return jnp.array([x > 0, True, True])
+
+    model = model_of(simulator(step, terminal=lambda h, x: x > 2.5, allowed=allowed))
+    labels = Backup().by_scenarios(rng(), model, RAW, 0, STATES, 8, LATER[0])
+    moves = np.where((MOVES < 0) & (STATES <= 0), 0, MOVES)
+    x = STATES + moves
+    expected = moves + 0.75 * np.sinh(x) + 0.25 * np.sinh(x + 1) * (x + 1 <= 2.5)
+    np.testing.assert_allclose(labels.returns[:, 0], [expected], atol=0.01)
+    assert model.steps == 64 * 3 * 2
+
+
+def test_all_actions_meet_the_same_noise():
+    model = model_of(simulator(lambda key, h, x, a: (a + jax.random.normal(key), x)))
+    returns = Backup().by_scenarios(rng(), model, RAW, 7, STATES, 4, LATER[0]).returns[:, 0]
+    assert len(returns) == 2 and returns[:, 0].std() > 0.1
+    np.testing.assert_allclose(np.diff(returns, axis=1), 1)
+
+
+def test_a_next_state_that_is_not_finite_names_the_action():
+    model = model_of(simulator(lambda key, h, x, a: (a, x / (a - 1))))
+    with pytest.raises(ValueError, match="near level 0, for the action 1"):
+        Backup().transitions(model, RAW, 0, STATES, SIZES._replace(spans=1), repeat=False)
+
+
+SHARDED = """
+import jax, jax.numpy as jnp, jaxrl_recover as rr
+from jaxrl_recover.solving.backward import backup
+
+spans, plain = [], backup.try_actions
+
+def watched(*arguments):
+    found = plain(*arguments)
+    spans.append(len({str(it.index) for it in found[0].outcomes[0].rewards.addressable_shards}))
+    return found
+
+backup.try_actions = watched
+for noise in (0.1, 0.0):
+    def step(key, h, place, move):
+        return -jnp.abs(place + move), place + move + noise * jax.random.normal(key)
+
+    sim = rr.Simulator(horizon=3, actions=rr.Finite([-1, 0, 1]), step=step, reset=lambda key: 2.0)
+    method, key = rr.Backward(width=6, samples=256, passes=1), jax.random.key(0)
+    spans.clear()
+    state = method.init(key, sim, None)
+    while not state.done:
+        state = method.step(key, sim, state)
+    assert set(spans) == {4}, spans
+    assert [method.policies(sim, state)[0](h, 2.0 - h) for h in range(3)] == [-1, -1, 0]
+"""
+
+
+@pytest.mark.slow
+def test_labels_are_sharded_over_four_devices():
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
