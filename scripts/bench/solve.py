@@ -1,7 +1,8 @@
 """`rr.solve` with its defaults on `solve_problems`, beside the best of the recorded peers.
 
-Each problem runs in a fresh process, so the time of its first seed includes compilation. Results
-are kept as they come, and a second run resumes.
+Each seed of each problem runs in a fresh process, so every time includes compilation. Results are
+kept as they come, and a second run resumes. With `--limits`, each problem also runs under those
+limits on `seconds`, and the report says how often a poor result owns up.
 """
 
 import json
@@ -9,6 +10,8 @@ import os
 import statistics
 import subprocess
 import sys
+import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,44 +20,54 @@ import jax
 import tyro
 
 import jaxrl_recover as rr
-from scripts.bench.common import print_header, print_row, print_setting, timed
+from scripts.bench.common import print_header, print_row, print_setting, share, timed
 from scripts.bench.solve_peers_rl import RESULTS as PEERS
-from scripts.bench.solve_problems import PROBLEMS, VARIANTS
+from scripts.bench.solve_problems import PROBLEMS, TABLES, VARIANTS
 
 KEPT = Path("results/.progress/solve")
-FIRST_SEED = 4000  # Earlier ones informed the defaults.
-BENCHMARKS = PROBLEMS | VARIANTS
+FIRST_SEED = 5000  # Earlier ones informed the defaults.
+BENCHMARKS = TABLES | PROBLEMS | VARIANTS
+POOR, GOOD = 0.05, 0.01  # Shares of the reference.
 _GYMNASIUM = {
     "pendulum_box": "Pendulum-v1",
     "mountain_car": "MountainCar-v0",
     "acrobot": "Acrobot-v1",
     "cartpole": "CartPole-v1",
 }
+Record = dict[str, Any]
 
 
-def _path(kept: Path, name: str, seed: int) -> Path:
-    return kept / f"{name}.{seed}.json"
+def measure(name: str, seed: int, limit: float | None) -> Record:
+    benchmark, before = BENCHMARKS[name](), time.process_time()
+    solve_key, score_key = jax.random.split(jax.random.key(seed))
+    with warnings.catch_warnings(action="ignore", category=rr.RecoveryWarning):
+        result, seconds = timed(rr.solve, solve_key, benchmark.simulator, seconds=limit)
+    core_seconds, reference = time.process_time() - before, float(benchmark.reference)
+    score = float(benchmark.score(result.policy, score_key).mean)
+    return {
+        "score": score,
+        "reference": reference,
+        "loss": (reference - score) / abs(reference),
+        "on_target": bool(score >= benchmark.target),
+        "seconds": seconds,
+        "core_seconds": core_seconds,
+        "cores": len(os.sched_getaffinity(0)),
+        "steps": result.steps,
+        "method": result.method,
+        "value": [float(result.value.mean), float(result.value.stderr)],
+        "predicted": float(result.predicted),
+        "gap": result.gap and float(result.gap.mean) / abs(reference),
+        "doubts": int(result.doubt_flags),
+    }
 
 
-def measure(kept: Path, name: str, seeds: Sequence[int]) -> None:
-    benchmark = BENCHMARKS[name]()
-    for seed in seeds:
-        solve_key, score_key = jax.random.split(jax.random.key(seed))
-        result, seconds = timed(rr.solve, solve_key, benchmark.simulator)
-        score = benchmark.score(result.policy, score_key)
-        record = {
-            "score": float(score.mean),
-            "stderr": float(score.stderr),
-            "reference": float(benchmark.reference),
-            "target": float(benchmark.target),
-            "seconds": seconds,
-            "compiled": seed == seeds[0],
-            "cores": len(os.sched_getaffinity(0)),
-            "steps": result.steps,
-            "value": float(result.value.mean),
-            "predicted": float(result.predicted),
-        }
-        _path(kept, name, seed).write_text(json.dumps(record))
+def _afresh(kept: Path, name: str, seed: int, limit: float | None) -> Record:
+    path = kept / f"{name}.{seed}.{limit}.json"
+    if not path.exists():
+        flags = ["--names", name, "--first-seed", str(seed), "--here", str(path)]
+        flags += ["--limits", str(limit)] * (limit is not None)
+        subprocess.run([sys.executable, "-m", "scripts.bench.solve", *flags], check=True)
+    return json.loads(path.read_text())
 
 
 def best_peer(name: str, reference: float) -> str:
@@ -70,51 +83,69 @@ def best_peer(name: str, reference: float) -> str:
         return ""
     best = max(sorted({it["method"] for it in rows}), key=median)
     short = best.replace("least-squares Monte Carlo", "LSM").removeprefix("Stable-Baselines3 ")
-    off = (median(best) - reference) / abs(reference)
-    return f"{off:+.2%} in {median(best, 'cpu_seconds'):.1f} s, {short}"
+    loss = (reference - median(best)) / abs(reference)
+    return f"{loss:.2%} in {median(best, 'cpu_seconds'):.1f} s, {short}"
 
 
-def _report(name: str, records: list[dict[str, Any]]) -> None:
-    scores, first = [it["score"] for it in records], records[0]
+def _report(name: str, records: list[Record]) -> None:
+    def median(field: str) -> float:
+        return statistics.median(it[field] for it in records)
 
-    def shown(score: float) -> str:
-        return f"{(score - first['reference']) / abs(first['reference']):+.2%}"
-
-    met = sum(score >= first["target"] for score in scores)
-    steps = statistics.median(it["steps"] for it in records)
+    first, worst = records[0], max(records, key=lambda it: it["loss"])
+    bounded = all(it["gap"] is not None for it in records)
     print_row(
-        *(name, f"{first['reference']:.5g}", shown(statistics.median(scores)), shown(min(scores))),
-        *(f"{met}/{len(scores)}", f"{first['seconds']:.0f}", f"{steps / 1e6:.0f}M"),
+        *(name, first["method"], f"{first['reference']:.5g}"),
+        *(f"{median('score'):.5g} ({median('loss'):.4%})", f"{worst['score']:.5g} ({worst['loss']:.4%})"),
+        *(share([it["on_target"] for it in records]), f"{median('gap'):.4%}" if bounded else ""),
+        f"{median('seconds'):.1f} ({max(it['seconds'] for it in records):.1f})",
+        *(f"{median('steps') / 1e6:.1f}M", share([it["doubts"] for it in records])),
         best_peer(name, first["reference"]),
     )
 
 
+def _report_doubts(records: list[Record]) -> None:
+    poor = [it["doubts"] or (it["gap"] or 0) > POOR for it in records if it["loss"] > POOR]
+    good = [it["doubts"] for it in records if it["loss"] < GOOD]
+    print(f"\nOver {POOR:.0%} off, with a doubt or a gap that shows it: {share(poor)}")
+    print(f"Under {GOOD:.0%} off, with a doubt: {share(good)}")
+
+
 def main(
-    names: Sequence[str] = tuple(BENCHMARKS), seeds: int = 5, kept: Path = KEPT, here: bool = False
+    names: Sequence[str] = tuple(BENCHMARKS),
+    seeds: int = 5,
+    limits: Sequence[float] = (),
+    first_seed: int = FIRST_SEED,
+    kept: Path = KEPT,
+    here: Path | None = None,
 ) -> None:
     """Measure and report.
 
     Args:
         names: The problems.
         seeds: How many, for each.
+        limits: Short limits in seconds. Each is tried on one seed.
+        first_seed: The others follow it.
         kept: Where results are kept as they come.
-        here: Measure in this process, and print nothing.
+        here: Measure one run in this process, and write it to this file.
     """
+    if here is not None:
+        here.write_text(json.dumps(measure(names[0], first_seed, next(iter(limits), None))))
+        return
     kept.mkdir(parents=True, exist_ok=True)
-    wanted = range(FIRST_SEED, FIRST_SEED + seeds)
-    if not here:
-        print_setting()
-        scores = "Reference", "Median", "Worst", "On target"
-        print_header("Problem", *scores, "Seconds", "Steps", "Best peer")
+    print_setting()
+    scores = "Reference", "Median (loss)", "Worst (loss)", "On target", "Gap"
+    print_header("Problem", "Method", *scores, "Seconds (most)", "Steps", "Doubted", "Best peer")
+    records, late = [], []
     for name in names:
-        missing = [seed for seed in wanted if not _path(kept, name, seed).exists()]
-        if missing and here:
-            measure(kept, name, missing)
-        elif missing:
-            flags = ["--names", name, "--seeds", str(seeds), "--kept", str(kept), "--here"]
-            subprocess.run([sys.executable, "-m", "scripts.bench.solve", *flags], check=True)
-        if not here:
-            _report(name, [json.loads(_path(kept, name, seed).read_text()) for seed in wanted])
+        records += [_afresh(kept, name, first_seed + it, None) for it in range(seeds)]
+        if seeds:
+            _report(name, records[-seeds:])
+        for number, limit in enumerate(limits):
+            records.append(_afresh(kept, name, first_seed + number, limit))
+            late.append(records[-1]["seconds"] - limit)
+    _report_doubts(records)
+    if late:
+        print(f"Seconds past the limit: {statistics.median(late):.1f}, and at most {max(late):.1f}")
 
 
 if __name__ == "__main__":
