@@ -29,7 +29,6 @@ from jaxrl_recover.mdp.simulator import (
     nothing_allowed,
     result_of,
 )
-from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
 
@@ -79,6 +78,12 @@ class Reader:
         if (allowed := self.allowed) is None:
             return True
         return jax.vmap(lambda state: jnp.asarray(allowed(h, state), bool))(states).T
+
+    def ended(self, h: jax.Array, states: State) -> jax.Array | bool:
+        """(n,)"""
+        if (terminal := self.terminal) is None:
+            return False
+        return jax.vmap(lambda state: jnp.asarray(terminal(h, state), bool))(states)
 
     def one(self, state: State) -> tuple["Reader", State]:
         """A user's state, or bare observation, as a batch of one with the reader that suits it."""
@@ -178,16 +183,11 @@ def _action_like(policy: LearnedPolicy) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda: policy.action_set.sample(jax.random.key(0), policy.reader.dtype))
 
 
-def _has_ended(reader: Reader, h: jax.Array, states: State) -> jax.Array:
-    ended = False if reader.terminal is None else reader.terminal(h, take(states, 0))
-    return jnp.asarray(ended, bool)
-
-
 @compiled(level=1)
 def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
     """Return the greedy action, and whether any action is allowed or the state is terminal."""
     reader, states = policy.reader.one(state)
-    possible = jnp.any(reader.masks(h, states)) | _has_ended(reader, h, states)
+    possible = jnp.any(reader.masks(h, states)) | jnp.any(reader.ended(h, states))
     return replace(policy, reader=reader).actions(h, states)[0], possible
 
 
@@ -200,7 +200,7 @@ def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> ja
         value = jnp.where(
             jnp.ravel(reader.masks(h, states))[actions.nearest(chosen)], value, -jnp.inf
         )
-    return jnp.where(_has_ended(reader, h, states), 0, value)
+    return jnp.where(jnp.any(reader.ended(h, states)), 0, value)
 
 
 def _to_fields(reader: Reader) -> Fields:

@@ -29,10 +29,10 @@ from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, observation
 
-_BATCH, _BATCH_STEPS, _BATCH_BYTES = 1024, 2**24, 2**26
+_BATCH, _BATCH_STEPS, _BATCH_BYTES = 1024, 2**20, 2**26
 _COMPARING_STEPS, _MOST_EPISODES = 2**19, 2**15
-_BATCHES_A_BUDGET = 100
-_CONSTANTS = 15
+_BATCHES_A_BUDGET, _SUMMARISED = 100, 4
+_CONSTANTS, _FEW_EPISODES = 15, 32
 LONGEST_EPISODE = 2**18  # That is played if a method has measured its own policy.
 
 
@@ -54,7 +54,7 @@ class Sizes(NamedTuple):
             return cls(2, 1, 1)
         length = steps_an_episode(sim)
         affordable = math.inf if budget is None else budget / _BATCHES_A_BUDGET / length
-        room = min(_BATCH_STEPS / length, _BATCH_BYTES / facts.signature.bytes)
+        room = min(max(_BATCH_STEPS / length, _FEW_EPISODES), _BATCH_BYTES / facts.signature.bytes)
         batch = int(max(min(_BATCH, affordable, room), 2))
         wanted = min(_COMPARING_STEPS / length, _MOST_EPISODES) if facts.noisy else 0
         comparing = max(int(min(wanted, affordable) / batch), 1)
@@ -92,7 +92,7 @@ class Referee:
         """Play fresh episodes. With no batches, only the beginnings of a few are played."""
         sim = self.sim if batches else with_horizon(replace(self.sim, average=False), 16)
         played = self._play(key, sim, policy, max(batches, 1), deadline)
-        summaries = [_summary(policy, *it.visits or ()) for it in played[:16]]
+        summaries = [_summary(policy, *it.visits or ()) for it in played[:_SUMMARISED]]
         values, seen = (np.concatenate(it) for it in zip(*summaries, strict=True))
         returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
@@ -163,8 +163,7 @@ def _summary(
 ) -> tuple[jax.Array, jax.Array]:
     """Return the policy's value of each start, and the observation of each visited state."""
     reader, first = policy.reader, jnp.int32(0)
-    ended = reader.terminal and jax.vmap(lambda it: reader.terminal(first, it))(starts)  # type: ignore[misc]
-    values = jnp.where(False if ended is None else ended, 0, policy.values(first, starts))
+    values = jnp.where(reader.ended(first, starts), 0, policy.values(first, starts))
     see = jax.vmap(partial(observation, reader.observe, dtype=reader.dtype))
     return values, see(levels * (policy.horizon is not None), visited)
 

@@ -95,7 +95,10 @@ def _report(name: str, records: list[Record]) -> None:
     bounded = all(it["gap"] is not None for it in records)
     print_row(
         *(name, first["method"], f"{first['reference']:.5g}"),
-        *(f"{median('score'):.5g} ({median('loss'):.4%})", f"{worst['score']:.5g} ({worst['loss']:.4%})"),
+        *(
+            f"{median('score'):.5g} ({median('loss'):.4%})",
+            f"{worst['score']:.5g} ({worst['loss']:.4%})",
+        ),
         *(share([it["on_target"] for it in records]), f"{median('gap'):.4%}" if bounded else ""),
         f"{median('seconds'):.1f} ({max(it['seconds'] for it in records):.1f})",
         *(f"{median('steps') / 1e6:.1f}M", share([it["doubts"] for it in records])),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
+from threadpoolctl import ThreadpoolController
 
 _BLOCK = 2**18  # Entries. Blocks of one size share their weights, which then stay in the cache.
 _WORTH_MERGING = 64  # Scenarios, from which many lead to the same state.
@@ -41,8 +42,8 @@ class Model:
 
     def transitions(self, successors: np.ndarray) -> sparse.csr_array:
         """Return the matrix (n, S) of the chances, for n rows of successors."""
-        if not self.weights.all():
-            successors = successors[:, self.weights > 0]
+        if len(self._used) < len(self.weights):
+            successors = successors.take(self._used, axis=1)
         count, size = len(successors), len(self.rewards)
         data, ends = self._pattern(count)
         matrix = sparse.csr_array((data, successors.ravel(), ends), shape=(count, size))
@@ -50,8 +51,13 @@ class Model:
         return matrix @ sparse.eye_array(size, format="csr") if merge else matrix
 
     @functools.cached_property
+    def _used(self) -> np.ndarray:
+        """Among few scenarios, one of no weight is not worth a copy to leave out."""
+        return np.flatnonzero((self.weights > 0) | (len(self.weights) <= _WORTH_MERGING))
+
+    @functools.cached_property
     def _pattern(self) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
-        used = self.weights[self.weights > 0]
+        used = self.weights[self._used]
         return functools.lru_cache(2)(
             lambda count: (np.tile(used, count), len(used) * np.arange(count + 1, dtype=np.int32))
         )
@@ -85,9 +91,10 @@ class Model:
 
     def under(self, states: range, actions: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
         """Return the rewards (n,) and the transitions (n, S) of one action for each state."""
-        rows = np.arange(states.start, states.stop)
-        rewards = self.rewards[rows, actions].astype(float)
-        return rewards, self.transitions(self.successors[rows, actions])
+        _, choices, count = self.successors.shape
+        rows = np.arange(states.start, states.stop) * choices + actions
+        successors = self.successors.reshape(-1, count).take(rows, axis=0)
+        return self.rewards.take(rows).astype(float), self.transitions(successors)
 
 
 class Solution(NamedTuple):
@@ -169,6 +176,12 @@ def _iterate_policies(
     return Solution(values, [_greedy(q)[1]])
 
 
+@functools.cache
+def _blas() -> ThreadpoolController:
+    """Its threads spin while they wait, which on a busy machine slows a solve a hundredfold."""
+    return ThreadpoolController().select(user_api="blas")
+
+
 def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """Return a stationary policy's values.
 
@@ -184,7 +197,7 @@ def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.nd
 
         relative = guess - discount * guess[0]
         operator = linalg.LinearOperator((size, size), times, dtype=float)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _blas().limit(limits=1):
             x = linalg.bicgstab(operator, rewards, relative, rtol=_ACCURACY, maxiter=_KRYLOV_STEPS)[
                 0
             ]

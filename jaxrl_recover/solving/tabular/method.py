@@ -120,7 +120,7 @@ class _Job:
         size = table.expanded if table.complete else (yield from _at(0.4, sufficient_size(table)))
         self.policy, solution = yield from _at(0.5, solve_table(table, size))
         if table.complete:
-            affordable = 400 * self._work(1) / (size * _work_a_state(table))
+            affordable = 300 * self._work(1) / (size * _work_a_state(table))
             count = (
                 REPLICATES
                 if table.rewards.shape[2] == 1

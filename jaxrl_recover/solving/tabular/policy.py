@@ -1,14 +1,14 @@
 """The policy of a table. At a state that is not listed, it acts as at a near one that is."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.simulator import State, as_level
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader
+from jaxrl_recover.solving.tabular.lookup import Lookup
 from jaxrl_recover.storage.files import CODECS, Codec, Fields, plain_fields
 
 
@@ -21,9 +21,9 @@ class TablePolicy(LearnedPolicy):
 
     Attributes:
         levels: The horizon, or None.
-        keys: (m, n). The observations of the states that are not terminal, as columns in
-            lexicographic order. If states are listed by level, the last row is the level.
-        rows: (n,). The number of the state in each column.
+        lookup: Its keys are the observations of the n states that are not terminal. If states
+            are listed by level, a key's last entry is the level.
+        rows: (n,). The number of the state with each key.
         state_values: (L, S).
         scores: (L, S, A). They are -inf where an action is not allowed.
         successors: (S, A, K).
@@ -33,7 +33,7 @@ class TablePolicy(LearnedPolicy):
     reader: Reader
     choices: Finite
     levels: int | None = static()
-    keys: jax.Array
+    lookup: Lookup
     rows: jax.Array
     state_values: jax.Array
     scores: jax.Array
@@ -62,9 +62,9 @@ class TablePolicy(LearnedPolicy):
         """Return the values (n,) and the scores (n, A)."""
         h = as_level(h, self.horizon)
         seen = self.reader.observations(h, states)
-        if len(self.keys) > seen.shape[1]:
+        if len(self.lookup.keys) > seen.shape[1]:
             seen = jnp.column_stack([seen, jnp.full(len(seen), h, seen.dtype)])
-        rows = self.rows[jax.vmap(nearest_column, (None, 0))(self.keys, seen)]
+        rows = self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
         last = len(self.state_values) - 1
         scores = self.scores[jnp.minimum(h, len(self.scores) - 1), rows]
         if len(self.weights):
@@ -79,40 +79,10 @@ class TablePolicy(LearnedPolicy):
         return self.state_values[jnp.minimum(h, last), rows].astype(self.reader.dtype), scores
 
 
-def nearest_column(keys: jax.Array, target: jax.Array) -> jax.Array:
-    """Return the number of the column of `keys` (m, n) that equals `target` (m,), if there is one.
-
-    Entry by entry, it keeps the columns that come nearest, so it finds a near one otherwise.
-    """
-
-    def narrow(ends: tuple[jax.Array, jax.Array], entry: jax.Array) -> tuple[Any, None]:
-        low, high = ends
-
-        def first_from(value: jax.Array, strictly: jax.Array | bool) -> jax.Array:
-            def halve(span: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                middle = (span[0] + span[1]) // 2
-                key = keys[entry, middle]
-                below = (key < value) | (strictly & (key == value))
-                return jnp.where(below, middle + 1, span[0]), jnp.where(below, span[1], middle)
-
-            return jax.lax.while_loop(lambda span: span[0] < span[1], halve, ends)[0]
-
-        at = first_from(target[entry], False)
-        before, after = (
-            keys[entry, jnp.maximum(at - 1, low)],
-            keys[entry, jnp.minimum(at, high - 1)],
-        )
-        upper = (at == low) | ((at < high) & (after - target[entry] <= target[entry] - before))
-        other = first_from(jnp.where(upper, after, before), upper)
-        return (jnp.minimum(at, other), jnp.maximum(at, other)), None
-
-    ends = jnp.int32(0), jnp.int32(keys.shape[1])
-    return jax.lax.scan(narrow, ends, jnp.arange(len(keys), dtype=jnp.int32))[0][0]
-
-
 def _to_fields(policy: TablePolicy) -> Fields:
     fields = plain_fields(policy)
-    return {"actions": fields.pop("choices").array, "horizon": fields.pop("levels"), **fields}
+    named = {"actions": fields.pop("choices").array, "horizon": fields.pop("levels")}
+    return {**named, "keys": fields.pop("lookup").keys, **fields}
 
 
 def _from_fields(fields: Fields, given: object) -> TablePolicy:
@@ -120,7 +90,8 @@ def _from_fields(fields: Fields, given: object) -> TablePolicy:
         replace(Finite(jnp.zeros(1)), array=fields.pop("actions")),
         fields.pop("horizon"),
     )
-    return TablePolicy(choices=choices, levels=levels, **fields)
+    lookup = Lookup.of(np.asarray(fields.pop("keys")))
+    return TablePolicy(choices=choices, levels=levels, lookup=lookup, **fields)
 
 
 CODECS["rr.TablePolicy"] = Codec(TablePolicy, _to_fields, _from_fields)

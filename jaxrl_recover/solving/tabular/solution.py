@@ -15,6 +15,7 @@ from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.tabular.classes import REPLICATES
 from jaxrl_recover.solving.tabular.dynamic_programming import Model, Solution, evaluate, optimise
+from jaxrl_recover.solving.tabular.lookup import Lookup
 from jaxrl_recover.solving.tabular.policy import TablePolicy
 from jaxrl_recover.solving.tabular.table import Table, too_many
 
@@ -41,7 +42,11 @@ def model_of(table: Table, size: int, outside: int | None = None) -> Model:
         levels = tuple(map(range, ends[:-1], ends[1:]))
     discount = _NEAR_ONE if sim.average else sim.discount
     return Model(
-        successors, table.scenarios.weights[0], table.rewards[:size, :, 0], discount, levels
+        successors,
+        table.scenarios.weights[0],
+        np.ascontiguousarray(table.rewards[:size, :, 0]),
+        discount,
+        levels,
     )
 
 
@@ -67,7 +72,9 @@ def sufficient_size(table: Table) -> Generator[None, None, int]:
         model = model_of(table, size, best)
         solution = yield from optimise(model)
         blocks = np.array_split(table.successors[:size], size // 4096 + 1)
-        leaving = np.concatenate([(it >= size) @ model.weights for it in blocks])
+        leaving = np.concatenate(
+            [np.einsum("sak,k->sa", it >= size, model.weights) for it in blocks]
+        )
         departures = evaluate(dataclasses.replace(model, rewards=leaving), solution)
         if start_value(table, departures) <= _NEGLIGIBLE:
             return size
@@ -101,7 +108,9 @@ def solve_table(table: Table, size: int) -> Generator[None, None, tuple[TablePol
     solution = yield from optimise(model, keep)
     listed = slice(0 if holds_q else None)
     weights = (model.discount * model.weights[listed]).astype(dtype)
-    arrays = jax.device_put((keys, rows, values, scores, model.successors[..., listed], weights))
+    arrays = jax.device_put(
+        (Lookup.of(keys), rows, values, scores, model.successors[..., listed], weights)
+    )
     return TablePolicy(reader, sim.actions, sim.horizon, *arrays), solution
 
 

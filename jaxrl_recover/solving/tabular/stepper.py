@@ -26,6 +26,7 @@ from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.policy import observation
+from jaxrl_recover.solving.tabular.lookup import mix_bits, salts
 
 Leaves: TypeAlias = list[np.ndarray]
 """A batch of states or of noise, as plain arrays with one row each."""
@@ -159,11 +160,7 @@ def _with_code(state: State) -> tuple[jax.Array, list[jax.Array]]:
     """Return the two halves of a state's code, by tabulation hashing, and its plain leaves."""
     leaves = [as_plain_array(leaf) for leaf in jax.tree.leaves(state)]
     words = jnp.concatenate([_as_words(leaf) for leaf in leaves])
-    salts = np.random.default_rng(0).integers(2**32, size=(2, len(words)), dtype=np.uint32)
-    mixed = words ^ salts
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser.
-        mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
-    return mixed.sum(axis=1, dtype=jnp.uint32), leaves
+    return mix_bits(words ^ salts(2, len(words))).sum(axis=1, dtype=jnp.uint32), leaves
 
 
 def _as_words(leaf: jax.Array) -> jax.Array:
