@@ -45,27 +45,30 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
     value, stderr = float(plain.value.mean), float(plain.value.stderr)
     scale = doubts.scale_of(value if plain.episodes else predicted, plain.deviation)
-    flags = Doubt(0)
     # The baselines may be needed after the bound, so their steps are kept from it.
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
-    before = Findings(search.steps, position.tests, position.looks)
-    samples = None if best.bounds is None else Paths(*best.bounds.T)
-    if samples is not None and _model_fits(samples, value, stderr, scale):
+    found, flags = Findings(search.steps, position.tests, position.looks), Doubt(0)
+    if isinstance(best.bounds, str):
+        found.no_bound = best.bounds
+    elif best.bounds is not None and _model_fits(
+        samples := Paths(*best.bounds.T), value, stderr, scale
+    ):
         if stderr == 0 and np.ptp(samples.own):  # The episodes missed a rare outcome.
             plain = Episodic.of(measured.returns[:0], facts.noisy)
-        found = judge_samples(samples, plain, goal, before)
+        found = judge_samples(samples, plain, goal, found)
     else:
-        if samples is not None or doubts.is_contradicted(predicted, value, stderr, scale):
-            flags |= Doubt.CONTRADICTED
-        kind = type(best.policy)
-        problem = Relaxation(
-            search.sim, *(Partial(it, best.policy) for it in (kind.values, kind.actions))
+        flags |= Doubt.CONTRADICTED * (best.bounds is not None)
+        functions = (
+            Partial(it, best.policy) for it in (type(best.policy).values, type(best.policy).actions)
         )
         share = goal._replace(budget=goal.budget and goal.budget - baselines)
-        found = measure_gap(bound_key, problem, facts.signature, plain, share, before)
+        found = measure_gap(
+            bound_key, Relaxation(search.sim, *functions), facts.signature, plain, share, found
+        )
     fields = certificate_fields(plain.value, found, dtype)
     gap = jax.device_get(fields["gap"])
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
+        flags |= Doubt.CONTRADICTED * doubts.is_contradicted(predicted, value, stderr, scale)
         scores = search.state.scores if search.state else ()
         flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
         affordable = goal.budget is None or found.steps + baselines <= goal.budget
@@ -84,11 +87,13 @@ def _batches(search: Search, best: Best, budget: int | None) -> int:
     """Return how many batches of episodes measure the value. A method's own samples spare some."""
     sizes, left = search.referee.sizes, math.inf if budget is None else budget - search.steps
     batches = int(min(sizes.measuring, left / search.referee.cost(1)))
-    if best.bounds is None:
+    if not isinstance(best.bounds, np.ndarray):
         return max(batches, 1)
     if steps_an_episode(search.sim) > LONGEST_EPISODE:
         return 0
-    return min(batches, sizes.comparing * 2) if len(best.bounds) >= _ENOUGH_SAMPLES else batches
+    return (
+        min(batches, -(-sizes.comparing // 2)) if len(best.bounds) >= _ENOUGH_SAMPLES else batches
+    )
 
 
 def _model_fits(samples: Paths, value: float, stderr: float, scale: float) -> bool:

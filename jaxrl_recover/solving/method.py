@@ -38,8 +38,9 @@ class MethodState(NamedTuple):
         preferred: They come from better data than the method's earlier ones, so they replace
             those unless they are clearly worse.
         done: The method has nothing more to try.
-        bounds: (n, 2), or None. Independent samples whose means are an upper bound on the optimum,
-            and the value of the policy that is `ready`.
+        bounds: (n, 2). Independent samples whose means are an upper bound on the optimum, and the
+            value of the policy that is `ready`. With None `solve` looks for a bound itself, and a
+            string says why there can be none.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: One for each time that the method was `ready`. `solve` sets it.
 
@@ -54,7 +55,7 @@ class MethodState(NamedTuple):
     ready: bool = False
     preferred: bool = False
     done: bool = False
-    bounds: np.ndarray | None = None
+    bounds: np.ndarray | str | None = None
     best: Policy | None = None
     scores: tuple[Score, ...] = ()
 

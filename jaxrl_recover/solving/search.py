@@ -31,7 +31,7 @@ class Best(NamedTuple):
     policy: LearnedPolicy
     method: str
     returns: np.ndarray | None = None  # On the episodes that compare. None until it has a rival.
-    bounds: np.ndarray | None = None  # Those that its method gave with it.
+    bounds: np.ndarray | str | None = None  # Those that its method gave with it.
 
 
 class Position(NamedTuple):

@@ -144,8 +144,7 @@ def from_gymnasium(
     if restore and is_toy_text(env.unwrapped):
         table = Outcomes.of(env.unwrapped, transitions, dtype)
         stochastic |= table.random
-    # Seeding each row would add a third to a step of classic control, which draws nothing.
-    episodes = _Episodes(driver, size, reward, not live and (stochastic or not restore), dtype)
+    episodes = _Episodes(driver, size, reward, stochastic, dtype)
     step: Step = episodes.step
     reset: Reset = episodes.reset
     if on_device := table is not None and reward is None:
@@ -207,9 +206,9 @@ class _Episodes:
     """With `set_state` each step is a pure function. Without, it moves the one live episode."""
 
     def __init__(
-        self, driver: Driver, size: int, reward: Function | None, by_row: bool, dtype: DTypeLike
+        self, driver: Driver, size: int, reward: Function | None, stochastic: bool, dtype: DTypeLike
     ) -> None:
-        self.by_row = by_row  # Each row of a step draws from its own seed.
+        self.stochastic = stochastic
         self.driver, self.reward, self.live = driver, reward, driver.set_state is None
         self.state = GymState(shaped((size,), dtype), shaped((), bool), shaped((), np.int32))
         self.number = shaped((), dtype)
@@ -221,7 +220,7 @@ class _Episodes:
         return call_on_host(self._reset, self.state, 0, key=key, once=self.live, by_row=True)
 
     def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> PyTree:
-        call = partial(call_on_host, key=key, by_row=self.by_row, once=self.live)
+        call = partial(call_on_host, key=key, stochastic=self.stochastic, once=self.live)
         state = conform("state", state, self.state)
         return call(self._step, (self.number, self.state), h, state, action)
 
@@ -229,7 +228,8 @@ class _Episodes:
         return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))
 
     def _generators(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[np.random.Generator]:
-        if self.by_row:
+        """One for each row. Checkpoints rely on distinct seeds drawing in turn from the first."""
+        if self.stochastic and len(callbacks.distinct_seeds(seeds[rows])[0]) < len(rows):
             return callbacks.row_generators(seeds[rows])
         return itertools.repeat(callbacks.generator(seeds))
 

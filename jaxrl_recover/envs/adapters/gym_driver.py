@@ -57,6 +57,12 @@ class Driver:
         self.shape: tuple[int, ...] | None = None
         self.dtype = np.dtype(bool)
         self.moves = 0  # Resets and steps so far, which names the live state.
+        # Checkpoints know an environment by its starts, so one that takes wide seeds gets them.
+        self.seeds = 2**63
+        try:
+            self.env.reset(seed=self.seeds - 1)
+        except (ValueError, OverflowError, TypeError):  # It passes them to code that takes 32 bits.
+            self.seeds = 2**31
 
     def added_wrappers(self) -> list[str]:
         """The names of those that may change what a step returns."""
@@ -81,8 +87,7 @@ class Driver:
 
     def reset(self, rng: np.random.Generator) -> np.ndarray:
         self.moves += 1
-        # Many environments pass the seed on to code that takes only 32 bits.
-        observation, _ = self.env.reset(seed=int(rng.integers(2**31)))
+        observation, _ = self.env.reset(seed=int(rng.integers(self.seeds)))
         return self._state(observation)
 
     def restore(self, h: int, state: np.ndarray) -> None:

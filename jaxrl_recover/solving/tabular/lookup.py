@@ -41,10 +41,8 @@ class Lookup(NamedTuple):
         columns = self.columns[jnp.minimum(first + (window < codes).sum(axis=0), last)]
         found = (self.keys[:, columns] == targets).all(axis=0) | ignored
 
-        def search() -> jax.Array:
-            return jax.vmap(nearest_column, (None, 1))(self.keys, targets)
-
-        return jax.lax.cond(found.all(), lambda: columns, search)
+        searched = jax.vmap(nearest_column, (None, 1, 0))(self.keys, targets, ~found)
+        return jnp.where(found, columns, searched)
 
 
 def _hash(keys: _Array) -> _Array:
@@ -65,14 +63,15 @@ def mix_bits(words: Any) -> Any:
     return words
 
 
-def nearest_column(keys: jax.Array, target: jax.Array) -> jax.Array:
+def nearest_column(keys: jax.Array, target: jax.Array, wanted: jax.Array) -> jax.Array:
     """Return the number of the column of `keys` (m, n) that equals `target` (m,), if there is one.
 
     Entry by entry, it keeps the columns that come nearest, so it finds a near one otherwise.
+    Under `vmap` it takes no time unless it is `wanted` somewhere in the batch.
     """
 
-    def narrow(ends: tuple[jax.Array, jax.Array], entry: jax.Array) -> tuple[Any, None]:
-        low, high = ends
+    def narrow(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        entry, low, high = carry
 
         def first_from(value: jax.Array, strictly: jax.Array | bool) -> jax.Array:
             def halve(span: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -81,7 +80,7 @@ def nearest_column(keys: jax.Array, target: jax.Array) -> jax.Array:
                 below = (key < value) | (strictly & (key == value))
                 return jnp.where(below, middle + 1, span[0]), jnp.where(below, span[1], middle)
 
-            return jax.lax.while_loop(lambda span: span[0] < span[1], halve, ends)[0]
+            return jax.lax.while_loop(lambda span: span[0] < span[1], halve, (low, high))[0]
 
         at = first_from(target[entry], False)
         before, after = (
@@ -90,7 +89,7 @@ def nearest_column(keys: jax.Array, target: jax.Array) -> jax.Array:
         )
         upper = (at == low) | ((at < high) & (after - target[entry] <= target[entry] - before))
         other = first_from(jnp.where(upper, after, before), upper)
-        return (jnp.minimum(at, other), jnp.maximum(at, other)), None
+        return entry + 1, jnp.minimum(at, other), jnp.maximum(at, other)
 
-    ends = jnp.int32(0), jnp.int32(keys.shape[1])
-    return jax.lax.scan(narrow, ends, jnp.arange(len(keys), dtype=jnp.int32))[0][0]
+    first = jnp.int32(0), jnp.int32(0), jnp.int32(keys.shape[1])
+    return jax.lax.while_loop(lambda it: wanted & (it[0] < len(keys)), narrow, first)[1]

@@ -111,7 +111,7 @@ class _Job:
         self.method, self.stepper, self.rng = method, stepper, host_generator(key)
         self.table: Table | None = None
         self.policy: TablePolicy | None = None
-        self.bounds: np.ndarray | None = None
+        self.bounds: np.ndarray | str | None = None
         self.shares = self._run(key)
 
     def _run(self, key: jax.Array) -> Iterator[float]:
@@ -127,6 +127,11 @@ class _Job:
                 else int(np.clip(affordable, 2, REPLICATES))
             )
             self.bounds = yield from _at(0.7, replicate(table, solution, count))
+        else:
+            self.bounds = (
+                f"the policy keeps to {size:,} states, but over {table.found:,} can be reached, "
+                "too many to try them all. Clip the state to the range that matters"
+            )
         self.table = None
 
     def _enumerate(self, key: jax.Array) -> Generator[None, None, Table]:

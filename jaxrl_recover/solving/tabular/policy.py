@@ -24,6 +24,7 @@ class TablePolicy(LearnedPolicy):
         lookup: Its keys are the observations of the n states that are not terminal. If states
             are listed by level, a key's last entry is the level.
         rows: (n,). The number of the state with each key.
+        greedy: (L, S). The number of the best action.
         state_values: (L, S).
         scores: (L, S, A). They are -inf where an action is not allowed.
         successors: (S, A, K).
@@ -35,6 +36,7 @@ class TablePolicy(LearnedPolicy):
     levels: int | None = static()
     lookup: Lookup
     rows: jax.Array
+    greedy: jax.Array
     state_values: jax.Array
     scores: jax.Array
     successors: jax.Array
@@ -49,22 +51,31 @@ class TablePolicy(LearnedPolicy):
         return self.choices
 
     def actions(self, h: jax.Array, states: State) -> jax.Array:
-        return self.choices.array[self._look_up(h, states)[1].argmax(axis=1)]
+        h, rows = self._locate(h, states)
+        if self.reader.allowed is None:
+            return self.choices.array[self.greedy[jnp.minimum(h, len(self.greedy) - 1), rows]]
+        return self.choices.array[self._scores(h, states, rows).argmax(axis=1)]
 
     def values(self, h: jax.Array, states: State) -> jax.Array:
-        return self._look_up(h, states)[0]
+        h, rows = self._locate(h, states)
+        values = self.state_values[jnp.minimum(h, len(self.state_values) - 1), rows]
+        return values.astype(self.reader.dtype)
 
     def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
-        values, scores = self._look_up(h, states)
-        return values + (scores[:, self.choices.nearest(action)] - scores.max(axis=1))
+        h, rows = self._locate(h, states)
+        scores = self._scores(h, states, rows)
+        return self.values(h, states) + (scores[:, self.choices.nearest(action)] - scores.max(1))
 
-    def _look_up(self, h: jax.Array, states: State) -> tuple[jax.Array, jax.Array]:
-        """Return the values (n,) and the scores (n, A)."""
+    def _locate(self, h: jax.Array, states: State) -> tuple[jax.Array, jax.Array]:
+        """Return the level, and the number of each state."""
         h = as_level(h, self.horizon)
         seen = self.reader.observations(h, states)
         if len(self.lookup.keys) > seen.shape[1]:
             seen = jnp.column_stack([seen, jnp.full(len(seen), h, seen.dtype)])
-        rows = self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
+        return h, self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
+
+    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
+        """(n, A)"""
         last = len(self.state_values) - 1
         scores = self.scores[jnp.minimum(h, len(self.scores) - 1), rows]
         if len(self.weights):
@@ -76,7 +87,7 @@ class TablePolicy(LearnedPolicy):
             worst = jnp.min(scores, axis=1, keepdims=True, where=known, initial=jnp.inf)
             scores = jnp.where(known, scores, jnp.nextafter(worst, -jnp.inf) - 1e-30)
             scores = jnp.where(jnp.transpose(self.reader.masks(h, states)), scores, -jnp.inf)
-        return self.state_values[jnp.minimum(h, last), rows].astype(self.reader.dtype), scores
+        return scores
 
 
 def _to_fields(policy: TablePolicy) -> Fields:

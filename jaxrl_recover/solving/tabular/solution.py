@@ -106,10 +106,11 @@ def solve_table(table: Table, size: int) -> Generator[None, None, tuple[TablePol
             scores[at] = q - best[:, None]
 
     solution = yield from optimise(model, keep)
+    greedy = np.concatenate(solution.actions).reshape(levels, size)
     listed = slice(0 if holds_q else None)
     weights = (model.discount * model.weights[listed]).astype(dtype)
     arrays = jax.device_put(
-        (Lookup.of(keys), rows, values, scores, model.successors[..., listed], weights)
+        (Lookup.of(keys), rows, greedy, values, scores, model.successors[..., listed], weights)
     )
     return TablePolicy(reader, sim.actions, sim.horizon, *arrays), solution
 

@@ -99,10 +99,15 @@ class Stepper:
     def step(self, pairs: Pairs, noise: Leaves) -> Outcomes:
         """Step every pair under every scenario."""
         count = len(noise[0]) if noise else 1
-        if self.steps + len(pairs.levels) * count > self.budget:
+        cost = (
+            count * sum(self._sizes(len(pairs.levels), count))
+            if self.facts.on_host
+            else count * len(pairs.levels)
+        )
+        if self.steps + cost > self.budget:
             raise Unsuitable("its table takes more steps than the budget leaves", self.steps)
-        self.steps += len(pairs.levels) * count
-        program = partial(_step, self.sim, self.facts.signature.dtype, noise)
+        self.steps += cost
+        program = partial(_step, self.sim, self.facts.signature.dtype, self.facts.on_host, noise)
         rows = self._shown(pairs.levels), pairs.states, self.actions[pairs.actions]
         rewards, codes, states = self._in_pieces(program, rows, count)
         if not np.isfinite(rewards).all():
@@ -136,7 +141,8 @@ class Stepper:
         small = max(large * _SMALL_CALL // _LARGE_CALL, 1)
         while count > 0:
             if self.facts.on_host:
-                size = min(4 ** ((count.bit_length() - 1) // 2), large)
+                # Adapters give equal keys equal draws only if a call repeats them.
+                size = max(min(4 ** ((count.bit_length() - 1) // 2), large), min(width, 2))
             else:
                 size = large if count > 16 * small else small
             yield size
@@ -193,16 +199,19 @@ def _inspect(sim: Simulator, dtype: np.dtype, levels: jax.Array, states: Leaves)
     return jax.vmap(one)(levels, states)
 
 
-@compiled("dtype", level=1)
-def _step(sim: Simulator, dtype: np.dtype, noise: Leaves, *pairs: PyTree) -> PyTree:
+@compiled("dtype", "on_host", level=1)
+def _step(sim: Simulator, dtype: np.dtype, on_host: bool, noise: Leaves, *pairs: PyTree) -> PyTree:
     signature = find_signature(sim, dtype)
-    transition, count = split_step(sim, signature).transition, len(noise[0]) if noise else 1
+    transition = split_step(sim, signature).transition
+    shape = len(pairs[0]), len(noise[0]) if noise else 1
 
-    def under_all(h: jax.Array, leaves: Leaves, action: jax.Array) -> PyTree:
-        def under(drawn: PyTree) -> PyTree:
-            reward, following = transition(drawn, h, _as_state(leaves, signature), action)
-            return reward, *_with_code(following)
+    def one(drawn: PyTree, h: jax.Array, leaves: Leaves, action: jax.Array) -> PyTree:
+        reward, following = transition(drawn, h, _as_state(leaves, signature), action)
+        return reward, *_with_code(following)
 
-        return jax.vmap(under, axis_size=count)(noise)
-
-    return jax.vmap(under_all)(*pairs)
+    if on_host:  # An adapter would take an outer axis for separate problems.
+        rows, draws = jnp.divmod(jnp.arange(shape[0] * shape[1]), shape[1])
+        flat = jax.vmap(one)(take(noise, draws), *take(pairs, rows))
+        return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), flat)
+    under_all = jax.vmap(one, (0, None, None, None), axis_size=shape[1])
+    return jax.vmap(under_all, (None, 0, 0, 0))(noise, *pairs)
