@@ -69,14 +69,14 @@ def rooms() -> rr.Simulator:
     moves = jnp.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
 
     def step(key: jax.Array, h: jax.Array, cell: jax.Array, move: jax.Array) -> Any:
-        target = jnp.clip(cell + moves[move], 0, 15)
-        target = jnp.where((target[0] == 8) & (target[1] < 11), cell, target)
-        return 1.0 * ((target[0] > 12) & (target[1] < 6)), target
+        target = jnp.clip(cell + moves[move], 0, 23)
+        target = jnp.where((target[0] == 12) & (target[1] < 19), cell, target)
+        return 1.0 * ((target[0] > 19) & (target[1] < 8)), target
 
     def reset(key: jax.Array) -> jax.Array:
-        return jax.random.randint(key, (2,), 0, jnp.array([8, 16]))
+        return jax.random.randint(key, (2,), 0, jnp.array([12, 24]))
 
-    return rr.Simulator(48, actions=rr.Finite(jnp.arange(4)), step=step, reset=reset)
+    return rr.Simulator(64, actions=rr.Finite(jnp.arange(4)), step=step, reset=reset)
 
 
 def machines() -> rr.Simulator:
@@ -138,8 +138,6 @@ SWITCHES: dict[str, tuple[object, Sequence[str]]] = {
     "backup.emphasis": (0.0, list(SURE)),
     "regression.compression": (False, [*SURE, "machines", "reservoir"]),
     "regression.soften_ruin": (False, ["reservoir"]),
-    "regression.discount_outliers": (False, [*SURE, "machines", "reservoir"]),
-    "regression.memory": (0.0, ["orbit", "machines", "reservoir"]),
 }
 
 

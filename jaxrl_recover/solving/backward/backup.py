@@ -23,7 +23,7 @@ from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.diagnose import count_threads
 from jaxrl_recover.solving.policy import observation
 
-_STEPS_A_PASS = 1e8  # About the most, for a small noisy simulator.
+_STEPS_A_PASS = 2e8  # About the most, for a small noisy simulator.
 
 
 class Outcomes(NamedTuple):

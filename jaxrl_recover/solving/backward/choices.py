@@ -59,8 +59,13 @@ def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
     )
 
 
-def best_of(choices: Choices, scores: jax.Array, allowed: jax.Array | bool = True) -> Best:
-    """The allowed action of the highest score at each state. `scores` is (K, n)."""
+def best_of(
+    choices: Choices, scores: jax.Array, allowed: jax.Array | bool = True, precise: bool = True
+) -> Best:
+    """Return the allowed action of the highest score at each state. `scores` is (K, n).
+
+    A search that is not `precise` is enough for the score, which is flat around its peak.
+    """
     index = jnp.argmax(jnp.where(allowed, scores, -jnp.inf), axis=0)
     if choices.points is None or choices.interpolation is None:
         mix = jax.nn.one_hot(index, len(scores), dtype=scores.dtype, axis=0)
@@ -68,7 +73,7 @@ def best_of(choices: Choices, scores: jax.Array, allowed: jax.Array | bool = Tru
     points, dim = choices.points, choices.points.shape[1]
     coefficients = choices.interpolation @ (scores - scores.max(axis=0))
     # Axes that interact need several sweeps at each reach.
-    reaches = np.repeat((1.0,) * (dim > 1) + _REACHES, min(dim, 3))
+    reaches = np.repeat((1.0,) * (dim > 1) + _REACHES[: None if precise else 2], min(dim, 3))
     moves = jnp.asarray(np.multiply.outer(reaches, np.eye(dim)).reshape(-1, dim), points.dtype)
     line = jnp.asarray(_LINE, points.dtype)
 

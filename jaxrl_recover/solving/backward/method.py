@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_recover._jax import meanwhile, replace
+from jaxrl_recover._jax import meanwhile
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy, steps_until, with_horizon
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.backward.backup import Backup, Transitions
 from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.corrections import add_tail, remove_drift
 from jaxrl_recover.solving.backward.features import Features, FeatureSearch
 from jaxrl_recover.solving.backward.model import Model, join, to_host
 from jaxrl_recover.solving.backward.noise import NoiseSource
@@ -36,7 +37,6 @@ from jaxrl_recover.solving.backward.sizes import (
     sizes_for,
 )
 from jaxrl_recover.solving.backward.states import Sample, StateSampler, Trajectories
-from jaxrl_recover.solving.backward.tail import add_tail
 from jaxrl_recover.solving.backward.values import Level, blank_level
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Score, Unsuitable
@@ -188,6 +188,10 @@ class Backward:
         setup.model.steps = state.steps
         if work.fitted < setup.shape.horizon:
             work = self._fit_levels(work, state.scores)
+            if work.fitted == setup.shape.horizon and work.number in _corrected(
+                setup.sizes, setup.pilot.noisy
+            ):
+                work = self._without_drift(work, self.policies(sim, state._replace(work=work))[-1])
         elif work.number + 1 == passes or self._has_settled(work, state):
             return state._replace(steps=setup.model.steps, share=1.0, ready=False, done=True)
         else:
@@ -240,7 +244,11 @@ class Backward:
             samples = min(samples, 64 * len(features.table))
         samples = self.samples or min(samples, shape.most_samples)
         draws = self.backup.wanted_draws(shape, samples, model.noise) if pilot.noisy else 1
-        passes = 5 if pilot.noisy else int(np.clip(2000 // shape.horizon, 4, 7))
+        passes = (
+            5
+            if pilot.noisy
+            else int(np.clip(12_000 // (shape.horizon * (shape.actions + 4)), 4, 7))
+        )
         if self.effort:
             samples = self.samples or min(4 * samples, shape.most_samples)
             draws *= 4 ** (self.effort - 1 + bool(self.samples)) if pilot.noisy else 1
@@ -253,7 +261,8 @@ class Backward:
         def cost(sizes: Sizes) -> int:
             rollouts = len(sizes.draws) - (not guided and _reuses_pilot(sizes))
             labels = self.backup.steps(shape, sizes, int(np.sum(~pilot.usual)))
-            return rollouts * self.states.steps(model, sizes.batches) + labels
+            batches = rollouts * sizes.batches + len(_corrected(sizes, pilot.noisy))
+            return self.states.steps(model, batches) + labels
 
         def affordable(shared: bool) -> Sizes:
             efforts = economies(wanted, self.samples is not None)
@@ -297,11 +306,9 @@ class Backward:
         setup, (horizon, actions, _) = work.setup, work.setup.shape
         pilot, sizes, choices = setup.pilot, setup.sizes, setup.model.choices
         style = self._style(setup, work.number, scores)
-        # Without noise, only the errors of many small steps are worth averaging.
-        remembers = pilot.stationary and (
-            pilot.noisy or (horizon >= 100 and style.slip < self.slip)
-        )
-        share = 0.5 if sizes.draws[work.number] < sizes.draws[-1] else 1.0
+        # Noise smooths the value, so two quick passes are often enough.
+        rises = pilot.noisy and not self.effort and len(sizes.draws) > 1
+        share = min(0.3 * 4.0 ** (work.number - 1 + (len(sizes.draws) == 2)), 1) if rises else 1.0
         earlier, effort = to_host(work.fits), 0.0
         kept, blank = min(work.fitted + 2, _LEVELS_A_DRAW), take(earlier.level, -1)
         fits, earlier = [take(earlier, it) for it in range(kept)], take(earlier, np.s_[kept:])
@@ -316,8 +323,7 @@ class Backward:
                 known = join([join(fits), earlier], np.concatenate)
                 labels = add_tail(labels, known, horizon // 4 - 1, setup.model.sim.discount)
             steps = self.regression.steps_at(h, horizon, work.sample.reach, share)
-            alike = int(np.argmin(np.append(pilot.usual[h:-1], False))) * remembers
-            fit = self.regression.fit(fits[0], blank, choices, labels, steps, style, alike)
+            fit = self.regression.fit(fits[0], blank, choices, labels, steps, style)
             fits.insert(0, to_host(fit))
             # In seconds on one core, roughly. The clock itself would make runs differ.
             slowness = 1e-7 if setup.model.sim.default_budget is None else 2e-5
@@ -326,6 +332,14 @@ class Backward:
             if effort >= 1:
                 break
         return work._replace(fits=join([join(fits), earlier], np.concatenate))
+
+    def _without_drift(self, work: _Work, policy: Policy) -> _Work:
+        model, rng = work.setup.model, work.setup.generator(work.number, 0, 1)
+        played = self.states.follow(rng, model, policy)
+        terminates = played.terminate or work.setup.random.terminate
+        arguments = work.sample.features, played, model.sim.discount, model.endless, terminates
+        levels = remove_drift(to_host(work.fits.level), *arguments)
+        return work._replace(fits=work.fits._replace(level=levels))
 
     def _label(self, work: _Work, h: int, later: list[Fit], style: Style) -> Labels:
         setup, sample, rng = work.setup, work.sample, work.setup.generator(work.number, h + 1)
@@ -363,14 +377,17 @@ class Backward:
         return cache["drawn"]
 
     def _style(self, setup: _Setup, number: int, scores: Sequence[Score]) -> Style:
-        """No one style suits every problem, so each has a pass, and the better has the rest."""
+        """Return the style of a pass. Each kind has one, and then that which last did better."""
         if setup.pilot.noisy:  # The highest of noisy labels is biased.
             return Style(noisy=True)
         wary, sober, bold = Style(self.slip, True), Style(self.slip / 3), Style(0.0, True)
-        if number >= 4:
-            return sober if len(scores) >= 4 and scores[2].mean > scores[3].mean else bold
-        orders = [bold], [wary, bold], [wary, sober, bold], [wary, bold, sober, bold]
-        return orders[min(len(setup.sizes.draws), 4) - 1][number]
+        if number < 2:
+            return bold if number or len(setup.sizes.draws) == 1 else wary
+        means = [it.mean for it in scores[:number]]
+        careful, daring = [*means, 0.0, 0.0][:2]
+        for mean in means[2:]:
+            careful, daring = (mean, daring) if careful >= daring else (careful, mean)
+        return sober if careful >= daring else bold
 
     def _has_settled(self, work: _Work, state: MethodState) -> bool:
         """Return whether further passes would gain nothing."""
@@ -384,17 +401,15 @@ class Backward:
         most = top * np.sum(setup.model.sim.discount ** np.arange(setup.shape.horizon))
         if top > 0 and math.isclose(last.mean, most, rel_tol=1e-5):
             # Every step got the highest reward. A rare failure shows only in more episodes.
-            exact = dataclasses.replace(self.states, exploration=0.0)
-            rng = setup.generator(work.number, setup.shape.horizon + 1)
-            model: Any = dataclasses.replace(setup.model, sim=replace(setup.model.sim, probe=None))
-            batches = 0 if self.budget else 2 * PILOT_BATCHES
-            rollouts = (
-                exact.explore(rng, model, 1, state.best, refill=False) for _ in range(batches)
-            )
-            flawless = all(np.all(it.rewards >= top * (1 - 1e-5)) for it in rollouts)
-            setup.model.steps = model.steps
-            return flawless
+            rng, batches = setup.generator(work.number, 0, 2), 0 if self.budget else 8
+            played = (self.states.follow(rng, setup.model, state.best) for _ in range(batches))
+            return all(np.all(it.rewards >= top * (1 - 1e-5)) for it in played)
         return len(scores) > 4 and bool(np.ptp([it.mean for it in scores[-3:]]) <= small)
+
+
+def _corrected(sizes: Sizes, noisy: bool) -> range:
+    """Return the passes whose drift is removed: those near a policy, without noise."""
+    return range(2, len(sizes.draws) if not noisy else 0)
 
 
 def _reuses_pilot(sizes: Sizes) -> bool:

@@ -12,12 +12,10 @@ import numpy as np
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.solving.backward.choices import Choices, best_of, value_at
-from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.values import LEAST_SCALE, Level, Regressor, fit_regressor
 
 _RUIN = 10  # An action that loses this many times the range of the values is ruinous.
 _FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
-_SETTLING_LEVELS = 30
 
 
 class Labels(NamedTuple):
@@ -66,25 +64,22 @@ class Regression:
         compression: Advantages and values grow only as a logarithm far from their usual size, so
             that the rare state beside a cliff does not outweigh all others.
         soften_ruin: Cap a huge penalty that forbids an action.
-        discount_outliers: Give less weight to states with extreme features.
-        memory: Where many levels are alike, the next level's share in the targets of the
-            advantages, by which their errors average out.
     """
 
     solver_steps: int = 200
     compression: bool = True
     soften_ruin: bool = True
-    discount_outliers: bool = True
-    memory: float = 0.9
 
     def __post_init__(self) -> None:
         vars(self)["solver_steps"] = as_count("solver_steps", self.solver_steps)
-        check_share("memory", self.memory)
 
     def steps_at(self, h: int, horizon: int, reach: int, share: float = 1.0) -> int:
-        """Return level h's solver steps. Few episodes outlive the level `reach`."""
-        pace = self.solver_steps / min(reach, horizon) if h < reach else 0
-        pace = max(share * min(pace, self.solver_steps / 40), 0.3)
+        """Return level h's solver steps, in a pass that takes `share` of the usual number.
+
+        Few episodes outlive the level `reach`.
+        """
+        pace = share * self.solver_steps / min(reach, horizon) if h < reach else 0
+        pace = max(min(pace, self.solver_steps / 40 * share**0.5), 0.3)
         return math.ceil((h + 1) * pace) - math.ceil(h * pace) + _FIRST_STEPS * (h == horizon - 1)
 
     def fit(
@@ -95,22 +90,17 @@ class Regression:
         labels: Labels,
         steps: int,
         style: Style,
-        alike: int = 0,
     ) -> Fit:
-        """Fit a level from `start`, the next one. The next `alike` levels behave as it does."""
+        """Fit a level from `start`, the next one."""
         x, dtype = labels.x, labels.x.dtype
-        weights = labels.weights
-        if self.discount_outliers:
-            weights = weights / (1 + np.mean(x**2, axis=0) / (3 if style.noisy else 30) ** 2) ** 2
-        weights = weights / (weights.sum() or 1)
+        weights = labels.weights / (labels.weights.sum() or 1)
         returns = soften_ruin(labels.returns) if self.soften_ruin else labels.returns
         round_off = 64 * np.finfo(dtype).eps * _dot(np.abs(returns[0, 0].max(axis=0)), weights)
         penalty = 1e-5 if style.noisy else 1e-4
 
         targets, knee = compress(returns, weights, round_off, self.compression)
-        memory = self.memory * min(alike / _SETTLING_LEVELS, 1.0)
         data = x, targets.reshape(-1, len(weights)).astype(dtype), weights.astype(dtype)
-        scores, outputs = _fit(start.guide.scores, blank.scores, *data, penalty, steps, memory)
+        scores, outputs = _fit(start.guide.scores, blank.scores, *data, penalty, steps, True)
         first, fitted = returns[:, 0], np.asarray(outputs)[: returns.shape[2]]
         if len(returns) > 1:
             knee = _calibrated_knee(fitted, first.mean(axis=0), weights)
@@ -124,30 +114,27 @@ class Regression:
             spread = max(spread, 5 * noise, round_off / LEAST_SCALE) or 1.0
             spread = spread if self.compression else max(spread, 5 * np.ptp(y))
             data = x, np.arcsinh((y - middle) / spread)[None].astype(dtype), weights.astype(dtype)
-            value = _fit(network, blank.value, *data, penalty, steps, None)[0]
+            value = _fit(network, blank.value, *data, penalty, steps, False)[0]
             numbers: Any = [y.min(), y.max()], middle, spread, knee
             return Level(value, scores, *(np.asarray(it, dtype) for it in numbers))  # type: ignore[arg-type]
 
-        follow = _follower(choices, fitted)
-        y = (_follower(choices, first.mean(axis=0).astype(dtype)) if style.greedy else follow)(
-            first
-        )
+        y = _follow(choices, first.mean(axis=0).astype(dtype) if style.greedy else fitted, first)
         y += style.slip * (first.mean(axis=1) - y)
         guide = with_value(start.guide.value, y, steps)
         if labels.actual is None:
             return Fit(guide, guide)
         actual = labels.actual[None, None]
         actual = soften_ruin(actual) if self.soften_ruin else actual
-        return Fit(with_value(guide.value, follow(actual[0]), 0), guide)
+        return Fit(with_value(guide.value, _follow(choices, fitted, actual[0]), 0), guide)
 
     def compilers(self, blank: Level, x: np.ndarray) -> list[Callable[[], object]]:
         """Return calls that compile the programs of `fit` for features shaped like `x`."""
 
-        def call(network: Regressor, memory: float | None) -> Callable[[], object]:
+        def call(network: Regressor, predicts: bool) -> Callable[[], object]:
             y = np.ones((len(network.offset), x.shape[1]), x.dtype)
-            return lambda: _fit(network, network, x, y, y[0], 1.0, 0, memory)
+            return lambda: _fit(network, network, x, y, y[0], 1.0, 0, predicts)
 
-        return [call(blank.scores, 0.0), call(blank.value, None)]
+        return [call(blank.scores, True), call(blank.value, False)]
 
 
 def compress(
@@ -201,26 +188,20 @@ def _calibrated_knee(scores: np.ndarray, returns: np.ndarray, weights: np.ndarra
     return abs(_dot(along, weights)) / (_dot(np.sinh(sizes), weights) or 1) or 1e-30
 
 
-def _follower(choices: Choices, scores: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Return the map from labels (replicates, K, n) to those of the best action by `scores`."""
+def _follow(choices: Choices, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the labels (replicates, K, n) of each state's best action by `scores` (K, n)."""
     if choices.points is None:
-        rows = scores.argmax(axis=0), np.arange(scores.shape[1])
-        return lambda labels: labels[:, rows[0], rows[1]]
-    mix = _best_mix(choices, scores)
-    return lambda labels: np.array(_values_at(choices, mix, labels.astype(scores.dtype)), float)
+        return labels[:, scores.argmax(axis=0), np.arange(scores.shape[1])]
+    return np.array(_interpolated(choices, scores, labels.astype(scores.dtype)), float)
 
 
 @compiled(level=1)
-def _best_mix(choices: Choices, scores: Any) -> jax.Array:
-    return best_of(choices, scores).mix
-
-
-@compiled(level=1)
-def _values_at(choices: Choices, mix: jax.Array, labels: Any) -> jax.Array:
+def _interpolated(choices: Choices, scores: Any, labels: Any) -> jax.Array:
+    mix = best_of(choices, scores, precise=False).mix
     return jnp.stack([jnp.minimum(value_at(choices, mix, it), it.max()) for it in labels])
 
 
-@compiled(level=1)
+@compiled("predicts", level=1)
 def _fit(
     start: Regressor,
     blank: Regressor,
@@ -229,9 +210,8 @@ def _fit(
     weights: Any,
     penalty: float,
     steps: int,
-    memory: float | None,
+    predicts: bool,
 ) -> tuple[Regressor, jax.Array | None]:
-    """With a `memory`, also return the fitted values."""
-    y = y if memory is None else y + memory * (start(x) - y)
+    """Return the fitted network, and with `predicts` its outputs at x."""
     fitted = fit_regressor(start, blank, x, y, weights, penalty, steps)
-    return fitted, None if memory is None else fitted(x)
+    return fitted, fitted(x) if predicts else None

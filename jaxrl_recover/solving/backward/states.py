@@ -28,6 +28,12 @@ class Trajectories(NamedTuple):
     running: Any
     actions: Any
     rewards: Any
+    continuing: Any  # The step led to a state that is not terminal.
+
+    @property
+    def terminate(self) -> bool:
+        """Whether some episode ended before the horizon."""
+        return bool(np.any(self.running[:-1] & ~self.continuing[:-1]))
 
 
 class Sample(NamedTuple):
@@ -89,6 +95,10 @@ class StateSampler:
         parts = [self._batch(rng, model, options, policy, rate, refill) for _ in range(batches)]
         return join(parts, np.concatenate, 1)
 
+    def follow(self, rng: np.random.Generator, model: Model, policy: Policy) -> Trajectories:
+        """Run one batch of the policy's own episodes."""
+        return self._batch(rng, model, np.asarray(model.choices.tried), policy, 0.0, False)
+
     def select(
         self,
         rng: np.random.Generator,
@@ -127,7 +137,7 @@ class StateSampler:
             renew = rng.random(count) < pace
             held = _where(renew, rng.choice(options, count), held)
             straying = np.where(renew, rng.random(count) < chances, straying)
-            if model.sim.probe is not None:
+            if model.sim.probe is not None and (rate or policy is None):
                 jump = (rng.random(count) < _PROBES / horizon) | (h == 0)
                 jump &= np.arange(count) % _PROBES == 1
                 states, running = _where(jump, model.probe(rng, h), states), running | jump
@@ -136,7 +146,8 @@ class StateSampler:
                 actions = _where(straying, held, model.act(policy, h, states).astype(held.dtype))
             step = model.step(model.noise.draw(rng, count), h, states, actions, running)
             _check(h, states, step)
-            levels.append((states, step.observations, step.running, step.actions, step.rewards))
+            outcome = step.actions, step.rewards, step.continuing
+            levels.append((states, step.observations, step.running, *outcome))
             states, running = step.following, step.continuing
             if refill and running.any() and not running.all():
                 rows = np.where(running, range(count), rng.choice(np.flatnonzero(running), count))

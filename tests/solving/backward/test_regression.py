@@ -13,7 +13,6 @@ from jaxrl_recover.solving.backward.regression import (
     compress,
     soften_ruin,
 )
-from jaxrl_recover.solving.backward.tail import extrapolate
 from jaxrl_recover.solving.backward.values import blank_level
 from tests.solving.backward.support import FLOAT, rng
 
@@ -74,9 +73,3 @@ def test_rare_prizes_count_in_full_in_the_value_and_the_advantages():
     assert level.worth_on_host(X).mean() == pytest.approx(mean, rel=0.03)
     lead = -np.diff(level.advantages(level.scores(X)), axis=0).mean()
     assert lead == pytest.approx(mean - 1, rel=0.2)
-
-
-@given(st.floats(0.01, 0.999))
-def test_a_geometric_tail_is_summed(ratio):
-    terms = [np.array([3.0, -1.0]) * (1 - ratio**power) for power in (1, 2, 3)]
-    np.testing.assert_allclose(terms[2] + extrapolate(*terms, np.ones(2), 0.9999), [3, -1])

@@ -19,7 +19,7 @@ def model():
 
 def test_rollouts_follow_the_simulator_at_their_stated_cost(model):
     before, sampler = model.steps, StateSampler()
-    states, _, _, actions, rewards = sampler.explore(rng(), model, 2)
+    states, _, _, actions, rewards, _ = sampler.explore(rng(), model, 2)
     np.testing.assert_array_equal(np.diff(states, axis=0), actions[:-1])
     np.testing.assert_array_equal(rewards, states)
     assert model.steps - before == sampler.steps(model, 2) == states.size

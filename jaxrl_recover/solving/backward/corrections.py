@@ -1,0 +1,88 @@
+"""Two corrections to fitted values: an endless problem's tail, and the drift over many levels."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_recover._jax import compiled
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.solving.backward.features import Features
+from jaxrl_recover.solving.backward.regression import Fit, Labels
+from jaxrl_recover.solving.backward.states import Trajectories
+from jaxrl_recover.solving.backward.values import Level
+
+
+def add_tail(labels: Labels, later: Fit, stride: int, discount: float) -> Labels:
+    """Add to each state's labels what endlessly many further backups would add to its value.
+
+    `later` holds the next levels, from the nearest on. The backups that follow this one repair the
+    errors of the extrapolation, except where states never mix, and there it is exact.
+    """
+
+    def tail(levels: Level) -> np.ndarray:
+        first, second, third = (
+            take(levels, it * stride).worth_on_host(labels.x) for it in (2, 1, 0)
+        )
+        return extrapolate(first, second, third, labels.weights, discount**stride)
+
+    actual = None if labels.actual is None else labels.actual + tail(later.level)
+    return labels._replace(returns=labels.returns + tail(later.guide), actual=actual)
+
+
+def extrapolate(
+    first: np.ndarray, second: np.ndarray, third: np.ndarray, weights: np.ndarray, slowest: float
+) -> np.ndarray:
+    """Return the limit of a geometric sequence of vectors, less its third term, by Aitken's method.
+
+    Successive differences shrink by one ratio, which is estimated and is at most `slowest`.
+    """
+    old, new = (np.sum(np.abs(it) * weights) for it in (second - first, third - second))
+    ratio = min(new / old, slowest) if old else 0.0
+    return (third - second) * ratio / (1 - ratio)
+
+
+def remove_drift(
+    levels: Level,
+    features: Features,
+    played: Trajectories,
+    discount: float,
+    endless: bool,
+    terminates: bool,
+) -> Level:
+    """Correct each level's value by its median error on the episodes of its own policy.
+
+    A small error where episodes dwell is added again at every backup. If episodes last, that
+    shifts all values alike, and if they may terminate, it grows with the value. The median leaves
+    a policy that fails in some episodes at odds with its value, which is how `solve` notices.
+    """
+    horizon, count = played.running.shape
+    scales, shifts = np.ones_like(levels.middle), np.zeros_like(levels.middle)
+
+    def values(level: int, h: int) -> np.ndarray:
+        found = _values(take(levels, level), features, played.observations[h])
+        return np.where(played.running[h], found, 0)
+
+    # An endless policy's own value stands in for the last step and all that follow.
+    steps, earned = (horizon - 1, values(0, -1)) if endless else (horizon, np.zeros(count))
+    for h in reversed(range(steps)):
+        earned, live = played.rewards[h] + discount * earned, played.running[h]
+        if (endless and h) or live.mean() < 0.1:
+            continue
+        expected = values(h, h)[live]
+        errors = (earned[live] - expected) / (1 - endless * discount**steps)
+        if terminates:
+            relative = errors / np.where(expected == 0, np.inf, expected)
+            scales[h] = np.clip(1 + np.median(relative), 0.8, 1.25)
+        else:
+            shifts[h] = np.median(errors)
+    return levels._replace(
+        middle=levels.middle * scales + shifts,
+        spread=levels.spread * scales,
+        bounds=levels.bounds * scales[:, None] + shifts[:, None],
+    )
+
+
+@compiled(level=1)
+def _values(level: Level, features: Features, observations: Any) -> jax.Array:
+    return level.worth(features(observations))
