@@ -5,13 +5,14 @@ interpolated by cubic radial functions with a quadratic trend. That is exact for
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Unbounded
+from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
@@ -78,12 +79,12 @@ def best_of(
     line = jnp.asarray(_LINE, points.dtype)
 
     def search(at: jax.Array, move: jax.Array) -> tuple[jax.Array, None]:
-        def height(step: jax.Array) -> jax.Array:
+        def attempt(best: tuple[jax.Array, ...], step: jax.Array) -> tuple[Any, None]:
             trial = _inside(choices.actions, at + step * move[:, None])
-            return jnp.sum(coefficients * _basis(points, trial), axis=0)
+            height = jnp.sum(coefficients * _basis(points, trial), axis=0)
+            return choose(height > best[0], (height, trial), best), None
 
-        step = line[jnp.argmax(jax.vmap(height)(line), axis=0)]
-        return _inside(choices.actions, at + step * move[:, None]), None
+        return jax.lax.scan(attempt, (jnp.full_like(at[0], -jnp.inf), at), line)[0][1], None
 
     at = jax.lax.scan(search, points[index].T, moves)[0]
     return Best(_to_actions(choices.actions, at), choices.interpolation.T @ _basis(points, at))

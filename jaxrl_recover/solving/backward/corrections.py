@@ -49,12 +49,14 @@ def remove_drift(
     discount: float,
     endless: bool,
     terminates: bool,
+    lower: bool = True,
 ) -> Level:
     """Correct each level's value by its median error on the episodes of its own policy.
 
     A small error where episodes dwell is added again at every backup. If episodes last, that
     shifts all values alike, and if they may terminate, it grows with the value. The median leaves
     a policy that fails in some episodes at odds with its value, which is how `solve` notices.
+    Unless `lower`, values are only raised.
     """
     horizon, count = played.running.shape
     scales, shifts = np.ones_like(levels.middle), np.zeros_like(levels.middle)
@@ -71,9 +73,10 @@ def remove_drift(
             continue
         expected = values(h, h)[live]
         errors = (earned[live] - expected) / (1 - endless * discount**steps)
+        errors = errors if lower else np.maximum(errors, 0)
         if terminates:
             relative = errors / np.where(expected == 0, np.inf, expected)
-            scales[h] = np.clip(1 + np.median(relative), 0.8, 1.25)
+            scales[h] = np.clip(1 + np.median(relative), 0.5, 2)
         else:
             shifts[h] = np.median(errors)
     return levels._replace(

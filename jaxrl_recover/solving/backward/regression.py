@@ -127,11 +127,13 @@ class Regression:
         actual = soften_ruin(actual) if self.soften_ruin else actual
         return Fit(with_value(guide.value, _follow(choices, fitted, actual[0]), 0), guide)
 
-    def compilers(self, blank: Level, x: np.ndarray) -> list[Callable[[], object]]:
-        """Return calls that compile the programs of `fit` for features shaped like `x`."""
+    def compilers(self, blank: Level, samples: int) -> list[Callable[[], object]]:
+        """Return calls that compile the programs of `fit` for so many states."""
+        inputs = blank.value.layers.hidden[0].shape[1] - 1
+        x = np.zeros((inputs, samples), blank.knee.dtype)
 
         def call(network: Regressor, predicts: bool) -> Callable[[], object]:
-            y = np.ones((len(network.offset), x.shape[1]), x.dtype)
+            y = np.ones((len(network.offset), samples), x.dtype)
             return lambda: _fit(network, network, x, y, y[0], 1.0, 0, predicts)
 
         return [call(blank.scores, True), call(blank.value, False)]

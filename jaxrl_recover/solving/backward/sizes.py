@@ -58,6 +58,11 @@ class Sizes(NamedTuple):
     shared: bool  # The pool's transitions are stored, and serve all usual levels.
     batches: int  # Of exploring episodes, in each pass.
 
+    @property
+    def reuses_pilot(self) -> bool:
+        """Whether the pilot rollouts are enough for a pass on random episodes."""
+        return self.batches <= 2 * PILOT_BATCHES
+
 
 def batch_size(shape: Shape, samples: int | None, budget: int | None) -> int:
     """Return the episodes that run at once, or refuse a request that cannot be met."""
@@ -82,7 +87,7 @@ def batch_size(shape: Shape, samples: int | None, budget: int | None) -> int:
             f"{actions:,} actions tried at each state; got {budget:,}",
             least_budget=least,
         )
-    return int(np.clip((budget / horizon - 2 * actions) // (8 * PILOT_BATCHES), 1, size))
+    return int(np.clip((budget / horizon - 2 * actions) // (12 * PILOT_BATCHES), 1, size))
 
 
 def economies(wanted: Effort, fixed_samples: bool) -> Iterator[Effort]:

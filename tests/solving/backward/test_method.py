@@ -45,7 +45,7 @@ def test_a_resumed_run_is_identical_and_policies_come_at_any_time(homing):
     first = method.init(KEY, homing, lambda h, x: 0.0)
     assert method.policies(homing, first) == []
     *states, last = finish(method, homing, first)
-    assert 0 < states[0].work.fitted < 16 and last.steps <= 50_000
+    assert 0 < states[0].work.present.fitted < 16 and last.steps <= 50_000
     assert method.policies(homing, states[0])[0](0, 0.0) in (-1, 0, 1)
     for saved in states:
         fresh = jax.tree.structure(method.init(KEY, homing, lambda h, x: 0.0).work)

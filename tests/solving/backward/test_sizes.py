@@ -15,7 +15,7 @@ def test_any_budget_from_the_stated_least_is_enough(horizon, actions, exponent, 
     batch = batch_size(shape, None, budget)
     *_, least = economies(Effort(4096, 50 if noisy else 1, 5, not noisy), False)
     sizes = sizes_for(least, batch, 0.5, shared and not noisy, True)
-    rollouts = (8 + sizes.batches) * batch * horizon
+    rollouts = (9 + sizes.batches) * batch * horizon
     assert rollouts + Backup().steps(shape, sizes, horizon // 8) <= budget
     assert min(sizes.draws) >= 1 + noisy
 

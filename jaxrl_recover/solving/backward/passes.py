@@ -1,0 +1,160 @@
+"""One pass of `Backward`: sample its states, then label and fit each level from the last."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_recover._jax import meanwhile
+from jaxrl_recover.mdp.simulator import Policy, as_policy
+from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.solving.backward.backup import Backup, Transitions
+from jaxrl_recover.solving.backward.corrections import add_tail, remove_drift
+from jaxrl_recover.solving.backward.features import Features
+from jaxrl_recover.solving.backward.model import Model, join, to_host
+from jaxrl_recover.solving.backward.pilot import Pilot
+from jaxrl_recover.solving.backward.policy import NetworkPolicy
+from jaxrl_recover.solving.backward.regression import Fit, Labels, Regression, Style
+from jaxrl_recover.solving.backward.sizes import Sizes
+from jaxrl_recover.solving.backward.states import Sample, StateSampler, Trajectories
+from jaxrl_recover.solving.backward.values import Level
+from jaxrl_recover.solving.policy import Reader
+
+_LEVELS_A_DRAW = 4  # Drawing from stored transitions costs more than a level's labels.
+
+
+class Pass(NamedTuple):
+    """How far a pass has come."""
+
+    number: int
+    sample: Sample
+    fits: Fit  # Its levels so far, from the earliest on, and then two blank ones.
+
+    @property
+    def fitted(self) -> int:
+        return len(self.fits.level.knee) - 2
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class Passes:
+    """All that the passes of a run share. It has no leaves, so a checkpoint leaves it out."""
+
+    seed: int
+    model: Model
+    reader: Reader
+    pilot: Pilot
+    random: Trajectories  # The pilot rollouts.
+    features: Features
+    sizes: Sizes
+    blank: Callable[[np.random.Generator], Level]
+    states: StateSampler
+    backup: Backup
+    regression: Regression
+    cache: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of stored transitions.
+
+    @property
+    def horizon(self) -> int:
+        return self.model.sim.horizon
+
+    def generator(self, *place: int) -> np.random.Generator:
+        """Return random numbers that depend on the place alone, however the work was divided."""
+        return np.random.default_rng([self.seed, *place])
+
+    def begin(self, number: int, guide: Policy | None) -> Pass:
+        """Sample the states of a pass: near the `guide`, or with None, on random episodes."""
+        model, noisy, sizes, rng = self.model, self.pilot.noisy, self.sizes, self.generator(number)
+        guided, rollouts = guide is not None, self.random
+        if guided or not sizes.reuses_pilot:
+            # States that all levels share should be met as often as episodes meet them.
+            policy, refill = as_policy(guide) if guided else None, not sizes.shared
+            rollouts = self.states.explore(rng, model, sizes.batches, policy, noisy, refill)
+        if guided and noisy and model.sim.terminal is not None:
+            # A policy that stops never shows what lies beyond, and the bound needs values there.
+            rollouts = join([rollouts, take(self.random, np.s_[:, ::2])], np.concatenate, 1)
+        sample = self.states.select(rng, rollouts, self.features, sizes, guided)
+        blank = self.blank(rng)
+        return Pass(number, sample, join([Fit(blank, blank)] * 2))
+
+    def advance(self, present: Pass, style: Style, share: float) -> Pass:
+        """Label and fit about a second's worth of levels, with `share` of the solver's steps."""
+        model, horizon, samples = self.model, self.horizon, self.sizes.samples
+        done, kept = to_host(present.fits), min(present.fitted + 2, _LEVELS_A_DRAW)
+        near, far = [take(done, it) for it in range(kept)], take(done, np.s_[kept:])
+        blank, seconds = take(done.level, -1), 0.0
+        for h in reversed(range(horizon - present.fitted)):
+            before, first = model.steps, not present.number and h == horizon - 1
+            with contextlib.ExitStack() as stack:
+                for compiler in self.regression.compilers(blank, samples) if first else ():
+                    stack.enter_context(meanwhile(compiler))
+                labels = self._label(present, h, near, style)
+            if model.endless and h == horizon // 4:
+                later = join([join(near), far], np.concatenate)
+                labels = add_tail(labels, later, horizon // 4 - 1, model.sim.discount)
+            steps = self.regression.steps_at(h, horizon, present.sample.reach, share)
+            fit = self.regression.fit(near[0], blank, model.choices, labels, steps, style)
+            near.insert(0, to_host(fit))
+            # A rough estimate, for one core. The clock itself would make runs differ.
+            seconds += (2e-5 if model.sim.default_budget else 1e-7) * (model.steps - before)
+            seconds += first + 0.003 + samples * (4e-6 * steps + 6e-7 * len(model.choices.tried))
+            if seconds >= 1:
+                break
+        return present._replace(fits=join([join(near), far], np.concatenate))
+
+    def without_drift(self, present: Pass, lower: bool) -> Pass:
+        """Correct a finished pass's values by its own episodes. Unless `lower`, they only rise."""
+        model, rng = self.model, self.generator(present.number, 0, 1)
+        played = self.states.follow(rng, model, self.policies(present)[-1])
+        terminates = played.terminate or self.random.terminate
+        arguments = present.sample.features, played, model.sim.discount, model.endless, terminates
+        levels = remove_drift(to_host(present.fits.level), *arguments, lower)
+        return present._replace(fits=present.fits._replace(level=levels))
+
+    def policies(self, present: Pass) -> list[NetworkPolicy]:
+        """Return a policy for each blend of the spans. Unfitted levels copy the last fitted one."""
+        model, skipped = self.model, self.horizon - present.fitted
+        rows = [0] if model.endless else np.maximum(np.arange(self.horizon) - skipped, 0)
+        levels = jax.device_put(take(to_host(present.fits.level), rows))
+        parts = self.reader, jax.device_put(present.sample.features), model.choices, levels
+        blends = [[1.0]] if self.sizes.spans == 1 else [[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]]
+        return [
+            NetworkPolicy(*parts, jax.device_put(blend), model.sim.discount, model.endless)
+            for blend in np.array(blends, model.signature.dtype)
+        ]
+
+    def _label(self, present: Pass, h: int, later: list[Fit], style: Style) -> Labels:
+        (number, sample, _), model, sizes = present, self.model, self.sizes
+        rng, usual = self.generator(number, h + 1), self.pilot.usual
+        repeat = h + 2 < self.horizon and (not sizes.shared or all(usual[h : h + 2]))
+        if sizes.shared and usual[h]:
+            transitions = self._stored(present, h, later)
+        elif self.pilot.noisy:
+            states, draws = sample.at(rng, h, sizes.samples), sizes.draws[number]
+            return self.backup.by_scenarios(rng, model, sample.features, h, states, draws, later[0])
+        else:
+            states = sample.at(rng, h, sizes.samples)
+            transitions = self.backup.transitions(model, sample.features, h, states, sizes, repeat)
+        discount = model.sim.discount
+        return self.backup.by_transitions(transitions, discount, later, repeat, style.slip > 0)
+
+    def _stored(self, present: Pass, h: int, later: list[Fit]) -> Transitions:
+        """Return a draw of the pool's transitions, which serves a few levels in a row.
+
+        A resumed run takes the pool's steps again, and counts them once.
+        """
+        (number, sample, _), model, cache, usual = present, self.model, self.cache, self.pilot.usual
+        since, is_new = (self.horizon - 1 - h) % _LEVELS_A_DRAW, not usual[h + 1 :].any()
+        if is_new or cache.get("pass") != number:
+            level, before = int(np.argmax(usual[:-2] & usual[1:-1])), model.steps
+            arguments = model, sample.features, level, sample.pool, self.sizes
+            cache.update(pool=self.backup.transitions(*arguments, repeat=True), level=None)
+            cache["pass"], model.steps = number, model.steps if is_new else before
+        if cache["level"] != h + since:
+            rng, count = self.generator(number, h + since + 1, 1), self.sizes.samples
+            value, discount = later[since].guide, model.sim.discount
+            cache["drawn"] = self.backup.emphasise(rng, cache["pool"], count, discount, value)
+            cache["level"] = h + since
+        return cache["drawn"]
