@@ -86,7 +86,7 @@ def certify(
     worth = None if values is None else _as_values(values, signature.state)
     count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
-    returns, taken, _ = jax.device_get(play(plain_key, sim, policy, count))
+    returns, taken, *_ = jax.device_get(play(plain_key, sim, policy, count))
     plain, steps = Episodic.of(returns, facts.noisy), steps + int(taken.sum(dtype=np.int64))
     value, goal = plain.value, Goal(epsilon, budget, improvable=False)
     if not np.isfinite(value.mean):

@@ -110,11 +110,14 @@ class Played(NamedTuple):
         steps: (H,). The steps that each level took.
         visits: If they were kept: the starts, a level for each episode, and its last live state
             up to that level.
+        suspects: With `visits`: for each level, whether a return is NaN or infinite after it, and
+            the action of such an episode.
     """
 
     returns: jax.Array
     steps: jax.Array
     visits: tuple[State, jax.Array, State] | None
+    suspects: tuple[jax.Array, jax.Array] | None
 
 
 def play(
@@ -182,7 +185,9 @@ def _play(
             after = advance(step_key, sim, signature, h, episodes, actions, since=0)
             # Where nothing ends, XLA would take seconds to add these up while it compiles.
             running, faults = jax.lax.optimization_barrier((episodes.running, faults))
-            return (after, visited), (running.sum(dtype=jnp.int32), faults.any(axis=0))
+            broken = ~jnp.isfinite(after.returns)
+            suspect = (broken.any(), actions[broken.argmax()]) if keep_visits else None
+            return (after, visited), (running.sum(dtype=jnp.int32), faults.any(axis=0), suspect)
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
         first = start, start.states if keep_visits else None
@@ -191,12 +196,11 @@ def _play(
         )
         return end.returns, *counts, (start.states, levels, visited) if keep_visits else None
 
-    returns, steps, faults, visits = in_batches(key, sim, count, run)
+    returns, steps, faults, *kept = in_batches(key, sim, count, run)
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
-    visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), visits)
-    return Played(jnp.where(faults.any(), jnp.nan, returns), steps.sum(axis=0), visits), faults.any(
-        axis=0
-    )
+    suspects, visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
+    returns = jnp.where(faults.any(), jnp.nan, returns)
+    return Played(returns, steps.sum(axis=0), visits, suspects), faults.any(axis=0)
 
 
 def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:

@@ -33,6 +33,8 @@ def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
     """Read the facts from traced operations, and refuse randomness from outside the key."""
     signature, key = find_signature(sim, dtype), jax.eval_shape(jax.random.key, 0)
     state, action = signature.state, signature.action
+    if not any(leaf.size for leaf in jax.tree.leaves(state)):
+        raise ValueError("reset must return a state that holds a number. If none is needed, use 0.")
 
     def trace() -> tuple[str, str, bool]:
         traced = jax.make_jaxpr(lambda *it: sim.step(*it))(key, LEVEL, state, action)

@@ -74,7 +74,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
         affordable = goal.budget is None or found.steps + baselines <= goal.budget
         if plain.episodes and affordable and not (flags and time.monotonic() > goal.deadline):
             steps = referee.steps
-            flags |= Doubt.TRIVIAL * _is_trivial(baseline_key, search, best)
+            flags |= Doubt.TRIVIAL * _is_trivial(baseline_key, search, best, measured.action)
             fields["steps"] = found.steps = found.steps + referee.steps - steps
     numbers = {"predicted": predicted, "region": measured.region}
     numbers["pass_values"] = position.values or [fields["value"].mean]
@@ -102,9 +102,9 @@ def _model_fits(samples: Paths, value: float, stderr: float, scale: float) -> bo
     return not abs(samples.own.mean() - value) > chance + _MODEL_ERROR * scale
 
 
-def _is_trivial(key: jax.Array, search: Search, best: Best) -> bool:
+def _is_trivial(key: jax.Array, search: Search, best: Best, action: np.ndarray) -> bool:
     """Whether the policy fails to beat the best constant or random one, on paired episodes."""
     returns, referee = search.played(best).returns, search.referee
     assert returns is not None
-    lead = score(returns, referee.returns(referee.best_baseline(key)))
+    lead = score(returns, referee.returns(referee.best_baseline(key, returns, action)))
     return lead.gain <= lead.stderr

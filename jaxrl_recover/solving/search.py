@@ -226,8 +226,8 @@ class Search:
         if last.least_budget and self.position.budget and self.position.given:
             least = math.ceil(last.least_budget * self.position.budget / self.position.given)
             return ValueError(
-                f"budget must be at least about {least:,} steps for {_name(method)} with these "
-                f"settings, got {self.position.budget:,}"
+                f"budget must be at least about {least:,} steps, got {self.position.budget:,}. "
+                f"{_name(method)} has a share of it, and says: {last}"
             )
         causes = (f"{_name(it)} cannot solve this problem: {why}" for it, why in refusals)
         return Unsuitable("\n".join(causes), self.steps)

@@ -24,7 +24,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.numerics.arrays import choose, take
 from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, observation
@@ -65,6 +65,7 @@ class Measurement(NamedTuple):
     returns: np.ndarray
     predicted: float  # The policy's own value of the starts.
     region: np.ndarray  # (3, m). Quantiles of the observations that it met.
+    action: np.ndarray  # One that it took.
 
 
 @dataclasses.dataclass
@@ -93,27 +94,33 @@ class Referee:
         sim = self.sim if batches else with_horizon(replace(self.sim, average=False), 16)
         played = self._play(key, sim, policy, max(batches, 1), deadline)
         summaries = [_summary(policy, *it.visits or ()) for it in played[:_SUMMARISED]]
-        values, seen = (np.concatenate(it) for it in zip(*summaries, strict=True))
+        values, seen, actions = (np.concatenate(it) for it in zip(*summaries, strict=True))
         returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
-        return Measurement(returns, float(values.mean(dtype=float)), region)
+        return Measurement(returns, float(values.mean(dtype=float)), region, actions[0])
 
-    def best_baseline(self, key: jax.Array) -> Policy:
-        """Return the constant or random policy that does best in one batch, shared among them."""
+    def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy:
+        """Return the constant or random policy that most surely does well against `returns`.
+
+        They share the first batch of the episodes that compare. `own` is one of the constants.
+        """
         actions = self.sim.actions
         if isinstance(actions, Finite):
             rows = np.linspace(0, len(actions.array) - 1, min(len(actions.array), _CONSTANTS))
             constants = np.asarray(actions.array)[rows.round().astype(int)]
         else:
             constants = np.asarray(_constants(key, self.sim, self.signature.dtype))
+        constants = np.concatenate([own[None], constants], dtype=constants.dtype)
         kinds = np.arange(self.sizes.batch) % (len(constants) + 1) - 1
 
         def baseline(kinds: np.ndarray) -> Policy:
             return _Baselines(key, self.sim, *jax.device_put((constants[kinds], kinds < 0)))
 
-        (played,) = self._play(key, self.sim, baseline(kinds), 1)
-        means = np.bincount(kinds + 1, played.returns) / np.bincount(kinds + 1)
-        return baseline(np.full_like(kinds, means.argmax() - 1))
+        (played,) = self._play(self.key, self.sim, baseline(kinds), 1)
+        gains = played.returns - returns[: len(kinds)]
+        by_kind = [gains[kinds == it] for it in np.unique(kinds)]
+        least = [it.mean() - 2 * it.std() / len(it) ** 0.5 for it in by_kind]
+        return baseline(np.full_like(kinds, np.argmax(least) - 1))
 
     def _play(
         self,
@@ -134,8 +141,11 @@ class Referee:
         played += filter(None, [batch(first)])  # It compiles, which two threads would both do.
         played += filter(None, concurrently(batch, others, count_threads(sim)))
         self.steps += sum(int(np.asarray(it.steps).sum(dtype=np.int64)) for it in played)
-        if not all(np.isfinite(it.returns).all() for it in played):
-            raise not_finite("in an episode of a policy that was being compared")
+        for broken, actions in jax.device_get([it.suspects for it in played]):
+            if broken.any():
+                raise not_finite(
+                    f"at level {broken.argmax()}, for the action {actions[broken.argmax()]}"
+                )
         return played
 
 
@@ -160,12 +170,16 @@ def score(returns: np.ndarray, others: np.ndarray | None) -> Score:
 @compiled(level=0)
 def _summary(
     policy: LearnedPolicy, starts: State, levels: jax.Array, visited: State
-) -> tuple[jax.Array, jax.Array]:
-    """Return the policy's value of each start, and the observation of each visited state."""
+) -> tuple[jax.Array, ...]:
+    """Return the value of each start, each visited state's observation, and the first action."""
     reader, first = policy.reader, jnp.int32(0)
     values = jnp.where(reader.ended(first, starts), 0, policy.values(first, starts))
     see = jax.vmap(partial(observation, reader.observe, dtype=reader.dtype))
-    return values, see(levels * (policy.horizon is not None), visited)
+    return (
+        values,
+        see(levels * (policy.horizon is not None), visited),
+        policy.actions(first, take(starts, slice(1))),
+    )
 
 
 @compiled("dtype", level=0)

@@ -129,10 +129,12 @@ def test_randomness_from_outside_the_key_is_refused():
             certify_standing_still(sim)
 
 
-@pytest.fixture(scope="module")
-def solved():
+@pytest.fixture(scope="module", params=[rr.Tabular(), rr.Backward()], ids=["table", "networks"])
+def solved(request):
     table = small_table()
-    return table, rr.solve(KEY, table.simulator, epsilon=0.05, budget=2 * BUDGET)
+    return table, rr.solve(
+        KEY, table.simulator, epsilon=0.05, budget=2 * BUDGET, method=request.param
+    )
 
 
 def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
@@ -144,16 +146,24 @@ def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
     assert result.bound.mean + 3 * result.bound.stderr > best
     assert result.q(1, 4, 1) == -np.inf and result.predicted == pytest.approx(earned, abs=0.05)
     assert [line.split()[0] for line in repr(result).splitlines()] == [
-        *("CERTIFIED", "value", "predicted", "bound", "gap", "steps")
+        *("CERTIFIED", "value", "predicted", "bound", "gap", "steps", "method")
     ]
 
 
 def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(solved, tmp_path):
-    sim, options = solved[0].simulator, {"epsilon": 1e-6, "budget": 2 * BUDGET}
+    method = getattr(rr, solved[1].method)()
+    sim, options = solved[0].simulator, {"epsilon": 1e-6, "budget": 2 * BUDGET, "method": method}
+    if isinstance(method, rr.Tabular):  # Only a tie leaves a table's gap open.
+        sim = walk(
+            horizon=2,
+            step=lambda key, h, s, a: (1.0 * (jax.random.randint(key, (), -1, 3) == a), s),
+        )
+        options |= {"method": rr.Tabular(draws=1024)}
     with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
         first, again = (rr.solve(KEY, sim, **options, checkpoint=tmp_path / "run") for _ in "12")
     assert first.status == rr.Status.APPROXIMATE and first.gap.mean < 0.05
-    assert len(first.looks) > 1 and solved[1].steps < first.steps <= 2 * BUDGET
+    assert len(first.looks) > 1 and first.steps <= 2 * BUDGET
+    assert first.method == "Tabular" or solved[1].steps < first.steps
     assert_same(again, first)
 
 
@@ -197,9 +207,10 @@ def test_pictures_show_the_policy_its_value_and_the_looks(solved):
 
 
 @pytest.mark.slow
-def test_an_endless_problem_gets_a_stationary_policy():
+@pytest.mark.parametrize("method", [None, rr.Backward()], ids=["table", "networks"])
+def test_an_endless_problem_gets_a_stationary_policy(method):
     table = small_table(3, horizon=None, discount=0.7)
-    result = rr.solve(KEY, table.simulator, epsilon=0.1, budget=10 * BUDGET)
+    result = rr.solve(KEY, table.simulator, epsilon=0.1, budget=10 * BUDGET, method=method)
     earned = table.values(result.policy)[0]
     np.testing.assert_allclose(earned, table.values()[0], rtol=0.005)
     assert result.ok and abs(result.value.mean - earned[0]) < 4 * result.value.stderr

@@ -166,10 +166,12 @@ def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_
     with pytest.raises(ValueError, match=r"NaN or infinite (at|near) level \d, for the action"):
         walk.solve(checkpoint=path)
     walk.fails_after = np.inf
-    # The second finds the passes finished, and takes only the survey and the measurement again.
-    for most in (taken * (1.3 - share), taken * 0.3):
+    # The second finds the passes finished, and takes only the pilot and the measurement again.
+    for least in (share / 2, 0.5):
+        saved = rr.load(path)["position"]
+        done = saved["position"]["steps"] + saved["state"]["steps"]
         resumed = walk.solve(checkpoint=path)
-        assert walk.steps < most
+        assert done > least * taken and walk.steps < 1.15 * taken - done
         for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
             np.testing.assert_array_equal(found, expected)
 
@@ -198,7 +200,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(walk, tmp_path, monkeypatch
     walk, *_ = walk
     path = tmp_path / "run.safetensors"
     walk.solve(checkpoint=path, progress=True)
-    assert re.search(r"Solving, pass 1 of \d: 100%", capsys.readouterr().err)
+    assert re.search(r"Solving by Backward: +\d+%", capsys.readouterr().err)
     saved = path.read_bytes()
     with pytest.raises(ValueError, match="width was 8, and is now 9"):
         walk.solve(checkpoint=path, width=9)
@@ -217,7 +219,7 @@ def counter(**changes):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({}, {"budget": 100}, "budget must be at least 1,120 steps"),
+        ({}, {"budget": 100}, r"budget must be at least about [\d,]+ steps.*got 100"),
         ({}, {"budget": 2000, "samples": 1000}, "one pass with samples=1,000"),
         ({}, {"samples": 10**9}, "samples must be at most"),
         ({}, {"width": 10**6}, "width must be at most"),

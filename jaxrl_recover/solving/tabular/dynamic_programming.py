@@ -17,7 +17,9 @@ from threadpoolctl import ThreadpoolController
 
 _BLOCK = 2**18  # Entries. Blocks of one size share their weights, which then stay in the cache.
 _WORTH_MERGING = 64  # Scenarios, from which many lead to the same state.
-_DIRECT, _KRYLOV_STEPS, _ACCURACY = 2000, 1000, 1e-10
+_DIRECT, _LARGEST_LU, _NARROW = 2000, 100_000, 100  # States, and the width of a band of them.
+_KRYLOV_STEPS, _RESTARTS, _ACCURACY = 500, 4, 1e-9
+_ROUND_OFF = 64 * np.finfo(float).eps
 _FIRST_SWEEPS, _MOST_ITERATIONS = 32, 200
 
 
@@ -102,6 +104,7 @@ class Solution(NamedTuple):
 
     values: np.ndarray
     actions: list[np.ndarray]
+    shortfall: float = 0.0  # The optimal values are at most this much higher.
 
 
 Visit = Callable[[int, range, np.ndarray], None]
@@ -154,7 +157,7 @@ def _iterate_policies(
     states = range(len(model.rewards))
     q_of, values = model.backup(states), np.zeros(len(states)) if start is None else start.values
     # Beside the values' own round-off, a gain this small adds a ten-millionth to a return.
-    tolerance = 1e-7 * (1 - model.discount) + 16 * np.finfo(float).eps
+    tolerance = 1e-7 * (1 - model.discount) + _ROUND_OFF
 
     def sweep(values: np.ndarray, count: int) -> Iterator[None]:
         for _ in range(count):
@@ -168,12 +171,18 @@ def _iterate_policies(
         values = _solve_linear(model, actions, values)
         q = q_of(values)
         own = q[np.arange(len(q)), actions]
-        noise = tolerance * np.abs(values) + 4 * np.abs(own - values).max()
+        noise = tolerance * np.abs(values) + 4 * _beyond_round_off(own - values, values).max()
         if np.all(q.max(axis=1) - own <= noise) or (total >= (total := values.sum())):
             break
         yield
     visit(0, states, q)
-    return Solution(values, [_greedy(q)[1]])
+    best, actions = _greedy(q)
+    residual = _beyond_round_off(np.maximum(best - values, 0), values).max()
+    return Solution(values, [actions], residual / (1 - model.discount))
+
+
+def _beyond_round_off(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(errors) > _ROUND_OFF * np.abs(values), np.abs(errors), 0)
 
 
 @functools.cache
@@ -190,18 +199,50 @@ def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.nd
     """
     size, discount = len(actions), model.discount
     rewards, transitions = model.under(range(size), actions)
-    if size > _DIRECT:
-        # The constant part of the values grows as 1 / (1 - discount), so it is solved for apart.
-        def times(x: np.ndarray) -> np.ndarray:
-            return x - discount * (transitions @ x - x[0])
-
-        relative = guess - discount * guess[0]
-        operator = linalg.LinearOperator((size, size), times, dtype=float)
-        with np.errstate(all="ignore"), _blas().limit(limits=1):
-            x = linalg.bicgstab(operator, rewards, relative, rtol=_ACCURACY, maxiter=_KRYLOV_STEPS)[
-                0
-            ]
-            if np.linalg.norm(times(x) - rewards) <= 100 * _ACCURACY * np.linalg.norm(rewards):
-                return x + discount * x[0] / (1 - discount)
+    reach = np.maximum.reduceat(transitions.indices, transitions.indptr[:-1]) - np.arange(size)
+    if size > _DIRECT and reach.max() > _NARROW and transitions.nnz > size:
+        values, converged = _solve_iteratively(transitions, rewards, discount, guess)
+        if converged or size > _LARGEST_LU:
+            return values
     system = sparse.eye_array(size, format="csc") - discount * transitions.tocsc()
     return linalg.spsolve(system, rewards)
+
+
+def _solve_iteratively(
+    transitions: sparse.csr_array, rewards: np.ndarray, discount: float, guess: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Return the best values that BiCGSTAB reached, and whether they are accurate."""
+
+    # The constant part of the values grows as 1 / (1 - discount), so it is solved for apart.
+    def times(x: np.ndarray) -> np.ndarray:
+        return x - discount * (transitions @ x - x[0])
+
+    def residual_of(x: np.ndarray) -> np.ndarray:
+        errors = rewards - times(x)
+        return np.sign(errors) * _beyond_round_off(errors, x)
+
+    def is_accurate(x: np.ndarray) -> bool:
+        # By the median, since a few ruinous states must not cost the others their digits.
+        return bool(
+            np.abs(residual_of(x)).max() <= _ACCURACY * (np.median(np.abs(x)) or np.abs(x).max())
+        )
+
+    x, operator = (
+        guess - discount * guess[0],
+        linalg.LinearOperator(transitions.shape, times, dtype=float),
+    )
+    with np.errstate(all="ignore"), _blas().limit(limits=1):
+        for _ in range(_RESTARTS):
+            if is_accurate(x):
+                break
+            residual = residual_of(x)
+            size = np.linalg.norm(residual)
+            trial = (
+                x
+                + size
+                * linalg.bicgstab(operator, residual / size, rtol=1e-7, maxiter=_KRYLOV_STEPS)[0]
+            )
+            if not np.linalg.norm(residual_of(trial)) < size:
+                break
+            x = trial
+    return x + discount * x[0] / (1 - discount), is_accurate(x)

@@ -17,7 +17,7 @@ from jaxrl_recover.solving.method import MethodState, Unsuitable
 from jaxrl_recover.solving.scenarios import draw_pool, merge_equal
 from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes, holds_key
 from jaxrl_recover.solving.tabular.policy import TablePolicy
-from jaxrl_recover.solving.tabular.solution import replicate, solve_table, sufficient_size
+from jaxrl_recover.solving.tabular.solution import keeps_within, model_of, replicate, solve_table
 from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
 from jaxrl_recover.solving.tabular.table import (
     Scenarios,
@@ -31,6 +31,8 @@ from jaxrl_recover.solving.tabular.table import (
 _Result = TypeVar("_Result")
 
 _VALUES, _BACKUPS = 2**27, 2e10  # The most values kept, and entries read, over all levels.
+_SECONDS_OF_READS = 5e9  # Entries that a few seconds can read.
+_LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however small it is.
 _TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
 _LATE_DRAW, _HOST_STEP = 16, 128
@@ -44,8 +46,8 @@ class Tabular:
     every action and scenario. The table is solved by backward induction, or if it is endless by
     policy iteration. Solving it again with the weights of fresh keys gives the bound.
 
-    If the states pass a limit, it solves the nearest ones and gives no bound of its own. If the
-    best policy may leave those, it raises `Unsuitable`.
+    If the states pass a limit, it solves those nearest to the starts, and gives no bound. If the
+    best policy goes beyond half of those, it raises `Unsuitable`.
 
     Attributes:
         states: The most states. If the simulator uses the level, each counts once a level.
@@ -84,6 +86,8 @@ class Tabular:
     def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
         if not isinstance(sim.actions, Finite):
             raise Unsuitable("it needs Finite actions. Give a grid of them, or use rr.Backward")
+        if (sim.horizon or 0) > _LONGEST:
+            raise Unsuitable(f"it takes a horizon of up to {_LONGEST:,}. Give a discount instead")
         stepper = Stepper(sim, diagnose(sim, as_dtype(self.dtype)), self.budget or math.inf)
         return MethodState(_Job(self, key, stepper))
 
@@ -97,9 +101,11 @@ class Tabular:
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
         job = state.work
         if job.policy is None and job.table is not None and not job.table.terminal.all():
-            # What a second can solve: the states nearest to the starts.
-            size = min(job.table.expanded, max(int(3e8 / _work_a_state(job.table)), 1))
-            return [_finish(solve_table(job.table, size))[0]]
+            # The states nearest to the starts, as many as can be solved at once.
+            size = min(
+                job.table.expanded, max(int(_SECONDS_OF_READS / 10 / _reads_a_state(job.table)), 1)
+            )
+            return [_finish(solve_table(job.table, model_of(job.table, size), size))[0]]
         return [] if job.policy is None else [job.policy]
 
 
@@ -117,22 +123,40 @@ class _Job:
     def _run(self, key: jax.Array) -> Iterator[float]:
         """Yield the share that is done, after each piece of work."""
         table = yield from _at(0.1, self._enumerate(key))
-        size = table.expanded if table.complete else (yield from _at(0.4, sufficient_size(table)))
-        self.policy, solution = yield from _at(0.5, solve_table(table, size))
         if table.complete:
-            affordable = 300 * self._work(1) / (size * _work_a_state(table))
+            model = model_of(table, table.expanded)
+            self.policy, solution = yield from _at(0.4, solve_table(table, model, table.expanded))
+            affordable = (
+                _SECONDS_OF_READS * 4**self.method.effort / (table.expanded * _reads_a_state(table))
+            )
             count = (
-                REPLICATES
-                if table.rewards.shape[2] == 1
-                else int(np.clip(affordable, 2, REPLICATES))
+                int(np.clip(affordable, 2, REPLICATES))
+                if table.rewards.shape[2] > 1
+                else REPLICATES
             )
-            self.bounds = yield from _at(0.7, replicate(table, solution, count))
+            self.bounds = yield from _at(0.7, replicate(table, model, solution, count))
         else:
-            self.bounds = (
-                f"the policy keeps to {size:,} states, but over {table.found:,} can be reached, "
-                "too many to try them all. Clip the state to the range that matters"
-            )
+            yield from _at(0.5, self._solve_nearest(table))
         self.table = None
+
+    def _solve_nearest(self, table: Table) -> Generator[None, None, None]:
+        """Solve the states nearest to the starts, until the policy keeps to half of them."""
+        size = max(
+            int(_SECONDS_OF_READS / _reads_a_state(table)), 2 * int(table.start_draws.max()) + 2
+        )
+        while True:
+            model = model_of(table, size := min(size, table.expanded))
+            policy, solution = yield from solve_table(table, model, inner := -(-size // 2))
+            if keeps_within(table, model, solution, inner):
+                break
+            if size == table.expanded:
+                raise too_many(table.found, size, self.stepper)
+            size *= 4
+        self.policy = policy
+        self.bounds = (
+            f"the policy keeps to {inner:,} states, but over {table.found:,} can be reached, too "
+            "many to try them all. Clip the state to the range that matters"
+        )
 
     def _enumerate(self, key: jax.Array) -> Generator[None, None, Table]:
         """Scenarios are tested on the states that they lead to, until the two agree."""
@@ -214,11 +238,12 @@ class _Job:
         return int(min(self.method.states, entries / (actions * scenarios), held, _VALUES / levels))
 
 
-def _work_a_state(table: Table) -> float:
+def _reads_a_state(table: Table) -> float:
     """About the entries that one solution reads for each state."""
     sim, (_, actions, scenarios) = table.stepper.sim, table.successors.shape
-    sweeps = 1 if table.stepper.facts.timed else sim.horizon or 200
-    return sweeps * actions * (min(scenarios, table.expanded) + 4) + actions * scenarios
+    sweeps = 1 if table.stepper.facts.timed else sim.horizon or 1000
+    reads = sweeps * actions * (min(scenarios, table.expanded) + 4) + actions * scenarios
+    return reads + (sim.horizon or 0) * _LEVEL_READS / table.expanded
 
 
 def _at(share: float, work: Generator[None, None, _Result]) -> Generator[float, None, _Result]:

@@ -17,25 +17,23 @@ from jaxrl_recover.solving.tabular.classes import REPLICATES
 from jaxrl_recover.solving.tabular.dynamic_programming import Model, Solution, evaluate, optimise
 from jaxrl_recover.solving.tabular.lookup import Lookup
 from jaxrl_recover.solving.tabular.policy import TablePolicy
-from jaxrl_recover.solving.tabular.table import Table, too_many
+from jaxrl_recover.solving.tabular.table import Table
 
 # The long-run average is the limit of (1 - discount) times the value, for any chain structure.
 _NEAR_ONE = 1 - 1e-8
 _SMALL = 2**22  # Numbers in a policy's table, up to which its memory does not matter.
-_PREFIXES, _NEGLIGIBLE = 7, 1e-6
+_NEGLIGIBLE = 1e-6  # Visits, in a whole episode or in each step of a long run.
 
 
-def model_of(table: Table, size: int, outside: int | None = None) -> Model:
+def model_of(table: Table, size: int) -> Model:
     """Return the model of the first `size` states, with the weights that choose the policy.
 
-    A step to any other state leads to the state `outside` instead, or with None, nowhere.
+    A step to any other state leads nowhere: the state stays as it is.
     """
     sim, successors = table.stepper.sim, table.successors[:size]
     if size < table.found:
         own = np.arange(size, dtype=np.int32)[:, None, None]
-        successors = np.where(
-            successors < size, successors, own if outside is None else np.int32(outside)
-        )
+        successors = np.where(successors < size, successors, own)
     levels = (range(size),) * (sim.horizon or 0)
     if table.stepper.facts.timed:
         ends = np.searchsorted(table.levels[:size], np.arange(table.levels[size - 1] + 2))
@@ -58,36 +56,21 @@ def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> 
     return float(values[draws].mean()) * (1 - _NEAR_ONE if table.stepper.sim.average else 1)
 
 
-def sufficient_size(table: Table) -> Generator[None, None, int]:
-    """Return how many states of an unfinished table the best policy needs, or raise `Unsuitable`.
-
-    They are enough if the policy stays among them even when leaving leads to the best of them.
-    """
-    best = None
-    for halvings in reversed(range(_PREFIXES)):
-        if (size := table.expanded >> halvings) <= table.start_draws.max():
-            continue
-        if best is None:
-            best = int((yield from optimise(model_of(table, size))).values.argmax())
-        model = model_of(table, size, best)
-        solution = yield from optimise(model)
-        blocks = np.array_split(table.successors[:size], size // 4096 + 1)
-        leaving = np.concatenate(
-            [np.einsum("sak,k->sa", it >= size, model.weights) for it in blocks]
-        )
-        departures = evaluate(dataclasses.replace(model, rewards=leaving), solution)
-        if start_value(table, departures) <= _NEGLIGIBLE:
-            return size
-        best = int(solution.values.argmax())
-    raise too_many(table.found, table.expanded, table.stepper)
+def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> bool:
+    """Whether the solution's policy all but never goes beyond the first `count` states."""
+    beyond = np.arange(len(model.rewards))[:, None] >= np.full(model.rewards.shape[1], count)
+    blank = solution._replace(values=0 * solution.values)
+    visits = evaluate(dataclasses.replace(model, rewards=beyond.astype(np.float32)), blank)
+    return start_value(table, visits) <= _NEGLIGIBLE
 
 
-def solve_table(table: Table, size: int) -> Generator[None, None, tuple[TablePolicy, Solution]]:
-    """Return the optimal policy on the first `size` states."""
-    sim, facts = table.stepper.sim, table.stepper.facts
+def solve_table(
+    table: Table, model: Model, listed: int
+) -> Generator[None, None, tuple[TablePolicy, Solution]]:
+    """Return the model's optimal policy, which lists its first `listed` states."""
+    sim, facts, size = table.stepper.sim, table.stepper.facts, len(model.rewards)
     assert isinstance(sim.actions, Finite)
-    reader, keys, rows = _list_states(table, size)
-    model = model_of(table, size)
+    reader, keys, rows = _list_states(table, listed)
     _, actions, scenarios = model.successors.shape
     levels = 1 if facts.timed else sim.horizon or 1
     small = levels * size * actions <= _SMALL
@@ -107,23 +90,24 @@ def solve_table(table: Table, size: int) -> Generator[None, None, tuple[TablePol
 
     solution = yield from optimise(model, keep)
     greedy = np.concatenate(solution.actions).reshape(levels, size)
-    listed = slice(0 if holds_q else None)
-    weights = (model.discount * model.weights[listed]).astype(dtype)
-    arrays = jax.device_put(
-        (Lookup.of(keys), rows, greedy, values, scores, model.successors[..., listed], weights)
-    )
-    return TablePolicy(reader, sim.actions, sim.horizon, *arrays), solution
+    used = slice(0 if holds_q else None)
+    weights = (model.discount * model.weights[used]).astype(dtype)
+    tables = greedy[:, :listed], values, scores[:, :listed], model.successors[:listed, :, used]
+    arrays = jax.device_put((rows, *tables, weights))
+    return TablePolicy(reader, sim.actions, sim.horizon, Lookup.of(keys), *arrays), solution
 
 
-def replicate(table: Table, solution: Solution, count: int) -> Generator[None, None, np.ndarray]:
+def replicate(
+    table: Table, first: Model, solution: Solution, count: int
+) -> Generator[None, None, np.ndarray]:
     """Return (count, 2): the optimum and the policy's value, in models made of fresh keys.
 
     A model's optimum gains from its own sampling error, so its mean bounds the true optimum (Mak,
     Morton and Wood 1999). The policy shares that error, so their gap varies little.
     """
-    found, first = [], model_of(table, table.expanded)
+    found = []
     for sample in range(count):
-        best = own = solution.values
+        own, best = solution.values, solution.values + solution.shortfall
         if len(table.scenarios.weights) > 1:
             weights, rewards = table.scenarios.weights[1 + sample], table.rewards[..., 1 + sample]
             model = dataclasses.replace(
@@ -131,7 +115,7 @@ def replicate(table: Table, solution: Solution, count: int) -> Generator[None, N
             )
             own = evaluate(model, solution)
             optimum = yield from optimise(model, start=solution._replace(values=own))
-            best = np.maximum(optimum.values, own)
+            best = np.maximum(optimum.values + optimum.shortfall, own)
         found.append([start_value(table, it, sample) for it in (best, own)])
     return np.array(found)
 

@@ -141,7 +141,7 @@ class Table:
             # Where states never meet again, a budget would be gone before the limit is reached.
             taken = stepper.steps - before
             tree = taken > stepper.budget / 20 and self.found > 0.75 * taken
-            if self.found > 2 * limit or tree or (self.found > limit and stepper.facts.timed):
+            if self.found > 1.5 * limit or tree or (self.found > limit and stepper.facts.timed):
                 raise too_many(self.found, limit, stepper)
             yield
 

@@ -1,0 +1,199 @@
+"""The driver, with methods whose policies and their values are known beforehand."""
+
+import dataclasses
+import io
+import re
+import sys
+import time
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+import jaxrl_recover as rr
+from jaxrl_recover._jax import pytree, replace
+from jaxrl_recover.solving import search
+from tests.support import KEY
+
+
+def step(key, h, state, action):
+    return 10.0 - (action[0] - state) ** 2 + 0.1 * jax.random.normal(key), state
+
+
+SIM = rr.Simulator(
+    horizon=2,
+    actions=rr.Box(-2, 2),
+    step=step,
+    reset=lambda key: jax.random.rademacher(key, (), float),
+)
+
+
+@pytree
+class Gain:
+    """Its return is `20 - 2 (1 - gain)^2`. No constant earns over 18."""
+
+    gain: float
+
+    def __call__(self, h, state):
+        return jnp.reshape(self.gain * state, 1)
+
+
+rr.register(Gain, "tests.Gain")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scripted:
+    """It proposes these gains in turn. `CALLS` records the steps of every instance."""
+
+    gains: tuple[float, ...]
+
+    def init(self, key, sim, start):
+        return rr.MethodState(work=0)
+
+    def step(self, key, sim, state):
+        CALLS.append(state.work)
+        if len(CALLS) == CALLS.interrupt_at:
+            raise KeyboardInterrupt
+        count = state.work + 1
+        return state._replace(
+            work=count, steps=10 * count, ready=True, done=count == len(self.gains)
+        )
+
+    def policies(self, sim, state):
+        return [Gain(self.gains[state.work - 1])]
+
+
+class Calls(list):
+    interrupt_at = None
+
+
+CALLS = Calls()
+
+
+@pytest.fixture(autouse=True)
+def no_calls_yet():
+    CALLS.clear()
+    CALLS.interrupt_at = None
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A minute passes in each step of a method."""
+    now = SimpleNamespace(monotonic=lambda: time.monotonic() + 60 * len(CALLS))
+    monkeypatch.setattr(search, "time", now)
+
+
+def solve(*gains, **options):
+    return rr.solve(KEY, SIM, method=Scripted(gains), **options)
+
+
+def test_the_best_policy_is_kept_and_measured():
+    result = solve(0.2, 0.9, 0.5)
+    assert result.method == "Scripted" and result.policy(0, 1.0) == 0.9 and not result.doubts
+    assert abs(result.value.mean - 19.98) < 4 * result.value.stderr < 0.01
+    np.testing.assert_allclose(result.pass_values, [18.72, 19.98, 19.5], atol=0.01)
+    with pytest.raises(ValueError, match="no method has learned a Q"):
+        result.q(0, 1.0, [0.0])
+
+
+def test_it_stops_when_more_work_gains_nothing():
+    assert solve(0.9, *[0.8] * 100).policy(0, 1.0) == 0.9 and len(CALLS) == 9
+
+
+@pytest.mark.parametrize(("gain", "winner"), [(0.7, "Scripted"), (0.95, "start")])
+def test_the_answer_is_never_worse_than_start(gain, winner):
+    result = solve(0.5, 0.9, 0.9, start=Partial(lambda gain, h, state: [gain * state], gain))
+    assert (result.method, result.policy(0, 1.0)) == (winner, max(gain, 0.9))
+    assert solve(0.5, 0.5, start=result).policy(0, 1.0) == max(gain, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("gains", "doubt"), [((0.2, 0.8), "still improving"), ((0.0, 0.0), "constant or random")]
+)
+def test_a_doubt_is_listed_printed_and_warned(gains, doubt):
+    with pytest.warns(rr.RecoveryWarning, match=doubt) as caught:
+        result = solve(*gains)
+    assert len(result.doubts) == 1 and doubt in result.doubts[0] and doubt in repr(result)
+    assert caught[0].filename == __file__
+
+
+def test_a_value_that_contradicts_its_q_is_in_doubt():
+    def machine(pay):
+        def step(key, h, state, action):
+            return pay * (action == state), state
+
+        return rr.Simulator(
+            horizon=2,
+            actions=rr.Finite([0, 1]),
+            step=step,
+            reset=lambda key: 1 * jax.random.bernoulli(key),
+        )
+
+    @dataclasses.dataclass(frozen=True)
+    class Stale(Scripted):
+        def policies(self, sim, state):
+            return [policy]
+
+    policy = rr.solve(KEY, machine(2.0)).policy
+    policy = replace(policy, greedy=policy.greedy.at[1].set(0))  # It earns 1.5, and expects 4.
+    with pytest.warns(rr.RecoveryWarning, match="contradicts"):
+        result = rr.solve(KEY, machine(1.0), method=Stale((0,)))
+    assert result.predicted == 4 and result.gap.mean > 0.4
+
+
+@pytest.mark.usefixtures("clock")
+def test_seconds_returns_the_best_so_far():
+    with pytest.warns(rr.RecoveryWarning, match="still improving"):
+        result = solve(0.1, 0.3, 0.7, 1.0, 1.0, seconds=170)
+    assert len(CALLS) == 3 and abs(result.value.mean - 19.82) < 0.01
+
+
+@pytest.mark.usefixtures("clock")
+def test_after_an_interrupt_a_call_gives_the_best_so_far_or_goes_on(tmp_path):
+    gains, path = (0.1, 0.9, 0.3, 1.0, 1.0), tmp_path / "run"
+    whole = solve(*gains)
+    CALLS.clear()
+    CALLS.interrupt_at = 4
+    with pytest.raises(KeyboardInterrupt):
+        solve(*gains, checkpoint=path)
+    assert solve(*gains, checkpoint=path, seconds=100).policy(0, 1.0) == 0.9 and len(CALLS) == 4
+    resumed = solve(*gains, checkpoint=path)
+    assert CALLS == [0, 1, 2, 3, 3, 4] and resumed.steps == whole.steps
+    for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    with pytest.raises(ValueError, match="start was False, and is now True"):
+        solve(*gains, checkpoint=path, start=whole)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_one_bar_shows_by_default_in_a_terminal(terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    solve(0.9, 0.9)
+    assert screen.getvalue().count("\n") == terminal == bool(re.search("100%", screen.getvalue()))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"seconds": 0}, ValueError, "seconds must be positive"),
+        ({"seconds": "1"}, TypeError, "seconds must be a single number"),
+        ({"start": 3}, TypeError, "start must be a policy"),
+        ({"start": lambda h, s: [9.0]}, ValueError, "not in actions"),
+        ({"method": "Tabular"}, TypeError, r"such as rr.Tabular\(\)"),
+        ({"method": rr.Tabular}, TypeError, r"such as rr.Tabular\(\)"),
+        ({"method": rr.Tabular(), "width": 4}, ValueError, "settings of Backward"),
+    ],
+)
+def test_a_bad_option_names_its_cause(options, error, message):
+    with pytest.raises(error, match=message):
+        rr.solve(KEY, SIM, **options)
+
+
+def test_an_average_takes_no_horizon_or_discount():
+    with pytest.raises(ValueError, match="takes no horizon or discount"):
+        dataclasses.replace(SIM, average=True)
