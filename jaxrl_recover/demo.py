@@ -1,5 +1,6 @@
 """The main jobs from end to end, with a printed report."""
 
+import dataclasses
 import time
 from typing import Literal
 
@@ -9,46 +10,40 @@ from jaxrl_recover import envs
 from jaxrl_recover.mdp.evaluate import evaluate
 from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.planning.plan import plan
-from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import Status
 
 _ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a penalty of 4.
-_LONG_RUN = 300  # Periods.
-_BUDGET = 200_000_000  # Steps. The inventory would take three times as many, for little gain.
 
 
 def demo_solve(seed: int = 0) -> bool:
-    """Solve a Bermudan max-call and a lost-sales inventory, from their simulators alone.
+    """Solve a lost-sales inventory and a Bermudan max-call, from their simulators alone.
 
     Args:
         seed: Draws the episodes and the networks.
     """
 
-    def solved(title: str, sim: Simulator) -> SolveResult:
+    def show(title: str, sim: Simulator, known: float | None, source: str) -> bool:
         print(title, flush=True)
         started = time.perf_counter()
-        result = solve(jax.random.key(seed), sim, budget=_BUDGET, progress=True)
-        print(f"{result.steps:,} simulator steps, in {time.perf_counter() - started:.0f} s")
-        return result
+        result = solve(jax.random.key(seed), sim)
+        print(f"{result}\nseconds    {time.perf_counter() - started:.1f}")
+        print(f"known      {known:.6g} ({source})\n")
+        return not result.doubts
 
-    option = envs.max_call(5)
-    value = solved("A Bermudan max-call on five assets.", option.simulator).value
-    print(f"our price         {value.mean:.3f} ± {value.stderr:.3f}")
-    print(f"published price   {option.lower:.3f} (Becker, Cheridito and Jentzen)\n")
-
-    shop = envs.lost_sales(lead=2, penalty=4)
-    policy = solved("Lost sales over 40 periods, with a lead of 2.", shop.simulator).policy
-    print(f"our cost          {-shop.value(policy):.2f}")
-    print(f"optimal cost      {-shop.optimal_return:.2f} (exact dynamic programming)")
-    # The published figure is for an endless run, so one level's rule is kept up for long.
-    short, long = (
-        envs.lost_sales(lead=2, penalty=4, horizon=periods).value(lambda h, s: policy(10, s))
-        for periods in (_LONG_RUN, 2 * _LONG_RUN)
+    shop, option = envs.lost_sales(lead=2, penalty=4, capacity=40), envs.max_call(5)
+    endless = dataclasses.replace(shop.simulator, horizon=None, average=True)
+    cases = (
+        ("Lost sales over 40 periods.", shop.simulator, shop.optimal_return, "exact"),
+        ("The same shop, for each period of an endless run.", endless, -_ZIPKIN_COST, "Zipkin"),
+        (
+            "A max-call on 5 assets.",
+            option.simulator,
+            option.lower,
+            "Becker, Cheridito and Jentzen",
+        ),
     )
-    print(f"our long-run cost {(short - long) / _LONG_RUN:.2f} a period")
-    print(f"published optimum {_ZIPKIN_COST:.2f} a period (Zipkin)\n")
-    return True
+    return all([show(*case) for case in cases])
 
 
 def demo(

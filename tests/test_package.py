@@ -51,10 +51,12 @@ def test_demo_learns_the_optimal_return(tmp_path):
 def test_demo_solves_the_option_and_the_inventory(tmp_path):
     result = run_python("-m", "jaxrl_recover", "demo-solve", folder=tmp_path)
     assert result.returncode == 0, result.stderr
-    printed = re.findall(r"(?:price|cost|optimum) +([\d.]+)", result.stdout)
-    ours, known = np.array(printed, float).reshape(3, 2).T
-    np.testing.assert_allclose(known, [26.156, 174.75, 4.40], rtol=0.005)
-    np.testing.assert_allclose(ours, known, rtol=0.01)
+    values, bounds, known = (
+        np.array(re.findall(rf"^{name} +(\S+)", result.stdout, re.MULTILINE), float)
+        for name in ("value", "bound", "known")
+    )
+    np.testing.assert_allclose(known, [-174.75, -4.40, 26.156], rtol=0.005)
+    np.testing.assert_allclose([values, bounds], [known] * 2, rtol=0.01)
 
 
 def test_demo_explains_a_bad_flag(tmp_path):

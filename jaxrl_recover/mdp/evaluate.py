@@ -111,7 +111,7 @@ class Played(NamedTuple):
         visits: If they were kept: the starts, a level for each episode, and its last live state
             up to that level.
         suspects: With `visits`: for each level, whether a return is NaN or infinite after it, and
-            the action of such an episode.
+            the action of such an episode, or else of the first.
     """
 
     returns: jax.Array

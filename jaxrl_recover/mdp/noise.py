@@ -19,12 +19,15 @@ from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 Noise: TypeAlias = list[jax.Array]
 """Plain arrays, with keys as their bits. It is empty if `step` does not use its key."""
 
+_MAY_DRAW = ("random_bits", "random_gamma", "while", "scan", "cond")
+
 
 class SplitStep(NamedTuple):
     """Both functions are for one state. Make them inside the program that calls them."""
 
     draw: Callable[[jax.Array], Noise]
     transition: Callable[[Noise, jax.Array, State, jax.Array], tuple[jax.Array, State]]
+    draws_by_state: bool  # Some draw may need the state, so a batch of states cannot share it.
 
 
 def split_step(sim: Simulator, signature: Signature) -> SplitStep:
@@ -56,7 +59,9 @@ def split_step(sim: Simulator, signature: Signature) -> SplitStep:
         reward, *leaves = map(jnp.asarray, jax.core.eval_jaxpr(second, constants, *drawn, *given))
         return reward, jax.tree.unflatten(jax.tree.structure(signature.state), leaves)
 
-    return SplitStep(draw, transition)
+    stateful = _downstream(jaxpr, inputs[1:-1])
+    drawing = (it for it in late if it.primitive.name in _MAY_DRAW)
+    return SplitStep(draw, transition, any(not stateful.isdisjoint(it.outvars) for it in drawing))
 
 
 def reads_first(function: Callable[..., PyTree], *arguments: PyTree) -> bool:

@@ -24,7 +24,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import choose, take
+from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, observation
@@ -94,10 +94,11 @@ class Referee:
         sim = self.sim if batches else with_horizon(replace(self.sim, average=False), 16)
         played = self._play(key, sim, policy, max(batches, 1), deadline)
         summaries = [_summary(policy, *it.visits or ()) for it in played[:_SUMMARISED]]
-        values, seen, actions = (np.concatenate(it) for it in zip(*summaries, strict=True))
+        values, seen = (np.concatenate(it) for it in zip(*summaries, strict=True))
+        action = jax.device_get(played[0].suspects)[1][0]
         returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
-        return Measurement(returns, float(values.mean(dtype=float)), region, actions[0])
+        return Measurement(returns, float(values.mean(dtype=float)), region, action)
 
     def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy:
         """Return the constant or random policy that most surely does well against `returns`.
@@ -171,15 +172,11 @@ def score(returns: np.ndarray, others: np.ndarray | None) -> Score:
 def _summary(
     policy: LearnedPolicy, starts: State, levels: jax.Array, visited: State
 ) -> tuple[jax.Array, ...]:
-    """Return the value of each start, each visited state's observation, and the first action."""
+    """Return the policy's value of each start, and the observation of each visited state."""
     reader, first = policy.reader, jnp.int32(0)
     values = jnp.where(reader.ended(first, starts), 0, policy.values(first, starts))
     see = jax.vmap(partial(observation, reader.observe, dtype=reader.dtype))
-    return (
-        values,
-        see(levels * (policy.horizon is not None), visited),
-        policy.actions(first, take(starts, slice(1))),
-    )
+    return values, see(levels * (policy.horizon is not None), visited)
 
 
 @compiled("dtype", level=0)

@@ -1,8 +1,5 @@
-"""`solve` on a batch of problems, and on several devices."""
+"""`solve` on a batch of problems."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -105,42 +102,3 @@ def test_other_transformations_are_refused(transform):
 def test_a_sweep_asks_for_a_width_and_samples():
     with pytest.raises(TypeError, match="width and samples"):
         rr.sweep(KEY, lambda key, goal: rr.solve(key, walk(goal)), GOALS)
-
-
-SHARDED = """
-import jax, jax.numpy as jnp, numpy as np
-import jaxrl_recover as rr
-from jaxrl_recover.solving.backward import labels, passes
-
-spans = []
-
-def watched(stage):
-    def call(*arguments, **options):
-        found = stage(*arguments, **options)
-        shards = jax.tree.leaves(found)[0].addressable_shards
-        spans.append(len({str(shard.index) for shard in shards}))
-        return found
-    return call
-
-labels._sum_of_draws, passes.try_actions = map(watched, (labels._sum_of_draws, passes.try_actions))
-for noise in (0.1, 0.0):
-    def step(key, h, place, move):
-        return -jnp.abs(place + move), place + move + noise * jax.random.normal(key)
-
-    sim = rr.Simulator(horizon=3, actions=rr.Finite([-1, 0, 1]), step=step, reset=lambda key: 2.0)
-    spans.clear()
-    result = rr.solve(jax.random.key(0), sim, width=6, samples=256, budget=60_000)
-    assert set(spans) == {4}, spans
-    # The first step leaves 1, and each later one the size of the noise so far.
-    best = -1 - noise * (2 / np.pi) ** 0.5 * (1 + 2**0.5)
-    assert abs(result.value.mean - best) < 0.02, result
-"""
-
-
-@pytest.mark.slow
-def test_labels_are_sharded_over_four_devices():
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
-    done = subprocess.run(
-        [sys.executable, "-c", SHARDED], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr

@@ -107,6 +107,7 @@ class Unaffordable(rr.Backward):
     [
         ("first_pass", OPTIONS),
         ("table", {"budget": 3_000_000}),
+        ("table", OPTIONS | {"samples": 4096}),
         ("table", OPTIONS | {"start": lambda h, state: 0}),
         ("table", {"budget": 100_000, "method": Unaffordable()}),
     ],

@@ -14,7 +14,7 @@ from jaxrl_recover.solving.tabular.table import Scenarios
 REPLICATES = 8  # Samples that test the policy. They share half of the pool.
 FEW_CLASSES = 256
 _MOST_PROBES, _PROBES_A_ROUND, _CHUNKS = 48, 2, 8
-_ORDERED_COLUMNS = 4
+_ORDERED_COLUMNS, _VARIANTS = 4, 32
 
 
 class Classes:
@@ -61,7 +61,7 @@ class Classes:
         """One member of each class, with the class's share of each sample."""
         samples = self._samples() if self.count > 1 else [np.zeros(1, int)]
         weights = [np.bincount(self.labels[it], minlength=self.count) / len(it) for it in samples]
-        return Scenarios(take(self.pool, pick_members(self.rng, self.labels)[0]), np.array(weights))
+        return Scenarios(take(self.pool, pick_members(self.rng, self.labels)), np.array(weights))
 
     def sampled(self, count: int) -> Scenarios:
         """About `count` scenarios: for each sample, one draw from each of its own strata."""
@@ -71,9 +71,9 @@ class Classes:
         members, weights = [], []
         for sample in self._samples():
             strata = stratify(take(columns, sample), max(count * len(sample) // size, 1))
-            members.append(sample[pick_members(self.rng, strata)[0]])
+            members.append(sample[pick_members(self.rng, strata, _VARIANTS)])
             weights.append(np.bincount(strata) / len(sample))
-        return Scenarios(take(self.pool, np.concatenate(members)), block_diag(*weights))
+        return Scenarios(take(self.pool, np.hstack(members)), block_diag(*weights))
 
     def _samples(self) -> list[np.ndarray]:
         first, rest = np.array_split(np.arange(len(self.labels)), 2)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
+from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
@@ -35,7 +36,7 @@ _SECONDS_OF_READS = 5e9  # Entries that a few seconds can read.
 _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however small it is.
 _TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
-_LATE_DRAW, _HOST_STEP = 16, 128
+_LATE_DRAW, _HOST_STEP = 32, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +170,11 @@ class _Job:
         yield
         cost = _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
         work = int(min(self._work(cost), stepper.budget / 6))
-        classes = Classes(self.rng, stepper, pool, max(work // 2, _SCOUTS))
+        late = cost == _LATE_DRAW
+        stepper.shares_draws = (
+            late and not split_step(stepper.sim, stepper.facts.signature).draws_by_state
+        )
+        classes = Classes(self.rng, stepper, pool, max(work // (8 if late else 2), _SCOUTS))
         yield from classes.refine(pairs, work)
         table = None
         while classes.pure and classes.count <= FEW_CLASSES:
@@ -182,7 +187,11 @@ class _Job:
         if classes.equal and table.found <= self._limit(classes.count):
             return (yield from self._expand(starts, classes.as_scenarios()))
         size = table.expanded * len(stepper.actions)
-        wanted = np.clip(2 * self._work(cost) / size, FEW_CLASSES, len(classes.labels) / 32)
+        if stepper.shares_draws:  # Among the states of each level, or of each breadth-first layer.
+            cost = 1 + cost * (int(table.levels[-1]) + 1) // table.expanded
+        wanted = np.clip(
+            2 * self._work(cost) / size, FEW_CLASSES, min(len(classes.labels) / 8, 2**14)
+        )
         count = int(min(max(wanted, FEW_CLASSES), 0.8 * (stepper.budget - stepper.steps) / size))
         if count < 2 * _SCOUTS:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)

@@ -1,10 +1,12 @@
 """From a table to its optimal policy, and to samples of a bound on the true optimum."""
 
 import dataclasses
+import math
 from collections.abc import Generator
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
@@ -75,9 +77,9 @@ def solve_table(
     levels = 1 if facts.timed else sim.horizon or 1
     small = levels * size * actions <= _SMALL
     dtype, holds_q = facts.signature.dtype if small else np.float32, small or levels <= scenarios
-    values = np.zeros((levels, size), dtype)
+    values = _shareable((levels, size), dtype)
     scores = (
-        np.zeros((levels, size, actions), dtype) if holds_q else model.rewards[None].astype(dtype)
+        _shareable((levels, size, actions), dtype) if holds_q else model.rewards[None].astype(dtype)
     )
 
     def keep(h: int, states: range, q: np.ndarray) -> None:
@@ -89,12 +91,21 @@ def solve_table(
             scores[at] = q - best[:, None]
 
     solution = yield from optimise(model, keep)
-    greedy = np.concatenate(solution.actions).reshape(levels, size)
+    greedy = _shareable((levels, size), solution.actions[0].dtype)
+    np.concatenate(solution.actions, out=greedy.ravel())
+    solution = solution if facts.timed else solution._replace(actions=list(greedy))
     used = slice(0 if holds_q else None)
     weights = (model.discount * model.weights[used]).astype(dtype)
     tables = greedy[:, :listed], values, scores[:, :listed], model.successors[:listed, :, used]
-    arrays = jax.device_put((rows, *tables, weights))
+    arrays = jax.device_put((rows, *tables, weights), may_alias=True)
     return TablePolicy(reader, sim.actions, sim.horizon, Lookup.of(keys), *arrays), solution
+
+
+def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return zeros aligned to 64 bytes, which JAX takes over on a CPU without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.zeros(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def replicate(

@@ -66,6 +66,8 @@ class Stepper:
     facts: Facts
     budget: float
     steps: int = 0
+    # The dear part of a step is a draw that needs the level or the action, and not the state.
+    shares_draws: bool = False
 
     @property
     def actions(self) -> np.ndarray:
@@ -96,8 +98,8 @@ class Stepper:
         flat = [it.reshape(len(it), -1) for it in plain] or [np.zeros((len(states[0]), 1))]
         return np.concatenate(flat, axis=1, dtype=dtype)
 
-    def step(self, pairs: Pairs, noise: Leaves) -> Outcomes:
-        """Step every pair under every scenario."""
+    def step(self, pairs: Pairs, noise: Leaves, alike: bool = False) -> Outcomes:
+        """Step every pair under every scenario. Pairs that are `alike` differ only in state."""
         count = len(noise[0]) if noise else 1
         cost = (
             count * sum(self._sizes(len(pairs.levels), count))
@@ -107,9 +109,11 @@ class Stepper:
         if self.steps + cost > self.budget:
             raise Unsuitable("its table takes more steps than the budget leaves", self.steps)
         self.steps += cost
-        program = partial(_step, self.sim, self.facts.signature.dtype, self.facts.on_host, noise)
+        program = partial(
+            _step, self.sim, self.facts.signature.dtype, self.facts.on_host, alike, noise
+        )
         rows = self._shown(pairs.levels), pairs.states, self.actions[pairs.actions]
-        rewards, codes, states = self._in_pieces(program, rows, count)
+        rewards, codes, states = self._in_pieces(program, rows, count, alike)
         if not np.isfinite(rewards).all():
             level, state, action = take(pairs, np.argwhere(~np.isfinite(rewards))[0, 0])
             raise not_finite(
@@ -125,17 +129,19 @@ class Stepper:
     def _shown(self, levels: np.ndarray) -> np.ndarray:
         return (levels * self.facts.timed).astype(np.int32)
 
-    def _in_pieces(self, program: Callable[..., PyTree], rows: PyTree, width: int) -> PyTree:
+    def _in_pieces(
+        self, program: Callable[..., PyTree], rows: PyTree, width: int, whole: bool = False
+    ) -> PyTree:
         """Run a program on all rows, each of which takes `width` steps."""
         count, done, pieces = len(rows[0]), 0, []
-        for size in self._sizes(count, width):
+        for size in self._sizes(count, width, whole):
             pieces.append(program(*take(rows, np.minimum(done + np.arange(size), count - 1))))
             done += size
         if len(pieces) == 1:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], pieces[0])
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
 
-    def _sizes(self, count: int, width: int) -> Iterator[int]:
+    def _sizes(self, count: int, width: int, whole: bool = False) -> Iterator[int]:
         """A host's steps are too dear to pad with, and other programs are too dear to compile."""
         large = max(self.steps_a_call // width, 1)
         small = max(large * _SMALL_CALL // _LARGE_CALL, 1)
@@ -144,7 +150,7 @@ class Stepper:
                 # Adapters give equal keys equal draws only if a call repeats them.
                 size = max(min(4 ** ((count.bit_length() - 1) // 2), large), min(width, 2))
             else:
-                size = large if count > 16 * small else small
+                size = large if whole or count > 16 * small else small
             yield size
             count -= size
 
@@ -199,8 +205,10 @@ def _inspect(sim: Simulator, dtype: np.dtype, levels: jax.Array, states: Leaves)
     return jax.vmap(one)(levels, states)
 
 
-@compiled("dtype", "on_host", level=1)
-def _step(sim: Simulator, dtype: np.dtype, on_host: bool, noise: Leaves, *pairs: PyTree) -> PyTree:
+@compiled("dtype", "on_host", "alike", level=1)
+def _step(
+    sim: Simulator, dtype: np.dtype, on_host: bool, alike: bool, noise: Leaves, *pairs: PyTree
+) -> PyTree:
     signature = find_signature(sim, dtype)
     transition = split_step(sim, signature).transition
     shape = len(pairs[0]), len(noise[0]) if noise else 1
@@ -214,4 +222,7 @@ def _step(sim: Simulator, dtype: np.dtype, on_host: bool, noise: Leaves, *pairs:
         flat = jax.vmap(one)(take(noise, draws), *take(pairs, rows))
         return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), flat)
     under_all = jax.vmap(one, (0, None, None, None), axis_size=shape[1])
+    if alike:
+        levels, states, actions = pairs
+        return jax.vmap(lambda it: under_all(noise, levels[0], it, actions[0]))(states)
     return jax.vmap(under_all, (None, 0, 0, 0))(noise, *pairs)

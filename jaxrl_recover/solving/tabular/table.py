@@ -22,7 +22,8 @@ class Scenarios(NamedTuple):
     """K draws of a step's noise.
 
     Attributes:
-        noise: Arrays with K rows.
+        noise: Arrays of shape (variants, K, ...). If each level has its own table, the levels take
+            the variants in turn, so that their sampling errors average out.
         weights: (samples, K). Each row comes from its own independent keys. The first chooses
             the policy, and the others test it.
     """
@@ -127,10 +128,8 @@ class Table:
         It raises `Unsuitable` as soon as so many wait that the rest cannot be left out.
         """
         stepper = self.stepper
-        size, before = (
-            max(stepper.steps_a_call // int(np.prod(self.successors.shape[1:])), 1),
-            stepper.steps,
-        )
+        (_, actions, scenarios), before = self.successors.shape, stepper.steps
+        size = max(stepper.steps_a_call // scenarios // (1 if stepper.shares_draws else actions), 1)
         size = max(size // 16, 1) if stepper.facts.on_host else size
         while not self.complete and self.expanded < limit:
             level = self.levels[self.expanded]
@@ -173,29 +172,41 @@ class Table:
 
     def _expand(self, first: int, end: int, level: int) -> None:
         terminal, allowed = self._inspect(first, end, level)
-        rows, actions = np.nonzero(allowed)
         successors = np.empty((*allowed.shape, self.successors.shape[2]), np.int32)
         successors[:] = np.arange(first, end)[:, None, None]
         rewards = np.full((*allowed.shape, self.rewards.shape[2]), -np.inf)
         rewards[terminal] = 0
-        if len(rows):
-            outcomes = self.stepper.step(self._pairs(first + rows, actions), self.scenarios.noise)
-            codes = self._on_level(outcomes.codes, np.array([level + 1])).ravel()
-            if level + 1 < self._depth():
-                numbers, new = self._index.add(codes)
-                for leaf, following in zip(self.states, outcomes.states, strict=True):
-                    _extend(leaf, following[np.divmod(new, following.shape[1])])
-                _extend(self.levels, np.full(len(new), level + 1))
-            else:
-                numbers = self._index.find(codes)
-                numbers = np.where(numbers < 0, successors[rows, actions].ravel(), numbers)
-            successors[rows, actions] = numbers.reshape(len(rows), -1)
-            rewards[rows, actions] = np.einsum(
-                "nk,sk->ns", outcomes.rewards.astype(float), self.scenarios.weights
-            )
+        rows, actions = np.nonzero(allowed)
+        groups = (
+            [actions == it for it in np.unique(actions)]
+            if self.stepper.shares_draws
+            else [slice(None)]
+        )
+        for at in [(rows[it], actions[it]) for it in groups if len(rows)]:
+            successors[at], rewards[at] = self._step(first + at[0], at[1], level)
         _extend(self.successors, successors)
         _extend(self.rewards, rewards)
         _extend(self.terminal, terminal)
+
+    def _step(self, rows: np.ndarray, actions: np.ndarray, level: int) -> tuple[np.ndarray, ...]:
+        """List the next states of these pairs. Return their numbers, and the mean rewards."""
+        stepper, turn = self.stepper, level * self.stepper.facts.timed
+        noise = [variants[turn % len(variants)] for variants in self.scenarios.noise]
+        rewards, codes, states = stepper.step(
+            self._pairs(rows, actions), noise, stepper.shares_draws
+        )
+        shape, codes = codes.shape, self._on_level(codes, np.array([level + 1])).ravel()
+        if level + 1 < self._depth():
+            numbers, new = self._index.add(codes)
+            for leaf, following in zip(self.states, states, strict=True):
+                _extend(leaf, following[np.unravel_index(new, shape)])
+            _extend(self.levels, np.full(len(new), level + 1))
+        else:
+            numbers = self._index.find(codes)
+            numbers = np.where(numbers < 0, np.repeat(rows, shape[1]), numbers)
+        return numbers.reshape(shape), np.einsum(
+            "nk,sk->ns", rewards.astype(float), self.scenarios.weights
+        )
 
     def _inspect(self, first: int, end: int, level: int) -> tuple[np.ndarray, np.ndarray]:
         """Return which states are terminal, and which actions are to be stepped."""
