@@ -1,12 +1,12 @@
 """The main jobs from end to end, with a printed report."""
 
-import dataclasses
 import time
 from typing import Literal
 
 import jax
 
 from jaxrl_recover import envs
+from jaxrl_recover._jax import replace
 from jaxrl_recover.mdp.evaluate import evaluate
 from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.planning.plan import plan
@@ -32,7 +32,7 @@ def demo_solve(seed: int = 0) -> bool:
         return not result.doubts
 
     shop, option = envs.lost_sales(lead=2, penalty=4, capacity=40), envs.max_call(5)
-    endless = dataclasses.replace(shop.simulator, horizon=None, average=True)
+    endless = replace(shop.simulator, horizon=None, average=True)
     cases = (
         ("Lost sales over 40 periods.", shop.simulator, shop.optimal_return, "exact"),
         ("The same shop, for each period of an endless run.", endless, -_ZIPKIN_COST, "Zipkin"),

@@ -112,7 +112,7 @@ def measure_gap(
         found.no_bound = "continuous actions cannot all be tried. A Finite grid of them can"
         return found
     if problem.sim.average:
-        found.no_bound = "a long-run average has one only from a whole table. Clip the state"
+        found.no_bound = "a long-run average gets one only from solve, and a whole table"
         return found
     if time.monotonic() > goal.deadline:
         found.no_bound = _TOO_LATE

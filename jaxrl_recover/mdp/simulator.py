@@ -65,8 +65,8 @@ class Simulator:
     `plan_online` need `features` too.
 
     Attributes:
-        horizon: H, the number of steps in an episode. None, with a `discount` below 1, is an
-            endless problem for `solve` and `evaluate`. Its functions always get h = 0.
+        horizon: H, the number of steps in an episode. None, with a `discount` below 1 or
+            `average`, is an endless problem for `solve` and `evaluate`. Its functions get h = 0.
         dim: d, the length of the feature vector. None reads it from `features`.
         actions: `Finite`, `Ball`, `Box` or `Unbounded`.
         features: (h, state, action) -> (d,), the input of the Q-function.

@@ -91,5 +91,5 @@ def nearest_column(keys: jax.Array, target: jax.Array, wanted: jax.Array) -> jax
         other = first_from(jnp.where(upper, after, before), upper)
         return entry + 1, jnp.minimum(at, other), jnp.maximum(at, other)
 
-    first = jnp.int32(0), jnp.int32(0), jnp.int32(keys.shape[1])
+    first: tuple[jax.Array, ...] = jnp.int32(0), jnp.int32(0), jnp.int32(keys.shape[1])
     return jax.lax.while_loop(lambda it: wanted & (it[0] < len(keys)), narrow, first)[1]
