@@ -21,8 +21,14 @@ from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
-from jaxrl_recover.solving.search import Best, Search
-from jaxrl_recover.solving.selection import LONGEST_EPISODE, score, split_key, steps_an_episode
+from jaxrl_recover.solving.search import Search
+from jaxrl_recover.solving.selection import (
+    LONGEST_EPISODE,
+    Best,
+    score,
+    split_key,
+    steps_an_episode,
+)
 
 _MODEL_ERROR = 0.01  # The share of the value by which a method's model may miss the episodes.
 _ENOUGH_SAMPLES = 8  # Of a method's own bound, for them to measure its value too.
@@ -70,7 +76,8 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
         flags |= Doubt.CONTRADICTED * doubts.is_contradicted(predicted, value, stderr, scale)
         scores = search.state.scores if search.state else ()
-        flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
+        if best.bounds is None:  # A method that speaks of a bound has finished its policy.
+            flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
         affordable = goal.budget is None or found.steps + baselines <= goal.budget
         if plain.episodes and affordable and not (flags and time.monotonic() > goal.deadline):
             steps = referee.steps
@@ -104,7 +111,7 @@ def _model_fits(samples: Paths, value: float, stderr: float, scale: float) -> bo
 
 def _is_trivial(key: jax.Array, search: Search, best: Best, action: np.ndarray) -> bool:
     """Whether the policy fails to beat the best constant or random one, on paired episodes."""
-    returns, referee = search.played(best).returns, search.referee
+    returns, referee = search.referee.played(best).returns, search.referee
     assert returns is not None
     lead = score(returns, referee.returns(referee.best_baseline(key, returns, action)))
     return lead.gain <= lead.stderr

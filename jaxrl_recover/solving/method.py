@@ -1,7 +1,8 @@
 """What `solve` asks of a method, and what passes between the two."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -106,3 +107,16 @@ class Unsuitable(ValueError):
     def __init__(self, message: str, steps: int = 0, least_budget: int | None = None) -> None:
         super().__init__(message)
         self.steps, self.least_budget = steps, least_budget
+
+
+def setting_names(method: Any) -> list[str]:
+    return (
+        [it.name for it in dataclasses.fields(method)] if dataclasses.is_dataclass(method) else []
+    )
+
+
+def with_settings(method: Any, **settings: object) -> Method:
+    """Return the method with those of the settings that it has, and that are not None."""
+    names = setting_names(method)
+    changes = {name: it for name, it in settings.items() if name in names and it is not None}
+    return dataclasses.replace(method, **changes) if changes else method

@@ -12,26 +12,18 @@ from tqdm import tqdm
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.bounds.sequential_test import Look
-from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
-from jaxrl_recover.solving.method import Method, MethodState, Score, Unsuitable
-from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy
-from jaxrl_recover.solving.selection import Referee, score
+from jaxrl_recover.mdp.simulator import Policy, Simulator
+from jaxrl_recover.solving.checkpointing import pack, unpack
+from jaxrl_recover.solving.method import Method, MethodState, Score, Unsuitable, with_settings
+from jaxrl_recover.solving.policy import RulePolicy
+from jaxrl_recover.solving.selection import Best, Referee, score
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
 _METHODS_SHARE = 0.7  # Of an allowance. The rest compares, measures and bounds.
 _TRIAL_SHARE = 0.6  # Of that, for a method that may hand over to another.
 _PATIENCE = 8  # Policies in a row that gain nothing.
-SEARCH_SHARE = 0.85  # Of the progress bar.
+_SEARCH_SHARE = 0.85  # Of the progress bar.
 _CARRIED = ("steps", "share", "preferred", "done", "bounds")
-
-
-class Best(NamedTuple):
-    """The best policy so far."""
-
-    policy: LearnedPolicy
-    method: str
-    returns: np.ndarray | None = None  # On the episodes that compare. None until it has a rival.
-    bounds: np.ndarray | str | None = None  # Those that its method gave with it.
 
 
 class Position(NamedTuple):
@@ -97,6 +89,7 @@ class Search:
         else:
             if not self.position.round:
                 raise self._refusal(refusals)
+            self.position = self.position._replace(ended=True)
         if self.best is None:
             raise ValueError(f"{_name(method)} finished with no policy")
         return self.best
@@ -131,7 +124,7 @@ class Search:
                 self.state, self.position = state, self.position._replace(calls=calls, ended=ended)
                 if ready or ended or self.store.is_due:
                     self._write()
-                self.bar.update(max(SEARCH_SHARE * min(state.share, 1) - self.bar.n, 0))
+                self.bar.update(max(_SEARCH_SHARE * min(state.share, 1) - self.bar.n, 0))
         except KeyboardInterrupt:
             self._write()
             raise
@@ -165,21 +158,21 @@ class Search:
         """Save the run, and compare what the method has. Return whether there is a policy."""
         self._write()
         if policies := method.policies(self.sim, state) if self.position.calls else ():
-            self._select(method, state._replace(preferred=False, bounds=None, done=True), policies)
+            self._select(method, state._replace(preferred=False, done=True), policies)
         return self.best is not None
 
     def _select(
         self, method: Method, state: MethodState, policies: Sequence[Policy]
     ) -> MethodState:
         """Play the policies against the best so far. Return the state with their score."""
-        rivals = [Best(self._wrapped(it), _name(method), bounds=state.bounds) for it in policies]
+        rivals = [
+            Best(self.referee.as_learned(it), _name(method), bounds=state.bounds) for it in policies
+        ]
         if self.best is None and state.done and len(rivals) == 1:
             self.best = rivals[0]
         elif rivals:
-            rival = max(
-                map(self.played, rivals), key=lambda it: np.asarray(it.returns, float).mean()
-            )
-            best = self.best and self.played(self.best)
+            rival = self.referee.best_of(rivals)
+            best = self.best and self.referee.played(self.best)
             assert rival.returns is not None
             found = score(rival.returns, best and best.returns)
             if best is None or self._wins(rival, found, state.preferred):
@@ -200,17 +193,6 @@ class Search:
             if lead.gain < lead.stderr:
                 return False
         return found.gain >= -2 * found.stderr * preferred
-
-    def played(self, best: Best) -> Best:
-        """Return it with its returns on the episodes that compare."""
-        return (
-            best._replace(returns=self.referee.returns(best.policy))
-            if best.returns is None
-            else best
-        )
-
-    def _wrapped(self, policy: Policy) -> LearnedPolicy:
-        return as_learned(policy, self.sim, self.referee)
 
     def _can_compare(self, state: MethodState) -> bool:
         """Whether the budget pays for a few more comparisons, beside the method's own steps."""
@@ -238,55 +220,15 @@ class Search:
         state = {name: getattr(self.state, name) for name in _CARRIED}
         state["scores"] = [tuple(it) for it in self.state.scores]
         position = self.position._replace(steps=self.position.steps + self.referee.steps)
-        kept = {"best": self._savable(self.best), "origin": self._savable(self.origin)}
+        kept = {"best": pack(self.best), "origin": pack(self.origin)}
         self.store.write({"position": position._asdict(), "state": state, **kept}, self.state.work)
-
-    def _savable(self, best: Best | None) -> dict[str, Any] | None:
-        """A rule that was given is code, and is given again."""
-        if best is None or not isinstance(policy := best.policy, RulePolicy):
-            return best and best._asdict()
-        rule = None if best.method == "start" else policy.rule
-        return best._asdict() | {"policy": {"rule": rule, "critic": policy.critic}}
 
     def resume(self, saved: dict[str, Any]) -> None:
         """Take over what `_write` saved."""
-
-        def attached(policy: Any) -> Any:
-            if isinstance(policy, dict):
-                rule = (
-                    self.start.policy if policy["rule"] is None and self.start else policy["rule"]
-                )
-                return replace(self._wrapped(rule), critic=attached(policy["critic"]))
-            layout = Reader.of(self.sim, self.referee.signature).layout
-            return policy and jax.device_put(
-                replace(policy, reader=replace(policy.reader, layout=layout))
-            )
-
         self.best, self.origin = (
-            it and Best(**it | {"policy": attached(it["policy"])})
-            for it in (saved["best"], saved["origin"])
+            unpack(saved[it], self.referee, self.start) for it in ("best", "origin")
         )
         self.saved, self.referee.steps = saved["state"], 0
-
-
-def as_learned(policy: Policy, sim: Simulator, referee: Referee) -> LearnedPolicy:
-    if isinstance(policy, LearnedPolicy):
-        return policy
-    reader = Reader.of(sim, referee.signature)
-    return RulePolicy(reader, as_policy(policy), sim.actions, None, sim.horizon)
-
-
-def setting_names(method: Any) -> list[str]:
-    return (
-        [it.name for it in dataclasses.fields(method)] if dataclasses.is_dataclass(method) else []
-    )
-
-
-def with_settings(method: Any, **settings: object) -> Method:
-    """Return the method with those of the settings that it has, and that are not None."""
-    names = setting_names(method)
-    changes = {name: it for name, it in settings.items() if name in names and it is not None}
-    return dataclasses.replace(method, **changes) if changes else method
 
 
 def _has_stalled(scores: Sequence[Score]) -> bool:

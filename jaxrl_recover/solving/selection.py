@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from jaxrl_recover.mdp.simulator import (
     Signature,
     Simulator,
     State,
+    as_policy,
     not_finite,
     steps_until,
     with_horizon,
@@ -27,7 +29,7 @@ from jaxrl_recover.mdp.simulator import (
 from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
-from jaxrl_recover.solving.policy import LearnedPolicy, observation
+from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy, observation
 
 _BATCH, _BATCH_STEPS, _BATCH_BYTES = 1024, 2**20, 2**26
 _COMPARING_STEPS, _MOST_EPISODES = 2**19, 2**15
@@ -61,6 +63,15 @@ class Sizes(NamedTuple):
         return cls(batch, comparing, comparing * (8 if affordable < _BATCH else 4))
 
 
+class Best(NamedTuple):
+    """The best policy so far."""
+
+    policy: LearnedPolicy
+    method: str
+    returns: np.ndarray | None = None  # On the episodes that compare. None until it has a rival.
+    bounds: np.ndarray | str | None = None  # Those that its method gave with it.
+
+
 class Measurement(NamedTuple):
     returns: np.ndarray
     predicted: float  # The policy's own value of the starts.
@@ -86,6 +97,20 @@ class Referee:
         """Return those of the episodes that compare policies."""
         played = self._play(self.key, self.sim, policy, self.sizes.comparing)
         return np.concatenate([it.returns for it in played])
+
+    def played(self, best: Best) -> Best:
+        """Return it with its returns on the episodes that compare."""
+        return best._replace(returns=self.returns(best.policy)) if best.returns is None else best
+
+    def best_of(self, rivals: Sequence[Best]) -> Best:
+        return max(map(self.played, rivals), key=lambda it: np.asarray(it.returns, float).mean())
+
+    def as_learned(self, policy: Policy) -> LearnedPolicy:
+        """Give a plain function what a result's policy has."""
+        if isinstance(policy, LearnedPolicy):
+            return policy
+        reader = Reader.of(self.sim, self.signature)
+        return RulePolicy(reader, as_policy(policy), self.sim.actions, None, self.sim.horizon)
 
     def measure(
         self, key: jax.Array, policy: LearnedPolicy, batches: int, deadline: float

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from tqdm import tqdm
 
 from jaxrl_recover._jax import is_eager, raises_host_errors
@@ -17,30 +16,20 @@ from jaxrl_recover.actions import Finite, cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
-from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.solving.backward.method import Backward
-from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, short_episodes
+from jaxrl_recover.solving.checkpointing import identify, inherit
+from jaxrl_recover.solving.diagnose import Facts, diagnose, replay
 from jaxrl_recover.solving.judgement import judge
-from jaxrl_recover.solving.method import Method
-from jaxrl_recover.solving.old_checkpoint import best_old_policy
+from jaxrl_recover.solving.method import Method, with_settings
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
-from jaxrl_recover.solving.search import (
-    Best,
-    Position,
-    Search,
-    as_learned,
-    setting_names,
-    with_settings,
-)
-from jaxrl_recover.solving.selection import Referee, Sizes, split_key
+from jaxrl_recover.solving.search import Position, Search
+from jaxrl_recover.solving.selection import Best, Referee, Sizes, split_key
 from jaxrl_recover.solving.swept import solve_in_trace
 from jaxrl_recover.solving.tabular.method import Tabular
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
-from jaxrl_recover.storage.identity import Identity
 
-_PROBED_EPISODES = 256  # By them a checkpoint knows its simulator.
 _RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
 _SECONDS_TO_JUDGE = 2.0
 
@@ -119,7 +108,7 @@ def solve(
     count = 2 if budget and budget < 10_000 else 8
     facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
 
-    inherited, spent = _inherit(store, sim, facts, key, budget)
+    inherited, spent = inherit(store, sim, facts, key, budget)
     saved = store.position(None)
     position = (
         Position(**saved["position"])
@@ -127,13 +116,10 @@ def solve(
         else _first_position(sim, facts, budget, epsilon, spent, steps)
     )
     referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))
-    given = None if start is None else _as_best(start, sim, referee)
+    given = None if start is None else _as_best(start, referee)
     if store.path is not None:
-        store.claim(_identify(key, sim, facts, methods, given, budget))
-    best = given or inherited
-    if given and inherited:
-        inherited = inherited._replace(returns=referee.returns(inherited.policy))
-        best = max(given, inherited, key=lambda it: np.asarray(it.returns, float).mean())
+        store.claim(identify(key, sim, facts, methods, given, budget))
+    best = referee.best_of([given, inherited]) if given and inherited else given or inherited
     searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
     with tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
         search = Search(
@@ -147,17 +133,6 @@ def solve(
     if result.doubts and (epsilon is None or found.certified):
         warnings.warn(f"The result is in doubt.\n{result}", RecoveryWarning, stacklevel=3)
     return result
-
-
-def _inherit(
-    store: Checkpoint, sim: Simulator, facts: Facts, key: jax.Array, budget: int | None
-) -> tuple[Best | None, int]:
-    """Return the best policy and the steps of a checkpoint in format 2, which is then set aside."""
-    if not store.is_old_solve:
-        return None, 0
-    found = best_old_policy(store, sim, facts.signature, key, budget)
-    store.forget()
-    return (None, 0) if found is None else (Best(found[0], Backward.__name__), found[1])
 
 
 def _first_position(
@@ -188,7 +163,7 @@ def _rounds(
     while True:
         position = search.position
         search.bar.set_description("Measuring")
-        improvable = position.ended and position.effort < _RETRIES
+        improvable = position.ended and search.state is not None and position.effort < _RETRIES
         keys = split_key(key, position.round + 1)
         result, found = judge(keys[-1], search, facts, goal._replace(improvable=improvable))
         if not found.wants_better or time.monotonic() > search.deadline:
@@ -242,35 +217,16 @@ def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or sys.stderr.isatty()
 
 
-def _as_best(start: Any, sim: Simulator, referee: Referee) -> Best:
+def _as_best(start: Any, referee: Referee) -> Best:
     policy = getattr(start, "policy", start)
     if not callable(policy):
         raise TypeError(
             f"start must be a policy (h, state) -> action or a result, got {start!r:.200}"
         )
-    policy = as_learned(policy, sim, referee)
+    policy = referee.as_learned(policy)
     name = "start" if isinstance(policy, RulePolicy) else getattr(start, "method", "start")
     try:
         return Best(policy, name, referee.returns(policy))
     except ValueError as error:
         error.add_note("Raised while solve played `start`.")
         raise
-
-
-def _identify(
-    key: jax.Array,
-    sim: Simulator,
-    facts: Facts,
-    methods: Sequence[Method],
-    start: Best | None,
-    budget: int | None,
-) -> Identity:
-    dtype = facts.signature.dtype
-    settings: dict[str, object] = {"key": as_plain_array(key).tolist(), "dtype": dtype.name}
-    settings |= {it: getattr(sim, it) for it in ("horizon", "discount", "average")}
-    settings |= {"method": [type(it).__name__ for it in methods], "start": start is not None}
-    for method in methods:
-        settings |= {it: repr(getattr(method, it)) for it in setting_names(method) if it != "dtype"}
-    count = _PROBED_EPISODES // (8 if facts.on_host else 1)
-    answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
-    return Identity(settings, answers + ([] if start is None else [start.returns]), budget)

@@ -95,9 +95,10 @@ class Tabular:
     def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
         job = state.work
         share = next(job.shares, None)
-        if share is not None:
-            return state._replace(steps=job.stepper.steps, share=share)
-        return state._replace(steps=job.stepper.steps, ready=True, done=True, bounds=job.bounds)
+        state = state._replace(steps=job.stepper.steps, bounds=job.bounds)
+        return (
+            state._replace(ready=True, done=True) if share is None else state._replace(share=share)
+        )
 
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
         job = state.work
@@ -127,6 +128,7 @@ class _Job:
         if table.complete:
             model = model_of(table, table.expanded)
             self.policy, solution = yield from _at(0.4, solve_table(table, model, table.expanded))
+            self.bounds = "the time ran out after the table was solved. Give more seconds"
             affordable = (
                 _SECONDS_OF_READS * 4**self.method.effort / (table.expanded * _reads_a_state(table))
             )
