@@ -61,8 +61,8 @@ class Backward:
             in float32.
         effort: Each unit takes about four times the labels. `solve` raises it if a gap is too wide.
         passes: The most passes. None is 5 if steps are noisy, and otherwise 4 to 7.
-        slip: Without noise, one pass plans as if a random action were taken with this chance, and
-            another with a third of it. That keeps a policy away from cliffs that fits blur.
+        slip: Without noise, the first pass plans as if a random action were taken with this chance,
+            and some later ones with a third of it. That keeps a policy clear of blurred cliffs.
         tolerance: Passes stop when they gain less than this share of the returns' deviation.
         features: The part that chooses the networks' inputs.
         states: The part that chooses the states.

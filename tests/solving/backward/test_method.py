@@ -56,7 +56,7 @@ def test_a_resumed_run_is_identical_and_policies_come_at_any_time(homing):
 
 
 def test_a_cautious_pass_reports_what_its_policy_earns(homing):
-    method = rr.Backward(width=16, samples=1024, passes=2)
+    method = rr.Backward(width=32, samples=1024, passes=2)
     policy = next(
         it.best for it in finish(method, homing, method.init(KEY, homing, None)) if it.best
     )
