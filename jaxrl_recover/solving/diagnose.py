@@ -1,6 +1,8 @@
 """What a simulator's traced operations, and a few steps, show about it."""
 
+import math
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
 
 _MOST_THREADS = 8
-_REPLAYED_LEVELS = 8
+_REPLAYED_LEVELS, _TIMED_SECONDS = 8, 0.01
 
 
 class Facts(NamedTuple):
@@ -66,6 +68,22 @@ def replay(key: jax.Array, sim: Simulator, facts: Facts, count: int) -> tuple[Fa
         raise _outside_randomness()
     noisy = sim.stochastic or not same_answers(first, other)
     return facts._replace(noisy=noisy), 2 * int(steps) + int(more)
+
+
+def steps_a_second(key: jax.Array, sim: Simulator, facts: Facts, most: float) -> tuple[float, int]:
+    """Time a host's `step` on ever larger batches. Return its rate, and the steps taken."""
+    taken = 0
+    for count in (4, 64, 1024, 16_384):
+        run = partial(short_episodes, key, np.int32(0), sim, facts.signature.dtype, count)
+        steps = int(run()[0])  # It compiles.
+        started = time.perf_counter()
+        jax.block_until_ready(run())
+        seconds, taken = time.perf_counter() - started, taken + 2 * steps
+        if seconds > _TIMED_SECONDS:
+            return max(steps, 1) / seconds, taken
+        if 16 * taken > most:
+            break
+    return math.inf, taken
 
 
 @compiled("dtype", "count", level=1)

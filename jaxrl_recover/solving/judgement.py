@@ -30,7 +30,9 @@ from jaxrl_recover.solving.selection import (
     steps_an_episode,
 )
 
-_MODEL_ERROR = 0.01  # The share of the value by which a method's model may miss the episodes.
+# The share of the value by which a method's model may miss the episodes: for their round-off,
+# and in a long run for their start.
+_MODEL_ERROR, _LONG_RUN_ERROR = 1e-3, 1e-2
 _ENOUGH_SAMPLES = 8  # Of a method's own bound, for them to measure its value too.
 _GRACE = 1.0  # Seconds past the deadline in which episodes still begin.
 
@@ -54,10 +56,11 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     # The baselines may be needed after the bound, so their steps are kept from it.
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
     found, flags = Findings(search.steps, position.tests, position.looks), Doubt(0)
+    slack = scale * (_LONG_RUN_ERROR if search.sim.average else _MODEL_ERROR)
     if isinstance(best.bounds, str):
         found.no_bound = best.bounds
     elif best.bounds is not None and _model_fits(
-        samples := Paths(*best.bounds.T), value, stderr, scale
+        samples := Paths(*best.bounds.T), value, stderr, slack
     ):
         if stderr == 0 and np.ptp(samples.own):  # The episodes missed a rare outcome.
             plain = Episodic.of(measured.returns[:0], facts.noisy)
@@ -103,10 +106,10 @@ def _batches(search: Search, best: Best, budget: int | None) -> int:
     )
 
 
-def _model_fits(samples: Paths, value: float, stderr: float, scale: float) -> bool:
+def _model_fits(samples: Paths, value: float, stderr: float, slack: float) -> bool:
     """Whether the model that gave the samples values the policy as its episodes do, if any ran."""
     chance = 5 * math.hypot(stderr, samples.own.std(ddof=1))
-    return not abs(samples.own.mean() - value) > chance + _MODEL_ERROR * scale
+    return not abs(samples.own.mean() - value) > chance + slack
 
 
 def _is_trivial(key: jax.Array, search: Search, best: Best, action: np.ndarray) -> bool:

@@ -185,7 +185,7 @@ class Search:
         return state._replace(ready=False, best=self.best and self.best.policy)
 
     def _wins(self, rival: Best, found: Score, preferred: bool) -> bool:
-        if rival.bounds is not None:  # It is optimal up to sampling, which episodes cannot resolve.
+        if isinstance(rival.bounds, np.ndarray):  # It is optimal, to less than episodes resolve.
             return found.gain >= -3 * found.stderr
         if self.start is not None:
             assert rival.returns is not None

@@ -26,7 +26,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.numerics.arrays import choose, host_generator
 from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy, observation
@@ -106,11 +106,12 @@ class Referee:
         return max(map(self.played, rivals), key=lambda it: np.asarray(it.returns, float).mean())
 
     def as_learned(self, policy: Policy) -> LearnedPolicy:
-        """Give a plain function what a result's policy has."""
-        if isinstance(policy, LearnedPolicy):
-            return policy
+        """Give a plain function, or a policy of another horizon, what a result's policy has."""
+        critic = policy if isinstance(policy, LearnedPolicy) else None
+        if critic is not None and critic.horizon in (None, self.sim.horizon):
+            return critic
         reader = Reader.of(self.sim, self.signature)
-        return RulePolicy(reader, as_policy(policy), self.sim.actions, None, self.sim.horizon)
+        return RulePolicy(reader, as_policy(policy), self.sim.actions, critic, self.sim.horizon)
 
     def measure(
         self, key: jax.Array, policy: LearnedPolicy, batches: int, deadline: float
@@ -176,12 +177,10 @@ class Referee:
 
 
 def split_key(key: jax.Array, count: int) -> list[jax.Array]:
-    """Return new keys from NumPy's generator, since `jax.random.split` compiles for each count."""
-    bits = jax.random.key_data(key)
-    fresh = np.random.default_rng(np.asarray(bits)).integers(
-        2**32, size=(count, *bits.shape), dtype=np.uint32
-    )
-    return [jax.random.wrap_key_data(it, impl=jax.random.key_impl(key)) for it in fresh]
+    """Return keys of the default kind. NumPy draws them, since `split` compiles for each count."""
+    shape = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
+    bits = host_generator(key).integers(2**32, size=(count, *shape), dtype=np.uint32)
+    return list(map(jax.random.wrap_key_data, bits))
 
 
 def score(returns: np.ndarray, others: np.ndarray | None) -> Score:

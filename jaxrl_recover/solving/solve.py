@@ -18,7 +18,7 @@ from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key,
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.checkpointing import identify, inherit
-from jaxrl_recover.solving.diagnose import Facts, diagnose, replay
+from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
 from jaxrl_recover.solving.judgement import judge
 from jaxrl_recover.solving.method import Method, with_settings
 from jaxrl_recover.solving.policy import RulePolicy
@@ -32,6 +32,7 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 
 _RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
 _SECONDS_TO_JUDGE = 2.0
+_LEAST_EPISODES = 100  # Whose steps any time limit is taken to pay for.
 
 
 @raises_host_errors
@@ -109,12 +110,17 @@ def solve(
     facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
 
     inherited, spent = inherit(store, sim, facts, key, budget)
-    saved = store.position(None)
-    position = (
-        Position(**saved["position"])
-        if saved
-        else _first_position(sim, facts, budget, epsilon, spent, steps)
-    )
+    saved: Any = store.position(None)
+    position, affordable = Position(**saved["position"]) if saved else None, budget
+    if facts.on_host and math.isfinite(deadline):
+        # Slow steps are planned for, since a large batch of them cannot be cut short.
+        rate, timed = steps_a_second(replay_key, sim, facts, (budget or math.inf) / 50)
+        done = position.steps + saved["state"]["steps"] if position else spent
+        limit = done + max(
+            rate * (deadline - time.monotonic()), _LEAST_EPISODES * (sim.horizon or 100)
+        )
+        affordable, steps = int(limit) if limit < (budget or math.inf) else budget, steps + timed
+    position = position or _first_position(sim, facts, affordable, epsilon, spent, steps)
     referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))
     given = None if start is None else _as_best(start, referee)
     if store.path is not None:
@@ -127,7 +133,7 @@ def solve(
         )
         if saved:
             search.resume(saved)
-        result, found = _rounds(judge_key, search, facts, Goal(epsilon, budget, True, deadline))
+        result, found = _rounds(judge_key, search, facts, Goal(epsilon, affordable, True, deadline))
         bar.update(1 - bar.n)
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
     if result.doubts and (epsilon is None or found.certified):
@@ -156,7 +162,9 @@ def _rounds(
 ) -> tuple[SolveResult, Findings]:
     """Search and judge. Search again if the budget has grown, or while the gap is too wide."""
     search.run()
-    grown = goal.epsilon is None and goal.budget != search.position.budget
+    grown = goal.epsilon is None and (goal.budget or math.inf) > (
+        search.position.budget or math.inf
+    )
     if grown and search.position.ended:
         search.extend(goal.budget, goal.budget and goal.budget - search.steps)
         search.run()

@@ -168,6 +168,20 @@ def test_after_an_interrupt_a_call_gives_the_best_so_far_or_goes_on(tmp_path):
         solve(*gains, checkpoint=path, start=whole)
 
 
+def test_seconds_limit_the_steps_of_a_slow_host(monkeypatch):
+    """Each step takes a millisecond on the clock that times them."""
+    taken = []
+
+    def step(rng, h, wear, repair):
+        taken.append(h)
+        return (-1.0, 0) if repair else (3.0 - wear, min(wear + int(rng.random() < 0.6), 5))
+
+    clock = SimpleNamespace(perf_counter=lambda: len(taken) / 1000)
+    monkeypatch.setattr("jaxrl_recover.solving.diagnose.time", clock)
+    sim = rr.envs.from_python(horizon=3, actions=rr.Finite([0, 1]), step=step, reset=lambda rng: 0)
+    assert rr.solve(KEY, sim, seconds=60).value.mean > 7 and 5000 < len(taken) < 60_000
+
+
 @pytest.mark.parametrize("terminal", [True, False])
 def test_one_bar_shows_by_default_in_a_terminal(terminal, monkeypatch):
     screen = io.StringIO()

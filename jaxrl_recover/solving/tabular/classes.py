@@ -63,17 +63,22 @@ class Classes:
         weights = [np.bincount(self.labels[it], minlength=self.count) / len(it) for it in samples]
         return Scenarios(take(self.pool, pick_members(self.rng, self.labels)), np.array(weights))
 
-    def sampled(self, count: int) -> Scenarios:
-        """About `count` scenarios: for each sample, one draw from each of its own strata."""
+    def sampled(self, count: int, probes: Pairs | None = None) -> Scenarios:
+        """About `count` scenarios: for each sample, one draw from each of its own strata.
+
+        The rewards at `probes` shape the strata too, so a rare loss there gets one of its own.
+        """
         size, columns = len(self.labels), self.pool
         if holds_key(self.pool):  # A key's bits say nothing, but its outcomes at the probes do.
             columns = [np.argsort(np.argsort(self.labels, kind="stable"))]
+        if probes is not None and len(probes.levels):
+            columns = [*columns, self.stepper.step(probes, self.pool).rewards.T]
         members, weights = [], []
         for sample in self._samples():
             strata = stratify(take(columns, sample), max(count * len(sample) // size, 1))
             members.append(sample[pick_members(self.rng, strata, _VARIANTS)])
             weights.append(np.bincount(strata) / len(sample))
-        return Scenarios(take(self.pool, np.hstack(members)), block_diag(*weights))
+        return Scenarios(take(self.pool, np.hstack(members)), block_diag(*weights), True)
 
     def _samples(self) -> list[np.ndarray]:
         first, rest = np.array_split(np.arange(len(self.labels)), 2)

@@ -164,7 +164,7 @@ def _iterate_policies(
             values[:] = q_of(values).max(axis=1)
             yield
 
-    values, total = values.copy(), -np.inf
+    values, earlier = values.copy(), np.full(len(values), -np.inf)
     for iteration in range(_MOST_ITERATIONS):
         yield from sweep(values, _FIRST_SWEEPS * (iteration + (start is None)))
         actions = _greedy(q_of(values))[1]
@@ -172,8 +172,9 @@ def _iterate_policies(
         q = q_of(values)
         own = q[np.arange(len(q)), actions]
         noise = tolerance * np.abs(values) + 4 * _beyond_round_off(own - values, values).max()
-        if np.all(q.max(axis=1) - own <= noise) or (total >= (total := values.sum())):
+        if np.all(q.max(axis=1) - own <= noise) or np.all(values - earlier <= noise):
             break
+        earlier = values.copy()
         yield
     visit(0, states, q)
     best, actions = _greedy(q)

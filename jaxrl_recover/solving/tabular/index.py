@@ -13,6 +13,11 @@ class StateIndex:
         self._codes, self._slots = np.zeros(0, np.uint64), np.zeros(0, np.int32)
         self._reserve(1024)
 
+    @property
+    def codes(self) -> np.ndarray:
+        """In the order of their numbers."""
+        return self._codes[: self.count]
+
     def find(self, codes: np.ndarray) -> np.ndarray:
         """Return the number of each of (n,) codes, or -1 if it was never added."""
         slots = self._first_slots(codes)
@@ -41,7 +46,7 @@ class StateIndex:
         return codes.view(np.int64) & (len(self._slots) - 1)
 
     def _reserve(self, count: int) -> None:
-        known, size = self._codes[: self.count], 2 ** count.bit_length()
+        known, size = self.codes, 2 ** count.bit_length()
         self._codes = np.zeros(size, np.uint64)
         self._slots, self.count = np.full(_SLOTS_A_CODE * size, -1, np.int32), 0
         self._insert(known)

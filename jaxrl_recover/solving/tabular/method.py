@@ -1,5 +1,6 @@
 """`Tabular`: enumerate the reachable states, solve the table, and test the answer."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -34,6 +35,10 @@ _Result = TypeVar("_Result")
 _VALUES, _BACKUPS = 2**27, 2e10  # The most values kept, and entries read, over all levels.
 _SECONDS_OF_READS = 5e9  # Entries that a few seconds can read.
 _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however small it is.
+# A breadth-first layer costs a call, however few states it has. So an endless table is tried
+# at the first of these depths, and given up at the second.
+_DEEP, _DEEPEST = 2048, 32_768
+_TRUSTED_SAMPLE, _PROBES = 4096, 16
 _TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
 _LATE_DRAW, _HOST_STEP = 32, 128
@@ -115,6 +120,9 @@ class Tabular:
 class _Job:
     """One run. It has no leaves: a checkpoint holds none of it, and it is quick to repeat."""
 
+    starts: Starts
+    cost: int  # Of a step, beside one whose draws are shared by all states.
+
     def __init__(self, method: Tabular, key: jax.Array, stepper: Stepper) -> None:
         self.method, self.stepper, self.rng = method, stepper, host_generator(key)
         self.table: Table | None = None
@@ -125,52 +133,74 @@ class _Job:
     def _run(self, key: jax.Array) -> Iterator[float]:
         """Yield the share that is done, after each piece of work."""
         table = yield from _at(0.1, self._enumerate(key))
-        if table.complete:
+        if table.stepper.facts.timed:
+            table = yield from _at(0.3, self._on_all_levels(table))
+        if table.complete or not (yield from _at(0.4, self._solve_nearest(table))):
             model = model_of(table, table.expanded)
-            self.policy, solution = yield from _at(0.4, solve_table(table, model, table.expanded))
-            self.bounds = "the time ran out after the table was solved. Give more seconds"
-            affordable = (
-                _SECONDS_OF_READS * 4**self.method.effort / (table.expanded * _reads_a_state(table))
-            )
-            count = (
-                int(np.clip(affordable, 2, REPLICATES))
-                if table.rewards.shape[2] > 1
-                else REPLICATES
-            )
-            self.bounds = yield from _at(0.7, replicate(table, model, solution, count))
-        else:
-            yield from _at(0.5, self._solve_nearest(table))
+            self.policy, solution = yield from _at(0.5, solve_table(table, model, table.expanded))
+            # A small sample may miss a rare outcome, and so may its replicates. `solve` then
+            # looks for a bound by itself, from fresh keys.
+            if not table.scenarios.sampled or table.successors.shape[2] >= _TRUSTED_SAMPLE:
+                self.bounds = "the time ran out after the table was solved. Give more seconds"
+                self.bounds = yield from _at(
+                    0.7, replicate(table, model, solution, self._replicates(table))
+                )
         self.table = None
 
-    def _solve_nearest(self, table: Table) -> Generator[None, None, None]:
-        """Solve the states nearest to the starts, until the policy keeps to half of them."""
-        size = max(
-            int(_SECONDS_OF_READS / _reads_a_state(table)), 2 * int(table.start_draws.max()) + 2
-        )
+    def _replicates(self, table: Table) -> int:
+        reads = _SECONDS_OF_READS * 4**self.method.effort / (table.expanded * _reads_a_state(table))
+        return int(np.clip(reads, 2, REPLICATES)) if table.rewards.shape[2] > 1 else REPLICATES
+
+    def _on_all_levels(self, table: Table) -> Generator[None, None, Table]:
+        """If that is cheap, list each state on every level, since users ask about those too."""
+        seeds, (_, actions, scenarios) = table.live_states(), table.successors.shape
+        size, live = len(seeds.codes) * self.stepper.sim.horizon, np.sum(~table.terminal)
+        limit = min(self._limit(scenarios), self._work(self.cost) // (actions * scenarios))
+        if len(seeds.codes) < live < size <= limit:  # Otherwise a state may tell its level.
+            wider = Table(self.stepper, self.starts, table.scenarios, limit, seeds)
+            # The simulator need not accept a state on a level where it cannot occur.
+            with contextlib.suppress(ValueError, jax.errors.JaxRuntimeError):
+                yield from wider.expand()
+                return wider if wider.complete else table
+        return table
+
+    def _solve_nearest(self, table: Table) -> Generator[None, None, bool]:
+        """Solve the states nearest to the starts, until the policy keeps to half of them.
+
+        Return False if the table has become complete instead.
+        """
+        size = max(int(_SECONDS_OF_READS / _reads_a_state(table)), 2 * len(self.starts.codes))
         while True:
             model = model_of(table, size := min(size, table.expanded))
             policy, solution = yield from solve_table(table, model, inner := -(-size // 2))
             if keeps_within(table, model, solution, inner):
                 break
             if size == table.expanded:
-                raise too_many(table.found, size, self.stepper)
+                yield from table.expand(min(4 * int(table.levels[-1]), _DEEPEST))
+                if table.complete:
+                    return False
+                if size == table.expanded:
+                    raise too_many(table.found, size, self.stepper)
             size *= 4
         self.policy = policy
         self.bounds = (
             f"the policy keeps to {inner:,} states, but over {table.found:,} can be reached, too "
             "many to try them all. Clip the state to the range that matters"
         )
+        return True
 
     def _enumerate(self, key: jax.Array) -> Generator[None, None, Table]:
         """Scenarios are tested on the states that they lead to, until the two agree."""
         stepper, (start_key, pool_key) = self.stepper, jax.random.split(key)
         if (limit := self._limit(1)) < 1:
             raise too_many(1, limit, stepper)
-        starts = draw_starts(start_key, stepper, limit)
+        starts = self.starts = draw_starts(start_key, stepper, limit)
         pairs, pool = self._first_pairs(starts), self._pool(pool_key)
         self._refuse_continuous_noise(pairs, pool, starts)
         yield
-        cost = _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
+        cost = self.cost = (
+            _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
+        )
         work = int(min(self._work(cost), stepper.budget / 6))
         late = cost == _LATE_DRAW
         stepper.shares_draws = (
@@ -180,14 +210,14 @@ class _Job:
         yield from classes.refine(pairs, work)
         table = None
         while classes.pure and classes.count <= FEW_CLASSES:
-            table, count = (yield from self._expand(starts, classes.as_scenarios())), classes.count
+            table, count = (yield from self._expand(classes.as_scenarios())), classes.count
             if not classes.equal:
                 yield from classes.refine(table.pairs(self.rng, work // 2), work)
             if classes.pure and classes.count == count:
                 return table
-        table = table or (yield from self._expand(starts, classes.sampled(_SCOUTS)))
+        table = table or (yield from self._expand(classes.sampled(_SCOUTS)))
         if classes.equal and table.found <= self._limit(classes.count):
-            return (yield from self._expand(starts, classes.as_scenarios()))
+            return (yield from self._expand(classes.as_scenarios()))
         size = table.expanded * len(stepper.actions)
         if stepper.shares_draws:  # Among the states of each level, or of each breadth-first layer.
             cost = 1 + cost * (int(table.levels[-1]) + 1) // table.expanded
@@ -197,17 +227,22 @@ class _Job:
         count = int(min(max(wanted, FEW_CLASSES), 0.8 * (stepper.budget - stepper.steps) / size))
         if count < 2 * _SCOUTS:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
-        table = yield from self._expand(starts, classes.sampled(count))
+        probes = table.pairs(self.rng, min(work // len(classes.labels), _PROBES))
+        scenarios = classes.sampled(count, None if stepper.facts.on_host else probes)
+        table = yield from self._expand(scenarios)
         tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
         codes = stepper.step(tested, take(pool, slice(_TEST_DRAWS))).codes
         if table.share_missing(tested, codes) > _MISSING:
             raise not_discrete("step", table.found, stepper)
         return table
 
-    def _expand(self, starts: Starts, scenarios: Scenarios) -> Generator[None, None, Table]:
-        table = self.table = Table(self.stepper, starts, scenarios)
-        yield from table.expand(limit := self._limit(scenarios.weights.shape[1]))
-        if table.expanded < len(starts.codes) or (self.stepper.facts.timed and not table.complete):
+    def _expand(self, scenarios: Scenarios) -> Generator[None, None, Table]:
+        limit = self._limit(scenarios.weights.shape[1])
+        table = self.table = Table(self.stepper, self.starts, scenarios, limit)
+        yield from table.expand(self.stepper.sim.horizon or _DEEP)
+        if table.expanded < len(self.starts.codes) or (
+            self.stepper.facts.timed and not table.complete
+        ):
             raise too_many(table.found, limit, self.stepper)
         return table
 

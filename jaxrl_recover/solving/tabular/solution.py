@@ -55,7 +55,9 @@ def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> 
     draws = table.start_draws
     if sample is not None and len(draws) > 1:
         draws = np.array_split(draws, REPLICATES)[sample]
-    return float(values[draws].mean()) * (1 - _NEAR_ONE if table.stepper.sim.average else 1)
+    if not table.stepper.sim.average:
+        return float(values[draws].mean())
+    return float(values[draws].mean()) * (1 - _NEAR_ONE)
 
 
 def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> bool:
@@ -128,7 +130,10 @@ def replicate(
             optimum = yield from optimise(model, start=solution._replace(values=own))
             best = np.maximum(optimum.values + optimum.shortfall, own)
         found.append([start_value(table, it, sample) for it in (best, own)])
-    return np.array(found)
+    # Rewards on the way to a cycle leave a trace in its average, which shows if that is zero.
+    rewards = np.abs(first.rewards[np.isfinite(first.rewards) & (first.rewards != 0)])
+    trace = _NEGLIGIBLE * np.median(rewards) if table.stepper.sim.average and len(rewards) else 0
+    return np.where(np.abs(found) < trace, 0, found)
 
 
 def _list_states(table: Table, size: int) -> tuple[Reader, np.ndarray, np.ndarray]:

@@ -13,7 +13,6 @@ from jaxrl_recover.solving.tabular.index import StateIndex
 from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
 
 _WEIGHT_LEFT = 1e-9  # Of a discounted return, beyond the deepest states that are expanded.
-_DEEPEST = 20_000  # A breadth-first layer costs a call, however few states it has.
 _RARE = 1e-3  # Starts are drawn until only this share of them are new.
 _MOST_BATCHES = 512
 
@@ -26,10 +25,12 @@ class Scenarios(NamedTuple):
             the variants in turn, so that their sampling errors average out.
         weights: (samples, K). Each row comes from its own independent keys. The first chooses
             the policy, and the others test it.
+        sampled: They stand for draws with other outcomes, so they may leave out a rare one.
     """
 
     noise: Leaves
     weights: np.ndarray
+    sampled: bool = False
 
 
 class Starts(NamedTuple):
@@ -99,7 +100,16 @@ class Table:
             if the action is not allowed.
     """
 
-    def __init__(self, stepper: Stepper, starts: Starts, scenarios: Scenarios) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        starts: Starts,
+        scenarios: Scenarios,
+        limit: int,
+        seeds: Starts | None = None,
+    ) -> None:
+        """At most `limit` states are expanded. `seeds` are listed on every level."""
+        self.limit, self._seeds = limit, seeds
         self.stepper, self.scenarios, self.start_draws = stepper, scenarios, starts.draws
         (samples, count), actions = scenarios.weights.shape, len(stepper.actions)
         self._index, self.levels = StateIndex(), np.zeros(len(starts.codes), np.int32)
@@ -122,19 +132,22 @@ class Table:
     def complete(self) -> bool:
         return self.expanded == self.found
 
-    def expand(self, limit: int) -> Iterator[None]:
-        """Expand states until none is left, or `limit` are. It yields after each block.
+    def expand(self, deepest: float = np.inf) -> Iterator[None]:
+        """Expand states until none is left, or the limit or `deepest` is reached. Yield often.
 
         It raises `Unsuitable` as soon as so many wait that the rest cannot be left out.
         """
-        stepper = self.stepper
+        stepper, limit = self.stepper, self.limit
         (_, actions, scenarios), before = self.successors.shape, stepper.steps
         size = max(stepper.steps_a_call // scenarios // (1 if stepper.shares_draws else actions), 1)
         size = max(size // 16, 1) if stepper.facts.on_host else size
+        seeded = -1
         while not self.complete and self.expanded < limit:
             level = self.levels[self.expanded]
-            if level >= _DEEPEST:
+            if level >= deepest:
                 break
+            if self._seeds is not None and self.levels[-1] == level > seeded:
+                self._add(self._seeds.codes, self._seeds.states, seeded := int(level))
             layer_end = int(np.searchsorted(self.levels, level, "right"))
             self._expand(self.expanded, min(self.expanded + size, layer_end, limit), int(level))
             # Where states never meet again, a budget would be gone before the limit is reached.
@@ -150,6 +163,13 @@ class Table:
         listed = np.flatnonzero(allowed)
         chosen = rng.choice(listed, min(count, len(listed)), replace=False)
         return self._pairs(*np.divmod(chosen, allowed.shape[1]))
+
+    def live_states(self) -> Starts:
+        """Return each state that is not terminal once, whatever its levels."""
+        codes = self._index.codes - self._on_level(np.zeros(1, np.uint64), self.levels)
+        live = np.flatnonzero(~self.terminal)
+        rows = live[np.unique(codes[live], return_index=True)[1]]
+        return Starts(codes[rows], take(self.states, rows), rows[:0])
 
     def share_missing(self, pairs: Pairs, codes: np.ndarray) -> float:
         """Return the share of these next states, (n, K), that should be listed and are not."""
@@ -195,18 +215,23 @@ class Table:
         rewards, codes, states = stepper.step(
             self._pairs(rows, actions), noise, stepper.shares_draws
         )
-        shape, codes = codes.shape, self._on_level(codes, np.array([level + 1])).ravel()
+        shape = codes.shape
         if level + 1 < self._depth():
-            numbers, new = self._index.add(codes)
-            for leaf, following in zip(self.states, states, strict=True):
-                _extend(leaf, following[np.unravel_index(new, shape)])
-            _extend(self.levels, np.full(len(new), level + 1))
+            numbers = self._add(codes, states, level + 1)
         else:
-            numbers = self._index.find(codes)
+            numbers = self._index.find(self._on_level(codes, np.array([level + 1])).ravel())
             numbers = np.where(numbers < 0, np.repeat(rows, shape[1]), numbers)
         return numbers.reshape(shape), np.einsum(
             "nk,sk->ns", rewards.astype(float), self.scenarios.weights
         )
+
+    def _add(self, codes: np.ndarray, states: Leaves, level: int) -> np.ndarray:
+        """List those of the states that are new, and return the numbers of all."""
+        numbers, new = self._index.add(self._on_level(codes, np.array([level])).ravel())
+        for listed, leaf in zip(self.states, states, strict=True):
+            _extend(listed, leaf[np.unravel_index(new, codes.shape)])
+        _extend(self.levels, np.full(len(new), level))
+        return numbers
 
     def _inspect(self, first: int, end: int, level: int) -> tuple[np.ndarray, np.ndarray]:
         """Return which states are terminal, and which actions are to be stepped."""

@@ -226,12 +226,12 @@ def test_a_demand_whose_law_depends_on_the_action_and_a_noisy_reward():
     assert result.bound.mean + 4 * result.bound.stderr > values()
 
 
-def wear_values(policy=None):
+def wear_values(policy=None, start=0):
     wear, value = np.arange(6), np.zeros(6)
     for h in reversed(range(6)):
         q = 3 - wear + 0.6 * value[np.minimum(wear + 1, 5)] + 0.4 * value, value[0] - 1 + 0 * wear
         value = np.max(q, axis=0) if policy is None else np.choose(policy[h], q)
-    return value[0]
+    return value[start]
 
 
 @pytest.mark.parametrize("adapter", ["python", "numpy"])
@@ -281,3 +281,52 @@ def test_a_large_policy_holds_its_model_in_place_of_q(monkeypatch):
             float(small.q(h, [3, 1], order)), rel=1e-5
         )
     assert known.value(large.policy) == pytest.approx(known.optimal_return, rel=1e-3)
+
+
+def test_a_rare_loss_beside_continuous_noise_is_not_gambled_on_or_wrongly_certified():
+    """Gambling gains 0.1, and loses 200 with a chance of 0.1% to 0.2%."""
+
+    def step(key, h, state, gamble):
+        noise_key, luck_key = jax.random.split(key)
+        lost = jax.random.uniform(luck_key) < 0.001 * (1 + state / 500)
+        return 100 + 0.01 * jax.random.normal(noise_key) + gamble * (0.1 - 200 * lost), state
+
+    def reset(key):
+        return jax.random.randint(key, (), 0, 500)
+
+    sim = rr.Simulator(horizon=1, actions=TWO, step=step, reset=reset)
+    result = solve(sim, rr.Tabular(draws=2**15, work=2**19))
+    gambles = everywhere(result.policy, 1, 500)[0]
+    earned = 100 + np.mean(gambles * (0.1 - 0.2 * (1 + np.arange(500) / 500)))
+    assert earned > 99.99 and abs(result.value.mean - earned) < 4 * result.value.stderr + 1e-3
+
+
+def test_q_holds_on_levels_where_a_state_cannot_occur():
+    def step(key, h, wear, repair):
+        worn = jnp.minimum(wear + jax.random.bernoulli(key, 0.6), 5)
+        return jnp.where(repair, -1.0, 3.0 - wear) + (h == 9), jnp.where(repair, 0, worn)
+
+    sim = rr.Simulator(horizon=6, actions=TWO, step=step, reset=at_zero)
+    result = rr.solve(jax.random.key(0, impl="rbg"), sim, method=QUICK)
+    values = everywhere(lambda h, s: result.q(h, s, result.policy(h, s)), 1, 6)[0]
+    np.testing.assert_allclose(values, [wear_values(start=it) for it in range(6)], rtol=0.01)
+
+
+def test_a_long_run_average_of_zero_is_certified():
+    def step(key, h, place, move):
+        return -1.0 * jnp.abs(place), jnp.clip(place + move, -5, 5)
+
+    sim = rr.Simulator(average=True, actions=rr.Finite([-1, 0, 1]), step=step, reset=lambda key: 3)
+    result = solve(sim, epsilon=1e-3)
+    assert result.ok and result.value.mean == result.bound.mean == 0 and not result.doubts
+
+
+def test_a_huge_penalty_that_can_be_avoided_costs_no_precision():
+    """The far end of a corridor pays 10 a step, its near end 0.1, and a pit -1e20."""
+
+    def step(key, h, place, move):
+        reward = jnp.select([place < 0, place == 0, place == 399], [-1e20, 0.1, 10.0])
+        return reward, jnp.where((place < 0) | (move == 2), -1, jnp.clip(place + move, 0, 399))
+
+    sim = rr.Simulator(discount=0.999, actions=rr.Finite([-1, 1, 2]), step=step, reset=at_zero)
+    assert solve(sim).value.mean == pytest.approx(0.1 + 1e4 * 0.999**399, rel=1e-4)
