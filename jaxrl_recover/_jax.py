@@ -13,6 +13,7 @@ import platformdirs
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, mlir
 from jax.tree_util import GetAttrKey, Partial
+from threadpoolctl import ThreadpoolController
 
 PyTree: TypeAlias = Any
 """Any nest of containers with arrays at its leaves."""
@@ -165,6 +166,16 @@ def meanwhile(function: Callable[[], object]) -> Iterator[None]:
     with ThreadPoolExecutor(1) as pool:
         pool.submit(_for_thread(function))
         yield
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """NumPy's BLAS threads spin while they wait, which starves JAX's and slows small products."""
+    return _blas().limit(limits=1)
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _for_thread(function: Callable[..., _State]) -> Callable[..., _State]:

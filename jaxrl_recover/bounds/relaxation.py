@@ -200,7 +200,7 @@ def _starts(
     return jax.tree.map(as_plain_array, start.states), start.running
 
 
-@compiled("dtype")
+@compiled("dtype", level=1)
 def _branch(
     key: jax.Array,
     problem: Relaxation,

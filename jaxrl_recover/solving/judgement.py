@@ -102,7 +102,9 @@ def _batches(search: Search, best: Best, budget: int | None) -> int:
     if steps_an_episode(search.sim) > LONGEST_EPISODE:
         return 0
     return (
-        min(batches, -(-sizes.comparing // 2)) if len(best.bounds) >= _ENOUGH_SAMPLES else batches
+        min(batches, max(sizes.comparing // 2, 1))
+        if len(best.bounds) >= _ENOUGH_SAMPLES
+        else batches
     )
 
 

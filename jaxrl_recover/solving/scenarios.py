@@ -16,12 +16,12 @@ from jaxrl_recover.mdp.simulator import Simulator, find_signature
 from jaxrl_recover.numerics.arrays import hash_rows
 from jaxrl_recover.solving.diagnose import count_threads
 
-_DRAWS_A_CALL = 2**14
+DRAWS_A_CALL = 2**14
 
 
 def draw_pool(key: jax.Array, sim: Simulator, dtype: np.dtype, count: int) -> list[np.ndarray]:
     """Return `count` independent draws of a step's noise, on the first axis of each array."""
-    size = min(count, _DRAWS_A_CALL)
+    size = min(count, DRAWS_A_CALL)
 
     def piece(number: int) -> Noise:
         return _draw(key, np.int32(number), sim, dtype, size)

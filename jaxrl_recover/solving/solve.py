@@ -1,5 +1,6 @@
 """`solve`: choose a method, search for a policy, and give an account of the best."""
 
+import contextlib
 import math
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from jaxrl_recover._jax import is_eager, raises_host_errors
+from jaxrl_recover._jax import is_eager, one_blas_thread, raises_host_errors
 from jaxrl_recover.actions import Finite, cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
@@ -127,7 +128,8 @@ def solve(
         store.claim(identify(key, sim, facts, methods, given, budget))
     best = referee.best_of([given, inherited]) if given and inherited else given or inherited
     searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
-    with tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+    threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
+    with threads, tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
         search = Search(
             search_key, sim, methods, referee, store, position, given, searching, bar, best, best
         )

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
-from threadpoolctl import ThreadpoolController
+
+from jaxrl_recover._jax import one_blas_thread
 
 _BLOCK = 2**18  # Entries. Blocks of one size share their weights, which then stay in the cache.
 _WORTH_MERGING = 64  # Scenarios, from which many lead to the same state.
@@ -186,12 +187,6 @@ def _beyond_round_off(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(errors) > _ROUND_OFF * np.abs(values), np.abs(errors), 0)
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    """Its threads spin while they wait, which on a busy machine slows a solve a hundredfold."""
-    return ThreadpoolController().select(user_api="blas")
-
-
 def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """Return a stationary policy's values.
 
@@ -232,7 +227,7 @@ def _solve_iteratively(
         guess - discount * guess[0],
         linalg.LinearOperator(transitions.shape, times, dtype=float),
     )
-    with np.errstate(all="ignore"), _blas().limit(limits=1):
+    with np.errstate(all="ignore"), one_blas_thread():
         for _ in range(_RESTARTS):
             if is_accurate(x):
                 break

@@ -16,7 +16,7 @@ from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Unsuitable
-from jaxrl_recover.solving.scenarios import draw_pool, merge_equal
+from jaxrl_recover.solving.scenarios import DRAWS_A_CALL, draw_pool, merge_equal
 from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes, holds_key
 from jaxrl_recover.solving.tabular.policy import TablePolicy
 from jaxrl_recover.solving.tabular.solution import keeps_within, model_of, replicate, solve_table
@@ -195,8 +195,9 @@ class _Job:
         if (limit := self._limit(1)) < 1:
             raise too_many(1, limit, stepper)
         starts = self.starts = draw_starts(start_key, stepper, limit)
-        pairs, pool = self._first_pairs(starts), self._pool(pool_key)
-        self._refuse_continuous_noise(pairs, pool, starts)
+        pairs, draws = self._first_pairs(starts), self.method.draws * 4**self.method.effort
+        self._refuse_continuous_noise(pairs, self._pool(pool_key, min(draws, DRAWS_A_CALL)), starts)
+        pool = self._pool(pool_key, draws)
         yield
         cost = self.cost = (
             _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
@@ -254,8 +255,8 @@ class _Job:
         chosen = self.rng.permutation(len(rows))[:_SCOUTS]
         return Pairs(*take((levels, states), rows[chosen]), actions[chosen])
 
-    def _pool(self, key: jax.Array) -> Leaves:
-        stepper, count = self.stepper, self.method.draws * 4**self.method.effort
+    def _pool(self, key: jax.Array, count: int) -> Leaves:
+        stepper = self.stepper
         return draw_pool(
             key, stepper.sim, stepper.facts.signature.dtype, count if stepper.facts.noisy else 1
         )
@@ -287,7 +288,8 @@ class _Job:
 def _reads_a_state(table: Table) -> float:
     """About the entries that one solution reads for each state."""
     sim, (_, actions, scenarios) = table.stepper.sim, table.successors.shape
-    sweeps = 1 if table.stepper.facts.timed else sim.horizon or 1000
+    # An endless table takes more sweeps the further its states lie apart.
+    sweeps = 1 if table.stepper.facts.timed else sim.horizon or 100 + 4 * table.expanded**0.5
     reads = sweeps * actions * (min(scenarios, table.expanded) + 4) + actions * scenarios
     return reads + (sim.horizon or 0) * _LEVEL_READS / table.expanded
 
