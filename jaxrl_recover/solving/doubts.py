@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxrl_recover.solving.method import Score
 
 _CONTRADICTION = 0.05  # The share of the value by which a prediction may miss it.
-_MATTERS = 0.01  # The share of the value from which a gain or a gap matters.
+_GAIN, _GAP = 0.01, 0.02  # The shares of the value from which these matter.
 _SHARE_OF_SPREAD = 0.25  # A value near zero is judged beside this much of the returns' deviation.
 
 
@@ -49,11 +49,11 @@ def is_contradicted(predicted: float, value: float, stderr: float, scale: float)
 
 
 def is_near_optimal(gap: float, stderr: float, scale: float) -> bool:
-    return gap + 2 * stderr <= _MATTERS * scale
+    return gap + 2 * stderr <= _GAP * scale
 
 
 def is_improving(scores: Sequence[Score], finished: bool, scale: float) -> bool:
     """Whether the last policy gained clearly, or work was cut off before any failed to."""
     if not scores or math.isinf(scores[-1].gain):
         return not finished
-    return scores[-1].gain - 2 * scores[-1].stderr > _MATTERS * scale
+    return scores[-1].gain - 2 * scores[-1].stderr > _GAIN * scale

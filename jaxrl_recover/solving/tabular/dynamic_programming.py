@@ -6,9 +6,9 @@ A table's size depends on the data, so these run in NumPy and SciPy and compile 
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -70,24 +70,19 @@ class Model:
         actions, count = self.successors.shape[1:]
         size = max(_BLOCK // (actions * count), 1)
         blocks = [slice(it, min(it + size, states.stop)) for it in states[::size]]
-        matrices = [self.transitions(self.successors[it].reshape(-1, count)) for it in blocks]
-        threads = min(os.cpu_count() or 1, sum(it.nnz for it in matrices) // (4 * _BLOCK) + 1)
+        rows = (self.successors[it].reshape(-1, count) for it in blocks)
+        matrices = _in_threads(self.transitions, rows, len(states) * actions * count)
+        entries = sum(it.nnz for it in matrices)
 
         def q_of(values: np.ndarray) -> np.ndarray:
             q, later = np.empty((actions, len(states))), self.discount * values
 
-            def fill(first: int) -> None:
-                for block, matrix in zip(
-                    blocks[first::threads], matrices[first::threads], strict=True
-                ):
-                    found = self.rewards[block] + (matrix @ later).reshape(-1, actions)
-                    q[:, block.start - states.start : block.stop - states.start] = found.T
+            def fill(number: int) -> None:
+                block, first = blocks[number], states.start
+                found = self.rewards[block] + (matrices[number] @ later).reshape(-1, actions)
+                q[:, block.start - first : block.stop - first] = found.T
 
-            if threads == 1:
-                fill(0)
-            else:
-                with ThreadPoolExecutor(threads) as pool:
-                    list(pool.map(fill, range(threads)))
+            _in_threads(fill, range(len(blocks)), entries)
             return q.T  # NumPy reduces over actions many times faster if they are the slow axis.
 
         return q_of
@@ -98,6 +93,14 @@ class Model:
         rows = np.arange(states.start, states.stop) * choices + actions
         successors = self.successors.reshape(-1, count).take(rows, axis=0)
         return self.rewards.take(rows).astype(float), self.transitions(successors)
+
+
+def _in_threads(function: Callable[[Any], Any], pieces: Iterable[Any], entries: int) -> list[Any]:
+    """Map on as many threads as so many entries repay. SciPy's products release the GIL."""
+    if (threads := min(os.cpu_count() or 1, entries // (4 * _BLOCK) + 1)) == 1:
+        return list(map(function, pieces))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, pieces))
 
 
 class Solution(NamedTuple):

@@ -221,9 +221,7 @@ class Table:
         else:
             numbers = self._index.find(self._on_level(codes, np.array([level + 1])).ravel())
             numbers = np.where(numbers < 0, np.repeat(rows, shape[1]), numbers)
-        return numbers.reshape(shape), np.einsum(
-            "nk,sk->ns", rewards.astype(float), self.scenarios.weights
-        )
+        return numbers.reshape(shape), rewards.astype(float) @ self.scenarios.weights.T
 
     def _add(self, codes: np.ndarray, states: Leaves, level: int) -> np.ndarray:
         """List those of the states that are new, and return the numbers of all."""
