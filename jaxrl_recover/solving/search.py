@@ -158,7 +158,8 @@ class Search:
         """Save the run, and compare what the method has. Return whether there is a policy."""
         self._write()
         if policies := method.policies(self.sim, state) if self.position.calls else ():
-            self._select(method, state._replace(preferred=False, done=True), policies)
+            # There is no time to choose among them.
+            self._select(method, state._replace(preferred=False, done=True), policies[:1])
         return self.best is not None
 
     def _select(

@@ -63,6 +63,8 @@ class Backward:
         passes: The most passes. None is 5 if steps are noisy, and otherwise 4 to 7.
         slip: Without noise, the first pass plans as if a random action were taken with this chance,
             and some later ones with a third of it. That keeps a policy clear of blurred cliffs.
+        memory: Without noise, and over 100 or more alike levels, the next level's share in the
+            targets of the advantages. Their small errors then average out.
         tolerance: Passes stop when they gain less than this share of the returns' deviation.
         features: The part that chooses the networks' inputs.
         states: The part that chooses the states.
@@ -91,6 +93,7 @@ class Backward:
     effort: int = 0
     passes: int | None = None
     slip: float = 0.3
+    memory: float = 0.9
     tolerance: float = 0.02
     features: FeatureSearch = dataclasses.field(default_factory=FeatureSearch)
     states: StateSampler = dataclasses.field(default_factory=StateSampler)
@@ -105,6 +108,7 @@ class Backward:
         if self.width is not None and self.width > MAX_WIDTH:
             raise ValueError(f"width must be at most {MAX_WIDTH}, got {self.width:,}")
         check_share("slip", self.slip)
+        check_share("memory", self.memory)
         check_share("tolerance", self.tolerance)
         as_dtype(self.dtype)
 
@@ -119,10 +123,7 @@ class Backward:
         if endless := sim.horizon is None:
             sim = with_horizon(sim, int(np.clip(steps_until(sim, 0.007), 16, 1000)))
         choices = make_choices(sim.actions, signature.dtype)
-        if not (size := sum(leaf.size for leaf in jax.tree.leaves(signature.state))):
-            raise ValueError(
-                "reset must return a state that holds a number. If none is needed, use 0."
-            )
+        size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
         shape = Shape(sim.horizon, len(choices.tried), max(size, count_entries(sim, signature)))
         batch = batch_size(shape, self.samples, self.budget)
 
@@ -241,7 +242,9 @@ class Backward:
         if passes.pilot.noisy:  # Noise smooths the value, so two quick passes are often enough.
             share = 0.3 * 4.0 ** (number - 1 + max(3 - count, 0) + 2 * self.effort)
             return Style(noisy=True), min(share, 1.0)
-        wary, sober, bold = Style(self.slip, True), Style(self.slip / 3), Style(0.0, True)
+        memory = self.memory * (passes.horizon >= 100 and passes.pilot.stationary)
+        wary, sober = Style(self.slip, True), Style(self.slip / 3, memory=memory)
+        bold = Style(0.0, True, memory=memory)
         if number < 2:
             return bold if number or count == 1 else wary, 1.0
         # No one kind suits every problem, so the one that did better at its last turn goes on.

@@ -53,6 +53,7 @@ class Style(NamedTuple):
     slip: float = 0.0  # The chance, which it allows for, that a random action is taken.
     greedy: bool = False  # It is the highest label, and not that of the fitted policy's action.
     noisy: bool = False  # The step is, which smooths the value.
+    memory: float = 0.0  # The next level's share in the advantages' targets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,9 @@ class Regression:
 
         targets, knee = compress(returns, weights, round_off, self.compression)
         data = x, targets.reshape(-1, len(weights)).astype(dtype), weights.astype(dtype)
-        scores, outputs = _fit(start.guide.scores, blank.scores, *data, penalty, steps, True)
+        scores, outputs = _fit(
+            start.guide.scores, blank.scores, *data, penalty, steps, style.memory
+        )
         first, fitted = returns[:, 0], np.asarray(outputs)[: returns.shape[2]]
         if len(returns) > 1:
             knee = _calibrated_knee(fitted, first.mean(axis=0), weights)
@@ -114,7 +117,7 @@ class Regression:
             spread = max(spread, 5 * noise, round_off / LEAST_SCALE) or 1.0
             spread = spread if self.compression else max(spread, 5 * np.ptp(y))
             data = x, np.arcsinh((y - middle) / spread)[None].astype(dtype), weights.astype(dtype)
-            value = _fit(network, blank.value, *data, penalty, steps, False)[0]
+            value = _fit(network, blank.value, *data, penalty, steps, None)[0]
             numbers: Any = [y.min(), y.max()], middle, spread, knee
             return Level(value, scores, *(np.asarray(it, dtype) for it in numbers))  # type: ignore[arg-type]
 
@@ -132,11 +135,11 @@ class Regression:
         inputs = blank.value.layers.hidden[0].shape[1] - 1
         x = np.zeros((inputs, samples), blank.knee.dtype)
 
-        def call(network: Regressor, predicts: bool) -> Callable[[], object]:
+        def call(network: Regressor, memory: float | None) -> Callable[[], object]:
             y = np.ones((len(network.offset), samples), x.dtype)
-            return lambda: _fit(network, network, x, y, y[0], 1.0, 0, predicts)
+            return lambda: _fit(network, network, x, y, y[0], 1.0, 0, memory)
 
-        return [call(blank.scores, True), call(blank.value, False)]
+        return [call(blank.scores, 0.0), call(blank.value, None)]
 
 
 def compress(
@@ -203,7 +206,7 @@ def _interpolated(choices: Choices, scores: Any, labels: Any) -> jax.Array:
     return jnp.stack([jnp.minimum(value_at(choices, mix, it), it.max()) for it in labels])
 
 
-@compiled("predicts", level=1)
+@compiled(level=1)
 def _fit(
     start: Regressor,
     blank: Regressor,
@@ -212,8 +215,9 @@ def _fit(
     weights: Any,
     penalty: float,
     steps: int,
-    predicts: bool,
+    memory: float | None,
 ) -> tuple[Regressor, jax.Array | None]:
-    """Return the fitted network, and with `predicts` its outputs at x."""
+    """Return the fitted network, and with a `memory` of `start`, its outputs at x."""
+    y = y if memory is None else y + memory * (start(x) - y)
     fitted = fit_regressor(start, blank, x, y, weights, penalty, steps)
-    return fitted, fitted(x) if predicts else None
+    return fitted, None if memory is None else fitted(x)
