@@ -135,7 +135,6 @@ SWITCHES: dict[str, tuple[object, Sequence[str]]] = {
     "states.thinning": (0.0, [*SURE, "machines", "reservoir"]),
     "backup.scenarios": (False, list(NOISY)),
     "backup.action_repeat": (False, list(SURE)),
-    "backup.emphasis": (0.0, list(SURE)),
     "regression.compression": (False, [*SURE, "machines", "reservoir"]),
     "regression.soften_ruin": (False, ["reservoir"]),
 }

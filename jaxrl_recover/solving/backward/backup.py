@@ -17,7 +17,6 @@ from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import Model, advance_with, begin_at, join, to_host
 from jaxrl_recover.solving.backward.noise import Draws, NoiseSource, Scenario
 from jaxrl_recover.solving.backward.regression import Fit, Labels
-from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.sizes import Shape, Sizes
 from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.diagnose import count_threads
@@ -41,6 +40,11 @@ class Transitions(NamedTuple):
     weights: Any  # (n,). Zero if the state is terminal.
     outcomes: tuple[Outcomes, ...]
 
+    def draw(self, rng: np.random.Generator, count: int) -> "Transitions":
+        """Return those of `count` random states."""
+        rows = np.sort(rng.choice(len(self.weights), count, replace=False))
+        return jax.tree.map(lambda it: it.take(rows, axis=-1), self)
+
 
 @dataclasses.dataclass(frozen=True)
 class Backup:
@@ -51,19 +55,15 @@ class Backup:
         scenarios: Weigh the distinct draws of the noise, or stratify it. False takes plain draws.
         action_repeat: Without noise, also label each action when it is taken twice in a row,
             which makes a small advantage stand out. Episodes then choose between three blends.
-        emphasis: Of stored transitions, one where the value changes by the mean amount from one
-            level to the next is 1 + 4 * this times as likely to be fitted as one where it does not.
     """
 
     draws: int | None = None
     scenarios: bool = True
     action_repeat: bool = True
-    emphasis: float = 0.5
 
     def __post_init__(self) -> None:
         if self.draws is not None:
             vars(self)["draws"] = as_count("draws", self.draws, 2)
-        check_share("emphasis", self.emphasis)
 
     def wanted_draws(self, shape: Shape, samples: int, noise: NoiseSource) -> int:
         """Return the scenarios that a noisy problem calls for."""
@@ -129,29 +129,6 @@ class Backup:
         whole: Transitions = join(parts, np.concatenate, -1)
         _check(model, h, np.stack([it.rewards for it in whole.outcomes])[None])
         return whole
-
-    def emphasise(
-        self,
-        rng: np.random.Generator,
-        transitions: Transitions,
-        count: int,
-        discount: float,
-        later: Level,
-    ) -> Transitions:
-        """Draw `count` of the transitions, most where a backup changes the value `later`.
-
-        Their weights undo the odds, so the fit gets more precise there without being biased.
-        """
-        if count == len(transitions.weights):
-            return transitions
-        change = _back_up(later, transitions.outcomes[0], discount).max(axis=0)
-        change -= later.worth_on_host(transitions.x)
-        change = np.abs(change - change.mean())
-        odds = 1 + 4 * self.emphasis * change / (change.mean() or 1)
-        totals = np.cumsum(odds)
-        rows = np.searchsorted(totals, (np.arange(count) + rng.random()) * totals[-1] / count)
-        weighted = transitions._replace(weights=transitions.weights / odds)
-        return jax.tree.map(lambda it: it.take(rows, axis=-1, mode="clip"), weighted)
 
     def by_transitions(
         self, transitions: Transitions, discount: float, later: list[Fit], repeat: bool, slips: bool

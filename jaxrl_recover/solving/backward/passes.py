@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,8 +22,6 @@ from jaxrl_recover.solving.backward.sizes import Sizes
 from jaxrl_recover.solving.backward.states import Sample, StateSampler, Trajectories
 from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.policy import Reader
-
-_LEVELS_A_DRAW = 4  # Drawing from stored transitions costs more than a level's labels.
 
 
 class Pass(NamedTuple):
@@ -54,7 +52,7 @@ class Passes:
     states: StateSampler
     backup: Backup
     regression: Regression
-    cache: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of stored transitions.
+    stored: tuple[int, Transitions] | None = None  # A pass's number, and its pool's transitions.
 
     @property
     def horizon(self) -> int:
@@ -82,8 +80,8 @@ class Passes:
     def advance(self, present: Pass, style: Style, share: float) -> Pass:
         """Label and fit about a second's worth of levels, with `share` of the solver's steps."""
         model, horizon, samples = self.model, self.horizon, self.sizes.samples
-        done, kept = to_host(present.fits), min(present.fitted + 2, _LEVELS_A_DRAW)
-        near, far = [take(done, it) for it in range(kept)], take(done, np.s_[kept:])
+        done = to_host(present.fits)
+        near, far = [take(done, 0), take(done, 1)], take(done, np.s_[2:])
         blank, seconds = take(done.level, -1), 0.0
         for h in reversed(range(horizon - present.fitted)):
             before, first = model.steps, not present.number and h == horizon - 1
@@ -132,7 +130,7 @@ class Passes:
         rng, usual = self.generator(number, h + 1), self.pilot.usual
         repeat = h + 2 < self.horizon and (not sizes.shared or all(usual[h : h + 2]))
         if sizes.shared and usual[h]:
-            transitions = self._stored(present, h, later)
+            transitions = self._stored(present, h).draw(rng, sizes.samples)
         elif self.pilot.noisy:
             states, draws = sample.at(rng, h, sizes.samples), sizes.draws[number]
             return self.backup.by_scenarios(rng, model, sample.features, h, states, draws, later[0])
@@ -142,21 +140,13 @@ class Passes:
         discount = model.sim.discount
         return self.backup.by_transitions(transitions, discount, later, repeat, style.slip > 0)
 
-    def _stored(self, present: Pass, h: int, later: list[Fit]) -> Transitions:
-        """Return a draw of the pool's transitions, which serves a few levels in a row.
-
-        A resumed run takes the pool's steps again, and counts them once.
-        """
-        (number, sample, _), model, cache, usual = present, self.model, self.cache, self.pilot.usual
-        since, is_new = (self.horizon - 1 - h) % _LEVELS_A_DRAW, not usual[h + 1 :].any()
-        if is_new or cache.get("pass") != number:
+    def _stored(self, present: Pass, h: int) -> Transitions:
+        """Return the pool's transitions. A resumed run takes them again, and counts them once."""
+        (number, sample, _), model, usual = present, self.model, self.pilot.usual
+        is_new = not usual[h + 1 :].any()
+        if is_new or self.stored is None or self.stored[0] != number:
             level, before = int(np.argmax(usual[:-2] & usual[1:-1])), model.steps
             arguments = model, sample.features, level, sample.pool, self.sizes
-            cache.update(pool=self.backup.transitions(*arguments, repeat=True), level=None)
-            cache["pass"], model.steps = number, model.steps if is_new else before
-        if cache["level"] != h + since:
-            rng, count = self.generator(number, h + since + 1, 1), self.sizes.samples
-            value, discount = later[since].guide, model.sim.discount
-            cache["drawn"] = self.backup.emphasise(rng, cache["pool"], count, discount, value)
-            cache["level"] = h + since
-        return cache["drawn"]
+            self.stored = number, self.backup.transitions(*arguments, repeat=True)
+            model.steps = model.steps if is_new else before
+        return self.stored[1]

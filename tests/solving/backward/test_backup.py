@@ -47,17 +47,10 @@ def test_labels_without_noise_match_the_closed_form(transitions):
     np.testing.assert_allclose(labels.actual, first + 0.5 * np.sinh(0.5 * x), atol=1e-12)
 
 
-def test_emphasis_moves_the_samples_and_not_the_weighted_mean(transitions):
-    def moments(emphasis):
-        draws = [
-            Backup(emphasis=emphasis).emphasise(rng(it), transitions, 16, 0.5, LATER[0].guide)
-            for it in range(100)
-        ]
-        squares, weights = np.hstack([(it.x[0] ** 2, it.weights) for it in draws])
-        return squares.mean(), np.average(squares, weights=weights)
-
-    assert moments(1.0)[1] == pytest.approx(np.mean(STATES**2), abs=0.01)
-    assert abs(moments(1.0)[0] - moments(0.0)[0]) > 0.03
+def test_a_draw_of_transitions_keeps_each_state_with_its_outcomes(transitions):
+    x, _, (once, _) = transitions.draw(rng(), 16)
+    assert len(np.unique(x)) == 16
+    np.testing.assert_allclose(once.x[:, 0], x + MOVES, atol=1e-12)
 
 
 def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold():
