@@ -39,42 +39,38 @@ _GRACE = 1.0  # Seconds past the deadline in which episodes still begin.
 
 def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[SolveResult, Findings]:
     """Return the result for the search's best policy, and what its gap calls for."""
-    best, referee, position, dtype = (
-        search.best,
-        search.referee,
-        search.position,
-        facts.signature.dtype,
-    )
+    best, referee, position = search.best, search.referee, search.position
     assert best is not None
-    value_key, bound_key, baseline_key = split_key(key, 3)
+    (value_key, bound_key, baseline_key), dtype = split_key(key, 3), facts.signature.dtype
     batches = _batches(search, best, goal.budget)
     measured = referee.measure(value_key, best.policy, batches, goal.deadline + _GRACE)
     plain = Episodic.of(measured.returns, facts.noisy)
     predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
     value, stderr = float(plain.value.mean), float(plain.value.stderr)
     scale = doubts.scale_of(value if plain.episodes else predicted, plain.deviation)
+
     # The baselines may be needed after the bound, so their steps are kept from it.
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
     found, flags = Findings(search.steps, position.tests, position.looks), Doubt(0)
+    samples = Paths(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
     slack = scale * (_LONG_RUN_ERROR if search.sim.average else _MODEL_ERROR)
     if isinstance(best.bounds, str):
         found.no_bound = best.bounds
-    elif best.bounds is not None and _model_fits(
-        samples := Paths(*best.bounds.T), value, stderr, slack
-    ):
+    elif samples is not None and _model_fits(samples, value, stderr, slack):
         if stderr == 0 and np.ptp(samples.own):  # The episodes missed a rare outcome.
             plain = Episodic.of(measured.returns[:0], facts.noisy)
         found = judge_samples(samples, plain, goal, found)
     else:
-        flags |= Doubt.CONTRADICTED * (best.bounds is not None)
-        functions = (
-            Partial(it, best.policy) for it in (type(best.policy).values, type(best.policy).actions)
+        flags |= Doubt.CONTRADICTED * (samples is not None)
+        kind, share = (
+            type(best.policy),
+            goal._replace(budget=goal.budget and goal.budget - baselines),
         )
-        share = goal._replace(budget=goal.budget and goal.budget - baselines)
-        found = measure_gap(
-            bound_key, Relaxation(search.sim, *functions), facts.signature, plain, share, found
-        )
+        functions = Partial(kind.values, best.policy), Partial(kind.actions, best.policy)
+        problem = Relaxation(search.sim, *functions)
+        found = measure_gap(bound_key, problem, facts.signature, plain, share, found)
     fields = certificate_fields(plain.value, found, dtype)
+
     gap = jax.device_get(fields["gap"])
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
         flags |= Doubt.CONTRADICTED * doubts.is_contradicted(predicted, value, stderr, scale)
@@ -86,6 +82,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
             steps = referee.steps
             flags |= Doubt.TRIVIAL * _is_trivial(baseline_key, search, best, measured.action)
             fields["steps"] = found.steps = found.steps + referee.steps - steps
+
     numbers = {"predicted": predicted, "region": measured.region}
     numbers["pass_values"] = position.values or [fields["value"].mean]
     fields |= {name: jax.device_put(np.asarray(it, dtype)) for name, it in numbers.items()}
