@@ -11,9 +11,11 @@ test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS 
 
 .PHONY: demo test test-slow lint docs bench gpu-check notebooks reproduce reproduce-quick
 
+# Each part is mostly compiling, on one core, so the two run side by side.
 demo: $(VENV)/.runtime
-	$(BIN)/python -m jaxrl_recover demo-solve
-	$(BIN)/python -m jaxrl_recover demo $(ARGS)
+	@$(BIN)/python -m jaxrl_recover demo $(ARGS) >$(VENV)/demo.txt 2>&1 & \
+	$(BIN)/python -m jaxrl_recover demo-solve; solved=$$?; \
+	wait $$!; planned=$$?; cat $(VENV)/demo.txt; exit $$((solved | planned))
 
 test: $(VENV)/.dev
 	$(PYTEST) -m '$(MARKS)' $(ARGS)

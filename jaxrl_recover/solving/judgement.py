@@ -78,7 +78,8 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
         if best.bounds is None:  # A method that speaks of a bound has finished its policy.
             flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
         affordable = goal.budget is None or found.steps + baselines <= goal.budget
-        if plain.episodes and affordable and not (flags and time.monotonic() > goal.deadline):
+        spared = time.monotonic() > goal.deadline and (flags or best.bounds is not None)
+        if plain.episodes and affordable and not spared:
             steps = referee.steps
             flags |= Doubt.TRIVIAL * _is_trivial(baseline_key, search, best, measured.action)
             fields["steps"] = found.steps = found.steps + referee.steps - steps
