@@ -27,6 +27,8 @@ class Lookup(NamedTuple):
 
     @classmethod
     def of(cls, keys: np.ndarray) -> "Lookup":
+        if keys.ndim > 2:  # Of a stack of policies.
+            return jax.tree.map(lambda *parts: jnp.stack(parts), *map(cls.of, keys))
         codes, bits = _hash(keys), keys.shape[1].bit_length() + 1
         order = np.argsort(codes).astype(np.int32)
         sizes = np.bincount(codes >> (32 - bits), minlength=2**bits)
