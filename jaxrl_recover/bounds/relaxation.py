@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import PyTree, compiled, concurrently
+from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.evaluate import not_allowed, not_an_action
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
@@ -30,7 +30,13 @@ from jaxrl_recover.mdp.simulator import (
     nothing_allowed,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import as_plain_array, group_equal, restore_like, take
+from jaxrl_recover.numerics.arrays import (
+    as_plain_array,
+    concatenate,
+    group_equal,
+    restore_like,
+    take,
+)
 from jaxrl_recover.solving.diagnose import count_threads
 
 MAX_STATES = 2**14  # On one level of one path.
@@ -107,7 +113,7 @@ class Relaxer:
             problem = problem._replace(sim=with_horizon(sim, _NO_END))
         pieces = range(0, count, self.rows)
         starts = [_starts(start_key, problem.sim, it, self.rows, self.dtype) for it in pieces]
-        states, running = take(_joined(starts), slice(count))
+        states, running = take(concatenate(starts), slice(count))
         nodes = take(_Nodes(np.arange(count), states, np.zeros(count), running), running)
         best, own, sizes = np.where(running, -np.inf, 0), np.zeros(count), np.zeros(count)
         for h in range(lengths.max()):
@@ -155,7 +161,7 @@ class Relaxer:
             return _branch(key, problem, level, path, states, draws[number], self.dtype)
 
         pieces = concurrently(piece, range(len(draws)), count_threads(problem.sim))
-        return take(_joined(pieces), slice(count))
+        return take(concatenate(pieces), slice(count))
 
     def _check_size(self, h: int, nodes: _Nodes, options: int) -> None:
         self.widest = max(self.widest, int(np.bincount(nodes.path, minlength=1).max()))
@@ -165,10 +171,6 @@ class Relaxer:
                 f"the actions lead to {self.widest:,} different states by level {h}, too many to "
                 f"try them all (at most {MAX_STATES:,}, or fewer if states are large)"
             )
-
-
-def _joined(pieces: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 
 def _check(h: int, nodes: _Nodes, found: _Branches) -> None:

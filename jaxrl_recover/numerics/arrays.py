@@ -74,6 +74,11 @@ def take(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def concatenate(batches: Sequence[PyTree]) -> PyTree:
+    """Batches of one structure as one, in NumPy, along the first axis of every leaf."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
 def group_equal(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """An order that brings equal rows together, and where in it each group begins."""
     order = np.lexsort(columns)

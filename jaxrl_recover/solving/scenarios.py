@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.mdp.noise import Noise, split_step
 from jaxrl_recover.mdp.simulator import Simulator, find_signature
-from jaxrl_recover.numerics.arrays import hash_rows
+from jaxrl_recover.numerics.arrays import concatenate, hash_rows
 from jaxrl_recover.solving.diagnose import count_threads
 
 DRAWS_A_CALL = 2**14
@@ -28,7 +28,7 @@ def draw_pool(key: jax.Array, sim: Simulator, dtype: np.dtype, count: int) -> li
 
     first = piece(0)  # It compiles, which two threads would both do.
     pieces = [first, *concurrently(piece, range(1, -(-count // size)), count_threads(sim))]
-    return [np.concatenate(parts)[:count] for parts in zip(*pieces, strict=True)]
+    return [it[:count] for it in concatenate(pieces)]
 
 
 @compiled("dtype", "count", level=1)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl_recover.mdp.simulator import not_finite, nothing_allowed, steps_until
-from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.numerics.arrays import concatenate, take
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.tabular.index import StateIndex
 from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
@@ -70,15 +70,11 @@ def draw_starts(key: jax.Array, stepper: Stepper, limit: int) -> Starts:
         states.append(take(leaves, new))
         draws.append(numbers)
         if size == 1 or (number >= 3 and len(new) <= _RARE * size):
-            return Starts(np.concatenate(codes), _joined(states), np.concatenate(draws))
+            return Starts(np.concatenate(codes), concatenate(states), np.concatenate(draws))
         repeats = (total := size * (number + 1)) - index.count
         if index.count > limit or (2 * repeats < total and total**2 > 4 * (repeats + 1) * limit):
             break
     raise not_discrete("reset", index.count, stepper)
-
-
-def _joined(batches: list[Leaves]) -> Leaves:
-    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
 def _extend(array: np.ndarray, rows: np.ndarray) -> None:
