@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
 
@@ -23,6 +23,8 @@ Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
 """An array, a number, or nested lists of them."""
 FloatType: TypeAlias = DTypeLike | None
 """float32 or float64. None leaves the choice to the library."""
+Columns: TypeAlias = tuple[str, ...]
+"""The names of a table's columns, in order, as text."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -158,6 +160,8 @@ def check_aligned(**pair: Any) -> None:
     first, second = (getattr(it, "index", None) for it in pair.values())
     if first is None or second is None or callable(first) or callable(second):  # A list's method.
         return
+    # A MultiIndex compares only with tuples of its own length, unless it is flattened.
+    first, second = first.to_flat_index(), second.to_flat_index()
     shared = first[first.isin(second)], second[second.isin(first)]
     # Beside other labels, 0, 1, 2... only count the rows.
     counts = any(np.array_equal(it, np.arange(len(it))) for it in (first, second))
@@ -169,6 +173,58 @@ def check_aligned(**pair: Any) -> None:
         f"{second[:4].tolist()}... Pass {other}.loc[{one}.index] to pair them by index, or "
         f"{other}.to_numpy() to pair them by position."
     )
+
+
+def column_names(table: object) -> Columns | None:
+    """Return the names of a data frame's or a record array's columns, and None for other values."""
+    labels = getattr(table, "columns", None)
+    if isinstance(table, np.ndarray | np.void):
+        labels = table.dtype.names
+    return None if labels is None else tuple(map(str, labels))
+
+
+def match_columns(name: str, value: Any, columns: Columns | None) -> Any:
+    """Return the entries of `value` that `columns` names, in that order along a last axis.
+
+    Frames, series, dicts, record arrays and named tuples are read by name. Their other entries are
+    ignored, and a missing one is an error. Anything without names is returned as it is, to be read
+    by position. So is a table where the labels 0, 1, 2... on one side only count the columns.
+    """
+    if columns is None or (labels := _labels(value)) is None:
+        return value
+    names = tuple(map(str, labels))
+    if names == columns and hasattr(value, "to_numpy"):
+        return value
+    label_of = dict(zip(names, labels, strict=True))
+    if missing := [column for column in columns if column not in label_of]:
+        counts = tuple(map(str, range(len(columns)))) in (names, columns)
+        unrelated = len(missing) == len(columns) and not isinstance(value, Mapping)
+        if unrelated and (counts or isinstance(value, tuple)):
+            return value
+        raise ValueError(f"{name} lacks the columns {missing!s:.200}; it has {list(names)!s:.200}")
+    wanted = set(columns)
+    if len(wanted) < len(columns) or sum(it in wanted for it in names) > len(columns):
+        raise ValueError(f"{name} must have exactly the columns {columns!s:.200}, as some repeat")
+    source = value._asdict() if hasattr(value, "_asdict") else value
+    entries = [source[label_of[column]] for column in columns]
+    if isinstance(value, Mapping):
+        for column, entry in zip(columns[1:], entries[1:], strict=True):
+            check_aligned(**{f"{name}[{columns[0]!r}]": entries[0], f"{name}[{column!r}]": entry})
+    arrays = [
+        as_numbers(f"{name}[{it!r}]", entry) for it, entry in zip(columns, entries, strict=True)
+    ]
+    xp: Any = jnp if is_traced(arrays) else np
+    return xp.stack(xp.broadcast_arrays(*arrays), axis=-1)
+
+
+def _labels(value: Any) -> list[Any] | None:
+    """Return the keys by which the entries of a table or of one row are found."""
+    if hasattr(value, "columns"):
+        return list(value.columns)
+    if hasattr(value, "keys"):  # A dict or a series.
+        return list(value.keys())
+    labels = getattr(value, "_fields", None) or column_names(value)
+    return None if labels is None else list(labels)
 
 
 def would_wrap(array: object) -> bool:

@@ -10,6 +10,7 @@ import jaxrl_recover as rr
 from tests.support import KEY
 
 NETWORK = rr.Network([1.0, -1.0], [[1.0, 2.0], [0.5, -1.0]], activation="squared_relu")
+NESTED = pd.MultiIndex.from_product([range(2), range(3)])
 
 
 def cube(x):
@@ -112,14 +113,18 @@ def plane(x_index, y_index):
         lambda x, y: rr.Box(x[0] - 1000, y),
     ],
 )
-@pytest.mark.parametrize("index", [range(6), list("abcdef"), pd.date_range("2020", periods=6)])
+@pytest.mark.parametrize(
+    "index", [range(6), list("abcdef"), pd.date_range("2020", periods=6), NESTED]
+)
 def test_indexes_in_different_orders_are_refused(call, index):
     x, y = plane(index, index)
     with pytest.raises(ValueError, match=r"their index in different orders.*\.loc\["):
         call(x, y.sort_values())
 
 
-@pytest.mark.parametrize("x_index", [range(6), range(1, 7), [9, 4, 0, 7, 2, 8], list("abcdef")])
+@pytest.mark.parametrize(
+    "x_index", [range(6), range(1, 7), [9, 4, 0, 7, 2, 8], list("abcdef"), NESTED]
+)
 def test_rows_pair_by_position_where_no_index_contradicts_it(x_index):
     fit = rr.recover(KEY, rr.Polynomial(1), *plane(x_index, range(6)))
     np.testing.assert_allclose(fit.model.coefficients, [0, 1, -2], atol=1e-9)

@@ -1,21 +1,23 @@
 """The networks, of one hidden layer or two, and the distance between two of them."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
-from jaxrl_recover.inputs import as_floats, as_real
+from jaxrl_recover.inputs import Columns, as_floats, as_real
 from jaxrl_recover.networks.activations import Activation, Smooth, as_activation, monomial
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
 from jaxrl_recover.numerics.chunks import Chunks, by_rows
+from jaxrl_recover.recovery.columns import HasColumns, by_position
 from jaxrl_recover.storage.files import register
 
 
 @pytree
-class Network:
+class Network(HasColumns):
     """x -> v . act(w x + b) + c, on inputs (..., d).
 
     Attributes:
@@ -25,6 +27,7 @@ class Network:
         b: Biases (k,), or None.
         c: An offset for each output, or None.
         activation: As for `TwoLayer`.
+        columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
         >>> float(rr.Network(v=[1, -1], w=[[1, 0], [0, 2]])([3, 1]))
@@ -36,6 +39,7 @@ class Network:
     b: jax.Array | None = None
     c: jax.Array | None = None
     activation: str | Activation = static(default="relu")
+    columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         as_activation(self.activation)
@@ -57,7 +61,10 @@ class Network:
 
     def preactivations(self, x: Any) -> jax.Array:
         """w x + b, (..., k)."""
-        return _affine(self.w, self.b, x)
+        return _affine(self.w, self.b, self.ordered_inputs(x))
+
+    def permuted(self, order: np.ndarray) -> Self:
+        return replace(self, w=self.w[..., order])
 
     def __call__(self, x: Any) -> jax.Array:
         output = jnp.matmul(self.act(self.preactivations(x)), self.v, precision="highest")
@@ -66,19 +73,21 @@ class Network:
     def parameter_error(self, reference: "Network") -> jax.Array:
         """Relative distance from the reference's parameters, after the best matching of units."""
         _check_comparable(self, reference)
+        reference = by_position(reference, self.columns)
         if self.is_signed and reference.is_signed:
             return _signed_error(self, reference)
         return _matched_error(self, reference)
 
 
 @pytree
-class DeepNetwork:
+class DeepNetwork(HasColumns):
     """x -> top(act(w x + b)): two hidden layers with one activation, on inputs (..., d).
 
     Attributes:
         w: The first layer's weights, (k, d), one row a unit.
         b: Its biases, (k,).
         top: The second layer and the outputs, as a `Network` on k inputs.
+        columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
         >>> top = rr.Network([1, -1], np.eye(2))
@@ -89,6 +98,7 @@ class DeepNetwork:
     w: jax.Array
     b: jax.Array
     top: Network
+    columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         w = _as_rows(self.w)
@@ -106,7 +116,10 @@ class DeepNetwork:
 
     def preactivations(self, x: Any) -> jax.Array:
         """The first layer's w x + b, (..., k)."""
-        return _affine(self.w, self.b, x)
+        return _affine(self.w, self.b, self.ordered_inputs(x))
+
+    def permuted(self, order: np.ndarray) -> Self:
+        return replace(self, w=self.w[..., order])
 
     def __call__(self, x: Any) -> jax.Array:
         return self.top(self.act(self.preactivations(x)))
@@ -114,7 +127,7 @@ class DeepNetwork:
     def parameter_error(self, reference: "DeepNetwork") -> jax.Array:
         """As for a `Network`, with the first layer's units matched before the second's."""
         _check_comparable(self, reference)
-        return _deep_error(self, reference)
+        return _deep_error(self, by_position(reference, self.columns))
 
 
 def _as_rows(w: Any) -> jax.Array:

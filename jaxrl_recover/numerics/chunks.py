@@ -12,7 +12,16 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, as_pytree, pytree, replace, static
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_key, as_numbers, working_dtype
+from jaxrl_recover.inputs import (
+    Columns,
+    FloatType,
+    as_count,
+    as_dtype,
+    as_key,
+    as_numbers,
+    column_names,
+    working_dtype,
+)
 from jaxrl_recover.numerics.arrays import zeros_like_result
 
 _RETIRED_KEPT = 4
@@ -84,6 +93,7 @@ class Chunks:
     shape: tuple[int, int] = static()
     rows: int = static()
     dtype: np.dtype = static()
+    columns: Columns | None = static(default=None)
 
     @classmethod
     def from_array(cls, array: Any, *, rows: int | None = None) -> "Chunks":
@@ -91,6 +101,7 @@ class Chunks:
 
         The array must not change while it is in use. `rows` is the size of a chunk.
         """
+        columns = column_names(array)
         if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
             array = as_numbers("array", array)
         if len(array.shape) != 2 or 0 in array.shape:
@@ -98,7 +109,7 @@ class Chunks:
         dtype = working_dtype(as_numbers("array", array[:1]).dtype)
         count, dim = map(int, array.shape)
         read = row_reader(array, dtype)
-        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype)
+        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype, columns)
 
     @classmethod
     def from_key(

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import as_count, as_flag, as_floats, as_real, check_choice
+from jaxrl_recover.inputs import Columns, as_count, as_flag, as_floats, as_real, check_choice
 from jaxrl_recover.numerics.arrays import Reparametrised, nonzero, rms
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.numerics.whitening import column_moments
@@ -25,6 +25,7 @@ from jaxrl_recover.polynomials.forms import (
     monomials,
     translate,
 )
+from jaxrl_recover.recovery.columns import HasColumns, by_position
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import Samples, refine
 from jaxrl_recover.storage.files import CODECS, Codec, Fields, plain_fields, register
@@ -35,7 +36,7 @@ _CHUNK_ENTRIES = 2**22
 
 
 @pytree
-class DensePolynomial(Reparametrised):
+class DensePolynomial(Reparametrised, HasColumns):
     """x -> sum_j coefficients[j] prod_i x_i ** exponents[j, i], on inputs (..., dim).
 
     The monomials run by degree, then as x0 x0, x0 x1, ..., x1 x1, ...
@@ -45,6 +46,7 @@ class DensePolynomial(Reparametrised):
         centred: The coefficients of the same function in x - origin. Far from zero they keep
             digits that `coefficients` cannot. They are used only while the two agree to
             round-off, so a model whose `coefficients` are changed follows those.
+        columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
         >>> float(rr.DensePolynomial([1, 0, 2], dim=1, degree=2)([3]))  # 1 + 2 x^2
@@ -57,6 +59,7 @@ class DensePolynomial(Reparametrised):
     homogeneous: bool = static(default=False)
     origin: jax.Array | None = None
     centred: jax.Array | None = None
+    columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         family = Polynomial(self.degree, self.homogeneous)
@@ -76,7 +79,7 @@ class DensePolynomial(Reparametrised):
         return exponents(self.dim, self.degree, self.homogeneous)
 
     def __call__(self, x: Any) -> jax.Array:
-        x = as_real("x", x, self.coefficients.dtype)
+        x = as_real("x", self.ordered_inputs(x), self.coefficients.dtype)
         if self.coefficients.ndim != 1:
             raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
         if x.shape[-1:] != (self.dim,):
@@ -91,6 +94,13 @@ class DensePolynomial(Reparametrised):
         form = jnp.zeros((left.shape[-1], right.shape[-1]), coefficients.dtype)
         form = form.at[slots].set(coefficients, unique_indices=True)
         return jnp.sum(jnp.matmul(left, form, precision="highest") * right, axis=-1)
+
+    def permuted(self, order: np.ndarray) -> Self:
+        slot_of = {row.tobytes(): slot for slot, row in enumerate(self.exponents[:, order])}
+        slots = np.array([slot_of[row.tobytes()] for row in self.exponents])
+        moved = jax.tree.map(lambda it: it[..., slots], (self.coefficients, self.centred))
+        origin = None if self.origin is None else self.origin[..., order]
+        return dataclasses.replace(self, coefficients=moved[0], centred=moved[1], origin=origin)
 
     def about_origin(self) -> tuple[jax.Array | None, jax.Array]:
         """The origin and the coefficients by which the model is evaluated."""
@@ -118,6 +128,7 @@ class DensePolynomial(Reparametrised):
         kinds = [(it.dim, it.degree, it.homogeneous) for it in (self, reference)]
         if kinds[0] != kinds[1]:
             raise ValueError(f"model and reference differ in (dim, degree, homogeneous): {kinds}")
+        reference = by_position(reference, self.columns)
         return rms(self.coefficients - reference.coefficients) / nonzero(
             rms(reference.coefficients)
         )

@@ -5,7 +5,7 @@ of the directions is, as for networks, the Gram matrix of the slopes times the i
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
-from jaxrl_recover.inputs import as_count
+from jaxrl_recover.inputs import Columns, as_count
 from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms, sign
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.polynomials.forms import (
@@ -30,13 +30,14 @@ from jaxrl_recover.polynomials.forms import (
     positions,
     substitute,
 )
+from jaxrl_recover.recovery.columns import HasColumns, by_position
 from jaxrl_recover.storage.files import register
 
 Degrees = tuple[int, ...]
 
 
 @pytree
-class PowerSum:
+class PowerSum(HasColumns):
     """x -> sum_i weights[i] <directions[i], x>**degrees[i] + constant, on inputs (..., d).
 
     Attributes:
@@ -44,6 +45,7 @@ class PowerSum:
         directions: The paper's v, (k, d), one row a term. They may have any length.
         degrees: k positive integers.
         constant: A scalar, or None.
+        columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
         >>> float(rr.PowerSum([2], [[1, 1]], degrees=(3,))([1, 2]))
@@ -54,6 +56,7 @@ class PowerSum:
     directions: jax.Array
     degrees: Degrees = static()
     constant: jax.Array | None = None
+    columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         degrees, directions = as_degrees(self.degrees), as_rows("directions", self.directions)
@@ -68,9 +71,12 @@ class PowerSum:
             vars(self)["constant"] = as_shaped("constant", self.constant, (), directions.dtype)
 
     def __call__(self, x: Any) -> jax.Array:
-        terms = powers(linear_forms(self.directions, x), self.degrees)
+        terms = powers(linear_forms(self.directions, self.ordered_inputs(x)), self.degrees)
         output = jnp.matmul(terms, self.weights, precision="highest")
         return output if self.constant is None else output + self.constant
+
+    def permuted(self, order: np.ndarray) -> Self:
+        return replace(self, directions=self.directions[..., order])
 
     def normalized(self) -> "PowerSum":
         """The same function with directions of unit length. Zero directions stay zero."""
@@ -88,7 +94,7 @@ class PowerSum:
         sum, and those of degree 2 as their quadratic form, since only these are unique.
         """
         check_comparable(self.directions, reference.directions)
-        return _power_sum_error(self, reference)
+        return _power_sum_error(self, by_position(reference, self.columns))
 
 
 def as_degrees(degrees: Any) -> Degrees:
@@ -172,7 +178,7 @@ register(PowerSum, "rr.PowerSum")
 
 
 @pytree
-class RidgePolynomial:
+class RidgePolynomial(HasColumns):
     """x -> q(directions @ x + shift), on inputs (..., d).
 
     Attributes:
@@ -181,6 +187,7 @@ class RidgePolynomial:
         degree: Of q.
         shift: (k,), or None. It adds no functions to the family. A recovered model centres q on
             the data with it, so that q loses no digits on inputs far from the origin.
+        columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
         >>> float(rr.RidgePolynomial([1, 0, 2], [[1, 1]], degree=2)([1, 2]))
@@ -191,6 +198,7 @@ class RidgePolynomial:
     directions: jax.Array
     degree: int = static()
     shift: jax.Array | None = None
+    columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         degree, directions = as_count("degree", self.degree), as_rows("directions", self.directions)
@@ -206,9 +214,12 @@ class RidgePolynomial:
         """Each coefficient's power of each of the k forms, (C(k + degree, degree), k)."""
         return exponents(self.directions.shape[-2], self.degree)
 
+    def permuted(self, order: np.ndarray) -> Self:
+        return replace(self, directions=self.directions[..., order])
+
     def project(self, x: Any) -> jax.Array:
         """The argument of q, (..., k)."""
-        z = linear_forms(self.directions, x)
+        z = linear_forms(self.directions, self.ordered_inputs(x))
         return z if self.shift is None else z + self.shift
 
     def __call__(self, x: Any) -> jax.Array:
@@ -221,7 +232,7 @@ class RidgePolynomial:
         It does not depend on the basis of the directions, nor on the shift.
         """
         check_comparable(self.directions, reference.directions)
-        return _ridge_error(self, reference)
+        return _ridge_error(self, by_position(reference, self.columns))
 
 
 def enlarged(model: RidgePolynomial, rank: int, degree: int) -> RidgePolynomial:

@@ -11,6 +11,7 @@ from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
 from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.recovery.columns import by_position, columns_of
 
 Model: TypeAlias = PyTree
 """A pytree that maps inputs (..., d) to predictions (...). Its float leaves are its parameters."""
@@ -202,6 +203,7 @@ def parameter_error(model: Model, reference: Model, *, family: Family | None = N
         >>> round(float(rr.parameter_error(ours, swapped)), 5)
         0.0
     """
+    model, reference = by_position(model, None), by_position(reference, columns_of(model))
     if type(model) is not type(reference):
         raise TypeError(
             "model and reference must be models of one type, got "

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import pytree
-from jaxrl_recover.inputs import as_real
+from jaxrl_recover.inputs import as_real, match_columns
+from jaxrl_recover.recovery.columns import columns_of
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, is_ok
@@ -55,7 +56,7 @@ class Fit:
         """
         if self.status.ndim:
             raise ValueError("this is a batch of fits: call stderr under jax.vmap")
-        x = as_real("x", x, self.residual.dtype)
+        x = as_real("x", match_columns("x", x, columns_of(self.model)), self.residual.dtype)
         if self.uncertainty is None:
             return jnp.zeros_like(self.model(x)) + jnp.where(self.ok, 0, jnp.nan)
         return standard_error(self.model, self.uncertainty, x)

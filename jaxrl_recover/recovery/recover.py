@@ -19,10 +19,12 @@ from jaxrl_recover.inputs import (
     check_choice,
     check_finite,
     check_memory,
+    column_names,
     working_dtype,
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.recovery.columns import by_position, with_columns
 from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.search import Options, fit_outputs
@@ -55,6 +57,7 @@ def recover(
         key: A JAX random key. The same key and data give the same fit.
         family: For example `TwoLayer(width)`.
         x: An array, nested lists, a data frame, or `Chunks` for more than memory holds.
+            A model that was learned from a frame reads frames, series and dicts by name.
         y: Likewise, (n,) or (n, 1), or (n, m) for a family with m `outputs`. The work is in the
             coarser of the two float types.
         noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
@@ -87,9 +90,9 @@ def recover(
             'x may be Chunks only for TwoLayer with method="auto", one output and a homogeneous '
             f"activation, got {family}. Give an array of as many rows as memory holds."
         )
-    x, y = as_samples(x, y, Hooks(family).outputs)
+    columns, (x, y) = column_names(x), as_samples(x, y, Hooks(family).outputs)
     if start is not None:
-        start = _as_start(key, family, start, x, y)
+        start = _as_start(key, family, by_position(start, columns), x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
     check_tolerance(tolerance)
@@ -100,7 +103,7 @@ def recover(
     fit = _fit_on_any_mesh(key, family, x, y, limit, options, start)
     if not is_traced(fit) and int(fit.status) not in _QUIET:
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
-    return fit
+    return replace(fit, model=with_columns(fit.model, columns))
 
 
 def select(
@@ -131,13 +134,15 @@ def select(
         raise ValueError("families must hold at least one family")
     for family in candidates:
         check_family(family)
-    key, (x, y) = as_key(key), as_samples(x, y, Hooks(candidates[0]).outputs)
+    key, columns = as_key(key), column_names(x)
+    x, y = as_samples(x, y, Hooks(candidates[0]).outputs)
     failures = []
     for family in sorted(candidates, key=lambda family: family.dimension(x.shape[1])):
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
             fit = recover(key, family, x, y, noisy=noisy, robust=robust, tolerance=tolerance)
         if is_traced(fit):
             raise TypeError("select is driven from the host, so it cannot run under jit or vmap")
+        fit = replace(fit, model=with_columns(fit.model, columns))
         if fit.ok:
             return family, fit
         failures.append((family, fit))
