@@ -8,7 +8,7 @@ plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q i
 """
 
 from jaxrl_recover import baselines, envs, numerics, plot, viol
-from jaxrl_recover.actions import Ball, Box, Finite, Unbounded
+from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
 from jaxrl_recover.bounds.certify import certify
 from jaxrl_recover.extraction.extract import extract
 from jaxrl_recover.mdp.evaluate import Value, evaluate
@@ -54,6 +54,7 @@ __all__ = [
     "Family",
     "Finite",
     "Fit",
+    "Integers",
     "LoggedResult",
     "LowRank",
     "Maximum",

@@ -1,5 +1,9 @@
 """Action sets. Each can sample a member, project onto itself, and test membership."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +19,7 @@ from jaxrl_recover.inputs import (
     check_no_wrapping,
     check_positive,
 )
-from jaxrl_recover.numerics.arrays import Tree, cast_floats, nonzero, unit_rows
+from jaxrl_recover.numerics.arrays import Tree, cast_floats, is_float, nonzero, unit_rows
 
 
 @pytree
@@ -50,10 +54,16 @@ class Finite:
         return jnp.argmin(jnp.where(among, self._distances(action), jnp.inf))
 
     def contains(self, action: jax.Array) -> jax.Array:
-        return jnp.min(self._distances(action)) <= _slack(action) * jnp.max(jnp.abs(self.array))
+        slack = _slack(action) * jnp.max(jnp.abs(self.array))
+        # However large whole numbers are, the next one is no round-off.
+        slack = jnp.where(jnp.all(self.array % 1 == 0), jnp.minimum(slack, 0.25), slack)
+        return jnp.min(self._distances(action)) <= slack
 
     def _distances(self, action: jax.Array) -> jax.Array:
-        differences = self.array.astype(float) - jnp.asarray(action)
+        action = jnp.asarray(action)
+        differences = self.array.astype(float) - action
+        if not (is_float(self.array) or is_float(action)):  # Large integers may round to one float.
+            differences = jnp.maximum(jnp.abs(differences), self.array != action)
         return jnp.linalg.norm(differences.reshape(len(self.array), -1), axis=1)
 
 
@@ -99,32 +109,70 @@ class Box:
     high: jax.Array
 
     def __post_init__(self) -> None:
-        check_aligned(low=self.low, high=self.high)
-        low, high = (jnp.atleast_1d(as_floats(name, vars(self)[name])) for name in ("low", "high"))
-        sizes = {low.size, high.size}
-        if low.ndim > 1 or high.ndim > 1 or 0 in sizes or len(sizes - {1}) > 1:
-            raise ValueError(
-                f"low and high must be vectors of one length, got {low.shape} and {high.shape}"
-            )
-        if not is_traced((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
-            raise ValueError(f"low must not exceed high, got low={low} and high={high}")
-        low, high = jnp.broadcast_arrays(low, high)
-        vars(self).update(low=low, high=high)
+        vars(self).update(_as_bounds(self.low, self.high, as_floats))
 
     @property
     def dim(self) -> int:
         return self.low.shape[-1]
 
     def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniform point."""
-        return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
+        """A uniform point. An infinite side is cut off, two units past zero or the other side."""
+        low = jnp.where(jnp.isinf(self.low), jnp.minimum(self.high, 0) - 2, self.low)
+        high = jnp.where(jnp.isinf(self.high), jnp.maximum(self.low, 0) + 2, self.high)
+        return jax.random.uniform(key, (self.dim,), dtype, low, high)
 
     def project(self, action: jax.Array) -> jax.Array:
         return jnp.clip(jnp.asarray(action), self.low, self.high)
 
     def contains(self, action: jax.Array) -> jax.Array:
-        margin = _slack(action) * jnp.maximum(jnp.abs(self.low), jnp.abs(self.high))
+        sizes = jnp.nan_to_num(jnp.abs(jnp.stack([self.low, self.high])), posinf=0)
+        margin = _slack(action) * sizes.max(axis=0)
         return jnp.all(jnp.abs(jnp.asarray(action) - self.project(action)) <= margin)
+
+
+@pytree
+class Integers:
+    """The vectors of whole numbers from `low` to `high`, both included. One may be a scalar.
+
+    `solve` enumerates a small set. On a large one it trains with fractions, and rounds to act.
+
+    Examples:
+        >>> rr.Integers([0, -1], 1).rows().tolist()
+        [[0, -1], [0, 0], [0, 1], [1, -1], [1, 0], [1, 1]]
+    """
+
+    low: jax.Array
+    high: jax.Array
+    counts: tuple[int, ...] = static(init=False)  # Of each entry's values.
+
+    def __post_init__(self) -> None:
+        bounds = _as_bounds(self.low, self.high, _as_whole_numbers)
+        low, high = (np.asarray(it, np.int64) for it in bounds.values())
+        vars(self).update(bounds, counts=tuple((high - low + 1).tolist()))
+
+    @property
+    def dim(self) -> int:
+        return len(self.counts)
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return math.prod(self.counts)
+
+    def rows(self) -> jax.Array:
+        """All members, (size, dim)."""
+        return self.low + np.indices(self.counts, np.int32).reshape(self.dim, -1).T
+
+    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
+        """A uniformly chosen member, as integers."""
+        return jax.random.randint(key, (self.dim,), self.low, self.high + 1, self.low.dtype)
+
+    def project(self, action: jax.Array) -> jax.Array:
+        nearest = jnp.clip(jnp.round(jnp.asarray(action)), self.low, self.high)
+        return nearest.astype(self.low.dtype)
+
+    def contains(self, action: jax.Array) -> jax.Array:
+        return jnp.all(jnp.asarray(action) == self.project(action))
 
 
 @pytree
@@ -152,12 +200,34 @@ class Unbounded:
         return jnp.isfinite(jnp.asarray(action)).all()
 
 
-ActionSet = Finite | Ball | Box | Unbounded
+ActionSet = Finite | Ball | Box | Integers | Unbounded
+
+
+def _as_bounds(low: Any, high: Any, convert: Callable[[str, Any], jax.Array]) -> dict[str, Any]:
+    check_aligned(low=low, high=high)
+    low, high = jnp.atleast_1d(convert("low", low)), jnp.atleast_1d(convert("high", high))
+    sizes = {low.size, high.size}
+    if low.ndim > 1 or high.ndim > 1 or 0 in sizes or len(sizes - {1}) > 1:
+        raise ValueError(
+            f"low and high must be vectors of one length, got {low.shape} and {high.shape}"
+        )
+    if not is_traced((low, high)) and not np.all(np.asarray(low) <= np.asarray(high)):
+        raise ValueError(f"low must not exceed high, got low={low} and high={high}")
+    return dict(zip(("low", "high"), jnp.broadcast_arrays(low, high), strict=True))
+
+
+def _as_whole_numbers(name: str, value: object) -> jax.Array:
+    if is_traced(value):
+        raise TypeError(f"{name} must be known: it cannot be traced by jit or vmap. Use limits.")
+    numbers = np.asarray(as_numbers(name, value), float)
+    if not np.all((np.abs(numbers) < 2**31 - 1) & (numbers == np.round(numbers))):
+        raise ValueError(f"{name} must be whole numbers that fit in 32 bits, got {value}")
+    return jnp.asarray(numbers.astype(np.int64), int)
 
 
 def check_set(name: str, value: object) -> None:
     if not isinstance(value, ActionSet):
-        raise TypeError(f"{name} must be Finite, Ball, Box or Unbounded, got {value!r}")
+        raise TypeError(f"{name} must be Finite, Ball, Box, Integers or Unbounded, got {value!r}")
 
 
 def sample_many(

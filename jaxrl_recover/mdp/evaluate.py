@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, raises_host_errors
-from jaxrl_recover.actions import Finite, Unbounded
+from jaxrl_recover.actions import Box, Finite, Integers, Unbounded
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
+from jaxrl_recover.mdp.limits import clip
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
@@ -35,7 +36,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
-from jaxrl_recover.numerics.arrays import choose, rms
+from jaxrl_recover.numerics.arrays import choose, is_float, rms, take
 from jaxrl_recover.storage.files import register
 
 WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000
@@ -73,7 +74,7 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     The return is discounted. An endless one is cut off where a millionth of its weight is left.
     With `average`, it is the mean reward of steps 2,000 to 10,000.
     An action that is outside `sim.actions`, or not allowed, raises `ValueError`, or under `jit`
-    and `vmap` gives NaN.
+    and `vmap` gives NaN. If the simulator has `limits`, actions are clipped to them.
 
     Examples:
         >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
@@ -126,10 +127,14 @@ def play(
     """Run `count` episodes. Two policies meet the same starts and noise under the same key."""
     if sim.horizon is None:
         sim = with_horizon(sim, episode_length(sim))
-    played, faults = _play(key, sim, policy, count, keep_visits)
+    if sim.limits is not None:
+        find_signature(sim, as_dtype(None))  # Outside a trace, its error can show a state.
+    played, faults, culprits = _play(key, sim, policy, count, keep_visits)
     if not is_traced(faults) and np.asarray(faults).any():
         h, kind = np.argwhere(np.asarray(faults))[0].tolist()
-        raise (nothing_allowed(f"at level {h}"), not_an_action(h), not_allowed(h))[kind]
+        state = jax.tree.map(lambda leaf: str(leaf[0]), culprits)
+        nothing = nothing_allowed(f"at level {h}, in the state {state!s:.300}", sim)
+        raise (nothing, not_an_action(h), not_allowed(h))[kind]
     return played
 
 
@@ -147,8 +152,11 @@ def not_allowed(h: int) -> ValueError:
 @compiled("count", "keep_visits", level=1)
 def _play(
     key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool
-) -> tuple[Played, jax.Array]:
-    """Also return, for each level, whether an episode was stuck, left the set or broke a mask."""
+) -> tuple[Played, jax.Array, State]:
+    """Also return, for each level, whether an episode was stuck, left the set or broke a mask.
+
+    The last result is a batch whose first state is the first in which an episode was stuck.
+    """
     signature = find_signature(sim, as_dtype(None))
     held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
     check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
@@ -158,6 +166,8 @@ def _play(
     def act(h: jax.Array, episodes: Episodes) -> tuple[jax.Array, jax.Array]:
         def checked(state: State, action: jax.Array) -> tuple[jax.Array, jax.Array]:
             action = as_action(action)
+            if sim.limits is not None and isinstance(sim.actions, Box | Integers):
+                action = clip(sim.actions, sim.limits, h, state, action)
             return action, jnp.stack([_is_outside(sim, action), _is_masked(sim, h, state, action)])
 
         if isinstance(policy, BatchPolicy) and count <= _AT_ONCE:
@@ -169,38 +179,49 @@ def _play(
         reset_key, step_key = jax.random.split(key)
         levels = (numbers * (sim.horizon / count)).astype(jnp.int32)
 
-        def follow(carry: tuple[Episodes, State], h: jax.Array) -> tuple[PyTree, PyTree]:
-            episodes, visited = carry
+        def follow(carry: PyTree, h: jax.Array) -> tuple[PyTree, PyTree]:
+            episodes, visited, (found, culprit) = carry
             actions, strayed = act(h, episodes)
             faults = (
                 jnp.column_stack([stuck(sim, h, episodes), strayed]) & episodes.running[:, None]
             )
+            if sim.allowed or sim.limits:
+                culprit = choose(found, culprit, take(episodes.states, faults[:, 0].argmax()))
+                found |= faults[:, 0].any()
             if keep_visits:
                 visited = jax.vmap(choose)(
                     episodes.running & (h <= levels), episodes.states, visited
                 )
             if sim.average:
                 episodes = episodes._replace(returns=jnp.where(h == _WARM_UP, 0, episodes.returns))
-            actions = permitted(sim, h, episodes.states, actions)
+            if sim.allowed is not None:
+                actions = permitted(sim, h, episodes.states, actions)
             after = advance(step_key, sim, signature, h, episodes, actions, since=0)
             # Where nothing ends, XLA would take seconds to add these up while it compiles.
             running, faults = jax.lax.optimization_barrier((episodes.running, faults))
             broken = ~jnp.isfinite(after.returns)
             suspect = (broken.any(), actions[broken.argmax()]) if keep_visits else None
-            return (after, visited), (running.sum(dtype=jnp.int32), faults.any(axis=0), suspect)
+            counts = running.sum(dtype=jnp.int32), faults.any(axis=0), suspect
+            return (after, visited, (found, culprit)), counts
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
-        first = start, start.states if keep_visits else None
-        (end, visited), counts = jax.lax.scan(
+        first = start, start.states if keep_visits else None, (False, take(start.states, 0))
+        (end, visited, (_, culprit)), counts = jax.lax.scan(
             follow, first, jnp.arange(sim.horizon, dtype=jnp.int32)
         )
-        return end.returns, *counts, (start.states, levels, visited) if keep_visits else None
+        return (
+            end.returns,
+            culprit,
+            *counts,
+            (start.states, levels, visited) if keep_visits else None,
+        )
 
-    returns, steps, faults, *kept = in_batches(key, sim, count, run)
+    returns, culprits, steps, faults, *kept = in_batches(key, sim, count, run)
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
     suspects, visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
     returns = jnp.where(faults.any(), jnp.nan, returns)
-    return Played(returns, steps.sum(axis=0), visits, suspects), faults.any(axis=0)
+    culprits = take(culprits, faults[..., 0].T.argmax()[None] % len(faults))
+    return Played(returns, steps.sum(axis=0), visits, suspects), faults.any(axis=0), culprits
 
 
 def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
@@ -213,7 +234,7 @@ def _is_outside(sim: Simulator, action: jax.Array) -> jax.Array:
     """Beyond the round-off of a float32 policy. A failed plan's NaN shows in its return."""
     if isinstance(sim.actions, Unbounded):
         return jnp.bool_(False)
-    inside = sim.actions.contains(jnp.asarray(action, jnp.float32))
+    inside = sim.actions.contains(action.astype(jnp.float32) if is_float(action) else action)
     return jnp.isfinite(action).all() & ~inside
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import Finite
+from jaxrl_recover.actions import Box, Finite, Integers
+from jaxrl_recover.mdp.limits import clip, is_empty
 from jaxrl_recover.mdp.simulator import (
     Signature,
     Simulator,
@@ -96,6 +97,8 @@ def returns_to_go(discount: float, rewards: jax.Array) -> jax.Array:
 
 def permitted(sim: Simulator, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
     """For each episode, the allowed action that is nearest to its own."""
+    if sim.limits is not None and isinstance(sim.actions, Box | Integers):
+        return jax.vmap(partial(clip, sim.actions, sim.limits, h))(states, actions)
     if sim.allowed is None or not isinstance(sim.actions, Finite):
         return actions
     masks = jax.vmap(partial(allowed_rows, sim, h))(states)
@@ -104,6 +107,9 @@ def permitted(sim: Simulator, h: jax.Array, states: State, actions: jax.Array) -
 
 def stuck(sim: Simulator, h: jax.Array, episodes: Episodes) -> jax.Array:
     """Which episodes are running with no action allowed."""
+    if sim.limits is not None and isinstance(sim.actions, Box | Integers):
+        empty = jax.vmap(partial(is_empty, sim.actions, sim.limits, h))(episodes.states)
+        return episodes.running & empty
     if sim.allowed is None:
         return jnp.zeros_like(episodes.running)
     return episodes.running & ~jax.vmap(partial(allowed_rows, sim, h))(episodes.states).any(axis=1)

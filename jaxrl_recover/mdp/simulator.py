@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced, pytree, replace, static
-from jaxrl_recover.actions import ActionSet, Finite, check_set
+from jaxrl_recover.actions import ActionSet, Box, Finite, Integers, check_set
 from jaxrl_recover.inputs import (
     as_count,
     as_flag,
@@ -23,9 +23,10 @@ from jaxrl_recover.inputs import (
     check_positive,
     working_dtype,
 )
+from jaxrl_recover.mdp.limits import Limits, Within
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 
-_OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed")
+_OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed", "limits")
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -68,7 +69,7 @@ class Simulator:
         horizon: H, the number of steps in an episode. None, with a `discount` below 1 or
             `average`, is an endless problem for `solve` and `evaluate`. Its functions get h = 0.
         dim: d, the length of the feature vector. None reads it from `features`.
-        actions: `Finite`, `Ball`, `Box` or `Unbounded`.
+        actions: `Finite`, `Ball`, `Box`, `Integers` or `Unbounded`.
         features: (h, state, action) -> (d,), the input of the Q-function.
         step: (key, h, state, action) -> (reward, next_state).
         reset: key -> state.
@@ -91,6 +92,8 @@ class Simulator:
         discount: In (0, 1]. Each reward counts for this much of the one before it.
         average: The problem is endless, with no `horizon` or `discount`, and a policy's value is
             its long-run reward a step. It is for `solve` and `evaluate`.
+        limits: (h, state) -> (low, high), bounds within the `Box` or `Integers`. `step` gets no
+            action outside them: `evaluate` clips a rule's. It is for `solve` and `evaluate`.
 
     Examples:
         >>> def step(key, h, place, push):
@@ -121,6 +124,7 @@ class Simulator:
     allowed: Allowed | None = None
     discount: float = static(default=1.0)
     average: bool = static(default=False)
+    limits: Limits | None = None
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -150,7 +154,9 @@ class Simulator:
             check_function(name, fields[name])
             fields[name] = as_pytree(fields[name])
         if self.allowed is not None and not isinstance(self.actions, Finite):
-            raise ValueError("allowed masks Finite actions. Clip continuous ones inside step.")
+            raise ValueError("allowed masks Finite actions. Give limits for the others.")
+        if self.limits is not None and not isinstance(self.actions, Box | Integers):
+            raise ValueError("limits bounds a Box or Integers. For Finite actions, give allowed.")
         if self.features is None and self.locate is not None:
             raise ValueError("locate inverts features, so features must be given too")
         if self.features is not None and self.dim is None:
@@ -192,13 +198,21 @@ def as_discount(value: object) -> float:
 
 def with_horizon(sim: Simulator, horizon: int) -> Simulator:
     """The first steps of an endless problem."""
-    places = {"step": 1, "probe": 1, "terminal": 0, "observe": 0, "allowed": 0}
+    places = {"step": 1, "probe": 1, "terminal": 0, "observe": 0, "allowed": 0, "limits": 0}
     functions = {
         name: Partial(_AT_LEVEL_ZERO[place], getattr(sim, name))
         for name, place in places.items()
         if getattr(sim, name) is not None
     }
     return replace(sim, horizon=horizon, **functions)
+
+
+def enumerated(sim: Simulator, most: int) -> Simulator:
+    """Return the problem with `Finite` actions, if it has `Integers` with up to `most` members."""
+    if not isinstance(sim.actions, Integers) or sim.actions.size > most:
+        return sim
+    allowed = sim.limits and Within(sim.actions, sim.limits)
+    return replace(sim, actions=Finite(sim.actions.rows()), allowed=allowed, limits=None)
 
 
 # By the place of h among the function's arguments.
@@ -230,6 +244,10 @@ def check_finite_and_unmasked(sim: Simulator, caller: str) -> None:
         raise ValueError(f"{caller} needs a horizon. rr.solve takes endless problems.")
     if sim.allowed is not None:
         raise ValueError(f"{caller} needs every action to be allowed. rr.solve takes allowed.")
+    if sim.limits is not None:
+        raise ValueError(f"{caller} needs the same actions in every state. rr.solve takes limits.")
+    if isinstance(sim.actions, Integers):
+        raise ValueError(f"{caller} takes no Integers. Give rr.Finite(actions.rows()).")
 
 
 def check_features(sim: Simulator, caller: str) -> None:
@@ -267,7 +285,13 @@ def allowed_rows(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
     return jnp.asarray(sim.allowed(h, state), bool)
 
 
-def nothing_allowed(where: str) -> ValueError:
+def nothing_allowed(where: str, holder: Any = None) -> ValueError:
+    """`holder` is the simulator or a policy's reader, which shows whether limits are the cause."""
+    if holder and (holder.limits or isinstance(holder.allowed, Within)):
+        return ValueError(
+            f"limits are empty or NaN {where}. low must not exceed high, and both must lie within "
+            "actions. Mend them, or mark such states terminal."
+        )
     return ValueError(
         f"allowed permits no action {where}. Allow one, or mark such states terminal."
     )
@@ -277,7 +301,7 @@ def not_finite(where: str) -> ValueError:
     return ValueError(
         f"a reward from step, a state or its observation is NaN or infinite {where}. "
         "solve tries every action in every state that it can reach: rule the action out with "
-        "allowed, clip the state, mark such states terminal, or give a finite penalty."
+        "allowed or limits, clip the state, mark such states terminal, or give a finite penalty."
     )
 
 
@@ -321,7 +345,25 @@ def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
     if isinstance(sim.actions, Finite) and sim.allowed is not None:
         mask = result_of("allowed", partial(allowed_rows, sim), LEVEL, state)
         expect_shape("allowed", "a mask", mask, (len(sim.actions.array),))
+    if sim.limits is not None:
+        _check_limits(sim, state, action.shape)
     return Signature(state, action, working_dtype(*dtypes))
+
+
+def _check_limits(sim: Simulator, state: State, shape: tuple[int, ...]) -> None:
+    def shapes(h: jax.Array, state: State) -> PyTree:
+        assert sim.limits is not None
+        ends = sim.limits(h, state)
+        return [jnp.asarray(it) for it in (ends if isinstance(ends, tuple | list) else [ends])]
+
+    found = [it.shape for it in result_of("limits", shapes, LEVEL, state)]
+    if len(found) != 2 or not set(found) <= {(), (1,), shape}:
+        start = sim.reset(jax.random.key(0))
+        shown = leaf_shapes(state) if is_traced(start) else jax.tree.map(str, start)
+        raise ValueError(
+            f"limits must return (low, high), each a number or of shape {shape}, got shapes "
+            f"{found} at level 0, in the state {shown!s:.300}"
+        )
 
 
 def as_level(h: object, horizon: int | None) -> jax.Array:

@@ -27,7 +27,7 @@ class Facts(NamedTuple):
     signature: Signature
     noisy: bool  # `step` uses its key.
     random_start: bool  # `reset` uses its key.
-    timed: bool  # `step`, `terminal` or `allowed` uses the level.
+    timed: bool  # `step`, `terminal`, `allowed` or `limits` uses the level.
     on_host: bool  # `step` calls out of JAX.
 
 
@@ -44,7 +44,9 @@ def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
         return operations.digest, digest_arrays(traced.consts), operations.calls_host
 
     def at_level(h: jax.Array, key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
-        tests: list[Callable[..., PyTree]] = [it for it in (sim.terminal, sim.allowed) if it]
+        tests: list[Callable[..., PyTree]] = [
+            it for it in (sim.terminal, sim.allowed, sim.limits) if it
+        ]
         return sim.step(key, h, state, action), [test(h, state) for test in tests]
 
     if (first := trace()) != trace():

@@ -11,8 +11,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
-from jaxrl_recover.actions import ActionSet, Finite
+from jaxrl_recover.actions import ActionSet, Box, Finite, Integers
 from jaxrl_recover.inputs import Numbers, as_function
+from jaxrl_recover.mdp.limits import Limits, Within, clip, is_empty
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Allowed,
@@ -29,6 +30,7 @@ from jaxrl_recover.mdp.simulator import (
     nothing_allowed,
     result_of,
 )
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
 
@@ -56,12 +58,14 @@ class Reader:
     layout: tuple[tuple[jax.ShapeDtypeStruct, ...], PyTreeDef] | None = static()
     entries: int = static()  # Of an observation.
     dtype: np.dtype = static()
+    limits: Limits | None = None
 
     @classmethod
     def of(cls, sim: Simulator, signature: Signature) -> "Reader":
         leaves, structure = jax.tree.flatten(signature.state)
         layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
-        return cls(sim.observe, sim.terminal, sim.allowed, layout, entries, signature.dtype)
+        functions = sim.observe, sim.terminal, sim.allowed
+        return cls(*functions, layout, entries, signature.dtype, sim.limits)
 
     def observations(self, h: jax.Array, states: State) -> jax.Array:
         """(n, entries)"""
@@ -87,7 +91,9 @@ class Reader:
 
     def one(self, state: State) -> tuple["Reader", State]:
         """A user's state, or bare observation, as a batch of one with the reader that suits it."""
-        bare = self.observe is not None and self.allowed is None and self._is_seen(state)
+        bare = (
+            self.observe is not None and not (self.allowed or self.limits) and self._is_seen(state)
+        )
         if self.layout is None:
             bare &= isinstance(self.observe, Shown)
             state = jax.tree.map(jnp.asarray, state, is_leaf=lambda it: isinstance(it, list))
@@ -136,8 +142,8 @@ class LearnedPolicy(BatchPolicy):
     @raises_host_errors
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
         action, possible = _act(self, as_level(h, self.horizon), state)
-        if self.reader.allowed is not None and not is_traced(possible) and not possible:
-            raise nothing_allowed(f"at level {h}, in the state {state!s:.300}")
+        if (self.reader.allowed or self.reader.limits) and not is_traced(possible) and not possible:
+            raise nothing_allowed(f"at level {h}, in the state {state!s:.300}", self.reader)
         return action
 
     @raises_host_errors
@@ -165,8 +171,13 @@ class RulePolicy(LearnedPolicy):
         return self.choices
 
     def actions(self, h: jax.Array, states: State) -> jax.Array:
-        like = _action_like(self)
-        return jax.vmap(lambda state: conform("policy's action", self.rule(h, state), like))(states)
+        def act(state: State) -> jax.Array:
+            action = conform("policy's action", self.rule(h, state), _action_like(self))
+            if self.reader.limits and isinstance(self.choices, Box | Integers):
+                return clip(self.choices, self.reader.limits, h, state, action)
+            return action
+
+        return jax.vmap(act)(states)
 
     def values(self, h: jax.Array, states: State) -> jax.Array:
         if self.critic is None:
@@ -187,7 +198,10 @@ def _action_like(policy: LearnedPolicy) -> jax.ShapeDtypeStruct:
 def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
     """Return the greedy action, and whether any action is allowed or the state is terminal."""
     reader, states = policy.reader.one(state)
-    possible = jnp.any(reader.masks(h, states)) | jnp.any(reader.ended(h, states))
+    possible = jnp.any(reader.masks(h, states))
+    if reader.limits and isinstance(policy.action_set, Box | Integers):
+        possible = ~is_empty(policy.action_set, reader.limits, h, take(states, 0))
+    possible |= jnp.any(reader.ended(h, states))
     return replace(policy, reader=reader).actions(h, states)[0], possible
 
 
@@ -200,14 +214,20 @@ def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> ja
         value = jnp.where(
             jnp.ravel(reader.masks(h, states))[actions.nearest(chosen)], value, -jnp.inf
         )
+    if reader.limits and isinstance(actions, Box | Integers):
+        nearest = clip(actions, reader.limits, h, take(states, 0), chosen)
+        value = jnp.where(jnp.allclose(chosen, nearest, atol=1e-6), value, -jnp.inf)
     return jnp.where(jnp.any(reader.ended(h, states)), 0, value)
 
 
 def _to_fields(reader: Reader) -> Fields:
     """Code is not saved, so the file names what must be given again."""
+    integers = reader.allowed.actions if isinstance(reader.allowed, Within) else None
+    if isinstance(reader.allowed, Within):
+        reader = replace(reader, allowed=None, limits=reader.allowed.limits)
     needs = [
         name
-        for name in ("observe", "allowed")
+        for name in ("observe", "allowed", "limits")
         if not isinstance(getattr(reader, name), Shown | None)
     ]
     return {
@@ -215,11 +235,14 @@ def _to_fields(reader: Reader) -> Fields:
         "entries": reader.entries,
         "dtype": reader.dtype.name,
         "observes": reader.observe is not None,
+        "integers": integers,
     }
 
 
 def _from_fields(fields: Fields, given: Any) -> Reader:
-    functions = {it: getattr(given, it, None) for it in ("observe", "terminal", "allowed")}
+    functions: Fields = {
+        it: getattr(given, it, None) for it in ("observe", "terminal", "allowed", "limits")
+    }
     if not fields.get("observes", True):
         functions["observe"] = None
     if missing := [name for name in fields["needs"] if functions[name] is None]:
@@ -228,8 +251,13 @@ def _from_fields(fields: Fields, given: Any) -> Reader:
             f"is code and was not saved. Call load(path, {'=..., '.join(fields['needs'])}=...)."
         )
     functions = {name: it and as_function(name, it) for name, it in functions.items()}
+    if fields.get("integers") is not None:
+        functions |= {"allowed": Within(fields["integers"], functions["limits"]), "limits": None}
     dtype = jax.dtypes.canonicalize_dtype(fields["dtype"])
     return Reader(**functions, layout=None, entries=fields["entries"], dtype=dtype)
 
 
 CODECS["rr.Reader"] = Codec(Reader, _to_fields, _from_fields)
+CODECS["rr.Integers"] = Codec(
+    Integers, lambda it: {"low": it.low, "high": it.high}, lambda fields, _: Integers(**fields)
+)

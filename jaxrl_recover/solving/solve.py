@@ -13,7 +13,7 @@ import jax
 from tqdm import tqdm
 
 from jaxrl_recover._jax import is_eager, one_blas_thread, raises_host_errors
-from jaxrl_recover.actions import Finite, cast_inwards
+from jaxrl_recover.actions import Finite, Integers, cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
@@ -213,7 +213,7 @@ def _choose(
         return [with_settings(method or Backward(), width=width, samples=samples)]
     if method is not None:
         return [method]
-    return [Tabular(), Backward()] if isinstance(sim.actions, Finite) else [Backward()]
+    return [Tabular(), Backward()] if isinstance(sim.actions, Finite | Integers) else [Backward()]
 
 
 def _deadline(seconds: float | None) -> float:

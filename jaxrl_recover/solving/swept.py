@@ -85,7 +85,7 @@ def _closed(key: jax.Array, sim: Simulator, signature: Signature) -> tuple[Simul
         return Partial(call, list(map(jnp.asarray, traced.consts)))
 
     takes: PyTree = {"step": (key, *at, signature.action), "reset": (key,), "probe": (key, LEVEL)}
-    takes |= dict.fromkeys(("terminal", "observe", "allowed"), at)
+    takes |= dict.fromkeys(("terminal", "observe", "allowed", "limits"), at)
     functions = {it: getattr(sim, it) and close(getattr(sim, it), *takes[it]) for it in takes}
     return replace(sim, **functions, features=None, locate=None), jaxprs
 

@@ -139,22 +139,23 @@ def load(
     simulator: object = None,
     observe: Callable[..., object] | None = None,
     allowed: Callable[..., object] | None = None,
+    limits: Callable[..., object] | None = None,
 ) -> Any:
     """Read what `save` wrote. No code from the file is run.
 
     A plan needs its `simulator`. For plans of different simulators in a dict, list or tuple, give
     the simulators in a container of the same form. A result of `solve` needs none, but if its
-    simulator had an `observe` or `allowed` of your own, give that or the simulator.
+    simulator had an `observe`, `allowed` or `limits` of your own, give that or the simulator.
 
     Examples:
         >>> rr.save("family.safetensors", {"family": rr.Polynomial(2)})
         >>> rr.load("family.safetensors")["family"].degree
         2
     """
-    if observe is not None or allowed is not None:
+    if observe is not None or allowed is not None or limits is not None:
         if simulator is not None:
-            raise ValueError("give either simulator, or observe and allowed")
-        simulator = types.SimpleNamespace(observe=observe, allowed=allowed)
+            raise ValueError("give either simulator, or observe, allowed and limits")
+        simulator = types.SimpleNamespace(observe=observe, allowed=allowed, limits=limits)
     path = as_path("path", path)
     if not path.is_file():
         raise FileNotFoundError(f"cannot load {path}: there is no such file")

@@ -174,7 +174,7 @@ def test_an_exception_arrives_as_it_was_raised():
         (dict(locate=lambda h, x: (x[:, :1], x)), "locate must return actions of shape"),
         (dict(probe=lambda rng, h, n: (1, 1)), "probe must return states of shape"),
         (dict(terminal=3), "terminal must be a function"),
-        (dict(actions=[0, 1]), "actions must be Finite, Ball, Box or Unbounded"),
+        (dict(actions=[0, 1]), "actions must be Finite, Ball, Box, Integers or Unbounded"),
     ],
 )
 def test_mistakes_name_the_function(change, message):

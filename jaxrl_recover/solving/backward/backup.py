@@ -193,7 +193,7 @@ def try_actions(
     def hold(action: jax.Array) -> PyTree:
         def step(level: jax.Array, episodes: Episodes) -> Episodes:
             actions = jnp.broadcast_to(action, (len(start.running), *action.shape))
-            actions = permitted(sim, level, episodes.states, actions)
+            actions = permitted(sim, level, episodes.states, actions) if sim.allowed else actions
             return advance_with(noise, sim, signature, level, episodes, actions, h)
 
         def record(episodes: Episodes, level: jax.Array) -> tuple[Episodes, Outcomes]:

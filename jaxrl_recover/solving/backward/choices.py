@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Unbounded
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Integers, Unbounded
+from jaxrl_recover.numerics.arrays import all_finite, choose
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
@@ -36,19 +36,19 @@ class Best(NamedTuple):
 
 
 def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
-    if isinstance(actions, Unbounded):
-        raise Unsuitable("solve tries actions all over their set, so bound them with Box or Ball")
-    if isinstance(actions, Finite):
-        if len(actions.array) > MAX_ACTIONS:
+    infinite = isinstance(actions, Box) and not all_finite(actions)
+    if infinite or isinstance(actions, Unbounded):
+        raise Unsuitable("it tries actions all over their set, so bound them with Box or Ball")
+    if isinstance(actions, Finite | Integers):
+        size = actions.size if isinstance(actions, Integers) else len(actions.array)
+        if isinstance(actions, Integers) or size > MAX_ACTIONS:
             raise Unsuitable(
-                f"solve tries every action, and takes at most {MAX_ACTIONS:,}; got "
-                f"{len(actions.array):,}. Use fewer, or a Box if they are a grid."
+                f"it tries every action, and takes at most {MAX_ACTIONS:,}; got {size:,}. "
+                "Use fewer, or rr.Pathwise on a Box or Integers."
             )
         return Choices(actions, actions.array)
     if actions.dim > MAX_ACTION_DIM:
-        raise Unsuitable(
-            f"solve takes actions of up to {MAX_ACTION_DIM} entries, got {actions.dim}"
-        )
+        raise Unsuitable(f"it takes actions of up to {MAX_ACTION_DIM} entries, got {actions.dim}")
     with jax.ensure_compile_time_eval():
         points = np.asarray(_inside(actions, _design(actions.dim).T), float)
         basis = np.asarray(_basis(points.T, points), float)
@@ -93,9 +93,9 @@ def best_of(
 def mix_at(choices: Choices, action: jax.Array) -> jax.Array:
     """(K,), as `Best.mix` is, for any one action. A finite set takes its nearest row."""
     actions = choices.actions
-    if choices.points is None or choices.interpolation is None:
-        distances = jnp.abs(choices.tried.astype(float) - action).reshape(len(choices.tried), -1)
-        return jax.nn.one_hot(jnp.argmin(distances.sum(axis=1)), len(distances))
+    if isinstance(actions, Finite):
+        return jax.nn.one_hot(actions.nearest(action), len(actions.array))
+    assert choices.points is not None and choices.interpolation is not None
     centre, reach = _frame(actions)
     at = _inside(actions, ((action - centre) / jnp.where(reach > 0, reach, 1))[:, None])
     return choices.interpolation.T @ _basis(choices.points, at)[:, 0]

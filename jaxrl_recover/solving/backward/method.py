@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
-from jaxrl_recover.mdp.simulator import Policy, Simulator, steps_until, with_horizon
+from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated, steps_until, with_horizon
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.backward.backup import Backup
-from jaxrl_recover.solving.backward.choices import make_choices
+from jaxrl_recover.solving.backward.choices import MAX_ACTIONS, make_choices
 from jaxrl_recover.solving.backward.features import Features, FeatureSearch
 from jaxrl_recover.solving.backward.model import Model
 from jaxrl_recover.solving.backward.noise import NoiseSource
@@ -116,6 +116,7 @@ class Backward:
         """Run the pilot rollouts, and choose the features and the sizes."""
         if sim.average:
             raise Unsuitable("Backward needs a horizon or a discount, and not average=True")
+        sim = enumerated(sim, MAX_ACTIONS)
         if self.dtype is not None:
             sim = cast_inwards(sim, as_dtype(self.dtype))
         facts, rng = diagnose(sim, as_dtype(self.dtype)), host_generator(key)

@@ -2,6 +2,9 @@
 
 Random keys within a state are held as their bits. The loops over levels are on the host, so that
 pilot rollouts, guided rollouts and tests of the simulator share one small compiled program.
+
+Under `limits`, an action here is a point of the whole box, which stands for the action that lies
+likewise within the limits. Every point that is tried is then a different action.
 """
 
 import dataclasses
@@ -14,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, replace
+from jaxrl_recover.actions import Box
+from jaxrl_recover.mdp.limits import stretch, unstretch
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin, permitted, stuck
 from jaxrl_recover.mdp.simulator import (
@@ -114,6 +119,8 @@ def advance_with(
     since: jax.Array | None = None,
 ) -> Episodes:
     """`advance`, with a row of `noise` for each episode in place of a key."""
+    if sim.limits is not None and isinstance(sim.actions, Box):
+        actions = jax.vmap(partial(stretch, sim.actions, sim.limits, h))(episodes.states, actions)
     transition = split_step(sim, signature).transition
     by_row = replace(sim, step=lambda row, *rest: transition(take(noise, row), *rest))  # type: ignore[arg-type]
     return advance(jnp.arange(len(actions)), by_row, signature, h, episodes, actions, since)
@@ -136,8 +143,13 @@ def _act(sim: Simulator, policy: Policy, h: Any, states: State, dtype: np.dtype)
     signature = find_signature(sim, dtype)
     states = jax.tree.map(restore_like, states, signature.state)
     if isinstance(policy, BatchPolicy):
-        return policy.actions(h, states)
-    return jax.vmap(lambda it: conform("policy's action", policy(h, it), signature.action))(states)
+        actions = policy.actions(h, states)
+    else:
+        like = signature.action
+        actions = jax.vmap(lambda it: conform("policy's action", policy(h, it), like))(states)
+    if sim.limits is not None and isinstance(sim.actions, Box):
+        return jax.vmap(partial(unstretch, sim.actions, sim.limits, h))(states, actions)
+    return actions
 
 
 @compiled("dtype", level=1)
@@ -147,7 +159,7 @@ def _step(
     signature = find_signature(sim, dtype)
     start = begin_at(sim, signature, h, states)
     start = start._replace(running=start.running & running)
-    actions = permitted(sim, h, start.states, actions)
+    actions = permitted(sim, h, start.states, actions) if sim.allowed else actions
     after = advance_with(noise, sim, signature, h, start, actions)
     return Step(
         observations=jax.vmap(partial(observation, sim.observe, h, dtype=dtype))(start.states),

@@ -75,6 +75,7 @@ def _from_the_level(sim: Simulator, dtype: np.dtype) -> list[jax.Array]:
         reward, following = sim.step(jax.random.key(0), h, state, action)
         for at in ((h, state), (jnp.minimum(h + 1, sim.horizon - 1), following)):
             tests = [test(*at) for test in (sim.terminal, sim.allowed) if test is not None]
+            tests += map(jnp.asarray, sim.limits(*at) if sim.limits else ())
             reward += sum(map(jnp.sum, [*tests, observation(sim.observe, *at, dtype)]))
         return reward, following
 

@@ -1,10 +1,13 @@
 """The policy that `solve` returns. It holds networks, and never calls the simulator's `step`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import pytree, static
-from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.actions import ActionSet, Box
+from jaxrl_recover.mdp.limits import stretch, unstretch
 from jaxrl_recover.mdp.simulator import State, as_level
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.choices import Choices, best_of, mix_at
@@ -54,7 +57,10 @@ class NetworkPolicy(LearnedPolicy):
     def actions(self, h: jax.Array, states: State) -> jax.Array:
         h = as_level(h, self.horizon)
         scores = self.scores(h, self.inputs(h, states))
-        return best_of(self.choices, scores, self.reader.masks(h, states)).action
+        points = best_of(self.choices, scores, self.reader.masks(h, states)).action
+        if (limits := self.reader.limits) and isinstance(box := self.choices.actions, Box):
+            return jax.vmap(partial(stretch, box, limits, h))(states, points)
+        return points
 
     def values(self, h: jax.Array, states: State) -> jax.Array:
         """For the bound, whose paths go further than any episode that was fitted on."""
@@ -64,7 +70,11 @@ class NetworkPolicy(LearnedPolicy):
     def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
         choices, level, x = self.choices, take(self.levels, h), self.inputs(h, states)
         advantages, masks = level.advantages(self.scores(h, x)), self.reader.masks(h, states)
-        lead = best_of(choices, advantages, masks).mix - mix_at(choices, action)[:, None]
+        points = action[None]
+        if (limits := self.reader.limits) and isinstance(box := choices.actions, Box):
+            points = jax.vmap(lambda state: unstretch(box, limits, h, state, action))(states)
+        mixes = jax.vmap(partial(mix_at, choices), out_axes=1)(points)
+        lead = best_of(choices, advantages, masks).mix - mixes
         return level.worth(x) - jnp.maximum(jnp.sum(lead * advantages, 0), 0).astype(x.dtype)
 
 

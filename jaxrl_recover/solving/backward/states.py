@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite, sample_many
-from jaxrl_recover.mdp.simulator import Policy, State, not_finite, nothing_allowed
+from jaxrl_recover.mdp.simulator import Policy, Simulator, State, not_finite, nothing_allowed
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import Model, Step, join
@@ -145,7 +145,7 @@ class StateSampler:
             if policy is not None:
                 actions = _where(straying, held, model.act(policy, h, states).astype(held.dtype))
             step = model.step(model.noise.draw(rng, count), h, states, actions, running)
-            _check(h, states, step)
+            _check(model.sim, h, states, step)
             outcome = step.actions, step.rewards, step.continuing
             levels.append((states, step.observations, step.running, *outcome))
             states, running = step.following, step.continuing
@@ -194,12 +194,12 @@ def _random_actions(rng: np.random.Generator, model: Model) -> np.ndarray:
 _sample_many = compiled("count", "dtype", level=0)(sample_many)
 
 
-def _check(h: int, states: State, step: Step) -> None:
+def _check(sim: Simulator, h: int, states: State, step: Step) -> None:
     def shown(row: np.intp) -> str:
         return f"{jax.tree.map(str, take(states, row))!s:.300}"
 
     if step.stuck.any():
-        raise nothing_allowed(f"at level {h}, in the state {shown(step.stuck.argmax())}")
+        raise nothing_allowed(f"at level {h}, in the state {shown(step.stuck.argmax())}", sim)
     finite = np.isfinite(step.rewards) & (np.isfinite(step.observations).all(1) | ~step.running)
     if not finite[row := finite.argmin()]:
         raise not_finite(

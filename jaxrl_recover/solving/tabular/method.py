@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.noise import split_step
-from jaxrl_recover.mdp.simulator import Policy, Simulator
+from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Unsuitable
@@ -34,6 +34,7 @@ _Result = TypeVar("_Result")
 
 _VALUES, _BACKUPS = 2**27, 2e10  # The most values kept, and entries read, over all levels.
 _SECONDS_OF_READS = 5e9  # Entries that a few seconds can read.
+_MOST_INTEGERS = 4096
 _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however small it is.
 # A breadth-first layer costs a call, however few states it has. So an endless table is tried
 # at the first of these depths, and given up at the second.
@@ -90,8 +91,12 @@ class Tabular:
             object.__setattr__(self, name, as_count(name, getattr(self, name), least))
 
     def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
+        sim = enumerated(sim, _MOST_INTEGERS)
         if not isinstance(sim.actions, Finite):
-            raise Unsuitable("it needs Finite actions. Give a grid of them, or use rr.Backward")
+            raise Unsuitable(
+                f"it needs Finite actions, or up to {_MOST_INTEGERS:,} Integers. Give a grid of "
+                "them, or use rr.Pathwise"
+            )
         if (sim.horizon or 0) > _LONGEST:
             raise Unsuitable(f"it takes a horizon of up to {_LONGEST:,}. Give a discount instead")
         stepper = Stepper(sim, diagnose(sim, as_dtype(self.dtype)), self.budget or math.inf)

@@ -237,7 +237,7 @@ class Table:
             return f"at level {level}, in the state {state}"
 
         if (stuck := ~terminal & ~allowed.any(axis=1)).any():
-            raise nothing_allowed(where(stuck))
+            raise nothing_allowed(where(stuck), self.stepper.sim)
         if (broken := ~terminal & ~np.isfinite(seen).all(axis=1)).any():
             raise not_finite(where(broken))
         self.observations.append(seen)

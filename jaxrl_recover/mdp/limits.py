@@ -1,0 +1,81 @@
+"""Bounds on an action that depend on the state. Every function here is for one state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import PyTree, pytree
+from jaxrl_recover.actions import Box, Integers
+from jaxrl_recover.numerics.arrays import nonzero
+
+Limits = Callable[[jax.Array, PyTree], tuple[Any, Any]]
+"""(h, state) -> (low, high), each a number or (dim,)"""
+
+_ROUND_OFF = 1e-5  # A stock that was emptied in float32 may be just below zero.
+
+
+def interval(
+    actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """Return the lowest and the highest action. If there is none, both are the lower limit."""
+    low, high = _ends(actions, limits, h, state)
+    return low, jnp.maximum(low, high)
+
+
+def is_empty(actions: Box | Integers, limits: Limits, h: jax.Array, state: PyTree) -> jax.Array:
+    """Whether the limits are NaN, or leave no action by more than round-off."""
+    low, high = _ends(actions, limits, h, state)
+    sizes = jnp.nan_to_num(jnp.stack([actions.low, actions.high, low]), posinf=1, neginf=1)
+    slack = 0 if isinstance(actions, Integers) else _ROUND_OFF * jnp.abs(sizes).max(axis=0)
+    return ~jnp.all(low <= high + slack)
+
+
+def clip(
+    actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree, action: jax.Array
+) -> jax.Array:
+    """Return the nearest action within the limits, in the type of `action`."""
+    return jnp.clip(action, *interval(actions, limits, h, state)).astype(action.dtype)
+
+
+def stretch(box: Box, limits: Limits, h: jax.Array, state: PyTree, point: jax.Array) -> jax.Array:
+    """Return the action that lies within the limits as `point` lies within the box."""
+    low, high = interval(box, limits, h, state)
+    share = (point - box.low) / nonzero(box.high - box.low)
+    return jnp.clip(low + share * (high - low), low, high).astype(point.dtype)
+
+
+def unstretch(
+    box: Box, limits: Limits, h: jax.Array, state: PyTree, action: jax.Array
+) -> jax.Array:
+    """Undo `stretch`."""
+    low, high = interval(box, limits, h, state)
+    share = (action - low) / nonzero(high - low)
+    return box.project(box.low + share * (box.high - box.low)).astype(action.dtype)
+
+
+@pytree
+class Within:
+    """The `allowed` of `Integers` that were enumerated: which rows are within the limits."""
+
+    actions: Integers
+    limits: Limits
+
+    def __call__(self, h: jax.Array, state: PyTree) -> jax.Array:
+        (low, high), rows = _ends(self.actions, self.limits, h, state), self.actions.rows()
+        return jnp.all((low <= rows) & (rows <= high), axis=1)
+
+
+def _ends(
+    actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    if limits is None:
+        return actions.low, actions.high
+    low, high = map(jnp.asarray, limits(h, state))
+    if isinstance(actions, Integers):
+        low, high = (
+            it if jnp.issubdtype(it.dtype, jnp.integer) else whole(it + slack)
+            for it, whole, slack in ((low, jnp.ceil, -_ROUND_OFF), (high, jnp.floor, _ROUND_OFF))
+        )
+    return jnp.maximum(low, actions.low), jnp.minimum(high, actions.high)
