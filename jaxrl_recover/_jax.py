@@ -9,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
+import numpy as np
 import platformdirs
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, mlir
 from jax.tree_util import GetAttrKey, Partial
@@ -249,13 +252,37 @@ class _CallbackFailed(RuntimeError):
     pass
 
 
-def keep_errors(callback: _Function) -> _Function:
+def callback(
+    function: Callable[..., PyTree], result: PyTree, *arguments: PyTree, vmap_method: str | None
+) -> PyTree:
+    """Call a function of NumPy arrays from compiled code. What it returns is shaped like `result`.
+
+    With no `vmap_method` it has effects, so the compiler neither drops nor repeats it.
+    """
+    effects = vmap_method is None
+    if jax.default_backend() != "cpu":
+        pure = functools.partial(jax.pure_callback, vmap_method=vmap_method)
+        return (io_callback if effects else pure)(_keep_errors(function), result, *arguments)
+
+    # Those two copy large arguments on the pool of threads that runs the program. If it has no
+    # thread to spare, as on one core, they wait for ever. This one lends the program's buffers.
+    def fill(context: object, buffers: PyTree, *given: PyTree) -> None:
+        found = function(*jax.tree.map(lambda it: np.asarray(it).copy(), given))
+        for buffer, leaf in zip(jax.tree.leaves(buffers), jax.tree.leaves(found), strict=True):
+            np.asarray(buffer)[...] = leaf
+
+    return buffer_callback(
+        _keep_errors(fill), result, has_side_effect=effects, vmap_method=vmap_method or "sequential"
+    )(*arguments)
+
+
+def _keep_errors(function: _Function) -> _Function:
     """Wrap a host callback, so that `raises_host_errors` can raise its exceptions unchanged."""
 
-    @functools.wraps(callback)
+    @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
-            return callback(*args, **kwargs)
+            return function(*args, **kwargs)
         except BaseException as error:
             ticket = f"[host error {id(error):x}]"
             _RAISED[ticket] = error

@@ -5,11 +5,13 @@
 equal draws can be merged. A draw whose law depends on the state leaves its key in the noise.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxrl_recover._jax import PyTree
@@ -68,6 +70,21 @@ def reads_first(function: Callable[..., PyTree], *arguments: PyTree) -> bool:
     """Whether the result may depend on the first argument, which is one array."""
     jaxpr = _trace_flat(function, *arguments)[0]
     return not _downstream(jaxpr, jaxpr.invars[:1]).isdisjoint(_variables(jaxpr.outvars))
+
+
+class _HostDraws:
+    """Counts the steps on the host that drew a number, which traced operations cannot show."""
+
+    count = 0
+
+    @contextlib.contextmanager
+    def watch(self, rng: np.random.Generator) -> Iterator[np.random.Generator]:
+        before = rng.bit_generator.state
+        yield rng
+        self.count += rng.bit_generator.state != before
+
+
+HOST_DRAWS = _HostDraws()
 
 
 def _trace_flat(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, list[Any]]:

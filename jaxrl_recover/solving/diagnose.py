@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
-from jaxrl_recover.mdp.noise import reads_first
+from jaxrl_recover.mdp.noise import HOST_DRAWS, reads_first
 from jaxrl_recover.mdp.rollouts import advance, begin_at_reset, permitted, random_actions
 from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, find_signature, with_horizon
 from jaxrl_recover.numerics.arrays import as_plain_array
@@ -65,10 +65,14 @@ def replay(key: jax.Array, sim: Simulator, facts: Facts, count: int) -> tuple[Fa
     if not facts.on_host:
         return facts, 0
     run = partial(short_episodes, key, sim=sim, dtype=facts.signature.dtype, count=count)
-    (steps, *first), (_, *again), (more, *other) = (run(np.int32(it)) for it in (0, 0, 1))
+    draws = HOST_DRAWS.count
+    (steps, *first), (_, *again), (more, *other) = (
+        jax.device_get(run(np.int32(it))) for it in (0, 0, 1)
+    )
     if not same_answers(first, again):
         raise _outside_randomness()
-    noisy = sim.stochastic or not same_answers(first, other)
+    # A draw that changed nothing here may yet decide a rare outcome.
+    noisy = sim.stochastic or HOST_DRAWS.count > draws or not same_answers(first, other)
     return facts._replace(noisy=noisy), 2 * int(steps) + int(more)
 
 

@@ -146,7 +146,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     lines: list[object] = [variables(jaxpr.constvars), variables(jaxpr.invars)]
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        calls.append(name in ("pure_callback", "io_callback"))
+        calls.append(name in ("pure_callback", "io_callback", "buffer_callback"))
         settings = {
             label: parameter(value)
             for label, value in sorted(equation.params.items())

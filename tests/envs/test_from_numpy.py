@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_recover as rr
+from jaxrl_recover.solving.diagnose import diagnose, replay
 from tests.support import KEY, gaussian
 
 KEYS = jax.random.split(KEY, 6)
@@ -292,3 +296,26 @@ def test_observe_in_place_of_features():
         noisy([], observe=lambda h, states: states)
     with pytest.raises(ValueError, match="features must be given too"):
         noisy([], locate=lambda h, x: (x, x))
+
+
+def test_a_draw_that_rarely_matters_counts_as_noise():
+    def noise_found(step):
+        sim = noisy([], step=step, stochastic=False)
+        return replay(KEY, sim, diagnose(sim, np.dtype(float)), 2)[0].noisy
+
+    assert noise_found(lambda rng, h, s, a: (1.0 * (rng.random(len(s)) < 1e-9), s))
+    assert not noise_found(lambda rng, h, s, a: (s, s))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it pins a process to one core")
+def test_a_large_batch_on_one_core_does_not_hang():
+    program = """
+import os
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+import jax, numpy as np, jaxrl_recover as rr
+sim = rr.envs.from_numpy(horizon=2, actions=rr.Finite([0]), reset=lambda rng, n: np.ones((n, 64)),
+                         step=lambda rng, h, s, a: (s[:, 0], s + rng.random(s.shape) // 1))
+assert rr.evaluate(jax.random.key(0), sim, lambda h, s: 0, 20_000).mean == 2
+"""
+    environment = {name: it for name, it in os.environ.items() if name != "PJRT_NPROC"}
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120, env=environment)

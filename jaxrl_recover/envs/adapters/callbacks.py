@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import PyTree, keep_errors
+from jaxrl_recover._jax import PyTree, callback
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, sample_many
 from jaxrl_recover.inputs import as_key
 from jaxrl_recover.mdp.simulator import Features, State
@@ -49,7 +48,6 @@ def call_on_host(
     inputs = jax.tree.map(jnp.asarray, (jnp.asarray(h, jnp.int32), *seeds, *arguments))
     dtypes = jax.tree.map(lambda leaf: leaf.dtype, inputs)
 
-    @keep_errors
     def on_host(*words: PyTree) -> PyTree:
         levels, *given = jax.tree.map(_from_words, words, dtypes)
         outer, count = levels.shape, levels.size
@@ -65,9 +63,8 @@ def call_on_host(
             put_rows(rows, members, found)
         return jax.tree.map(lambda leaf: _to_words(leaf.reshape((*outer, *leaf.shape[1:]))), rows)
 
-    call = partial(jax.pure_callback, vmap_method="broadcast_all")
     sent, wanted = jax.tree.map(_send, inputs), jax.eval_shape(partial(jax.tree.map, _send), result)
-    answer = (jax.experimental.io_callback if once else call)(on_host, wanted, *sent)
+    answer = callback(on_host, wanted, *sent, vmap_method=None if once else "broadcast_all")
     return jax.tree.map(_receive, answer, result)
 
 

@@ -14,6 +14,7 @@ from jaxrl_recover.actions import ActionSet, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
+from jaxrl_recover.mdp.noise import HOST_DRAWS
 from jaxrl_recover.mdp.simulator import Simulator, State, conform
 from jaxrl_recover.numerics.arrays import take
 
@@ -233,8 +234,10 @@ class _Functions(HostFunctions):
 
     def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
         if self.stochastic:
-            return callbacks.seeded_layers(seeds, rows)
-        return [(callbacks.generator(seeds), rows)]
+            yield from callbacks.seeded_layers(seeds, rows)
+            return
+        with HOST_DRAWS.watch(callbacks.generator(seeds)) as rng:
+            yield rng, rows
 
     def _outcome(self, rng: Any, h: int, states: State, chosen: np.ndarray) -> PyTree:
         result = self.given["step"](rng, h, states, chosen)
