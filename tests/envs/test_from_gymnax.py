@@ -101,3 +101,46 @@ def test_a_wrapper_that_changes_steps_is_refused_by_name(make):
     with pytest.raises(ValueError, match="pass over the wrapper StickyActionWrapper"):
         from_gymnax(LogWrapper(StickyActionWrapper(env, 1.0)), params, stochastic=False)
     assert from_gymnax(LogWrapper(env), params, stochastic=False).horizon == 500
+
+
+def test_a_step_of_its_own_is_refused_at_any_depth(make):
+    from gymnax.wrappers.purerl import GymnaxWrapper, StickyActionWrapper
+
+    env, params = make("CartPole-v1")
+
+    class Passing(GymnaxWrapper):
+        def step_env(self, *arguments):
+            return self._env.step_env(*arguments)
+
+    class Scaled(type(env)):
+        def step(self, *arguments):
+            return jax.tree.map(lambda it: 2 * it, super().step(*arguments))
+
+    with pytest.raises(ValueError, match="pass over the wrapper StickyActionWrapper"):
+        from_gymnax(Passing(StickyActionWrapper(env, 1.0)), params)
+    with pytest.raises(ValueError, match=r"pass over Scaled\.step"):
+        from_gymnax(Scaled(), params)
+
+
+@pytest.mark.parametrize(("tick", "limit", "steps"), [(3, None, 4), (1, 5, 5)])
+def test_episodes_end_where_the_environment_truncates_them(make, tick, limit, steps):
+    from gymnax.environments import environment, spaces
+
+    class Counter(environment.Environment):
+        def reset_env(self, key, params):
+            return jnp.zeros(1), environment.EnvState(time=0)
+
+        def step_env(self, key, state, action, params):
+            rare = jax.random.bernoulli(key, 1e-9)
+            return jnp.zeros(1), state.replace(time=state.time + tick), 1.0 + rare, False, {}
+
+        def action_space(self, params):
+            return spaces.Discrete(1)
+
+    if limit:
+        Counter.is_truncated = lambda self, state, params: state.time >= limit
+    params = environment.EnvParams(max_steps_in_episode=10)
+    sim = from_gymnax(Counter(), params)
+    assert sim.stochastic and rr.evaluate(KEY, sim, lambda h, state: 0, 2).mean == steps
+    with pytest.raises(ValueError, match=r"at most params\.max_steps_in_episode, 10,"):
+        from_gymnax(Counter(), params, horizon=11)

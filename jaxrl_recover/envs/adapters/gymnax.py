@@ -1,7 +1,7 @@
 """`from_gymnax`: a gymnax environment as a simulator."""
 
-import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,20 +13,22 @@ from jax.typing import ArrayLike
 from jaxrl_recover._jax import PyTree, compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
 from jaxrl_recover.inputs import as_count
-from jaxrl_recover.mdp.simulator import Shown, Simulator
-from jaxrl_recover.numerics.arrays import choose, take
+from jaxrl_recover.mdp.noise import reads_first
+from jaxrl_recover.mdp.simulator import LEVEL, Shown, Simulator
+from jaxrl_recover.numerics.arrays import choose
 
-_TRIAL_EPISODES, _TRIAL_STEPS = 16, 100  # In which to look for randomness.
 # They change only the observation's shape, or what `info` reports.
 _HARMLESS_WRAPPERS = "FlattenObservationWrapper", "LogWrapper"
+_BASE = "gymnax.environments.environment"
 
 
 class GymnaxState(NamedTuple):
-    """A state of `from_gymnax`. To act, call `policy(h, GymnaxState(observation, state))`.
+    """A state of `from_gymnax`. A policy of `solve` also takes the bare observation.
 
     Attributes:
         observation: What the environment showed on reaching the state.
-        env_state: Its own state. The adapter keeps `time` at 0 here, and sets it from the level.
+        env_state: Its own state. If its `time` counts the steps, the adapter keeps that at 0 here,
+            and sets it from the level.
         done: The episode has terminated.
 
     Examples:
@@ -56,10 +58,9 @@ def from_gymnax(
     Args:
         env: An environment with `Discrete` or `Box` actions, from `gymnax.make`.
         params: Its parameters. None is `env.default_params`.
-        horizon: None is `params.max_steps_in_episode`.
+        horizon: At most `params.max_steps_in_episode`, which is the default.
         actions: A set within the environment's own to use in its place, such as a few torques.
-        stochastic: A step depends on its key. None finds out, by taking each step of some random
-            episodes with two keys. Pass True if those might miss the randomness.
+        stochastic: A step depends on its key. None reads that from its traced operations.
 
     Examples:
         >>> import gymnax
@@ -79,29 +80,47 @@ def from_gymnax(
     if is_traced(params):
         raise TypeError("params must be known: call from_gymnax outside jit and vmap")
     horizon = as_count("horizon", params.max_steps_in_episode if horizon is None else horizon)
+    if horizon > params.max_steps_in_episode:
+        raise ValueError(
+            f"horizon must be at most params.max_steps_in_episode, {params.max_steps_in_episode}, "
+            f"where env truncates its episodes; got {horizon}. For longer ones, pass "
+            f"params.replace(max_steps_in_episode={horizon})."
+        )
     space = env.action_space(params)
     actions = _action_set(space) if actions is None else _checked_actions(actions, space)
     bound = _Bound(env, params, space)
-    sim = Simulator(
+    return Simulator(
         horizon=horizon,
         actions=actions,
         step=Partial(bound.step),
         reset=Partial(bound.reset),
         terminal=Partial(_done),
         observe=Shown(Partial(_observe)),
+        stochastic=bound.uses_key() if stochastic is None else stochastic,
     )
-    return dataclasses.replace(sim, stochastic=_uses_key(sim) if stochastic is None else stochastic)
 
 
 def _check_wrappers(env: Any) -> None:
-    """A wrapper hands `step_env` on to what it wraps, so its own `step` would be passed over."""
-    while inspect.getattr_static(env, "step_env", None) is None:
-        if (name := type(env).__name__) not in _HARMLESS_WRAPPERS:
+    """Refuse any layer whose own `step` or `reset` would be passed over."""
+    inner = [it for name, it in vars(env).items() if name in ("_env", "env")]
+    if (name := type(env).__name__) not in _HARMLESS_WRAPPERS:
+        wraps = inspect.getattr_static(env, "step_env", None) is None
+        changed = [it for it in ("step", "reset") if _overrides(env, it)]
+        if wraps or changed:
+            what = f"the wrapper {name}" if wraps else f"{name}.{changed[0]}"
             raise ValueError(
-                f"from_gymnax calls step_env, which would pass over the wrapper {name}. Remove "
-                "it, or put what it does in the step_env of a subclass of the environment."
+                f"from_gymnax calls step_env and reset_env, which would pass over {what}. Remove "
+                "it, or put what it does in those methods of a subclass of the environment."
             )
-        env = env._env
+    for layer in inner:
+        if hasattr(layer, "step_env"):
+            _check_wrappers(layer)
+
+
+def _overrides(env: Any, method: str) -> bool:
+    """Whether it has such a method of its own, in place of that of gymnax's base class."""
+    found = inspect.getattr_static(env, method, None)
+    return found is not None and getattr(found, "__module__", "") != _BASE
 
 
 class _Bound:
@@ -110,6 +129,7 @@ class _Bound:
     def __init__(self, env: Any, params: PyTree, space: Any) -> None:
         self.env, self.params, self.shape = env, params, tuple(space.shape)
         self.kind = jnp.int32 if hasattr(space, "n") else float
+        self.on_time = bool(_counts_steps(Partial(self._clocks)))
         # `reset_env` often gives an integer, or a coarser float, where later states hold another.
         key = jax.eval_shape(jax.random.key, 0)
         first = jax.eval_shape(self._reset, key)
@@ -126,24 +146,44 @@ class _Bound:
         done = jnp.asarray(state.done)
         return jnp.where(done, 0, reward), choose(done, state, self._typed(following))
 
+    def uses_key(self) -> bool:
+        key = jax.eval_shape(jax.random.key, 0)
+        state, action = jax.eval_shape(self.reset, key), np.zeros(self.shape)
+        return reads_first(self.step, key, LEVEL, state, action)
+
+    def _clocks(self, key: jax.Array) -> list[jax.Array]:
+        """Return the environment's own `time` at a start, and one step later."""
+        first = self.env.reset_env(key, self.params)[1]
+        action = jnp.zeros(self.shape, self.kind)
+        return [first.time, self.env.step_env(key, first, action, self.params)[1].time]
+
+    def _at(self, h: ArrayLike, state: PyTree) -> PyTree:
+        # Some environments keep their clock as a float, and insist on it.
+        clock = jnp.asarray(h, jnp.result_type(state.time))
+        return state.replace(time=clock) if self.on_time else state
+
     def _typed(self, state: GymnaxState) -> GymnaxState:
         return jax.tree.map(jnp.asarray, state, self.types)
 
     def _reset(self, key: jax.Array) -> GymnaxState:
         observation, state = self.env.reset_env(key, self.params)
-        return GymnaxState(observation, _at(0, state), jnp.bool_(False))
+        return GymnaxState(observation, self._at(0, state), jnp.bool_(False))
 
     def _step(self, key: jax.Array, h: ArrayLike, state: GymnaxState, action: ArrayLike) -> PyTree:
         action = jnp.asarray(action, self.kind).reshape(self.shape)
-        result = self.env.step_env(key, _at(h, state.env_state), action, self.params)
+        result = self.env.step_env(key, self._at(h, state.env_state), action, self.params)
         observation, following, reward, done, _ = result
+        # Otherwise the horizon is the time limit, and no step need read the level for it.
+        if not self.on_time or self.env.is_truncated.__module__ != _BASE:
+            done = jnp.logical_or(done, self.env.is_truncated(following, self.params))
         reward, done = jnp.asarray(reward, float).reshape(()), jnp.asarray(done, bool).reshape(())
-        return reward, GymnaxState(observation, _at(0, following), done)
+        return reward, GymnaxState(observation, self._at(0, following), done)
 
 
-def _at(h: ArrayLike, state: PyTree) -> PyTree:
-    # Some environments keep their clock as a float, and insist on it.
-    return state.replace(time=jnp.asarray(h, jnp.result_type(state.time)))
+@compiled(level=0)
+def _counts_steps(clocks: Callable[[jax.Array], list[jax.Array]]) -> jax.Array:
+    first, second = jax.vmap(clocks)(jax.random.split(jax.random.key(0), 64))
+    return jnp.all((first == 0) & (second == 1))
 
 
 def _done(h: jax.Array, state: GymnaxState) -> ArrayLike:
@@ -181,27 +221,3 @@ def _checked_actions(actions: ActionSet, space: Any) -> ActionSet:
     if not jax.vmap(own.contains)(tried.reshape(len(tried), size).astype(jnp.float32)).all():
         raise ValueError(f"actions must lie within env's own, {own}")
     return actions
-
-
-def _uses_key(sim: Simulator) -> bool:
-    """Whether two keys give different results at any step of some random episodes."""
-    # Keys made by NumPy spare the compiler from splitting any, which is slow.
-    shape = (_TRIAL_EPISODES, min(sim.horizon, _TRIAL_STEPS), 4, 2)
-    return bool(_differs(sim, np.random.default_rng(0).integers(2**32, size=shape, dtype="u4")))
-
-
-@compiled()
-def _differs(sim: Simulator, seeds: np.ndarray) -> jax.Array:
-    def level(state: GymnaxState, inputs: PyTree) -> tuple[GymnaxState, jax.Array]:
-        h, keys = inputs
-        action = sim.actions.sample(keys[2])
-        both = jax.vmap(lambda key: sim.step(key, h, state, action))(keys[:2])
-        same = [jnp.array_equal(leaf[0], leaf[1], equal_nan=True) for leaf in jax.tree.leaves(both)]
-        return take(both[1], 0), ~jnp.stack(same).all()
-
-    def episode(keys: jax.Array) -> jax.Array:
-        levels = jnp.arange(len(keys), dtype=jnp.int32)
-        return jax.lax.scan(level, sim.reset(keys[0, 3]), (levels, keys))[1]
-
-    keys = jax.random.wrap_key_data(jnp.asarray(seeds), impl="threefry2x32")
-    return jax.vmap(episode)(keys).any()
