@@ -417,3 +417,64 @@ def test_a_missing_gymnasium_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(ImportError, match=r"jaxrl_recover\[gym\]"):
         from_gymnasium(Doubling(), horizon=1)
+
+
+class Drifting(gymnasium.Env):
+    """Two entries that wander, and a coin that is tossed once. `show` gives the observation."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Discrete(2)
+
+    def __init__(self, show):
+        self.show = show
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.append(self.np_random.normal(size=2), self.np_random.integers(2))
+        return self.show(self.state, self.np_random), {}
+
+    def step(self, action):
+        self.state = self.state + np.append(0.3 * self.np_random.normal(size=2), 0)
+        return self.show(self.state, self.np_random), action == self.state[2], False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("show", "hidden"),
+    [
+        (lambda s, rng: np.float32(2 * s[::-1] + 1), False),
+        (lambda s, rng: np.array([np.cos(3 * s[0]), np.sin(3 * s[0]), *s[1:]]), True),
+        (lambda s, rng: np.array([np.cos(s[0]), np.sin(s[0]), *s[1:]]), False),
+        (lambda s, rng: np.array([np.exp(s[0]), s[1] ** 3 + s[0], s[2]]), False),
+        (lambda s, rng: s[:2], True),
+        (lambda s, rng: s[1:], True),
+        (lambda s, rng: np.round(s), True),
+        (lambda s, rng: s + 0.01 * rng.normal(size=3), True),
+    ],
+    ids=["affine", "aliased", "angle", "curved", "coin", "masked", "rounded", "noisy"],
+)
+def test_a_hidden_state_is_told_from_one_that_is_shown_in_another_form(show, hidden):
+    sim = from_gymnasium(Drifting(show), horizon=10, **ACCESS)
+    assert (jax.eval_shape(sim.reset, KEY).observation is not None) == hidden
+
+
+def test_a_policy_sees_only_the_observation_of_a_hidden_state():
+    env = Drifting(lambda s, rng: (s[0], {"second": s[1]}))
+    env.observation_space = gymnasium.spaces.Tuple(
+        [Box(-9, 9, ()), gymnasium.spaces.Dict(second=Box(-9, 9, ()))]
+    )
+    sim = from_gymnasium(env, horizon=2, reward=lambda h, s, a, t: t[:, -1], **ACCESS)
+
+    @jax.jit
+    def visit(key):
+        states = [sim.reset(key), sim.probe(key, 0)[0]]
+        reward, following = sim.step(key, 0, states[0], 1)
+        return reward, [
+            (it.vector, sim.observe(0, it), sim.features(0, it, 1)) for it in (*states, following)
+        ]
+
+    reward, visits = visit(KEY)
+    for vector, seen, features in jax.device_get(visits):
+        assert seen.tolist() == vector[:2].tolist() and features.tolist() == [*seen, 1]
+    assert reward == visits[0][0][2]
+    with pytest.raises(ValueError, match="hidden=False"):
+        from_gymnasium(env, horizon=2, start=[0, 0, 1], **ACCESS)
+    assert from_gymnasium(env, horizon=2, start=[0, 0, 1], hidden=False, **ACCESS).dim == 4

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -15,8 +16,14 @@ from jaxrl_recover._jax import PyTree, as_pytree
 from jaxrl_recover.actions import ActionSet, Box, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
-from jaxrl_recover.envs.adapters.gym_driver import Driver, check_replay, record
-from jaxrl_recover.envs.adapters.gym_restore import is_toy_text, restoring_driver, state_of
+from jaxrl_recover.envs.adapters.gym_driver import Driver, Transition, check_replay, record
+from jaxrl_recover.envs.adapters.gym_hidden import hides_state
+from jaxrl_recover.envs.adapters.gym_restore import (
+    is_stock,
+    is_toy_text,
+    restoring_driver,
+    state_of,
+)
 from jaxrl_recover.envs.adapters.gym_toy_text import Outcomes
 from jaxrl_recover.inputs import (
     FloatType,
@@ -27,6 +34,7 @@ from jaxrl_recover.inputs import (
     as_floats,
     check_function,
 )
+from jaxrl_recover.mdp.noise import HOST_DRAWS
 from jaxrl_recover.mdp.simulator import Features, Probe, Reset, Shown, Simulator, Step, conform
 from jaxrl_recover.numerics.arrays import choose
 
@@ -35,6 +43,7 @@ if TYPE_CHECKING:
 
 _REPLAYED_STEPS, _VISITED_STATES = 100, 2000  # The more, if `probe` is to draw from them.
 _SAMPLED_ACTIONS = 1024
+_SHORT_EPISODE = 4  # Many of these show what is drawn once an episode.
 _DEFAULT_BUDGET = 1_000_000  # Steps, for `solve`.
 
 
@@ -45,6 +54,7 @@ class GymState(NamedTuple):
         vector: `get_state(env)`, or the observation if there is no `get_state`, flattened.
         done: The episode has terminated or been truncated.
         ticket: Without `set_state`, it tells the live state from those gone by.
+        observation: The numbers that the environment showed, if the state is `hidden`.
 
     Examples:
         >>> import gymnasium
@@ -57,6 +67,7 @@ class GymState(NamedTuple):
     vector: Any
     done: Any = False
     ticket: Any = 0
+    observation: Any = None
 
     @classmethod
     def of(cls, env: "Env") -> "GymState":
@@ -80,6 +91,7 @@ def from_gymnasium(
     value_range: tuple[float, float] | None = None,
     stochastic: bool = False,
     dtype: FloatType = None,
+    hidden: bool | None = None,
 ) -> Simulator:
     """A `Simulator` that runs `env`. Its states are `GymState`s, and its actions are flat.
 
@@ -106,6 +118,9 @@ def from_gymnasium(
         value_range: (low, high), to which backup labels clip the next state's value.
         stochastic: A step draws from `env.np_random`. Restored toy text needs no telling.
         dtype: None is JAX's default, or float32 if the states or actions of `env` are.
+        hidden: The state holds more than the observation shows, such as a dealer's card. `solve`
+            and the default `features` then see the observation alone. None finds out, from
+            random episodes.
 
     Examples:
         >>> import gymnasium
@@ -129,19 +144,30 @@ def from_gymnasium(
     driver = restoring_driver(env) if restore else Driver(env, get_state, set_state)
     horizon, actions = _checked_horizon(horizon, driver.time_limit), driver.action_set()
     sampled = callbacks.trial_rows(actions, _SAMPLED_ACTIONS)
+    hidden, toy_text = hidden if hidden is None else as_flag("hidden", hidden), False
     if live:
-        visited = driver.reset(np.random.default_rng(0))[None]
+        visited, hidden = driver.reset(np.random.default_rng(0))[None], False
     else:
         steps = _VISITED_STATES if probe_states is None else _REPLAYED_STEPS
         transitions = record(driver, sampled, horizon, steps)
         check_replay(driver, transitions)
         visited = np.stack([transition.state for transition in transitions])
-    size = visited.shape[1]
+        if toy_text := restore and is_toy_text(env.unwrapped):
+            hidden = False
+        elif hidden is None:
+            hidden = not is_stock(driver) and _is_hidden(driver, sampled, horizon, transitions)
+    size, driver.appends = visited.shape[1], hidden
+    if hidden and not (probe_states is start is None):
+        raise ValueError(
+            "env's state holds more than its observation shows, so a policy acts on the "
+            "observation, and probe_states and start give none. Leave them out, or pass "
+            "hidden=False for a policy that reads the whole state."
+        )
     dtype = as_dtype(dtype, driver.dtype, np.dtype(env.action_space.dtype))
     if isinstance(actions, Box):
         actions = cast_inwards(actions, dtype)
     stochastic, table = as_flag("stochastic", stochastic), None
-    if restore and is_toy_text(env.unwrapped):
+    if toy_text:
         table = Outcomes.of(env.unwrapped, transitions, dtype)
         stochastic |= table.random
     episodes = _Episodes(driver, size, reward, stochastic, dtype)
@@ -151,15 +177,19 @@ def from_gymnasium(
         step, reset = Partial(_step_by_table, table), Partial(_reset_by_table, table)
 
     if features is None:
-        dim = size + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
+        seen = len(driver.shown) if hidden else size
+        dim = seen + (len(actions.array) - 1 if isinstance(actions, Finite) else actions.dim)
         of_vector, affine = _joined(actions, dtype), True
     else:
         count = callbacks.TRIAL_BATCH
         found = features(0, np.resize(visited, (count, size)), sampled[:count].copy())
         dim = callbacks.trial_vectors("features", "d", found, count).shape[1]
         of_vector = callbacks.host_features(features, dim, actions, affine, dtype)
+    read = attrgetter("observation" if hidden and features is None else "vector")
     probe = None
     if not live:
+        if hidden:
+            visited = np.hstack([visited, [transition.shown for transition in transitions]])
         states = Finite(jnp.asarray(visited, dtype)) if probe_states is None else probe_states
         chosen = actions if probe_actions is None else probe_actions
         probe = _probe(episodes, states, chosen, actions)
@@ -170,7 +200,7 @@ def from_gymnasium(
         horizon=horizon,
         dim=dim,
         actions=actions,
-        features=lambda h, state, action: of_vector(h, state.vector, action),
+        features=lambda h, state, action: of_vector(h, read(state), action),
         step=step,
         reset=reset if first is None else lambda key: episodes.at(first),
         probe=probe,
@@ -182,6 +212,16 @@ def from_gymnasium(
         observe=Shown(as_pytree(episodes.observe)),
         default_budget=None if on_device else _DEFAULT_BUDGET,
     )
+
+
+def _is_hidden(driver: Driver, actions: np.ndarray, horizon: int, seen: list[Transition]) -> bool:
+    if len(seen) < _VISITED_STATES:
+        seen = record(driver, actions, horizon, _VISITED_STATES)
+    seen = seen + record(driver, actions, min(horizon, _SHORT_EPISODE), _VISITED_STATES // 2, 1)
+    levels, states, shown = (
+        np.array([getattr(it, name) for it in seen]) for name in ("h", "state", "shown")
+    )
+    return hides_state(states[:, : driver.entries], shown, levels)
 
 
 def _reset_by_table(table: Outcomes, key: jax.Array) -> GymState:
@@ -203,35 +243,55 @@ def _numbered(table: Outcomes, number: jax.Array, done: jax.Array) -> GymState:
 
 
 class _Episodes:
-    """With `set_state` each step is a pure function. Without, it moves the one live episode."""
+    """With `set_state` each step is a pure function. Without, it moves the one live episode.
+
+    On the host, a hidden state's vector has its observation appended.
+    """
 
     def __init__(
         self, driver: Driver, size: int, reward: Function | None, stochastic: bool, dtype: DTypeLike
     ) -> None:
         self.stochastic = stochastic
         self.driver, self.reward, self.live = driver, reward, driver.set_state is None
-        self.state = GymState(shaped((size,), dtype), shaped((), bool), shaped((), np.int32))
-        self.number = shaped((), dtype)
+        self.size, self.number = size, shaped((), dtype)
+        vector = shaped((size + driver.appends * len(driver.shown),), dtype)
+        self.state = GymState(vector, shaped((), bool), shaped((), np.int32))
 
     def at(self, vector: jax.Array) -> GymState:
-        return GymState(vector.astype(self.number.dtype), jnp.bool_(False), jnp.int32(0))
+        vector = vector.astype(self.number.dtype)
+        return self._from_host(GymState(vector, jnp.bool_(False), jnp.int32(0)))
 
     def reset(self, key: jax.Array) -> GymState:
-        return call_on_host(self._reset, self.state, 0, key=key, once=self.live, by_row=True)
+        state = call_on_host(self._reset, self.state, 0, key=key, once=self.live, by_row=True)
+        return self._from_host(state)
 
     def step(self, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array) -> PyTree:
         call = partial(call_on_host, key=key, stochastic=self.stochastic, once=self.live)
+        if self.driver.appends:
+            state = conform("state", state, jax.eval_shape(self._from_host, self.state))
+            state = GymState(jnp.append(state.vector, state.observation), state.done, state.ticket)
         state = conform("state", state, self.state)
-        return call(self._step, (self.number, self.state), h, state, action)
+        reward, following = call(self._step, (self.number, self.state), h, state, action)
+        return reward, self._from_host(following)
 
     def observe(self, h: jax.Array, state: GymState) -> jax.Array:
+        if self.driver.appends:
+            return jnp.asarray(state.observation, self.number.dtype)
         return self.driver.observe(jnp.asarray(state.vector, self.number.dtype))
 
-    def _generators(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[np.random.Generator]:
+    def _from_host(self, state: GymState) -> GymState:
+        if not self.driver.appends:
+            return state
+        vector, observation = jnp.split(state.vector, [self.size])
+        return state._replace(vector=vector, observation=observation)
+
+    def _generators(
+        self, first: np.random.Generator, seeds: np.ndarray
+    ) -> Iterable[np.random.Generator]:
         """One for each row. Checkpoints rely on distinct seeds drawing in turn from the first."""
-        if self.stochastic and len(callbacks.distinct_seeds(seeds[rows])[0]) < len(rows):
-            return callbacks.row_generators(seeds[rows])
-        return itertools.repeat(callbacks.generator(seeds))
+        if self.stochastic and len(callbacks.distinct_seeds(seeds)[0]) < len(seeds):
+            return callbacks.row_generators(seeds)
+        return itertools.repeat(first)
 
     def _ticket(self) -> int:
         return self.driver.moves % 2**31 if self.live else 0
@@ -261,12 +321,14 @@ class _Episodes:
             outcome = self.driver.step(callbacks.generator(seeds), actions[row])
             stepped: PyTree = outcome.reward, outcome.state, outcome.terminated or outcome.truncated
         else:
-            rngs = self._generators(seeds, rows)
-            stepped = self.driver.step_from(h, rngs, before[rows], actions[rows])
+            with HOST_DRAWS.watch(callbacks.generator(seeds)) as rng:
+                rngs = self._generators(rng, seeds[rows])
+                stepped = self.driver.step_from(h, rngs, before[rows], actions[rows])
         rewards[rows], states.vector[rows], states.done[rows] = stepped
         states.ticket[rows] = self._ticket()
         if self.reward is not None:
-            own = self.reward(h, before[rows], actions[rows], states.vector[rows])
+            at = rows, slice(self.size)
+            own = self.reward(h, before[at], actions[rows], states.vector[at])
             rewards[rows] = as_batch("reward", "rewards", own, len(rows), self.number)
         return rewards, states
 

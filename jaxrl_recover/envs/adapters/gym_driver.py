@@ -1,5 +1,6 @@
 """A Gymnasium environment on the host: as flat vectors, with a state to restore and to test."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ class Outcome(NamedTuple):
 class Driver:
     """Its states are `get_state(env)`, or the observation if there is none, flattened."""
 
+    entries: int | None = None  # Those that describe a state, if the rest only serve a solver.
+
     def __init__(self, env: object, get_state: Function | None, set_state: Function | None) -> None:
         try:
             import gymnasium
@@ -56,12 +59,14 @@ class Driver:
         # The shape of `get_state`'s results, and a type that holds all of them so far.
         self.shape: tuple[int, ...] | None = None
         self.dtype = np.dtype(bool)
+        self.appends = False  # The observation follows each state, which hides something from it.
+        self.shown = np.zeros(0)  # The numbers in the latest observation.
         self.moves = 0  # Resets and steps so far, which names the live state.
         # Checkpoints know an environment by its starts, so one that takes wide seeds gets them.
         self.seeds = 2**63
         try:
             self.env.reset(seed=self.seeds - 1)
-        except (ValueError, OverflowError, TypeError):  # It passes them to code that takes 32 bits.
+        except Exception:  # It passes them to code that takes 32 bits, or the next reset fails too.
             self.seeds = 2**31
 
     def added_wrappers(self) -> list[str]:
@@ -93,6 +98,7 @@ class Driver:
     def restore(self, h: int, state: np.ndarray) -> None:
         """Put the environment in `state`, as if h steps into an episode."""
         assert self.set_state is not None and self.shape is not None
+        state = state[: math.prod(self.shape)]
         # Floats stay as they are, since a probe may lie between the integers seen so far.
         whole = self.dtype.kind != "f" and np.all(state == np.rint(state))
         state = state.astype(self.dtype if whole else float).reshape(self.shape)
@@ -124,7 +130,7 @@ class Driver:
 
     def observe(self, vector: jax.Array) -> jax.Array:
         """What the networks of `solve` see of a state, in JAX."""
-        return vector
+        return vector[: self.entries]
 
     def flat(self, observation: PyTree) -> np.ndarray:
         return np.array(self.spaces.flatten(self.env.observation_space, observation))
@@ -137,7 +143,15 @@ class Driver:
         if self.shape not in (None, state.shape):
             raise ValueError(f"get_state must keep to shape {self.shape}, got {state.shape}")
         self.shape, self.dtype = state.shape, np.result_type(self.dtype, state)
-        return state.astype(float).ravel()
+        self.shown = self._numbers(observation)
+        return np.concatenate([state.ravel(), self.shown if self.appends else ()], dtype=float)
+
+    def _numbers(self, observation: PyTree) -> np.ndarray:
+        """As a user would pass them to a policy: `flat` gives indicators for a discrete one."""
+        parts = [np.ravel(leaf) for leaf in jax.tree.leaves(observation)]
+        if any(part.dtype.kind not in "biuf" for part in parts):
+            return self.flat(observation).astype(float)
+        return np.concatenate(parts, dtype=float)
 
 
 class Transition(NamedTuple):
@@ -146,19 +160,22 @@ class Transition(NamedTuple):
     action: np.ndarray
     seed: int
     outcome: Outcome
+    shown: np.ndarray  # The numbers in the observation of `state`.
 
 
-def record(driver: Driver, actions: np.ndarray, horizon: int, steps: int) -> list[Transition]:
+def record(
+    driver: Driver, actions: np.ndarray, horizon: int, steps: int, stream: int = 0
+) -> list[Transition]:
     """Whole episodes of random rows of `actions`, with no `set_state`: at least `steps` steps."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(stream)
     transitions: list[Transition] = []
     episodes = 0
     while episodes < _EPISODES or len(transitions) < steps:
         state, episodes = driver.reset(rng), episodes + 1
         for h in range(horizon):
-            action, seed = rng.choice(actions), len(transitions)
+            action, seed, shown = rng.choice(actions), len(transitions), driver.shown
             outcome = driver.step(np.random.default_rng(seed), action)
-            transitions.append(Transition(h, state, action, seed, outcome))
+            transitions.append(Transition(h, state, action, seed, outcome, shown))
             if any(timer._elapsed_steps != h + 1 for timer in driver.timers):
                 raise ValueError(
                     "env's TimeLimit must count one step a level: apply it after any wrapper "
@@ -172,7 +189,7 @@ def record(driver: Driver, actions: np.ndarray, horizon: int, steps: int) -> lis
 
 def check_replay(driver: Driver, transitions: list[Transition]) -> None:
     """Replay backwards, so that whatever `set_state` leaves out has the wrong value."""
-    for h, state, action, seed, recorded in reversed(transitions):
+    for h, state, action, seed, recorded, _ in reversed(transitions):
         driver.restore(h, state)
         replayed = driver.step(np.random.default_rng(seed), action)
         for name, *pair in zip(Outcome._fields, recorded, replayed, strict=True):

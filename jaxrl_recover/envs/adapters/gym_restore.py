@@ -45,6 +45,12 @@ def is_toy_text(env: object) -> bool:
     return type(env).__name__ in TOY_TEXT
 
 
+def is_stock(driver: Driver) -> bool:
+    """Whether it is Gymnasium's own classic control or MuJoCo, whose observations are as made."""
+    folders = "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco."
+    return type(driver.env.unwrapped).__module__.startswith(folders) and not driver.added_wrappers()
+
+
 def _is_mujoco(env: object) -> bool:
     """By name, since importing the class needs MuJoCo."""
     return any(kind.__name__ == "MujocoEnv" for kind in type(env).__mro__)
@@ -55,7 +61,7 @@ def _check_known(env: object) -> None:
         hidden = "the dealer's card" if name == "BlackjackEnv" else "a fickle passenger's mind"
         raise ValueError(
             f"restore=True cannot serve this {name}: its state holds {hidden}, which is hidden "
-            "from a policy. Write the problem on what a policy sees, with rr.envs.from_python."
+            "from a policy. Give get_state and set_state: it then sees only the observation."
         )
     if name not in _ANGLES and not is_toy_text(env) and not _is_mujoco(env):
         raise ValueError(
@@ -69,14 +75,12 @@ class _MujocoDriver(Driver):
     def __init__(self, env: Any) -> None:
         super().__init__(env, lambda env: state_of(env.unwrapped), self._set_fields)
         self.data = env.unwrapped.data
+        self.entries = sum(getattr(self.data, name).size for name in _MOTION)
 
     def _set_fields(self, env: object, state: np.ndarray) -> None:
         for name in _FIELDS:
             field = getattr(self.data, name)
             field.flat, state = state[: field.size], state[field.size :]
-
-    def observe(self, vector: jax.Array) -> jax.Array:
-        return vector[: sum(getattr(self.data, name).size for name in _MOTION)]
 
 
 class _ClassicDriver(Driver):
@@ -94,6 +98,8 @@ class _ClassicDriver(Driver):
     def step_from(
         self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if self.appends:
+            return super().step_from(h, rngs, states, actions)
         # These states need no checks, so the loop holds little but the environment's own step.
         env: Any = self.env
         space, outcomes = env.action_space, []

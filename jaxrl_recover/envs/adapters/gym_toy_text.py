@@ -26,7 +26,7 @@ class Outcomes:
     @classmethod
     def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "Outcomes":
         """Of an unwrapped environment. The table must explain the steps that were `seen`."""
-        for _, state, action, _, found in seen:
+        for _, state, action, _, found, _ in seen:
             outcome = int(found.state[0]), found.reward, found.terminated
             if outcome not in [tuple(it[1:]) for it in env.P[int(state[0])][int(action)]]:
                 raise ValueError(
