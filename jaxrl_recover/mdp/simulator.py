@@ -330,12 +330,17 @@ def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
             found, chosen = as_pair(name, "(state, action)", result_of(name, function, *arguments))
             state = _common_state(name, state, found)
             expect_shape(name, "an action", chosen, action.shape)
-    for _ in range(2):  # A step may turn an integer state into floats, which the next one sees.
+    rewards = []
+
+    def step(state: State) -> State:
         result = result_of("step", sim.step, key, LEVEL, state, action)
         reward, following = as_pair("step", "(reward, next_state)", result)
         expect_shape("step", "a reward", reward, ())
-        state = _common_state("step", state, following)
-    dtypes = [dtype, reward.dtype]
+        rewards.append(reward)
+        return following
+
+    state = settled_state(state, step)
+    dtypes = [dtype, rewards[-1].dtype]
     if sim.features is not None:
         features = result_of("features", sim.features, LEVEL, state, action)
         expect_shape("features", "a vector", features, (sim.dim,))
@@ -348,6 +353,18 @@ def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
     if sim.limits is not None:
         _check_limits(sim, state, action.shape)
     return Signature(state, action, working_dtype(*dtypes))
+
+
+def settled_state(state: State, step: Callable[[State], State]) -> State:
+    """Widen the types of a state's shape structs, until they hold all that `step` makes of them.
+
+    A float that enters a pipeline of integers moves one place a step.
+    """
+    while True:
+        wider = _common_state("step", state, step(state))
+        if jax.tree.leaves(wider) == jax.tree.leaves(state):
+            return wider
+        state = wider
 
 
 def _check_limits(sim: Simulator, state: State, shape: tuple[int, ...]) -> None:

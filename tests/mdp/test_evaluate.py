@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxrl_recover as rr
@@ -55,3 +56,17 @@ def test_an_action_outside_the_set_earns_nothing(actions):
 def test_no_action_is_too_large_for_an_unbounded_set():
     sim = drift(actions=rr.Unbounded(1))
     assert jnp.isfinite(rr.evaluate(KEY, sim, lambda h, state: jnp.full(1, 1e50), 2).mean)
+
+
+@pytest.mark.parametrize("kind", ["jax", "numpy", "python"])
+def test_floats_pass_down_a_pipeline_that_starts_as_integers(kind):
+    def step(key, h, pipeline, order):
+        return 1.0 * pipeline[0], (*pipeline[1:], order)
+
+    make, reset = {
+        "jax": (rr.Simulator, lambda key: (0,) * 28),
+        "numpy": (rr.envs.from_numpy, lambda rng, n: (np.zeros(n, int),) * 28),
+        "python": (rr.envs.from_python, lambda rng: (0,) * 28),
+    }[kind]
+    sim = make(horizon=31, actions=rr.Finite([0.25, 0.5]), step=step, reset=reset)
+    assert rr.evaluate(KEY, sim, lambda h, state: 0.5, 2).mean == 1.5

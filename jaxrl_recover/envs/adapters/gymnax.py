@@ -14,12 +14,12 @@ from jaxrl_recover._jax import PyTree, compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.mdp.noise import reads_first
-from jaxrl_recover.mdp.simulator import LEVEL, Shown, Simulator
+from jaxrl_recover.mdp.simulator import LEVEL, Shown, Simulator, settled_state
 from jaxrl_recover.numerics.arrays import choose
 
 # They change only the observation's shape, or what `info` reports.
 _HARMLESS_WRAPPERS = "FlattenObservationWrapper", "LogWrapper"
-_BASE = "gymnax.environments.environment"
+_BUILT_IN = "gymnax.environments."
 
 
 class GymnaxState(NamedTuple):
@@ -118,9 +118,9 @@ def _check_wrappers(env: Any) -> None:
 
 
 def _overrides(env: Any, method: str) -> bool:
-    """Whether it has such a method of its own, in place of that of gymnax's base class."""
+    """Whether it has such a method of its own, in place of one of gymnax's."""
     found = inspect.getattr_static(env, method, None)
-    return found is not None and getattr(found, "__module__", "") != _BASE
+    return found is not None and not getattr(found, "__module__", "").startswith(_BUILT_IN)
 
 
 class _Bound:
@@ -132,9 +132,11 @@ class _Bound:
         self.on_time = bool(_counts_steps(Partial(self._clocks)))
         # `reset_env` often gives an integer, or a coarser float, where later states hold another.
         key = jax.eval_shape(jax.random.key, 0)
-        first = jax.eval_shape(self._reset, key)
-        second = jax.eval_shape(self._step, key, 0, first, np.zeros(self.shape))[1]
-        self.types = jax.tree.map(jnp.result_type, first, second)
+        state = settled_state(
+            jax.eval_shape(self._reset, key),
+            lambda state: jax.eval_shape(self._step, key, 0, state, np.zeros(self.shape))[1],
+        )
+        self.types = jax.tree.map(lambda leaf: leaf.dtype, state)
 
     def reset(self, key: jax.Array) -> GymnaxState:
         return self._typed(self._reset(key))
@@ -174,7 +176,7 @@ class _Bound:
         result = self.env.step_env(key, self._at(h, state.env_state), action, self.params)
         observation, following, reward, done, _ = result
         # Otherwise the horizon is the time limit, and no step need read the level for it.
-        if not self.on_time or self.env.is_truncated.__module__ != _BASE:
+        if not self.on_time or not self.env.is_truncated.__module__.startswith(_BUILT_IN):
             done = jnp.logical_or(done, self.env.is_truncated(following, self.params))
         reward, done = jnp.asarray(reward, float).reshape(()), jnp.asarray(done, bool).reshape(())
         return reward, GymnaxState(observation, self._at(0, following), done)

@@ -2,6 +2,7 @@
 
 import abc
 import math
+import operator
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, cast
@@ -198,7 +199,12 @@ class _Functions(HostFunctions):
         if "features" in given:
             found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
             x = callbacks.trial_vectors("features", "d", found, count)
-        rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
+        while True:  # A float that enters a pipeline of integers moves one place a step.
+            rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
+            wider = jax.tree.map(_widened, states, following)
+            if all(map(operator.is_, *map(jax.tree.leaves, (wider, states)))):
+                break
+            states = wider
         seen = [states, following]
         if "locate" in given:
             seen.append(self._query("locate", count, 0, x.astype(float))[0])
@@ -249,3 +255,8 @@ class _Functions(HostFunctions):
         states, chosen = as_pair(name, "(states, actions)", self.given[name](*arguments))
         states = as_batch(name, "states", states, count, self.state)
         return states, as_batch(name, "actions", chosen, count, self.action)
+
+
+def _widened(leaf: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """Return `leaf` itself, unless it lacks the kind of number that `later` holds."""
+    return leaf if np.can_cast(later.dtype, leaf.dtype, "same_kind") else leaf.astype(later.dtype)

@@ -120,8 +120,10 @@ class _RowFunctions(HostFunctions):
         else:
             choices = callbacks.trial_rows(self.actions, _TRIAL_STEPS)
         seen, masked = list(starts), "allowed" in self.own
+        # A float that enters a pipeline of integers moves one place a step.
+        length = _TRIAL_STEPS + len(jax.tree.leaves(self.example))
         for state in starts:
-            for level in range(min(horizon or _TRIAL_STEPS, _TRIAL_STEPS)):
+            for level in range(min(horizon or length, length)):
                 h, state = level if horizon else 0, copy.deepcopy(state)
                 if self._flags(h, [state])[0]:
                     break
