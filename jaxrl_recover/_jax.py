@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, TypeVar, cast, dataclass_transform
@@ -92,26 +93,81 @@ def compiled(
     """
 
     def decorate(function: _Function) -> _Function:
-        @functools.wraps(function)
-        def precise(*args: Any, **kwargs: Any) -> Any:
-            with jax.default_matmul_precision("highest"):
-                return function(*args, **kwargs)
-
-        nested = jax.jit(precise, static_argnames=static_names)
-
-        # Only an outermost jit may have compiler options. They wait for a backend to be chosen.
         @functools.cache
-        def outermost() -> Callable[..., Any]:
-            options = _compiler_options(level)
-            return jax.jit(precise, static_argnames=static_names, compiler_options=options)
+        def jitted() -> Callable[[bool], Callable[..., Any]]:
+            """JAX keeps the programs for as long as `precise` lives."""
+
+            @functools.wraps(function)
+            def precise(*args: Any, **kwargs: Any) -> Any:
+                _PROGRAMS.add(jitted.cache_clear, (args, kwargs))
+                with jax.default_matmul_precision("highest"):
+                    return function(*args, **kwargs)
+
+            # Only an outermost jit may have compiler options. They wait for a backend to be chosen.
+            @functools.cache
+            def placed(outermost: bool) -> Callable[..., Any]:
+                options = _compiler_options(level) if outermost else None
+                return jax.jit(precise, static_argnames=static_names, compiler_options=options)
+
+            return placed
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (outermost() if is_eager() else nested)(*args, **kwargs)
+            return jitted()(is_eager())(*args, **kwargs)
 
         return cast(_Function, call)
 
     return decorate
+
+
+class UserCode:
+    """A static argument of a stage that stands for a user's function."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Anew(UserCode):
+    """A function under a new identity, so that no program compiled for it before is used."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class _Programs:
+    """Bounds the memory of programs that hold users' code, of which there may be no end.
+
+    When there are over `most`, the next new code drops them all. Code among the `recent` drops
+    none, so a loop over the same simulators or policies does not keep compiling.
+    """
+
+    most: int = 128
+    recent: deque[int] = dataclasses.field(default_factory=lambda: deque(maxlen=128))
+    releases: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+    def add(self, release: Callable[[], None], arguments: PyTree) -> None:
+        """Count a program that is being traced. `release` drops all those of its stage."""
+        if not (codes := set(map(hash, _user_code(arguments)))):
+            return
+        if (new := codes.difference(self.recent)) and len(self.releases) >= self.most:
+            releases, self.releases = self.releases, []
+            for drop in releases:
+                drop()
+        self.recent.extend(new)
+        self.releases.append(release)
+
+
+_PROGRAMS = _Programs()
+
+
+def _user_code(tree: PyTree) -> Iterator[UserCode]:
+    for node in jax.tree.leaves(tree, is_leaf=lambda it: isinstance(it, Partial)):
+        if isinstance(node, Partial):
+            yield from _user_code((node.args, node.keywords))
+            node = node.func
+        if isinstance(node, UserCode):
+            yield node
 
 
 def _compiler_options(level: int | None) -> dict[str, bool | int]:
@@ -234,7 +290,7 @@ def as_pytree(function: _Function) -> _Function:
     compiled. Callables that are pytrees already, such as a `Partial`, share compilations.
     """
     if jax.tree_util.all_leaves([function]):
-        return cast(_Function, Partial(lambda *args, **kwargs: function(*args, **kwargs)))
+        return cast(_Function, Partial(Anew(function)))
     return function
 
 

@@ -36,6 +36,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
+from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.numerics.arrays import choose, is_float, rms, take
 from jaxrl_recover.storage.files import register
 
@@ -82,8 +83,10 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
         -2.0
     """
     check_simulator(sim)
-    played = play(as_key(key), sim, as_policy(policy), as_count("episodes", episodes))
-    return _value_of(played.returns)
+    key, policy, count = as_key(key), as_policy(policy), as_count("episodes", episodes)
+    sim = snapshot(sim, as_dtype(None))
+    policy = snapshot_rule("policy", policy, find_signature(sim, as_dtype(None)))
+    return _value_of(play(key, sim, policy, count).returns)
 
 
 _value_of = compiled(level=0)(Value.of)

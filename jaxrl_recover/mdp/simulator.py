@@ -24,6 +24,7 @@ from jaxrl_recover.inputs import (
     working_dtype,
 )
 from jaxrl_recover.mdp.limits import Limits, Within
+from jaxrl_recover.mdp.trace_errors import explained
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 
 _OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed", "limits")
@@ -59,8 +60,9 @@ _ABSENT: Any = None
 class Simulator:
     """A problem with levels h = 0, ..., horizon - 1, written for one state in JAX.
 
-    `h` arrives as a traced integer. A function may be a `jax.tree_util.Partial`: its arrays
-    are then leaves, and a new instance of the same shape needs no recompilation.
+    `h` arrives as a traced integer. Each call of `solve`, `plan` or `evaluate` sees what the
+    functions read at that time. A function may be a `jax.tree_util.Partial`: its arrays are then
+    leaves, and other values of them need no recompilation.
 
     `solve` and `evaluate` need only `horizon`, `actions`, `step` and `reset`. `plan` and
     `plan_online` need `features` too.
@@ -163,7 +165,10 @@ class Simulator:
             fields["dim"] = jax.eval_shape(self._first_features, jax.random.key(0)).size
 
     def _first_features(self, key: jax.Array) -> jax.Array:
-        return jnp.asarray(self.features(jnp.int32(0), self.reset(key), self.actions.sample(key)))
+        with explained("reset"):
+            state = self.reset(key)
+        with explained("features"):
+            return jnp.asarray(self.features(jnp.int32(0), state, self.actions.sample(key)))
 
 
 class BatchPolicy(abc.ABC):
@@ -414,14 +419,8 @@ def _cast(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def result_of(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    try:
+    with explained(name):
         return jax.eval_shape(lambda *values: function(*values), *arguments)
-    except Exception as error:
-        error.add_note(
-            f"Raised while tracing `{name}`. It must be a JAX function of one state, "
-            "and every argument, the level h included, is a traced array."
-        )
-        raise
 
 
 def expect_shape(name: str, what: str, value: object, shape: tuple[int, ...]) -> None:

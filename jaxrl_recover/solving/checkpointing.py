@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.mdp.simulator import Simulator
+from jaxrl_recover.mdp.snapshot import operations
 from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.diagnose import Facts, short_episodes
@@ -16,9 +17,9 @@ from jaxrl_recover.solving.old_checkpoint import best_old_policy
 from jaxrl_recover.solving.policy import Reader, RulePolicy
 from jaxrl_recover.solving.selection import Best, Referee
 from jaxrl_recover.storage.checkpoint import Checkpoint
-from jaxrl_recover.storage.identity import Identity
+from jaxrl_recover.storage.identity import Identity, software
 
-_PROBED_EPISODES = 256  # By them a checkpoint knows its simulator.
+_PROBED_EPISODES = 256  # By them a checkpoint knows a simulator whose operations cannot tell.
 
 
 def identify(
@@ -37,7 +38,9 @@ def identify(
         settings |= {it: repr(getattr(method, it)) for it in setting_names(method) if it != "dtype"}
     count = _PROBED_EPISODES // (8 if facts.on_host else 1)
     answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
-    return Identity(settings, answers + ([] if start is None else [start.returns]), budget)
+    answers += [] if start is None else [start.returns]
+    code = operations(sim, dtype, unused=("features", "locate"))
+    return Identity(settings, answers, budget, code, software())
 
 
 def pack(best: Best | None) -> dict[str, Any] | None:

@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.noise import HOST_DRAWS, reads_first
+from jaxrl_recover.mdp.outside_randomness import outside_randomness
 from jaxrl_recover.mdp.rollouts import advance, begin_at_reset, permitted, random_actions
 from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, find_signature, with_horizon
+from jaxrl_recover.mdp.traced import Trace
 from jaxrl_recover.numerics.arrays import as_plain_array
-from jaxrl_recover.storage.identity import digest_arrays, fingerprint, same_answers
+from jaxrl_recover.storage.identity import fingerprint, same_answers
 
 _MOST_THREADS = 8
 _REPLAYED_LEVELS, _TIMED_SECONDS = 8, 0.01
@@ -32,16 +34,11 @@ class Facts(NamedTuple):
 
 
 def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
-    """Read the facts from traced operations, and refuse randomness from outside the key."""
+    """Read the facts from traced operations."""
     signature, key = find_signature(sim, dtype), jax.eval_shape(jax.random.key, 0)
     state, action = signature.state, signature.action
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
         raise ValueError("reset must return a state that holds a number. If none is needed, use 0.")
-
-    def trace() -> tuple[str, str, bool]:
-        traced = jax.make_jaxpr(lambda *it: sim.step(*it))(key, LEVEL, state, action)
-        operations = fingerprint(traced.jaxpr)
-        return operations.digest, digest_arrays(traced.consts), operations.calls_host
 
     def at_level(h: jax.Array, key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
         tests: list[Callable[..., PyTree]] = [
@@ -49,14 +46,13 @@ def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
         ]
         return sim.step(key, h, state, action), [test(h, state) for test in tests]
 
-    if (first := trace()) != trace():
-        raise _outside_randomness()
+    step = Trace.of(sim.step, ((key, LEVEL, state, action), {}))
     return Facts(
         signature,
         noisy=reads_first(sim.step, key, LEVEL, state, action),
         random_start=reads_first(sim.reset, key),
         timed=sim.horizon is not None and reads_first(at_level, LEVEL, key, state, action),
-        on_host=first[-1],
+        on_host=fingerprint(step.jaxpr).calls_host,
     )
 
 
@@ -70,7 +66,7 @@ def replay(key: jax.Array, sim: Simulator, facts: Facts, count: int) -> tuple[Fa
         jax.device_get(run(np.int32(it))) for it in (0, 0, 1)
     )
     if not same_answers(first, again):
-        raise _outside_randomness()
+        raise outside_randomness("step or reset")
     # A draw that changed nothing here may yet decide a rare outcome.
     noisy = sim.stochastic or HOST_DRAWS.count > draws or not same_answers(first, other)
     return facts._replace(noisy=noisy), 2 * int(steps) + int(more)
@@ -120,10 +116,3 @@ def short_episodes(
 def count_threads(sim: Simulator) -> int:
     """One for the adapters, which set a budget: their steps on the host take turns anyway."""
     return 1 if sim.default_budget else min(os.cpu_count() or 1, _MOST_THREADS)
-
-
-def _outside_randomness() -> ValueError:
-    return ValueError(
-        "step gives different results for the same key, so its randomness does not come from "
-        "its key. Draw from the key alone, by jax.random, or in an adapter from its rng."
-    )

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
-from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, on_host, replace
+from jaxrl_recover._jax import Anew, PyTree, on_host, replace
 from jaxrl_recover.mdp.evaluate import Value
-from jaxrl_recover.mdp.simulator import LEVEL, Shown, Signature, Simulator
+from jaxrl_recover.mdp.simulator import Shown, Signature, Simulator
+from jaxrl_recover.mdp.snapshot import calls
+from jaxrl_recover.mdp.traced import Lift, traced
 from jaxrl_recover.numerics.projection import Layers
 from jaxrl_recover.solving.backward.choices import make_choices
 from jaxrl_recover.solving.backward.features import blank_full_view, full_view
@@ -39,7 +40,7 @@ def solve_in_trace(
     precision = np.dtype(np.float32) if options["dtype"] is None else signature.dtype
     if key.dtype != jax.eval_shape(jax.random.key, 0).dtype:
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32))
-    sim, jaxprs = _closed(key, sim, signature)
+    sim, jaxprs = _closed(sim, signature)
     reader, choices = Reader.of(sim, signature), make_choices(sim.actions, signature.dtype)
 
     def blank() -> PyTree:
@@ -65,29 +66,19 @@ def solve_in_trace(
     return SolveResult(**fields, no_bound=None, policy=policy)
 
 
-def _closed(key: jax.Array, sim: Simulator, signature: Signature) -> tuple[Simulator, list[Jaxpr]]:
+def _closed(sim: Simulator, signature: Signature) -> tuple[Simulator, list[Jaxpr]]:
     """With all that its functions read as leaves."""
-    at, jaxprs = (LEVEL, signature.state), []
+    sim, jaxprs = replace(sim, features=None, locate=None), []
 
-    def close(function: Callable[..., PyTree], *shapes: PyTree) -> PyTree:
+    def close(name: str, function: Callable[..., PyTree], arguments: PyTree) -> PyTree:
         if isinstance(function, Shown):
-            return Shown(close(function.observe, *shapes))
-        traced, result = jax.make_jaxpr(lambda *it: function(*it), return_shape=True)(*shapes)
-        jaxprs.append(jaxpr := traced.jaxpr)
+            return Shown(close(name, function.observe, arguments))
+        closed: Any = traced(name, Anew(function), *arguments, lift=Lift.ARRAYS)
+        jaxprs.append(closed.func.trace.jaxpr)
+        return closed
 
-        def call(constants: list[jax.Array], *arguments: PyTree) -> PyTree:
-            leaves = map(
-                jnp.asarray, jax.tree.leaves(arguments), (it.aval.dtype for it in jaxpr.invars)
-            )
-            found = jax.core.eval_jaxpr(jaxpr, constants, *leaves)
-            return jax.tree.unflatten(jax.tree.structure(result), map(jnp.asarray, found))
-
-        return Partial(call, list(map(jnp.asarray, traced.consts)))
-
-    takes: PyTree = {"step": (key, *at, signature.action), "reset": (key,), "probe": (key, LEVEL)}
-    takes |= dict.fromkeys(("terminal", "observe", "allowed", "limits"), at)
-    functions = {it: getattr(sim, it) and close(getattr(sim, it), *takes[it]) for it in takes}
-    return replace(sim, **functions, features=None, locate=None), jaxprs
+    functions = {name: close(name, *it) for name, it in calls(sim, signature).items()}
+    return replace(sim, **functions), jaxprs
 
 
 def _filled_up(result: SolveResult) -> PyTree:

@@ -71,7 +71,7 @@ class Checkpoint:
         """Go on as if there were no file. The first write replaces it."""
         self._saved, self.work = {}, {}
 
-    def claim(self, identity: Identity, same_results: Callable[[], bool] = lambda: False) -> None:
+    def claim(self, identity: Identity, same_results: Callable[[], bool] | None = None) -> None:
         """Raise `ValueError` if another run made the file."""
         if self._saved:
             saved = Identity._make(map(self._saved.get, Identity._fields))

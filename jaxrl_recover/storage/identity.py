@@ -1,8 +1,9 @@
 """What makes two runs the same: equal settings, and code that gives the same answers.
 
 Code cannot be saved, and a function's `id` would not do even within one process: it may read a
-variable that has changed. So a simulator is known by its answers to fixed probes, and a sweep's
-function by its operations or, where other software has traced those, by its finished results.
+variable that has changed. So it is known by its traced operations and constants. Where other
+software has traced those, or they call the host, a simulator is known by its answers to fixed
+probes, and a sweep's function by its finished results.
 """
 
 import hashlib
@@ -46,11 +47,14 @@ class Identity(NamedTuple):
     settings: dict[str, object]
     answers: Sequence[ArrayLike] = ()  # The simulator's, to fixed probes.
     budget: int | None = None  # It may grow. None is no limit.
-    operations: list[str] | None = None  # Digests of a sweep's function.
+    operations: list[str] | None = None  # Digests of the simulator's functions, or a sweep's.
     software: str | None = None  # What traced those operations.
 
-    def difference(self, saved: "Identity", same_results: Callable[[], bool]) -> str | None:
-        """What `saved` was made with that this run lacks, or None if this one may carry it on."""
+    def difference(self, saved: "Identity", same_results: Callable[[], bool] | None) -> str | None:
+        """What `saved` was made with that this run lacks, or None if this one may carry it on.
+
+        A sweep has no `answers`, and gives `same_results` to repeat some of those saved.
+        """
         for name, ours in self.settings.items():
             if (theirs := saved.settings.get(name)) != ours:
                 return _DIFFERENCES.get(
@@ -64,9 +68,14 @@ class Identity(NamedTuple):
         if not same_answers(saved.answers, self.answers):
             return "another simulator: this one answers fixed probes differently"
         # The same software traces one function alike, so there a few equal results prove nothing.
-        if saved.operations != self.operations and (
-            saved.software == self.software or not same_results()
-        ):
+        changed = sorted(set(saved.operations or ()) ^ set(self.operations or ()))
+        alike = saved.software == self.software
+        if same_results is None:
+            if not (changed and alike):
+                return None
+            name = changed[0].split()[0]
+            return f"another simulator: the operations or constants of its {name} differ"
+        if saved.operations != self.operations and (alike or not same_results()):
             return "another function or float type"
         return None
 
@@ -87,8 +96,12 @@ def same_answers(first: Sequence[ArrayLike], second: Sequence[ArrayLike]) -> boo
         if one.shape != other.shape or one.dtype.kind != "f" or other.dtype.kind != "f":
             return np.array_equal(one, other)
         slack = max(np.finfo(array.dtype).eps for array in (one, other)) ** 0.75
-        size = np.max(np.abs(one), initial=0, where=np.isfinite(one))
-        return np.allclose(one, other, rtol=0, atol=slack * size, equal_nan=True)
+        sizes = np.where(np.isfinite(one), np.abs(one), 0).astype(float)
+        # Round-off would change large entries too, so a penalty that is equal excuses nothing.
+        changed, largest = sizes[np.isfinite(one) & (one != other)], sizes.max(initial=0)
+        usual = np.clip(16 * np.median(changed) if changed.size else 0, min(largest, 1), largest)
+        tolerance = slack * np.maximum(sizes, usual)
+        return bool(np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True).all())
 
     pairs = zip(map(np.asarray, first), map(np.asarray, second), strict=False)
     return len(first) == len(second) and all(agree(*pair) for pair in pairs)
@@ -100,6 +113,7 @@ class Fingerprint(NamedTuple):
     largest: int  # The bytes of the largest intermediate value.
     calls_host: bool
     coupled: bool  # Under `vmap`, one problem's random draws may depend on another's key.
+    has_rules: bool  # For derivatives, of its own. The digest leaves them out.
 
 
 # The body of an inner `jit` is the same object in every trace, and it is most of the work.
@@ -112,7 +126,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         return _KNOWN[jaxpr]
     numbers: dict[Var, int] = {}
     opaque: list[object] = []
-    sizes, calls, coupled = [0], [False], [False]
+    sizes, calls, coupled, rules = [0], [False], [False], [False]
 
     def variables(items: Iterable[Var | Literal]) -> list[str]:
         return [variable(item) for item in items]
@@ -135,6 +149,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
             sizes.append(inner.largest)
             calls.append(inner.calls_host)
             coupled.append(inner.coupled)
+            rules.append(inner.has_rules)
             return inner.digest + digest_arrays(getattr(value, "consts", ()))
         if isinstance(value, tuple | list):
             return str([parameter(item) for item in value])
@@ -147,6 +162,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         calls.append(name in ("pure_callback", "io_callback", "buffer_callback"))
+        rules.append(name in _WITH_DERIVATIVES)
         settings = {
             label: parameter(value)
             for label, value in sorted(equation.params.items())
@@ -155,7 +171,8 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
         lines.append((name, settings, variables(equation.invars), variables(equation.outvars)))
     lines.append(variables(jaxpr.outvars))
     digest = hashlib.sha256(str(lines).encode()).hexdigest()
-    found = Fingerprint(digest, tuple(opaque), max(sizes), any(calls), any(calls + coupled))
+    flags = any(calls), any(calls + coupled), any(rules)
+    found = Fingerprint(digest, tuple(opaque), max(sizes), *flags)
     return _KNOWN.setdefault(jaxpr, found)
 
 

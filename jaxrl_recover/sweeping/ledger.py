@@ -1,6 +1,7 @@
 """A sweep's results so far, and how a checkpoint's results vouch for its function."""
 
 import enum
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -59,7 +60,11 @@ class Ledger:
         fitting, self._unsaved = self._adopt(store.completed(self._leaves)), not store.work
         if store.path is not None:
             identity, excuse = _identify(program, problems, names), _excuse(store, program)
-            store.claim(identity, lambda: fitting and self._is_recognised(replay, excuse))
+            repeats = functools.cache(lambda: fitting and self._is_recognised(replay, excuse))
+            store.claim(identity, repeats)
+            # The operations leave out the code behind a callback.
+            if store.work and program.operations.fingerprint.calls_host and not repeats():
+                store.refuse("was made with another function: its code on the host has changed")
         self.write()  # A path that cannot be written fails before the work.
 
     def at(self, *stages: Stage) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrl_recover._jax import ON_HOST, PyTree, compiled
+from jaxrl_recover._jax import ON_HOST, PyTree, UserCode, compiled
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.fit import Fit
@@ -34,7 +34,7 @@ Keep = Callable[[np.ndarray, list[np.ndarray]], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Operations:
+class Operations(UserCode):
     """A jaxpr that equals any other with the same operations, so that they share a compilation."""
 
     fingerprint: Fingerprint

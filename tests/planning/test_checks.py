@@ -47,8 +47,8 @@ def test_under_jit_a_false_claim_is_a_status():
 
 
 def test_the_users_exception_arrives_with_the_functions_name():
-    with pytest.raises(jax.errors.TracerBoolConversionError) as caught:
-        rr.plan(KEY, drift(terminal=lambda h, state: bool(h)), Linear())
+    with pytest.raises(ZeroDivisionError) as caught:
+        rr.plan(KEY, drift(terminal=lambda h, state: 1 / 0), Linear())
     assert any("`terminal`" in note for note in caught.value.__notes__)
 
 
