@@ -21,6 +21,7 @@ from jaxrl_recover.mdp.simulator import (
     conform,
     find_signature,
 )
+from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.numerics.arrays import all_finite, take
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol import region
@@ -287,7 +288,8 @@ def arm_elimination(
     limit = len(sim.actions.array)
     if max_episodes is not None:
         limit = min(limit, inputs.as_count("max_episodes", max_episodes))
-    return _eliminate(inputs.as_key(key), sim, sim.actions.array, best_reward, limit)
+    fixed = snapshot(sim, inputs.as_dtype(None))
+    return _eliminate(inputs.as_key(key), fixed, sim.actions.array, best_reward, limit)
 
 
 @compiled()

@@ -26,6 +26,7 @@ from jaxrl_recover.mdp.evaluate import episode_length, play
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Policy,
+    Signature,
     Simulator,
     State,
     as_policy,
@@ -34,6 +35,7 @@ from jaxrl_recover.mdp.simulator import (
     find_signature,
     result_of,
 )
+from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.diagnose import diagnose, replay
 from jaxrl_recover.solving.policy import LearnedPolicy
 from jaxrl_recover.solving.result import Certificate, SolveResult
@@ -83,7 +85,8 @@ def certify(
     signature, length = find_signature(sim, as_dtype(None)), episode_length(sim)
     if budget is not None and budget < (least := 16 * _FEWEST_EPISODES * length):
         raise ValueError(f"budget must be at least {least:,} steps, got {budget:,}")
-    worth = None if values is None else _as_values(values, signature.state)
+    sim, policy = snapshot(sim, as_dtype(None)), snapshot_rule("policy", policy, signature)
+    worth = None if values is None else _as_values(values, signature)
     count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
     returns, taken, *_ = jax.device_get(play(plain_key, sim, policy, count))
@@ -94,7 +97,7 @@ def certify(
     if worth is None and isinstance(sim.actions, Finite) and not sim.average:  # Else no bound.
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
             solved = solve(solve_key, sim, budget=budget and budget // 2)
-        worth, steps = _as_values(solved, signature.state), steps + solved.steps
+        worth, steps = _as_values(solved, signature), steps + solved.steps
     problem = Relaxation(sim, cast(Policy, worth), Partial(_each, policy))
     found = measure_gap(gap_key, problem, signature, plain, goal, Findings(steps))
     result = Certificate(**certificate_fields(value, found, signature.dtype))
@@ -102,11 +105,11 @@ def certify(
     return result
 
 
-def _as_values(values: PyTree, state: State) -> Callable[[jax.Array, State], jax.Array]:
+def _as_values(values: PyTree, signature: Signature) -> Callable[[jax.Array, State], jax.Array]:
     if isinstance(values, SolveResult) and isinstance(values.policy, LearnedPolicy):
         return Partial(type(values.policy).values, values.policy)
-    values = as_function("values", values)
-    found = result_of("values", lambda *at: jnp.asarray(values(*at)), LEVEL, state)
+    values = snapshot_rule("values", as_function("values", values), signature)
+    found = result_of("values", lambda *at: jnp.asarray(values(*at)), LEVEL, signature.state)
     expect_shape("values", "a number", found, ())
     return Partial(_each, values)
 

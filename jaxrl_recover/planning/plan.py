@@ -20,6 +20,7 @@ from jaxrl_recover.mdp.simulator import (
     check_simulator,
     find_signature,
 )
+from jaxrl_recover.mdp.snapshot import operations, snapshot
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
 from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
 from jaxrl_recover.planning.backward import (
@@ -41,7 +42,7 @@ from jaxrl_recover.recovery.heads import Heads, unheaded
 from jaxrl_recover.recovery.recover import METHODS
 from jaxrl_recover.status import RecoveryWarning, Status, first_status, is_ok
 from jaxrl_recover.storage.checkpoint import Checkpoint
-from jaxrl_recover.storage.identity import Identity
+from jaxrl_recover.storage.identity import Identity, software
 
 
 @raises_host_errors
@@ -199,6 +200,7 @@ def _make_settings(
     signature = find_signature(sim, dtype or as_dtype(None))
     dtype, remedy = signature.dtype, "Shorten the horizon, or make the state smaller."
     check_memory(f"a plan of {sim.horizon:,} levels", rehearsal_bytes(sim, signature), remedy)
+    sim = snapshot(sim, dtype, kept=True)
     listed = isinstance(family, list | tuple) and not hasattr(family, "dimension")
     by_level = cast(Sequence[Family], family if listed else [family] * sim.horizon)
     if len(by_level) != sim.horizon:
@@ -350,7 +352,8 @@ def _identify(
     # Under a target the samples follow from the budget, and with chosen queries they are it.
     budget = target.budget if target else max(settings.samples) if chosen else None
     described |= {} if budget else {"samples": settings.samples}
-    return Identity(described, jax.tree.leaves(fixed_answers(sim, settings.dtype)), budget)
+    answers = jax.tree.leaves(fixed_answers(sim, settings.dtype))
+    return Identity(described, answers, budget, operations(sim, settings.dtype), software())
 
 
 def _name(family: Family) -> str:

@@ -19,6 +19,7 @@ from jaxrl_recover.mdp.simulator import (
     check_simulator,
     find_signature,
 )
+from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 from jaxrl_recover.planning.heads import with_action_numbers
 from jaxrl_recover.planning.labels import Witness
@@ -280,7 +281,7 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
         )
     if sim.affine != fields["affine"] and not headed:
         raise ValueError(f"simulator must have affine={fields['affine']}, as the plan's had")
-    sim = cast_inwards(sim, witnesses.x.dtype)
+    sim = snapshot(cast_inwards(sim, witnesses.x.dtype), witnesses.x.dtype, kept=True)
     if headed:
         sim = with_action_numbers(sim, witnesses.x.dtype)
     if fields["prefix"] is not None:

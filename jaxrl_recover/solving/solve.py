@@ -17,6 +17,7 @@ from jaxrl_recover.actions import Finite, Integers, cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
+from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.checkpointing import identify, inherit
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
@@ -105,6 +106,7 @@ def solve(
         options = {"epsilon": epsilon, "budget": budget, "seconds": seconds, "progress": progress}
         signature = find_signature(sim, as_dtype(dtype))
         return solve_in_trace(solve, key, sim, signature, method=first, dtype=dtype, **options)
+    sim = snapshot(sim, as_dtype(dtype))
     store = Checkpoint(checkpoint, "solving checkpoint", sim)
     replay_key, compare_key, search_key, judge_key = split_key(key, 4)
     count = 2 if budget and budget < 10_000 else 8
@@ -233,7 +235,7 @@ def _as_best(start: Any, referee: Referee) -> Best:
         raise TypeError(
             f"start must be a policy (h, state) -> action or a result, got {start!r:.200}"
         )
-    policy = referee.as_learned(policy)
+    policy = referee.as_learned(snapshot_rule("start", policy, referee.signature, kept=True))
     name = "start" if isinstance(policy, RulePolicy) else getattr(start, "method", "start")
     try:
         return Best(policy, name, referee.returns(policy))

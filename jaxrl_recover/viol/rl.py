@@ -24,6 +24,7 @@ from jaxrl_recover.mdp.simulator import (
     is_terminal,
     result_of,
 )
+from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.viol.feedback import Transitions, predict
@@ -95,6 +96,7 @@ def rl(
     learner, reward = as_learner(learner), inputs.as_function("reward", reward)
     counts = inputs.as_count("episodes", episodes), inputs.as_count("samples", samples)
     dtype = inputs.as_dtype(dtype, *inputs.dtypes_in(sim, learner, policy))
+    sim = snapshot(sim, dtype)
     run = _learn(inputs.as_key(key), sim, learner, policy, reward, tolerance, *counts, dtype)
     return warn_unless_ok(run, stacklevel=4)
 
