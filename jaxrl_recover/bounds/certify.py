@@ -11,9 +11,9 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, raises_host_errors
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.bounds.estimates import Episodic
 from jaxrl_recover.bounds.relaxation import Relaxation
 from jaxrl_recover.bounds.sequential_test import (
-    Episodic,
     Findings,
     Goal,
     as_epsilon,
@@ -90,17 +90,17 @@ def certify(
     count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
     returns, taken, *_ = jax.device_get(play(plain_key, sim, policy, count))
-    plain, steps = Episodic.of(returns, facts.noisy), steps + int(taken.sum(dtype=np.int64))
-    value, goal = plain.value, Goal(epsilon, budget, improvable=False)
-    if not np.isfinite(value.mean):
+    plain, steps = Episodic.of(returns, facts), steps + int(taken.sum(dtype=np.int64))
+    goal = Goal(epsilon, budget, improvable=False)
+    if not np.isfinite(plain.value.mean):
         raise ValueError("the policy's return is NaN or infinite: check its actions, and step")
     if worth is None and isinstance(sim.actions, Finite) and not sim.average:  # Else no bound.
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
             solved = solve(solve_key, sim, budget=budget and budget // 2)
         worth, steps = _as_values(solved, signature), steps + solved.steps
     problem = Relaxation(sim, cast(Policy, worth), Partial(_each, policy))
-    found = measure_gap(gap_key, problem, signature, plain, goal, Findings(steps))
-    result = Certificate(**certificate_fields(value, found, signature.dtype))
+    found = measure_gap(gap_key, problem, facts, plain, goal, Findings(steps))
+    result = Certificate(**certificate_fields(plain, found, signature.dtype))
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
     return result
 

@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,8 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.mdp.evaluate import not_allowed, not_an_action
+from jaxrl_recover.bounds.importance import PERIOD, REPLICATES, Proposal
+from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, not_allowed, not_an_action
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
 from jaxrl_recover.mdp.simulator import (
     Simulator,
@@ -28,22 +29,27 @@ from jaxrl_recover.mdp.simulator import (
     allowed_rows,
     find_signature,
     nothing_allowed,
+    steps_until,
     with_horizon,
 )
 from jaxrl_recover.numerics.arrays import (
     as_plain_array,
     concatenate,
     group_equal,
+    host_generator,
     restore_like,
     take,
 )
 from jaxrl_recover.solving.diagnose import count_threads
+from jaxrl_recover.solving.rare_outcomes import Situations
+from jaxrl_recover.solving.tabular import dynamic_programming as tables
 
 MAX_STATES = 2**14  # On one level of one path.
 _MOST_BYTES = 2**30  # Of one level's successors, over a batch of paths.
 _NEAR = 0.5  # A state that trails by more surprises than this gets fewer draws,
 _LEAST_SHARE = 1 / 128  # down to this share of them.
 _NO_END = 2**30
+_NOTED = 32  # Of a level's states, to look for rare outcomes at.
 
 
 class NoBoundError(Exception):
@@ -63,10 +69,37 @@ class Relaxation(NamedTuple):
 
 
 class Paths(NamedTuple):
-    """Each path's sum of residuals. Their means bound the optimum, and are the policy's value."""
+    """Each path's sum of residuals. Their means bound the optimum, and are the policy's value.
+
+    Attributes:
+        draws: The independent draws of a step that stand behind them, for each or in all.
+        starts: Likewise for the start, if it is random.
+        pooled: Paths whose numbers differ by a multiple of `REPLICATES` share a pool of keys.
+    """
 
     best: np.ndarray
     own: np.ndarray
+    draws: np.ndarray | float = math.nan
+    starts: float = math.inf
+    pooled: bool = False
+
+    def variances(self, samples: np.ndarray) -> tuple[float, float]:
+        """Return that of one path's number, and what the pools add to that of their mean."""
+        variance = float(samples.var(ddof=1))
+        if not self.pooled:
+            return variance, 0.0
+        means = [samples[it::REPLICATES].mean() for it in range(REPLICATES)]
+        return variance, max(float(np.var(means, ddof=1)) / REPLICATES - variance / len(samples), 0)
+
+    def stderr(self, samples: np.ndarray) -> float:
+        """Return the standard error of the mean of one number for each path."""
+        each, shared = self.variances(samples)
+        return math.sqrt(each / len(samples) + shared)
+
+    @property
+    def deviation(self) -> float:
+        """The most by which returns can vary, if these paths met every outcome."""
+        return self.stderr(self.own) * math.sqrt(np.sum(self.draws))
 
 
 class _Nodes(NamedTuple):
@@ -83,6 +116,7 @@ class _Branches(NamedTuple):
 
     value: np.ndarray
     chosen: np.ndarray  # The row of the policy's action, or -1 if it is none.
+    share: np.ndarray  # Of the key that leads on, under a proposal.
     gains: np.ndarray
     allowed: np.ndarray
     running: np.ndarray
@@ -95,6 +129,7 @@ class Relaxer:
 
     problem: Relaxation
     dtype: np.dtype
+    noisy: bool
     rows: int  # States that are expanded in one call.
     surprise: float  # The size of a typical one.
     allowance: int
@@ -102,32 +137,56 @@ class Relaxer:
     steps: int = 0
     widest: int = 1  # The most states that a path has had on one level.
     round_off: float = 0.0  # A gap below this may have been lost beside the values.
+    lasting: float = 0.0  # The share of endless paths that go on until their weight is negligible.
+    proposal: Proposal | None = None
+    noted: list[Situations] = dataclasses.field(default_factory=list)  # By paths with no draws.
 
-    def paths(self, key: jax.Array, count: int, draws: int) -> Paths:
-        """`draws` fresh keys estimate each expectation. Fewer only loosen the bound."""
-        sim, (start_key, end_key, step_key) = self.problem.sim, jax.random.split(key, 3)
-        problem, lengths, discount = self.problem, np.full(count, sim.horizon), sim.discount
-        if sim.horizon is None:  # Discounting is a chance of ending.
-            rng = np.random.default_rng(np.asarray(jax.random.bits(end_key, (2,), jnp.uint32)))
-            lengths, discount = rng.geometric(1 - sim.discount, count), 1.0
+    def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> Paths:
+        """`draws` keys estimate each expectation. Fewer only loosen the bound.
+
+        The paths are numbered from `first` on.
+        """
+        sim, (start_key, host_key, step_key) = self.problem.sim, jax.random.split(key, 3)
+        problem, rng = self.problem, host_generator(host_key)
+        if sim.horizon is None:
             problem = problem._replace(sim=with_horizon(sim, _NO_END))
+        lengths, weight_at = _endings(rng, sim, count, self.lasting)
         pieces = range(0, count, self.rows)
         starts = [_starts(start_key, problem.sim, it, self.rows, self.dtype) for it in pieces]
         states, running = take(concatenate(starts), slice(count))
         nodes = take(_Nodes(np.arange(count), states, np.zeros(count), running), running)
         best, own, sizes = np.where(running, -np.inf, 0), np.zeros(count), np.zeros(count)
+        # Up to half of the paths take a rare key, and count for that much less from then on.
+        ratios = np.ones(count)
+        rate = 0.0 if self.proposal is None else min(0.5 / (sim.horizon or lengths.mean()), 0.1)
         for h in range(lengths.max()):
             if not len(nodes.path):
                 break
-            wanted = self._draws_for(nodes, best, discount**h, draws)
+            weights, rare = weight_at(h) * ratios, rng.random(count) < rate
+            wanted = self._draws_for(
+                nodes, best, weights, draws * (1 if sim.horizon else weight_at(h))
+            )
             nodes, wanted = take((nodes, wanted), np.argsort(-wanted, kind="stable"))
-            found = self._expand(step_key, problem, h, nodes, wanted)
+            numbered = nodes._replace(path=first + nodes.path)
+            found = self._expand(step_key, problem, h, numbered, wanted, rare[nodes.path])
             _check(h, nodes, found)
-            gains = discount**h * found.gains.astype(float) + (h == 0) * found.value[:, None]
+            if not draws:
+                self._note(rng, h, nodes, found.allowed)
+            # Without noise, the states may lead only to one another. It is tested ever less often.
+            closing = sim.horizon is None and not self.noisy and h.bit_count() == 1
+            if closing and (tails := _tails(nodes, found, sim.discount)) is not None:
+                most, earned, size = weights[nodes.path] * tails
+                np.maximum.at(best, nodes.path, nodes.standing + most)
+                own[nodes.path[nodes.own]] += earned[nodes.own]
+                sizes[nodes.path[nodes.own]] += size[nodes.own]
+                break
+            gains = weights[nodes.path, None] * found.gains + (h == 0) * found.value[:, None]
+            ratios[nodes.path] *= found.share / np.where(rare[nodes.path], rate, 1 - rate)
             path = np.broadcast_to(nodes.path[:, None], gains.shape)
             taken = nodes.own[:, None] & (np.arange(gains.shape[1]) == found.chosen[:, None])
             own[path[taken]] += gains[taken]
-            sizes[path[taken]] += np.abs(found.value[nodes.own]) + np.abs(gains[taken])
+            sizes[path[taken]] += weights[path[taken]] * np.abs(found.value[nodes.own])
+            sizes[path[taken]] += np.abs(gains[taken])
             children = _Nodes(path, found.states, nodes.standing[:, None] + gains, taken)
             live = found.running & (h + 1 < lengths[path])
             np.maximum.at(best, *take((path, children.standing), found.allowed & ~live))
@@ -136,17 +195,35 @@ class Relaxer:
         self.round_off = max(self.round_off, float(np.finfo(self.dtype).eps * sizes.mean()))
         return Paths(best, own)
 
-    def _draws_for(self, nodes: _Nodes, best: np.ndarray, weight: float, draws: int) -> np.ndarray:
+    def _note(self, rng: np.random.Generator, h: int, nodes: _Nodes, allowed: np.ndarray) -> None:
+        sim = self.problem.sim
+        assert isinstance(sim.actions, Finite)
+        rows, actions = rng.permutation(np.argwhere(allowed))[:_NOTED].T
+        levels = np.full(len(rows), h if sim.horizon else 0, np.int32)
+        tried = np.asarray(sim.actions.array)[actions]
+        self.noted.append(Situations(levels, take(nodes.states, rows), tried))
+
+    def _draws_for(
+        self, nodes: _Nodes, best: np.ndarray, weights: np.ndarray, draws: float
+    ) -> np.ndarray:
         """They depend on the past alone, so each expectation stays unbiased."""
         leader = best.copy()
         np.maximum.at(leader, nodes.path, nodes.standing)
-        behind, near = leader[nodes.path] - nodes.standing, _NEAR * self.surprise * weight
+        behind = leader[nodes.path] - nodes.standing
+        near = _NEAR * self.surprise * weights[nodes.path]
         far = (behind > near) & ~nodes.own
         share = np.divide(near, behind, out=np.ones(len(behind)), where=far) ** 2
-        return np.ceil(draws * np.maximum(share, _LEAST_SHARE)).astype(np.int32)
+        unit = 1 if self.proposal is None else PERIOD
+        return unit * np.ceil(draws * np.maximum(share, _LEAST_SHARE) / unit).astype(np.int32)
 
     def _expand(
-        self, key: jax.Array, problem: Relaxation, h: int, nodes: _Nodes, wanted: np.ndarray
+        self,
+        key: jax.Array,
+        problem: Relaxation,
+        h: int,
+        nodes: _Nodes,
+        wanted: np.ndarray,
+        rare: np.ndarray,
     ) -> _Branches:
         assert isinstance(problem.sim.actions, Finite)
         count, draws = len(nodes.path), wanted[:: self.rows]
@@ -157,8 +234,8 @@ class Relaxer:
 
         def piece(number: int) -> _Branches:
             rows = np.minimum(number * self.rows + np.arange(self.rows), count - 1)
-            path, states = take((nodes.path, nodes.states), rows)
-            return _branch(key, problem, level, path, states, draws[number], self.dtype)
+            some: tuple[Any, Any, State] = take((nodes.path, rare, nodes.states), rows)
+            return _branch(key, problem, self.proposal, level, *some, draws[number], self.dtype)
 
         pieces = concurrently(piece, range(len(draws)), count_threads(problem.sim))
         return take(concatenate(pieces), slice(count))
@@ -173,6 +250,22 @@ class Relaxer:
             )
 
 
+def _endings(
+    rng: np.random.Generator, sim: Simulator, count: int, lasting: float
+) -> tuple[np.ndarray, Callable[[int], float]]:
+    """Return each path's length, and the weight of a level on the paths that reach it.
+
+    In an endless problem, discounting is a chance of ending. Then no path might meet a late
+    reward, so the share `lasting` are spared as long as `evaluate` plays, at a falling weight.
+    """
+    if sim.horizon is not None:
+        return np.full(count, sim.horizon), lambda h: sim.discount**h
+    depth, luck = steps_until(sim, WEIGHT_LEFT), (rng.permutation(count) + rng.random()) / count
+    lengths = 1 + (np.log(luck) / math.log(sim.discount)).astype(int)
+    lengths[luck < lasting] = depth + rng.geometric(1 - sim.discount)
+    return lengths, lambda h: 1 / max(1, lasting / sim.discount ** min(h, depth))
+
+
 def _check(h: int, nodes: _Nodes, found: _Branches) -> None:
     if not found.allowed.any(axis=1).all():
         raise NoBoundError(nothing_allowed(f"in a state on level {h}").args[0].rstrip("."))
@@ -184,12 +277,45 @@ def _check(h: int, nodes: _Nodes, found: _Branches) -> None:
         raise NoBoundError(f"some actions lead to a NaN or infinite reward or value at level {h}")
 
 
+def _tails(nodes: _Nodes, found: _Branches, discount: float) -> np.ndarray | None:
+    """If no action leads to a new state, solve the endless rest as a table.
+
+    Return (3, n): the best sum of residuals, the policy's, and the size of the terms in that.
+    """
+    count, live = len(nodes.path), found.allowed & found.running
+    if (found.chosen < 0).any() or not found.allowed[np.arange(count), found.chosen].all():
+        return None
+    children = np.broadcast_to(nodes.path[:, None], live.shape), found.states
+    both = concatenate([(nodes.path, nodes.states), take(children, live)])
+    order, firsts = group_equal(_as_columns(*both))
+    if len(firsts) > count:
+        return None
+    # The sort is stable, so each group begins with its node. One more state stands for the end.
+    numbers, successors = np.zeros_like(order), np.full((count + 1, live.shape[1]), count, np.int32)
+    numbers[order] = np.repeat(order[firsts], np.diff(firsts, append=len(order)))
+    successors[:-1][live] = numbers[count:]
+
+    def model(rewards: np.ndarray) -> tables.Model:
+        rewards = np.pad(np.where(found.allowed, rewards, -np.inf), ((0, 1), (0, 0)))
+        return tables.Model(successors[..., None], np.ones(1), rewards, discount)
+
+    optimum = tables.finish(tables.optimise(model(found.gains)))
+    policy = optimum._replace(actions=[np.append(found.chosen, 0)])
+    terms = np.abs(found.gains) + np.abs(found.value)[:, None]
+    own, size = (tables.evaluate(model(it), policy) for it in (found.gains, terms))
+    return np.stack([np.maximum(optimum.values + optimum.shortfall, own), own, size])[:, :-1]
+
+
+def _as_columns(path: np.ndarray, states: State) -> list[np.ndarray]:
+    leaves = [leaf.reshape(len(path), -1) for leaf in jax.tree.leaves(states)]
+    return [*itertools.chain(*(leaf.T for leaf in leaves)), path]
+
+
 def _merged(nodes: _Nodes) -> _Nodes:
     """Equal states on one path have one future, so only the best standing matters."""
     if not len(nodes.path):
         return nodes
-    leaves = [leaf.reshape(len(nodes.path), -1) for leaf in jax.tree.leaves(nodes.states)]
-    order, firsts = group_equal([*itertools.chain(*(leaf.T for leaf in leaves)), nodes.path])
+    order, firsts = group_equal(_as_columns(nodes.path, nodes.states))
     standing, own = (np.maximum.reduceat(it[order], firsts) for it in nodes[2:])
     return _Nodes(*take(nodes[:2], order[firsts]), standing, own)
 
@@ -206,13 +332,18 @@ def _starts(
 def _branch(
     key: jax.Array,
     problem: Relaxation,
+    proposal: Proposal | None,
     h: jax.Array,
-    path: jax.Array | np.ndarray,
+    path: jax.Array,
+    rare: jax.Array,
     states: State,
     draws: jax.Array,
     dtype: np.dtype,
 ) -> _Branches:
-    """A path's states and actions share their keys, so most of the draws' error cancels."""
+    """A path's states and actions share their keys, so most of the draws' error cancels.
+
+    Under a proposal, the paths that are `rare` go on by a rare key.
+    """
     sim, values, policy = problem
     assert isinstance(sim.actions, Finite)
     signature, count, tried = find_signature(sim, dtype), len(path), sim.actions.array
@@ -223,15 +354,19 @@ def _branch(
     actions = jax.vmap(partial(permitted, sim, h, states))(actions)
     value = values(h, states).astype(dtype)
 
-    def step(draw: jax.Array | int) -> Episodes:
-        drawn = jax.vmap(jax.random.fold_in, (0, None))(keys, draw)
-        return jax.vmap(partial(advance, drawn, sim, signature, h, start))(actions)
+    def step(draw: jax.Array | int, rare: jax.Array) -> tuple[Episodes, jax.Array]:
+        drawn, share = jax.vmap(jax.random.fold_in, (0, None))(keys, draw), jnp.ones(count, dtype)
+        if proposal is not None:
+            drawn, share = proposal.draw(drawn, path, rare)
+        return jax.vmap(partial(advance, drawn, sim, signature, h, start))(actions), share
 
     def following(states: State) -> jax.Array:
         return values(jnp.minimum(h + 1, sim.horizon - 1), states).astype(dtype)
 
     def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
-        after = step(draw + 1)
+        after, share = step(draw + 1, is_rare := draw % PERIOD == 0)
+        if proposal is not None:
+            share *= jnp.where(is_rare, PERIOD, PERIOD / (PERIOD - 1))
         live = after.running & (h + 1 < sim.horizon)
         if sim.terminal is None:
             later = following(jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), after.states))
@@ -241,13 +376,13 @@ def _branch(
                 (live, after.states),
             )
         later = jnp.where(live, later.reshape(total.shape), 0)
-        return total + (after.returns + sim.discount * later - value)
+        return total + share * (after.returns + sim.discount * later - value)
 
     total = jax.lax.fori_loop(jnp.int32(0), draws, add_draw, jnp.zeros((len(tried), count), dtype))
-    after, own = step(0), policy(h, states)
+    (after, share), own = step(0, rare), policy(h, states)
     inside = jax.vmap(sim.actions.contains)(own.astype(jnp.float32))
     by_action = total / jnp.maximum(draws, 1), after.running, after.states
     gains, running, states = jax.tree.map(lambda it: as_plain_array(it).swapaxes(0, 1), by_action)
     chosen = jnp.where(inside, jax.vmap(sim.actions.nearest)(own), -1)
     allowed = jax.vmap(partial(allowed_rows, sim, h))(start.states)
-    return _Branches(value, chosen, gains, allowed, running, states)  # type: ignore[arg-type]
+    return _Branches(value, chosen, share, gains, allowed, running, states)  # type: ignore[arg-type]

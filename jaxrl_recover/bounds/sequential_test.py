@@ -13,6 +13,8 @@ from scipy.special import stdtrit
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
+from jaxrl_recover.bounds.importance import REPLICATES, Proposal
 from jaxrl_recover.bounds.relaxation import (
     NoBoundError,
     OutOfStepsError,
@@ -21,8 +23,10 @@ from jaxrl_recover.bounds.relaxation import (
     Relaxer,
 )
 from jaxrl_recover.inputs import check_positive
-from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.simulator import Signature
+from jaxrl_recover.numerics.arrays import concatenate, host_generator
+from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.rare_outcomes import search_rare
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
@@ -34,33 +38,14 @@ _AIM, _SHRINKING = 0.55, 0.6  # The share to shrink it to, and the power of the 
 _LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
 _BATCH_BYTES = 2**27
 _LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
+# A small sample may look certain. So a test takes this many draws, or paths, or else steps.
+_TEST_DRAWS, _TEST_PATHS, _TEST_STEPS = 2**20, 2**16, 2**24
+_SEARCH_STEPS = 2**20  # For rare outcomes. With an epsilon they are four times as many.
 _TOO_DEAR = "trying every action would take more steps than it was allowed"
 _TOO_LATE = "the time ran out. Give more seconds"
-_FEWEST_TO_WEIGH = 8  # Paths. Fewer cannot show their own precision.
 
 Look = tuple[float, float, float]
 """The steps so far, the value and the bound."""
-
-
-class Episodic(NamedTuple):
-    """What a policy's plain episodes showed."""
-
-    value: Value
-    episodes: int
-    noisy: bool
-
-    @classmethod
-    def of(cls, returns: np.ndarray, noisy: bool) -> "Episodic":
-        """From each episode's return. With none, the value is NaN."""
-        if not len(returns):
-            return cls(Value(*np.full(2, np.nan, returns.dtype)), 0, noisy)
-        offsets = returns.astype(float) - returns[0]  # Equal returns get an error of exactly 0.
-        moments = returns[0] + offsets.mean(), offsets.std(ddof=1) / len(returns) ** 0.5
-        return cls(Value(*np.array(moments, returns.dtype)), len(returns), noisy)
-
-    @property
-    def deviation(self) -> float:
-        return float(np.nan_to_num(self.value.stderr)) * self.episodes**0.5
 
 
 @dataclasses.dataclass
@@ -101,7 +86,7 @@ class Goal(NamedTuple):
 def measure_gap(
     key: jax.Array,
     problem: Relaxation,
-    signature: Signature,
+    facts: Facts,
     plain: Episodic,
     goal: Goal,
     before: Findings,
@@ -117,14 +102,17 @@ def measure_gap(
     if time.monotonic() > goal.deadline:
         found.no_bound = _TOO_LATE
         return found
-    looker = _Looker(key, problem, signature, plain, goal.allowance(found.steps, signature), found)
+    looker = _Looker(
+        key, problem, facts, plain, goal.allowance(found.steps, facts.signature), found
+    )
     looker.relaxer.deadline = goal.deadline
     try:
         looker.scout()
+        looker.seek_rare_outcomes(_SEARCH_STEPS * (1 if epsilon is None else 4))
         if epsilon is not None:
             _certify(looker, epsilon, goal.improvable)
-        elif plain.noisy or plain.deviation:
-            looker.look(_USUAL_PATHS, _USUAL_DRAWS if plain.noisy else 1)
+        elif facts.noisy or facts.random_start:
+            looker.look(_USUAL_PATHS, _USUAL_DRAWS if facts.noisy else 1)
         else:
             looker.look(_FEWEST_PATHS, 1)
     except OutOfStepsError:
@@ -139,7 +127,7 @@ def measure_gap(
 
 def judge_samples(paths: Paths, plain: Episodic, goal: Goal, before: Findings) -> Findings:
     """One look, at the few independent samples of a bound that a method made itself."""
-    value, bound, gap = estimates(plain.value, paths)
+    value, bound, gap = estimates(plain, paths)
     look = float(before.steps), float(value.mean), float(bound.mean)
     found = Findings(before.steps, before.tests, (*before.looks, look), paths)
     if goal.epsilon is not None:
@@ -156,14 +144,15 @@ class _Looker:
         self,
         key: jax.Array,
         problem: Relaxation,
-        signature: Signature,
+        facts: Facts,
         plain: Episodic,
         allowance: int,
         found: Findings,
     ) -> None:
-        sim = problem.sim
+        sim, signature = problem.sim, facts.signature
         assert isinstance(sim.actions, Finite)
-        self.key, self.plain, self.found = key, plain, found
+        self.key, self.facts, self.plain, self.found = key, facts, plain, found
+        self.pooled = 0  # The keys from which a proposal comes.
         self.options, self.bytes = len(sim.actions.array), signature.bytes + 24
         levels = sim.horizon or _LONGEST_PATH / (1 - sim.discount)
         rows = min(allowance / (4 * _USUAL_DRAWS * levels), 8192) / self.options
@@ -171,7 +160,7 @@ class _Looker:
         # A return's variance is the sum of its surprises'.
         counted = levels if sim.discount == 1 else min(levels, 1 / (1 - sim.discount**2))
         surprise = plain.deviation / counted**0.5
-        self.relaxer = Relaxer(problem, signature.dtype, rows, surprise, allowance)
+        self.relaxer = Relaxer(problem, signature.dtype, facts.noisy, rows, surprise, allowance)
 
     def scout(self) -> None:
         """One path with no draws shows how many states there are, before much is spent."""
@@ -180,8 +169,25 @@ class _Looker:
         relaxer.paths(self._key(0), 1, 0)
         relaxer.allowance = allowance
         wide = relaxer.widest > relaxer.rows
-        if wide and relaxer.steps * _FEWEST_PATHS * (8 if self.plain.noisy else 2) > allowance:
+        if wide and relaxer.steps * _FEWEST_PATHS * (8 if self.facts.noisy else 2) > allowance:
             raise OutOfStepsError
+        # Where each path is like the next, none need end early to pay for more of them.
+        relaxer.lasting = 1 / _FEWEST_PATHS if self.facts.noisy or self.facts.random_start else 1
+
+    def seek_rare_outcomes(self, work: int) -> None:
+        """If about `work` steps find any, make the paths meet them often."""
+        relaxer, signature = self.relaxer, self.facts.signature
+        if not self.facts.noisy or self.facts.on_host:  # An adapter's key may not fix its outcome.
+            return
+        relaxer.paths(self._key(-1), min(self.batch, relaxer.rows), 0)
+        if not relaxer.noted:
+            return
+        rng, situations = host_generator(self._key(-2)), concatenate(relaxer.noted)
+        left = relaxer.allowance - relaxer.steps
+        rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, left // 8)
+        relaxer.steps += rare.steps
+        if rare.importance.any():
+            relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.draws
 
     @property
     def batch(self) -> int:
@@ -190,66 +196,79 @@ class _Looker:
         room = _BATCH_BYTES // (widest * self.options * self.bytes)
         return max(min(max(2 * self.relaxer.rows // widest, _FEWEST_PATHS), room), 1)
 
-    def look(self, count: int, draws: int) -> np.ndarray:
-        """The gaps of at least `count` paths, or of those that the allowance pays for."""
+    def look(self, count: int, draws: int) -> Paths:
+        """Return at least `count` paths, or those that the allowance pays for."""
         relaxer, parts, done, last = self.relaxer, list[Paths](), 0, 0
         try:
             while done < count and relaxer.steps + last <= relaxer.allowance:
                 before, batch = relaxer.steps, self.batch
-                parts.append(relaxer.paths(self._key(1 + len(parts)), batch, draws))
+                parts.append(relaxer.paths(self._key(1 + len(parts)), batch, draws, done))
                 done, last = done + batch, relaxer.steps - before
         except OutOfStepsError:
             pass
         if done < _FEWEST_PATHS:
             raise OutOfStepsError
-        paths = self.found.paths = Paths(*np.concatenate(parts, axis=1))
-        value, bound, _ = estimates(self.plain.value, paths)
+        starts = done if self.facts.random_start else math.inf
+        seen = (self.pooled or done * draws) if self.facts.noisy else starts
+        best, own = concatenate([it[:2] for it in parts])
+        paths = self.found.paths = Paths(best, own, seen, starts, relaxer.proposal is not None)
+        value, bound, _ = estimates(self.plain, paths)
         steps = self.found.steps + relaxer.steps
         self.found.looks += ((float(steps), float(value.mean), float(bound.mean)),)
-        return paths.best - paths.own
+        return paths
 
     def _key(self, number: int) -> jax.Array:
-        return jax.random.fold_in(jax.random.fold_in(self.key, len(self.found.looks)), number)
+        return jax.random.fold_in(jax.random.fold_in(self.key, len(self.found.looks)), number + 2)
 
 
 def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
     """A look is a test, and uses up some of the risk, only if the one before it gave hope."""
-    found, noisy = looker.found, looker.plain.noisy
+    found, relaxer, noisy = looker.found, looker.relaxer, looker.facts.noisy
     draws = _FIRST_DRAWS if noisy else 1
 
-    def margin(gaps: np.ndarray, count: int) -> float:
-        risk = _RISK / 2 ** (found.tests + 1)
+    def margin(paths: Paths, gaps: np.ndarray, count: int) -> float:
+        risk, (each, shared) = _RISK / 2 ** (found.tests + 1), paths.variances(gaps)
         # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
-        unseen = -math.log(risk) * max(float(np.ptp(gaps)), looker.plain.deviation) / count
-        chance = NormalDist().inv_cdf(1 - risk) * float(gaps.std(ddof=1)) / count**0.5
-        return chance + unseen + looker.relaxer.round_off
+        spread = max(float(np.ptp(gaps)), looker.plain.deviation * (not paths.pooled))
+        chance = NormalDist().inv_cdf(1 - risk) * (each / count) ** 0.5
+        chance = math.hypot(chance, stdtrit(REPLICATES - 1, 1 - risk) * shared**0.5)
+        return chance - math.log(risk) * spread / count + relaxer.round_off
 
-    def paths_needed(gaps: np.ndarray, share: float) -> int | None:
+    def paths_needed(paths: Paths, gaps: np.ndarray, share: float) -> int | None:
         if gaps.mean() > share * epsilon:
             return None
         counts = np.geomspace(2 * _FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
         room = 0.75 * (epsilon - gaps.mean())
-        return next((it for it in counts if margin(gaps, it) <= room), None)
+        return next((it for it in counts if margin(paths, gaps, it) <= room), None)
 
-    count, coarser = None, None
+    count, coarser, cost = None, None, 0.0
     while True:
-        gaps = looker.look(count or _FEWEST_PATHS, draws)
-        gap = float(gaps.mean())
+        before, wanted = relaxer.steps, count or _FEWEST_PATHS
+        if count and (noisy or looker.facts.random_start):
+            steps = min(
+                _TEST_STEPS / (16 if looker.pooled else 1), (relaxer.allowance - before) / 2
+            )
+            wanted = max(count, int(min(_TEST_DRAWS / draws, _TEST_PATHS, steps / cost / draws)))
+        paths = looker.look(wanted, draws)
+        gaps, missed = paths.best - paths.own, looker.plain.missed_by(paths)
+        gap, cost = float(gaps.mean()), max(relaxer.steps - before, 1) / len(gaps) / draws
         if count:
-            found.certified = gap + margin(gaps, len(gaps)) <= epsilon
+            found.certified = gap + margin(paths, gaps, len(gaps)) + missed <= epsilon
             found.tests += 1
-            if found.certified or len(gaps) < count:
+            if found.certified or len(gaps) < count or count > _MOST_PATHS:
                 return
         final = not noisy or draws >= _MOST_DRAWS
         final |= coarser is not None and _limit(coarser, (draws, gap)) > _PROMISING * epsilon
-        if count := paths_needed(gaps, 0.95 if final and not improvable else _PROMISING):
+        if count := paths_needed(paths, gaps, 0.95 if final and not improvable else _PROMISING):
+            # Paths that miss what the episodes saw cannot pass, so there must be more of them.
+            count = max(count, 4 * len(gaps) * (missed > epsilon / 4))
             continue
         if final:
             # A new policy is no use unless its gap can be measured as well as this one's.
-            found.wants_better = improvable and 3 * looker.relaxer.steps <= looker.relaxer.allowance
+            found.wants_better = improvable and 3 * relaxer.steps <= relaxer.allowance
             return
         growth = float(np.clip((gap / (_AIM * epsilon)) ** (1 / _SHRINKING), 2, 4))
-        count = paths_needed(gaps / growth**_SHRINKING, _PROMISING)
+        count = paths_needed(paths, gaps / growth**_SHRINKING, _PROMISING)
         coarser, draws = (draws, gap), int(growth * draws)
 
 
@@ -258,35 +277,15 @@ def _limit(coarser: tuple[int, float], finer: tuple[int, float]) -> float:
     return finer[1] - (coarser[1] - finer[1]) / ((finer[0] / coarser[0]) ** 0.5 - 1)
 
 
-def estimates(plain: Value, paths: Paths) -> tuple[Value, Value, Value]:
-    """The policy's value, the bound and their gap.
-
-    The paths' own sums are returns less their surprises, a control variate. They and the plain
-    episodes are weighed by their precisions.
-    """
-
-    def variance(samples: np.ndarray) -> float:
-        return float(samples.var(ddof=1) / len(samples))
-
-    gaps, other = paths.best - paths.own, float(plain.stderr) ** 2
-    weight = other / (other + variance(paths.own)) if other > 0 else 0.0
-    weight = 1.0 if math.isnan(other) else weight * (len(gaps) >= _FEWEST_TO_WEIGH)
-    rest = 0.0 if weight == 1 else (1 - weight) ** 2 * other
-
-    def blended(samples: np.ndarray) -> Value:
-        mean = samples.mean() + (0 if weight == 1 else (1 - weight) * float(plain.mean))
-        return Value(mean, np.sqrt(variance(samples) + rest))
-
-    own = weight * paths.own
-    return blended(own), blended(own + gaps), Value(gaps.mean(), np.sqrt(variance(gaps)))
-
-
-def certificate_fields(plain: Value, found: Findings, dtype: np.dtype) -> PyTree:
-    value, bound, gap = (plain, None, None)
+def certificate_fields(plain: Episodic, found: Findings, dtype: np.dtype) -> PyTree:
+    value, bound, gap = (plain.value, None, None)
     if found.paths is not None:
         value, bound, gap = estimates(plain, found.paths)
-    numbers = dict(value=value, bound=bound, gap=gap, looks=np.reshape(found.looks, (-1, 3)))
+    numbers: PyTree = dict(
+        value=value, bound=bound, gap=gap, looks=np.reshape(found.looks, (-1, 3))
+    )
     status = Status.CERTIFIED if found.certified else Status.APPROXIMATE
+    numbers["smallest_chance"] = smallest_chance(plain, found.paths)
     fields = jax.tree.map(lambda it: jax.device_put(np.asarray(it, dtype)), numbers)
     status_code = jax.device_put(np.int32(status))
     return fields | {"steps": found.steps, "status": status_code, "no_bound": found.no_bound}

@@ -1,6 +1,7 @@
 """The results of `solve`, `solve_logged` and `certify`."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -27,6 +28,8 @@ class Certificate:
         looks: (looks, 3). The steps so far, the value and the bound, each time they were measured.
         steps: Simulator steps, all told.
         status: `CERTIFIED` or `APPROXIMATE`.
+        smallest_chance: A rarer outcome of a step or a start may have gone unseen, and no figure
+            allows for it. It is 0 if nothing is random, and NaN if it is not known.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
@@ -42,6 +45,8 @@ class Certificate:
     looks: jax.Array
     steps: int
     status: jax.Array
+    _: dataclasses.KW_ONLY
+    smallest_chance: jax.Array | float = math.nan
 
     @property
     def ok(self) -> jax.Array:
@@ -65,6 +70,8 @@ class Certificate:
             size = abs(float(self.value.mean))
             share = f" ({float(self.gap.mean) / size:.2%} of the value)" if size else ""
             rows |= {"bound": _shown(self.bound), "gap": _shown(self.gap, 3) + share}
+        if self.smallest_chance > 0:
+            rows["sees"] = f"chances down to about {float(self.smallest_chance):.1g}"
         return rows | ({"steps": f"{int(self.steps):,}"} if self.steps else {})
 
 

@@ -4,37 +4,11 @@ One member of each class, weighted by the class's share of the pool, gives an un
 is exact for the pool if each class holds equal draws, and otherwise it is a stratified sample.
 """
 
-import heapq
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxrl_recover._jax import compiled, concurrently
-from jaxrl_recover.mdp.noise import Noise, split_step
-from jaxrl_recover.mdp.simulator import Simulator, find_signature
-from jaxrl_recover.numerics.arrays import concatenate, hash_rows
-from jaxrl_recover.solving.diagnose import count_threads
-
-DRAWS_A_CALL = 2**14
-
-
-def draw_pool(key: jax.Array, sim: Simulator, dtype: np.dtype, count: int) -> list[np.ndarray]:
-    """Return `count` independent draws of a step's noise, on the first axis of each array."""
-    size = min(count, DRAWS_A_CALL)
-
-    def piece(number: int) -> Noise:
-        return _draw(key, np.int32(number), sim, dtype, size)
-
-    first = piece(0)  # It compiles, which two threads would both do.
-    pieces = [first, *concurrently(piece, range(1, -(-count // size)), count_threads(sim))]
-    return [it[:count] for it in concatenate(pieces)]
-
-
-@compiled("dtype", "count", level=1)
-def _draw(key: jax.Array, number: np.int32, sim: Simulator, dtype: np.dtype, count: int) -> Noise:
-    draw = split_step(sim, find_signature(sim, dtype)).draw
-    return jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, number), count))
+from jaxrl_recover.numerics.arrays import hash_rows
 
 
 def merge_equal(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -42,41 +16,70 @@ def merge_equal(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.unique(hash_rows(arrays), return_inverse=True)[1]
 
 
-def stratify(arrays: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """Number the rows by at most `count` strata of similar rows.
+def stratify(
+    arrays: Sequence[np.ndarray], count: int, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Number the weighted rows by at most `count` strata of similar rows.
 
-    The stratum that adds most to the variance of a stratified mean is split first, at the mean of
-    its widest column. So rare outliers get strata of their own, and equal rows stay together.
+    The strata that add most to the variance of a stratified mean are split first, at the mean of
+    their widest column. So rare outliers get strata of their own, and equal rows stay together.
     """
     columns = np.concatenate([it.reshape(len(it), -1).T for it in arrays], dtype=np.float64)
     columns = np.nan_to_num(columns, posinf=1e100, neginf=-1e100)
-    spreads = columns.std(axis=1, keepdims=True)
-    columns /= np.where(spreads > 0, spreads, 1)
-    labels, queue = np.zeros(columns.shape[1], int), list[tuple[float, int, int, np.ndarray]]()
-
-    def add(label: int, rows: np.ndarray) -> None:
-        part = columns[:, rows]
-        variances = (part - part[:, :1]).var(axis=1)
-        labels[rows] = label
-        if variances.any():
-            share = len(rows) ** 2 * float(variances.sum())
-            heapq.heappush(queue, (-share, label, int(variances.argmax()), rows))
-
-    add(0, np.arange(len(labels)))
-    for new in range(1, count):
-        if not queue:
+    rows, labels = np.arange(columns.shape[1]), np.zeros(columns.shape[1], int)
+    mass, used, units = np.ones(len(rows)) if weights is None else weights, 1, None
+    while used < count:
+        totals, members = np.bincount(labels, mass), np.zeros(used, int)
+        members[labels] = rows
+        # Measured from one member, equal rows have a variance of exactly 0.
+        offsets = columns - columns[:, members].take(labels, axis=1)
+        means = np.array([np.bincount(labels, it * mass) for it in offsets]) / totals
+        squares = np.array([np.bincount(labels, it * it * mass) for it in offsets]) / totals
+        variances = np.maximum(squares - means**2, 0)
+        units = np.where(variances > 0, variances, 1) if units is None else units
+        shares, widest = totals**2 * (variances / units).sum(0), (variances / units).argmax(0)
+        split = np.argsort(-shares, kind="stable")[: count - used]
+        if not len(split := split[shares[split] > shares.max() / 4]):
             break
-        _, label, widest, rows = heapq.heappop(queue)
-        values = columns[widest, rows]
-        # Round-off may put the mean at either end.
-        upper = (values > values.mean()) & (values > values.min()) | (values == values.max())
-        add(label, rows[~upper])
-        add(new, rows[upper])
+        upper = offsets[widest[labels], rows] > means[widest, np.arange(used)][labels]
+        # Round-off may put a mean beyond all of its rows.
+        sizes, above = np.bincount(labels), np.bincount(labels, upper)
+        if not len(split := split[(above[split] > 0) & (above[split] < sizes[split])]):
+            break
+        new = np.arange(used)
+        new[split] = used + np.arange(len(split))
+        labels, used = np.where(upper, new[labels], labels), used + len(split)
     return labels
 
 
-def pick_members(rng: np.random.Generator, labels: np.ndarray, count: int = 1) -> np.ndarray:
-    """Return (count, classes) rows: independent, uniformly random members of each class."""
-    sizes = np.bincount(labels)
-    places = np.cumsum(sizes) - sizes + rng.integers(sizes, size=(count, len(sizes)))
-    return np.argsort(labels, kind="stable")[places]
+def stratify_apart(
+    arrays: Sequence[np.ndarray], count: int, weights: np.ndarray, importance: np.ndarray
+) -> np.ndarray:
+    """As `stratify`, but a quarter of the strata are kept for the rows of some importance."""
+    rare, labels = importance > 0, np.zeros(len(weights), int)
+    if count < 2 or rare.all() or not rare.any():
+        return stratify(arrays, count, weights)
+    columns = [it[rare] for it in (np.log(importance + ~rare), *arrays)]
+    labels[rare] = stratify(columns, max(count // 4, 1), weights[rare])
+    used = labels.max() + 1
+    labels[~rare] = used + stratify([it[~rare] for it in arrays], count - used, weights[~rare])
+    return labels
+
+
+def pick_members(
+    rng: np.random.Generator, labels: np.ndarray, count: int = 1, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Return (count, classes) rows: independent members of each class, drawn by their weights."""
+    order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+    firsts = np.cumsum(sizes) - sizes
+    if weights is None:
+        return order[firsts + rng.integers(sizes, size=(count, len(sizes)))]
+    totals = np.cumsum((weights / np.bincount(labels, weights)[labels])[order])
+    places = np.searchsorted(totals, np.arange(len(sizes)) + rng.random((count, len(sizes))))
+    return order[np.clip(places, firsts, firsts + sizes - 1)]
+
+
+def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+    """Return `count` rows by systematic resampling. It is unbiased for a uniform `offset`."""
+    totals = np.cumsum(weights)
+    return np.searchsorted(totals[:-1], totals[-1] * (1 + np.arange(count) - offset) / count)

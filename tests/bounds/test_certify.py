@@ -146,7 +146,7 @@ def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
     assert result.bound.mean + 3 * result.bound.stderr > best
     assert result.q(1, 4, 1) == -np.inf and result.predicted == pytest.approx(earned, abs=0.05)
     assert [line.split()[0] for line in repr(result).splitlines()] == [
-        *("CERTIFIED", "value", "predicted", "bound", "gap", "steps", "method")
+        *("CERTIFIED", "value", "predicted", "bound", "gap", "sees", "steps", "method")
     ]
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify
+from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify, stratify_apart
 
 SEEDS = st.integers(0, 10**6)
 
@@ -30,3 +30,13 @@ def test_a_stratified_mean_is_unbiased_and_far_steadier_than_a_plain_one():
     means = payoffs[pick_members(rng, labels, 4000)] @ np.bincount(labels) / len(labels)
     assert abs(means.mean() - payoffs.mean()) < 4 * means.std() / 4000**0.5
     assert means.var() < payoffs.var() / 32 / 50
+
+
+def test_weighted_strata_keep_important_rows_apart_and_the_mean_unbiased():
+    rng = np.random.default_rng(0)
+    draws, weights = rng.random(2000), rng.dirichlet(np.ones(2000))
+    rare = np.abs(draws - 0.3) < 0.01
+    labels, payoffs = stratify_apart([draws], 8, weights, 1.0 * rare), draws - 1000 * rare
+    assert labels.max() == 7 and set(labels[rare]).isdisjoint(labels[~rare])
+    means = payoffs[pick_members(rng, labels, 4000, weights)] @ np.bincount(labels, weights)
+    assert abs(means.mean() - payoffs @ weights) < 4 * means.std() / 4000**0.5 < 0.002

@@ -9,14 +9,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
+from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT
 from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated, steps_until, with_horizon
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.backward.backup import Backup
 from jaxrl_recover.solving.backward.choices import MAX_ACTIONS, make_choices
 from jaxrl_recover.solving.backward.features import Features, FeatureSearch
-from jaxrl_recover.solving.backward.model import Model
+from jaxrl_recover.solving.backward.model import Model, join
 from jaxrl_recover.solving.backward.noise import NoiseSource
 from jaxrl_recover.solving.backward.passes import Pass, Passes
 from jaxrl_recover.solving.backward.pilot import Pilot, clocks, examine, is_periodic, is_symmetric
@@ -38,6 +40,10 @@ from jaxrl_recover.solving.backward.values import blank_level
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Score, Unsuitable
 from jaxrl_recover.solving.policy import Reader, count_entries
+
+# An endless problem is planned until this weight is left, or this deep. The rest is extrapolated.
+_TAIL, _DEEPEST = 0.007, 1000
+_SEARCH_SHARE = 0.15  # Of a budget, for the search for rare outcomes.
 
 
 class _Work(NamedTuple):
@@ -122,7 +128,7 @@ class Backward:
         facts, rng = diagnose(sim, as_dtype(self.dtype)), host_generator(key)
         signature, reader = facts.signature, Reader.of(sim, facts.signature)
         if endless := sim.horizon is None:
-            sim = with_horizon(sim, int(np.clip(steps_until(sim, 0.007), 16, 1000)))
+            sim = with_horizon(sim, int(np.clip(steps_until(sim, _TAIL), 16, _DEEPEST)))
         choices = make_choices(sim.actions, signature.dtype)
         size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
         shape = Shape(sim.horizon, len(choices.tried), max(size, count_entries(sim, signature)))
@@ -130,7 +136,16 @@ class Backward:
 
         noise = NoiseSource(rng, sim, signature, self.backup.scenarios)
         model = Model(sim, signature, choices, noise, batch, endless)
-        random = self.states.explore(rng, model, PILOT_BATCHES)
+        if endless and (depth := self._depth(rng, model)) > sim.horizon:
+            shape, model.sim = shape._replace(horizon=depth), replace(sim, horizon=depth)
+            model.batch = batch_size(shape, self.samples, self.budget)
+        random = self.states.explore(rng, model, 1)
+        if not facts.on_host:  # An adapter's key may not fix its outcome.
+            most = (self.budget or math.inf) * _SEARCH_SHARE
+            model.steps += noise.seek_rare_outcomes(rng, random.situations, most)
+        random = join(
+            [random, self.states.explore(rng, model, PILOT_BATCHES - 1)], np.concatenate, 1
+        )
         pilot = examine(rng, model, facts, random)
         features = self._choose_features(rng, model, random)
         sizes = self._choose_sizes(model, shape, pilot, features, guided=start is not None)
@@ -176,6 +191,12 @@ class Backward:
         """Return the present pass's policies. Its unfitted levels copy the last fitted one."""
         passes, present = state.work
         return passes.policies(present) if present.fitted else []
+
+    def _depth(self, rng: np.random.Generator, model: Model) -> int:
+        """Return an endless problem's levels. No extrapolation foresees a late prize or loss."""
+        horizon, length = model.sim.horizon, min(steps_until(model.sim, WEIGHT_LEFT), _DEEPEST)
+        late = self.states.last_surprise(rng, model, length) if horizon < length else 0
+        return min(horizon + late * (2 * late > horizon), _DEEPEST)
 
     def _choose_features(
         self, rng: np.random.Generator, model: Model, random: Trajectories

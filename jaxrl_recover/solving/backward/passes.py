@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -93,8 +94,11 @@ class Passes:
                 later = join([join(near), far], np.concatenate)
                 labels = add_tail(labels, later, horizon // 4 - 1, model.sim.discount)
             steps = self.regression.steps_at(h, horizon, present.sample.reach, share)
-            # Near the horizon, each level's policy differs from the next one's.
-            now = style._replace(memory=style.memory * min((horizon - 1 - h) / 30, 1.0))
+            # Before the horizon or an unusual level, each level's policy differs from the next's.
+            ahead = int(np.argmin(np.append(self.pilot.usual[h:-1], False)))
+            now = style._replace(memory=style.memory * min(ahead / 30, 1.0))
+            if self.pilot.stationary and ahead < 2 and h + ahead < horizon - 1:
+                steps += math.ceil(self.regression.solver_steps / 16 / np.sum(~self.pilot.usual))
             fit = self.regression.fit(near[0], blank, model.choices, labels, steps, now)
             near.insert(0, to_host(fit))
             # A rough estimate, for one core. The clock itself would make runs differ.

@@ -137,7 +137,7 @@ def is_symmetric(
         return np.take_along_axis(rows, np.resize(orders, rows.shape), 1).reshape(array.shape)
 
     orders = rng.permuted(np.tile(np.arange(len(entries)), (max(model.batch, 64), 1)), axis=1)
-    if pool := take(model.noise.pool, slice(2**16)):
+    if pool := take(model.noise.plain, slice(2**16)):
         one, other = _as_rows(pool), _as_rows(list(map(permuted, pool)))
         centre, scale = one.mean(axis=0), one.std(axis=0) + 1e-30
         one, other = (np.c_[np.ones(len(it)), (it - centre) / scale] for it in (one, other))

@@ -15,8 +15,11 @@ from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import Model, Step, join
 from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.sizes import Sizes
+from jaxrl_recover.solving.rare_outcomes import Situations
 
 _PROBES = 4  # One episode in so many jumps to a probed state, about so many times.
+_RARE_EPISODES = 0.2  # The share of exploring episodes that are dealt a rare outcome.
+_SUDDEN, _WEIGHTY = 4, 0.01  # Times the largest reward before it, and the share of all those.
 _LONGEST_DETOUR = 10  # Steps, on average, for which a policy is left.
 
 
@@ -34,6 +37,12 @@ class Trajectories(NamedTuple):
     def terminate(self) -> bool:
         """Whether some episode ended before the horizon."""
         return bool(np.any(self.running[:-1] & ~self.continuing[:-1]))
+
+    @property
+    def situations(self) -> Situations:
+        """The steps that were taken."""
+        live = np.nonzero(self.running)
+        return Situations(live[0].astype(np.int32), *take((self.states, self.actions), live))
 
 
 class Sample(NamedTuple):
@@ -99,6 +108,21 @@ class StateSampler:
         """Run one batch of the policy's own episodes."""
         return self._batch(rng, model, np.asarray(model.choices.tried), policy, 0.0, False)
 
+    def last_surprise(self, rng: np.random.Generator, model: Model, length: int) -> int:
+        """Return the last of `length` steps with a sudden reward that outweighs its discount, or 0.
+
+        It runs one batch of random episodes of an endless problem.
+        """
+        try:
+            played = self._batch(rng, model, _random_actions(rng, model), None, 0.0, True, length)
+        except ValueError:  # So long a run of random actions may overflow.
+            return 0
+        sizes = np.abs(played.rewards).max(axis=1).astype(float)
+        weighted = sizes * model.sim.discount ** np.arange(length)
+        sudden = sizes[1:] > _SUDDEN * np.maximum.accumulate(sizes)[:-1]
+        steps = 1 + np.flatnonzero(sudden & (weighted[1:] > _WEIGHTY * np.cumsum(weighted)[:-1]))
+        return int(steps.max(initial=0))
+
     def select(
         self,
         rng: np.random.Generator,
@@ -126,13 +150,16 @@ class StateSampler:
         policy: Policy | None,
         rate: float,
         refill: bool,
+        length: int | None = None,
     ) -> Trajectories:
-        horizon, count = model.sim.horizon, model.batch
+        horizon, count = length or model.sim.horizon, model.batch
         longest = horizon / 4 if policy is None else min(horizon / 16, _LONGEST_DETOUR)
         pace = max(longest * self.persistence, 1.0) ** -rng.random(count)
         chances = rate * np.linspace(0, 1, count) ** 2
         states, running, levels = model.reset(rng), np.ones(count, bool), []
         held, straying = rng.choice(options, count), rng.random(count) < chances
+        # The states that rare outcomes lead to need values too.
+        rare = _RARE_EPISODES / horizon * (rate > 0)
         for h in range(horizon):
             renew = rng.random(count) < pace
             held = _where(renew, rng.choice(options, count), held)
@@ -144,7 +171,7 @@ class StateSampler:
             actions = held
             if policy is not None:
                 actions = _where(straying, held, model.act(policy, h, states).astype(held.dtype))
-            step = model.step(model.noise.draw(rng, count), h, states, actions, running)
+            step = model.step(model.noise.draw(rng, count, rare), h, states, actions, running)
             _check(model.sim, h, states, step)
             outcome = step.actions, step.rewards, step.continuing
             levels.append((states, step.observations, step.running, *outcome))

@@ -7,14 +7,16 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from jaxrl_recover.numerics.arrays import hash_rows, take
-from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify
-from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
+from jaxrl_recover.solving.pool import Pool, holds_key
+from jaxrl_recover.solving.rare_outcomes import find_rare
+from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify_apart
+from jaxrl_recover.solving.tabular.stepper import Pairs, Stepper
 from jaxrl_recover.solving.tabular.table import Scenarios
 
 REPLICATES = 8  # Samples that test the policy. They share half of the pool.
 FEW_CLASSES = 256
 _MOST_PROBES, _PROBES_A_ROUND, _CHUNKS = 48, 2, 8
-_ORDERED_COLUMNS, _VARIANTS = 4, 32
+_ORDERED_COLUMNS, _VARIANTS, _REWARD_PROBES = 4, 32, 4
 
 
 class Classes:
@@ -26,14 +28,15 @@ class Classes:
         pure: No class is known to hold members whose outcomes differ.
     """
 
-    def __init__(self, rng: np.random.Generator, stepper: Stepper, pool: Leaves, most: int) -> None:
+    def __init__(self, rng: np.random.Generator, stepper: Stepper, pool: Pool, most: int) -> None:
         """Only `most` draws are kept if they must be classed by stepping."""
         self.rng, self.stepper, self.pool = rng, stepper, pool
-        self.labels = merge_equal(pool) if pool else np.zeros(1, int)
+        self.labels = merge_equal(pool.noise) if pool.noise else np.zeros(1, int)
         self.equal, self.pure = self.count <= max(len(self.labels) // 16, 1), True
         self._probes: set[int] = set()
         if not self.equal:
-            self.pool, self.labels = take((pool, np.zeros_like(self.labels)), slice(most))
+            self.pool = pool.thinned(most)
+            self.labels = np.zeros(len(self.pool), int)
 
     @property
     def count(self) -> int:
@@ -52,37 +55,47 @@ class Classes:
                 self.pure = self._probes.isdisjoint(names) and len(self._probes) < most
                 if self.pure:
                     self._probes |= names
-                    rewards, codes, _ = self.stepper.step(probes, self.pool)
+                    rewards, codes, _ = self.stepper.step(probes, self.pool.noise)
                     self.labels = merge_equal([self.labels, codes.T, rewards.T])
                     self.pure = self.count <= FEW_CLASSES
                 yield
 
     def as_scenarios(self) -> Scenarios:
         """One member of each class, with the class's share of each sample."""
-        samples = self._samples() if self.count > 1 else [np.zeros(1, int)]
-        weights = [np.bincount(self.labels[it], minlength=self.count) / len(it) for it in samples]
-        return Scenarios(take(self.pool, pick_members(self.rng, self.labels)), np.array(weights))
+        samples, mass = self._samples() if self.count > 1 else [np.zeros(1, int)], self.pool.weights
+        weights = [np.bincount(self.labels[it], mass[it], self.count) for it in samples]
+        noise = take(self.pool.noise, pick_members(self.rng, self.labels))
+        return Scenarios(noise, np.array([it / it.sum() for it in weights]), self.pool.draws)
 
-    def sampled(self, count: int, probes: Pairs | None = None) -> Scenarios:
+    def sampled(self, count: int, pairs: Pairs | None = None, work: int = 0) -> Scenarios:
         """About `count` scenarios: for each sample, one draw from each of its own strata.
 
-        The rewards at `probes` shape the strata too, so a rare loss there gets one of its own.
+        Up to twice `work` steps at `pairs` shape the strata too, so rare outcomes get their own.
         """
-        size, columns = len(self.labels), self.pool
-        if holds_key(self.pool):  # A key's bits say nothing, but its outcomes at the probes do.
+        pool, stepper = self.pool, self.stepper
+        columns, importance = pool.noise, np.zeros(len(pool))
+        if holds_key(pool.noise):  # A key's bits say nothing, but its outcomes at the probes do.
             columns = [np.argsort(np.argsort(self.labels, kind="stable"))]
-        if probes is not None and len(probes.levels):
-            columns = [*columns, self.stepper.step(probes, self.pool).rewards.T]
-        members, weights = [], []
-        for sample in self._samples():
-            strata = stratify(take(columns, sample), max(count * len(sample) // size, 1))
-            members.append(sample[pick_members(self.rng, strata, _VARIANTS)])
-            weights.append(np.bincount(strata) / len(sample))
-        return Scenarios(take(self.pool, np.hstack(members)), block_diag(*weights), True)
+        if pairs is not None and len(pairs.levels):
+            probes = take(pairs, slice(min(work // len(pool), _REWARD_PROBES)))
+            if len(probes.levels):
+                columns = [*columns, stepper.step(probes, pool.noise).rewards.T]
+            arguments = stepper.sim, stepper.facts.signature, pool, stepper.situations(pairs)
+            pool, importance, steps = find_rare(self.rng, *arguments, work)
+            stepper.steps += steps
+            columns = take(columns, np.searchsorted(self.pool.numbers, pool.numbers))
+        members, weights, mass = [], [], pool.weights
+        for sample in self._samples(pool):
+            share = max(count * len(sample) // len(pool), 1)
+            strata = stratify_apart(take(columns, sample), share, mass[sample], importance[sample])
+            members.append(sample[pick_members(self.rng, strata, _VARIANTS, mass[sample])])
+            weights.append(np.bincount(strata, mass[sample]) / mass[sample].sum())
+        noise = take(pool.noise, np.hstack(members))
+        return Scenarios(noise, block_diag(*weights), pool.draws, sampled=True)
 
-    def _samples(self) -> list[np.ndarray]:
-        first, rest = np.array_split(np.arange(len(self.labels)), 2)
-        return [first, *np.array_split(rest, REPLICATES)]
+    def _samples(self, pool: Pool | None = None) -> list[np.ndarray]:
+        parts = (pool or self.pool).parts(2 * REPLICATES)
+        return [np.concatenate(parts[REPLICATES:]), *parts[:REPLICATES]]
 
     def _disputed(self, pairs: Pairs, work: int) -> np.ndarray:
         """Return the few pairs at which most members differ from the first of their class."""
@@ -95,7 +108,7 @@ class Classes:
         picks = pick_members(self.rng, self.labels, min(chunks, _CHUNKS) * -(-width // self.count))
         for number, rows in enumerate(np.array_split(tested, min(chunks, len(tested)))):
             members = np.concatenate([fixed, picks[number % _CHUNKS :: _CHUNKS].ravel()])[:width]
-            rewards, codes, _ = self.stepper.step(take(pairs, rows), take(self.pool, members))
+            rewards, codes, _ = self.stepper.step(take(pairs, rows), take(self.pool.noise, members))
             firsts = self.labels[members]
             disputes.append(((codes != codes[:, firsts]) | (rewards != rewards[:, firsts])).sum(1))
         counts = np.concatenate(disputes)
@@ -104,7 +117,7 @@ class Classes:
 
     def _extremes(self) -> list[np.ndarray]:
         """Each class's least and greatest draws. They show any threshold that cuts through it."""
-        floats = [it.reshape(len(it), -1).T for it in self.pool if it.dtype.kind == "f"]
+        floats = [it.reshape(len(it), -1).T for it in self.pool.noise if it.dtype.kind == "f"]
         found = []
         for column in [column for it in floats for column in it][:_ORDERED_COLUMNS]:
             for reduce, start in ((np.minimum, np.inf), (np.maximum, -np.inf)):
@@ -114,8 +127,3 @@ class Classes:
                 members[self.labels[rows]] = rows
                 found.append(members)
         return found
-
-
-def holds_key(pool: Leaves) -> bool:
-    """Whether some draws are made from raw bits, after the state is known."""
-    return any(it.dtype in (np.uint32, np.uint64) for it in pool)

@@ -8,13 +8,15 @@ import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
 from jaxrl_recover._jax import one_blas_thread
+
+_Result = TypeVar("_Result")
 
 _BLOCK = 2**18  # Entries. Blocks of one size share their weights, which then stay in the cache.
 _WORTH_MERGING = 64  # Scenarios, from which many lead to the same state.
@@ -122,6 +124,15 @@ def optimise(
     if model.levels:
         return (yield from _induct_backward(model, visit))
     return (yield from _iterate_policies(model, visit, start))
+
+
+def finish(work: Generator[None, None, _Result]) -> _Result:
+    """Do all the pieces of some work, and return its result."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as stop:
+        return stop.value
 
 
 def evaluate(model: Model, solution: Solution) -> np.ndarray:

@@ -16,8 +16,10 @@ from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Unsuitable
-from jaxrl_recover.solving.scenarios import DRAWS_A_CALL, draw_pool, merge_equal
-from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes, holds_key
+from jaxrl_recover.solving.pool import DRAWS_A_CALL, Pool, draw_pool, holds_key
+from jaxrl_recover.solving.scenarios import merge_equal
+from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes
+from jaxrl_recover.solving.tabular.dynamic_programming import finish
 from jaxrl_recover.solving.tabular.policy import TablePolicy
 from jaxrl_recover.solving.tabular.solution import keeps_within, model_of, replicate, solve_table
 from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
@@ -39,7 +41,8 @@ _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however
 # A breadth-first layer costs a call, however few states it has. So an endless table is tried
 # at the first of these depths, and given up at the second.
 _DEEP, _DEEPEST = 2048, 32_768
-_TRUSTED_SAMPLE, _PROBES = 4096, 16
+_TRUSTED_SAMPLE, _PROBES = 4096, 512
+_SIFTED = 8  # Random numbers in which unusual draws are looked for, for each key of the pool.
 _TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
 _LATE_DRAW, _HOST_STEP = 32, 128
@@ -59,7 +62,8 @@ class Tabular:
     Attributes:
         states: The most states. If the simulator uses the level, each counts once a level.
         entries: The most that states times actions times scenarios may be.
-        draws: The keys in the pool. Half of them choose the policy, and half test it.
+        draws: The keys in the pool. Half of them choose the policy, and half test it. Unusual draws
+            are added from up to 8 times as many.
         work: About the steps that are spent on each task where more steps only add precision.
         budget: The most simulator steps, or None.
         dtype: The float type, or None for the simulator's.
@@ -117,7 +121,7 @@ class Tabular:
             size = min(
                 job.table.expanded, max(int(_SECONDS_OF_READS / 10 / _reads_a_state(job.table)), 1)
             )
-            return [_finish(solve_table(job.table, model_of(job.table, size), size))[0]]
+            return [finish(solve_table(job.table, model_of(job.table, size), size))[0]]
         return [] if job.policy is None else [job.policy]
 
 
@@ -143,8 +147,7 @@ class _Job:
         if table.complete or not (yield from _at(0.4, self._solve_nearest(table))):
             model = model_of(table, table.expanded)
             self.policy, solution = yield from _at(0.5, solve_table(table, model, table.expanded))
-            # A small sample may miss a rare outcome, and so may its replicates. `solve` then
-            # looks for a bound by itself, from fresh keys.
+            # A small sample's replicates are too coarse. `solve` then looks for a bound by itself.
             if not table.scenarios.sampled or table.successors.shape[2] >= _TRUSTED_SAMPLE:
                 self.bounds = "the time ran out after the table was solved. Give more seconds"
                 self.bounds = yield from _at(
@@ -201,11 +204,12 @@ class _Job:
             raise too_many(1, limit, stepper)
         starts = self.starts = draw_starts(start_key, stepper, limit)
         pairs, draws = self._first_pairs(starts), self.method.draws * 4**self.method.effort
-        self._refuse_continuous_noise(pairs, self._pool(pool_key, min(draws, DRAWS_A_CALL)), starts)
-        pool = self._pool(pool_key, draws)
+        first = self._pool(pool_key, min(draws, DRAWS_A_CALL))
+        self._refuse_continuous_noise(pairs, first.noise, starts)
+        pool = self._pool(pool_key, draws, _SIFTED * draws)
         yield
         cost = self.cost = (
-            _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool) else 1
+            _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool.noise) else 1
         )
         work = int(min(self._work(cost), stepper.budget / 6))
         late = cost == _LATE_DRAW
@@ -227,17 +231,18 @@ class _Job:
         size = table.expanded * len(stepper.actions)
         if stepper.shares_draws:  # Among the states of each level, or of each breadth-first layer.
             cost = 1 + cost * (int(table.levels[-1]) + 1) // table.expanded
+        probes = None if stepper.facts.on_host else table.pairs(self.rng, _PROBES)
+        left = stepper.budget - stepper.steps - (probes is not None) * work // 2
         wanted = np.clip(
             2 * self._work(cost) / size, FEW_CLASSES, min(len(classes.labels) / 8, 2**14)
         )
-        count = int(min(max(wanted, FEW_CLASSES), 0.8 * (stepper.budget - stepper.steps) / size))
+        count = int(min(max(wanted, FEW_CLASSES), 0.8 * left / size))
         if count < 2 * _SCOUTS:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
-        probes = table.pairs(self.rng, min(work // len(classes.labels), _PROBES))
-        scenarios = classes.sampled(count, None if stepper.facts.on_host else probes)
+        scenarios = classes.sampled(count, probes, work // 4)
         table = yield from self._expand(scenarios)
         tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
-        codes = stepper.step(tested, take(pool, slice(_TEST_DRAWS))).codes
+        codes = stepper.step(tested, take(pool.noise, slice(_TEST_DRAWS))).codes
         if table.share_missing(tested, codes) > _MISSING:
             raise not_discrete("step", table.found, stepper)
         return table
@@ -260,11 +265,9 @@ class _Job:
         chosen = self.rng.permutation(len(rows))[:_SCOUTS]
         return Pairs(*take((levels, states), rows[chosen]), actions[chosen])
 
-    def _pool(self, key: jax.Array, count: int) -> Leaves:
-        stepper = self.stepper
-        return draw_pool(
-            key, stepper.sim, stepper.facts.signature.dtype, count if stepper.facts.noisy else 1
-        )
+    def _pool(self, key: jax.Array, count: int, numbers: int = 0) -> Pool:
+        sim, facts = self.stepper.sim, self.stepper.facts
+        return draw_pool(key, sim, facts.signature, count if facts.noisy else 1, numbers)
 
     def _refuse_continuous_noise(self, pairs: Pairs, pool: Leaves, starts: Starts) -> None:
         """Refuse at once if nearly every draw leads to a state of its own."""
@@ -304,13 +307,5 @@ def _at(share: float, work: Generator[None, None, _Result]) -> Generator[float, 
         while True:
             next(work)
             yield share
-    except StopIteration as stop:
-        return stop.value
-
-
-def _finish(work: Generator[None, None, _Result]) -> _Result:
-    try:
-        while True:
-            next(work)
     except StopIteration as stop:
         return stop.value

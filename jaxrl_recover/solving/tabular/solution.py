@@ -113,7 +113,7 @@ def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def replicate(
     table: Table, first: Model, solution: Solution, count: int
 ) -> Generator[None, None, np.ndarray]:
-    """Return (count, 2): the optimum and the policy's value, in models made of fresh keys.
+    """Return (count, 3): each fresh model's optimum, the policy's value there, and its keys.
 
     A model's optimum gains from its own sampling error, so its mean bounds the true optimum (Mak,
     Morton and Wood 1999). The policy shares that error, so their gap varies little.
@@ -133,7 +133,10 @@ def replicate(
     # Rewards on the way to a cycle leave a trace in its average, which shows if that is zero.
     rewards = np.abs(first.rewards[np.isfinite(first.rewards) & (first.rewards != 0)])
     trace = _NEGLIGIBLE * np.median(rewards) if table.stepper.sim.average and len(rewards) else 0
-    return np.where(np.abs(found) < trace, 0, found)
+    facts = table.stepper.facts
+    draws = table.scenarios.draws / 2 if facts.noisy else np.inf
+    draws = min(draws, len(table.start_draws) if facts.random_start else np.inf) / REPLICATES
+    return np.column_stack([np.where(np.abs(found) < trace, 0, found), np.full(count, draws)])
 
 
 def _list_states(table: Table, size: int) -> tuple[Reader, np.ndarray, np.ndarray]:

@@ -26,6 +26,7 @@ from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.policy import observation
+from jaxrl_recover.solving.rare_outcomes import Situations
 from jaxrl_recover.solving.tabular.lookup import mix_bits, salts
 
 Leaves: TypeAlias = list[np.ndarray]
@@ -121,6 +122,11 @@ class Stepper:
                 f"{self.describe(state)}"
             )
         return Outcomes(rewards, _as_codes(codes), states)
+
+    def situations(self, pairs: Pairs) -> Situations:
+        """Return the pairs as the simulator is given them."""
+        states = jax.tree.unflatten(jax.tree.structure(self.facts.signature.state), pairs.states)
+        return Situations(self._shown(pairs.levels), states, self.actions[pairs.actions])
 
     def describe(self, state: Leaves) -> str:
         structure = jax.tree.structure(self.facts.signature.state)

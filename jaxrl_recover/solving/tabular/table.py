@@ -25,11 +25,13 @@ class Scenarios(NamedTuple):
             the variants in turn, so that their sampling errors average out.
         weights: (samples, K). Each row comes from its own independent keys. The first chooses
             the policy, and the others test it.
+        draws: The keys from which they come.
         sampled: They stand for draws with other outcomes, so they may leave out a rare one.
     """
 
     noise: Leaves
     weights: np.ndarray
+    draws: int
     sampled: bool = False
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from jaxrl_recover.solving.backward.backup import Backup
@@ -12,6 +13,7 @@ from tests.solving.backward.support import simulator
 from tests.support import KEY
 
 SMALL = rr.Backward(width=8, samples=256, passes=1)
+AT_ZERO = Partial(lambda key: 0)
 
 
 def finish(method, sim, state):
@@ -68,6 +70,21 @@ def test_a_reward_on_one_level_is_not_lost_under_a_budget():
     sim = line(lambda h, x, move: 9.0 * (h == 9) * (x > 1.9) * move - 0.1 * move**2, horizon=16)
     policy = policy_of(dataclasses.replace(SMALL, budget=20_000), sim)
     assert policy(9, 2.0) == policy(8, 1.7) == 1 and policy(13, 2.0) == 0
+
+
+def test_a_reward_on_one_of_many_levels_is_not_averaged_away():
+    sim = line(lambda h, x, move: 0.3 * (h == 40) * move - 0.1 * move**2, horizon=100)
+    policy = policy_of(dataclasses.replace(SMALL, budget=100_000), sim)
+    assert [policy(h, 0.0) for h in (39, 40, 41)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("delay", "levels"), [(3, 16), (25, 41)])
+def test_an_endless_problem_is_planned_past_a_late_prize(delay, levels):
+    def step(prize, delay, key, h, age, wait):
+        return prize * (age == delay), age + 1
+
+    sim = simulator(Partial(step, 0.7**-delay, delay), AT_ZERO, [0, 1], None, discount=0.7)
+    assert SMALL.init(KEY, sim, None).work.passes.horizon == levels
 
 
 @pytest.mark.parametrize("noisy", [False, True])

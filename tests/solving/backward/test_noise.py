@@ -3,7 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.solving.backward.support import model_of, rng, simulator
+from jaxrl_recover.solving.backward.backup import Backup
+from jaxrl_recover.solving.backward.features import unscaled_view
+from jaxrl_recover.solving.backward.regression import Fit
+from jaxrl_recover.solving.backward.values import blank_level
+from jaxrl_recover.solving.rare_outcomes import Situations
+from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
 
 def source(draw, weighted=True):
@@ -45,3 +50,21 @@ def test_a_law_that_depends_on_the_state_gets_fresh_keys():
 def test_a_draw_that_never_varies_is_no_noise():
     assert source(lambda key, x: jax.random.uniform(key, maxval=0)).outcomes == 1
     assert source(lambda key, x: jnp.ones(())).outcomes == 1
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["from the key alone", "after the action"])
+def test_a_loss_whose_chance_depends_on_the_action_is_in_every_states_label(late):
+    def step(key, h, x, action):
+        def lose(key):
+            return -5e3 * (jax.random.uniform(key) < 1e-3 * action)
+
+        return jax.lax.cond(action > 0, lose, lambda _: 0.0, key) if late else lose(key), x
+
+    model = model_of(simulator(step, actions=(0.0, 1.0), horizon=1))
+    at = Situations(np.zeros(2, np.int32), np.zeros(2), np.array([0.0, 1.0]))
+    assert model.noise.seek_rare_outcomes(rng(), at, 2**20) <= 2**20
+    states = np.zeros(64)
+    later = Fit(*[blank_level(rng(), 1, 2, 2, FLOAT, FLOAT)] * 2)
+    features = unscaled_view((0,), states[:, None])
+    labels = Backup().by_scenarios(rng(), model, features, 0, states, 4, later)
+    np.testing.assert_allclose(labels.returns[:, 0, 1], -5, rtol=0.3)

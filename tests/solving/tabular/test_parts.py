@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_recover.solving.tabular import dynamic_programming
-from jaxrl_recover.solving.tabular.dynamic_programming import Model, evaluate, optimise
+from jaxrl_recover.solving.tabular.dynamic_programming import Model, evaluate, finish, optimise
 from jaxrl_recover.solving.tabular.index import StateIndex
 from jaxrl_recover.solving.tabular.lookup import Lookup
-from jaxrl_recover.solving.tabular.method import _finish
 
 SEEDS = st.integers(0, 10**6)
 
@@ -66,7 +65,7 @@ def test_policy_iteration_finds_the_best_of_all_policies(seed, scenarios, discou
     with pytest.MonkeyPatch.context() as patch:
         for limit in ("_DIRECT", "_NARROW") * krylov:
             patch.setattr(dynamic_programming, limit, -10)
-        solution = _finish(optimise(model))
+        solution = finish(optimise(model))
         for found in (solution.values, evaluate(model, solution)):
             np.testing.assert_allclose(found, np.max(values, axis=0), atol=1e-6 / (1 - discount))
 
@@ -78,5 +77,5 @@ def test_backward_induction_in_blocks_matches_dense_products(seed, scenarios):
         expected = np.max(model.rewards + 0.9 * moves @ expected, axis=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dynamic_programming, "_BLOCK", 14)
-        solution = _finish(optimise(model))
+        solution = finish(optimise(model))
     np.testing.assert_allclose([solution.values, evaluate(model, solution)], [expected] * 2)

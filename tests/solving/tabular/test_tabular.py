@@ -221,7 +221,8 @@ def test_a_demand_whose_law_depends_on_the_action_and_a_noisy_reward():
             value = np.max(q, axis=0) if policy is None else np.choose(policy[h], q)
         return value[6]
 
-    result = solve(rr.Simulator(horizon=4, actions=TWO, step=step, reset=lambda key: 6))
+    sim = rr.Simulator(horizon=4, actions=TWO, step=step, reset=lambda key: 6)
+    result = solve(sim, dataclasses.replace(QUICK, work=2**20), budget=1_000_000)
     assert values(everywhere(result.policy, 4, 7)) > 0.995 * values()
     assert result.bound.mean + 4 * result.bound.stderr > values()
 
