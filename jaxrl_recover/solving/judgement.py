@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxrl_recover.bounds.estimates import Episodic
 from jaxrl_recover.bounds.relaxation import Paths, Relaxation
 from jaxrl_recover.bounds.sequential_test import (
-    Episodic,
     Findings,
     Goal,
     certificate_fields,
@@ -44,7 +44,9 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     (value_key, bound_key, baseline_key), dtype = split_key(key, 3), facts.signature.dtype
     batches = _batches(search, best, goal.budget)
     measured = referee.measure(value_key, best.policy, batches, goal.deadline + _GRACE)
-    plain = Episodic.of(measured.returns, facts.noisy)
+    plain = Episodic.of(measured.returns, facts)
+    samples = Paths(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
+    plain = plain.allowing_for(samples, steps_an_episode(search.sim)) if samples else plain
     predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
     value, stderr = float(plain.value.mean), float(plain.value.stderr)
     scale = doubts.scale_of(value if plain.episodes else predicted, plain.deviation)
@@ -52,13 +54,10 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     # The baselines may be needed after the bound, so their steps are kept from it.
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
     found, flags = Findings(search.steps, position.tests, position.looks), Doubt(0)
-    samples = Paths(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
     slack = scale * (_LONG_RUN_ERROR if search.sim.average else _MODEL_ERROR)
     if isinstance(best.bounds, str):
         found.no_bound = best.bounds
     elif samples is not None and _model_fits(samples, value, stderr, slack):
-        if stderr == 0 and np.ptp(samples.own):  # The episodes missed a rare outcome.
-            plain = Episodic.of(measured.returns[:0], facts.noisy)
         found = judge_samples(samples, plain, goal, found)
     else:
         flags |= Doubt.CONTRADICTED * (samples is not None)
@@ -68,8 +67,8 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
         )
         functions = Partial(kind.values, best.policy), Partial(kind.actions, best.policy)
         problem = Relaxation(search.sim, *functions)
-        found = measure_gap(bound_key, problem, facts.signature, plain, share, found)
-    fields = certificate_fields(plain.value, found, dtype)
+        found = measure_gap(bound_key, problem, facts, plain, share, found)
+    fields = certificate_fields(plain, found, dtype)
 
     gap = jax.device_get(fields["gap"])
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):

@@ -41,7 +41,7 @@ class MethodState(NamedTuple):
         done: The method has nothing more to try.
         bounds: (n, 2). Independent samples whose means are an upper bound on the optimum, and the
             value of the policy that is `ready`. With None `solve` looks for a bound itself, and a
-            string says why there can be none.
+            string says why there can be none. A third column may count each sample's random keys.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: One for each time that the method was `ready`. `solve` sets it.
 

@@ -53,7 +53,7 @@ def solve_in_trace(
         fields: PyTree = dict.fromkeys(("value", "bound", "gap"), Value(zeros(()), zeros(())))
         fields |= {"looks": zeros((_HISTORY, 3)), "pass_values": zeros(_HISTORY)}
         fields |= {"steps": jnp.zeros(()), "status": jnp.int32(0), "predicted": zeros(())}
-        fields |= {"doubt_flags": jnp.int32(0)}
+        fields |= {"doubt_flags": jnp.int32(0), "smallest_chance": zeros(())}
         return fields | {"region": zeros((3, reader.entries))}, view, levels, zeros(_SPANS)
 
     def run(key: jax.Array, sim: Simulator) -> PyTree:
@@ -100,9 +100,8 @@ def _filled_up(result: SolveResult) -> PyTree:
 
     scores = widened(policy.levels.scores, _SPANS * len(policy.choices.tried))
     levels = policy.levels._replace(value=widened(policy.levels.value, 1), scores=scores)
-    fields = {
-        it: getattr(result, it) for it in ("value", "status", "predicted", "region", "doubt_flags")
-    }
+    plain = "value", "status", "predicted", "region", "doubt_flags", "smallest_chance"
+    fields = {it: getattr(result, it) for it in plain}
     fields |= {it: getattr(result, it) or Value(np.nan, np.nan) for it in ("bound", "gap")}  # type: ignore[arg-type]
     fields |= {it: _latest(np.asarray(getattr(result, it))) for it in ("looks", "pass_values")}
     return fields | {"steps": float(result.steps)}, view, levels, _padded(policy.blend, _SPANS)

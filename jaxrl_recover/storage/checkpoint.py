@@ -28,7 +28,8 @@ _WORK_A_WRITE = 20
 # Leaves that files of format 1 lack. Zeros stand for a polynomial with no centred form.
 _CENTRED_FORM = re.compile(r"\.(origin|centred)$")
 _OF_PLANS = re.compile(r"\.(value\.(mean|stderr)|predicted|objections|level_check_steps)$")
-_DOUBTS = ".doubt_flags"  # Results of `solve` lack it before format 3.
+# Leaves that results of `solve` lack before format 3, and their stand-ins.
+_OF_SOLVE = {"doubt_flags": 0, "smallest_chance": np.nan}
 
 _Position = TypeVar("_Position")
 
@@ -100,8 +101,8 @@ class Checkpoint:
             if self.is_version_1 and (_CENTRED_FORM.search(name) or _OF_PLANS.search(name)):
                 unmeasured = _OF_PLANS.search(name) and like.dtype.kind == "f"
                 gained[name] = np.full(like.shape, np.nan if unmeasured else 0, like.dtype)
-            elif self.first_version < 3 and name.endswith(_DOUBTS):
-                gained[name] = np.zeros(like.shape, like.dtype)
+            elif self.first_version < 3 and (field := name.rpartition(".")[2]) in _OF_SOLVE:
+                gained[name] = np.full(like.shape, _OF_SOLVE[field], like.dtype)
         return gained | self.work
 
     @property

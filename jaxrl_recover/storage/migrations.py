@@ -62,17 +62,19 @@ def _to_version_3(name: str, fields: _Nodes, arrays: Arrays) -> Json:
             fields["observes"] = True  # It took whatever `observe` was given to `load`.
         case "rr.SolveResult" | "rr.LoggedResult":
             fields["method"] = "Backward" if name == "rr.SolveResult" else "solve_logged"
-            fields["doubt_flags"] = _zeros_like(fields["status"], arrays)
+            fields["doubt_flags"] = _full_like(fields["status"], np.int32(0), arrays)
+    if name in ("rr.Certificate", "rr.SolveResult", "rr.LoggedResult"):
+        fields["smallest_chance"] = _full_like(fields["status"], np.float32(np.nan), arrays)
     return {"class": name, "fields": fields}
 
 
-def _zeros_like(node: Json, arrays: Arrays) -> Json:
-    """Return a node of int32 zeros, which has an entry for each result if these are stacked."""
+def _full_like(node: Json, value: np.generic, arrays: Arrays) -> Json:
+    """Return a node of this value, which has an entry for each result if these are stacked."""
     match node:
         case {"array": name}:
-            arrays[new := str(len(arrays))] = np.zeros(arrays[name].shape, np.int32)
+            arrays[new := str(len(arrays))] = np.full(arrays[name].shape, value)
             return {"array": new}
-    return 0
+    return value.item()
 
 
 # By the version that each leads to. What version 1 lacks, the classes' defaults supply.
