@@ -14,9 +14,10 @@ import tyro
 from scripts.bench import common
 from scripts.bench.stress_fits import DENSE_SETTINGS, FIT_SETTINGS, INPUTS, FitSetting, Outcome
 from scripts.bench.stress_plans import PLAN_SETTINGS, PlanSetting
+from scripts.bench.stress_solves import SOLVE_SETTINGS, SolveSetting
 from scripts.compilation import release_programs_if_many
 
-SETTINGS = [*FIT_SETTINGS, *PLAN_SETTINGS, *DENSE_SETTINGS]
+SETTINGS = [*FIT_SETTINGS, *PLAN_SETTINGS, *DENSE_SETTINGS, *SOLVE_SETTINGS]
 VERDICTS = {
     "Right and `ok`": (True, True),
     "Right, not `ok`": (False, True),
@@ -37,7 +38,7 @@ def main(
     Args:
         seeds: Problems for each of those. Noisy ones are far slower, and get a tenth as many.
         first_seed: The first of their seeds.
-        only: Run the settings whose description holds this text, such as "float32" or "Plan".
+        only: Run the settings whose description holds this text, such as "float32" or "Solve".
         folder: Where outcomes are kept.
         against: Another version's folder. Count how many of its right and `ok` problems stay so.
     """
@@ -70,7 +71,9 @@ def main(
         print(f"{group} that were right and ok, and still are: {common.share(flags)}")
 
 
-def _rows(setting: FitSetting | PlanSetting, kind: str, inputs: str) -> tuple[str, ...]:
+def _rows(
+    setting: FitSetting | PlanSetting | SolveSetting, kind: str, inputs: str
+) -> tuple[str, ...]:
     group = setting.group + ", noisy" * setting.noisy
     return f"{setting.group}: {kind}", f"Inputs: {inputs}", group, "All"
 
