@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
 from jaxrl_recover.mdp.backward import for_level
+from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside, is_past
 from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
@@ -65,6 +66,9 @@ class GreedyPolicy:
 
     Level h uses `families[schedule[h]]`. Each distinct family has a stack of H models, so
     compile time grows with the number of families and not with the horizon.
+
+    A NaN state, a level outside the horizon, and for `q` an action outside the set raise
+    `ValueError`. If traced, they give NaN, or for integer actions a value outside the set.
     """
 
     sim: Simulator
@@ -76,12 +80,16 @@ class GreedyPolicy:
 
     @raises_host_errors
     def __call__(self, h: ArrayLike, state: State) -> jax.Array:
-        return _act(self, self._level(h), state)
+        action, faults = _act(self, self._level(h), state)
+        faults.check(h, state)
+        return action
 
     @raises_host_errors
     def q(self, h: ArrayLike, state: State, action: ArrayLike) -> jax.Array:
         """The estimated Q at one level, state and action."""
-        return _q(self, self._level(h), state, action)
+        value, faults = _q(self, self._level(h), state, exact_action(self.sim.actions, action))
+        faults.check(h, state, action)
+        return value
 
     def outline(self) -> "GreedyPolicy":
         """For a program that needs none of the simulator's code."""
@@ -118,17 +126,28 @@ class GreedyPolicy:
         return as_level(h, self.sim.horizon)
 
 
-@compiled()
-def _act(policy: GreedyPolicy, h: jax.Array, state: State) -> jax.Array:
-    signature = find_signature(policy.sim, policy.dtype)
-    return policy.maximize(h, conform("state", state, signature.state)).action
+def _faults(sim: Simulator, h: jax.Array, state: State) -> Faults:
+    return Faults(is_past(h, sim.horizon), is_broken(state))
 
 
 @compiled()
-def _q(policy: GreedyPolicy, h: jax.Array, state: State, action: ArrayLike) -> jax.Array:
-    signature = find_signature(policy.sim, policy.dtype)
+def _act(policy: GreedyPolicy, h: jax.Array, state: State) -> tuple[jax.Array, Faults]:
+    state = conform("state", state, find_signature(policy.sim, policy.dtype).state)
+    faults = _faults(policy.sim, h, state)
+    return faults.mark(policy.maximize(h, state).action, policy.sim.actions), faults
+
+
+@compiled()
+def _q(
+    policy: GreedyPolicy, h: jax.Array, state: State, action: ArrayLike
+) -> tuple[jax.Array, Faults]:
+    sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
     state = conform("state", state, signature.state)
-    return policy.predict(h, state, conform("action", action, signature.action))
+    value = policy.predict(h, state, conform("action", action, signature.action))
+    # `locate` makes queries beyond the set, so Q is known there too.
+    outside = is_outside(sim.actions if sim.locate is None else Unbounded(1), jnp.asarray(action))
+    faults = _faults(sim, h, state)._replace(action=outside)
+    return faults.mark(value), faults
 
 
 class AffineFeatures(NamedTuple):

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
+from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Integers
 from jaxrl_recover.inputs import Numbers, as_function
+from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside, is_past
 from jaxrl_recover.mdp.limits import Limits, Within, clip, is_empty
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
@@ -27,10 +28,10 @@ from jaxrl_recover.mdp.simulator import (
     Terminal,
     as_level,
     conform,
-    nothing_allowed,
     result_of,
 )
 from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.solving.formula import Formula
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
 
@@ -52,20 +53,22 @@ class Reader:
     """What a policy takes from a state. It holds all of the user's code that a policy needs."""
 
     observe: Observe | None
-    terminal: Terminal | None
+    terminal: Terminal | None  # After loading with no simulator, a `Formula`.
     allowed: Allowed | None
     # A state's shapes and structure. None if they were not saved.
     layout: tuple[tuple[jax.ShapeDtypeStruct, ...], PyTreeDef] | None = static()
     entries: int = static()  # Of an observation.
     dtype: np.dtype = static()
     limits: Limits | None = None
+    # Those of the arrays in `terminal`, which gain an axis in a stack of policies.
+    terminal_shapes: tuple[jax.ShapeDtypeStruct, ...] = static(default=())
 
     @classmethod
     def of(cls, sim: Simulator, signature: Signature) -> "Reader":
         leaves, structure = jax.tree.flatten(signature.state)
         layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
         functions = sim.observe, sim.terminal, sim.allowed
-        return cls(*functions, layout, entries, signature.dtype, sim.limits)
+        return cls(*functions, layout, entries, signature.dtype, sim.limits, _shapes(sim.terminal))
 
     def observations(self, h: jax.Array, states: State) -> jax.Array:
         """(n, entries)"""
@@ -85,9 +88,13 @@ class Reader:
 
     def ended(self, h: jax.Array, states: State) -> jax.Array | bool:
         """(n,)"""
-        if (terminal := self.terminal) is None:
+        if (terminal := self.terminal) is None or not self.can_tell_end(states):
             return False
         return jax.vmap(lambda state: jnp.asarray(terminal(h, state), bool))(states)
+
+    def can_tell_end(self, states: State) -> bool:
+        """Whether `ended` knows. A `terminal` that was not given to `load` may be missing."""
+        return not isinstance(self.terminal, Formula) or self.terminal.reads(take(states, 0))
 
     def one(self, state: State) -> tuple["Reader", State]:
         """A user's state, or bare observation, as a batch of one with the reader that suits it."""
@@ -114,10 +121,20 @@ class Reader:
         return False
 
 
+def _shapes(function: Terminal | None) -> tuple[jax.ShapeDtypeStruct, ...]:
+    leaves = jax.tree.leaves(function)
+    return tuple(jax.ShapeDtypeStruct(jnp.shape(it), jnp.result_type(it)) for it in leaves)
+
+
 class LearnedPolicy(BatchPolicy):
     """(h, state) -> the allowed action of the highest estimated Q. `h` may be traced.
 
-    A subclass is a pytree that answers for a batch of n states, and never calls `step`.
+    A NaN state, a level outside the horizon, a live state with no action allowed, and for `q` an
+    action outside the set raise `ValueError`. If traced, they give NaN, or for integer actions a
+    value outside the set.
+
+    A subclass is a pytree that answers for a batch of n states, and never calls `step`. Its
+    batched methods run in inner loops, and check nothing.
     """
 
     reader: Reader
@@ -141,15 +158,17 @@ class LearnedPolicy(BatchPolicy):
 
     @raises_host_errors
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
-        action, possible = _act(self, as_level(h, self.horizon), state)
-        if (self.reader.allowed or self.reader.limits) and not is_traced(possible) and not possible:
-            raise nothing_allowed(f"at level {h}, in the state {state!s:.300}", self.reader)
+        action, faults = _act(self, as_level(h, self.horizon), state)
+        faults.check(h, state, holder=self.reader)
         return action
 
     @raises_host_errors
     def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
         """The estimated Q at one level, state and action. It is -inf if that is not allowed."""
-        return _q(self, as_level(h, self.horizon), state, action)
+        level, action = as_level(h, self.horizon), exact_action(self.action_set, action)
+        value, faults = _q(self, level, state, action)
+        faults.check(h, state, action, self.reader)
+        return value
 
 
 @pytree
@@ -194,21 +213,36 @@ def _action_like(policy: LearnedPolicy) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda: policy.action_set.sample(jax.random.key(0), policy.reader.dtype))
 
 
-@compiled(level=1)
-def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, jax.Array]:
-    """Return the greedy action, and whether any action is allowed or the state is terminal."""
-    reader, states = policy.reader.one(state)
-    possible = jnp.any(reader.masks(h, states))
+def _faults(policy: LearnedPolicy, reader: Reader, h: jax.Array, states: State) -> Faults:
+    """Those of a level and a batch of one state."""
+    stuck = ~jnp.any(reader.masks(h, states))
     if reader.limits and isinstance(policy.action_set, Box | Integers):
-        possible = ~is_empty(policy.action_set, reader.limits, h, take(states, 0))
-    possible |= jnp.any(reader.ended(h, states))
-    return replace(policy, reader=reader).actions(h, states)[0], possible
+        stuck = is_empty(policy.action_set, reader.limits, h, take(states, 0))
+    broken = is_broken(states, reader.observations(h, states))
+    return Faults(is_past(h, policy.horizon), broken, stuck & ~jnp.any(reader.ended(h, states)))
 
 
 @compiled(level=1)
-def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> jax.Array:
+def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, Faults]:
+    reader, states = policy.reader.one(state)
+    action = replace(policy, reader=reader).actions(h, states)[0]
+    faults = _faults(policy, reader, h, states)
+    return faults.mark(action, policy.action_set), faults
+
+
+@compiled(level=1)
+def _q(
+    policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers
+) -> tuple[jax.Array, Faults]:
     (reader, states), actions = policy.reader.one(state), policy.action_set
+    if not reader.can_tell_end(states):
+        raise ValueError(
+            "q is 0 at a terminal state, but the file's policy cannot tell whether this is one. "
+            "Call load(path, simulator=...)."
+        )
     chosen = conform("action", action, _action_like(policy))
+    faults = _faults(policy, reader, h, states)
+    faults = faults._replace(action=is_outside(actions, jnp.asarray(action)))
     value = replace(policy, reader=reader).q_values(h, states, chosen)[0]
     if reader.allowed is not None and isinstance(actions, Finite):
         value = jnp.where(
@@ -217,7 +251,18 @@ def _q(policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers) -> ja
     if reader.limits and isinstance(actions, Box | Integers):
         nearest = clip(actions, reader.limits, h, take(states, 0), chosen)
         value = jnp.where(jnp.allclose(chosen, nearest, atol=1e-6), value, -jnp.inf)
-    return jnp.where(jnp.any(reader.ended(h, states)), 0, value)
+    return faults.mark(jnp.where(jnp.any(reader.ended(h, states)), 0, value)), faults
+
+
+def _saved_terminal(reader: Reader) -> tuple[Any, ...] | None:
+    """Return the fields of a `Formula`, unless the loaded policy will see only observations."""
+    formula = reader.terminal
+    if formula is None or isinstance(reader.observe, Shown):
+        return None
+    if not isinstance(formula, Formula):
+        state = reader.layout and jax.tree.unflatten(reader.layout[1], reader.layout[0])
+        formula = Formula.of(formula, reader.terminal_shapes, state) if reader.layout else Formula()
+    return formula.arrays, formula.shapes, formula.steps
 
 
 def _to_fields(reader: Reader) -> Fields:
@@ -236,6 +281,7 @@ def _to_fields(reader: Reader) -> Fields:
         "dtype": reader.dtype.name,
         "observes": reader.observe is not None,
         "integers": integers,
+        "terminal": _saved_terminal(reader),
     }
 
 
@@ -253,8 +299,12 @@ def _from_fields(fields: Fields, given: Any) -> Reader:
     functions = {name: it and as_function(name, it) for name, it in functions.items()}
     if fields.get("integers") is not None:
         functions |= {"allowed": Within(fields["integers"], functions["limits"]), "limits": None}
-    dtype = jax.dtypes.canonicalize_dtype(fields["dtype"])
-    return Reader(**functions, layout=None, entries=fields["entries"], dtype=dtype)
+    if functions["terminal"] is None and fields.get("terminal") is not None:
+        functions["terminal"] = Formula(*fields["terminal"])
+    dtype, shapes = jax.dtypes.canonicalize_dtype(fields["dtype"]), _shapes(functions["terminal"])
+    return Reader(
+        **functions, layout=None, entries=fields["entries"], dtype=dtype, terminal_shapes=shapes
+    )
 
 
 CODECS["rr.Reader"] = Codec(Reader, _to_fields, _from_fields)
