@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover.numerics.arrays import hash_rows
+
 _Array = TypeVar("_Array", np.ndarray, jax.Array)
 _ANCHORS = 512
 _NEIGHBOURS = 24  # Of an anchor, for each action.
@@ -20,19 +22,20 @@ class Coverage(NamedTuple):
     reach: jax.Array  # (cells,). The squared distance within which the log has states.
     counts: jax.Array  # (cells, K). The actions taken in an anchor's nearest transitions.
 
-    def nearby(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (K, n). The counts, or 0 where the log has no state."""
+    def cells(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """(inputs, n) -> each state's nearest anchor, and whether it is far from the log."""
         distances = _distances(self.anchors, x)
         cells = distances.argmin(axis=0)
-        return jnp.where(distances.min(axis=0) <= self.reach[cells], self.counts[cells].T, 0)
+        return cells, distances.min(axis=0) > self.reach[cells]
 
-    def supported(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (K, n). At least one action always is."""
-        return supports(self.counts[_distances(self.anchors, x).argmin(axis=0)].T)
+    def nearby(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (K, n). The counts, or 0 where the log has no state."""
+        cells, far = self.cells(x)
+        return jnp.where(far, 0, self.counts[cells].T)
 
 
 def supports(counts: jax.Array) -> jax.Array:
-    """(K, n) -> (K, n)"""
+    """(K, n) -> (K, n). At least one action always is supported."""
     return counts >= counts.max(axis=0).clip(max=_ENOUGH)
 
 
@@ -42,21 +45,34 @@ def is_thin(counts: np.ndarray) -> np.ndarray:
 
 
 def measure_coverage(
-    rng: np.random.Generator, x: np.ndarray, rows: np.ndarray, options: int
+    rng: np.random.Generator, x: np.ndarray, rows: np.ndarray, fitted: np.ndarray, options: int
 ) -> Coverage:
-    """From inputs (inputs, n) in random order, and the number of the action at each."""
-    anchors = np.unique(x[:, rng.integers(x.shape[1], size=_ANCHORS)].T, axis=0)
-    count, counts = min(_NEIGHBOURS * options, len(rows)), []
+    """From inputs (inputs, n), the number of the action at each, and the ones that Q is fitted on.
+
+    Those are in random order, and only they are counted.
+    """
+    known, rows = x[:, fitted], rows[fitted]
+    anchors = x[:, np.unique(hash_rows([x.T]), return_index=True)[1]].T
+    if len(anchors) > _ANCHORS:
+        anchors = np.unique(known[:, rng.integers(len(rows), size=_ANCHORS)].T, axis=0)
+    count, counts, radii = min(_NEIGHBOURS * options, len(rows)), [], []
     for anchor in anchors:
-        nearest = np.argpartition(_distances(anchor[None], x)[0], count - 1)[:count]
+        distances = _distances(anchor[None], known)[0]
+        nearest = np.argpartition(distances, count - 1)[:count]
         counts.append(np.bincount(rows[nearest], minlength=options))
-    cells, distances = locate(anchors, x)
-    reach = np.zeros(len(anchors), x.dtype)
+        radii.append(np.sort(distances[nearest])[_NEIGHBOURS - 1])
+    reach, (cells, distances) = np.array(radii), _nearest(anchors, x)
     np.maximum.at(reach, cells, 2 * distances + 1e-3)
     return Coverage(*map(jnp.asarray, (anchors, reach, np.array(counts, np.int32))))
 
 
-def locate(anchors: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def locate(coverage: Coverage, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return `coverage.cells(x)` for any number of states, with nothing to compile."""
+    cells, distances = _nearest(np.asarray(coverage.anchors), x)
+    return cells, distances > np.asarray(coverage.reach)[cells]
+
+
+def _nearest(anchors: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The nearest anchor to each column of x, and its squared distance."""
     blocks = (_distances(anchors, x[:, at : at + _BLOCK]) for at in range(0, x.shape[1], _BLOCK))
     cells, distances = zip(*((it.argmin(axis=0), it.min(axis=0)) for it in blocks), strict=True)

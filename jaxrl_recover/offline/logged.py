@@ -8,32 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import trange
 
-from jaxrl_recover._jax import compiled, is_traced, pytree, replace
+from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.inputs import (
-    Numbers,
-    as_count,
-    as_dtype,
-    as_flag,
-    as_key,
-    as_numbers,
-    check_aligned,
+from jaxrl_recover.inputs import Numbers, as_count, as_dtype, as_flag, as_key, column_names
+from jaxrl_recover.mdp.simulator import as_discount
+from jaxrl_recover.numerics.arrays import host_generator, nonzero, take
+from jaxrl_recover.offline.behaviour import clone_behaviour
+from jaxrl_recover.offline.coverage import is_thin, locate, measure_coverage
+from jaxrl_recover.offline.policy import LoggedPolicy, Pessimism, beside
+from jaxrl_recover.offline.transitions import (
+    Starts,
+    Transitions,
+    as_starts,
+    episode_starts,
+    list_actions,
+    read_log,
 )
-from jaxrl_recover.mdp.evaluate import Value
-from jaxrl_recover.mdp.simulator import State, as_discount, as_level, conform
-from jaxrl_recover.numerics.arrays import nonzero, take
-from jaxrl_recover.offline.coverage import Coverage, is_thin, locate, measure_coverage, supports
-from jaxrl_recover.solving.backward import schema
+from jaxrl_recover.offline.value import estimate_value, solve_chain
 from jaxrl_recover.solving.backward.features import MAX_INPUTS, Features, list_few, unscaled_view
 from jaxrl_recover.solving.backward.sizes import MAX_WIDTH
 from jaxrl_recover.solving.backward.values import Regressor, blank_regressor, fit_regressor
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import LoggedResult
 from jaxrl_recover.status import Status
-from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
-MAX_ACTIONS, _FEWEST_ROWS = 64, 100
-_HELD_OUT, _FOLDS = 0.2, 10
+_HELD_OUT = 0.2
 _WIDTH, _FEW_ACTIONS = 40, 8
 _BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a late one.
 _ITERATIONS, _LATE = (20, 400), 20
@@ -42,75 +41,9 @@ _MOST_DAMPING = 0.3  # Steps fail by chance on changing labels, which must not f
 _WARINESS, _HIGHEST_RATE = 0.3, 0.05  # The share of the log's rate of failure that is feared.
 _LEAST_TRUST = 0.1  # With none, a region that is fitted badly would stay so.
 _DOUBT = 0.1  # The error of Q, as a share of its labels'.
-
-
-@pytree
-class LoggedPolicy:
-    """(h, observation) -> the supported action of the highest Q. It is the same for every h."""
-
-    reader: Reader
-    view: Features
-    actions: Finite
-    codes: jax.Array  # (K, c). What the network sees of each action.
-    network: Regressor
-    support: Coverage
-
-    horizon = None
-
-    def __call__(self, h: int | jax.Array, observation: State) -> jax.Array:
-        return _act(self, as_level(h, None), observation)
-
-    def q(self, h: int | jax.Array, observation: State, action: Numbers) -> jax.Array:
-        """The estimated Q of the nearest logged action. It is a guess where `coverage` is 0."""
-        return _q(self, as_level(h, None), observation, action)
-
-    def coverage(self, observation: State) -> jax.Array:
-        """(K,). The nearby transitions with each row of `actions.array`. Far from the log, 0."""
-        return _coverage(self, observation)
-
-    def all_q(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (K, n)"""
-        return jax.lax.map(lambda code: self.network(_beside(x, code[None]))[0], self.codes)
-
-    def best_rows(self, x: jax.Array, supported: jax.Array) -> jax.Array:
-        return jnp.argmax(jnp.where(supported, self.all_q(x), -jnp.inf), axis=0)
-
-    def input(self, h: jax.Array, observation: State) -> jax.Array:
-        reader, batch = self.reader.one(observation)
-        return self.view(reader.observations(h, batch))
-
-
-def _beside(x: jax.Array, codes: jax.Array) -> jax.Array:
-    return jnp.vstack([x, jnp.broadcast_to(codes.T, (codes.shape[1], x.shape[1]))])
-
-
-@compiled()
-def _act(policy: LoggedPolicy, h: jax.Array, observation: State) -> jax.Array:
-    x = policy.input(h, observation)
-    return policy.actions.array[policy.best_rows(x, policy.support.supported(x))[0]]
-
-
-@compiled()
-def _q(policy: LoggedPolicy, h: jax.Array, observation: State, action: Numbers) -> jax.Array:
-    row = policy.actions.nearest(conform("action", action, policy.actions.array[0]))
-    return policy.all_q(policy.input(h, observation))[row, 0]
-
-
-@compiled()
-def _coverage(policy: LoggedPolicy, observation: State) -> jax.Array:
-    return policy.support.nearby(policy.input(jnp.int32(0), observation))[:, 0]
-
-
-class _Log(NamedTuple):
-    """Transitions, along each array's last axis."""
-
-    x: Any
-    rows: Any  # Of the actions.
-    cells: Any  # The nearest anchor to x.
-    rewards: Any
-    weights: Any  # Of the next state: the discount, or 0 if it is terminal.
-    following: Any
-    following_cells: Any
+_RESOLUTION = 1e-4  # Differences below this share of Q are within the error of any fit.
+_MOST_IMPORTANCE = 10
+_TAIL = 0.02  # The weight of the rewards beyond the last iteration that may be left out.
 
 
 def solve_logged(
@@ -128,12 +61,16 @@ def solve_logged(
 ) -> LoggedResult:
     """Learn a stationary policy from logged transitions, with no simulator.
 
-    The policy takes only actions that the log has tried nearby. The result is never `ok`, since
-    a log cannot show what the policy earns where it would go.
+    The policy takes only actions that the log has tried nearby, and prefers the log's usual one
+    unless another is better beyond the error of Q. So an expert's log is copied. Whatever would
+    be earned after leaving the logged states counts as the lowest possible return. The result is
+    never `ok`, since a log cannot show what other actions would earn.
 
     Args:
         key: A JAX random key.
         observations: (n, m) or (n,). Each of the five may be an array, a list or a data frame.
+            A frame's columns are found by name in `next_observations`, in `starts` and by the
+            policy.
         actions: (n,) or (n, p), with at most 64 different ones.
         rewards: (n,)
         next_observations: Shaped like `observations`.
@@ -155,9 +92,11 @@ def solve_logged(
 
     References:
         Ernst, Geurts and Wehenkel, "Tree-Based Batch Mode Reinforcement Learning" (2005).
+        Laroche, Trichelair and Tachet des Combes, "Safe Policy Improvement with Baseline
+        Bootstrapping" (2019).
     """
     key, discount, progress = as_key(key), as_discount(discount), as_flag("progress", progress)
-    seen, taken, earned, after, ended = _read(
+    seen, taken, earned, after, ended = read_log(
         observations=observations,
         actions=actions,
         rewards=rewards,
@@ -169,34 +108,55 @@ def solve_logged(
     width = as_count("width", min(_WIDTH, len(seen) // 50 + 4) if width is None else width)
     if width > MAX_WIDTH:
         raise ValueError(f"width must be at most {MAX_WIDTH}, got {width:,}")
-    first = _first_rows(seen, after) if starts is None else _as_starts(starts, seen.shape[1])
-    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (2,), jnp.uint32)))
+    begins, columns = episode_starts(seen, after), column_names(observations)
+    first = seen[begins] if starts is None else as_starts(starts, seen.shape[1], columns)
+    rng, dtype = host_generator(key), as_dtype(None)
     order, held = rng.permutation(len(seen)), int(_HELD_OUT * len(seen))
-    dtype = as_dtype(None)
-    view, (listed, rows) = _view_of(seen.astype(dtype)), _list_actions(taken)
+    first = first[rng.permutation(len(first))[:_BATCH]]
+    view, (listed, rows) = _view_of(seen.astype(dtype)), list_actions(taken)
     x, following, first_x = (_inputs(view, it.astype(dtype)) for it in (seen, after, first))
-    support = measure_coverage(rng, x[:, order[held:]], rows[order[held:]], len(listed))
-    cells, following_cells, first_cells = (
-        locate(np.asarray(support.anchors), it)[0] for it in (x, following, first_x)
+    support = measure_coverage(rng, x, rows, order[held:], len(listed))
+    (cells, _), (following_cells, following_far), (first_cells, first_far) = (
+        locate(support, it) for it in (x, following, first_x)
     )
-    weights = np.where(ended, 0, discount)
-    log = _Log(
-        x, rows, cells, earned.astype(dtype), weights.astype(dtype), following, following_cells
-    )
+    clone = clone_behaviour(rng, key, seen, x, rows, begins)
+    leaving = np.where(following_far | _is_beyond(seen, after), 1, clone.blunders)
+    rewards, weights = earned.astype(dtype), np.where(ended, 0, discount).astype(dtype)
+    log = Transitions(x, rows, cells, rewards, weights, following, following_cells, leaving)
+    fitted, some = (take(log, (..., it)) for it in (order[held:], order[:_LARGEST_BATCH]))
+    origins = Starts(first_x, first_cells, first_far)
 
-    codes = jnp.asarray(_codes(listed), dtype)
+    codes, zeros = jnp.asarray(_codes(listed), dtype), jnp.zeros_like(support.reach)
     sizes = len(x) + codes.shape[1], (-(-width // 2),) * 2, 1
-    blank = blank_regressor(key, *sizes, dtype, np.dtype(np.float32))
-    reader = Reader(None, None, None, None, seen.shape[1], dtype)
-    policy = LoggedPolicy(reader, view, Finite(cast(jax.Array, listed)), codes, blank, support)
-    policy, trust = _iterate(rng, policy, take(log, (..., order[held:])), discount, progress)
+    lasting = _ITERATIONS[1] if discount == 1 else 1 / (1 - discount)
+    low, high = lasting * float(earned.min(initial=0)), lasting * float(earned.max(initial=0))
+    blank = LoggedPolicy(
+        reader=Reader(None, None, None, None, seen.shape[1], dtype),
+        view=view,
+        actions=Finite(cast(jax.Array, listed)),
+        codes=codes,
+        network=blank_regressor(key, *sizes, dtype, np.dtype(np.float32)),
+        support=support,
+        behaviour=clone.behaviour,
+        pessimism=Pessimism(zeros, zeros, jnp.array([low, high], dtype), jnp.bool_(False)),
+        columns=columns,
+        action_columns=column_names(actions),
+    )
+    policy, trust = _iterate(
+        rng, _copying(blank) if clone.unimprovable else blank, fitted, discount, progress
+    )
+    chain = solve_chain(policy, some, origins, low)
+    if clone.behaviour is not None and not clone.unimprovable:
+        # Q may be wrong by more than its error, so the log's own rows must confirm the gain.
+        gain = chain.mean - solve_chain(_copying(policy), some, origins, low).mean
+        if gain <= 2 * chain.stderr:
+            policy, trust = _iterate(rng, _copying(blank), fitted, discount, progress)
+            chain = solve_chain(policy, some, origins, low)
 
-    tested = take(log, (..., order[: min(held, _LARGEST_BATCH)]))
-    some = rng.permutation(len(first))[:_BATCH]
-    value, predicted = _value_on(policy, tested, trust, first_x[:, some], first_cells[some])
-    if discount < 1:
-        possible = np.array([earned.min(initial=0), earned.max(initial=0)]) / (1 - discount)
-        value = replace(value, mean=np.clip(value.mean, *possible))
+    possible = (low, high) if discount < 1 else (-np.inf, np.inf)
+    tested = take(some, (..., slice(held)))
+    value, predicted = estimate_value(policy, tested, trust, origins, chain, possible)
+    policy = _with_pessimism(policy, unsupported=jnp.asarray(chain.unsupported, dtype))
     numbers = value, predicted, np.zeros(0), np.quantile(seen, [0.002, 0.5, 0.998], axis=0)
     value, predicted, empty, region = jax.tree.map(lambda it: jnp.asarray(it, dtype), numbers)
     return LoggedResult(
@@ -216,50 +176,19 @@ def solve_logged(
     )
 
 
-def _read(**columns: Any) -> tuple[np.ndarray, ...]:
-    """Observations as (n, m) floats, the actions as they are, and the others as (n,)."""
-    if is_traced(list(columns.values())):
-        raise TypeError("solve_logged is driven from the host, so it cannot run under jit or vmap")
-    arrays = {name: np.atleast_1d(as_numbers(name, it)) for name, it in columns.items()}
-    if len(set(map(len, arrays.values()))) > 1:
-        lengths = ", ".join(f"{name} {len(it):,}" for name, it in arrays.items())
-        raise ValueError(f"the log's parts must have the same number of rows, got {lengths}")
-    if (count := len(arrays["rewards"])) < _FEWEST_ROWS:
-        raise ValueError(f"the log must have at least {_FEWEST_ROWS} rows, got {count}")
-    for name, array in arrays.items():
-        if name != "observations":
-            check_aligned(observations=columns["observations"], **{name: columns[name]})
-        if (bad := np.flatnonzero(~np.isfinite(array).reshape(count, -1).all(axis=1))).size:
-            raise ValueError(
-                f"{name} holds NaN or infinity in {len(bad):,} row(s), first in row {bad[0]}"
-            )
-    seen, taken, earned, after, ended = (it.reshape(count, -1) for it in arrays.values())
-    if seen.shape != after.shape:
-        raise ValueError(f"next_observations must have shape {seen.shape}, got {after.shape}")
-    names = [
-        list(getattr(columns[it], "columns", ())) for it in ("observations", "next_observations")
-    ]
-    if names[0] != names[1] and set(names[0]) == set(names[1]):
-        raise ValueError(f"next_observations must have its columns in the order {names[0]}")
-    if earned.shape[1] != 1 or ended.shape[1] != 1:
-        raise ValueError("rewards and terminals must each hold one number a row")
-    if (bad := np.flatnonzero(~np.isin(ended, (0, 1)))).size:
-        raise ValueError(f"terminals must be true or false, got {ended[bad[0], 0]} in row {bad[0]}")
-    taken = taken[:, 0] if taken.shape[1] == 1 else taken
-    return seen.astype(float), taken, earned[:, 0], after.astype(float), ended[:, 0] == 1
+def _with_pessimism(policy: LoggedPolicy, **changes: jax.Array) -> LoggedPolicy:
+    return replace(policy, pessimism=cast(Pessimism, policy.pessimism)._replace(**changes))
 
 
-def _first_rows(seen: np.ndarray, after: np.ndarray) -> np.ndarray:
-    begins = np.append(True, (seen[1:] != after[:-1]).any(axis=1))
-    return seen[begins] if begins.mean() < 0.6 else seen
+def _copying(policy: LoggedPolicy) -> LoggedPolicy:
+    return _with_pessimism(policy, copies=jnp.bool_(True))
 
 
-def _as_starts(starts: Numbers, entries: int) -> np.ndarray:
-    array = np.asarray(as_numbers("starts", starts), float)
-    fits = array.shape[-1:] == (entries,) or entries == 1
-    if not (fits and array.size and np.isfinite(array).all()):
-        raise ValueError(f"starts must be finite rows of {entries} number(s), got {array.shape}")
-    return array.reshape(-1, entries)
+def _is_beyond(seen: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """(n,). Whether a next observation is outside the range from which the log has gone on."""
+    low, high = seen.min(axis=0), seen.max(axis=0)
+    slack = 1e-3 * (high - low) + 1e-6 * np.abs(high)
+    return ((after < low - slack) | (after > high + slack)).any(axis=1)
 
 
 def _view_of(seen: np.ndarray) -> Features:
@@ -276,16 +205,6 @@ def _inputs(view: Features, seen: np.ndarray) -> np.ndarray:
     return np.asarray(jax.jit(Features.__call__)(view, seen))
 
 
-def _list_actions(taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    listed, rows = np.unique(taken, axis=0, return_inverse=True)
-    if len(listed) > MAX_ACTIONS:
-        raise ValueError(
-            f"actions may take up to {MAX_ACTIONS} different values, got {len(listed):,}. "
-            "Round continuous ones to a grid."
-        )
-    return listed, rows.ravel().astype(np.int32)
-
-
 def _codes(listed: np.ndarray) -> np.ndarray:
     """A few actions may be mere names. Many must be quantities, or the log would be too thin."""
     numbers = listed.reshape(len(listed), -1).astype(float)
@@ -294,19 +213,47 @@ def _codes(listed: np.ndarray) -> np.ndarray:
     return np.hstack([numbers, np.eye(len(listed))]) if named else numbers
 
 
+class _Batch(NamedTuple):
+    """Transitions, with what the log's behaviour says of them."""
+
+    log: Transitions
+    importance: Any  # A weight that evens out the choice of actions, so Q is fitted to rare ones.
+    rarity: Any  # (K, n). Of each action at the next state.
+
+
+@compiled(level=1)
+def _weigh(policy: LoggedPolicy, log: Transitions) -> tuple[jax.Array, jax.Array]:
+    """Return the `importance` and the `rarity` of a `_Batch`."""
+    importance = jnp.ones_like(log.rewards)
+    if policy.behaviour is not None:
+        chances = policy.behaviour.chances(log.x)
+        shares = len(chances) * chances[log.rows, jnp.arange(len(log.rows))]
+        evened = importance / shares.clip(min=1 / _MOST_IMPORTANCE)
+        importance = jnp.where(cast(Pessimism, policy.pessimism).copies, importance, evened)
+    return importance, policy.rarity(log.following, log.following_cells)
+
+
 def _iterate(
-    rng: np.random.Generator, policy: LoggedPolicy, log: _Log, discount: float, progress: bool
+    rng: np.random.Generator,
+    policy: LoggedPolicy,
+    log: Transitions,
+    discount: float,
+    progress: bool,
 ) -> tuple[LoggedPolicy, jax.Array]:
-    """The policy, and the weight of each cell's transitions."""
+    """Return the fitted policy, and the weight of each cell's transitions."""
     count = int(np.clip(math.ceil(5 / max(1 - discount, 1e-9)), *_ITERATIONS))
-    lasting = min(1 / max(1 - discount, 1e-9), count)
-    bounds = lasting * np.array([log.rewards.min(initial=0), log.rewards.max(initial=0)])
-    blank, errors = policy.network, jnp.zeros(len(policy.support.anchors), log.x.dtype)
+    blank, errors = policy.network, jnp.zeros_like(policy.support.reach)
+    every = _Batch(log, *jax.device_get(_weigh(policy, log)))
     for done in trange(count + _LATE, desc="Fitting Q", disable=not progress):
         size = min(_BATCH if done < count else _LARGEST_BATCH, len(log.rows))
-        batch = take(log, (..., rng.choice(len(log.rows), size, replace=False)))
-        network, errors = _improve(policy, blank, batch, errors, bounds.astype(log.x.dtype))
-        policy = replace(policy, network=jax.block_until_ready(network))
+        batch = take(every, (..., rng.choice(len(log.rows), size, replace=False)))
+        found = _improve(replace(policy, behaviour=None), blank, batch, errors)
+        network, stderr, errors, rise = jax.block_until_ready(found)
+        policy = _with_pessimism(replace(policy, network=network), stderr=stderr)
+    if log.weights.all() and discount ** (count + _LATE) > _TAIL:
+        # Where nothing ends, each further backup would raise all of Q alike.
+        offset = network.offset + rise * discount / (1 - discount)
+        policy = replace(policy, network=network._replace(offset=offset))
     return policy, _trust(errors)
 
 
@@ -318,17 +265,22 @@ def _trust(errors: jax.Array) -> jax.Array:
 
 @compiled()
 def _improve(
-    policy: LoggedPolicy, blank: Regressor, log: _Log, errors: jax.Array, bounds: jax.Array
-) -> tuple[Regressor, jax.Array]:
-    """One backup, and the running mean square of each cell's errors."""
-    q, supported = policy.all_q(log.following), _supported(policy, log.following_cells)
-    best = jnp.max(q, axis=0, where=supported, initial=-jnp.inf)
+    policy: LoggedPolicy, blank: Regressor, batch: _Batch, errors: jax.Array
+) -> tuple[Regressor, jax.Array, jax.Array, jax.Array]:
+    """Back up once. Return the network, its `Pessimism.stderr`, `errors`, and the mean rise of Q.
+
+    `errors` is the running mean square of each cell's errors.
+    """
+    log, pessimism = batch.log, cast(Pessimism, policy.pessimism)
+    scores = pessimism.scores(policy.all_q(log.following), batch.rarity, log.following_cells)
     doubt = _DOUBT * jnp.sqrt(errors[log.following_cells])
-    odds = jnp.where(supported, jnp.exp((q - best) / nonzero(doubt)), 0)
-    later = jnp.sum(odds * q, axis=0) / odds.sum(axis=0)
-    later = jnp.clip(later, *bounds)
+    odds = jnp.exp((scores - scores.max(axis=0)) / nonzero(doubt))
+    later = jnp.clip(
+        jnp.sum(odds * scores, axis=0, where=odds > 0) / odds.sum(axis=0), *pessimism.bounds
+    )
     y = log.rewards + log.weights * (later + _hazard(log, later) * (later.min() - later))
-    x, weights = _beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells]
+    x, weights = beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells] * batch.importance
+    rise = jnp.average(y - policy.network(x)[0], weights=weights)
     unit = nonzero(jnp.abs(y - y.mean()).mean())
     start = policy.network._replace(damping=policy.network.damping.clip(max=_MOST_DAMPING))
     network = fit_regressor(start, blank, x, y[None] / unit, weights / weights.sum(), _PENALTY, 1)
@@ -336,10 +288,14 @@ def _improve(
     squares, counts = (
         jnp.zeros_like(errors).at[log.cells].add(it) for it in ((network(x)[0] - y) ** 2, 1)
     )
-    return network, jnp.where(counts > 0, 0.7 * errors + 0.3 * squares / nonzero(counts), errors)
+    errors = jnp.where(counts > 0, 0.7 * errors + 0.3 * squares / nonzero(counts), errors)
+    # A fit of p weights to n labels is off by about sqrt(p / n) of their error.
+    fitted = sum(it.size for it in jax.tree.leaves(network.layers))
+    stderr = 0.5 * jnp.sqrt(errors * fitted / len(y)) + _RESOLUTION * nonzero(jnp.abs(y).mean())
+    return network, stderr, errors, rise
 
 
-def _hazard(log: _Log, later: jax.Array) -> jax.Array:
+def _hazard(log: Transitions, later: jax.Array) -> jax.Array:
     """The chance of failure that is assumed at each next state. It grows away from the centre.
 
     Where episodes end in failure, Q is flat between cliffs, and a policy would drift off the log.
@@ -349,77 +305,3 @@ def _hazard(log: _Log, later: jax.Array) -> jax.Array:
     severity = jnp.nan_to_num(loss / nonzero(later.mean() - later.min())).clip(0, 1) ** 2
     rate = _WARINESS * ended.mean().clip(max=_HIGHEST_RATE) * severity
     return (rate * jnp.mean(log.following**2, axis=0)).clip(max=1)
-
-
-def _supported(policy: LoggedPolicy, cells: jax.Array) -> jax.Array:
-    return supports(policy.support.counts[cells].T)
-
-
-def _value_on(
-    policy: LoggedPolicy, log: _Log, trust: jax.Array, starts: np.ndarray, cells: np.ndarray
-) -> tuple[Value, np.ndarray]:
-    """The policy's own fixed point on held-out transitions, with a jackknife error.
-
-    It is least-squares temporal differences on the network's features, as a correction to its Q.
-    Also returns what that Q expected.
-    """
-    parts = _bellman_parts(policy, log, jnp.asarray(starts), jnp.asarray(cells))
-    (here, q), (there, later), (first, expected) = jax.tree.map(
-        lambda it: np.asarray(it, float), parts
-    )
-    weighted = here * np.asarray(trust)[log.cells]
-    change, errors = here - log.weights * there, log.rewards + log.weights * later - q
-    folds = np.array_split(np.arange(len(errors)), _FOLDS)
-    systems = np.stack([weighted[:, it] @ np.vstack([change[:, it], errors[it]]).T for it in folds])
-
-    def value(system: np.ndarray) -> float:
-        correction = np.linalg.lstsq(system[:, :-1], system[:, -1], rcond=1e-5)[0]
-        return float(expected.mean() + first.mean(axis=1) @ correction)
-
-    left_out = np.array([value(systems.sum(axis=0) - it) for it in systems])
-    found = value(systems.sum(axis=0))
-    # The folds share the features' bias, which shows only as a quarrel with the fitted Q.
-    stderr = max(left_out.std() * (_FOLDS - 1) ** 0.5, abs(found - expected.mean()) / 2)
-    return Value(cast(jax.Array, found), stderr), expected.mean()
-
-
-@compiled(level=1)
-def _bellman_parts(
-    policy: LoggedPolicy, log: _Log, starts: jax.Array, cells: jax.Array
-) -> list[tuple[jax.Array, jax.Array]]:
-    """Features and Q: of the logged actions, and of the policy's at the next and first states."""
-    greedy = [(log.following, log.following_cells), (starts, cells)]
-    pairs = [
-        (log.x, log.rows),
-        *((x, policy.best_rows(x, _supported(policy, at))) for x, at in greedy),
-    ]
-    inputs = [_beside(x, policy.codes[rows]) for x, rows in pairs]
-    return [(policy.network.features(x), policy.network(x)[0]) for x in inputs]
-
-
-def _to_fields(policy: LoggedPolicy) -> Fields:
-    """The names belong to the file format, and docs/saving.md lists them."""
-    return {
-        "reader": policy.reader,
-        "features": schema.features_to_fields(policy.view),
-        "actions": policy.actions,
-        "codes": policy.codes,
-        "network": schema.network_to_fields(policy.network),
-        "anchors": policy.support.anchors,
-        "reach": policy.support.reach,
-        "counts": policy.support.counts,
-    }
-
-
-def _from_fields(fields: Fields, _: object) -> LoggedPolicy:
-    return LoggedPolicy(
-        reader=fields["reader"],
-        view=schema.features_from_fields(fields["features"]),
-        actions=fields["actions"],
-        codes=fields["codes"],
-        network=schema.network_from_fields(fields["network"]),
-        support=Coverage(fields["anchors"], fields["reach"], fields["counts"]),
-    )
-
-
-CODECS["rr.LoggedPolicy"] = Codec(LoggedPolicy, _to_fields, _from_fields)

@@ -1,9 +1,11 @@
-"""`rr.solve_logged` on 100,000 transitions of uniformly random actions, beside extra trees.
+"""`rr.solve_logged` on logs of random, expert and mixed play, beside a peer.
 
-The peer is fitted Q-iteration (Ernst, Geurts and Wehenkel 2005). Its leaf size is the best of
-`LEAVES`, by true score on a log of its own. Results are kept as they come, so a run resumes.
+On random play the peer is fitted Q-iteration with extra trees (Ernst, Geurts and Wehenkel 2005).
+Its leaf size is the best of `LEAVES`, by true score on a log of its own. On other logs the peer
+copies the nearest logged action. Results are kept as they come, so a run resumes.
 """
 
+import itertools
 import json
 import statistics
 from collections.abc import Callable, Sequence
@@ -15,12 +17,15 @@ import jax
 import numpy as np
 import tyro
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.neighbors import KNeighborsClassifier
 
 import jaxrl_recover as rr
 from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, timed
 
 KEPT = Path("results/.progress/logged")
-ROWS, LEAVES, TREES, ITERATIONS = 100_000, (5, 20, 80), 10, 50
+LEAVES, TREES, ITERATIONS = (5, 20, 80), 10, 50
+# A log's rows, and the share of them in which a fixed rule acts. The others are random.
+PLAYS = {"random": (100_000, 0.0), "mixed": (20_000, 0.5), "expert": (10_000, 1.0)}
 Act = Callable[[np.ndarray], np.ndarray]
 """(n, m) observations -> (n,) actions"""
 
@@ -40,17 +45,22 @@ class Task(NamedTuple):
     best: float
 
 
-def lost_sales() -> Task:
-    """Lead 2 and penalty 4, logged in runs of 40 periods. The score is exact."""
+def lost_sales(rows: int, share: float) -> Task:
+    """Lead 2 and penalty 4, logged in runs of 40 periods. The rule is a base stock of 16.
+
+    The score is exact.
+    """
     problem = rr.envs.lost_sales(horizon=None, discount=0.95)
 
     def record(seed: int) -> Log:
-        rng, state, steps = np.random.default_rng(seed), np.full((ROWS // 40, 2), 5), []
+        rng, state, steps = np.random.default_rng(seed), np.full((rows // 40, 2), 5), []
+        ruled = np.arange(len(state)) < share * len(state)
         for _ in range(40):
             order, left = (
                 rng.integers(14, size=len(state)),
                 state[:, 0] - rng.poisson(5, len(state)),
             )
+            order = np.where(ruled, (16 - state.sum(axis=1)).clip(0, 13), order)
             after = np.column_stack([np.maximum(left, 0) + state[:, 1], order])
             steps.append((state, order, -np.maximum(left, -4 * left), after, left != left))
             state = after
@@ -63,17 +73,18 @@ def lost_sales() -> Task:
     return Task(record, score, 0.95, problem.optimal_return)
 
 
-def cartpole() -> Task:
-    """Gymnasium's. The score is the mean length of 100 episodes."""
+def cartpole(rows: int, share: float) -> Task:
+    """Gymnasium's. The rule never falls. The score is the mean length of 100 episodes."""
 
     def record(seed: int) -> Log:
-        env, rng, rows = gymnasium.make("CartPole-v1"), np.random.default_rng(seed), []
+        env, rng, steps = gymnasium.make("CartPole-v1"), np.random.default_rng(seed), []
         seen = env.reset(seed=seed)[0]
-        for action in rng.integers(2, size=ROWS):
+        for row, random in enumerate(rng.integers(2, size=rows)):
+            action = int(seen @ [0.1, 0.5, 10, 2] > 0) if row < share * rows else random
             after, reward, ended, cut, _ = env.step(action)
-            rows.append((seen, action, reward, after, ended))
+            steps.append((seen, action, reward, after, ended))
             seen = env.reset()[0] if ended or cut else after
-        return Log(*map(np.array, zip(*rows, strict=True)))
+        return Log(*map(np.array, zip(*steps, strict=True)))
 
     def score(act: Act) -> float:
         envs = gymnasium.make_vec("CartPole-v1", 100)
@@ -113,6 +124,10 @@ def extra_trees(seed: int, log: Log, discount: float, leaf: int) -> tuple[Act, d
     return lambda seen: q(seen).argmax(axis=0), {}
 
 
+def nearest_action(seed: int, log: Log, discount: float) -> tuple[Act, dict[str, float]]:
+    return KNeighborsClassifier(1).fit(log.observations, log.actions).predict, {}
+
+
 def _kept(
     name: str, task: Task, learn: Callable[..., Any], seed: int, *options: int
 ) -> dict[str, float]:
@@ -124,15 +139,23 @@ def _kept(
 
 
 def main(
-    names: Sequence[str] = ("lost_sales", "cartpole"), seeds: int = 5, peer_seeds: int = 3
+    names: Sequence[str] = ("lost_sales", "cartpole"),
+    plays: Sequence[str] = tuple(PLAYS),
+    seeds: int = 5,
+    peer_seeds: int = 3,
 ) -> None:
     KEPT.mkdir(parents=True, exist_ok=True)
     print_setting()
     print_header("Problem", "Method", "Best possible", "Median", "Worst", "Seconds", "Its estimate")
-    for name in names:
-        task = {"lost_sales": lost_sales, "cartpole": cartpole}[name]()
+    for problem, play in itertools.product(names, plays):
+        task = {"lost_sales": lost_sales, "cartpole": cartpole}[problem](*PLAYS[play])
+        name = f"{problem}_{play}"
         runs = {"`solve_logged`": [_kept(name, task, ours, FIRST_SEED + it) for it in range(seeds)]}
-        if peer_seeds:
+        if peer_seeds and play != "random":
+            runs["Nearest logged action"] = [
+                _kept(name, task, nearest_action, FIRST_SEED + it) for it in range(peer_seeds)
+            ]
+        elif peer_seeds:
             tuned = {leaf: _kept(name, task, extra_trees, 0, leaf)["score"] for leaf in LEAVES}
             leaf = max(tuned, key=tuned.__getitem__)
             runs[f"Extra trees, leaves of {leaf}"] = [

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.offline import logged
 from scripts.bench.decisions import Table
 from tests.support import KEY
 
@@ -59,6 +60,93 @@ def test_episodes_that_end_by_choice_bring_no_fear_of_ending():
     worth = [max(0.92**k * (1 + 0.13 * (p + k)) for k in range(6 - p)) for p in range(6)]
     best = [found.q(0, place, found.policy(0, place)) for place in range(6)]
     np.testing.assert_allclose(best, worth, rtol=0.005)
+
+
+def test_an_action_that_was_never_tried_is_given_the_lowest_return(result):
+    lowest = min(log().rewards.min(), 0) / 0.3
+    assert result.q(0, 2, BEST[2]) == result.q(0, 50, 0) == pytest.approx(lowest)
+
+
+def test_a_call_with_no_answer_raises_or_gives_none(result):
+    for call in (result.policy, lambda _, it: result.policy.coverage(it)):
+        with pytest.raises(ValueError, match="NaN or infinite"):
+            call(0, np.nan)
+    with pytest.raises(ValueError, match="must be one of actions"):
+        result.q(0, 1, 3)
+    assert jax.jit(result.policy)(0, np.nan) not in (0, 1, 2)
+    assert np.isnan(jax.jit(result.q)(0, 1, 3))
+
+
+SKU = 20240101  # float32 cannot tell it from its neighbours.
+
+
+@pytest.fixture(scope="module")
+def expert():
+    """It steers a wobble to 0 and never falls, so all rewards are alike and Q is flat."""
+    rng = np.random.default_rng(0)
+    seen = [rng.normal(size=(10, 2)) / 4]
+    for _ in range(100):
+        seen.append(wobble(seen[-1], seen[-1].sum(axis=1) > 0) + rng.normal(size=(10, 2)) / 50)
+    now, after = (
+        pd.DataFrame(np.concatenate(np.stack(it, axis=1)), columns=["tilt", "spin"])
+        for it in (seen[:-1], seen[1:])
+    )
+    pushes = (SKU + 1.0 * (now.tilt + now.spin > 0)).tolist()
+    rest = np.ones(1000), after[["spin", "tilt"]], np.zeros(1000, bool)
+    with jax.enable_x64(False):
+        return rr.solve_logged(KEY, now, pushes, *rest, discount=0.5, width=4)
+
+
+def wobble(states, left):
+    tilt, spin = states.T
+    return np.column_stack([tilt + 0.1 * spin, spin + 0.1 * tilt + 0.1 - 0.2 * left])
+
+
+@pytest.mark.key
+@jax.enable_x64(False)
+def test_an_expert_is_copied(expert):
+    states = np.random.default_rng(1).normal(size=(20, 2)) / 8
+    act = jax.jit(jax.vmap(expert.policy, (None, 0)))
+    for _ in range(300):
+        states = wobble(states, np.asarray(act(0, states)) - SKU)
+    assert np.abs(states).max() < 0.3
+    assert expert.value.mean == pytest.approx(2, abs=0.05)
+    assert expert.q(0, [0.0, 0.1], SKU + 1.0) == pytest.approx(2, abs=0.05)
+    assert expert.q(0, [0.0, 0.1], SKU) == 0
+
+
+@jax.enable_x64(False)
+def test_columns_are_matched_by_name_also_after_loading(expert, tmp_path):
+    rr.save(tmp_path / "expert", expert)
+    row = {"spin": 0.1, "note": 9.0, "tilt": -0.02}
+    for policy in (expert.policy, rr.load(tmp_path / "expert").policy):
+        for seen in (row, pd.Series(row), pd.DataFrame([row])):
+            assert int(policy(0, seen)) == SKU + 1
+            assert policy.q(0, seen, SKU + 1) == policy.q(0, [-0.02, 0.1], SKU + 1)
+            np.testing.assert_array_equal(policy.coverage(seen), policy.coverage([-0.02, 0.1]))
+        with pytest.raises(ValueError, match=r"lacks the columns \['tilt'\]"):
+            policy(0, {"spin": 0.1, "roll": 0.0})
+
+
+def test_a_table_is_copied_and_nothing_is_promised_beyond_its_end():
+    """Each episode walks from 0 to 100, where time runs out, by actions that follow no pattern."""
+    places, table = np.arange(1000) % 100, np.random.default_rng(0).integers(2, size=100)
+    log = places, table[places], np.ones(1000), places + 1, np.zeros(1000, bool)
+    found = rr.solve_logged(KEY, *log, discount=0.7, starts=[98], width=4)
+    assert [found.policy(0, it) for it in range(100)] == table.tolist()
+    assert found.value.mean == pytest.approx(1 + 0.7)
+    assert found.q(0, 98, table[98]) == pytest.approx(1 + 0.7, abs=0.01)
+
+
+def test_q_has_the_tail_of_a_long_horizon(monkeypatch):
+    monkeypatch.setattr(logged, "_ITERATIONS", (20, 20))
+    found = rr.solve_logged(KEY, **dict(log().items()), discount=0.999, starts=[0], width=16)
+    value = np.zeros(6)
+    for _ in range(10_000):
+        value = np.where(SUPPORTED, TABLE.rewards + 0.999 * TABLE.moves @ value, -np.inf).max(
+            axis=1
+        )
+    assert found.q(0, 0, found.policy(0, 0)) == pytest.approx(value[0], rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,188 @@
+"""The policy that `solve_logged` returns, and what is saved of it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import compiled, pytree, static
+from jaxrl_recover.actions import Finite
+from jaxrl_recover.inputs import Columns, Numbers, as_numbers, match_columns
+from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside
+from jaxrl_recover.mdp.simulator import State, as_level, conform
+from jaxrl_recover.offline.behaviour import Behaviour
+from jaxrl_recover.offline.coverage import Coverage, supports
+from jaxrl_recover.solving.backward import schema
+from jaxrl_recover.solving.backward.features import Features
+from jaxrl_recover.solving.backward.values import Regressor
+from jaxrl_recover.solving.policy import Reader
+from jaxrl_recover.storage.files import CODECS, Codec, Fields
+
+_RAREST = 0.02  # Of an even share. An action that the log takes less often is not supported.
+
+
+class Pessimism(NamedTuple):
+    """What is taken off the network's Q, by the cell of the coverage that a state is in."""
+
+    stderr: jax.Array  # (cells,). Of Q, for an action that the log always takes.
+    unsupported: jax.Array  # (cells,). What Q expects to gain after leaving the logged states.
+    bounds: jax.Array  # The lowest and highest return that the logged rewards allow.
+    copies: jax.Array  # No action counts as better than the log's usual one.
+
+    def scores(self, q: jax.Array, rarity: jax.Array, cells: jax.Array) -> jax.Array:
+        """(K, n). A lower confidence bound on each action's Q, less a term that all share."""
+        stderr = self.stderr[cells]
+        scores = jnp.where(jnp.isinf(rarity), -jnp.inf, q - stderr * rarity)
+        usual = jnp.max(q, axis=0, where=rarity == 0, initial=-jnp.inf)
+        return jnp.where(self.copies & (rarity > 0), jnp.minimum(scores, usual - stderr), scores)
+
+
+@pytree
+class LoggedPolicy:
+    """(h, observation) -> the supported action of the highest Q. It is the same for every h.
+
+    If it was learned from data frames, it reads frames, series and dicts by name. An observation
+    that is not finite, and for `q` an action that the log lacks, raise `ValueError`. If traced,
+    they give NaN, or for integer actions a value outside the set.
+    """
+
+    reader: Reader
+    view: Features
+    actions: Finite
+    codes: jax.Array  # (K, c). What the network sees of each action.
+    network: Regressor
+    support: Coverage
+    behaviour: Behaviour | None  # None if the log took all actions alike.
+    pessimism: Pessimism | None  # None in a file of version 2.
+    columns: Columns | None = static()
+    action_columns: Columns | None = static()
+
+    horizon = None
+
+    def __call__(self, h: int | jax.Array, observation: State) -> jax.Array:
+        action, faults = _act(self, as_level(h, None), self._read(observation))
+        faults.check(h, observation)
+        return action
+
+    def q(self, h: int | jax.Array, observation: State, action: Numbers) -> jax.Array:
+        """The Q that the log supports: the lowest possible for an action not tried nearby."""
+        action = exact_action(self.actions, _by_name("action", action, self.action_columns))
+        value, faults = _q(self, as_level(h, None), self._read(observation), action)
+        faults.check(h, observation, action)
+        return value
+
+    def coverage(self, observation: State) -> jax.Array:
+        """(K,). The nearby transitions with each row of `actions.array`. Far from the log, 0."""
+        counts, faults = _coverage(self, self._read(observation))
+        faults.check(0, observation)
+        return counts
+
+    def all_q(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (K, n)"""
+        return jax.lax.map(lambda code: self.network(beside(x, code[None]))[0], self.codes)
+
+    def rarity(self, x: jax.Array, cells: jax.Array) -> jax.Array:
+        """(K, n). How many more standard errors each action's Q has than the usual action's.
+
+        It is infinite for an action that the log does not support.
+        """
+        supported = supports(self.support.counts[cells].T)
+        if self.behaviour is None:
+            return jnp.where(supported, 0, jnp.inf).astype(x.dtype)
+        chances = self.behaviour.chances(x)
+        usual, supported = chances.max(axis=0), supported & (chances * len(chances) >= _RAREST)
+        rarity = jnp.where(supported, chances**-0.5 - usual**-0.5, jnp.inf)
+        return jnp.where(chances == usual, 0, rarity).astype(x.dtype)
+
+    def scores(self, x: jax.Array) -> jax.Array:
+        """(inputs, n) -> (K, n). The policy takes the action with the highest."""
+        cells = self.support.cells(x)[0]
+        q, rarity = self.all_q(x), self.rarity(x, cells)
+        return q - rarity if self.pessimism is None else self.pessimism.scores(q, rarity, cells)
+
+    def input(self, h: jax.Array, observation: State) -> tuple[jax.Array, Faults]:
+        """Return the features of one observation, (inputs, 1), and what is wrong with it."""
+        reader, batch = self.reader.one(observation)
+        seen = reader.observations(h, batch)
+        return self.view(seen), Faults(state=is_broken(batch, seen))
+
+    def _read(self, observation: State) -> State:
+        return _by_name("observation", observation, self.columns)
+
+
+def _by_name(name: str, value: Any, columns: Columns | None) -> Any:
+    """Return the entries in the order of `columns`, in a form that compiled code can take."""
+    value = match_columns(name, value, columns)
+    return as_numbers(name, value) if hasattr(value, "to_numpy") else value
+
+
+def beside(x: jax.Array, codes: jax.Array) -> jax.Array:
+    """The network's inputs, from states (inputs, n) and the codes of 1 or n actions."""
+    return jnp.vstack([x, jnp.broadcast_to(codes.T, (codes.shape[1], x.shape[1]))])
+
+
+@compiled()
+def _act(policy: LoggedPolicy, h: jax.Array, observation: State) -> tuple[jax.Array, Faults]:
+    x, faults = policy.input(h, observation)
+    action = policy.actions.array[policy.scores(x)[:, 0].argmax()]
+    return faults.mark(action, policy.actions), faults
+
+
+@compiled()
+def _q(
+    policy: LoggedPolicy, h: jax.Array, observation: State, action: Numbers
+) -> tuple[jax.Array, Faults]:
+    like, action = policy.actions.array[0], jnp.asarray(action)
+    action = action.reshape(like.shape) if action.size == like.size else action
+    row = policy.actions.nearest(conform("action", action, like))
+    x, faults = policy.input(h, observation)
+    faults = faults._replace(action=is_outside(policy.actions, action))
+    if (pessimism := policy.pessimism) is None:
+        return faults.mark(policy.all_q(x)[row, 0]), faults
+    cells, far = policy.support.cells(x)
+    value = jnp.where(far, -jnp.inf, policy.scores(x)[row] - pessimism.unsupported[cells])
+    return faults.mark(jnp.clip(value[0], *pessimism.bounds)), faults
+
+
+@compiled()
+def _coverage(policy: LoggedPolicy, observation: State) -> tuple[jax.Array, Faults]:
+    x, faults = policy.input(jnp.int32(0), observation)
+    return jnp.where(faults.state, 0, policy.support.nearby(x)[:, 0]), faults
+
+
+def _to_fields(policy: LoggedPolicy) -> Fields:
+    """The names belong to the file format, and docs/saving.md lists them."""
+    behaviour, pessimism = policy.behaviour, policy.pessimism
+    return {
+        "reader": policy.reader,
+        "features": schema.features_to_fields(policy.view),
+        "actions": policy.actions,
+        "codes": policy.codes,
+        "network": schema.network_to_fields(policy.network),
+        **policy.support._asdict(),
+        "behaviour": behaviour
+        and behaviour._asdict() | {"network": schema.network_to_fields(behaviour.network)},
+        "pessimism": pessimism and pessimism._asdict(),
+        "columns": policy.columns,
+        "action_columns": policy.action_columns,
+    }
+
+
+def _from_fields(fields: Fields, _: object) -> LoggedPolicy:
+    behaviour, pessimism = fields.get("behaviour"), fields.get("pessimism")
+    return LoggedPolicy(
+        reader=fields["reader"],
+        view=schema.features_from_fields(fields["features"]),
+        actions=fields["actions"],
+        codes=fields["codes"],
+        network=schema.network_from_fields(fields["network"]),
+        support=Coverage(fields["anchors"], fields["reach"], fields["counts"]),
+        behaviour=behaviour
+        and Behaviour(**behaviour | {"network": schema.network_from_fields(behaviour["network"])}),
+        pessimism=pessimism and Pessimism(**pessimism),
+        columns=fields.get("columns"),
+        action_columns=fields.get("action_columns"),
+    )
+
+
+CODECS["rr.LoggedPolicy"] = Codec(LoggedPolicy, _to_fields, _from_fields)
