@@ -15,7 +15,7 @@ from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.numerics.arrays import nonzero, regress, rms, sign, unit_rows
-from jaxrl_recover.numerics.least_squares import gradient_descent
+from jaxrl_recover.numerics.least_squares import polyak_descent
 from jaxrl_recover.numerics.moments import hermite_moment, power_iteration
 from jaxrl_recover.numerics.tensor import decompose_symmetric, row_powers
 from jaxrl_recover.recovery.family import Estimate
@@ -75,7 +75,7 @@ def algorithm_8(start: Network, x: jax.Array, y: jax.Array) -> Estimate:
     scale = nonzero(rms(y))
     start = scale_output(start, 1 / scale)
     residual = Partial(_residual_of_rows, x, y / scale, start)
-    solution = gradient_descent(residual, start.w, target=2 * round_off(y.dtype))
+    solution = polyak_descent(residual, start.w, target=2 * round_off(y.dtype))
     return Estimate(scale_output(replace(start, w=solution.params), scale), solution.converged)
 
 

@@ -2,7 +2,7 @@
 
 `levenberg_marquardt` is the one damped loop, and its callers bring the linear algebra.
 `least_squares` brings conjugate gradients, which need only products with the Jacobian.
-`gradient_descent` and `quasi_newton` need only gradients.
+`polyak_descent` and `quasi_newton` need only gradients.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl_recover._jax import PyTree, as_pytree, compiled
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, zeros_like_result
+from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, rms, zeros_like_result
 
 _DIAGONAL_PROBES = 16
 
 _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
 _ROUND_OFF_ZONE = 4
+_FINISHING_STEPS = 200
 
 
 Residual = Callable[[PyTree], jax.Array]
@@ -124,11 +125,21 @@ def linearize(
     function: Callable[[PyTree], jax.Array],
     params: PyTree,
     preconditioner: Preconditioner | None = None,
+    reverse: bool = False,
 ) -> Linearization:
-    """Linearize in the float leaves. The default preconditioner equalises J's columns."""
+    """Linearize in the float leaves. The default preconditioner equalises J's columns.
+
+    With `reverse`, the function needs only reverse-mode derivatives, as a `custom_vjp` has.
+    """
     vector, rebuild = flatten_floats(params)
-    value, forward = jax.linearize(lambda values: function(rebuild(values)), vector)
-    transposed = jax.linear_transpose(forward, vector)
+    if reverse:
+        value, transposed = jax.vjp(lambda values: function(rebuild(values)), vector)
+
+        def forward(tangent: jax.Array) -> jax.Array:
+            return jax.vjp(transposed, value)[1]((tangent,))[0]
+    else:
+        value, forward = jax.linearize(lambda values: function(rebuild(values)), vector)
+        transposed = jax.linear_transpose(forward, vector)
 
     def backward(cotangent: jax.Array) -> jax.Array:
         return transposed(cotangent)[0]
@@ -205,6 +216,7 @@ class _Control(NamedTuple):
     backoff: jax.Array  # Multiplies the damping if the next step fails.
     accuracy: jax.Array  # Asked of the next linear solve.
     stalled: jax.Array
+    blind: jax.Array  # The gradient is not finite, so no step can be found.
 
 
 def least_squares(
@@ -241,7 +253,7 @@ def least_squares(
     return _minimise(as_pytree(residual), start, scaler, target, stall, max_steps, max_linear_steps)
 
 
-@compiled()
+@compiled("reverse")
 def _minimise(
     residual: Residual,
     start: PyTree,
@@ -250,18 +262,28 @@ def _minimise(
     stall: jax.Array | float,
     max_steps: jax.Array | int,
     max_linear_steps: jax.Array | int,
+    reverse: bool = False,
 ) -> Solution:
     vector, rebuild = flatten_floats(start)
     if vector.size == 0:
         raise TypeError("start must hold floats: integer leaves are kept fixed")
 
+    # Squares of tiny or huge residuals leave the float type. A power of two changes no digit, and
+    # a given preconditioner sets the scale itself.
+    unit = jnp.ones((), vector.dtype)
+    if preconditioner is None:
+        size = jax.lax.stop_gradient(rms(residual(start).astype(vector.dtype)))
+        unit = jnp.ldexp(unit, jnp.frexp(size)[1] - 1)
+    target = target / unit
+
     def flat_residual(params: PyTree) -> jax.Array:
-        return residual(params).ravel().astype(vector.dtype)
+        return residual(params).ravel().astype(vector.dtype) / unit
 
     def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
-        jacobian = linearize(flat_residual, rebuild(state.point), preconditioner)
+        jacobian = linearize(flat_residual, rebuild(state.point), preconditioner, reverse)
         # A unit target keeps the solve clear of underflow as the residual vanishes.
         goal, accuracy = -jacobian.value / state.loss, state.notes.accuracy
+        sighted = jnp.isfinite(jacobian.backward(goal)).all()
 
         def propose(damping: jax.Array) -> Trial:
             linear = solve_linear(
@@ -269,12 +291,13 @@ def _minimise(
             )
             point = state.point + state.loss * linear.solution
             promised = (goal - linear.remainder) @ (goal + linear.remainder)
+            promised = jnp.where(sighted, promised, -jnp.inf)
             return Trial(point, jnp.linalg.norm(flat_residual(rebuild(point))), promised)
 
         return propose
 
     def adapt(state: Iterate, trial: Trial) -> tuple[jax.Array, _Control]:
-        (backoff, accuracy, _), promised = state.notes, trial.notes
+        (backoff, accuracy, *_), promised = state.notes, trial.notes
         better, gained = trial.loss < state.loss, 1 - (trial.loss / state.loss) ** 2
         quality = gained / nonzero(promised)
         # A small gain that came just as promised suggests that the linear solve stopped too soon.
@@ -288,6 +311,7 @@ def _minimise(
             backoff=jnp.where(better, 4, 2 * backoff),
             accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
             stalled=exhausted | at_round_off | (state.damping > 1e12),
+            blind=promised == -jnp.inf,
         )
 
     def settled(state: Iterate) -> jax.Array:
@@ -296,16 +320,17 @@ def _minimise(
     damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
     norm, control = (
         jnp.linalg.norm(flat_residual(start)),
-        _Control(backoff, accuracy, jnp.bool_(False)),
+        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False)),
     )
     final = levenberg_marquardt(
         approximate,
         adapt,
         Iterate(vector, norm, damping, control),
         max_steps=max_steps,
-        stop=lambda state: settled(state) | ~jnp.isfinite(state.loss),
+        stop=lambda state: settled(state) | state.notes.blind | ~jnp.isfinite(state.loss),
     )
-    return Solution(rebuild(final.point), final.loss, jnp.int32(final.steps), settled(final))
+    converged = settled(final) & ~final.notes.blind
+    return Solution(rebuild(final.point), unit * final.loss, jnp.int32(final.steps), converged)
 
 
 class _Descent(NamedTuple):
@@ -327,8 +352,9 @@ def gradient_descent(
 ) -> Solution:
     """Descend |residual(params)|^2 with Polyak's step size, which needs no tuning.
 
-    It has converged when the norm reaches `target`, or when `patience` steps in a row find
-    nothing better. The steps are not monotone, so the best point seen is returned.
+    That step aims at a residual of zero, and circles any other minimum. So if `patience` steps in
+    a row find nothing better, `least_squares` takes the remaining steps from the best point seen.
+    It has converged when the norm reaches `target`, or at a stationary point.
 
     Examples:
         >>> solution = rr.numerics.gradient_descent(lambda p: p**2 - 4, jnp.ones(1))
@@ -338,6 +364,30 @@ def gradient_descent(
     References:
         Polyak, "Minimization of Unsmooth Functionals" (1969).
     """
+    residual = as_pytree(residual)
+    found = polyak_descent(residual, start, target=target, max_steps=max_steps, patience=patience)
+    stalled = found.converged & (found.norm > target)
+
+    def finish() -> Solution:
+        steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
+        stall = float(jnp.finfo(found.norm.dtype).eps)
+        last = _minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
+        return last._replace(
+            norm=last.norm.astype(found.norm.dtype), steps=found.steps + last.steps
+        )
+
+    return branch(stalled, finish, lambda: found)
+
+
+def polyak_descent(
+    residual: Residual,
+    start: PyTree,
+    *,
+    target: jax.Array | float,
+    max_steps: int = 10_000,
+    patience: int = 200,
+) -> Solution:
+    """Polyak's steps alone. `converged` means only that they reached `target` or stalled."""
     return _descend(as_pytree(residual), start, target, max_steps, patience, 1.0, "polyak")
 
 
@@ -347,6 +397,18 @@ def quasi_newton(residual: Residual, start: PyTree, *, target: jax.Array | float
     It gives up as soon as it is slow, and returns the best point seen.
     """
     return _descend(as_pytree(residual), start, target, 200, 8, 0.9, "lbfgs")
+
+
+def _polyak_step(residual: Residual, params: PyTree) -> tuple[jax.Array, PyTree]:
+    """Return the residual's norm, and the step -f g / |g|^2 for f = norm^2 / 2.
+
+    Nothing is squared, so it holds at any scale. optax's rule takes no step on a small gradient.
+    """
+    value, pull_back = jax.vjp(residual, params)
+    norm = rms(value) * value.size**0.5
+    slope, rebuild = flatten_floats(pull_back(value / nonzero(norm))[0])
+    length = nonzero(rms(slope) * slope.size**0.5)
+    return norm, rebuild((-norm / length / 2 * (slope / length)).astype(slope.dtype))
 
 
 @compiled("rule")
@@ -363,23 +425,19 @@ def _descend(
         return jnp.sum(residual(params) ** 2) / 2
 
     unknown = jnp.full((), jnp.inf, jax.eval_shape(loss, start).dtype)
-    if rule == "polyak":
-        optimizer = optax.polyak_sgd(max_learning_rate=float(jnp.finfo(unknown.dtype).max))
-    else:
-        optimizer = optax.lbfgs(1.0, scale_init_precond=False, linesearch=None)
+    lbfgs = optax.lbfgs(1.0, scale_init_precond=False, linesearch=None)
 
     def step(state: _Descent) -> _Descent:
-        value, gradient = jax.value_and_grad(loss)(state.params)
-        norm = jnp.sqrt(2 * value)
-        # optax's Polyak rule takes no step on a gradient below 1e-8, so it works at unit scale.
-        scale = nonzero(norm) if rule == "polyak" else 1.0
-        updates, inner = optimizer.update(
-            optax.tree.scale(1 / scale, gradient), state.optimizer, state.params, value=0.5
-        )
+        if rule == "polyak":
+            (norm, updates), inner = _polyak_step(residual, state.params), None
+        else:
+            value, gradient = jax.value_and_grad(loss)(state.params)
+            norm = jnp.sqrt(2 * value)
+            updates, inner = lbfgs.update(gradient, state.optimizer, state.params)
         here = state.best._replace(params=state.params, norm=norm)
         gained = norm < progress * state.mark
         return _Descent(
-            params=optax.tree.add_scale(state.params, scale, updates),
+            params=optax.apply_updates(state.params, updates),
             optimizer=inner,
             best=choose(norm < state.best.norm, here, state.best),
             mark=jnp.where(gained, norm, state.mark),
@@ -395,7 +453,9 @@ def _descend(
     final = jax.lax.while_loop(
         lambda state: ~settled(state) & (state.steps < max_steps),
         step,
-        _Descent(start, optimizer.init(start), nothing, unknown, zero, zero),
+        _Descent(
+            start, None if rule == "polyak" else lbfgs.init(start), nothing, unknown, zero, zero
+        ),
     )
     converged = settled(final) & jnp.isfinite(final.best.norm)
     return final.best._replace(steps=final.steps, converged=converged)

@@ -93,3 +93,29 @@ def test_dampings_are_tried_on_one_linearisation_until_the_loss_falls(tries, poi
         approximate, lambda it, _: (it.damping, None), first, max_steps=1, tries=tries, backoff=3
     )
     np.testing.assert_allclose([last.point, last.loss, last.damping], [point, point**2, damping])
+
+
+@pytest.mark.parametrize("solver", [least_squares, gradient_descent])
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-3), ("float64", 1e-7)])
+def test_convergence_is_at_the_minimum_at_any_scale_and_any_height(solver, dtype, error):
+    matrix, truth, start = gaussian(0, 30, 6), gaussian(1, 6), jnp.zeros(6, dtype)
+    for target in (matrix @ truth, matrix @ truth + gaussian(2, 30)):
+        expected = np.linalg.lstsq(matrix, target)[0]
+        for scale in (1e-25, 1e-9, 1, 1e25):
+            data = ((scale * it).astype(dtype) for it in (matrix, target))
+            options = {"stall": 1e-14} if solver is least_squares else {}
+            solution = solver(Partial(linear_residual, *data), start, **options)
+            assert solution.converged
+            np.testing.assert_allclose(solution.params, expected, atol=error)
+
+
+@pytest.mark.parametrize("solver", [least_squares, gradient_descent])
+def test_an_infinite_slope_is_not_convergence(solver):
+    assert not solver(lambda point: jnp.sqrt(point) - 1, jnp.zeros(1)).converged
+
+
+def test_gradient_descent_needs_only_a_reverse_rule():
+    identity = jax.custom_vjp(lambda point: point)
+    identity.defvjp(lambda point: (point, None), lambda _, cotangent: (cotangent,))
+    solution = gradient_descent(lambda point: identity(point) - jnp.array([1, 5]), 0.0)
+    assert solution.converged and solution.params == pytest.approx(3)
