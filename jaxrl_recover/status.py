@@ -1,9 +1,13 @@
 """What became of a computation, and the error and warning that explain it."""
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import is_traced
 
 
 class Status(enum.IntEnum):
@@ -26,6 +30,7 @@ class Status(enum.IntEnum):
     BAD_SIMULATOR = 9
     APPROXIMATE = 10
     CERTIFIED = 11
+    OUTLIERS = 12
 
     @property
     def message(self) -> str:
@@ -71,10 +76,10 @@ _MESSAGES = {
         "width, bias=True, another activation), or more samples if the search was unlucky."
     ),
     Status.UNDERDETERMINED: (
-        "the samples do not pin the function down: other models fit them as well and predict "
-        "differently. Give more distinct samples, spread over every input direction and with no "
-        "wide gaps, drop constant or dependent columns, or use a smaller family. If a column "
-        "varies little beside its mean, centre it or use float64."
+        "the samples are too few or too alike: other models fit them as well and predict "
+        "differently. Give more distinct samples than twice family.dimension(d), spread over every "
+        "input direction and with no wide gaps, drop constant or dependent columns, or use a "
+        "smaller family. If a column varies little beside its mean, centre it or use float64."
     ),
     Status.NOT_CONVERGED: (
         "the solver ran out of steps before it settled. "
@@ -101,6 +106,10 @@ _MESSAGES = {
         "Give epsilon, or a larger budget, to have it certified."
     ),
     Status.CERTIFIED: "at 95% confidence, no policy earns more than epsilon above this one.",
+    Status.OUTLIERS: (
+        "some labels are gross outliers, and they pull the fit. Pass robust=True to ignore them, "
+        "or heavy_tails=True if they are part of the noise and you want the mean."
+    ),
 }
 
 
@@ -108,6 +117,34 @@ def is_ok(status: jax.Array) -> jax.Array:
     """Whether each status is one whose result can be trusted."""
     fitted = (status == int(Status.EXACT)) | (status == int(Status.NOISY))
     return fitted | (status == int(Status.CERTIFIED))
+
+
+def status_names(status: jax.Array) -> str:
+    """Return a status's name, or for an array of them each name with its count."""
+    codes, counts = np.unique(np.asarray(status), return_counts=True)
+    names = [Status(code).name for code in codes.tolist()]
+    return ", ".join(map("{} {}".format, counts, names)) if status.ndim else names[0]
+
+
+def can_be_shown(status: object) -> bool:
+    """Whether a result holds real statuses, and not tracers, shapes or what `tree.map` gave."""
+    known = isinstance(status, jax.Array | np.ndarray | np.generic) and not is_traced(status)
+    codes = np.asarray(status) if known else np.array(np.nan)
+    return codes.dtype.kind == "i" and bool(np.isin(codes, list(Status)).all())
+
+
+def summarize(result: Any, *fields: str, **texts: str) -> str:
+    """Return one line with a result's status by name, a few values of each field, and `texts`."""
+    title = type(result).__name__
+    if not can_be_shown(result.status) or is_traced([getattr(result, it) for it in fields]):
+        return f"{title}(status={result.status!r})"
+    cells = [status_names(result.status)]
+    for name in fields:
+        values = np.asarray(getattr(result, name))
+        edge = 3 if values.ndim < 2 else 1
+        text = np.array2string(values, precision=6, threshold=6, edgeitems=edge, separator=", ")
+        cells.append(f"{name}={' '.join(text.split())}")
+    return f"{title}({', '.join([*cells, *map('='.join, texts.items())])})"
 
 
 def first_status(*cases: tuple[jax.Array | bool, Status], otherwise: jax.Array | int) -> jax.Array:

@@ -245,6 +245,9 @@ class Elimination:
     episodes: jax.Array
     ok: jax.Array
 
+    def __repr__(self) -> str:
+        return f"Elimination(ok={self.ok}, episodes={self.episodes})"
+
 
 class _Search(NamedTuple):
     arms: jax.Array  # The best so far on each level, (H,).

@@ -12,7 +12,7 @@ from jaxrl_recover._jax import PyTree, replace
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_memory, check_positive
 from jaxrl_recover.networks.maximize import maximize_network
-from jaxrl_recover.networks.model import Network, scale_output
+from jaxrl_recover.networks.model import Network, add_offset, scale_output
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows, zeros_like_result
 from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.polynomials.dense import Polynomial
@@ -72,6 +72,10 @@ class _ReluBaseline(abc.ABC):
     @property
     def homogeneity(self) -> int | None:
         return None if self.bias else 1
+
+    @property
+    def add_constant(self) -> Callable[[Network, jax.Array], Network] | None:
+        return add_offset if self.bias else None
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
         """The zero function, with random rows whose products with `x` have unit RMS."""

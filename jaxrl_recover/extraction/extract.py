@@ -25,7 +25,7 @@ from jaxrl_recover.inputs import (
 from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, check_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure
-from jaxrl_recover.recovery.verdict import check_tolerance
+from jaxrl_recover.recovery.verdict import check_tolerance, promised_error
 from jaxrl_recover.status import RecoveryWarning, Status
 
 # There are two sets of fresh queries. One is at the oracle's scale. The other is at least this many
@@ -38,6 +38,7 @@ _LEAST_SHARE = 1e-4
 
 # Differences magnify round-off, so the checks allow this many tolerances. `ok` promises 100.
 _MAGNIFICATION = 10
+_ROUNDINGS = 8  # What they allow of the answers' mean, in units in its last place.
 
 
 def count_checks(family: Family, model: Model, dim: int, dtype: np.dtype) -> int:
@@ -58,15 +59,22 @@ def ask_fresh(rng: np.random.Generator, family: Family, model: Model, oracle: Or
         oracle.ask(len(x), lambda start, stop, x=x: x[start:stop].copy(), keep=True)  # type: ignore[misc]
 
 
-def error_on_evidence(model: Model, oracle: Oracle) -> float:
-    """The worst relative RMS error over the sets of kept queries."""
-    sizes = [_rms(values) for _, values in oracle.evidence]
-    worst = 0.0
-    for (rows, values), size in zip(oracle.evidence, sizes, strict=True):
+def error_on_evidence(model: Model, oracle: Oracle) -> tuple[float, bool]:
+    """Return the worst relative RMS error over the sets of kept queries, and whether all match.
+
+    Answers far from zero are held to a share of their deviation, or to their round-off.
+    """
+    kept = [values for _, values in oracle.evidence]
+    sizes, spreads = [_rms(it) for it in kept], [_rms(it - it.mean(axis=0)) for it in kept]
+    promised = max(promised_error(oracle.dtype), 100 * oracle.tolerance)
+    worst, matched = 0.0, True
+    for (rows, values), size, spread in zip(oracle.evidence, sizes, spreads, strict=True):
         batches = (jnp.asarray(rows(*span), oracle.dtype) for span in oracle.spans(len(values)))
         error = _rms(np.concatenate([_predict(model, x) for x in batches]) - values)
         worst = max(worst, error / (max(size, _LEAST_SHARE * max(sizes)) or 1))
-    return worst
+        spread = max(spread, _LEAST_SHARE * max(spreads)) or size or 1
+        matched &= error <= promised / 2 * spread + _ROUNDINGS * np.finfo(oracle.dtype).eps * size
+    return worst, bool(matched and worst <= _MAGNIFICATION * oracle.tolerance)
 
 
 def is_noisy(oracle: Oracle) -> bool:
@@ -188,8 +196,8 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
                 break
             if settled:
                 ask_fresh(rng, family, model, oracle)
-                checked, error = True, error_on_evidence(model, oracle)
-                if error <= _MAGNIFICATION * oracle.tolerance:
+                checked, (error, matched) = True, error_on_evidence(model, oracle)
+                if matched:
                     return verdict(model, Status.EXACT, error)
             if attempt == 0 and is_noisy(oracle):
                 break
@@ -200,9 +208,8 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
     if not checked and oracle.stopped != Status.NON_FINITE and oracle.remaining >= checks:
         with contextlib.suppress(OracleStopped):
             ask_fresh(rng, family, models[-1], oracle)
-    errors = [error_on_evidence(model, oracle) for model in models]
-    matched = min(errors) <= _MAGNIFICATION * oracle.tolerance
-    status = oracle.stopped or (Status.UNDERDETERMINED if matched else Status.MISFIT)
+    errors, matches = zip(*(error_on_evidence(model, oracle) for model in models), strict=True)
+    status = oracle.stopped or (Status.UNDERDETERMINED if any(matches) else Status.MISFIT)
     return verdict(models[np.argmin(errors)], status, min(errors))
 
 

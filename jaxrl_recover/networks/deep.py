@@ -13,7 +13,7 @@ from jaxrl_recover.networks.activations import Activation, as_activation
 from jaxrl_recover.networks.curvature import Outright
 from jaxrl_recover.networks.dense import check_dense_size, fit_dense
 from jaxrl_recover.networks.family import TwoLayer, beside_kinks, refuse_moments
-from jaxrl_recover.networks.model import DeepNetwork
+from jaxrl_recover.networks.model import DeepNetwork, add_offset
 from jaxrl_recover.networks.room import has_spare_unit
 from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.numerics.least_squares import Preconditioner
@@ -65,6 +65,9 @@ class Deep:
     @property
     def _shape(self) -> Shape:
         return Shape(tuple(self.widths), self.activation, True)
+
+    def add_constant(self, model: DeepNetwork, constant: jax.Array) -> DeepNetwork:
+        return replace(model, top=add_offset(model.top, constant))
 
     def dimension(self, d: int) -> int:
         """The number of independent parameters on inputs of length d."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -21,6 +22,7 @@ from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import (
     DeepNetwork,
     Network,
+    add_offset,
     count_outputs,
     padded_parts,
     scale_output,
@@ -184,6 +186,10 @@ class TwoLayer:
     @property
     def homogeneity(self) -> int | None:
         return None if self.bias else self.act.degree
+
+    @property
+    def add_constant(self) -> Callable[[Network, jax.Array], Network] | None:
+        return add_offset if self.bias else None
 
     def _is_dense(self, d: int) -> bool:
         """Whether the dense search is the one for this shape."""

@@ -172,6 +172,12 @@ def count_outputs(network: Network | DeepNetwork) -> int:
     return v.size // len(v)
 
 
+def add_offset(network: Network, constant: jax.Array) -> Network:
+    """Return the network plus a constant for each output. It must have an offset `c`."""
+    assert network.c is not None
+    return replace(network, c=network.c + constant)
+
+
 def scale_output(network: Network, factor: jax.Array) -> Network:
     """The network times a positive factor. A v of signs is unchanged."""
     c = None if network.c is None else factor * network.c

@@ -40,7 +40,7 @@ from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
 from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged, takes_hint
-from jaxrl_recover.recovery.verdict import Domain, default_tolerance
+from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, default_tolerance
 from jaxrl_recover.status import Status
 
 # A level's steps are counted in int32, over rounds that at least double.
@@ -167,7 +167,8 @@ def random_stages(
         hint = (
             _neighbour(state.fits[index], h) if takes_hint(family) and not sampling.prefix else None
         )
-        fit_on = partial(_fit, _fitting(sim, settings, index), data.fit_key, x, labels.values, hint)
+        fitting, summed = _fitting(sim, settings, index), np.int32(sim.horizon) - h
+        fit_on = partial(_fit, fitting, data.fit_key, x, labels.values, hint, summed=summed)
         if data.domain is None:
             return _Fitted(fit_on(None), labels.steps)
         return _fit_where_needed(fit_on, blank, h, data, fit_at(state.fits[index], h))
@@ -265,14 +266,13 @@ def _fit(
     y: jax.Array,
     hint: Model | None = None,
     domain: Domain | None = None,
+    summed: ArrayLike = NOT_SUMMED,
 ) -> Fit | Unjudged:
     (family,), options, judged = fitting
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
     if judged:
-        # To share a program with `recover`, the call must have the same form as there.
-        given = {name: it for name, it in (("domain", domain), ("hint", hint)) if it is not None}
-        return fit_and_judge(key, family, x, y, tolerance, options, None, **given)
-    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options), x, y)
+        return fit_and_judge(key, family, x, y, tolerance, options, None, domain, hint, summed)
+    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options, summed), x, y)
 
 
 _traced_fit = jax.jit(_fit, static_argnames="fitting")  # Never compiled: it remembers the shapes.

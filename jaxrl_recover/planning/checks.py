@@ -37,7 +37,13 @@ from jaxrl_recover.planning.labels import TRAIL_EPISODES, Trail, features_of
 from jaxrl_recover.planning.policy import Families, GreedyPolicy, affine_features
 from jaxrl_recover.planning.samplers import are_among, draw_query
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.verdict import Domain, default_tolerance, judge, promised_error
+from jaxrl_recover.recovery.origin import far_mean
+from jaxrl_recover.recovery.verdict import (
+    Domain,
+    default_tolerance,
+    excused_error,
+    judge,
+)
 from jaxrl_recover.status import Status, first_status
 
 _QUERIES, _MIN_QUERIES_A_LEVEL = 1024, 16  # That test the simulator's claims.
@@ -169,6 +175,7 @@ class _Case(NamedTuple):
     level: Unjudged
     domain: Domain
     reach: _Reach
+    summed: jax.Array  # The rewards in each label.
 
 
 _Verdicts = tuple[tuple[Fit, ...], jax.Array]
@@ -233,13 +240,14 @@ def _make_case(
         sampled |= (options <= _LISTED_ACTIONS) & are_among(domain_key, inputs, x).all()
         # Theorem 4.9: a curved family can vanish at all but one of finitely many points.
         generic = getattr(policy.families[index], "linear", False) or options <= len(x)
-    return _Case(judge_key, level, Domain(inputs, sampled, jnp.bool_(generic)), reach)
+    domain = Domain(inputs, sampled, jnp.bool_(generic))
+    return _Case(judge_key, level, domain, reach, policy.sim.horizon - h)
 
 
 def _judge(family: Families, case: _Case) -> Fit:
     estimate, noise, x, y = case.level
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
-    return judge(case.key, family[0], estimate, x, y, tolerance, noise, case.domain)
+    return judge(case.key, family[0], estimate, x, y, tolerance, noise, case.domain, case.summed)
 
 
 _traced_judge = jax.jit(_judge, static_argnames="family")  # It only remembers the shapes.
@@ -252,18 +260,24 @@ def _keep_verdict(
     (inputs, returns, live, bent), fits = case.reach, list(verdicts[0])
     # Level 0's episodes took a random action there, and not the greedy one.
     refuted = (h > 0) & live.any() & fit.ok
-    refuted &= _mispredicts(fit, inputs[:TRAIL_EPISODES], returns, case.level.y, live)
+    refuted &= _mispredicts(fit, inputs[:TRAIL_EPISODES], returns, case.level.y, live, case.summed)
     status = first_status((refuted, Status.MISFIT), otherwise=fit.status)
     fits[index] = set_level(fits[index], h, replace(fit, status=status))
     return tuple(fits), verdicts[1].at[h].set(bent)
 
 
 def _mispredicts(
-    fit: Fit, x: jax.Array, returns: jax.Array, labels: jax.Array, live: jax.Array
+    fit: Fit,
+    x: jax.Array,
+    returns: jax.Array,
+    labels: jax.Array,
+    live: jax.Array,
+    summed: jax.Array,
 ) -> jax.Array:
     """Whether the returns that followed greedy actions at `x` contradict the fit."""
     errors = returns - fit.model(x)
-    round_off = promised_error(x.dtype) * (rms(returns) + rms(labels))
+    origin = far_mean(labels[:, None])[0]
+    round_off = excused_error(rms(returns - origin) + rms(labels - origin), origin, summed)
     if fit.uncertainty is None:
         return rms(errors) > round_off
     chance = jnp.hypot(

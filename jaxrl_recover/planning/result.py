@@ -25,15 +25,17 @@ from jaxrl_recover.planning.heads import with_action_numbers
 from jaxrl_recover.planning.labels import Witness
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
 from jaxrl_recover.planning.rehearsal import Objection
+from jaxrl_recover.recovery.causes import too_few_samples
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.recovery.heads import Headed, Heads
-from jaxrl_recover.status import RecoveryError, Status, is_ok
+from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, status_names
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 from jaxrl_recover.storage.identity import same_answers
 
 Count: TypeAlias = jax.Array | np.ndarray
 """A total over the levels: NumPy's int64 unless it is traced."""
 
+_MOST_ROWS = 8  # Of a printed plan.
 _ABSENT: Any = None  # The planners and `load` give every field. These follow optional ones.
 _NAN_REWARD = (
     "NON_FINITE: step returned a reward that is NaN or infinite at this level. "
@@ -49,7 +51,10 @@ _OBJECTIONS = {
         "not another action at a state that the policy reaches, so the policy may miss a reward"
     ),
     Objection.RETURN: "not the policy's return: the levels' errors add up",
-    Objection.RIVAL: "a random sequence of actions earns more, so the policy misses a reward",
+    Objection.RIVAL: (
+        "a constant, extreme or random sequence of actions earns more, "
+        "so the policy misses a reward"
+    ),
 }
 _COVER = (
     "locate is asked for standard Gaussian features, so rescale them, or give more samples, a "
@@ -80,7 +85,7 @@ _UNREACHED = {
 class Plan:
     """A policy, and the verdict on each level. Under `vmap`, every array has the batch axis.
 
-    Printing it gives a table of the levels.
+    Printing it gives a table of the levels, or of a long plan's first and last.
 
     Attributes:
         policy: (h, state) -> action.
@@ -98,7 +103,7 @@ class Plan:
         predicted: The return that its own Q expected of those episodes.
         objections: (H,). Why a level whose fit is `ok` is a `MISFIT`: 1 if the policy's own
             actions contradict it, 2 if another action does, 3 if the whole return does, 4 if
-            random actions earn more. Else 0.
+            a fixed sequence of actions earns more. Else 0.
         level_check_steps: (H,). Simulator steps spent on checking the simulator and this policy.
 
     Examples:
@@ -155,10 +160,11 @@ class Plan:
             raise RecoveryError(describe_failure(self))
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self.status):
+        if not can_be_shown(self.status):
             return f"Plan of {len(self.fits)} levels"
         if self.status.ndim > 1:
-            return f"Batch of {self.ok.size} plans, {int(self.ok.sum())} ok"
+            levels = status_names(self.status)
+            return f"Batch of {self.ok.size} plans, {int(self.ok.sum())} ok. Levels: {levels}"
         closing = _account(self, ()) if self.ok else describe_failure(self)
         return "\n".join(filter(None, [_headline(self), *_table(self), closing]))
 
@@ -198,6 +204,14 @@ def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
     status = Status(int(plan.status[index][h]))
     if not plan.finite_rewards[index][h]:
         return _NAN_REWARD
+    noisy, family = (
+        plan.fits[h].uncertainty is not None,
+        plan.policy.families[plan.policy.schedule[h]],
+    )
+    if status == Status.UNDERDETERMINED:
+        dim, count = plan.witnesses.x.shape[-1], int(plan.fits[h].queries[index])
+        if cause := too_few_samples(family, dim, count, noisy=noisy):
+            return cause
     if status == Status.UNDERDETERMINED and plan.prefix is not None:
         return _UNREACHED[plan.prefix]
     if status == Status.UNDERDETERMINED and plan.level_steps[index][h] == 0:
@@ -211,7 +225,7 @@ def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
         return _BENT
     if status == Status.BAD_SIMULATOR and plan.policy.sim.value_range is not None:
         return _OUT_OF_RANGE
-    cause = explain(status, noisy=plan.fits[h].uncertainty is not None)
+    cause = explain(status, noisy=noisy)
     return f"{cause} If no family holds Q, use rr.solve." if status == Status.MISFIT else cause
 
 
@@ -236,7 +250,10 @@ def _table(plan: Plan) -> list[str]:
     }
     cells = [[title, *map(str, values)] for title, values in columns.items()]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
-    return ["  ".join(row) for row in zip(*padded, strict=True)]
+    titles, *rows = ("  ".join(row) for row in zip(*padded, strict=True))
+    if len(rows) > _MOST_ROWS:
+        rows = [*rows[:2], f"  ...  in all, {status_names(plan.status)}", *rows[-2:]]
+    return [titles, *rows]
 
 
 def _total(counts: jax.Array) -> Count:

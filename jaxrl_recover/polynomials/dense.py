@@ -201,6 +201,10 @@ class Polynomial:
     def homogeneity(self) -> int | None:
         return self.degree if self.homogeneous else None
 
+    @property
+    def add_constant(self) -> Callable[[DensePolynomial, jax.Array], DensePolynomial] | None:
+        return None if self.homogeneous else _add_constant
+
     def dimension(self, d: int) -> int:
         """The number of coefficients on inputs of length d."""
         return monomial_count(as_count("d", d), self.degree, self.homogeneous)
@@ -276,6 +280,10 @@ class Polynomial:
                 f"{MAX_COEFFICIENTS:,}. Use a structured family: LowRank or Ridge."
             )
         return size
+
+
+def _add_constant(model: DensePolynomial, constant: jax.Array) -> DensePolynomial:
+    return model.with_free_parameters(model.free_parameters().at[0].add(constant))
 
 
 def _precondition(

@@ -1,7 +1,7 @@
 """`LowRank`: sums of a few powers of linear forms, as `recover` and `plan` see them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import jax
@@ -197,6 +197,10 @@ class LowRank:
     def homogeneity(self) -> int | None:
         return self.degrees[0] if len(set(self.degrees)) == 1 and not self.constant else None
 
+    @property
+    def add_constant(self) -> Callable[[PowerSum, jax.Array], PowerSum] | None:
+        return _add_constant if self.constant else None
+
     def dimension(self, d: int) -> int:
         """The number of independent parameters on inputs of length d."""
         d = as_count("d", d)
@@ -268,6 +272,11 @@ class LowRank:
         self, model: PowerSum, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
         return maximize_polynomial(model, self.top_degree, offset, slope, actions)
+
+
+def _add_constant(model: PowerSum, constant: jax.Array) -> PowerSum:
+    assert model.constant is not None
+    return replace(model, constant=model.constant + constant)
 
 
 register(LowRank, "rr.LowRank")

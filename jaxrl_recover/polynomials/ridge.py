@@ -146,6 +146,9 @@ class Ridge:
     def homogeneity(self) -> None:
         return None
 
+    def add_constant(self, model: RidgePolynomial, constant: jax.Array) -> RidgePolynomial:
+        return replace(model, coefficients=model.coefficients.at[0].add(constant))
+
     def dimension(self, d: int) -> int:
         """The number of independent parameters on inputs of length d."""
         d = as_count("d", d)

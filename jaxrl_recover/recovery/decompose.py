@@ -40,7 +40,14 @@ from jaxrl_recover.numerics.tensor import (
 )
 from jaxrl_recover.recovery.refine import round_off
 from jaxrl_recover.recovery.verdict import default_tolerance
-from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, first_status, is_ok
+from jaxrl_recover.status import (
+    RecoveryError,
+    RecoveryWarning,
+    Status,
+    first_status,
+    is_ok,
+    summarize,
+)
 from jaxrl_recover.storage.files import register
 
 # In units of the residual's spectral norm: what a term that only fits noise can explain, and
@@ -90,6 +97,9 @@ class Decomposition:
         """Raise `RecoveryError`, with the cause and the remedy, unless it is `ok`."""
         if not self.ok.all():
             raise RecoveryError(_describe_failure(self))
+
+    def __repr__(self) -> str:
+        return summarize(self, "residual", "weights")
 
 
 def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:

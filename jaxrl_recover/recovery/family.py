@@ -88,6 +88,9 @@ class Hooks:
     It is called with attempt = 0, 1, 2, 3 until a converged model passes fresh queries.
     """
 
+    add_constant: Callable[[Model, jax.Array], Model] | None = None
+    """`add_constant(model, c)` gives the model plus c. Labels far from zero are then centred."""
+
     homogeneity: int | None = None
     """p if `model(t * x) == t**p * model(x)` for all t > 0."""
 

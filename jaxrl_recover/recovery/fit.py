@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import pytree
+from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.inputs import as_real, match_columns
 from jaxrl_recover.recovery.columns import columns_of
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import Uncertainty, standard_error
-from jaxrl_recover.status import RecoveryError, Status, is_ok
+from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, summarize
 from jaxrl_recover.storage.files import register
 
 _MISFIT_UNDER_NOISE = (
@@ -66,6 +66,16 @@ class Fit:
         if not np.all(self.ok):
             raise RecoveryError(describe_failure(self))
 
+    def __repr__(self) -> str:
+        line = summarize(self, "residual", "queries", model=type(self.model).__name__)
+        failed = can_be_shown(self.status) and not np.all(self.ok)
+        return f"{line}\n{describe_failure(self)}" if failed else line
+
+
+def with_cause(fit: Fit, cause: str | None) -> Fit:
+    """Return the fit with a message of its own. It is no field, so failed and sound fits stack."""
+    return replace(fit, _cause=cause)
+
 
 def explain(status: Status, *, noisy: bool) -> str:
     return _MISFIT_UNDER_NOISE if noisy and status == Status.MISFIT else status.message
@@ -77,8 +87,9 @@ def describe_failure(fit: Fit) -> str:
     index = tuple(failed[0].tolist())
     prefix = f"{len(failed)} of {fit.status.size} fits failed, first at {index}. " if index else ""
     status = Status(int(fit.status[index]))
+    cause = vars(fit).get("_cause") or explain(status, noisy=fit.uncertainty is not None)
     return (
-        f"{prefix}{explain(status, noisy=fit.uncertainty is not None)} "
+        f"{prefix}{cause} "
         f"(relative residual {float(fit.residual[index]):.2g}, {int(fit.queries[index])} samples)"
     )
 

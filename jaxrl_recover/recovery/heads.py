@@ -56,6 +56,11 @@ class Heads:
     def ill_conditioned(self) -> bool:
         return Hooks(self.family).ill_conditioned
 
+    @property
+    def add_constant(self) -> Callable[[Headed, jax.Array], Headed] | None:
+        add = Hooks(self.family).add_constant
+        return None if add is None else lambda model, c: Headed(add(model.whole, c))
+
     def __repr__(self) -> str:
         return repr(self.family)
 

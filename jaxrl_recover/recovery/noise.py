@@ -20,7 +20,7 @@ from jaxrl_recover.storage.files import register
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
 _BIWEIGHT_REACH = 4.685
-_MAD_TO_DEVIATION = 1.4826
+MAD_TO_DEVIATION = 1.4826
 _PASSES, _ROBUST_PASSES = 3, 20
 
 _DRAWS, _DRAWS_AT_ONCE = 64, 8
@@ -60,7 +60,7 @@ def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def robust_deviation(values: jax.Array) -> jax.Array:
-    return _MAD_TO_DEVIATION * jnp.median(jnp.abs(values))
+    return MAD_TO_DEVIATION * jnp.median(jnp.abs(values))
 
 
 def tame_outliers(y: jax.Array, guess: jax.Array) -> jax.Array:

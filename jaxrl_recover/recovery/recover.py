@@ -24,9 +24,10 @@ from jaxrl_recover.inputs import (
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.recovery.causes import why_underdetermined
 from jaxrl_recover.recovery.columns import by_position, with_columns
 from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family
-from jaxrl_recover.recovery.fit import Fit, describe_failure
+from jaxrl_recover.recovery.fit import Fit, describe_failure, with_cause
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
 from jaxrl_recover.status import RecoveryWarning, Status
@@ -45,6 +46,7 @@ def recover(
     method: str = "auto",
     tolerance: float | None = None,
     robust: bool = False,
+    heavy_tails: bool = False,
     start: Model = None,
     search_rounds: int | None = None,
 ) -> Fit:
@@ -64,9 +66,12 @@ def recover(
             then the standard error of a prediction.
         method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
             Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
-        tolerance: The relative residual that counts as exact. The default is 1e-10 in
-            float64 and 1e-5 in float32.
-        robust: Whether some labels may be gross outliers. It implies `noisy`.
+        tolerance: The RMS error that counts as exact, as a share of the labels' deviation. The
+            default is 1e-10 in float64 and 1e-5 in float32. Their round-off is added to it.
+        robust: Whether to ignore gross outliers, which are otherwise reported as `OUTLIERS`.
+            It implies `noisy`.
+        heavy_tails: Whether such labels are part of the noise, so that the mean is wanted. It
+            implies `noisy`.
         start: A model to refine first. The usual search follows only if that is not `ok`.
         search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
             The verdict is as strict as ever. It does not shorten a search on noisy labels.
@@ -81,6 +86,8 @@ def recover(
         Huang et al. (2021), Algorithms 7 and 8, and Theorem 4.2.
     """
     key, noisy, robust = as_key(key), as_flag("noisy", noisy), as_flag("robust", robust)
+    if as_flag("heavy_tails", heavy_tails) and robust:
+        raise ValueError("robust ignores outliers and heavy_tails counts them: give only one")
     check_family(family)
     check_choice("method", method, METHODS)
     if method != "auto" and (robust or start is not None):
@@ -97,11 +104,14 @@ def recover(
         tolerance = default_tolerance(y.dtype)
     check_tolerance(tolerance)
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    options = Options(method, noisy or robust, robust, rounds)
+    told = robust or bool(heavy_tails)
+    options = Options(method, noisy or told, robust, rounds, screened=noisy and not told)
     # With NumPy, since each loose JAX operation would be compiled.
     limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
     fit = _fit_on_any_mesh(key, family, x, y, limit, options, start)
     if not is_traced(fit) and int(fit.status) not in _QUIET:
+        if int(fit.status) == Status.UNDERDETERMINED:
+            fit = with_cause(fit, why_underdetermined(family, x, columns, noisy=options.noisy))
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
     return replace(fit, model=with_columns(fit.model, columns))
 
@@ -114,6 +124,7 @@ def select(
     *,
     noisy: bool = False,
     robust: bool = False,
+    heavy_tails: bool = False,
     tolerance: float | None = None,
 ) -> tuple[Family, Fit]:
     """The family of lowest dimension whose fit is `ok`, and that fit.
@@ -137,9 +148,10 @@ def select(
     key, columns = as_key(key), column_names(x)
     x, y = as_samples(x, y, Hooks(candidates[0]).outputs)
     failures = []
+    noise: dict[str, Any] = {"noisy": noisy, "robust": robust, "heavy_tails": heavy_tails}
     for family in sorted(candidates, key=lambda family: family.dimension(x.shape[1])):
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
-            fit = recover(key, family, x, y, noisy=noisy, robust=robust, tolerance=tolerance)
+            fit = recover(key, family, x, y, tolerance=tolerance, **noise)
         if is_traced(fit):
             raise TypeError("select is driven from the host, so it cannot run under jit or vmap")
         fit = replace(fit, model=with_columns(fit.model, columns))

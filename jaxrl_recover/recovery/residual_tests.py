@@ -55,11 +55,11 @@ class Views(NamedTuple):
 
 def make_views(x: jax.Array, predictions: jax.Array) -> Views:
     whitening = whiten(x, affine=True)
-    distances = by_rows(lambda x: jnp.linalg.norm(_standardized(x, whitening), axis=1), x)
+    distances = by_rows(lambda x: jnp.linalg.norm(standardized(x, whitening), axis=1), x)
     return Views(x, whitening, jnp.stack([predictions, distances]))
 
 
-def _standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
+def standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
     assert whitening.mean is not None
     return (x - whitening.mean) / whitening.scale
 
@@ -70,11 +70,16 @@ def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
     # An odd function of a direction has no second moment there, but its size does.
     signals = jnp.stack([residuals, jnp.abs(residuals)])
     bins, chance = _binned_views(key, views, signals)
+    return jnp.any(bin_scores(bins, residuals, _BINS) > chance)
+
+
+def bin_scores(bins: jax.Array, residuals: jax.Array, count: int) -> jax.Array:
+    """Return the chi-square score of residuals of unit RMS, for each row of bins (views, n)."""
+    columns = jnp.column_stack([residuals, residuals**2, jnp.ones_like(residuals)])
+    sums, squares, counts = jnp.moveaxis(_bin_sums(bins, columns, count), -1, 0)
     # Each bin is measured against its own scatter, so that uneven noise is no trend. It is
     # taken to be at least the average, since a bin may have missed skewed noise's rare values.
-    scatter = jnp.maximum(_bin_sums(bins, residuals**2), _bin_sums(bins, jnp.ones_like(residuals)))
-    scores = _bin_sums(bins, residuals) ** 2 / nonzero(scatter)
-    return jnp.any(scores.sum(axis=1) > chance)
+    return jnp.sum(sums**2 / nonzero(jnp.maximum(squares, counts)), axis=1)
 
 
 class _Factors(NamedTuple):
@@ -126,16 +131,8 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
     dim = x.shape[1]
     signals = jnp.tanh((signals - signals.mean(axis=1, keepdims=True)) / 2)
     signals = signals - signals.mean(axis=1, keepdims=True)
-
-    def curved_direction(signal: jax.Array) -> jax.Array:
-        operator = Partial(Whitening.second_moment, whitening, x, signal)
-        size = whitening.size
-        if size <= _FEW_INPUTS:
-            operator = Partial(jnp.matmul, operator(jnp.eye(size, dtype=x.dtype)))
-        pairs = power_iteration(key, operator, size, 2, max_steps=_POWER_STEPS, dtype=x.dtype)
-        return pairs.vectors.T
-
-    curved = jax.lax.map(curved_direction, signals).reshape(-1, whitening.size)
+    curved = jax.lax.map(partial(curved_directions, key, views, count=2), signals)
+    curved = curved.reshape(-1, whitening.size)
     directions = jnp.vstack([whitening.correlate(x, signals.T), curved])
     values = jnp.vstack(
         [fixed, _strongest_column(x, whitening, signals[0]), whitening.project(x, directions).T]
@@ -152,9 +149,19 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
     return bins, 2.8 * _BINS + jnp.array(choice, x.dtype)
 
 
+def curved_directions(key: jax.Array, views: Views, signal: jax.Array, count: int) -> jax.Array:
+    """Return the whitened rows along which a signal of mean 0 has the strongest quadratic trend."""
+    x, whitening, _ = views
+    operator, size = Partial(Whitening.second_moment, whitening, x, signal), whitening.size
+    if size <= _FEW_INPUTS:
+        operator = Partial(jnp.matmul, operator(jnp.eye(size, dtype=x.dtype)))
+    pairs = power_iteration(key, operator, size, count, max_steps=_POWER_STEPS, dtype=x.dtype)
+    return pairs.vectors.T
+
+
 def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> jax.Array:
     def trends(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
-        standard = _standardized(x, whitening)
+        standard = standardized(x, whitening)
         return signal @ standard, signal @ standard**2
 
     linear, quadratic = over_rows(trends, x, signal)
@@ -162,9 +169,9 @@ def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> 
     return by_rows(lambda x: x[:, best], x) / whitening.scale[best]
 
 
-def _bin_sums(bins: jax.Array, values: jax.Array) -> jax.Array:
+def _bin_sums(bins: jax.Array, values: jax.Array, count: int = _BINS) -> jax.Array:
     # A product, since a scatter adds in a different order on each GPU run.
-    numbers = jnp.arange(_BINS, dtype=bins.dtype)[:, None]
+    numbers = jnp.arange(count, dtype=bins.dtype)[:, None]
     return jax.lax.map(lambda row: (row == numbers).astype(values.dtype) @ values, bins)
 
 

@@ -25,8 +25,9 @@ from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_sta
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Headed, Heads, stack, unheaded
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
+from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
 from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, prepare, refine
-from jaxrl_recover.recovery.verdict import Domain, judge_samples
+from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, judge_samples
 from jaxrl_recover.status import Status
 
 MAX_UNITS = 4096
@@ -123,6 +124,7 @@ class Options(NamedTuple):
     noisy: bool = False
     robust: bool = False
     search_rounds: int | None = None
+    screened: bool = False  # Gross outliers are reported. A planner wants the mean regardless.
 
 
 @in_stages("options")
@@ -136,8 +138,11 @@ def fit_and_judge(
     start: Model | None = None,
     domain: Domain | None = None,
     hint: Model | None = None,
+    summed: ArrayLike = NOT_SUMMED,
 ) -> Fit:
-    """`recover`, on arguments that have been checked."""
+    """`recover`, on checked arguments. In a plan, each label is a sum of `summed` rewards."""
+    y, origin = centre_labels(family, y, summed)
+    start = None if start is None else shift_model(family, start, origin, -1)
     hooks, samples = Hooks(family), _prepare(family, x, y, options)
     weighted = options.noisy and options.method == "auto" and hooks.homogeneity is not None
     weighted &= not hooks.linear
@@ -161,7 +166,7 @@ def fit_and_judge(
         elif weighted and best.found is not None:
             seen = Samples(*_weighted(best.carried, informed, x, y, hooks.homogeneity), None)
         leads = {"hint": hint, "hurry": ~informed if hurried else None}
-        estimate = _search(key, family, seen, tolerance, options, **leads)
+        estimate = _search(key, family, seen, tolerance, origin, options, **leads)
         if start is not None and estimate.converged is None:
             raise ValueError(f"start needs a family that refines its models, unlike {family}")
         return estimate
@@ -169,10 +174,11 @@ def fit_and_judge(
     def attempt(number: jax.Array, best: Round) -> tuple[Fit, Noise | None]:
         fit_key, noise_key, judge_key = _keys(key, number)
         search = partial(searched, fit_key, number > first_search, best)
-        with _compiling_verdict(judge_key, family, samples, tolerance, options, domain):
+        with _compiling_verdict(judge_key, family, samples, tolerance, origin, options, domain):
             estimate = search() if start is None else branch(number == 0, warmed, search)
         estimate, noise = _weigh(noise_key, family, estimate, samples, options)
-        return judge_samples(judge_key, family, estimate, samples, tolerance, noise, domain), noise
+        case = estimate, samples, tolerance, origin, noise, domain, options.screened
+        return judge_samples(judge_key, family, *case), noise
 
     def one_round(number: jax.Array, best: Round) -> Round:
         fit, noise = attempt(number, best)
@@ -182,10 +188,12 @@ def fit_and_judge(
     unknown: PyTree = None
     nothing = Round(None, unknown, unknown, unknown, finished=zero > 0)
     if first_search + searches == 1:
-        return attempt(zero, nothing)[0]
-    if not is_eager():  # A `lax` loop must know its state's shapes beforehand.
-        nothing = zeros_like_result(lambda: one_round(zero, nothing))
-    return run_rounds(one_round, nothing, first_search + searches)
+        fit = attempt(zero, nothing)[0]
+    else:
+        if not is_eager():  # A `lax` loop must know its state's shapes beforehand.
+            nothing = zeros_like_result(lambda: one_round(zero, nothing))
+        fit = run_rounds(one_round, nothing, first_search + searches)
+    return replace(fit, model=shift_model(family, fit.model, origin, 1))
 
 
 def fit_outputs(
@@ -199,7 +207,8 @@ def fit_outputs(
 ) -> Fit:
     """`fit_and_judge`, for a family with one output or several."""
     if (outputs := Hooks(family).outputs) is None:
-        return fit_and_judge(key, family, x, y, tolerance, options, start)
+        # To share a program with the planners, the call must have the same form as theirs.
+        return fit_and_judge(key, family, x, y, tolerance, options, start, None, None, NOT_SUMMED)
     start = None if start is None else Headed(start)
     fit = fit_and_judge(key, Heads(family), *stack(x, y), tolerance, options, start)
     return replace(unheaded(fit), queries=fit.queries // outputs)
@@ -213,12 +222,14 @@ def fit_unjudged(
     y: jax.Array,
     tolerance: jax.Array,
     options: Options,
+    summed: ArrayLike = NOT_SUMMED,
 ) -> tuple[Estimate, Noise | None]:
     """One attempt, for a caller that learns only later where the model will be used."""
-    fit_key, noise_key = _halves(key)
+    (fit_key, noise_key), (y, origin) = _halves(key), centre_labels(family, y, summed)
     samples = _prepare(family, x, y, options) if options.noisy else Samples(x, y, None)
-    estimate = _search(fit_key, family, samples, tolerance, options)
-    return _weigh(noise_key, family, estimate, samples, options)
+    estimate = _search(fit_key, family, samples, tolerance, origin, options)
+    estimate, noise = _weigh(noise_key, family, estimate, samples, options)
+    return estimate._replace(model=shift_model(family, estimate.model, origin, 1)), noise
 
 
 def _compiling_verdict(
@@ -226,6 +237,7 @@ def _compiling_verdict(
     family: Family,
     samples: Samples,
     tolerance: jax.Array,
+    origin: Origin,
     options: Options,
     domain: Domain | None,
 ) -> AbstractContextManager[None]:
@@ -238,7 +250,7 @@ def _compiling_verdict(
     def judge_zeros() -> Fit:
         zeros = zero_stacks(jax.eval_shape(family.init, key, x, y))
         estimate = Estimate(zeros, jax.device_put(np.True_))
-        return judge_samples(key, family, estimate, samples, tolerance, None, domain)
+        return judge_samples(key, family, estimate, samples, tolerance, origin, None, domain)
 
     return meanwhile(judge_zeros)
 
@@ -311,6 +323,7 @@ def _search(
     family: Family,
     samples: Samples,
     tolerance: jax.Array,
+    origin: Origin,
     options: Options,
     **leads: PyTree,
 ) -> Estimate:
@@ -319,6 +332,7 @@ def _search(
     x, y, preconditioner = samples
     if has_raw_offsets(family) and not options.noisy:
         tolerance = attainable(tolerance, x)
+    tolerance = _allowance(origin, tolerance)
     if (fit := Hooks(family).fit) is not None:
         offered = {"search_rounds": rounds, "preconditioner": preconditioner, **leads}
         taken = _fit_parameters(family)
@@ -334,6 +348,9 @@ def _search(
     return _fit_from_starts(
         key, family, samples, tolerance, min(_MAX_STARTS, rounds or _MAX_STARTS)
     )
+
+
+_allowance = compiled(level=0)(Origin.allowance)
 
 
 def takes_hint(family: Family) -> bool:

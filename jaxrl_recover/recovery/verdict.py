@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_recover._jax import branch, compiled, is_traced
+from jaxrl_recover._jax import branch, compiled, is_traced, replace
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
@@ -20,7 +21,11 @@ from jaxrl_recover.recovery.evidence import (
 )
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.heads import Heads
+from jaxrl_recover.recovery.interactions import has_interaction
 from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, sketch_uncertainty
+from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
+from jaxrl_recover.recovery.outliers import has_outliers
 from jaxrl_recover.recovery.refine import Samples, attainable, prepare, relative_residual, round_off
 from jaxrl_recover.recovery.residual_tests import has_higher_terms, has_hinge, has_trend, make_views
 from jaxrl_recover.status import Status, first_status
@@ -29,10 +34,13 @@ from jaxrl_recover.status import Status, first_status
 # inputs that an exact model is promised to be within.
 _TOLERANCE = {4: 1e-5, 8: 1e-10}
 _PROMISED_ERROR = {4: 1e-3, 8: 1e-6}
+# The most that it may be off by beside that, in units in the last place of the labels' mean.
+_MAGNIFIED_ROUNDINGS = 32
 # Beyond 2D, the samples that it takes to measure the noise.
 _SAMPLES_FOR_NOISE = 10
+NOT_SUMMED = np.int32(0)
 # Standard errors rest on a linearisation, so the noise may not be magnified beyond the labels'
-# own size. The limit stays within these: ordinary data reach the first, and the solves behind
+# own deviation. The limit stays within these: ordinary data reach the first, and the solves behind
 # the standard errors are too loose beyond the second.
 _NOISE_AMPLIFICATION_LIMITS = (8, 100)
 
@@ -59,6 +67,21 @@ def promised_error(dtype: DTypeLike) -> float:
     return _PROMISED_ERROR[jnp.dtype(dtype).itemsize]
 
 
+def excused_error(size: jax.Array, origin: jax.Array, summed: ArrayLike) -> jax.Array:
+    """Return the error of an exact model on fresh sums of rewards, of this `size` about `origin`.
+
+    Equal rewards all round one way, so their errors add up.
+    """
+    roundings = _MAGNIFIED_ROUNDINGS + jnp.asarray(summed, size.dtype) / 2
+    share = jnp.minimum(roundings * jnp.finfo(size.dtype).eps, promised_error(size.dtype))
+    return promised_error(size.dtype) * size + share * jnp.abs(origin)
+
+
+def least_samples(parameters: int, *, noisy: bool) -> int:
+    """Return the fewest labels from which a fit of so many parameters can be `ok`."""
+    return 2 * parameters + _SAMPLES_FOR_NOISE if noisy else parameters + 1
+
+
 def check_tolerance(tolerance: float | jax.Array) -> None:
     check_positive("tolerance", tolerance)
     if not is_traced(tolerance) and tolerance >= 1:
@@ -77,10 +100,14 @@ def judge(
     tolerance: jax.Array,
     noise: Noise | None = None,
     domain: Domain | None = None,
+    summed: ArrayLike = NOT_SUMMED,
 ) -> Fit:
     """`noise` is given if the labels may be noisy, and `domain` if only some inputs matter."""
+    (y, origin), given = centre_labels(family, y, summed), estimate.model
+    estimate = estimate._replace(model=shift_model(family, given, origin, -1))
     samples = Samples(x, y, None) if estimate.converged is None else prepare(family, x, y)
-    return judge_samples(key, family, estimate, samples, tolerance, noise, domain)
+    fit = judge_samples(key, family, estimate, samples, tolerance, origin, noise, domain)
+    return replace(fit, model=given)
 
 
 class _Findings(NamedTuple):
@@ -94,7 +121,8 @@ class _Findings(NamedTuple):
 class _UnderNoise(NamedTuple):
     noise: Noise
     uncertainty: Uncertainty
-    structured: jax.Array  # The residuals depend on x.
+    trend: jax.Array  # The residuals' mean depends on x. Outliers on one side can do that.
+    missing_part: jax.Array  # A further unit or term explains them.
     thin: jax.Array  # The samples are too thin in some direction for this family.
 
 
@@ -104,15 +132,19 @@ def judge_samples(
     estimate: Estimate,
     samples: Samples,
     tolerance: jax.Array,
+    origin: Origin,
     noise: Noise | None,
     domain: Domain | None,
+    screened: bool = False,
 ) -> Fit:
-    """`judge`, for a caller that has prepared the samples."""
+    """`judge`, on centred and prepared samples. If `screened`, gross outliers are reported."""
     model, converged = estimate
     if converged is None:
-        return _unrefined(model, samples.x, samples.y)
+        return _unrefined(model, samples.x, samples.y, origin)
     inputs = None if domain is None else domain.inputs
-    findings, coverage = _examine(key, family, model, samples, tolerance, noise is not None, inputs)
+    findings, coverage = _examine(
+        key, family, model, samples, tolerance, origin, noise is not None, inputs
+    )
     evidence = gather_evidence(family, model, samples, coverage, findings.credible)
 
     def has_room() -> jax.Array:
@@ -120,8 +152,11 @@ def judge_samples(
 
     room = branch(findings.slack, has_room, lambda: findings.slack)
     noisy = None if noise is None else _examine_noise(key, family, model, samples, noise, coverage)
+    outliers = has_outliers(model, samples, noise) if screened and noise is not None else None
     sizes = family.dimension(samples.x.shape[1]), len(samples.y)
-    return _decide(estimate, findings, evidence, room, noisy, domain, tolerance, *sizes)
+    return _decide(
+        estimate, findings, evidence, room, noisy, outliers, domain, tolerance, origin, *sizes
+    )
 
 
 def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -133,10 +168,10 @@ def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.
 
 
 @compiled(level=1)
-def _unrefined(model: Model, x: jax.Array, y: jax.Array) -> Fit:
+def _unrefined(model: Model, x: jax.Array, y: jax.Array, origin: Origin) -> Fit:
     residual, broken = _residual(model, x, y)
     status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
-    return Fit(model, status, residual, jnp.int32(len(y)))
+    return Fit(model, status, residual / origin.size, jnp.int32(len(y)))
 
 
 @compiled("family", level=1)
@@ -146,11 +181,13 @@ def _examine(
     model: Model,
     samples: Samples,
     tolerance: jax.Array,
+    origin: Origin,
     noisy: bool,
     inputs: jax.Array | None,
 ) -> tuple[_Findings, Coverage]:
     residual, broken = _residual(model, samples.x, samples.y)
-    matched = residual <= jnp.where(noisy, tolerance, attainable(tolerance, samples.x))
+    share = jnp.where(noisy, tolerance, attainable(tolerance, samples.x))
+    matched = residual <= origin.allowance(share)
     credible = matched | noisy
     slack = credible & Hooks(family).has_slack(model, samples.x)
     coverage = find_coverage(key, family, model, samples.x, inputs)
@@ -162,13 +199,13 @@ def _examine_noise(
     key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise, coverage: Coverage
 ) -> _UnderNoise:
     _, trend_key, sketch_key = jax.random.split(key, 3)
-    structured = _has_structure(trend_key, family, model, samples.x, samples.y, noise)
+    trend, missing_part = _find_structure(trend_key, family, model, samples.x, samples.y, noise)
     thin = jnp.bool_(False)
     if Hooks(family).ill_conditioned:
         # Noise can leave a unit saturated off the samples, where no linearisation sees it.
         thin = largest_stretch(samples.x, coverage.fresh) > _NOISE_AMPLIFICATION_LIMITS[0]
     uncertainty = sketch_uncertainty(sketch_key, family, model, samples, noise)
-    return _UnderNoise(noise, uncertainty, structured, thin)
+    return _UnderNoise(noise, uncertainty, trend, missing_part, thin)
 
 
 @compiled(level=0)
@@ -178,8 +215,10 @@ def _decide(
     evidence: Evidence,
     room: jax.Array,
     noisy: _UnderNoise | None,
+    outliers: jax.Array | None,
     domain: Domain | None,
     tolerance: jax.Array,
+    origin: Origin,
     parameters: int,
     count: int,
 ) -> Fit:
@@ -192,9 +231,13 @@ def _decide(
         evidence = evidence._replace(
             distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
         )
-    fresh_error = evidence.amplification * jnp.maximum(residual, round_off(dtype))
+    fresh_error = evidence.amplification * jnp.maximum(
+        residual, round_off(dtype) * origin.deviation
+    )
     # That is only an estimate, so it must be well within the promise.
-    stable = fresh_error <= jnp.maximum(promised_error(dtype) / 10, 10 * tolerance)
+    stable = fresh_error <= 10 * origin.allowance(
+        jnp.maximum(promised_error(dtype) / 100, tolerance)
+    )
     cases: list[tuple[jax.Array | bool, Status]] = [
         (broken, Status.NON_FINITE),
         (evidence.distinct <= parameters, Status.UNDERDETERMINED),
@@ -205,30 +248,34 @@ def _decide(
     if noisy is None:
         cases.append((converged, Status.MISFIT))
     else:
-        noise, uncertainty, structured, thin = noisy
+        noise, uncertainty, trend, missing_part, thin = noisy
         gain = evidence.amplification
         deviation = jnp.sqrt(noise.variances.mean())
-        linear_regime = gain < jnp.clip(1 / deviation, *_NOISE_AMPLIFICATION_LIMITS)
+        linear_regime = gain < jnp.clip(origin.deviation / deviation, *_NOISE_AMPLIFICATION_LIMITS)
         cases += [
             (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
-            (noise.trust.sum() < 2 * parameters + _SAMPLES_FOR_NOISE, Status.UNDERDETERMINED),
-            (structured, Status.MISFIT),
+            (noise.trust.sum() < least_samples(parameters, noisy=True), Status.UNDERDETERMINED),
+            (missing_part, Status.MISFIT),
+            (False if outliers is None else outliers, Status.OUTLIERS),
+            (trend, Status.MISFIT),
             (~pinned | ~linear_regime | thin, Status.UNDERDETERMINED),
             (converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
-    return Fit(model, status, residual, jnp.int32(count), uncertainty)
+    return Fit(model, status, residual / origin.size, jnp.int32(count), uncertainty)
 
 
-def _has_structure(
+def _find_structure(
     key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
+    """Return whether the residuals have a trend, and whether a unit or a term explains them."""
     views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
     # An outlier counts with its sign: a model that disowns a whole region is a misfit.
-    standard = jnp.where(noise.trust < 0.5, jnp.sign(residuals), residuals / noise.variances**0.5)
-    trusted = jnp.where(noise.trust < 0.5, 0, residuals)
-    return (
-        has_trend(key, views, standard)
-        | has_hinge(x, views.whitening, residuals)
-        | has_higher_terms(key, family, model, x, trusted)
-    )
+    # The signs are centred, since outliers may all lie on one side.
+    trusted, signs = noise.trust >= 0.5, jnp.sign(residuals) * (noise.trust < 0.5)
+    standard = jnp.where(trusted, residuals / noise.variances**0.5, 0) + signs - signs.mean()
+    outputs = family.count if isinstance(family, Heads) else 1
+    trend = has_trend(key, views, standard)
+    trend |= has_interaction(key, views, standard, jnp.abs(residuals), outputs)
+    term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0))
+    return trend, has_hinge(x, views.whitening, residuals - jnp.mean(~trusted * residuals)) | term

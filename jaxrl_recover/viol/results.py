@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
-from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, is_ok
+from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, is_ok, summarize
 from jaxrl_recover.storage.files import register
 from jaxrl_recover.viol.learners import Theta
 from jaxrl_recover.viol.policy import GaussianPolicy
@@ -34,18 +34,6 @@ class _Judged:
             status = Status(int(self.status[index]))
             prefix = f"{len(failed)} of {self.status.size} runs are not ok, first at {index}. "
             raise RecoveryError(f"{prefix if index else ''}{status.name}: {self._MESSAGES[status]}")
-
-    def _summary(self, *names: str) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or is_traced(self):
-            return f"{type(self).__name__}(status={self.status!r})"
-        codes = np.ravel(self.status).tolist()
-        counts = [f"{codes.count(code)} {Status(code).name}" for code in sorted(set(codes))]
-        cells = [", ".join(counts) if self.status.ndim else Status(codes[0]).name]
-        for name in names:
-            values = np.asarray(getattr(self, name))
-            text = np.array2string(values, precision=6, threshold=6, separator=", ")
-            cells.append(f"{name}={' '.join(text.split())}")
-        return f"{type(self).__name__}({', '.join(cells)})"
 
 
 @pytree
@@ -113,7 +101,7 @@ class Run(_Judged):
         return jnp.where(reached.any(-1), self.round_cost * (reached.argmax(-1) + 1), jnp.inf)
 
     def __repr__(self) -> str:
-        return self._summary("reward", "rounds", "queries", "action")
+        return summarize(self, "reward", "rounds", "queries", "action")
 
 
 @pytree
@@ -168,7 +156,7 @@ class PolicyRun(_Judged):
     }
 
     def __repr__(self) -> str:
-        return self._summary("episodes", "steps", "returns")
+        return summarize(self, "episodes", "steps", "returns")
 
 
 _Result = TypeVar("_Result", Run, PolicyRun)

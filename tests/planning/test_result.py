@@ -38,6 +38,16 @@ def test_a_printed_plan_shows_each_level(plan):
     ]
 
 
+def test_a_long_plan_prints_a_few_lines_and_too_few_samples_are_named(plan):
+    fields = "status", "exact_argmax", "finite_rewards", "level_queries", "level_steps"
+    long = {name: np.tile(getattr(plan, name), 50) for name in fields}
+    text = str(dataclasses.replace(plan, fits=plan.fits * 50, **long))
+    assert "200 EXACT" in text and text.count("\n") < 10
+    few = tuple(dataclasses.replace(it, queries=np.int32(2)) for it in plan.fits)
+    with pytest.raises(rr.RecoveryError, match="2 samples are too few for the 3 parameters"):
+        dataclasses.replace(plan, fits=few, status=plan.status + 4).check()
+
+
 @pytest.mark.key
 def test_a_saved_plan_comes_back_whole(plan, tmp_path):
     rr.save(tmp_path / "plan", plan)
@@ -51,7 +61,7 @@ def test_a_batch_of_plans_can_be_saved(plan, tmp_path):
     batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), plan)
     rr.save(tmp_path / "plans", {"plans": batch})
     loaded = rr.load(tmp_path / "plans", simulator=SIM)["plans"]
-    assert str(loaded) == "Batch of 2 plans, 2 ok"
+    assert str(loaded) == "Batch of 2 plans, 2 ok. Levels: 8 EXACT"
     np.testing.assert_allclose(jax.vmap(lambda it: it.q(0, START, [1]))(loaded), [OPTIMUM] * 2)
 
 

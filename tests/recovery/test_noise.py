@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.recovery.interactions import has_interaction
+from jaxrl_recover.recovery.residual_tests import make_views
 from scripts.bench.noise import UNEVEN, constant, trial
 from tests.polynomials.teachers import quiet_recover, random_ridge
 from tests.support import KEY, Linear, gaussian, predict, samples, teacher
@@ -109,6 +111,33 @@ def test_skewed_and_heavy_tailed_noise_is_only_noise():
     rare_wins = (rng.random(COUNT) < 0.1) - 0.1
     for noise in (rare_wins, rare_wins * np.abs(Y), 0.1 * rng.standard_t(3, COUNT)):
         assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y + noise, noisy=True).ok
+
+
+@pytest.mark.parametrize(("share", "size"), [(0.05, 1.5), (0.002, -100)])
+def test_gross_outliers_are_named(share, size):
+    y = Y + NOISE + size * (np.random.default_rng(0).random(COUNT) < share)
+    with pytest.warns(rr.RecoveryWarning, match="OUTLIERS.*robust=True.*heavy_tails=True"):
+        assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, y, noisy=True).status == rr.Status.OUTLIERS
+
+
+def test_heavy_tails_are_averaged_when_asked():
+    spikes = np.random.default_rng(0).choice([-10, 0, 10], COUNT, p=[0.01, 0.98, 0.01])
+    fit = rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y + NOISE + spikes, heavy_tails=True)
+    assert fit.ok and np.mean((fit.model(X) - Y) ** 2) < 4 * np.mean(fit.stderr(X) ** 2)
+
+
+def test_interactions_are_told_from_noise_that_has_their_size():
+    @jax.jit
+    def seen(x, residuals):
+        return has_interaction(KEY, make_views(x, x[:, 0]), residuals, abs(residuals), 1)
+
+    for seed in range(5):
+        x, noise = gaussian(seed, COUNT, 30), gaussian(seed + 9, COUNT)
+        turned = x @ np.linalg.qr(gaussian(seed + 19, 30, 3))[0]
+        parity, ripple = np.sign(x[:, 2:5]).prod(axis=1), np.sin(6 * x[:, 7])
+        for term in (x[:, 2:5].prod(1), x[:, 2:6].prod(1), turned.prod(1), parity, ripple):
+            assert seen(x, term + 0.1 * noise)
+            assert not seen(x, term * noise) and not seen(x, abs(term) * (noise**2 - 1))
 
 
 def test_many_repeats_of_barely_enough_inputs_are_underdetermined():

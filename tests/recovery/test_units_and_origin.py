@@ -61,6 +61,38 @@ def test_other_families_are_exact_while_their_raw_weights_can_be(family, truth, 
     assert not quiet_recover(family, x, (truth(z) + 0.01 * z[:, 0] ** 3).astype(dtype)).ok
 
 
+@pytest.mark.parametrize(("origin", "dtype"), [(101325, "float32"), (-1e13, "float64")])
+@pytest.mark.parametrize(
+    ("family", "truth"),
+    [
+        (rr.Polynomial(3), cubic),
+        (rr.TwoLayer(2, bias=True), lambda z: predict(teacher(0, 3, 2, bias=True), z)),
+        (rr.Ridge(2, 2), random_ridge(0, 3, 2, 2)),
+    ],
+    ids=["polynomial", "network", "ridge"],
+)
+def test_the_labels_origin_changes_no_verdict(family, truth, origin, dtype):
+    x, fresh = (gaussian(it, 200, 3).astype(dtype) for it in (0, 1))
+    y = origin + truth(x.astype(float))
+    fit = rr.recover(KEY, family, x, y.astype(dtype))
+    errors = np.asarray(fit.model(fresh), float) - origin - truth(fresh.astype(float))
+    assert fit.status == rr.Status.EXACT
+    assert np.sqrt(np.mean(errors**2)) < 2 * np.finfo(dtype).eps * abs(origin)
+    wrong = quiet_recover(family, x, (y + np.sin(4 * x[:, 0]) / 3).astype(dtype))
+    assert wrong.status == rr.Status.MISFIT
+    assert wrong.residual == pytest.approx(0.23 / abs(origin), rel=0.3)
+
+
+def test_noise_is_noise_at_any_origin_and_rare_events_are_no_outliers():
+    x = gaussian(0, 2000, 3)
+    fit = rr.recover(KEY, rr.Polynomial(3), x, 1e12 + cubic(x) + gaussian(3, 2000), noisy=True)
+    assert fit.status == rr.Status.NOISY
+    assert np.mean(fit.stderr(x) ** 2) == pytest.approx(20 / 2000, rel=0.35)
+    clicks = gaussian(3, 2000) > 1.645
+    fit = rr.recover(KEY, rr.Polynomial(3), x, clicks, noisy=True)
+    assert fit.ok and fit.model(x).mean() == pytest.approx(0.05, abs=0.015)
+
+
 def test_inputs_that_leave_a_network_too_few_digits_are_told_the_remedy():
     x, z = columns(0, SECONDS, "float32")
     y = predict(teacher(0, 3, 2, bias=True), z).astype("float32")

@@ -111,6 +111,30 @@ def test_zero_labels_at_few_inputs_prove_nothing():
     failed_fit(X[np.arange(200) % 5], 0 * Y, rr.Status.UNDERDETERMINED)
 
 
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        (X[np.arange(200) % 12], "200 samples at 12 distinct inputs are too few for the 18 param"),
+        (X * [1, 1, 0, 1, 1, 1], r"the columns \[2\] are constant or repeat others"),
+    ],
+)
+def test_the_cause_of_underdetermined_is_named(x, cause):
+    fit = failed_fit(x, predict(TRUTH, x), rr.Status.UNDERDETERMINED)
+    with pytest.raises(rr.RecoveryError, match=cause):
+        fit.check()
+
+
+def test_results_print_their_status_by_name_in_a_few_lines():
+    fit = rr.Fit(TRUTH, np.int32(0), np.float32(0), np.int32(200))
+    assert repr(fit) == "Fit(EXACT, residual=0., queries=200, model=Network)"
+    batch = rr.Fit(TRUTH, np.int32([0, 3] * 500), np.ones(1000), np.full(1000, 200))
+    assert repr(batch).startswith("Fit(500 EXACT, 500 MISFIT,") and repr(batch).count("\n") == 1
+    parts = rr.Decomposition(np.ones(99), np.eye(99), np.int32(1), np.float32(0.5))
+    assert repr(parts).startswith("Decomposition(NOISY, residual=0.5,") and len(repr(parts)) < 99
+    for other in (jax.eval_shape(lambda: fit), jax.tree.map(np.shape, fit)):
+        assert repr(other).startswith("Fit(status=")
+
+
 def test_tolerance_sets_what_counts_as_exact():
     assert rr.recover(KEY, FAMILY, X, Y + 1e-7 * gaussian(1, 200), tolerance=1e-6).ok
 
