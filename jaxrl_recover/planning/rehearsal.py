@@ -2,8 +2,8 @@
 
 The plan's episodes may go where no query did, and an action that no query tried may pay there.
 So the rehearsal has three acts: the policy's own episodes; a trial of other actions at the states
-that those visit; and, under noise, many repeats of each level's most suspect trial. With
-finite actions, random episodes then try to beat the plan outright.
+that those visit; and, under noise, many repeats of each level's most suspect trial. Fixed
+sequences of actions then try to beat the plan outright.
 """
 
 import enum
@@ -33,7 +33,8 @@ from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.rivals import rival_lead
 from jaxrl_recover.planning.samplers import draw_query
 from jaxrl_recover.recovery.fit import Fit
-from jaxrl_recover.recovery.verdict import default_tolerance, promised_error
+from jaxrl_recover.recovery.origin import far_mean
+from jaxrl_recover.recovery.verdict import default_tolerance, excused_error, promised_error
 
 # Episodes in an act: the least, the least under noise, and how many for each finite action.
 # Online there are fewer, since each level's trials need episodes of their own.
@@ -44,6 +45,7 @@ _FEW_EPISODES, _FEW_REPEATS = 30, 10
 _SIGMAS = 5
 # Towards the most that a fit's error can excuse: shares of the rewards' spread, and of the return.
 _SHARE_OF_SPREAD, _SHARE_OF_RETURN = 0.5, 0.1
+_LARGEST_RETURN = 30  # Beside that spread. Any more of it is only the rewards' origin.
 _SUSPECT_MARGIN = 4  # A suspect has the largest of many errors, and two levels' fits add to it.
 _OWN, _TRIALS, _REPEATS = range(3)
 
@@ -95,7 +97,8 @@ class _Steps(NamedTuple):
 class _Yardsticks(NamedTuple):
     """The scales of each level's labels, (H,), and of the simulator's rewards, ()."""
 
-    size: jax.Array
+    origin: jax.Array  # Their mean if that is far from zero, and else 0.
+    size: jax.Array  # Their RMS about it.
     noise: jax.Array  # The deviation of one label.
     spread: jax.Array  # Of a whole episode's rewards. No fit has a say in it.
 
@@ -128,8 +131,12 @@ def _simulate(
     returns: tuple[jax.Array, ...] | None,
 ) -> tuple[_Steps, _Yardsticks, jax.Array, jax.Array, Record]:
     signature, keys = find_signature(policy.sim, policy.dtype), jax.random.split(key, 5)
-    acts, steps, record = _perform(keys[:2], policy, signature, fits, record, returns is not None)
-    lead, rival_steps = rival_lead(keys[4], policy, signature, 4 * acts.rewards.shape[-1])
+    online = returns is not None
+    acts, starts, steps, record = _perform(keys[:2], policy, signature, fits, record, online)
+    expected = jnp.where(acts.running[_OWN, 0], acts.q[_OWN, 0], 0)
+    # A live simulator plays its episodes one at a time.
+    count = len(expected) * (1 if policy.sim.sequential else 4)
+    lead, rival_steps = rival_lead(keys[4], policy, signature, starts, expected, count)
     steps += rival_steps
     if returns is not None:
         return acts, _measure_online(policy, fits, returns), lead, steps, record
@@ -161,11 +168,12 @@ def _perform(
     fits: tuple[Fit, ...],
     record: Record,
     online: bool,
-) -> tuple[_Steps, jax.Array, Record]:
-    """The acts, stacked, and their steps. One loop runs them all, so the argmax compiles once.
+) -> tuple[_Steps, State, jax.Array, Record]:
+    """Return the acts, stacked, the states that the policy set out from, and the steps taken.
 
-    A simulator that can be probed makes the trials of all levels in one run, from the states that
-    the policy visited. Online, each level's take a run of whole episodes.
+    One loop runs them all, so the argmax compiles once. A simulator that can be probed makes the
+    trials of all levels in one run, from the states that the policy visited. Online, each level's
+    take a run of whole episodes.
     """
     sim, levels = policy.sim, jnp.arange(policy.sim.horizon, dtype=jnp.int32)
     count, acts = _episode_count(sim, online), 3 if sim.stochastic else 2
@@ -205,15 +213,16 @@ def _perform(
 
     numbers = jnp.zeros((acts, sim.horizon, count), signature.dtype)
     blank = _Steps(numbers != 0, *[numbers] * (len(_Steps._fields) - 1))
+    kept_levels = 1 if online else sim.horizon
     states = jax.tree.map(
-        lambda it: jnp.zeros((sim.horizon, count, *it.shape), it.dtype), signature.state
+        lambda it: jnp.zeros((kept_levels, count, *it.shape), it.dtype), signature.state
     )
     # Trials can only refute a fit that is ok.
     needed = policy.by_level([stack.ok for stack in fits]).any()
     runs = jnp.where(needed, 1 + (acts - 1) * runs_an_act, 1).astype(jnp.int32)
-    start = blank, None if online else states, jnp.zeros(sim.horizon, jnp.int32), record
-    seen, _, steps, record = jax.lax.fori_loop(jnp.int32(0), runs, run, start)
-    return seen, steps, record
+    start = blank, states, jnp.zeros(sim.horizon, jnp.int32), record
+    seen, states, steps, record = jax.lax.fori_loop(jnp.int32(0), runs, run, start)
+    return seen, take(states, 0), steps, record
 
 
 def _play(
@@ -225,7 +234,7 @@ def _play(
     script: _Script,
     record: Record,
 ) -> tuple[_Steps, State, Record]:
-    """The episodes with these `numbers`: their steps, and unless online, their states."""
+    """The episodes with these `numbers`: their steps and states, if online only the first."""
     sim = policy.sim
     reset_key, step_key, sign_key = jax.random.split(key, 3)
     signs = jax.random.rademacher(sign_key, (len(numbers), sim.dim), signature.dtype)
@@ -257,6 +266,8 @@ def _play(
     start = begin_at_reset(reset_key, sim, signature, len(numbers))
     scenes = jnp.arange(sim.horizon, dtype=jnp.int32), script
     (_, record), (steps, states) = jax.lax.scan(level, (start, record), scenes)
+    if script.visits is None:
+        states = take(start.states, None)
     # Each level has valued the states that the one before it led to.
     following, stderr = (
         sim.discount * _next_level(it) for it in (steps.following, steps.following_stderr)
@@ -328,23 +339,26 @@ def _measure_at_queries(
         values = policy.for_level(h, lambda index: policy.model(index, h)(x).astype(x.dtype))
         start = begin(sim, signature, h, states, count)
         after = advance(step_key, sim, signature, h, start, actions)
-        return rms(values), after.returns, after.steps
+        return values, after.returns, after.steps
 
-    size, rewards, steps = jax.lax.map(measure, jnp.arange(sim.horizon, dtype=jnp.int32))
+    values, rewards, steps = jax.lax.map(measure, jnp.arange(sim.horizon, dtype=jnp.int32))
     residual = policy.by_level([stack.residual for stack in fits])
-    noise = size * residual / jnp.sqrt(nonzero(jnp.maximum(1 - residual**2, 0)))
-    size += _rms_where(acts.mirrored[_OWN], acts.running[_OWN])
+    noise = rms(values, axis=1) * residual / jnp.sqrt(nonzero(jnp.maximum(1 - residual**2, 0)))
+    origin = far_mean(values.T)
+    size = rms(values - origin[:, None], axis=1)
+    size += _rms_where(acts.mirrored[_OWN] - origin[:, None], acts.running[_OWN])
     spread = rms(rewards - rewards.mean(axis=1, keepdims=True)) * sim.horizon**0.5
-    return _Yardsticks(size, noise, jnp.nan_to_num(spread)), steps
+    return _Yardsticks(origin, size, noise, jnp.nan_to_num(spread)), steps
 
 
 def _measure_online(
     policy: GreedyPolicy, fits: tuple[Fit, ...], returns: tuple[jax.Array, ...]
 ) -> _Yardsticks:
-    size = policy.by_level([rms(y, axis=1) for y in returns])
+    origin = policy.by_level([far_mean(y.T) for y in returns])
+    size = policy.by_level([rms(y - far_mean(y.T)[:, None], axis=1) for y in returns])
     spread = policy.by_level([y.std(axis=1) for y in returns]).max()
     residual = policy.by_level([stack.residual for stack in fits])
-    return _Yardsticks(size, size * residual, jnp.nan_to_num(spread))
+    return _Yardsticks(origin, size, jnp.hypot(origin, size) * residual, jnp.nan_to_num(spread))
 
 
 def _object(
@@ -358,10 +372,15 @@ def _object(
     own, trials = take(acts, _OWN), take(acts, _TRIALS)
     returns = returns_to_go(sim.discount, own.rewards)
     typical, deviation = _moments(returns, own.running)
-    limit = jnp.maximum(_SHARE_OF_SPREAD * yardsticks.spread, deviation[0])
-    limit += _SHARE_OF_RETURN * jnp.abs(typical).max()
-    size = yardsticks.size + _rms_where(own.q, own.running)
-    round_off = promised_error(size.dtype) * size
+    origin, summed = yardsticks.origin, jnp.arange(sim.horizon, 0, -1)
+    size = yardsticks.size + _rms_where(own.q - origin[:, None], own.running)
+    round_off = excused_error(size, origin, summed)
+    spread = jnp.maximum(_SHARE_OF_SPREAD * yardsticks.spread, deviation[0])
+    limit = spread + _SHARE_OF_RETURN * jnp.minimum(
+        jnp.abs(typical).max(), _LARGEST_RETURN * spread
+    )
+    limit += default_tolerance(size.dtype) * size.max()
+    limit += excused_error(0 * size, typical, summed).max()
 
     backed_up = own.following
     if sim.value_range is not None:
@@ -382,14 +401,16 @@ def _object(
         wrong = _is_biased(sim, errors, live, doubt, with_whole(deviation, deviation[0]), limit)
         wrong &= live.sum(axis=1) >= _FEW_EPISODES
         other = _repeats_confirm(sim, trials, take(acts, _REPEATS), yardsticks, round_off, limit)
+        rival_excuse = jnp.fmin(spread + _SIGMAS * stderr.sum(), limit)
     else:
-        limit += default_tolerance(size.dtype) * size.max()
         wrong = ~(_rms_where(errors, live) <= jnp.minimum(excused, limit))
-        slack = promised_error(size.dtype) * (jnp.abs(trials.q) + jnp.abs(trials.following))
+        ahead = trials.following - sim.discount * _next_level(origin)[:, None]
+        sizes = jnp.abs(trials.q - origin[:, None]) + jnp.abs(ahead) * (trials.following != 0)
+        slack, rival_excuse = promised_error(size.dtype) * sizes, jnp.zeros_like(limit)
         slack += jnp.minimum(round_off + _next_level(round_off), limit)[:, None]
         other = jnp.any(_is_telling(sim, trials) & ~(jnp.abs(trials.errors) <= slack), axis=1)
     # A rival names no level, so it speaks only if no other test does.
-    beaten = (lead > round_off.sum() + sim.stochastic * limit) & ~other.any() & ~wrong.any()
+    beaten = (lead > round_off.sum() + rival_excuse) & ~other.any() & ~wrong.any()
     whole = jnp.where(wrong[-1], int(Objection.RETURN), beaten * int(Objection.RIVAL))
     found = jnp.where(other, int(Objection.OTHER_ACTION), whole * (jnp.arange(sim.horizon) == 0))
     return jnp.where(wrong[:-1], int(Objection.OWN_ACTION), found).astype(jnp.int32)

@@ -1,62 +1,130 @@
-"""Random episodes that try to earn more than a plan's Q says can be earned.
+"""Random shooting: sequences of actions that try to earn more than a plan's Q says can be earned.
 
-One that does shows the plan to be wrong, however far from the policy its reward lies.
+One that does shows the plan to be wrong, however far from the policy its reward lies. Independent
+draws seldom keep to one course or reach a corner, so half of the sequences are made to.
 """
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.actions import Finite
+from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
 from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
+    begin,
     begin_at_reset,
+    in_batches,
     map_states,
     random_actions,
+    spread_actions,
 )
-from jaxrl_recover.mdp.simulator import Signature, State
+from jaxrl_recover.mdp.simulator import Signature, Simulator, State
+from jaxrl_recover.numerics.arrays import take, unit_rows
 from jaxrl_recover.planning.policy import GreedyPolicy
 
-# Over a long horizon chance earns little, so the steps are capped.
+# For each half. Over a long horizon chance earns little, so the steps are capped.
 _MOST_STEPS, _FEWEST_EPISODES = 4096, 16
 _SIGMAS = 5
 
 
 def rival_lead(
-    key: jax.Array, policy: GreedyPolicy, signature: Signature, count: int
+    key: jax.Array,
+    policy: GreedyPolicy,
+    signature: Signature,
+    starts: State,
+    values: jax.Array,
+    count: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """How far the best of up to `count` is surely ahead, and their steps on each level.
+    """Return how far the best of up to 2 `count` rivals is surely ahead, and each level's steps.
 
-    Under noise, the luckiest one's actions are played as many times again.
+    They set out from the policy's own `starts`, to which its Q gave these `values`. Under noise,
+    the luckiest one's actions are played as many times again.
     """
     sim, levels = policy.sim, jnp.arange(policy.sim.horizon, dtype=jnp.int32)
-    if sim.sequential or not isinstance(sim.actions, Finite):
-        return jnp.array(-jnp.inf, signature.dtype), jnp.zeros_like(levels)
     count = min(count, max(_MOST_STEPS // sim.horizon, _FEWEST_EPISODES))
 
     def value(state: State) -> jax.Array:
         return policy.predict(levels[0], state, policy.maximize(levels[0], state).action)
 
-    def play(actions: jax.Array, key: jax.Array) -> tuple[jax.Array, PyTree]:
+    def set_out(key: jax.Array, numbers: jax.Array) -> tuple[Episodes, jax.Array]:
+        if sim.sequential:  # Its state cannot be set.
+            start = begin_at_reset(key, sim, signature, len(numbers))
+            return start, jnp.where(start.running, map_states(sim, value, start), 0)
+        states, expected = take((starts, values), numbers % len(values))
+        return begin(sim, signature, levels[0], states, len(numbers)), expected
+
+    def play(actions: jax.Array, key: jax.Array, numbers: jax.Array) -> PyTree:
         reset_key, step_key = jax.random.split(key)
 
         def step(episodes: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
-            after = advance(step_key, sim, signature, h, episodes, actions[h], since=0)
+            after = advance(step_key, sim, signature, h, episodes, actions[h][numbers], since=0)
             return after, after.steps - episodes.steps
 
-        start = begin_at_reset(reset_key, sim, signature, count)
+        start, expected = set_out(reset_key, numbers)
         end, steps = jax.lax.scan(step, start, levels)
-        leads = end.returns - map_states(sim, value, start).astype(signature.dtype)
+        return end.returns - expected.astype(signature.dtype), steps
+
+    def play_all(actions: jax.Array, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        leads, steps = in_batches(key, sim, 2 * count, partial(play, actions))
+        # Wild actions can make a sound simulator overflow.
+        leads = jnp.where(jnp.isfinite(leads), leads, -jnp.inf).ravel()
         return jnp.broadcast_to(actions[:, jnp.argmax(leads), None], actions.shape), (leads, steps)
 
     action_key, play_key = jax.random.split(key)
-    draw = jax.vmap(partial(random_actions, sim=sim, signature=signature, count=count))
-    actions = draw(jax.random.split(action_key, sim.horizon))
-    _, (leads, steps) = jax.lax.scan(play, actions, jax.random.split(play_key, 1 + sim.stochastic))
+    actions = rival_actions(action_key, sim, signature, count)
+    keys = jax.random.split(play_key, 1 + sim.stochastic)
+    _, (leads, steps) = jax.lax.scan(play_all, actions, keys)
     repeated = Value.of(leads[-1])
     lead = repeated.mean - _SIGMAS * repeated.stderr if sim.stochastic else leads.max()
-    return lead, steps.sum(axis=0, dtype=jnp.int32)
+    return lead, steps.sum(axis=(0, 1), dtype=jnp.int32)
+
+
+def rival_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
+    """Return sequences (H, 2 count, ...): random, constant, with one switch, and among corners."""
+    drawn = random_actions(key, sim, signature, (sim.horizon + 1) * count)
+    drawn = drawn.reshape(sim.horizon + 1, count, *drawn.shape[1:])
+    if isinstance(sim.actions, Finite):
+        held = spread_actions(key, sim, signature, count)
+        corners = np.arange(min(count, len(sim.actions.array)))
+    else:
+        assert not isinstance(sim.actions, Integers)  # The planners refuse them.
+        extremes = _extremes(sim.actions, count // 4).astype(drawn.dtype)
+        held, corners = jnp.concatenate([extremes, drawn[-1]]), np.arange(len(extremes))
+    return jnp.concatenate([drawn[:-1], held[_patterns(sim.horizon, count, corners)]], axis=1)
+
+
+def _patterns(horizon: int, count: int, corners: np.ndarray) -> np.ndarray:
+    """Return which of the held actions each sequence takes on each level, (H, count).
+
+    They are always the same, and so compile no code.
+    """
+    rng, levels, quarter = np.random.default_rng(0), np.arange(horizon)[:, None], count // 4
+    constant = np.tile(np.arange(count - 2 * quarter), (horizon, 1))
+    # The first few corners come up most often, and so do switches on the last level.
+    odds = 1 / (1 + corners)
+    switch = np.minimum(rng.integers(1, horizon + horizon // 2 + 1, quarter), horizon - 1)
+    before, after = rng.choice(corners, (2, quarter), p=odds / odds.sum())
+    bang_bang = rng.choice(corners, (horizon, quarter))
+    return np.hstack([constant, np.where(levels < switch, before, after), bang_bang])
+
+
+def _extremes(actions: Box | Ball | Unbounded, most: int) -> jax.Array:
+    """Return up to `most` actions: corners, the centre and the middles of faces."""
+    dim = actions.dim
+    ones, axes = np.ones((1, dim)), np.eye(min(dim, most), dim)
+    if dim < most.bit_length():
+        corners = 2.0 * (np.arange(2**dim)[:, None] >> np.arange(dim) & 1) - 1
+    else:
+        corners = np.random.default_rng(0).choice([-1.0, 1.0], (most, dim))
+    signs = np.vstack([ones, -ones, 0 * ones, 2 * axes - 1, axes, -axes, 1 - 2 * axes, corners])
+    signs = signs[np.sort(np.unique(signs, axis=0, return_index=True)[1])][:most]
+    if isinstance(actions, Box):
+        middle = actions.low / 2 + actions.high / 2
+        return jnp.where(signs > 0, actions.high, jnp.where(signs < 0, actions.low, middle))
+    points = jnp.asarray(signs)
+    return actions.radius * unit_rows(points) if isinstance(actions, Ball) else points

@@ -35,8 +35,9 @@ def test_algorithm_5_runs_2dh_whole_episodes_and_counts_its_checks_apart():
     jax.effects_barrier()
     assert plan.ok
     assert plan.queries == 2 * 21 * 6 and plan.steps == 6 * plan.queries
-    assert plan.check_steps == 6 * 32 * (1 + 6)  # The policy's episodes, and each level's trials.
-    assert calls.count("step") == plan.steps + plan.check_steps == 6 * calls.count("reset")
+    # The policy's episodes, each level's trials, and the rivals, which share the policy's starts.
+    assert plan.check_steps == 6 * 32 * (1 + 6 + 8)
+    assert calls.count("step") == plan.steps + plan.check_steps == 6 * (calls.count("reset") + 256)
     assert [plan.value.mean, plan.predicted] == pytest.approx([10.23125] * 2, abs=1e-9)
     value = rr.evaluate(KEY, problem.simulator, plan.policy, episodes=1).mean
     assert float(value) == pytest.approx(10.23125, abs=1e-9)

@@ -1,6 +1,7 @@
 """Plans whose every fit is ok, judged by playing them."""
 
 import dataclasses
+import itertools
 from functools import partial
 
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.mdp.simulator import find_signature
+from jaxrl_recover.planning.rivals import rival_actions
 from scripts.bench.rehearsal import dial_trial, inventory, table_trial
 from tests.support import KEY
 
-KEYS = jax.random.split(KEY, 20)
+KEYS, BOX = jax.random.split(KEY, 20), rr.Box(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,47 @@ def test_a_prize_three_departures_from_the_policy_is_found_by_chance(planner, no
     missed = [plan for key in KEYS if (plan := run(key, 100.0)).policy(0, 0) != 3]
     assert len(missed) >= 10 and sum(plan.ok for plan in missed) <= (planner is rr.plan_online)
     assert any("random sequence of actions earns more" in str(plan) for plan in missed)
+
+
+@pytest.mark.parametrize(
+    "actions", [rr.Finite(jnp.arange(5)), rr.Box([0, 1, 2], 4), rr.Ball(3, 2), rr.Unbounded(3)]
+)
+def test_rivals_keep_to_one_action_switch_once_and_reach_every_corner(actions):
+    sim = rr.Simulator(horizon=20, actions=actions, step=lambda *_: (0.0, 0.0), reset=lambda _: 0.0)
+    found = rival_actions(KEY, sim, find_signature(sim, np.dtype(float)), 128)
+    assert jax.vmap(jax.vmap(actions.contains))(found).all()
+    sequences = np.array(found).reshape(20, 256, -1)
+    switches = np.diff(sequences, axis=0).any(axis=2).sum(axis=0)
+    assert (switches == 1).sum() >= 16 and (switches > 10).sum() >= 128
+    held = set(map(tuple, sequences[0, switches == 0]))
+    if isinstance(actions, rr.Box):
+        assert held >= set(itertools.product([0, 4], [1, 4], [2, 4]))
+    if isinstance(actions, rr.Ball):
+        assert held >= {(2, 0, 0), (0, -2, 0), (0, 0, 0)}
+    assert len(held) >= 5
+
+
+def test_a_prize_for_always_saving_is_noticed_whatever_is_added_to_the_rewards():
+    @jax.jit
+    def run(key, prize, wage):
+        def step(key, h, stock, share):
+            kept = stock * share[0]
+            return wage + (stock - kept) / 3**h + prize * (kept > 3.99), 2 * kept
+
+        sim = rr.Simulator(
+            horizon=3,
+            actions=rr.Box(0, 1),
+            features=lambda h, stock, share: stock * jnp.append(share, 1 - share),
+            step=step,
+            reset=lambda key: 1.0,
+            probe=lambda key, h: (jax.random.uniform(jax.random.fold_in(key, 1)), BOX.sample(key)),
+            affine=True,
+        )
+        return rr.plan(key, sim, rr.Polynomial(1), samples=30)
+
+    for wage in (0.0, 1e9):
+        assert all(run(key, 0.0, wage).ok for key in KEYS)
+        assert all(run(key, 10.0, wage).objections.tolist() == [4, 0, 0] for key in KEYS)
 
 
 def lever(reward, **changes):
