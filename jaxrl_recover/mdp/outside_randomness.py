@@ -1,21 +1,19 @@
 """Finding draws from NumPy's or Python's generators, which tracing would freeze into constants."""
 
-import gc
-import itertools
+import os
 import pickle
 import random
+import sys
 import time
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 
-import jax
 import numpy as np
 
+from jaxrl_recover.mdp.reads import reachable
+
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_PASSED_OVER = type, types.ModuleType, np.ndarray, jax.Array, random.SystemRandom
-_LIBRARIES = "jax", "numpy", "scipy"
-_DEPTH, _WIDTH = 8, 256  # Of the search for generators: references, and entries of each object.
+_MAKERS = np.random, np.random.default_rng, np.random.RandomState
 
 
 def outside_randomness(name: str) -> ValueError:
@@ -34,7 +32,9 @@ class Generators:
     """
 
     def __init__(self, function: object) -> None:
-        self._found = [it for it in _reachable(function) if isinstance(it, _GENERATORS)]
+        objects = list(reachable(function))
+        self._found = [it for it in objects if type(it) in _GENERATORS]
+        self.may_be_made = any(it is maker for it in objects for maker in _MAKERS)
         self._before = self._states()
 
     def are_used_by(self, call: Callable[[], object]) -> bool:
@@ -53,35 +53,16 @@ class Generators:
         return random.getstate(), pickle.dumps([np.random.get_state(legacy=False), self._found])
 
 
-def _reachable(root: object) -> Iterable[object]:
-    seen, layer = {id(root): root}, [root]
-    for _ in range(_DEPTH):
-        parts = (it for node in layer for it in itertools.islice(_parts(node), _WIDTH))
-        new = {id(it): it for it in parts if id(it) not in seen and not _is_passed_over(it)}
-        seen |= new
-        layer = list(new.values())[: 4 * _WIDTH]
-    return seen.values()
-
-
-def _is_passed_over(node: object) -> bool:
-    return issubclass(type(node), _PASSED_OVER) or not (
-        gc.is_tracked(node) or issubclass(type(node), _GENERATORS)
+def takes_entropy(call: Callable[[], object]) -> bool:
+    """Whether it asks the system for random bytes, as a new generator with no seed does."""
+    if sys.getprofile() is not None:  # The user's profiler could not be put back.
+        return False
+    asked: list[bool] = []
+    sys.setprofile(
+        lambda frame, event, called: asked.append(True) if called is os.urandom else None
     )
-
-
-def _parts(node: object) -> Iterator[object]:
-    if not isinstance(node, types.FunctionType):
-        yield from gc.get_referents(node)
-    elif str(node.__module__).partition(".")[0] not in _LIBRARIES:
-        names = set(_names(node.__code__))
-        named = [node.__globals__[it] for it in names & node.__globals__.keys()]
-        yield from (*named, *(node.__closure__ or ()), node.__defaults__, node.__kwdefaults__)
-        for module in filter(lambda it: isinstance(it, types.ModuleType), named):
-            yield from (vars(module)[it] for it in names & vars(module).keys())
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return bool(asked)

@@ -8,7 +8,8 @@ import contextlib
 import enum
 import functools
 import operator
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxrl_recover._jax import Anew, PyTree, UserCode, is_traced
-from jaxrl_recover.mdp.outside_randomness import Generators, outside_randomness
+from jaxrl_recover.mdp.outside_randomness import Generators, outside_randomness, takes_entropy
+from jaxrl_recover.mdp.reads import reads_have_changed
 from jaxrl_recover.mdp.trace_errors import explained
 from jaxrl_recover.numerics.arrays import is_float
 from jaxrl_recover.storage.identity import digest_arrays, fingerprint
@@ -26,6 +28,10 @@ from jaxrl_recover.storage.identity import digest_arrays, fingerprint
 Function = Callable[..., PyTree]
 
 _JITTED: Any = type(jax.jit(abs))
+_JAX_FOLDER = jax.__path__[0] + os.sep
+# JAX remembers the trace of a helper that is jitted, or is a branch or a loop's body. It does so
+# for each value of this context, and for ever, so the value changes only when it must.
+_ERA, _ERAS = jax.make_user_context(), [0]
 
 
 class Lift(enum.IntEnum):
@@ -45,7 +51,7 @@ class Trace(NamedTuple):
     @classmethod
     def of(cls, function: Function, arguments: PyTree, lift: Lift = Lift.NOTHING) -> "Trace":
         """Trace `function(*positional, **named)`, where `arguments` is the pair of those."""
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), _ERA(_ERAS[0]):
             call = jax.make_jaxpr(lambda it: function(*it[0], **it[1]), return_shape=True)
             closed, result = call(arguments)
         jaxpr, inputs = closed.jaxpr, list(closed.jaxpr.constvars)
@@ -151,9 +157,19 @@ def traced(name: str, function: Function, *arguments: PyTree, lift: Lift = Lift.
     plain = plain.__wrapped__ if type(plain) is _JITTED else plain  # JAX remembers its trace.
     trace = functools.partial(Trace.of, plain, ((*given, *arguments), named), lift)
     generators = Generators((plain, given, named))
+
+    def afresh() -> Trace:
+        _ERAS[0] += 1
+        return trace()
+
     with explained(name):
-        first, second = trace(), trace()
-    if first.digest() != second.digest() or generators.are_used_by(trace):
+        first = trace()
+        if (places := set(_helpers(first.jaxpr))) and reads_have_changed((plain, given), places):
+            first = afresh()
+        second = trace()
+    unseeded = generators.may_be_made and takes_entropy(trace)
+    if unseeded or first.digest() != second.digest() or generators.are_used_by(afresh):
+        _ERAS[0] += 1  # So that the next call draws again, and is refused too.
         raise outside_randomness(name)
     # A callback that each trace makes anew is known by the function that makes it.
     opaque = fingerprint(first.jaxpr).opaque
@@ -178,6 +194,15 @@ def _split(function: Any) -> tuple[Any, tuple[PyTree, ...], dict[str, PyTree]]:
 
 def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
+
+
+def _helpers(jaxpr: Jaxpr) -> Iterator[tuple[object, object]]:
+    """Yield the file and the line of each function, not JAX's own, that has a trace within it."""
+    for equation in jaxpr.eqns:
+        for inner in jaxprs_in_params(equation.params):
+            if not (file := inner.debug_info.func_filename or "").startswith(_JAX_FOLDER):
+                yield file, inner.debug_info.func_lineno
+                yield from _helpers(inner)
 
 
 def _feed_loops(jaxpr: Jaxpr) -> list[bool]:

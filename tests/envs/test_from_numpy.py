@@ -311,8 +311,8 @@ def test_a_draw_that_rarely_matters_counts_as_noise():
 def test_a_large_batch_on_one_core_does_not_hang():
     program = """
 import os
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 import jax, numpy as np, jaxrl_recover as rr
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Before JAX sizes its pool of threads.
 sim = rr.envs.from_numpy(horizon=2, actions=rr.Finite([0]), reset=lambda rng, n: np.ones((n, 64)),
                          step=lambda rng, h, s, a: (s[:, 0], s + rng.random(s.shape) // 1))
 assert rr.evaluate(jax.random.key(0), sim, lambda h, s: 0, 20_000).mean == 2

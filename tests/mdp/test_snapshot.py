@@ -55,6 +55,27 @@ def test_constants_in_a_policy_a_loop_and_terminal_count_too():
     assert earned(sim, policy) == 0
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        jax.jit,
+        lambda sell: lambda action: jax.lax.cond(action > 0, sell, sell, action),
+        lambda sell: lambda action: jax.lax.map(sell, jnp.array([action]))[0],
+    ],
+    ids=["jit", "cond", "map"],
+)
+def test_a_helper_whose_trace_jax_remembers_is_traced_again(around):
+    prices = {"unit": 1.0, "noisy": False}
+    helper = around(lambda action: action * (RNG.random() if prices["noisy"] else prices["unit"]))
+    sim = shop(lambda state, action: helper(action))
+    for prices["unit"] in (1.0, 2.0):
+        assert snapshot(sim, float).step(KEY, 0, 0, 1)[0] == prices["unit"]
+    prices["noisy"] = True
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"^step gives different results"):
+            snapshot(sim, float)
+
+
 def test_fresh_closures_share_their_programs():
     def value(price, weights):
         return earned(shop(lambda state, a: price * a), lambda h, state: jnp.asarray(weights)[h])
@@ -119,7 +140,7 @@ def test_programs_of_ever_new_code_are_dropped_but_not_those_of_a_cycle(monkeypa
 HELD = types.SimpleNamespace(source=[np.random.RandomState(0)])
 DRAWS = {
     "global": lambda: np.random.normal(),
-    "unseeded": lambda: np.random.default_rng().normal(),
+    "rare_unseeded": lambda: float(np.random.default_rng().random() < 1e-9),
     "rare": lambda: float(RNG.random() < 1e-9),
     "rare_global": lambda: float(np.random.rand() < 1e-9),
     "rare_python": lambda: float(random.random() < 1e-9),

@@ -1,7 +1,6 @@
 """Whether an environment's state holds anything that its observation does not show."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 _MOST_ENTRIES = 128  # A longer observation is projected onto so many directions.
 _QUERIES = 1024
@@ -49,6 +48,8 @@ def _are_smooth(observations: np.ndarray, entries: np.ndarray, episodes: np.ndar
 
     Neighbours come from other episodes, since what is hidden may last through one.
     """
+    from scipy.spatial.distance import cdist  # It is slow to import, and seldom needed.
+
     ranks = np.column_stack([np.searchsorted(np.sort(it), it) for it in observations.T])
     rows, anywhere = np.random.default_rng(0).integers(len(ranks), size=(2, _QUERIES))
     distances = cdist(ranks[rows], ranks)
