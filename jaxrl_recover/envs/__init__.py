@@ -16,8 +16,14 @@ from jaxrl_recover.envs.bandits import (
 )
 from jaxrl_recover.envs.budget import budget_mdp
 from jaxrl_recover.envs.complete import bellman_complete_mdp, policy_complete_mdp
+from jaxrl_recover.envs.consumption import savings
+from jaxrl_recover.envs.depot import cross_dock
+from jaxrl_recover.envs.energy import battery
+from jaxrl_recover.envs.goal import savings_goal
+from jaxrl_recover.envs.hedge import hedging
 from jaxrl_recover.envs.hill import DynamicsProblem, hill_mdp
 from jaxrl_recover.envs.inventory import lost_sales
+from jaxrl_recover.envs.noisy_regulator import noisy_lqr
 from jaxrl_recover.envs.options import OptionState, bermudan_put, max_call
 from jaxrl_recover.envs.perishable import perishable_stock
 from jaxrl_recover.envs.planted import gap_mdp, tanh_mdp, teacher
@@ -27,6 +33,7 @@ from jaxrl_recover.envs.queues import criss_cross
 from jaxrl_recover.envs.regulators import laplacian, lqr
 from jaxrl_recover.envs.rental import car_rental
 from jaxrl_recover.envs.replacement import bus_engine
+from jaxrl_recover.envs.serial import serial_chain
 from jaxrl_recover.envs.sourcing import dual_sourcing
 
 __all__ = [
@@ -36,6 +43,7 @@ __all__ = [
     "GymnaxState",
     "OptionState",
     "Problem",
+    "battery",
     "bellman_complete_mdp",
     "bermudan_put",
     "budget_mdp",
@@ -43,6 +51,7 @@ __all__ = [
     "car_rental",
     "concave_bandit",
     "criss_cross",
+    "cross_dock",
     "dual_sourcing",
     "flat_bandit",
     "from_gymnasium",
@@ -51,6 +60,7 @@ __all__ = [
     "from_python",
     "gap_mdp",
     "hard_mdp",
+    "hedging",
     "hill_mdp",
     "laplacian",
     "linear_bandit",
@@ -59,10 +69,14 @@ __all__ = [
     "lqr",
     "max_call",
     "needle_bandit",
+    "noisy_lqr",
     "online_mdp",
     "perishable_stock",
     "policy_complete_mdp",
     "saddle_bandit",
+    "savings",
+    "savings_goal",
+    "serial_chain",
     "sparse_bandit",
     "tanh_mdp",
     "teacher",
