@@ -275,6 +275,7 @@ def _minimise(
         size = jax.lax.stop_gradient(rms(residual(start).astype(vector.dtype)))
         unit = jnp.ldexp(unit, jnp.frexp(size)[1] - 1)
     target = target / unit
+    stall = jnp.maximum(stall, jnp.finfo(vector.dtype).eps)  # A smaller gain is round-off.
 
     def flat_residual(params: PyTree) -> jax.Array:
         return residual(params).ravel().astype(vector.dtype) / unit
