@@ -116,17 +116,14 @@ class Box:
         return self.low.shape[-1]
 
     def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniform point. An infinite side is cut off, two units past zero or the other side."""
-        low = jnp.where(jnp.isinf(self.low), jnp.minimum(self.high, 0) - 2, self.low)
-        high = jnp.where(jnp.isinf(self.high), jnp.maximum(self.low, 0) + 2, self.high)
-        return jax.random.uniform(key, (self.dim,), dtype, low, high)
+        """A uniform point."""
+        return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
 
     def project(self, action: jax.Array) -> jax.Array:
         return jnp.clip(jnp.asarray(action), self.low, self.high)
 
     def contains(self, action: jax.Array) -> jax.Array:
-        sizes = jnp.nan_to_num(jnp.abs(jnp.stack([self.low, self.high])), posinf=0)
-        margin = _slack(action) * sizes.max(axis=0)
+        margin = _slack(action) * jnp.maximum(jnp.abs(self.low), jnp.abs(self.high))
         return jnp.all(jnp.abs(jnp.asarray(action) - self.project(action)) <= margin)
 
 
@@ -211,7 +208,7 @@ def _as_bounds(low: Any, high: Any, convert: Callable[[str, Any], jax.Array]) ->
         raise ValueError(
             f"low and high must be vectors of one length, got {low.shape} and {high.shape}"
         )
-    if not is_traced((low, high)) and not np.all(np.asarray(low) <= np.asarray(high)):
+    if not is_traced((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
         raise ValueError(f"low must not exceed high, got low={low} and high={high}")
     return dict(zip(("low", "high"), jnp.broadcast_arrays(low, high), strict=True))
 

@@ -27,8 +27,8 @@ def interval(
 def is_empty(actions: Box | Integers, limits: Limits, h: jax.Array, state: PyTree) -> jax.Array:
     """Whether the limits are NaN, or leave no action by more than round-off."""
     low, high = _ends(actions, limits, h, state)
-    sizes = jnp.nan_to_num(jnp.stack([actions.low, actions.high, low]), posinf=1, neginf=1)
-    slack = 0 if isinstance(actions, Integers) else _ROUND_OFF * jnp.abs(sizes).max(axis=0)
+    size = jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high))
+    slack = 0 if isinstance(actions, Integers) else _ROUND_OFF * size
     return ~jnp.all(low <= high + slack)
 
 

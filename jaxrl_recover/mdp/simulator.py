@@ -157,8 +157,7 @@ class Simulator:
             fields[name] = as_pytree(fields[name])
         if self.allowed is not None and not isinstance(self.actions, Finite):
             raise ValueError("allowed masks Finite actions. Give limits for the others.")
-        if self.limits is not None and not isinstance(self.actions, Box | Integers):
-            raise ValueError("limits bounds a Box or Integers. For Finite actions, give allowed.")
+        check_limited(self.actions, self.limits)
         if self.features is None and self.locate is not None:
             raise ValueError("locate inverts features, so features must be given too")
         if self.features is not None and self.dim is None:
@@ -237,6 +236,11 @@ def _as_range(value: object) -> tuple[ArrayLike, ArrayLike]:
     if bounds.shape != (2,) or not (is_traced(bounds) or bounds[0] <= bounds[1]):
         raise ValueError(f"value_range must be (low, high) with low <= high, got {value!r}")
     return bounds[0], bounds[1]
+
+
+def check_limited(actions: ActionSet, limits: object) -> None:
+    if limits is not None and not isinstance(actions, Box | Integers):
+        raise ValueError("limits bounds a Box or Integers. For Finite actions, give allowed.")
 
 
 def check_simulator(sim: object, name: str = "sim") -> None:

@@ -153,7 +153,7 @@ def traced(name: str, function: Function, *arguments: PyTree, lift: Lift = Lift.
     if isinstance(call, Traced):
         return Partial(call, *given, **named)
     lift = Lift.NOTHING if given or named else lift
-    plain = call.function if isinstance(call, Anew) else call
+    plain: Any = call.function if isinstance(call, Anew) else call
     plain = plain.__wrapped__ if type(plain) is _JITTED else plain  # JAX remembers its trace.
     trace = functools.partial(Trace.of, plain, ((*given, *arguments), named), lift)
     generators = Generators((plain, given, named))

@@ -105,3 +105,22 @@ def test_large_whole_actions_are_matched_exactly_in_float32():
         dates = rr.Finite(range(20240101, 20240106))
         assert [int(dates.nearest(it)) for it in dates.array] == [0, 1, 2, 3, 4]
         assert not dates.contains(20240106) and not dates.contains(20240100)
+
+
+def test_the_adapters_take_limits():
+    def eat_one(rng, h, cake, bite):
+        assert 0 <= bite[0] <= cake
+        return bite[0] ** 0.5, cake - bite[0]
+
+    def eat_many(rng, h, cakes, bites):
+        assert np.all(bites[:, 0] <= cakes)
+        return bites[:, 0] ** 0.5, cakes - bites[:, 0]
+
+    shared = {"horizon": 3, "limits": lambda h, cake: (0, cake)}
+    one = rr.envs.from_python(actions=rr.Integers(0, 9), step=eat_one, reset=lambda _: 6, **shared)
+    assert rr.solve(KEY, one).value.mean == pytest.approx(3 * 2**0.5)
+    shared |= {"step": eat_many, "reset": lambda rng, n: np.full(n, 5.0)}
+    many = rr.envs.from_numpy(actions=rr.Box(0, 10), **shared)
+    assert rr.evaluate(KEY, many, lambda h, cake: jnp.array([4.0]), 2).mean == pytest.approx(2 + 1)
+    with pytest.raises(ValueError, match=r"of shape \(7, 2\), got \(\) and \(7,\)"):
+        rr.envs.from_numpy(actions=rr.Box([0, 0], 10), **shared)

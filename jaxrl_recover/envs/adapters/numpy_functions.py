@@ -16,7 +16,7 @@ from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
 from jaxrl_recover.mdp.noise import HOST_DRAWS
-from jaxrl_recover.mdp.simulator import Simulator, State, conform
+from jaxrl_recover.mdp.simulator import Simulator, State, check_limited, conform
 from jaxrl_recover.numerics.arrays import take
 
 _DEFAULT_BUDGET = 40_000_000  # Steps, for `solve`.
@@ -42,6 +42,7 @@ def from_numpy(
     allowed: Function | None = None,
     discount: float = 1.0,
     average: bool = False,
+    limits: Function | None = None,
 ) -> Simulator:
     """A `Simulator` whose functions are plain NumPy, and take n states at a time.
 
@@ -58,6 +59,7 @@ def from_numpy(
         probe: (rng, h, n) -> (states, actions)
         terminal: (h, states) -> (n,) of bool
         allowed: (h, states) -> (n, A) of bool
+        limits: (h, states) -> (low, high), each a number or (n, m) for m entries of an action
         dim: d. None reads it from `features`.
         dtype: None is JAX's default, or float32 if the rewards, features or states are.
 
@@ -74,6 +76,7 @@ def from_numpy(
         -3.0
     """
     optional = dict(locate=locate, probe=probe, terminal=terminal, observe=observe, allowed=allowed)
+    optional["limits"] = limits
     given = {name: function for name, function in optional.items() if function is not None}
     named = dict(step=step, reset=reset, **given)
     if features is not None:
@@ -83,6 +86,7 @@ def from_numpy(
     for name, function in named.items():
         check_function(name, function)
     check_set("actions", actions)
+    check_limited(actions, limits)
     functions = _Functions(named, actions, as_flag("stochastic", stochastic), dtype)
     # Actions come back rounded to the working type, and must still be members.
     actions = cast_inwards(actions, functions.reward.dtype)
@@ -114,7 +118,8 @@ def from_numpy(
 class HostFunctions(abc.ABC):
     """The `given` functions of a batch, as JAX functions of one state."""
 
-    given: dict[str, Function]  # Any of `terminal`, `allowed` and `observe` are called from here.
+    given: dict[str, Function]  # `terminal`, `allowed`, `limits` and `observe` are called here.
+    actions: Any  # With `limits`, a Box or Integers.
     state: PyTree
     reward: jax.ShapeDtypeStruct
     mask: jax.ShapeDtypeStruct
@@ -175,6 +180,14 @@ class HostFunctions(abc.ABC):
 
         return call_on_host(batch, self.mask, h, conform("state", state, self.state))
 
+    def limits(self, h: jax.Array, state: State) -> PyTree:
+        ends = (shaped((self.actions.dim,), self.reward.dtype),) * 2
+        return call_on_host(self._ends, ends, h, conform("state", state, self.state))
+
+    def _ends(self, h: int, states: State) -> tuple[np.ndarray, ...]:
+        shape = len(jax.tree.leaves(states)[0]), self.actions.dim
+        return as_limits(self.given["limits"](h, states), shape)
+
     def _ended(self, h: int, states: State, count: int) -> np.ndarray:
         if "terminal" not in self.given:
             return np.zeros(count, bool)
@@ -188,7 +201,7 @@ class _Functions(HostFunctions):
     def __init__(
         self, given: dict[str, Function], actions: ActionSet, stochastic: bool, dtype: FloatType
     ) -> None:
-        self.given, self.stochastic = given, stochastic
+        self.given, self.actions, self.stochastic = given, actions, stochastic
         rng, count = np.random.default_rng(0), callbacks.TRIAL_BATCH
         chosen = callbacks.trial_rows(actions, count)
         states = as_batch("reset", "states", given["reset"](rng, count), count)
@@ -200,6 +213,8 @@ class _Functions(HostFunctions):
             found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
             x = callbacks.trial_vectors("features", "d", found, count)
         while True:  # A float that enters a pipeline of integers moves one place a step.
+            if "limits" in given:
+                chosen = within(chosen, *self._ends(0, jax.tree.map(np.copy, states)))
             rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
             wider = jax.tree.map(_widened, states, following)
             if all(map(operator.is_, *map(jax.tree.leaves, (wider, states)))):
@@ -255,6 +270,25 @@ class _Functions(HostFunctions):
         states, chosen = as_pair(name, "(states, actions)", self.given[name](*arguments))
         states = as_batch(name, "states", states, count, self.state)
         return states, as_batch(name, "actions", chosen, count, self.action)
+
+
+def as_limits(found: object, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Return what `limits` gave as two arrays, whose last axis is an action's entries."""
+    ends = [np.asarray(it, float) for it in as_pair("limits", "(low, high)", found)]
+    ends = [it[..., None] if shape == (*it.shape, 1) else it for it in ends]
+    if any(it.shape not in ((), shape[-1:], shape, (*shape[:-1], 1)) for it in ends):
+        raise ValueError(
+            f"limits must return a low and a high that are numbers or of shape {shape}, "
+            f"got {ends[0].shape} and {ends[1].shape}"
+        )
+    return tuple(np.broadcast_to(it, shape) for it in ends)
+
+
+def within(chosen: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Clip trial actions. `solve` and `evaluate` report limits that are empty or NaN."""
+    if chosen.dtype.kind == "i":
+        low, high = np.ceil(low), np.floor(high)
+    return np.fmax(np.fmin(chosen, high), low).astype(chosen.dtype)
 
 
 def _widened(leaf: np.ndarray, later: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Finite, cast_inwards, check_set
 from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_array, shaped
-from jaxrl_recover.envs.adapters.numpy_functions import HostFunctions
+from jaxrl_recover.envs.adapters.numpy_functions import HostFunctions, as_limits, within
 from jaxrl_recover.envs.adapters.python_values import (
     cast_exactly,
     shortest_decimals,
@@ -41,6 +41,7 @@ def from_python(
     observe: Function | None = None,
     stochastic: bool = True,
     dtype: FloatType = None,
+    limits: Function | None = None,
 ) -> Simulator:
     """A `Simulator` whose functions are plain Python, and take one state at a time.
 
@@ -57,6 +58,7 @@ def from_python(
         reset: rng -> state
         terminal: (h, state) -> bool
         allowed: (h, state) -> a bool for each `Finite` action. It gets no terminal state.
+        limits: (h, state) -> (low, high), each a number or one for each entry of an action
         observe: (h, state) -> m numbers, what the networks of `solve` see. None is the state.
         stochastic: False promises that `step` never uses `rng`, which saves steps.
         dtype: None is JAX's default, or float32 if the rewards or states are.
@@ -71,7 +73,7 @@ def from_python(
         >>> float(rr.evaluate(key, sim, lambda h, place: -1).mean)
         -3.0
     """
-    optional = dict(terminal=terminal, allowed=allowed, observe=observe)
+    optional = dict(terminal=terminal, allowed=allowed, observe=observe, limits=limits)
     given = {name: function for name, function in optional.items() if function is not None}
     named = dict(step=step, reset=reset, **given)
     for name, function in named.items():
@@ -130,7 +132,10 @@ class _RowFunctions(HostFunctions):
                 among = np.flatnonzero(self._masks(h, [state])) if masked else range(len(choices))
                 if not len(among):
                     raise nothing_allowed(f"at level {h}, in the state {state!r:.200}")
-                (action,) = self._plain_actions(choices[[rng.choice(among)]])
+                chosen = choices[[rng.choice(among)]]
+                if "limits" in self.own:
+                    chosen = within(chosen, *self._limits(h, state))
+                (action,) = self._plain_actions(chosen)
                 (reward,), (state,) = self._steps([rng], h, [state], [action])
                 stack("step", "a next state", [state], self.example)
                 rewards.append(reward)
@@ -159,6 +164,12 @@ class _RowFunctions(HostFunctions):
         if live.any():
             masks[live] = self._masks(h, [plain[row] for row in np.flatnonzero(live)])
         return masks
+
+    def _limits_rows(self, h: int, states: State) -> tuple[np.ndarray, ...]:
+        return tuple(np.stack([self._limits(h, it) for it in self._plain(states)], axis=1))
+
+    def _limits(self, h: int, state: Any) -> tuple[np.ndarray, ...]:
+        return as_limits(self.own["limits"](h, state), (self.actions.dim,))
 
     def _observe_rows(self, h: int, states: State) -> np.ndarray:
         shown = [self.own["observe"](h, state) for state in self._plain(states)]
