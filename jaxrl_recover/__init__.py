@@ -31,6 +31,7 @@ from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.recover import recover, select
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.method import Method, MethodState, Unsuitable
+from jaxrl_recover.solving.pathwise.method import Pathwise
 from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.solving.tabular.method import Tabular
@@ -61,6 +62,7 @@ __all__ = [
     "Method",
     "MethodState",
     "Network",
+    "Pathwise",
     "Plan",
     "Polynomial",
     "PowerSum",

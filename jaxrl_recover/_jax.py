@@ -188,7 +188,9 @@ def keep_programs_on_disk(folder: str | None = None) -> None:
 
 
 def loop(
-    unfinished: Callable[[_State], jax.Array], step: Callable[[_State], _State], state: _State
+    unfinished: Callable[[_State], jax.Array | bool],
+    step: Callable[[_State], _State],
+    state: _State,
 ) -> _State:
     """`lax.while_loop`, but on the host when eager: a stage then compiles only if it is reached.
 

@@ -17,7 +17,7 @@ _ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a 
 
 
 def demo_solve(seed: int = 0) -> bool:
-    """Solve a lost-sales inventory and a Bermudan max-call, from their simulators alone.
+    """Solve a shop, a Bermudan max-call and a supply chain, from their simulators alone.
 
     Args:
         seed: Draws the episodes and the networks.
@@ -32,6 +32,7 @@ def demo_solve(seed: int = 0) -> bool:
         return not result.doubts
 
     shop, option = envs.lost_sales(lead=2, penalty=4, capacity=40), envs.max_call(5)
+    chain = envs.serial_chain()
     endless = replace(shop.simulator, horizon=None, average=True)
     cases = (
         ("Lost sales over 40 periods.", shop.simulator, shop.optimal_return, "exact"),
@@ -42,6 +43,7 @@ def demo_solve(seed: int = 0) -> bool:
             option.lower,
             "Becker, Cheridito and Jentzen",
         ),
+        ("A chain of four stages.", chain.simulator, chain.optimal_return, "Clark and Scarf"),
     )
     return all([show(*case) for case in cases])
 

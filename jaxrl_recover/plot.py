@@ -185,15 +185,15 @@ class _Grid:
         return np.asarray(jax.jit(each)(levels, seen)).reshape(shape)
 
     def _on_observations(self) -> tuple[object, Callable[[jax.Array], State]]:
-        """A mask or a rule needs a state, which is rebuilt if the observation is all of it."""
+        """A mask, limits or a rule needs a state, rebuilt if the observation is all of it."""
         reader = self.policy.reader
-        if reader.allowed is None and not isinstance(self.policy, RulePolicy):
+        if not (reader.allowed or reader.limits or isinstance(self.policy, RulePolicy)):
             bare = replace(reader, observe=None, terminal=None, layout=None)
             return replace(self.policy, reader=bare), lambda row: row
         if reader.observe is not None or reader.layout is None:
             raise ValueError(
-                "a policy with allowed, or a rule given as start, needs whole states. It is drawn "
-                "only if it has no observe, and was not loaded"
+                "a policy with allowed or limits, or a rule given as start, needs whole states. It "
+                "is drawn only if it has no observe, and was not loaded"
             )
         leaves, structure = reader.layout
 

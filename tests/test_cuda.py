@@ -72,3 +72,9 @@ def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, f
     program = trace(solve, problems)
     solve = jax.jit(solve_chunk, static_argnums=0)
     check_lowering(solve.trace(program.operations, program.constants, problems.arrays))
+
+
+def test_a_step_of_pathwise_lowers_likewise():
+    sim, method = rr.envs.savings_goal().simulator, rr.Pathwise(width=4, batch=12)
+    state = method.init(KEY, sim, None)
+    check_lowering(jax.jit(lambda key: method.step(key, sim, state)).trace(KEY))

@@ -20,7 +20,7 @@ def refusal(call):
     try:
         eval(call)
     except ValueError as error:
-        return error
+        return repr(error)
 """
 MEMORY = r"needs at least [\d,.]+ GB of memory, and the limit.*"
 UNITS = r"the limit is 4,096 (units|terms), got 3,000,000: .* GB or more. Use fewer"
@@ -42,7 +42,7 @@ REFUSALS = {
     "rr.evaluate(key, sim, lambda h, s: s[:1], episodes=400_000_000)": MEMORY + "fewer episodes",
     "rr.solve(key, sim, samples=400_000_000)": r"samples must be at most [\d,]+ to fit in memory",
     "rr.solve(key, sim, width=3_000_000)": "width must be at most 128",
-    "rr.solve(key, lasting(2_000_000_000))": "the horizon times the numbers in a state must be",
+    "rr.solve(key, lasting(2_000_000_000))": "the horizon times the numbers in a state and",
 }
 
 

@@ -48,15 +48,15 @@ def test_demo_learns_the_optimal_return(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_users_run_it")
-def test_demo_solves_the_option_and_the_inventory(tmp_path):
+def test_demo_solves_the_shop_the_option_and_the_chain(tmp_path):
     result = run_python("-m", "jaxrl_recover", "demo-solve", folder=tmp_path)
     assert result.returncode == 0, result.stderr
     values, bounds, known = (
         np.array(re.findall(rf"^{name} +(\S+)", result.stdout, re.MULTILINE), float)
         for name in ("value", "bound", "known")
     )
-    np.testing.assert_allclose(known, [-174.75, -4.40, 26.156], rtol=0.005)
-    np.testing.assert_allclose([values, bounds], [known] * 2, rtol=0.01)
+    np.testing.assert_allclose(known, [-174.75, -4.40, 26.156, -10.73], rtol=0.005)
+    np.testing.assert_allclose([*values, *bounds], [*known, *known[:3]], rtol=0.01)
 
 
 def test_demo_explains_a_bad_flag(tmp_path):

@@ -8,6 +8,8 @@ from jaxrl_recover.solving.method import Score
 
 _CONTRADICTION = 0.05  # The share of the value by which a prediction may miss it.
 _GAIN, _GAP = 0.01, 0.02  # The shares of the value from which these matter.
+_OUTDONE = 0.03  # Of the value.
+_FITTED_RETURNS = 10_000  # A prediction is no surer than the mean of about so many.
 _SHARE_OF_SPREAD = 0.25  # A value near zero is judged beside this much of the returns' deviation.
 
 
@@ -17,6 +19,9 @@ class Doubt(enum.IntFlag):
     CONTRADICTED = 1
     IMPROVING = 2
     TRIVIAL = 4
+    JUMPS = 8
+    SHORT_SIGHTED = 16
+    OUTDONE = 32
 
     @property
     def message(self) -> str:
@@ -36,6 +41,19 @@ _MESSAGES = {
         "The policy is no better than a constant or random one, and no bound shows that it is "
         "near optimal. Exploration may have missed the rewards: give a probe, or a rule as start."
     ),
+    Doubt.JUMPS: (
+        "The return jumps as the actions vary, as at a threshold, a rounding or a drawn event, so "
+        "the search was only local and a far better policy may exist. Smooth the jump, give Finite "
+        "actions, or give a rule as start."
+    ),
+    Doubt.SHORT_SIGHTED: (
+        "An action's effects outlast the steps that training looked ahead, so the policy may be "
+        "short-sighted. Let each step cover more time, or give a lower discount or a horizon."
+    ),
+    Doubt.OUTDONE: (
+        "Other policies of this run earn clearly more from some starts, so a better policy exists. "
+        "Pass this result as start, or give an observe that keeps only what matters."
+    ),
 }
 
 
@@ -44,8 +62,17 @@ def scale_of(value: float, deviation: float) -> float:
     return max(abs(value), _SHARE_OF_SPREAD * deviation)
 
 
-def is_contradicted(predicted: float, value: float, stderr: float, scale: float) -> bool:
-    return abs(predicted - value) > _CONTRADICTION * scale + 4 * stderr
+def is_contradicted(predicted: float, value: float, stderr: float, deviation: float) -> bool:
+    chance = 4 * math.hypot(stderr, deviation / _FITTED_RETURNS**0.5)
+    return abs(predicted - value) > _CONTRADICTION * scale_of(value, deviation) + chance
+
+
+def is_outdone(lead: Score, scale: float) -> bool:
+    """Whether choosing among the run's policies by the start would gain clearly.
+
+    That is itself a policy only if steps are not noisy.
+    """
+    return lead.gain - 2 * lead.stderr > _OUTDONE * scale
 
 
 def is_near_optimal(gap: float, stderr: float, scale: float) -> bool:

@@ -53,7 +53,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
 
     # The baselines may be needed after the bound, so their steps are kept from it.
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
-    found, flags = Findings(search.steps, position.tests, position.looks), Doubt(0)
+    found, flags = Findings(search.steps, position.tests, position.looks), Doubt(best.doubt_flags)
     slack = scale * (_LONG_RUN_ERROR if search.sim.average else _MODEL_ERROR)
     if isinstance(best.bounds, str):
         found.no_bound = best.bounds
@@ -72,7 +72,11 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
 
     gap = jax.device_get(fields["gap"])
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
-        flags |= Doubt.CONTRADICTED * doubts.is_contradicted(predicted, value, stderr, scale)
+        flags |= Doubt.CONTRADICTED * doubts.is_contradicted(
+            predicted, value, stderr, plain.deviation
+        )
+        if not facts.noisy and search.ceiling is not None and best.returns is not None:
+            flags |= Doubt.OUTDONE * doubts.is_outdone(score(search.ceiling, best.returns), scale)
         scores = search.state.scores if search.state else ()
         if best.bounds is None:  # A method that speaks of a bound has finished its policy.
             flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
@@ -115,5 +119,8 @@ def _is_trivial(key: jax.Array, search: Search, best: Best, action: np.ndarray) 
     """Whether the policy fails to beat the best constant or random one, on paired episodes."""
     returns, referee = search.referee.played(best).returns, search.referee
     assert returns is not None
-    lead = score(returns, referee.returns(referee.best_baseline(key, returns, action)))
+    baseline = referee.best_baseline(key, returns, action)
+    if baseline is None or not np.isfinite(others := referee.returns(baseline, False)).all():
+        return False
+    lead = score(returns, others)
     return lead.gain <= lead.stderr

@@ -42,6 +42,7 @@ class MethodState(NamedTuple):
         bounds: (n, 2). Independent samples whose means are an upper bound on the optimum, and the
             value of the policy that is `ready`. With None `solve` looks for a bound itself, and a
             string says why there can be none. A third column may count each sample's random keys.
+        doubt_flags: The method's own doubts, as in a result. With any, `solve` tries the next too.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: One for each time that the method was `ready`. `solve` sets it.
 
@@ -59,6 +60,7 @@ class MethodState(NamedTuple):
     bounds: np.ndarray | str | None = None
     best: Policy | None = None
     scores: tuple[Score, ...] = ()
+    doubt_flags: int = 0
 
 
 @runtime_checkable
@@ -107,6 +109,10 @@ class Unsuitable(ValueError):
     def __init__(self, message: str, steps: int = 0, least_budget: int | None = None) -> None:
         super().__init__(message)
         self.steps, self.least_budget = steps, least_budget
+
+
+def nothing_to_solve() -> ValueError:
+    return ValueError("every state that reset gives is terminal, so there is nothing to solve")
 
 
 def setting_names(method: Any) -> list[str]:

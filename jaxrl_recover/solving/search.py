@@ -22,12 +22,13 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 _METHODS_SHARE = 0.7  # Of an allowance. The rest compares, measures and bounds.
 _TRIAL_SHARE = 0.6  # Of that, for a method that may hand over to another.
 _PATIENCE = 8  # Policies in a row that gain nothing.
+_GRACE = 1.5  # Seconds past the deadline in which a method may still take its first step.
 _SEARCH_SHARE = 0.85  # Of the progress bar.
-_CARRIED = ("steps", "share", "preferred", "done", "bounds")
+_CARRIED = ("steps", "share", "preferred", "done", "bounds", "doubt_flags")
 
 
 class Position(NamedTuple):
-    """How far a run has come. A round tries the methods in turn, until one of them finishes."""
+    """How far a run has come. A round tries the methods in turn, until one leaves no doubt."""
 
     sizes: tuple[int, ...]  # Of the referee. The first budget sets them for good.
     budget: int | None  # Under which the round began.
@@ -38,6 +39,7 @@ class Position(NamedTuple):
     given: int | None = None  # The method's own budget.
     calls: int = 0  # Of its `step`.
     ended: bool = False  # The round has.
+    contested: bool = False  # An earlier method of the round has finished.
     steps: int = 0  # All but those of the present method.
     spent: int = 0  # Before the round.
     values: tuple[float, ...] = ()  # Of each policy that was compared.
@@ -50,15 +52,18 @@ class Search:
     """One run of `solve`, up to the measurement of its best policy.
 
     Attributes:
+        contestants: So many of the first methods are all tried, however well one of them ends.
         start: The policy that was given, which the best never falls below.
         deadline: On the monotonic clock.
         origin: The best policy when the present method began.
         state: The present method's.
+        ceiling: The most that any policy earned on each of the episodes that compare.
     """
 
     key: jax.Array
     sim: Simulator
     methods: Sequence[Method]
+    contestants: int
     referee: Referee
     store: Checkpoint
     position: Position
@@ -68,6 +73,7 @@ class Search:
     best: Best | None = None
     origin: Best | None = None
     state: MethodState | None = None
+    ceiling: np.ndarray | None = None
     saved: dict[str, Any] | None = None  # A checkpoint's account of `state`, until it is restored.
 
     @property
@@ -79,15 +85,21 @@ class Search:
         refusals: list[tuple[Method, Unsuitable]] = []
         while self.position.method < len(self.methods):
             method = self.methods[self.position.method]
+            if self.best and not self.saved and time.monotonic() > self.deadline:
+                break
             try:
                 self._run_method(method)
-                break
+                if not self._hands_over():
+                    break
+                self.position = self._next_method(
+                    self.position.method + 1, self.state.steps if self.state else 0
+                )._replace(contested=True)
             except Unsuitable as refusal:
                 refusals.append((method, refusal))
                 spent = max(refusal.steps, self.state.steps if self.state else 0)
                 self.position = self._next_method(self.position.method + 1, spent)
         else:
-            if not self.position.round:
+            if not (self.position.round or self.position.contested):
                 raise self._refusal(refusals)
             self.position = self.position._replace(ended=True)
         if self.best is None:
@@ -97,8 +109,20 @@ class Search:
     def extend(self, budget: int | None, allowance: int | None, **changes: Any) -> None:
         """Begin another round, from the best policy."""
         spent, position = self.steps, self._next_method(0, self.state.steps if self.state else 0)
-        changes |= {"budget": budget, "allowance": allowance, "round": position.round + 1}
+        changes |= {
+            "budget": budget,
+            "allowance": allowance,
+            "round": position.round + 1,
+            "contested": False,
+        }
         self.position = position._replace(spent=spent, **changes)
+
+    def _hands_over(self) -> bool:
+        """Whether the next method gets a trial, now that the present one has stopped."""
+        position, state = self.position, self.state
+        if not (position.ended and state) or position.method + 1 == len(self.methods):
+            return False
+        return position.method + 1 < self.contestants or bool(state.doubt_flags)
 
     def _next_method(self, place: int, spent: int) -> Position:
         self.origin, self.state, self.saved = self.best, None, None
@@ -117,17 +141,26 @@ class Search:
                 if time.monotonic() > self.deadline and self._cut_short(method, state):
                     return
                 calls = self.position.calls + 1
-                state = method.step(jax.random.fold_in(key, calls), self.sim, state)
+                state = _on_host(method.step(jax.random.fold_in(key, calls), self.sim, state))
                 if ready := state.ready:
                     state = self._select(method, state, method.policies(self.sim, state))
                 ended = state.done or _has_stalled(state.scores) or not self._can_compare(state)
+                ended |= self.position.contested and _has_lost(state)
                 self.state, self.position = state, self.position._replace(calls=calls, ended=ended)
+                self._record_doubts(method, state)
                 if ready or ended or self.store.is_due:
                     self._write()
                 self.bar.update(max(_SEARCH_SHARE * min(state.share, 1) - self.bar.n, 0))
         except KeyboardInterrupt:
             self._write()
             raise
+
+    def _record_doubts(self, method: Method, state: MethodState) -> None:
+        """A method's doubts hold for all its policies, until a second method has had its trial."""
+        if self.best is not None and self.best.method == _name(method):
+            self.best = self.best._replace(doubt_flags=state.doubt_flags)
+        elif self.best is not None and self.position.contested and self.position.ended:
+            self.best = self.best._replace(doubt_flags=0)
 
     def _configured(self, method: Method) -> Method:
         """Return the method with its share of the budget, and the round's effort."""
@@ -152,12 +185,13 @@ class Search:
             scores = tuple(Score(*it) for it in saved["scores"])
             carried = {name: saved[name] for name in _CARRIED}
             state = state._replace(work=self.store.restore(state.work), scores=scores, **carried)
-        return state._replace(best=self.best and self.best.policy)
+        return _on_host(state)._replace(best=self.best and self.best.policy)
 
     def _cut_short(self, method: Method, state: MethodState) -> bool:
         """Save the run, and compare what the method has. Return whether there is a policy."""
         self._write()
-        if policies := method.policies(self.sim, state) if self.position.calls else ():
+        late = self.position.calls or time.monotonic() > self.deadline + _GRACE
+        if policies := method.policies(self.sim, state) if late else ():
             # There is no time to choose among them.
             self._select(method, state._replace(preferred=False, done=True), policies[:1])
         return self.best is not None
@@ -167,16 +201,21 @@ class Search:
     ) -> MethodState:
         """Play the policies against the best so far. Return the state with their score."""
         rivals = [
-            Best(self.referee.as_learned(it), _name(method), bounds=state.bounds) for it in policies
+            Best(self.referee.as_learned(it), _name(method), None, state.bounds, state.doubt_flags)
+            for it in policies
         ]
         if self.best is None and state.done and len(rivals) == 1:
             self.best = rivals[0]
         elif rivals:
-            rival = self.referee.best_of(rivals)
-            best = self.best and self.referee.played(self.best)
+            rivals = list(map(self.referee.played, rivals))
+            rival, best = self.referee.best_of(rivals), self.best and self.referee.played(self.best)
+            earned = [self.ceiling, *(it and it.returns for it in (best, *rivals))]
+            self.ceiling = np.max([it for it in earned if it is not None], axis=0)
             assert rival.returns is not None
             found = score(rival.returns, best and best.returns)
-            if best is None or self._wins(rival, found, state.preferred):
+            # Better data favour a policy only over its own method's earlier ones.
+            alone = best is None or not self.position.contested or best.method == rival.method
+            if best is None or self._wins(rival, found, state.preferred and alone):
                 best = rival
             elif isinstance(best.policy, RulePolicy) and not isinstance(rival.policy, RulePolicy):
                 best = best._replace(policy=replace(best.policy, critic=rival.policy))
@@ -221,7 +260,7 @@ class Search:
         state = {name: getattr(self.state, name) for name in _CARRIED}
         state["scores"] = [tuple(it) for it in self.state.scores]
         position = self.position._replace(steps=self.position.steps + self.referee.steps)
-        kept = {"best": pack(self.best), "origin": pack(self.origin)}
+        kept = {"best": pack(self.best), "origin": pack(self.origin), "ceiling": self.ceiling}
         self.store.write({"position": position._asdict(), "state": state, **kept}, self.state.work)
 
     def resume(self, saved: dict[str, Any]) -> None:
@@ -229,7 +268,24 @@ class Search:
         self.best, self.origin = (
             unpack(saved[it], self.referee, self.start) for it in ("best", "origin")
         )
-        self.saved, self.referee.steps = saved["state"], 0
+        self.saved, self.ceiling, self.referee.steps = saved["state"], saved["ceiling"], 0
+
+
+def _on_host(state: MethodState) -> MethodState:
+    """A step that can be traced gives its counts and flags as arrays."""
+    names = "steps", "share", "ready", "preferred", "done", "doubt_flags"
+    return state._replace(**{it: np.asarray(getattr(state, it)).item() for it in names})
+
+
+def _has_lost(state: MethodState) -> bool:
+    """Whether a method on trial trails the best, and by more than its last policy gained.
+
+    If its later policies only refine the first, as `preferred` ones do, the first must win.
+    """
+    scores = state.scores
+    if len(scores) < 2 - state.preferred or any(it.gain > it.stderr for it in scores):
+        return False
+    return state.preferred or -scores[-1].gain > scores[-1].mean - scores[-2].mean
 
 
 def _has_stalled(scores: Sequence[Score]) -> bool:

@@ -32,7 +32,7 @@ from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy, observation
 
 _BATCH, _BATCH_STEPS, _BATCH_BYTES = 1024, 2**20, 2**26
-_COMPARING_STEPS, _MOST_EPISODES = 2**19, 2**15
+_COMPARING_STEPS, _MOST_EPISODES, _CHEAP_BYTES = 2**19, 2**15, 2**8
 _BATCHES_A_BUDGET, _SUMMARISED = 100, 4
 _CONSTANTS, _FEW_EPISODES = 15, 32
 LONGEST_EPISODE = 2**18  # That is played if a method has measured its own policy.
@@ -56,9 +56,11 @@ class Sizes(NamedTuple):
             return cls(2, 1, 1)
         length = steps_an_episode(sim)
         affordable = math.inf if budget is None else budget / _BATCHES_A_BUDGET / length
-        room = min(max(_BATCH_STEPS / length, _FEW_EPISODES), _BATCH_BYTES / facts.signature.bytes)
+        cheap = min(1, _CHEAP_BYTES / facts.signature.bytes)  # Large states take long to step.
+        room = max(cheap * _BATCH_STEPS / (1 + sim.average) / length, _FEW_EPISODES)
+        room = min(room, _BATCH_BYTES / facts.signature.bytes)
         batch = int(max(min(_BATCH, affordable, room), 2))
-        wanted = min(_COMPARING_STEPS / length, _MOST_EPISODES) if facts.noisy else 0
+        wanted = min(cheap * _COMPARING_STEPS / length, _MOST_EPISODES) if facts.noisy else 0
         comparing = max(int(min(wanted, affordable) / batch), 1)
         return cls(batch, comparing, comparing * (8 if affordable < _BATCH else 4))
 
@@ -70,6 +72,7 @@ class Best(NamedTuple):
     method: str
     returns: np.ndarray | None = None  # On the episodes that compare. None until it has a rival.
     bounds: np.ndarray | str | None = None  # Those that its method gave with it.
+    doubt_flags: int = 0  # Its method's.
 
 
 class Measurement(NamedTuple):
@@ -93,9 +96,9 @@ class Referee:
         """Return the most steps that so many batches take."""
         return batches * self.sizes.batch * steps_an_episode(self.sim)
 
-    def returns(self, policy: Policy) -> np.ndarray:
+    def returns(self, policy: Policy, strict: bool = True) -> np.ndarray:
         """Return those of the episodes that compare policies."""
-        played = self._play(self.key, self.sim, policy, self.sizes.comparing)
+        played = self._play(self.key, self.sim, policy, self.sizes.comparing, strict=strict)
         return np.concatenate([it.returns for it in played])
 
     def played(self, best: Best) -> Best:
@@ -126,10 +129,11 @@ class Referee:
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
         return Measurement(returns, float(values.mean(dtype=float)), region, action)
 
-    def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy:
+    def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy | None:
         """Return the constant or random policy that most surely does well against `returns`.
 
         They share the first batch of the episodes that compare. `own` is one of the constants.
+        The result is None if they lose every episode.
         """
         actions = self.sim.actions
         if isinstance(actions, Finite):
@@ -143,8 +147,13 @@ class Referee:
         def baseline(kinds: np.ndarray) -> Policy:
             return _Baselines(key, self.sim, *jax.device_put((constants[kinds], kinds < 0)))
 
-        (played,) = self._play(self.key, self.sim, baseline(kinds), 1)
-        gains = played.returns - returns[: len(kinds)]
+        # A constant action may well overflow, or reach a utility of -inf.
+        (played,) = self._play(self.key, self.sim, baseline(kinds), 1, strict=False)
+        gains = np.nan_to_num(played.returns, nan=-1e30, neginf=-1e30) - returns[
+            : len(kinds)
+        ].astype(float)
+        if np.all(gains < 0):
+            return None
         by_kind = [gains[kinds == it] for it in np.unique(kinds)]
         least = [it.mean() - 2 * it.std() / len(it) ** 0.5 for it in by_kind]
         return baseline(np.full_like(kinds, np.argmax(least) - 1))
@@ -156,6 +165,7 @@ class Referee:
         policy: Policy,
         batches: int,
         deadline: float = math.inf,
+        strict: bool = True,
     ) -> list[Played]:
         def batch(key: jax.Array) -> Played | None:
             if played and time.monotonic() > deadline:
@@ -169,7 +179,7 @@ class Referee:
         played += filter(None, concurrently(batch, others, count_threads(sim)))
         self.steps += sum(int(np.asarray(it.steps).sum(dtype=np.int64)) for it in played)
         for broken, actions in jax.device_get([it.suspects for it in played]):
-            if broken.any():
+            if strict and broken.any():
                 raise not_finite(
                     f"at level {broken.argmax()}, for the action {actions[broken.argmax()]}"
                 )
@@ -207,7 +217,7 @@ def _summary(
 def _constants(key: jax.Array, sim: Simulator, dtype: np.dtype) -> jax.Array:
     """Return the action nearest to zero, the two extreme ones, and random ones."""
     drawn = sample_many(key, sim.actions, _CONSTANTS - 3, dtype)
-    far = jnp.ones_like(drawn[0]) * 1e6 * jnp.abs(drawn).max()
+    far = jnp.ones(drawn.shape[1:], dtype) * 1e6 * jnp.abs(drawn).max()
     return jnp.vstack([jax.vmap(sim.actions.project)(jnp.stack([0 * far, far, -far])), drawn])
 
 

@@ -6,20 +6,20 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
 from jaxrl_recover._jax import is_eager, one_blas_thread, raises_host_errors
-from jaxrl_recover.actions import Finite, Integers, cast_inwards
+from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
 from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.checkpointing import identify, inherit
+from jaxrl_recover.solving.choice import Choice, choose
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
 from jaxrl_recover.solving.judgement import judge
 from jaxrl_recover.solving.method import Method, with_settings
@@ -28,7 +28,6 @@ from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Position, Search
 from jaxrl_recover.solving.selection import Best, Referee, Sizes, split_key
 from jaxrl_recover.solving.swept import solve_in_trace
-from jaxrl_recover.solving.tabular.method import Tabular
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
@@ -55,15 +54,15 @@ def solve(
 ) -> SolveResult:
     """Find a good policy for any simulator, measure it, and bound how much more the best earns.
 
-    If the actions are `Finite` and the states can be enumerated, `Tabular` solves the problem
-    exactly. Otherwise `Backward` fits small networks. Without `epsilon` the result is
+    If the actions are few and the states can be enumerated, `Tabular` solves the problem exactly,
+    and otherwise `Backward` fits small networks. `Pathwise` trains a policy for continuous actions.
+    Without `epsilon` the result is
     `APPROXIMATE`, and if it has `doubts`, it warns. It is driven from the host, so it does not run
     under `jit` or `vmap`, though its policy does. With `width` and `samples`, `sweep` takes it.
 
     Args:
         key: A JAX random key.
-        sim: It needs only `horizon`, `actions`, `step` and `reset`, and the actions must be
-            `Finite`, a `Box` or a `Ball`.
+        sim: It needs only `horizon`, `actions`, `step` and `reset`.
         epsilon: Spend more until `bound - value` is at most this at 95% confidence, which is
             `CERTIFIED`. If the budget ends first, or there is no bound, it warns.
         budget: The most simulator steps, all told. None is the simulator's `default_budget`,
@@ -71,7 +70,7 @@ def solve(
         seconds: Return the best policy so far, measured, within a few seconds of this limit.
         start: A policy (h, state) -> action, or an earlier result. Methods explore around it, and
             it is the answer unless another policy does better on the same episodes.
-        method: Such as `rr.Tabular()` or `rr.Backward()`, or a `Method` of your own. None chooses.
+        method: `rr.Tabular()`, `rr.Backward()`, `rr.Pathwise()` or your own. None chooses.
         width: The hidden units of each network. It is a setting of `Backward`, and chooses that.
         samples: The states that a level is fitted on. It too chooses `Backward`.
         dtype: float32 or float64. With None the simulator runs in its own types, and the
@@ -97,20 +96,23 @@ def solve(
     budget = sim.default_budget if budget is None else as_count("budget", budget)
     if dtype is not None:
         sim = cast_inwards(sim, as_dtype(dtype))
-    methods = [with_settings(it, dtype=dtype) for it in _choose(sim, method, width, samples)]
-    first = methods[0]
-    fixed = isinstance(first, Backward) and None not in (first.width, first.samples)
-    swept = not is_eager() and fixed and checkpoint is start is None
+    given_method = with_settings(_given(method, width, samples), dtype=dtype)
+    fixed = isinstance(given_method, Backward) and given_method.width and given_method.samples
+    swept = not is_eager() and bool(fixed) and checkpoint is start is None
     check_solvable(sim, "solve", swept)
     if swept:
         options = {"epsilon": epsilon, "budget": budget, "seconds": seconds, "progress": progress}
         signature = find_signature(sim, as_dtype(dtype))
-        return solve_in_trace(solve, key, sim, signature, method=first, dtype=dtype, **options)
+        return solve_in_trace(
+            solve, key, sim, signature, method=given_method, dtype=dtype, **options
+        )
     sim = snapshot(sim, as_dtype(dtype))
     store = Checkpoint(checkpoint, "solving checkpoint", sim)
     replay_key, compare_key, search_key, judge_key = split_key(key, 4)
     count = 2 if budget and budget < 10_000 else 8
     facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
+    choice = Choice([given_method]) if given_method else choose(replay_key, sim, facts, budget)
+    methods, steps = [with_settings(it, dtype=dtype) for it in choice.methods], steps + choice.steps
 
     inherited, spent = inherit(store, sim, facts, key, budget)
     saved: Any = store.position(None)
@@ -133,7 +135,18 @@ def solve(
     threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
     with threads, tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
         search = Search(
-            search_key, sim, methods, referee, store, position, given, searching, bar, best, best
+            search_key,
+            sim,
+            methods,
+            choice.contestants,
+            referee,
+            store,
+            position,
+            given,
+            searching,
+            bar,
+            best,
+            best,
         )
         if saved:
             search.resume(saved)
@@ -203,19 +216,15 @@ def check_solvable(sim: Simulator, caller: str, swept: bool = False) -> None:
         )
 
 
-def _choose(
-    sim: Simulator, method: object, width: int | None, samples: int | None
-) -> Sequence[Method]:
-    """Return the methods to try in turn. This is the one place that knows which suits what."""
+def _given(method: object, width: int | None, samples: int | None) -> Method | None:
+    """Return the method that the arguments ask for, if any."""
     if method is not None and (isinstance(method, type) or not isinstance(method, Method)):
         raise TypeError(f"method must be one such as rr.Tabular() or rr.Backward(), got {method!r}")
     if width is not None or samples is not None:
         if not isinstance(method, Backward | None):
             raise ValueError(f"width and samples are settings of Backward, and not of {method!r}")
-        return [with_settings(method or Backward(), width=width, samples=samples)]
-    if method is not None:
-        return [method]
-    return [Tabular(), Backward()] if isinstance(sim.actions, Finite | Integers) else [Backward()]
+        return with_settings(method or Backward(), width=width, samples=samples)
+    return method
 
 
 def _deadline(seconds: float | None) -> float:

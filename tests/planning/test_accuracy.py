@@ -40,7 +40,6 @@ def shortfall(plan):
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.key
 def test_epsilon_is_met_with_labels_near_what_theory_needs():

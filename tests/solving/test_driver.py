@@ -16,6 +16,8 @@ from jax.tree_util import Partial
 import jaxrl_recover as rr
 from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.solving import search
+from jaxrl_recover.solving.choice import Choice
+from jaxrl_recover.solving.doubts import Doubt
 from tests.support import KEY
 
 
@@ -49,6 +51,7 @@ class Scripted:
     """It proposes these gains in turn. `CALLS` records the steps of every instance."""
 
     gains: tuple[float, ...]
+    doubt: int = 0
 
     def init(self, key, sim, start):
         return rr.MethodState(work=0)
@@ -59,7 +62,11 @@ class Scripted:
             raise KeyboardInterrupt
         count = state.work + 1
         return state._replace(
-            work=count, steps=10 * count, ready=True, done=count == len(self.gains)
+            work=count,
+            steps=10 * count,
+            ready=True,
+            done=count == len(self.gains),
+            doubt_flags=self.doubt,
         )
 
     def policies(self, sim, state):
@@ -118,6 +125,50 @@ def test_a_doubt_is_listed_printed_and_warned(gains, doubt):
         result = solve(*gains)
     assert len(result.doubts) == 1 and doubt in result.doubts[0] and doubt in repr(result)
     assert caught[0].filename == __file__
+
+
+def test_policies_that_each_win_from_some_starts_put_the_best_in_doubt():
+    """Either gain is right for one sign of the start, and the two together earn 20."""
+
+    def step(key, h, state, action):
+        return 10.0 - (action[0] - state * jnp.where(state > 0, 1, 0.2)) ** 2, state
+
+    with pytest.warns(rr.RecoveryWarning, match="more from some starts"):
+        rr.solve(KEY, dataclasses.replace(SIM, step=step), method=Scripted((1.0, 0.2, 0.2)))
+
+
+class Second(Scripted):
+    pass
+
+
+def offer(monkeypatch, *methods, contestants=1):
+    module = sys.modules["jaxrl_recover.solving.solve"]
+    monkeypatch.setattr(module, "choose", lambda *_: Choice(methods, contestants))
+
+
+@pytest.mark.parametrize(
+    ("doubt", "contestants", "gains", "winner", "calls"),
+    [
+        (0, 1, (1.0, 1.0), "Scripted", 2),
+        (0, 2, (1.0, 1.0), "Second", 4),
+        (Doubt.JUMPS, 1, (1.0, 1.0), "Second", 4),
+        (Doubt.JUMPS, 1, (0.5, 0.5, 1.0), "Scripted", 4),  # It trails, and has stopped gaining.
+    ],
+)
+def test_a_second_method_has_a_trial_if_it_contests_or_the_first_is_in_doubt(
+    doubt, contestants, gains, winner, calls, monkeypatch
+):
+    offer(monkeypatch, Scripted((0.9, 0.9), int(doubt)), Second(gains), contestants=contestants)
+    result = rr.solve(KEY, SIM)
+    assert (result.method, result.doubts, len(CALLS)) == (winner, (), calls)
+
+
+@pytest.mark.usefixtures("clock")
+def test_no_method_begins_after_the_time_limit(monkeypatch):
+    offer(monkeypatch, Scripted((0.9, 0.9)), Second((1.0,)), contestants=2)
+    monkeypatch.setattr(Second, "init", None)
+    with pytest.warns(rr.RecoveryWarning, match="more seconds"):
+        assert rr.solve(KEY, SIM, seconds=100).method == "Scripted"
 
 
 def test_a_value_that_contradicts_its_q_is_in_doubt():

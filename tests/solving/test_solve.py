@@ -72,7 +72,9 @@ def test_q_is_near_the_truth_and_the_policy_maximises_it(table):
 def test_the_result_claims_no_more_than_it_measured(table):
     _, result = table
     assert result.status == rr.Status.APPROXIMATE == 10
-    assert not result.ok and 0 < result.gap.mean < 0.05
+    actions = everywhere(result.policy)
+    loss = table_q()[0, 0].max() - table_q(actions)[0, 0, actions[0, 0]]
+    assert not result.ok and loss - 3 * result.gap.stderr <= result.gap.mean < 0.05
     assert result.bound.mean + 3 * result.bound.stderr > table_q()[0, 0].max()
     assert f"{float(result.value.mean):.6g}" in repr(result)
     with pytest.raises(rr.RecoveryError, match="no claim that it is optimal"):
@@ -225,7 +227,12 @@ def counter(**changes):
         ({}, {"width": 10**6}, "width must be at most"),
         ({}, {"epsilon": -0.1}, "epsilon must be positive"),
         ({"horizon": 10**7}, {}, "horizon times the numbers in a state"),
-        ({"actions": rr.Unbounded(2), "step": lambda k, h, s, a: (0.0, s)}, {}, "Box or Ball"),
+        (
+            {"actions": rr.Unbounded(2), "step": lambda k, h, s, a: (0.0, s)},
+            {"width": 4},
+            "Box or Ball",
+        ),
+        ({}, {"method": rr.Pathwise()}, "Finite actions have no slope"),
         ({"step": lambda k, h, s, a: (0.0, jnp.append(s, a))}, {}, "shaped like reset's"),
         ({"step": lambda k, h, s, a: (0.0, jnp.log(s - 1))}, {}, "NaN or infinite at level 1"),
         ({"step": lambda k, h, s, a: (jnp.nan, s)}, {}, "NaN or infinite at level 0"),

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import safetensors
 
 import jaxrl_recover as rr
+from jaxrl_recover.solving.pathwise.networks import Actor, Scaling, Weights
+from jaxrl_recover.solving.pathwise.policy import ActorPolicy, Critic
 from tests.storage.released_2 import DATA, KEY, walk
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "saving.md").read_text()
@@ -20,9 +22,17 @@ def names_in(node):
     return set(parts).union(*(names_in(it) for name, it in parts.items() if name != "actions"))
 
 
+def untrained_actor(reader):
+    one = jnp.ones(1)
+    weights, scaling = Weights(*[one] * 5), Scaling(one, one)
+    parts = Actor(weights, one, scaling, scaling), Critic(weights, one, one, scaling, one)
+    return ActorPolicy(reader, rr.Box(0, 1), 2, *parts)
+
+
 def test_the_manual_names_every_saved_field_and_a_stack_of_tables_survives(tmp_path):
     table = rr.solve(KEY, walk(2.0), method=rr.Tabular()).policy
     others = (rr.load(DATA / f"{it}.safetensors")["result"].policy for it in ("stacked", "logged"))
+    others = [*others, untrained_actor(table.reader)]
     rr.save(tmp_path / "file", [jax.tree.map(lambda it: jnp.stack([it, it]), table), *others])
     with safetensors.safe_open(tmp_path / "file", "numpy") as file:
         policies = json.loads(file.metadata()["tree"])["list"]

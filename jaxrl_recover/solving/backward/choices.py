@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Integers, Unbounded
-from jaxrl_recover.numerics.arrays import all_finite, choose
+from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
@@ -36,8 +36,7 @@ class Best(NamedTuple):
 
 
 def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
-    infinite = isinstance(actions, Box) and not all_finite(actions)
-    if infinite or isinstance(actions, Unbounded):
+    if isinstance(actions, Unbounded):
         raise Unsuitable("it tries actions all over their set, so bound them with Box or Ball")
     if isinstance(actions, Finite | Integers):
         size = actions.size if isinstance(actions, Integers) else len(actions.array)

@@ -190,7 +190,7 @@ class Backward:
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
         """Return the present pass's policies. Its unfitted levels copy the last fitted one."""
         passes, present = state.work
-        return passes.policies(present) if present.fitted else []
+        return passes.policies(present) if present.fitted or state.best is None else []
 
     def _depth(self, rng: np.random.Generator, model: Model) -> int:
         """Return an endless problem's levels. No extrapolation foresees a late prize or loss."""

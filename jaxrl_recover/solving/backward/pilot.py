@@ -14,6 +14,7 @@ from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.model import Model, Step, join
 from jaxrl_recover.solving.backward.states import Trajectories, thin
 from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.method import nothing_to_solve
 from jaxrl_recover.solving.policy import observation
 from jaxrl_recover.solving.scenarios import merge_equal
 
@@ -36,7 +37,7 @@ def examine(
     """Find the facts. A host's simulator is replayed, for two batches of steps a level."""
     sim, running = model.sim, trajectories.running
     if not running.any():
-        raise ValueError("every state that reset gives is terminal, so there is nothing to solve")
+        raise nothing_to_solve()
     noisy, kinds = model.noise.outcomes != 1, np.zeros(sim.horizon, int)
     if facts.on_host:
         noisy, kinds = _replay(rng, model, trajectories)

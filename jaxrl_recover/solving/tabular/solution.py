@@ -13,7 +13,7 @@ from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.noise import reads_first
 from jaxrl_recover.mdp.simulator import LEVEL, Shown
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.method import Unsuitable
+from jaxrl_recover.solving.method import Unsuitable, nothing_to_solve
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.tabular.classes import REPLICATES
 from jaxrl_recover.solving.tabular.dynamic_programming import Model, Solution, evaluate, optimise
@@ -147,7 +147,7 @@ def _list_states(table: Table, size: int) -> tuple[Reader, np.ndarray, np.ndarra
     sim, facts = table.stepper.sim, table.stepper.facts
     live = np.flatnonzero(~table.terminal[:size]).astype(np.int32)
     if not len(live):
-        raise ValueError("every state that reset gives is terminal, so there is nothing to solve")
+        raise nothing_to_solve()
     options = []
     clocked = sim.horizon and sim.observe and reads_first(sim.observe, LEVEL, facts.signature.state)
     if facts.timed or not clocked:

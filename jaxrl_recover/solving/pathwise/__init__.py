@@ -1,0 +1,1 @@
+"""`Pathwise`: gradient ascent on a policy, through simulated episodes."""

@@ -1,0 +1,181 @@
+"""`Pathwise` through `solve`, against Riccati and closed forms."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+import jaxrl_recover as rr
+from jaxrl_recover.solving.doubts import Doubt
+from tests.planning.stopping import assert_same
+from tests.support import KEY
+
+pytestmark = pytest.mark.optimized
+HORIZON, DIM, NOISE = 4, 4, 0.3
+QUICK = rr.Pathwise(width=8, batch=48, cycles=2)
+
+
+def steer(fee, key, h, state, push):
+    x = state["x"]
+    cost = x @ x + push @ push + fee * jnp.sum(push > 0)
+    later = x + push + NOISE * jax.random.normal(key, (DIM,))
+    return -cost, {"x": later, "count": state["count"] + 1}
+
+
+def start(key):
+    return {"x": jax.random.normal(key, (DIM,)), "count": 0}
+
+
+def regulator(fee=0.0):
+    """Its box is a hundred times too wide. With a fee, a push has a fixed cost."""
+    actions = rr.Box(-300 * jnp.ones(DIM), 300)
+    return rr.Simulator(horizon=HORIZON, actions=actions, step=Partial(steer, fee), reset=start)
+
+
+def riccati(h):
+    """Return the curvature and the constant of the cost from level h on."""
+    curvature = constant = 0.0
+    for _ in range(HORIZON - h):
+        constant += DIM * NOISE**2 * curvature
+        curvature = 1 + curvature / (1 + curvature)
+    return curvature, constant
+
+
+def best_push(h, state):
+    later = jnp.array([riccati(level + 1)[0] for level in range(HORIZON)])[h]
+    return -later / (1 + later) * state["x"]
+
+
+def loss(sim, policy):
+    ours, best = (rr.evaluate(KEY, sim, it, 4000).mean for it in (policy, best_push))
+    return float(ours / best - 1)
+
+
+@pytest.fixture(scope="module")
+def solved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("run") / "checkpoint"
+    return rr.solve(KEY, regulator(), method=QUICK, checkpoint=path), path
+
+
+@pytest.mark.key
+def test_a_regulator_matches_riccati_and_is_truly_reported(solved):
+    result, (curvature, constant) = solved[0], riccati(0)
+    optimum = -DIM * curvature - constant
+    assert (result.method, result.doubts) == ("Pathwise", ())
+    assert loss(regulator(), result.policy) < 0.003
+    assert abs(result.value.mean - optimum) < 4 * result.value.stderr + 0.003 * abs(optimum)
+    assert result.predicted == pytest.approx(optimum, rel=0.05)
+
+
+def test_q_is_near_riccatis_and_peaks_at_the_policys_action(solved):
+    result, (curvature, constant) = solved[0], riccati(2)
+    x, pushes = jnp.array([1.0, -0.5, 0.3, 0.8]), 0.5 * jax.random.normal(KEY, (32, DIM))
+    state = {"x": x, "count": 1}
+    found = jax.vmap(lambda push: result.q(1, state, push))(pushes)
+    later = curvature * (jnp.sum((x + pushes) ** 2, 1) + DIM * NOISE**2) + constant
+    np.testing.assert_allclose(found, -x @ x - jnp.sum(pushes**2, 1) - later, rtol=0.25)
+    assert result.q(1, state, result.policy(1, state)) > found.max()
+
+
+def test_it_saves_exports_and_plots(solved, tmp_path):
+    result, state = solved[0], {"x": jnp.arange(4.0), "count": jnp.asarray(2)}
+    rr.save(tmp_path / "result", result)
+    loaded, action = rr.load(tmp_path / "result"), result.policy(2, state)
+    np.testing.assert_allclose(loaded.q(2, state, 0 * action), result.q(2, state, 0 * action))
+    exported = jax.export.export(jax.jit(loaded.policy))(jnp.int32(2), state)
+    np.testing.assert_allclose(exported.call(jnp.int32(2), state), action, rtol=1e-9)
+    assert rr.plot.policy(result, x=1, y=2).has_data() and rr.plot.value(result).has_data()
+
+
+def test_a_run_that_ran_out_of_time_is_in_doubt_and_resumes_to_the_same_result(solved, tmp_path):
+    options = {"method": QUICK, "checkpoint": tmp_path / "checkpoint"}
+    with pytest.warns(rr.RecoveryWarning, match="still improving"):
+        rr.solve(KEY, regulator(), seconds=1e-3, **options)
+    assert_same(rr.solve(KEY, regulator(), **options).policy.actor, solved[0].policy.actor)
+
+
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+def test_a_budget_is_kept_or_refused():
+    assert rr.solve(KEY, regulator(), method=QUICK, budget=500_000).steps <= 500_000
+    with pytest.raises(ValueError, match=r"budget must be at least about [\d,]+ steps"):
+        rr.solve(KEY, regulator(), method=QUICK, budget=2000)
+
+
+def test_a_rule_or_a_result_given_as_start_is_where_training_begins(solved):
+    sim, states = regulator(), jax.vmap(start)(jax.random.split(KEY, 64))
+    narrow = dataclasses.replace(sim, actions=rr.Box(-3 * jnp.ones(DIM), 3))
+    imitated = QUICK.policies(narrow, QUICK.init(KEY, narrow, best_push))[0]
+    wanted = jax.vmap(best_push, (None, 0))(0, states)
+    assert jnp.abs(imitated.actions(jnp.int32(0), states) - wanted).mean() < 0.15
+    resumed = QUICK.policies(sim, QUICK.init(KEY, sim, solved[0].policy))[0]
+    assert_same(resumed.actor, solved[0].policy.actor)
+
+
+@pytest.mark.slow
+def test_step_is_pure_under_jit_and_vmap():
+    sim, keys = regulator(), jax.random.split(KEY, 2)
+    state = QUICK.init(KEY, sim, None)
+    stacked = jax.jit(jax.vmap(lambda key: QUICK.step(key, sim, state)))(keys)
+    alone = QUICK.step(keys[1], sim, state)
+    assert stacked.steps.tolist() == [alone.steps] * 2
+    first, second = stacked.work.trainee.actor.outputs.scale
+    np.testing.assert_allclose(second, alone.work.trainee.actor.outputs.scale, rtol=0.3)
+    assert np.all(first != second)
+
+
+@pytest.mark.slow
+def test_a_fixed_cost_is_noticed_and_differences_avoid_it():
+    """The gradient knows nothing of the fee, which makes a push up hardly ever pay."""
+    sim = dataclasses.replace(regulator(3.0), actions=rr.Box(-3 * jnp.ones(DIM), 3))
+    with pytest.warns(rr.RecoveryWarning, match="The return jumps"):
+        result = rr.solve(KEY, sim, method=rr.Pathwise(width=8))
+    only_down = rr.evaluate(KEY, sim, lambda h, it: jnp.minimum(best_push(h, it), 0), 4000)
+    assert result.doubt_flags & Doubt.JUMPS
+    assert rr.evaluate(KEY, sim, result.policy, 4000).mean > 1.02 * only_down.mean
+
+
+@pytest.mark.slow
+def test_a_host_simulator_is_solved_by_differences():
+    sim = rr.envs.from_numpy(
+        horizon=2,
+        actions=rr.Ball(DIM, 3.0),
+        step=lambda rng, h, x, push: (-np.sum((x - push) ** 2, axis=1) - 1, x),
+        reset=lambda rng, n: rng.uniform(-1, 1, (n, DIM)),
+    )
+    result = rr.solve(KEY, sim, method=QUICK)
+    assert result.value.mean == pytest.approx(-2, rel=0.02) and result.steps <= sim.default_budget
+
+
+@pytest.mark.slow
+def test_an_endless_problem_with_limits_matches_brock_and_mirman_in_float32():
+    """Consumption is a fixed share of output. Its utility is -inf at the lower limit."""
+    power, discount = 0.4, 0.999
+
+    def grow(key, h, output, eaten):
+        return jnp.log(eaten[0]), 100 * (output - eaten[0]) ** power * jax.random.lognormal(
+            key, 0.1
+        )
+
+    with jax.enable_x64(False):
+        sim = rr.Simulator(
+            discount=discount,
+            actions=rr.Box(0, 1e6),
+            step=grow,
+            reset=lambda key: 1000.0,
+            limits=lambda h, output: (0, output),
+        )
+        result = rr.solve(KEY, sim, method=QUICK)
+        assert result.policy(0, 1200.0)[0] == pytest.approx(1200 * (1 - power * discount), rel=0.03)
+        assert result.predicted == pytest.approx(float(result.value.mean), rel=0.01)
+
+
+@pytest.mark.slow
+def test_whole_orders_along_a_chain_match_clark_and_scarf():
+    problem = rr.envs.serial_chain((2, 1), holding=(1, 0.5), demand="poisson")
+    result = rr.solve(KEY, problem.simulator, method=dataclasses.replace(QUICK, width=16))
+    assert problem.value(result.policy, KEY, 8).mean > 1.01 * problem.optimal_return
+    order = result.policy(0, (jnp.array([-20, 0]), jnp.array([3])))
+    assert jnp.issubdtype(order.dtype, jnp.integer) and order[0] == 3
