@@ -21,12 +21,13 @@ import tyro
 
 import jaxrl_recover as rr
 from scripts.bench.common import print_header, print_row, print_setting, share, timed
+from scripts.bench.continuous_problems import CHAINS, CONTINUOUS, mean_assets
 from scripts.bench.solve_peers_rl import RESULTS as PEERS
 from scripts.bench.solve_problems import PROBLEMS, TABLES, VARIANTS
 
 KEPT = Path("results/.progress/solve")
-FIRST_SEED = 5000  # Earlier ones informed the defaults.
-BENCHMARKS = TABLES | PROBLEMS | VARIANTS
+FIRST_SEED = 6000  # Earlier ones informed the defaults.
+BENCHMARKS = TABLES | PROBLEMS | VARIANTS | CHAINS | CONTINUOUS
 POOR, GOOD = 0.05, 0.01  # Shares of the reference.
 _GYMNASIUM = {
     "pendulum_box": "Pendulum-v1",
@@ -58,7 +59,7 @@ def measure(name: str, seed: int, limit: float | None) -> Record:
         "predicted": float(result.predicted),
         "gap": result.gap and float(result.gap.mean) / abs(reference),
         "doubts": int(result.doubt_flags),
-    }
+    } | ({"assets": mean_assets(benchmark.simulator, result.policy)} if name == "savings" else {})
 
 
 def _afresh(kept: Path, name: str, seed: int, limit: float | None) -> Record:
