@@ -20,7 +20,6 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.bounds.importance import PERIOD, REPLICATES, Proposal
 from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, not_allowed, not_an_action
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
 from jaxrl_recover.mdp.simulator import (
@@ -41,6 +40,7 @@ from jaxrl_recover.numerics.arrays import (
     take,
 )
 from jaxrl_recover.solving.diagnose import count_threads
+from jaxrl_recover.solving.importance import PERIOD, REPLICATES, Proposal
 from jaxrl_recover.solving.rare_outcomes import Situations
 from jaxrl_recover.solving.tabular import dynamic_programming as tables
 

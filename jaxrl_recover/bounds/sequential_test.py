@@ -14,7 +14,6 @@ from scipy.special import stdtrit
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
-from jaxrl_recover.bounds.importance import REPLICATES, Proposal
 from jaxrl_recover.bounds.relaxation import (
     NoBoundError,
     OutOfStepsError,
@@ -26,6 +25,7 @@ from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.mdp.simulator import Signature
 from jaxrl_recover.numerics.arrays import concatenate, host_generator
 from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.importance import REPLICATES, Proposal
 from jaxrl_recover.solving.rare_outcomes import search_rare
 from jaxrl_recover.status import RecoveryWarning, Status
 

@@ -4,6 +4,8 @@ import enum
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from jaxrl_recover.solving.method import Score
 
 _CONTRADICTION = 0.05  # The share of the value by which a prediction may miss it.
@@ -62,7 +64,9 @@ def scale_of(value: float, deviation: float) -> float:
     return max(abs(value), _SHARE_OF_SPREAD * deviation)
 
 
-def is_contradicted(predicted: float, value: float, stderr: float, deviation: float) -> bool:
+def is_contradicted(predicted: float, value: float, stderr: float, returns: np.ndarray) -> bool:
+    """A rare outcome adds to the returns' deviation, and is no excuse for a Q that left it out."""
+    deviation = float(np.ptp(np.quantile(returns, [0.02, 0.98]))) / 4 if len(returns) else 0.0
     chance = 4 * math.hypot(stderr, deviation / _FITTED_RETURNS**0.5)
     return abs(predicted - value) > _CONTRADICTION * scale_of(value, deviation) + chance
 

@@ -73,7 +73,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     gap = jax.device_get(fields["gap"])
     if not (found.certified or (gap and doubts.is_near_optimal(gap.mean, gap.stderr, scale))):
         flags |= Doubt.CONTRADICTED * doubts.is_contradicted(
-            predicted, value, stderr, plain.deviation
+            predicted, value, stderr, measured.returns
         )
         if not facts.noisy and search.ceiling is not None and best.returns is not None:
             flags |= Doubt.OUTDONE * doubts.is_outdone(score(search.ceiling, best.returns), scale)

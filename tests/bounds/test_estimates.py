@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
-from jaxrl_recover.bounds.importance import REPLICATES
 from jaxrl_recover.bounds.relaxation import Paths
 from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.importance import REPLICATES
 
 NOISY = Facts(None, noisy=True, random_start=False, timed=False, on_host=False)
 

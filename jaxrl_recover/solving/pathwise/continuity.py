@@ -43,6 +43,7 @@ class _Bisection(NamedTuple):
     batch: Batch  # The next to play.
     places: jax.Array  # Its places.
     lines: jax.Array  # (n, dim)
+    grain: jax.Array  # The round-off of an action, in the units of a place.
     low: _Point
     high: _Point
     steepest: jax.Array  # (n,). Of the slopes, and of the rates over long intervals.
@@ -60,11 +61,11 @@ def examine(
         pulls = pull(task, actor, search.batch, steps)
         return number + 1, _advance(task, number, search, steps, pulls.proposals)
 
-    return loop(lambda it: it[0] < WINDOWS, evaluate, (0, _begin(task, batch)))[1].findings
+    return loop(lambda it: it[0] < WINDOWS, evaluate, (0, _begin(task, actor, batch)))[1].findings
 
 
 @compiled(level=0)
-def _begin(task: Task, batch: Batch) -> _Bisection:
+def _begin(task: Task, actor: Actor, batch: Batch) -> _Bisection:
     """Half of the lines move one entry, and half move all. Half last one step, and half all."""
     (count, dim), numbers = batch.shifts.shape, jnp.arange(task.batch, dtype=jnp.int32)
     drawn = jax.random.uniform(jax.random.wrap_key_data(batch.key), (count, dim + 1), task.dtype)
@@ -84,8 +85,9 @@ def _begin(task: Task, batch: Batch) -> _Bisection:
     )
     zero, no = jnp.zeros(count, task.dtype), jnp.bool_(False)
     blank = _Point(zero, zero, zero, zero)
+    grain = jnp.finfo(task.dtype).eps * jnp.max(jnp.abs(actor.outputs.centre) / actor.outputs.scale)
     return _Bisection(
-        batch, zero - _REACH, lines, blank, blank, zero, Findings(no, no, jnp.int32(0))
+        batch, zero - _REACH, lines, grain, blank, blank, zero, Findings(no, no, jnp.int32(0))
     )
 
 
@@ -94,14 +96,13 @@ def _advance(
     task: Task, number: int, search: _Bisection, steps: Steps, pulls: jax.Array
 ) -> _Bisection:
     """Take in one evaluation: of the two ends, then of middles, and then beside and on a bound."""
-    batch, places, lines, low, high, steepest, (jumps, wrong, taken) = search
+    batch, places, lines, grain, low, high, steepest, (jumps, wrong, taken) = search
     times = jnp.arange(task.length)[:, None]
     weights = task.sim.discount ** times.astype(task.dtype)
     slopes = jnp.sum(weights * is_shifted(batch, times) * jnp.sum(pulls * lines, axis=2), axis=0)
     rewards, slack = weights * steps.rewards, 64 * jnp.finfo(task.dtype).eps
-    point = _Point(
-        places, rewards.sum(axis=0), slopes, slack * _at_least_usual(jnp.abs(rewards).sum(axis=0))
-    )
+    round_off = slack * _at_least_usual(jnp.abs(rewards).sum(axis=0)) + 4 * grain * steepest
+    point = _Point(places, rewards.sum(axis=0), slopes, round_off)
 
     left = jnp.abs(_residual(low, point)) > jnp.abs(_residual(point, high))
     first, second = (number == 0) | (number == _HALVINGS + 2), number == 1
@@ -134,7 +135,7 @@ def _advance(
     )
     findings = Findings(jumps, wrong, taken + steps.running.sum(dtype=jnp.int32))
     batch = batch._replace(shifts=places[:, None] * lines)
-    return _Bisection(batch, places, lines, low, high, steepest, findings)
+    return _Bisection(batch, places, lines, grain, low, high, steepest, findings)
 
 
 def _at_least_usual(sizes: jax.Array) -> jax.Array:

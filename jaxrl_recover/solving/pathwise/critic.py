@@ -77,6 +77,7 @@ def study(
     """
     actor, share = trainee.actor, rate_share(schedule, trainee.updates - 1)
     returns, gain = _returns(task, probe, steps)
+    returns /= jnp.roll(steps.weights, 1, axis=0).at[0].set(1)
     sound = steps.running & jnp.isfinite(returns)
     returns = jnp.where(sound, returns, 0)
 
@@ -135,15 +136,18 @@ def _returns(task: Task, probe: Batch, steps: Steps) -> tuple[jax.Array, jax.Arr
     """
     sim, window, times = task.sim, task.window(probe.lookahead), jnp.arange(task.length)[:, None]
     late = steps.running & (times >= window // 2) & (jnp.arange(task.batch) % TRIO == 0)
-    gain = jnp.nan_to_num(jnp.sum(steps.rewards, where=late) / jnp.maximum(late.sum(), 1))
+    gain = jnp.nan_to_num(
+        jnp.sum(steps.rewards, where=late) / nonzero(steps.weights.sum(where=late))
+    )
     if sim.horizon is not None:
         return returns_to_go(sim.discount, steps.rewards), gain
     lasting = steps.running[window - 1]
     if sim.average:
-        return returns_to_go(1.0, steps.rewards - gain * (times < window)), gain
+        return returns_to_go(1.0, steps.rewards - gain * steps.weights), gain
     ends = jnp.sum(steps.running[window // 2] & ~lasting) / jnp.maximum(TRIO * late.sum(), 1)
     kept = sim.discount * (1 - ends.astype(task.dtype))
-    tail = lasting * gain * kept / (1 - sim.discount + sim.discount * ends.astype(task.dtype))
+    tail = lasting * steps.weights[window - 1] * gain * kept
+    tail /= 1 - sim.discount + sim.discount * ends.astype(task.dtype)
     return returns_to_go(sim.discount, steps.rewards.at[window - 1].add(tail)), gain
 
 
@@ -168,8 +172,9 @@ def _in_units(
 
 def _memory(task: Task, actor: Actor, probe: Batch, steps: Steps) -> jax.Array:
     times = jnp.maximum(jnp.arange(0, task.length, BLOCK), 1)
-    x = jax.vmap(task.observe)(task.restored(take(steps.states, times))) / actor.inputs.scale
-    apart = jnp.abs(x[:, 1::TRIO] - x[:, 2::TRIO]).sum(axis=2) * steps.running[times, ::TRIO]
+    x = jax.vmap(task.observe)(task.restored(take(steps.states, times)))
+    apart = jnp.abs(x[:, 1::TRIO] - x[:, 2::TRIO]) / actor.inputs.scale
+    apart = apart.sum(axis=2) * steps.running[times, ::TRIO]
     effects = jnp.nan_to_num(apart).mean(axis=1) * task.sim.discount ** times.astype(task.dtype)
     return effects[probe.lookahead] / nonzero(effects.max())
 

@@ -36,12 +36,14 @@ from jaxrl_recover.numerics.arrays import (
     restore_like,
     zeros_like_result,
 )
+from jaxrl_recover.solving.importance import Proposal
 from jaxrl_recover.solving.pathwise.networks import Actor, clock_of
 from jaxrl_recover.solving.pathwise.policy import to_actions
 from jaxrl_recover.solving.policy import observation
 
 BLOCK = 16
 _PATIENCE = 0.5
+_RARE_DRAWS = 0.5  # In an episode of a window, under importance sampling.
 
 
 @jax.tree_util.register_static
@@ -83,16 +85,18 @@ class Task:
     Attributes:
         sim: In place of `Integers`, it takes fractions if it can.
         integers: The problem's own actions, if they are `Integers`.
+        proposal: If a step has rare outcomes, its keys come from here, with weights.
     """
 
     sim: Simulator
     integers: Integers | None
     shapes: Shapes
+    proposal: Proposal | None
 
     @classmethod
-    def of(cls, sim: Simulator, shapes: Shapes) -> "Task":
+    def of(cls, sim: Simulator, shapes: Shapes, proposal: Proposal | None = None) -> "Task":
         integers = sim.actions if isinstance(sim.actions, Integers) else None
-        return cls(relaxations(sim, shapes.dtype)[shapes.relaxation], integers, shapes)
+        return cls(relaxations(sim, shapes.dtype)[shapes.relaxation], integers, shapes, proposal)
 
     @property
     def dtype(self) -> np.dtype:
@@ -195,7 +199,8 @@ class Steps(NamedTuple):
     noise: Noise
     jitters: jax.Array  # Standard normal.
     actions: jax.Array
-    rewards: jax.Array
+    rewards: jax.Array  # Times the weights.
+    weights: jax.Array  # Of importance sampling, for the episode up to and with this step.
 
 
 def stepper(task: Task, batch: Batch) -> Callable[..., PyTree]:
@@ -230,6 +235,20 @@ def is_shifted(batch: Batch, t: jax.Array) -> jax.Array:
     return (batch.first <= t) & (t <= batch.last)
 
 
+def _proposed(
+    task: Task, batch: Batch, keys: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Return the keys to step with, (T, n), and the episodes' weights after each."""
+    if task.proposal is None:
+        return keys, jnp.ones(keys.shape, task.dtype)
+    chance = jnp.asarray(_RARE_DRAWS / task.window(batch.lookahead), task.dtype)
+    coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys.ravel())
+    rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
+    drawn, shares = task.proposal.draw(picks, jnp.tile(batch.twins, len(keys)), rare)
+    ratios = (shares / jnp.where(rare, chance, 1 - chance)).reshape(keys.shape)
+    return drawn.reshape(keys.shape), weights * jnp.cumprod(ratios, axis=0)
+
+
 @compiled(level=1)
 def play(task: Task, actor: Actor, batch: Batch) -> Steps:
     """Play one window."""
@@ -249,18 +268,18 @@ def play(task: Task, actor: Actor, batch: Batch) -> Steps:
         # Drawing for all steps at once is several times faster than drawing at each.
         noise_key, jitter_key = jax.random.split(jax.random.fold_in(key, times[0]))
         keys = jax.random.split(noise_key, (len(times), count))[:, batch.twins]
+        keys, weights = _proposed(task, batch, keys, carry[1])
         noise, shape = jax.vmap(jax.vmap(draw))(keys), (len(times), *batch.shifts.shape)
         jitters = jax.lax.cond(
             batch.jitter > 0,
             lambda: jax.random.normal(jitter_key, shape, task.dtype),
             lambda: jnp.zeros(shape, task.dtype),
         )
-        carry, (states, running, actions, rewards) = jax.lax.scan(
-            advance, carry, (times, noise, jitters)
+        end, (states, running, actions, rewards) = jax.lax.scan(
+            advance, carry[0], (times, noise, jitters)
         )
-        return carry, Steps(
-            states, running, noise, jitters, actions, jnp.where(running, rewards, 0)
-        )
+        rewards = jnp.where(running, weights * rewards, 0)
+        return (end, weights[-1]), Steps(states, running, noise, jitters, actions, rewards, weights)
 
     def block(number: jax.Array, carry: PyTree) -> PyTree:
         times = number * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)
@@ -269,7 +288,8 @@ def play(task: Task, actor: Actor, batch: Batch) -> Steps:
         return present, jax.tree.map(store, carry[1], steps)
 
     start = task.restored(batch.starts)
-    start, times = (start, ~task.ended(start)), jnp.arange(task.length, dtype=jnp.int32)
+    start = (start, ~task.ended(start)), jnp.ones(count, task.dtype)
+    times = jnp.arange(task.length, dtype=jnp.int32)
     if sim.horizon is not None:
         return run(start, times)[1]
     blank = zeros_like_result(lambda: run(start, times)[1])

@@ -54,7 +54,7 @@ def through_simulator(task: Task, actor: Actor, batch: Batch, steps: Steps) -> P
         # With a softness for each episode, one that is not finite can be left out.
         softness = jnp.broadcast_to(actor.softness, (*actor.softness.shape[:1], task.batch))
         at = floats(fixed), moves_at(batch, t, now.jitters), softness
-        earlier, moves, softness = jax.vjp(function, *at)[1]((jnp.ones_like(now.rewards), costates))
+        earlier, moves, softness = jax.vjp(function, *at)[1]((now.weights, costates))
         earlier, moves, softness = jax.tree.map(
             lambda it: jnp.where(
                 now.running.reshape(-1, *[1] * (it.ndim - 1)) & (jnp.abs(it) < _LARGEST), it, 0

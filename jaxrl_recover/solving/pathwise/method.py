@@ -33,6 +33,7 @@ from jaxrl_recover.solving.pathwise.gradients import (
 from jaxrl_recover.solving.pathwise.networks import Actor
 from jaxrl_recover.solving.pathwise.policy import ActorPolicy
 from jaxrl_recover.solving.pathwise.progress import Verdict, Work, next_cycle, status, with_findings
+from jaxrl_recover.solving.pathwise.rare import propose
 from jaxrl_recover.solving.pathwise.training import (
     Schedule,
     Trainee,
@@ -42,6 +43,7 @@ from jaxrl_recover.solving.pathwise.training import (
 from jaxrl_recover.solving.policy import Reader, count_entries
 
 _Pull = Callable[[Task, Actor, Batch, Steps], Pulls]
+_SEARCH_SHARE = 0.05  # Of a budget, for the search for rare outcomes.
 _IMITATION = 128  # Updates towards a policy that was given.
 
 
@@ -110,6 +112,9 @@ class Pathwise:
         steps = play(task, trainee.actor, batch)
         if not (taken := np.asarray(steps.running).sum(dtype=np.int32)):
             raise nothing_to_solve()
+        proposal, searched = propose(key, task, steps, _SEARCH_SHARE * allowance.budget)
+        task, taken = replace(task, proposal=proposal), taken + np.int32(searched)
+        allowance = allowance._replace(steps=allowance.steps + searched)
 
         with meanwhile(partial(study, task, schedule, trainee, student, batch, steps)):
             trainee = _train(task, schedule, trainee, no_pulls, ROUND)
@@ -129,6 +134,7 @@ class Pathwise:
         findings = examine(task, trainee.actor, trainee.batch, slopes)
         work = Work(
             shapes=shapes,
+            proposal=proposal,
             allowance=allowance,
             differentiable=slopes is through_simulator,
             trainee=trainee,
@@ -145,7 +151,10 @@ class Pathwise:
 
     def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
         """Take up to 128 updates. At the end of a cycle, test the gradient again."""
-        task, verdict = Task.of(sim, state.work.shapes), self._verdict(state.scores)
+        task, verdict = (
+            Task.of(sim, state.work.shapes, state.work.proposal),
+            self._verdict(state.scores),
+        )
         begin = partial(next_cycle, task, state.work, verdict)
         work = _rekeyed(key, branch(status(state.work).ready, begin, lambda: state.work))
         slopes = through_simulator if work.differentiable else no_pulls

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.doubts import Doubt
+from jaxrl_recover.solving.importance import Proposal
 from jaxrl_recover.solving.pathwise.continuity import Findings
 from jaxrl_recover.solving.pathwise.critic import Student
 from jaxrl_recover.solving.pathwise.cycles import Allowance, schedule_of
@@ -21,6 +22,7 @@ _REMEMBERED = 0.2  # The share of a shift's effect that may outlast the longest 
 @pytree
 class Work:
     shapes: Shapes
+    proposal: Proposal | None
     allowance: Allowance = static()
     differentiable: bool = static()
     trainee: Trainee

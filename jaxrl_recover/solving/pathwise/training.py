@@ -17,7 +17,8 @@ from jaxrl_recover.solving.pathwise.soap import scale_by_soap
 
 _OPTIMISER = scale_by_soap()
 _RESTRAINT = 0.8  # Of the usual pull, for each unit of jitter that has yet to fade.
-_WARM_UP, _CLIP = 16, 3  # Updates; and times the usual norm of a gradient.
+_WARM_UP = 16  # Updates.
+_CLIPS = 3, 3000  # The least and the most, in times the usual norm of a gradient.
 _FADED = 0.7  # The share of a cycle after which the jitter has fallen to its last value.
 _RESTARTS = 1 / 8  # The least share of endless episodes that start again after a window.
 _OUTLIER, _LOST = 5, 20  # Deviations: the most that counts in a scale, and where episodes restart.
@@ -51,10 +52,17 @@ class Guard(NamedTuple):
     caution: jax.Array  # A factor of the rate.
 
 
+class Norm(NamedTuple):
+    """Of the gradient."""
+
+    usual: jax.Array  # It is 0 before the first.
+    clip: jax.Array  # In times that.
+
+
 class Trainee(NamedTuple):
     actor: Actor
     moments: PyTree  # The optimiser's.
-    norm: jax.Array  # The gradient's usual norm. It is 0 before the first.
+    norm: Norm
     guard: Guard
     batch: Batch  # The next one.
     updates: jax.Array  # In this cycle.
@@ -93,17 +101,16 @@ def first_trainee(key: jax.Array, task: Task, width: int) -> Trainee:
         rounded=jnp.bool_(False),
     )
     guard = Guard(zero, zero, zero, actor, none, zero + 1)
-    return Trainee(
-        actor, _OPTIMISER.init((weights, actor.softness)), zero, guard, batch, none, none
-    )
+    moments = _OPTIMISER.init((weights, actor.softness))
+    return Trainee(actor, moments, Norm(zero, zero), guard, batch, none, none)
 
 
 def restarted(trainee: Trainee, actor: Actor) -> Trainee:
     """Return the trainee with another actor, and an optimiser that has seen nothing."""
-    moments, zero = _OPTIMISER.init((actor.weights, actor.softness)), jnp.zeros_like(trainee.norm)
+    moments, zero = _OPTIMISER.init((actor.weights, actor.softness)), 0 * trainee.guard.caution
     guard = trainee.guard._replace(caution=zero + 1)
     return trainee._replace(
-        actor=actor, moments=moments, norm=zero, guard=guard, updates=jnp.int32(0)
+        actor=actor, moments=moments, norm=Norm(zero, zero), guard=guard, updates=jnp.int32(0)
     )
 
 
@@ -199,17 +206,19 @@ def _sums(weights: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.stack([weights @ values, weights @ values**2])
 
 
-def _normalised(gradient: PyTree, norm: jax.Array) -> tuple[PyTree, jax.Array]:
-    """Return the clipped gradient in units of the usual norm, and the new usual norm.
+def _normalised(gradient: PyTree, norm: Norm) -> tuple[PyTree, Norm]:
+    """Return the clipped gradient in units of the usual norm, and the new norm.
 
-    Early gradients may be many orders of magnitude above later ones, and a few explode.
+    Early gradients may be many orders of magnitude above later ones, and a few explode. Large ones
+    that keep coming are those of a rare outcome, and belong in the mean, so they raise the clip.
     """
     gradient = jax.tree.map(lambda it: jnp.where(jnp.isfinite(it), it, 0), gradient)
     size = rms(jnp.concatenate([it.ravel() for it in jax.tree.leaves(gradient)]))
-    norm = jnp.where(norm > 0, norm, size)
-    unit = nonzero(jnp.maximum(norm, size / _CLIP))
-    following = jnp.where(size > 0, jnp.maximum(size / unit, 0.01) ** 0.05, 1)
-    return jax.tree.map(lambda it: it / unit, gradient), norm * following
+    usual, clip = jnp.where(norm.usual > 0, norm.usual, size), jnp.clip(norm.clip, *_CLIPS)
+    unit = nonzero(jnp.maximum(usual, size / clip))
+    following = jnp.where(size > 0, jnp.clip(size / unit, 0.01, _CLIPS[0]) ** 0.05, 1)
+    clip *= jnp.where(size > clip * usual, 2, 0.998).astype(clip.dtype)
+    return jax.tree.map(lambda it: it / unit, gradient), Norm(usual * following, clip)
 
 
 def _rescaled(task: Task, actor: Actor, visits: _Visits, schedule: Schedule) -> Actor:

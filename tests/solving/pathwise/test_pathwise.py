@@ -1,6 +1,7 @@
 """`Pathwise` through `solve`, against Riccati and closed forms."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -131,10 +132,24 @@ def test_a_fixed_cost_is_noticed_and_differences_avoid_it():
     """The gradient knows nothing of the fee, which makes a push up hardly ever pay."""
     sim = dataclasses.replace(regulator(3.0), actions=rr.Box(-3 * jnp.ones(DIM), 3))
     with pytest.warns(rr.RecoveryWarning, match="The return jumps"):
-        result = rr.solve(KEY, sim, method=rr.Pathwise(width=8))
+        result = rr.solve(KEY, sim, method=rr.Pathwise())
     only_down = rr.evaluate(KEY, sim, lambda h, it: jnp.minimum(best_push(h, it), 0), 4000)
     assert result.doubt_flags & Doubt.JUMPS
     assert rr.evaluate(KEY, sim, result.policy, 4000).mean > 1.02 * only_down.mean
+
+
+@pytest.mark.slow
+def test_a_rare_loss_is_insured_against():
+    """Full cover costs 1, and without it the mean loss is 5."""
+
+    def step(key, h, state, cover):
+        struck = jax.random.bernoulli(key, 1e-4, (DIM,))
+        return jnp.sum(10 - cover - 5e4 * struck * (1 - cover)), state
+
+    sim = rr.Simulator(horizon=3, actions=rr.Box(jnp.zeros(DIM), 1), step=step, reset=lambda _: 0.0)
+    with warnings.catch_warnings(action="ignore"):  # The best policy is a constant.
+        result = rr.solve(KEY, sim)
+    assert min(result.policy(h, 0.0).min() for h in range(3)) > 0.98
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Importance sampling of a step's keys, so that a bound meets rare outcomes often."""
+"""Importance sampling of a step's keys, so that bounds and gradients meet rare outcomes often."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from jaxrl_recover.solving.scenarios import resample
 
 REPLICATES = 16  # Independent parts of the pool. Their differences show its sampling error.
 PERIOD = 4  # One in so many draws of an expectation is a rare one.
-_KEYS = 2**15
 
 
 class Proposal(NamedTuple):
@@ -24,13 +23,15 @@ class Proposal(NamedTuple):
     shares: jax.Array  # (replicates, 2, n)
 
     @classmethod
-    def of(cls, rng: np.random.Generator, rare: RareDraws, dtype: np.dtype) -> "Proposal":
+    def of(
+        cls, rng: np.random.Generator, rare: RareDraws, dtype: np.dtype, count: int = 2**15
+    ) -> "Proposal":
         pool, weights = rare.pool, rare.pool.weights
-        rows, shares = np.zeros((REPLICATES, 2, _KEYS), int), np.zeros((REPLICATES, 2, _KEYS))
+        rows, shares = np.zeros((REPLICATES, 2, count), int), np.zeros((REPLICATES, 2, count))
         for number, part in enumerate(pool.parts(REPLICATES)):
             for kind, favour in enumerate((rare.importance[part] == 0, rare.importance[part])):
                 if (odds := weights[part] * favour).any():
-                    picks = resample(odds, _KEYS, rng.random())
+                    picks = resample(odds, count, rng.random())
                     rows[number, kind] = part[picks]
                     shares[number, kind] = odds.sum() / favour[picks] / weights[part].sum()
         return cls(*jax.device_put((pool.keys[rows], shares.astype(dtype))))
@@ -39,6 +40,7 @@ class Proposal(NamedTuple):
         self, keys: jax.Array, paths: jax.Array, rare: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """For each path and its own key, return a key of the wanted kind and its share."""
-        picks = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(keys) % _KEYS
+        picks = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(keys)
+        picks %= self.shares.shape[-1]
         at = paths % REPLICATES, rare.astype(jnp.int32), picks.astype(jnp.int32)
         return jax.random.wrap_key_data(self.keys[at]), self.shares[at]
