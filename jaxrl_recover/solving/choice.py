@@ -16,6 +16,7 @@ from jaxrl_recover.solving.tabular.method import Tabular
 
 # `Backward` tries actions all over their set, which takes seconds only up to these sizes.
 _FEW_ENTRIES, _FEW_INTEGERS = 3, 64
+_TRIAL = 0.3  # The patience of `Pathwise` when `Backward` is sure to follow.
 _TRIED_ENTRIES = 60  # Beyond them, the most entries times levels for which it is a second opinion.
 
 
@@ -43,4 +44,6 @@ def choose(key: jax.Array, sim: Simulator, facts: Facts, budget: int | None) -> 
         return Choice([Backward(), Pathwise()])
     # Gradient ascent finds the best policy of a concave problem, and may miss any other's.
     concave, steps = seems_concave(key, sim, facts.signature, budget and budget // 50)
-    return Choice(gradients, 1 if concave else 2, steps)
+    if concave:
+        return Choice(gradients, 1, steps)
+    return Choice([Pathwise(patience=_TRIAL), Backward()], 2, steps)

@@ -72,10 +72,6 @@ def is_contradicted(predicted: float, value: float, stderr: float, returns: np.n
 
 
 def is_outdone(lead: Score, scale: float) -> bool:
-    """Whether choosing among the run's policies by the start would gain clearly.
-
-    That is itself a policy only if steps are not noisy.
-    """
     return lead.gain - 2 * lead.stderr > _OUTDONE * scale
 
 

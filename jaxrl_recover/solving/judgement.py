@@ -20,6 +20,7 @@ from jaxrl_recover.solving import doubts
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.solving.policy import RulePolicy
+from jaxrl_recover.solving.pool import DRAWS_A_CALL, draw_noise
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Search
 from jaxrl_recover.solving.selection import (
@@ -75,8 +76,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
         flags |= Doubt.CONTRADICTED * doubts.is_contradicted(
             predicted, value, stderr, measured.returns
         )
-        if not facts.noisy and search.ceiling is not None and best.returns is not None:
-            flags |= Doubt.OUTDONE * doubts.is_outdone(score(search.ceiling, best.returns), scale)
+        flags |= Doubt.OUTDONE * _is_outdone(baseline_key, search, best, facts, scale)
         scores = search.state.scores if search.state else ()
         if best.bounds is None:  # A method that speaks of a bound has finished its policy.
             flags |= Doubt.IMPROVING * doubts.is_improving(scores, position.ended, scale)
@@ -113,6 +113,19 @@ def _model_fits(samples: Paths, value: float, stderr: float, slack: float) -> bo
     """Whether the model that gave the samples values the policy as its episodes do, if any ran."""
     chance = 5 * math.hypot(stderr, samples.own.std(ddof=1))
     return not abs(samples.own.mean() - value) > chance + slack
+
+
+def _is_outdone(key: jax.Array, search: Search, best: Best, facts: Facts, scale: float) -> bool:
+    """Whether choosing among the run's policies by the start would gain clearly.
+
+    That is itself a policy only without noise. A step may read its key, and scale the draw by 0.
+    """
+    if search.ceiling is None or best.returns is None:
+        return False
+    if not doubts.is_outdone(score(search.ceiling, best.returns), scale):
+        return False
+    draws = draw_noise(key, search.sim, facts.signature.dtype, DRAWS_A_CALL) if facts.noisy else []
+    return all(np.all(it == it[0]) for it in draws)
 
 
 def _is_trivial(key: jax.Array, search: Search, best: Best, action: np.ndarray) -> bool:

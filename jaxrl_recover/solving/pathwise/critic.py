@@ -119,7 +119,7 @@ def study(
     rows = jax.tree.map(lambda it: it.reshape(_FITS, _ROWS, *it.shape[1:]), rows)
     trained, moments = jax.lax.scan(fit, (critic[:3], student.moments), rows)[0]
     gain = jnp.where(
-        student.critic.unit > 0, student.gain + (gain - student.gain) * share / 2, gain
+        student.critic.unit > 0, student.gain + (gain - student.gain) * share**3 / 2, gain
     )
     memory = student.memory if task.sim.horizon else _memory(task, actor, probe, steps)
     taken = student.steps + steps.running.sum(dtype=jnp.int32)

@@ -21,7 +21,7 @@ _LONGEST, _WINDOW_NUMBERS = 16, 2**21
 _FIRST_CYCLE, _SHORTEST_CYCLE = 256, 32
 _MOST_NUMBERS = 2**28  # In the stored steps of one batch.
 _WORK = 5e11  # Steps times their cost. It is a few minutes on one core, if no budget is given.
-_STEP_COST = 25_000  # What any step costs on a CPU, counted in weights of the network.
+_STEP_COST = 25_000  # What any step costs on a CPU, where a weight of the network costs 2.
 
 
 class Allowance(NamedTuple):
@@ -36,7 +36,12 @@ class Allowance(NamedTuple):
 
 
 def sized(
-    sim: Simulator, shapes: Shapes, weights: int, batch: int | None, budget: int | None
+    sim: Simulator,
+    shapes: Shapes,
+    weights: int,
+    batch: int | None,
+    budget: int | None,
+    patience: float,
 ) -> tuple[Shapes, Allowance]:
     """Return the shapes with their sizes, and the allowance, for a network of so many weights."""
     numbers = sum(it.size for it in shapes.leaves) + 2 * shapes.leaves[-1].size
@@ -61,8 +66,8 @@ def sized(
     blocks = min(max(blocks, 4), limit / (4 * _FIRST_CYCLE * count * 2 * BLOCK))
     if sim.discount < 1:
         blocks = min(blocks, steps_until(sim, 1e-3) / BLOCK + 1)
-    usual = _WORK / (_STEP_COST + weights)
-    steps = budget or usual
+    usual = _WORK / (_STEP_COST + 2 * weights)
+    steps = budget or patience * usual
     updates = min(steps, (limit - least / 2) * ROUND / (ROUND + 1)) / (count * window)
     first = ROUND * int(np.clip(updates / 3, _SHORTEST_CYCLE, _FIRST_CYCLE) // ROUND)
     rounds = int(np.clip(usual / 100 / (ROUND * count * window), 1, 16))

@@ -61,6 +61,7 @@ class Pathwise:
         rate: The first cycle's learning rate. It halves whenever training diverges.
         cycles: The most cycles. The first has 256 updates, if the budget allows.
         tolerance: Training stops when a cycle gains less than this share of the value.
+        patience: With no budget, training takes at most this many times a minute or two of work.
         budget: The most simulator steps that the method itself takes. `solve` sets it.
         dtype: float32 or float64. None is the simulator's.
 
@@ -83,6 +84,7 @@ class Pathwise:
     rate: float = 0.07
     cycles: int = 4
     tolerance: float = 1.5e-3
+    patience: float = 1.0
     budget: int | None = None
     dtype: FloatType = None
 
@@ -90,7 +92,7 @@ class Pathwise:
         for name in ("width", "batch", "cycles", "budget"):
             if name in ("width", "cycles") or getattr(self, name) is not None:
                 vars(self)[name] = as_count(name, getattr(self, name))
-        for name in ("rate", "tolerance"):
+        for name in ("rate", "tolerance", "patience"):
             check_positive(name, getattr(self, name), finite=True)
             vars(self)[name] = float(getattr(self, name))
         as_dtype(self.dtype)
@@ -102,7 +104,9 @@ class Pathwise:
         dtype = as_dtype(self.dtype)
         entries = count_entries(sim, find_signature(sim, dtype))
         weights = (entries + self.width) * (sim.actions.dim + self.width)
-        shapes, allowance = sized(sim, Shapes.of(sim, dtype), weights, self.batch, self.budget)
+        shapes, allowance = sized(
+            sim, Shapes.of(sim, dtype), weights, self.batch, self.budget, self.patience
+        )
         task, allowance = (
             Task.of(sim, shapes),
             allowance._replace(rate=self.rate, cycles=self.cycles),
