@@ -28,6 +28,8 @@ def is_empty(actions: Box | Integers, limits: Limits, h: jax.Array, state: PyTre
     """Whether the limits are NaN, or leave no action by more than round-off."""
     low, high = _ends(actions, limits, h, state)
     size = jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high))
+    # A loose Box says little of the sizes that occur.
+    size = jnp.minimum(size, jnp.maximum(jnp.abs(low), 100 + size / 10))
     slack = 0 if isinstance(actions, Integers) else _ROUND_OFF * size
     return ~jnp.all(low <= high + slack)
 

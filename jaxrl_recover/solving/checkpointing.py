@@ -19,6 +19,7 @@ from jaxrl_recover.solving.selection import Best, Referee
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity, software
 
+_FREE = "dtype", "patience"  # One is known from the simulator, and one may follow the budget.
 _PROBED_EPISODES = 256  # By them a checkpoint knows a simulator whose operations cannot tell.
 
 
@@ -35,7 +36,8 @@ def identify(
     settings |= {it: getattr(sim, it) for it in ("horizon", "discount", "average")}
     settings |= {"method": [type(it).__name__ for it in methods], "start": start is not None}
     for method in methods:
-        settings |= {it: repr(getattr(method, it)) for it in setting_names(method) if it != "dtype"}
+        names = [it for it in setting_names(method) if it not in _FREE]
+        settings |= {it: repr(getattr(method, it)) for it in names}
     count = _PROBED_EPISODES // (8 if facts.on_host else 1)
     answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
     answers += [] if start is None else [start.returns]

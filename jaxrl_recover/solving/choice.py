@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrl_recover.actions import Finite, Integers
+from jaxrl_recover.actions import Finite, Integers, Unbounded
 from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.concavity import seems_concave
@@ -37,6 +37,8 @@ def choose(key: jax.Array, sim: Simulator, facts: Facts, budget: int | None) -> 
         if actions.size <= _FEW_INTEGERS:
             return Choice([Tabular(), Backward(), Pathwise()])
         return Choice([Tabular(), *gradients[: 1 + (actions.size <= 4 * _FEW_INTEGERS)]])
+    if isinstance(actions, Unbounded):
+        return Choice([Pathwise()])
     if sim.average or actions.dim > _FEW_ENTRIES:
         short = sim.horizon is not None and actions.dim * sim.horizon <= _TRIED_ENTRIES
         return Choice(gradients[: 1 + short])

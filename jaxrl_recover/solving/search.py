@@ -14,6 +14,7 @@ from jaxrl_recover._jax import replace
 from jaxrl_recover.bounds.sequential_test import Look
 from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.solving.checkpointing import pack, unpack
+from jaxrl_recover.solving.doubts import Doubt, is_improving, scale_of
 from jaxrl_recover.solving.method import Method, MethodState, Score, Unsuitable, with_settings
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.selection import Best, Referee, score
@@ -158,9 +159,13 @@ class Search:
     def _record_doubts(self, method: Method, state: MethodState) -> None:
         """A method's doubts hold for all its policies, until a second method has had its trial."""
         if self.best is not None and self.best.method == _name(method):
-            self.best = self.best._replace(doubt_flags=state.doubt_flags)
+            flags, last = state.doubt_flags, state.scores and state.scores[-1]
+            if last and self._hands_over():  # Its scores will be gone by the end.
+                scale = scale_of(last.mean, last.deviation)
+                flags |= int(Doubt.IMPROVING) * is_improving(state.scores, True, scale)
+            self.best = self.best._replace(doubt_flags=flags)
         elif self.best is not None and self.position.contested and self.position.ended:
-            self.best = self.best._replace(doubt_flags=0)
+            self.best = self.best._replace(doubt_flags=self.best.doubt_flags & int(Doubt.IMPROVING))
 
     def _configured(self, method: Method) -> Method:
         """Return the method with its share of the budget, and the round's effort."""

@@ -14,8 +14,10 @@ import numpy as np
 from jaxrl_recover._jax import compiled, concurrently, pytree, replace
 from jaxrl_recover.actions import Finite, sample_many
 from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, episode_length, play
+from jaxrl_recover.mdp.limits import Within
 from jaxrl_recover.mdp.rollouts import permitted
 from jaxrl_recover.mdp.simulator import (
+    LEVEL,
     BatchPolicy,
     Policy,
     Signature,
@@ -26,6 +28,7 @@ from jaxrl_recover.mdp.simulator import (
     steps_until,
     with_horizon,
 )
+from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import choose, host_generator
 from jaxrl_recover.solving.diagnose import Facts, count_threads
 from jaxrl_recover.solving.method import Score
@@ -109,12 +112,24 @@ class Referee:
         return max(map(self.played, rivals), key=lambda it: np.asarray(it.returns, float).mean())
 
     def as_learned(self, policy: Policy) -> LearnedPolicy:
-        """Give a plain function, or a policy of another horizon, what a result's policy has."""
+        """Give a plain function, or another problem's policy, what a result's policy has."""
         critic = policy if isinstance(policy, LearnedPolicy) else None
-        if critic is not None and critic.horizon in (None, self.sim.horizon):
+        if (
+            critic is not None
+            and critic.horizon in (None, self.sim.horizon)
+            and self._keeps_to_limits(critic.reader)
+        ):
             return critic
         reader = Reader.of(self.sim, self.signature)
         return RulePolicy(reader, as_policy(policy), self.sim.actions, critic, self.sim.horizon)
+
+    def _keeps_to_limits(self, reader: Reader) -> bool:
+        own = reader.allowed.limits if isinstance(reader.allowed, Within) else reader.limits
+        if self.sim.limits is None or own is None:
+            return self.sim.limits is None
+        own = traced("limits", own, LEVEL, self.signature.state)
+        (ours, code), (theirs, other) = map(jax.tree.flatten, (self.sim.limits, own))
+        return code == other and all(map(np.array_equal, ours, theirs))
 
     def measure(
         self, key: jax.Array, policy: LearnedPolicy, batches: int, deadline: float

@@ -23,6 +23,7 @@ from jaxrl_recover.solving.choice import Choice, choose
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
 from jaxrl_recover.solving.judgement import judge
 from jaxrl_recover.solving.method import Method, with_settings
+from jaxrl_recover.solving.pathwise.method import Pathwise
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Position, Search
@@ -33,7 +34,8 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 
 _RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
 _SECONDS_TO_JUDGE = 2.0
-_LEAST_EPISODES = 100  # Whose steps any time limit is taken to pay for.
+# Any time limit is taken to pay for so many episodes: with `Backward`, and with gradients alone.
+_LEAST_EPISODES = 100, 4000
 
 
 @raises_host_errors
@@ -121,9 +123,9 @@ def solve(
         # Slow steps are planned for, since a large batch of them cannot be cut short.
         rate, timed = steps_a_second(replay_key, sim, facts, (budget or math.inf) / 50)
         done = position.steps + saved["state"]["steps"] if position else spent
-        limit = done + max(
-            rate * (deadline - time.monotonic()), _LEAST_EPISODES * (sim.horizon or 100)
-        )
+        kinds = set(map(type, methods))
+        least = _LEAST_EPISODES[Pathwise in kinds and Backward not in kinds] * (sim.horizon or 100)
+        limit = done + max(rate * (deadline - time.monotonic()), least)
         affordable, steps = int(limit) if limit < (budget or math.inf) else budget, steps + timed
     position = position or _first_position(sim, facts, affordable, epsilon, spent, steps)
     referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))

@@ -64,6 +64,7 @@ def test_stretch_stays_within_the_limits_and_is_undone(low, width, point):
 def test_round_off_does_not_empty_the_limits():
     emptied = rr.Box(0, 10), lambda h, stock: (0, stock), 0, -1e-7
     assert not is_empty(*emptied)
+    assert is_empty(rr.Box(0, 1e6), lambda h, stock: (5.0, 1.0), 0, None)
     assert np.ravel(interval(*emptied)).tolist() == [0, 0]
     whole = interval(rr.Integers(0, 10), lambda h, stock: (0.5, stock), 0, 3 - 1e-7)
     assert np.ravel(whole).tolist() == [1, 3]

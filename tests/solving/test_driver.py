@@ -163,6 +163,18 @@ def test_a_second_method_has_a_trial_if_it_contests_or_the_first_is_in_doubt(
     assert (result.method, result.doubts, len(CALLS)) == (winner, (), calls)
 
 
+def test_a_winner_that_was_still_improving_stays_in_doubt_after_a_trial(monkeypatch):
+    offer(monkeypatch, Scripted((0.2, 0.8)), Second((0.5, 0.5)), contestants=2)
+    with pytest.warns(rr.RecoveryWarning, match="still improving"):
+        rr.solve(KEY, SIM)
+
+
+def test_a_result_given_as_start_keeps_to_new_limits():
+    narrow = dataclasses.replace(SIM, limits=lambda h, state: (-0.9, 0.9))
+    result = rr.solve(KEY, narrow, method=Scripted((0.5, 0.5)), start=solve(1.0, 1.0))
+    assert result.policy(0, 1.0) == 0.9
+
+
 @pytest.mark.usefixtures("clock")
 def test_no_method_begins_after_the_time_limit(monkeypatch):
     offer(monkeypatch, Scripted((0.9, 0.9)), Second((1.0,)), contestants=2)

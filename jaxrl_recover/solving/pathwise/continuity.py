@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, loop
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.numerics.arrays import choose, is_float
 from jaxrl_recover.solving.pathwise.episodes import BLOCK, Batch, Steps, Task, is_shifted, play
 from jaxrl_recover.solving.pathwise.gradients import Pulls
 from jaxrl_recover.solving.pathwise.networks import Actor
 
 _REACH, _HALVINGS, _COARSE = 3.0, 13, 6
+_WIDE = 4  # A quarter of the lines are this much longer, and at first cross the whole Box.
+_GRAIN = 1e-5  # The most that an action's round-off may be, in the units of a place.
+_NUDGE = 1e-3  # Of a whole number.
 # Shifts that the soft clip takes almost to a bound, and onto it, where a fixed cost may end.
 _NEAR_BOUND, _ON_BOUND = 1e4, 1e25
 WINDOWS = _HALVINGS + 4
@@ -43,7 +47,6 @@ class _Bisection(NamedTuple):
     batch: Batch  # The next to play.
     places: jax.Array  # Its places.
     lines: jax.Array  # (n, dim)
-    grain: jax.Array  # The round-off of an action, in the units of a place.
     low: _Point
     high: _Point
     steepest: jax.Array  # (n,). Of the slopes, and of the rates over long intervals.
@@ -74,6 +77,9 @@ def _begin(task: Task, actor: Actor, batch: Batch) -> _Bisection:
     lines = jnp.where(
         numbers[:, None] % 2 == 0, jnp.sign(lines) * largest, (lines + jnp.sign(lines)) / 2
     )
+    # An entry whose scale has shrunk to its round-off would seem to jump.
+    grain = jnp.finfo(task.dtype).eps * jnp.abs(actor.outputs.centre) / actor.outputs.scale
+    lines *= jnp.maximum(grain / _GRAIN, 1) * jnp.where(numbers % 8 < 2, _WIDE, 1)[:, None]
     first = (drawn[:, 0] * (task.sim.horizon or BLOCK)).astype(jnp.int32) * brief
     batch = batch._replace(
         twins=numbers,
@@ -85,9 +91,8 @@ def _begin(task: Task, actor: Actor, batch: Batch) -> _Bisection:
     )
     zero, no = jnp.zeros(count, task.dtype), jnp.bool_(False)
     blank = _Point(zero, zero, zero, zero)
-    grain = jnp.finfo(task.dtype).eps * jnp.max(jnp.abs(actor.outputs.centre) / actor.outputs.scale)
     return _Bisection(
-        batch, zero - _REACH, lines, grain, blank, blank, zero, Findings(no, no, jnp.int32(0))
+        batch, zero - _REACH, lines, blank, blank, zero, Findings(no, no, jnp.int32(0))
     )
 
 
@@ -96,12 +101,12 @@ def _advance(
     task: Task, number: int, search: _Bisection, steps: Steps, pulls: jax.Array
 ) -> _Bisection:
     """Take in one evaluation: of the two ends, then of middles, and then beside and on a bound."""
-    batch, places, lines, grain, low, high, steepest, (jumps, wrong, taken) = search
+    batch, places, lines, low, high, steepest, (jumps, wrong, taken) = search
     times = jnp.arange(task.length)[:, None]
     weights = task.sim.discount ** times.astype(task.dtype)
     slopes = jnp.sum(weights * is_shifted(batch, times) * jnp.sum(pulls * lines, axis=2), axis=0)
     rewards, slack = weights * steps.rewards, 64 * jnp.finfo(task.dtype).eps
-    round_off = slack * _at_least_usual(jnp.abs(rewards).sum(axis=0)) + 4 * grain * steepest
+    round_off = slack * _at_least_usual(jnp.abs(rewards).sum(axis=0))
     point = _Point(places, rewards.sum(axis=0), slopes, round_off)
 
     left = jnp.abs(_residual(low, point)) > jnp.abs(_residual(point, high))
@@ -135,7 +140,28 @@ def _advance(
     )
     findings = Findings(jumps, wrong, taken + steps.running.sum(dtype=jnp.int32))
     batch = batch._replace(shifts=places[:, None] * lines)
-    return _Bisection(batch, places, lines, grain, low, high, steepest, findings)
+    return _Bisection(batch, places, lines, low, high, steepest, findings)
+
+
+@compiled(level=0)
+def jumps_at_whole_numbers(task: Task, steps: Steps) -> jax.Array:
+    """Whether a step treats whole actions apart, as `order == 3` does. No fraction shows that."""
+    whole = jnp.round(steps.actions)
+    # Nudges stay within the limits, since they lead towards the action that was taken.
+    inwards = jnp.sign(steps.actions - whole) * (jnp.abs(steps.actions - whole) > 8 * _NUDGE)
+    transition = jax.vmap(split_step(task.sim, task.signature).transition, (0, None, 0, 0))
+    levels = jnp.arange(task.length, dtype=jnp.int32) * (task.sim.horizon is not None)
+
+    def outcomes(nudge: jax.Array) -> list[jax.Array]:
+        actions = (whole + nudge * inwards).astype(task.signature.action.dtype)
+        found = jax.vmap(transition)(steps.noise, levels, task.restored(steps.states), actions)
+        leaves = filter(is_float, jax.tree.leaves(found))
+        return [it.reshape(*steps.running.shape, -1) for it in leaves]
+
+    at, near, far = jnp.concatenate(jax.vmap(outcomes)(_NUDGE * jnp.array([0, 1, 8])), axis=3)
+    round_off = 1e-4 * jnp.abs(at).max(axis=(0, 1))
+    sudden = jnp.abs(near - at) > 8 * jnp.abs(far - near) + round_off
+    return jnp.sum(sudden.any(axis=2) & steps.running) > steps.running.sum() / 100
 
 
 def _at_least_usual(sizes: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ from jaxrl_recover.numerics.arrays import (
 from jaxrl_recover.solving.importance import Proposal
 from jaxrl_recover.solving.pathwise.networks import Actor, clock_of
 from jaxrl_recover.solving.pathwise.policy import to_actions
-from jaxrl_recover.solving.policy import observation
+from jaxrl_recover.solving.policy import count_entries, observation
 
 BLOCK = 16
 _PATIENCE = 0.5
@@ -73,7 +73,9 @@ class Shapes:
         for number in reversed(range(len(relaxed))):
             # An index or a bit operation refuses a fraction, each in its own way.
             with contextlib.suppress(TypeError, IndexError, ValueError):
-                place, signature = number, find_signature(relaxed[number], dtype)
+                found = find_signature(relaxed[number], dtype)
+                count_entries(relaxed[number], found)
+                place, signature = number, found
         leaves, structure = jax.tree.flatten((signature.state, signature.action))
         return cls(place, tuple(leaves), structure, signature.dtype)
 

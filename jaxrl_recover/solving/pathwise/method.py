@@ -11,9 +11,9 @@ from jaxrl_recover._jax import PyTree, branch, compiled, loop, meanwhile, replac
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy, find_signature
-from jaxrl_recover.numerics.arrays import cast_floats, same_shapes
+from jaxrl_recover.numerics.arrays import cast_floats, is_float, same_shapes
 from jaxrl_recover.solving.method import MethodState, Score, Unsuitable, nothing_to_solve
-from jaxrl_recover.solving.pathwise.continuity import examine
+from jaxrl_recover.solving.pathwise.continuity import examine, jumps_at_whole_numbers
 from jaxrl_recover.solving.pathwise.critic import (
     Student,
     finished_critic,
@@ -102,7 +102,7 @@ class Pathwise:
         if isinstance(sim.actions, Finite):
             raise Unsuitable("it needs a Box, a Ball or Integers, and Finite actions have no slope")
         dtype = as_dtype(self.dtype)
-        entries = count_entries(sim, find_signature(sim, dtype))
+        entries = count_entries(sim, signature := find_signature(sim, dtype))
         weights = (entries + self.width) * (sim.actions.dim + self.width)
         shapes, allowance = sized(
             sim, Shapes.of(sim, dtype), weights, self.batch, self.budget, self.patience
@@ -128,7 +128,10 @@ class Pathwise:
         elif start is not None:
             updates = min(_IMITATION, allowance.first // 2)
             schedule = preparation(task, updates, self.rate, jitter=0.2, pace=0.05)
-            trainee = _train(task, schedule, trainee, partial(towards, as_policy(start)), updates)
+            whole = tuple(not is_float(it) for it in jax.tree.leaves(signature.state))
+            trainee = _train(
+                task, schedule, trainee, partial(towards, as_policy(start), whole), updates
+            )
 
         try:
             slopes: _Pull = through_simulator
@@ -136,6 +139,10 @@ class Pathwise:
         except (ValueError, NotImplementedError):  # A callback, or a loop of no fixed length.
             slopes = no_pulls
         findings = examine(task, trainee.actor, trainee.batch, slopes)
+        if task.integers is not None and is_float(task.signature.action):
+            apart = jumps_at_whole_numbers(task, steps)
+            findings = findings._replace(jumps=findings.jumps | apart, wrong=findings.wrong | apart)
+            taken += np.int32(3 * steps.running.size)
         work = Work(
             shapes=shapes,
             proposal=proposal,

@@ -14,9 +14,9 @@ from jax.tree_util import Partial
 import jaxrl_recover as rr
 from jaxrl_recover.solving.choice import choose
 from jaxrl_recover.solving.diagnose import diagnose
-from jaxrl_recover.solving.pathwise.continuity import examine
+from jaxrl_recover.solving.pathwise.continuity import examine, jumps_at_whole_numbers
 from jaxrl_recover.solving.pathwise.episodes import Shapes, Task, play
-from jaxrl_recover.solving.pathwise.gradients import by_differences, through_simulator
+from jaxrl_recover.solving.pathwise.gradients import by_differences, through_simulator, towards
 from jaxrl_recover.solving.pathwise.networks import HARD, Actor, Scaling
 from jaxrl_recover.solving.pathwise.soap import scale_by_soap
 from jaxrl_recover.solving.pathwise.training import first_trainee
@@ -30,6 +30,8 @@ COSTS = {
     "rounded": lambda key, x, a: jnp.sum((jnp.round(a) - 1) ** 2),
     "chance": lambda key, x, a: a @ a + jax.random.bernoulli(key, jnp.exp(-a[0])),
     "fixed cost": lambda key, x, a: jnp.sum((a - 1) ** 2 + (a > 0)),
+    "bonus": lambda key, x, a: a[0] - 5 * (a[0] > 1.8),
+    "sixes": lambda key, x, a: a @ a - 9 * (a[0] % 6 == 0),
     "stopped": lambda key, x, a: a[0] + jax.lax.stop_gradient(a @ a),
     "nan slope": lambda key, x, a: jnp.sum(jnp.where(a < 9, a**2, jnp.sqrt(a - 9))),
 }
@@ -57,7 +59,7 @@ def untrained(sim, batch=48, seed=0):
     return task, trainee.actor, trainee.batch
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize("name", [it for it in COSTS if it not in ("bonus", "sixes")])
 def test_paired_differences_find_each_kind_of_false_gradient_and_no_other(name):
     smooth = name in ("kinked", "barrier", "stopped", "nan slope")
     for seed in range(5):
@@ -65,6 +67,32 @@ def test_paired_differences_find_each_kind_of_false_gradient_and_no_other(name):
         assert bool(found.jumps) != smooth
         if name not in ("chance", "threshold"):  # So many jumps may discredit the slope too.
             assert bool(found.wrong) == (name in ("rounded", "stopped", "nan slope"))
+
+
+def test_a_threshold_is_found_near_a_bound_and_beside_a_pinned_entry():
+    task, actor, batch = untrained(simulator("bonus", actions=rr.Box([0, 1], [2, 1])))
+    actor = actor._replace(outputs=Scaling(jnp.ones(2), jnp.array([0.15, 1e-16])))
+    assert examine(task, actor, batch, through_simulator).jumps
+
+
+@pytest.mark.parametrize("name", ["kinked", "sixes"])
+def test_a_cost_that_only_whole_numbers_have_is_found(name):
+    task, actor, batch = untrained(simulator(name, actions=rr.Integers([0, 0], 20)))
+    assert jumps_at_whole_numbers(task, play(task, actor, batch)) == (name == "sixes")
+
+
+def test_whole_states_may_be_indices_of_observe_and_of_a_guide():
+    sim = rr.Simulator(
+        horizon=2,
+        actions=rr.Integers([0] * 3, 9),
+        step=lambda key, h, day, order: (-jnp.sum((order - 3.0) ** 2), (day + 1) % 7),
+        reset=lambda key: 0,
+    )
+    seen = dataclasses.replace(sim, observe=lambda h, day: jnp.eye(7)[day])
+    assert [Shapes.of(it, FLOAT).relaxation for it in (sim, seen)] == [0, 1]
+    task, actor, batch = untrained(sim)
+    guide = Partial(lambda h, day: jnp.full((7, 3), 99)[day])
+    assert np.all(towards(guide, (True,), task, actor, batch, play(task, actor, batch))[0] > 0)
 
 
 def test_the_costate_gives_the_slope_of_an_endless_return():
