@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +128,8 @@ class Referee:
         if self.sim.limits is None or own is None:
             return self.sim.limits is None
         own = traced("limits", own, LEVEL, self.signature.state)
-        (ours, code), (theirs, other) = map(jax.tree.flatten, (self.sim.limits, own))
+        both: Any = jax.tree.flatten(self.sim.limits), jax.tree.flatten(own)
+        (ours, code), (theirs, other) = both
         return code == other and all(map(np.array_equal, ours, theirs))
 
     def measure(

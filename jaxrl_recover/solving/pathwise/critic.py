@@ -56,7 +56,7 @@ def probe_of(task: Task, batch: Batch) -> Batch:
     sizes = 0.2 * 20 ** drawn[:, :1] / dim**0.5
     levels = (drawn[:, 1] * (task.sim.horizon or 0)).astype(jnp.int32)
     return batch._replace(
-        starts=take(batch.starts, twins),
+        starts=task.rounded(take(batch.starts, twins), task.dtype),
         key=batch.key ^ jnp.uint32(1),
         twins=twins,
         jitter=jnp.zeros_like(batch.jitter),

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial, PyTreeDef
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, pytree, replace
 from jaxrl_recover.actions import Box, Integers
@@ -54,6 +55,7 @@ class Shapes:
     Attributes:
         relaxation: The place among `relaxations` of the simulator that is trained on.
         leaves: Of its state and action, with `structure`.
+        whole: For each leaf of the state, whether it was relaxed from integers.
         batch: The episodes in one estimate of the gradient.
         blocks: The longest lookahead of an endless problem.
     """
@@ -62,6 +64,7 @@ class Shapes:
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     structure: PyTreeDef
     dtype: np.dtype
+    whole: tuple[bool, ...]
     batch: int = 0
     blocks: int = 0
 
@@ -69,7 +72,7 @@ class Shapes:
     def of(cls, sim: Simulator, dtype: np.dtype) -> "Shapes":
         """Return those of the first relaxation that can be traced, with no sizes yet."""
         *relaxed, _ = relaxations(sim, dtype)
-        place, signature = len(relaxed), find_signature(sim, dtype)
+        place, signature = len(relaxed), (own := find_signature(sim, dtype))
         for number in reversed(range(len(relaxed))):
             # An index or a bit operation refuses a fraction, each in its own way.
             with contextlib.suppress(TypeError, IndexError, ValueError):
@@ -77,7 +80,9 @@ class Shapes:
                 count_entries(relaxed[number], found)
                 place, signature = number, found
         leaves, structure = jax.tree.flatten((signature.state, signature.action))
-        return cls(place, tuple(leaves), structure, signature.dtype)
+        pairs = zip(jax.tree.leaves(own.state), leaves, strict=False)
+        whole = tuple(is_float(now) and not is_float(was) for was, now in pairs)
+        return cls(place, tuple(leaves), structure, signature.dtype, whole)
 
 
 @pytree
@@ -148,6 +153,13 @@ class Task:
     def restored(self, states: State) -> State:
         """Random keys within stored states are held as their bits."""
         return jax.tree.map(restore_like, states, self.signature.state)
+
+    def rounded(self, states: State, dtype: DTypeLike) -> State:
+        """Return the states with each relaxed leaf a whole number of this type."""
+        leaves, structure = jax.tree.flatten(states)
+        pairs = zip(leaves, self.shapes.whole, strict=True)
+        leaves = [jnp.round(it).astype(dtype) if whole else it for it, whole in pairs]
+        return jax.tree.unflatten(structure, leaves)
 
     def level(self, t: jax.Array | int) -> jax.Array:
         return jnp.int32(t if self.sim.horizon else 0)

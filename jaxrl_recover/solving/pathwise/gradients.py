@@ -86,22 +86,12 @@ def by_differences(task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pull
     return Pulls(pulls, jnp.zeros_like(actor.softness))
 
 
-@compiled("whole", level=1)
-def towards(
-    guide: Policy, whole: tuple[bool, ...], task: Task, actor: Actor, batch: Batch, steps: Steps
-) -> Pulls:
-    """Pull each proposal towards the action of `guide`, which takes the problem's own states.
-
-    Their leaves that are `whole` may have been relaxed to floats.
-    """
+@compiled(level=1)
+def towards(guide: Policy, task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pulls:
+    """Pull each proposal towards the action of `guide`, which takes the problem's own states."""
 
     def act(t: jax.Array, states: PyTree) -> jax.Array:
-        leaves, structure = jax.tree.flatten(task.restored(states))
-        leaves = [
-            jnp.round(it).astype(int) if integer and is_float(it) else it
-            for it, integer in zip(leaves, whole, strict=True)
-        ]
-        return jax.vmap(partial(guide, task.level(t)))(jax.tree.unflatten(structure, leaves))
+        return jax.vmap(partial(guide, task.level(t)))(task.restored(task.rounded(states, int)))
 
     wanted = jax.vmap(act)(jnp.arange(task.length, dtype=jnp.int32), steps.states)
     pulls = jnp.clip((wanted - steps.actions) / actor.outputs.scale, -3, 3).astype(task.dtype)

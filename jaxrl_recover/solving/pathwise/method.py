@@ -102,7 +102,7 @@ class Pathwise:
         if isinstance(sim.actions, Finite):
             raise Unsuitable("it needs a Box, a Ball or Integers, and Finite actions have no slope")
         dtype = as_dtype(self.dtype)
-        entries = count_entries(sim, signature := find_signature(sim, dtype))
+        entries = count_entries(sim, find_signature(sim, dtype))
         weights = (entries + self.width) * (sim.actions.dim + self.width)
         shapes, allowance = sized(
             sim, Shapes.of(sim, dtype), weights, self.batch, self.budget, self.patience
@@ -128,10 +128,7 @@ class Pathwise:
         elif start is not None:
             updates = min(_IMITATION, allowance.first // 2)
             schedule = preparation(task, updates, self.rate, jitter=0.2, pace=0.05)
-            whole = tuple(not is_float(it) for it in jax.tree.leaves(signature.state))
-            trainee = _train(
-                task, schedule, trainee, partial(towards, as_policy(start), whole), updates
-            )
+            trainee = _train(task, schedule, trainee, partial(towards, as_policy(start)), updates)
 
         try:
             slopes: _Pull = through_simulator

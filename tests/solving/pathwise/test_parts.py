@@ -92,7 +92,7 @@ def test_whole_states_may_be_indices_of_observe_and_of_a_guide():
     assert [Shapes.of(it, FLOAT).relaxation for it in (sim, seen)] == [0, 1]
     task, actor, batch = untrained(sim)
     guide = Partial(lambda h, day: jnp.full((7, 3), 99)[day])
-    assert np.all(towards(guide, (True,), task, actor, batch, play(task, actor, batch))[0] > 0)
+    assert np.all(towards(guide, task, actor, batch, play(task, actor, batch))[0] > 0)
 
 
 def test_the_costate_gives_the_slope_of_an_endless_return():
