@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
@@ -16,19 +16,21 @@ from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset
 from jaxrl_recover.mdp.simulator import (
     Policy,
     Simulator,
+    State,
     check_finite_and_unmasked,
     check_simulator,
     conform,
     find_signature,
 )
 from jaxrl_recover.mdp.snapshot import snapshot
+from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import all_finite, take
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol import region
 from jaxrl_recover.viol.feedback import reward_of
 from jaxrl_recover.viol.learners import Eta, Theta
 from jaxrl_recover.viol.learners.exponential import as_class
-from jaxrl_recover.viol.policy import row_of_level
+from jaxrl_recover.viol.policy import checked_action, row_of_level
 from jaxrl_recover.viol.queries import Reward, answer, blank_run, has_rounds_left, is_sound, record
 from jaxrl_recover.viol.results import Run, warn_unless_ok
 
@@ -84,6 +86,9 @@ def model_ucb(
         inputs.as_count("rounds", rounds),
         inputs.as_dtype(dtype, *inputs.dtypes_in(eta, thetas, actions)),
     )
+    theta = jax.tree.map(lambda it: jax.ShapeDtypeStruct(it.shape[1:], it.dtype), thetas)
+    eta = traced("eta", eta, theta, jax.ShapeDtypeStruct((actions.dim,), settings[1]))
+    argmax = None if argmax is None else traced("argmax", argmax, theta)
     ucb = _Optimist(inputs.as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
     return warn_unless_ok(answer(ucb, ucb.begin(), reward).run)
 
@@ -328,4 +333,9 @@ def _eliminate(
     search = jax.lax.while_loop(
         lambda search: is_open(search).any() & (search.episodes < limit), run_episode, start
     )
-    return Elimination(Partial(row_of_level, actions[search.arms]), search.episodes, search.ok)
+    policy = Partial(_arm_of_level, sim.actions, actions[search.arms])
+    return Elimination(policy, search.episodes, search.ok)
+
+
+def _arm_of_level(actions: Finite, arms: jax.Array, h: ArrayLike, state: State) -> jax.Array:
+    return checked_action(Partial(row_of_level, arms), len(arms), h, state, actions)

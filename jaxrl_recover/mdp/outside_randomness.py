@@ -7,10 +7,13 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from jaxrl_recover.mdp.reads import reachable
+
+_Result = TypeVar("_Result")
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _MAKERS = np.random, np.random.default_rng, np.random.RandomState
@@ -51,6 +54,15 @@ class Generators:
 
     def _states(self) -> object:
         return random.getstate(), pickle.dumps([np.random.get_state(legacy=False), self._found])
+
+
+def without_draws(name: str, function: object, call: Callable[[], _Result]) -> _Result:
+    """Return `call()`, unless `function` draws in it. It is repeated only if a generator moved."""
+    generators = Generators(function)
+    result = call()
+    if generators.are_used_by(call):
+        raise outside_randomness(name)
+    return result
 
 
 def takes_entropy(call: Callable[[], object]) -> bool:

@@ -40,7 +40,8 @@ def snapshot(sim: Simulator, dtype: DTypeLike, kept: bool = False) -> Simulator:
 
 def snapshot_rule(name: str, rule: Function, signature: Signature, kept: bool = False) -> Function:
     """Likewise for a function (h, state) -> array, such as a policy. Ours are fixed already."""
-    if type(rule).__module__.startswith("jaxrl_recover."):
+    module = type(rule).__module__  # ViOL's policies are built by the user, around a function.
+    if module.startswith("jaxrl_recover.") and not module.startswith("jaxrl_recover.viol."):
         return rule
     return traced(name, rule, LEVEL, signature.state, lift=Lift.NOTHING if kept else Lift.NUMBERS)
 

@@ -111,7 +111,7 @@ class Traced(UserCode):
         self.trace, self._function, self._lift = trace, function, lift
         self._digest, self._x64 = trace.digest(), jax.config.read("jax_enable_x64")
         code = fingerprint(trace.jaxpr).digest if lift else self._digest
-        self._key: object = code, trace.takes, trace.gives, known_by, trace.derivative_digest()
+        self._key: object = code, trace.takes, trace.gives, known_by
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:
@@ -143,7 +143,13 @@ class Traced(UserCode):
         return again.digest() == self._digest
 
 
-def traced(name: str, function: Function, *arguments: PyTree, lift: Lift = Lift.NOTHING) -> Partial:
+def traced(
+    name: str,
+    function: Function,
+    *arguments: PyTree,
+    lift: Lift = Lift.NOTHING,
+    differentiated: bool = True,
+) -> Partial:
     """Return the user's function `name` as it is now, given shape structs of its arguments.
 
     Its leaves stay as they are, and only a function that has none has its constants lifted. One
@@ -173,7 +179,8 @@ def traced(name: str, function: Function, *arguments: PyTree, lift: Lift = Lift.
         raise outside_randomness(name)
     # A callback that each trace makes anew is known by the function that makes it.
     opaque = fingerprint(first.jaxpr).opaque
-    known_by = opaque if opaque == fingerprint(second.jaxpr).opaque else call
+    callbacks = opaque if opaque == fingerprint(second.jaxpr).opaque else call
+    known_by = callbacks, first.derivative_digest() if differentiated else None
     enclosed = is_traced(first.constants)  # It reads values of an enclosing `jit` or `vmap`.
     if lift:
         constants = jax.device_put(first.constants)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.actions import ActionSet
+from jaxrl_recover.mdp.traced import Traced, traced
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.recovery.columns import by_position, columns_of
@@ -229,3 +231,38 @@ def check_family(family: object) -> None:
         raise TypeError(
             f"family must be hashable (a frozen dataclass is); got {family!r}"
         ) from None
+
+
+def refresh(family: Family, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+    """Trace a user's `init` and its model, for inputs of that shape, and refuse outside randomness.
+
+    Programs are kept by the family or by the model's type alone, here and in any helper that the
+    user has jitted. So if either trace has changed, no compiled program can be trusted.
+    """
+    if str(getattr(family.init, "__module__", "")).startswith("jaxrl_recover."):
+        return
+    outputs = Hooks(family).outputs
+    shapes = shape, (shape[0], outputs) if outputs else shape[:1], (2, shape[1])
+    x, y, rows = (jax.ShapeDtypeStruct(it, dtype) for it in shapes)
+    key = jax.eval_shape(jax.random.key, 0)
+    try:
+        model = jax.eval_shape(lambda *it: family.init(*it), key, x, y)
+        jax.eval_shape(lambda model, rows: model(rows), model, rows)
+    except Exception:  # The fit says what is wrong, unless a hook spares it these calls.
+        return
+    leaves, structure = jax.tree.flatten(model)
+    codes = {
+        (type(family), family, x): traced("family.init", family.init, key, x, y),
+        (structure, *leaves, rows): traced("family's model", type(model).__call__, model, rows),
+    }
+    for place, code in codes.items():
+        digest = code.func.trace.digest() if isinstance(code.func, Traced) else None
+        last = _last_digest(place, jax.config.read("jax_enable_x64"))
+        if last and last != [digest]:
+            jax.clear_caches()
+        last[:] = [digest]
+
+
+@functools.lru_cache(maxsize=4096)
+def _last_digest(place: Hashable, x64: bool) -> list[str | None]:
+    return []

@@ -26,7 +26,7 @@ from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.recovery.causes import why_underdetermined
 from jaxrl_recover.recovery.columns import by_position, with_columns
-from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family
+from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family, refresh
 from jaxrl_recover.recovery.fit import Fit, describe_failure, with_cause
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
@@ -98,6 +98,7 @@ def recover(
             f"activation, got {family}. Give an array of as many rows as memory holds."
         )
     columns, (x, y) = column_names(x), as_samples(x, y, Hooks(family).outputs)
+    refresh(family, x.shape, y.dtype)
     if start is not None:
         start = _as_start(key, family, by_position(start, columns), x, y)
     if tolerance is None:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxrl_recover._jax import ON_HOST, PyTree, UserCode, compiled
+from jaxrl_recover.mdp.outside_randomness import without_draws
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.fit import Fit
@@ -72,9 +73,12 @@ def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
         results.append(jax.tree.map(lambda it: jax.ShapeDtypeStruct(it.shape, it.dtype), result))
         return [_is_solved(result), *map(as_plain_array, jax.tree.leaves(result))]
 
+    def afresh() -> PyTree:  # JAX would remember the trace of `solve` itself.
+        return jax.make_jaxpr(lambda *it: solve(*it), return_shape=True)(*problems.shapes_of_one())
+
     # Labels that the function makes for itself must be exact on a GPU too.
     with jax.default_matmul_precision("highest"):
-        closed, outputs = jax.make_jaxpr(solve, return_shape=True)(*problems.shapes_of_one())
+        closed, outputs = without_draws("function", (function, problems), afresh)
     refuse_traced(closed.consts)
     operations = Operations(fingerprint(closed.jaxpr), closed.jaxpr)
     return Program(operations, list(closed.consts), outputs, results[0])

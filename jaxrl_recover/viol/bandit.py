@@ -14,7 +14,15 @@ from jaxrl_recover.numerics.arrays import all_finite, choose, nonzero, rms
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.viol import queries, region
 from jaxrl_recover.viol.feedback import Probes
-from jaxrl_recover.viol.learners import Belief, Learner, as_learner, diverged, leader, mean_gain
+from jaxrl_recover.viol.learners import (
+    Belief,
+    Learner,
+    as_learner,
+    diverged,
+    leader,
+    mean_gain,
+    snapshot_learner,
+)
 from jaxrl_recover.viol.queries import Reward, answer, is_sound
 from jaxrl_recover.viol.region import Region
 from jaxrl_recover.viol.results import Run, warn_unless_ok
@@ -193,6 +201,9 @@ class _Viol:
             curvature=inputs.as_flag("curvature", self.curvature),
             dtype=inputs.as_dtype(self.dtype, *inputs.dtypes_in(learner, actions, start)),
         )
+        example = jax.eval_shape(lambda: self._example(jax.random.key(0)))
+        action = jax.ShapeDtypeStruct((actions.dim,), self.dtype)
+        vars(self).update(learner=snapshot_learner(learner, example, self.rounds, action))
 
     @property
     def inside(self) -> Region:
@@ -285,6 +296,7 @@ class _Viol:
         limits = jnp.array([jnp.inf, jnp.inf, slope, slope, curvature], self.dtype)
         return Probes(points, rewards, self.alpha, limits[: len(points)])
 
+    @compiled()
     def _example(self, key: jax.Array) -> Probes:
         point_key, probe_key = jax.random.split(key)
         anchor, action = region.scatter(point_key, self.inside, 2, self.dtype)

@@ -9,8 +9,10 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, pytree, replace, static
+from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_function, check_positive
-from jaxrl_recover.mdp.simulator import State
+from jaxrl_recover.mdp.faults import Faults, is_broken, is_past
+from jaxrl_recover.mdp.simulator import State, as_level
 from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.viol.learners import as_parameters
@@ -24,7 +26,8 @@ class GaussianPolicy:
     """a = mean(psi, h, state) + noise * N(0, I). Called as `policy(h, state)`, it gives the mean.
 
     ViOL projects each action on the simulator's set. A mean that is to be used alone, as in
-    `rr.evaluate`, should stay in that set by itself.
+    `rr.evaluate`, should stay in that set by itself. A NaN state or a level outside the horizon
+    raises `ValueError`, or if traced gives NaN.
 
     Attributes:
         mean: (psi, h, state) -> action, differentiable in psi and in the state.
@@ -52,7 +55,7 @@ class GaussianPolicy:
             vars(self).update(project=as_function("project", self.project))
 
     def __call__(self, h: ArrayLike, state: State) -> jax.Array:
-        return self.mean(self.psi, h, state)
+        return checked_action(Partial(self.mean, self.psi), self.horizon, h, state)
 
 
 def open_loop(
@@ -74,6 +77,20 @@ def open_loop(
 def row_of_level(actions: jax.Array, h: ArrayLike, state: State) -> jax.Array:
     """The policy that plays `actions[h]`, whatever the state."""
     return actions[h]
+
+
+def checked_action(
+    rule: Callable[..., jax.Array],
+    horizon: int | None,
+    h: ArrayLike,
+    state: State,
+    actions: ActionSet | None = None,
+) -> jax.Array:
+    """Return `rule(h, state)`, unless the level or the state has no answer."""
+    h = h if horizon is None else as_level(h, horizon)
+    faults = Faults(is_past(jnp.asarray(h), horizon), is_broken(state))
+    faults.check(h, state)
+    return faults.mark(jnp.asarray(rule(h, state)), actions)
 
 
 def improve(

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import PyTree, as_pytree, compiled, is_traced, raises_host_errors, replace
+from jaxrl_recover._jax import PyTree, compiled, is_traced, raises_host_errors, replace
 from jaxrl_recover.inputs import as_numbers
+from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol.results import Run
 
@@ -38,7 +39,17 @@ def answer(asker: Asker, state: PyTree, reward: Reward) -> PyTree:
         if is_traced(rewards):
             break
         state = tell(asker, state, np.asarray(rewards))
-    return _answer_compiled(asker, state, as_pytree(reward))
+    point = jax.ShapeDtypeStruct(state.points.shape[1:], state.points.dtype)
+    try:
+        fixed = traced("reward", reward, point, differentiated=False)
+    except TypeError as error:
+        if not isinstance(error.__cause__, jax.errors.JAXTypeError):
+            raise
+        raise TypeError(
+            "under jit or vmap, or as a Partial, reward must be written in JAX. Pass a plain "
+            "function outside them, or use rr.viol.AskTell"
+        ) from error
+    return _answer_compiled(asker, state, fixed)
 
 
 def tell(asker: Asker, state: PyTree, rewards: np.ndarray) -> PyTree:
@@ -94,14 +105,7 @@ def _call_on_host(reward: Reward, point: np.ndarray) -> np.ndarray | jax.Array:
 @compiled()
 def _answer_compiled(asker: Asker, state: PyTree, reward: Reward) -> PyTree:
     def evaluate(point: jax.Array) -> jax.Array:
-        try:
-            value = reward(point)
-        except jax.errors.JAXTypeError as error:
-            raise TypeError(
-                "under jit or vmap, or as a Partial, reward must be written in JAX. Pass a plain "
-                "function outside them, or use rr.viol.AskTell"
-            ) from error
-        return jax.lax.stop_gradient(jnp.asarray(_as_scalar(value), point.dtype))
+        return jax.lax.stop_gradient(jnp.asarray(_as_scalar(reward(point)), point.dtype))
 
     def ask_once(state: PyTree) -> PyTree:
         return asker.hear(state, jax.lax.map(evaluate, state.points))

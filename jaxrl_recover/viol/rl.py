@@ -1,7 +1,7 @@
 """ViOL for reinforcement learning: learn the dynamics online, and ascend a policy on them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,19 @@ from jaxrl_recover.mdp.simulator import (
     result_of,
 )
 from jaxrl_recover.mdp.snapshot import snapshot
+from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
 from jaxrl_recover.status import Status, first_status
 from jaxrl_recover.viol.feedback import Transitions, predict
-from jaxrl_recover.viol.learners import Belief, Learner, Theta, as_learner, diverged, leader
+from jaxrl_recover.viol.learners import (
+    Belief,
+    Learner,
+    Theta,
+    as_learner,
+    diverged,
+    leader,
+    snapshot_learner,
+)
 from jaxrl_recover.viol.policy import GaussianPolicy, improve
 from jaxrl_recover.viol.region import Region, admit, as_region, tighten
 from jaxrl_recover.viol.results import PolicyRun, warn_unless_ok
@@ -97,8 +106,41 @@ def rl(
     counts = inputs.as_count("episodes", episodes), inputs.as_count("samples", samples)
     dtype = inputs.as_dtype(dtype, *inputs.dtypes_in(sim, learner, policy))
     sim = snapshot(sim, dtype)
+    learner, policy, reward = _snapshot_task(sim, learner, policy, reward, counts[0], dtype)
     run = _learn(inputs.as_key(key), sim, learner, policy, reward, tolerance, *counts, dtype)
     return warn_unless_ok(run, stacklevel=4)
+
+
+def _snapshot_task(
+    sim: Simulator,
+    learner: Learner,
+    policy: GaussianPolicy,
+    reward: KnownReward,
+    episodes: int,
+    dtype: DTypeLike,
+) -> tuple[Learner, GaussianPolicy, KnownReward]:
+    """Return them with each of the user's functions as it is now."""
+    state, action = _state_and_action(sim, dtype)
+    step = Transitions(state, action, state, cast(jax.Array, jax.ShapeDtypeStruct((), bool)))
+    example = jax.tree.map(
+        lambda it: jax.ShapeDtypeStruct((sim.horizon, *it.shape), it.dtype), step
+    )
+    psi = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), policy.psi)
+    mean = traced("mean", policy.mean, psi, LEVEL, state)
+    project = None if policy.project is None else traced("project", policy.project, psi)
+    return (
+        snapshot_learner(learner, example, episodes, state, action),
+        replace(policy, mean=mean, project=project),
+        traced("reward", reward, LEVEL, state, action, state),
+    )
+
+
+def _state_and_action(sim: Simulator, dtype: DTypeLike) -> PyTree:
+    """Return their shape structs, in the working type."""
+    state, action, _ = find_signature(sim, dtype)
+    if not all(map(is_float, jax.tree.leaves(state))):
+        raise TypeError("sim's states must hold only floats, so that a model can predict them")
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), (state, action))
 
 
 class _Progress(NamedTuple):
@@ -203,7 +245,7 @@ class _Stage(NamedTuple):
         def step(carried: tuple[State, jax.Array], h: jax.Array) -> PyTree:
             state, live = carried
             live &= ~is_terminal(self.sim, h, jax.lax.stop_gradient(state))
-            mean = conform("policy's action", policy(h, state), draws[0])
+            mean = conform("policy's action", policy.mean(policy.psi, h, state), draws[0])
             action = (mean + policy.noise * draws[h]).astype(draws.dtype)
             valid = all_finite(action)
             action = admit(self.actions, action, draws.dtype)
@@ -218,11 +260,8 @@ class _Stage(NamedTuple):
 
 def _set_stage(sim: Simulator, learner: Learner, reward: KnownReward, dtype: DTypeLike) -> _Stage:
     """Raises an error that names the function, if one returns the wrong thing."""
-    state, action, _ = find_signature(sim, dtype)
-    if not all(map(is_float, jax.tree.leaves(state))):
-        raise TypeError("sim's states must hold only floats, so that a model can predict them")
+    state, action = _state_and_action(sim, dtype)
     expect_shape("reward", "a scalar", result_of("reward", reward, LEVEL, state, action, state), ())
-    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), state)
     actions = tighten(as_region("sim.actions", sim.actions), dtype)
     return _Stage(sim, learner, reward, actions, state, dtype)
 
@@ -266,7 +305,7 @@ def _surprise(
 
     def squares(theta: Theta, h: jax.Array, earned: jax.Array, step: Transitions) -> jax.Array:
         move = Partial(stage.virtual_move, theta, h, step.states)
-        mean = conform("policy's action", policy(h, step.states), step.actions)
+        mean = conform("policy's action", policy.mean(policy.psi, h, step.states), step.actions)
         noisy, calm = move(step.actions), move(stage.actions.project(mean))
         real = earned, step.next_states
         table = [[_distance(noisy[part], other[part]) for part in (0, 1)] for other in (real, calm)]

@@ -45,6 +45,14 @@ def test_the_count_is_of_episodes_really_run():
     assert all(played.count(pull) == 1 for pull in set(played) - {(0, 7), (1, 8)})
 
 
+def test_the_policy_has_no_answer_past_the_horizon_or_in_a_nan_state():
+    policy = arm_elimination(KEY, bandit(lambda key, h, state, action: (1.0, state))).policy
+    for h, state, message in ((99, 0.0, "level"), (0, np.nan, "NaN")):
+        with pytest.raises(ValueError, match=message):
+            policy(h, state)
+        assert int(jax.jit(policy)(h, state)) not in range(20)
+
+
 def test_without_the_best_reward_it_keeps_the_best_seen():
     sim = bandit(lambda key, h, state, action: (-jnp.abs(action - 7.0), state))
     found = arm_elimination(KEY, sim)

@@ -121,7 +121,7 @@ def test_randomness_from_outside_the_key_is_refused():
     while_run = rr.envs.from_numpy(
         horizon=2,
         actions=rr.Finite([0, 1]),
-        step=lambda own, h, states, actions: (rng.normal(size=len(states)), states),
+        step=lambda own, h, states, actions: (np.random.default_rng().random(len(states)), states),
         reset=lambda own, n: np.zeros(n),
     )
     for sim in (while_traced, while_run):

@@ -319,3 +319,8 @@ assert rr.evaluate(jax.random.key(0), sim, lambda h, s: 0, 20_000).mean == 2
 """
     environment = {name: it for name, it in os.environ.items() if name != "PJRT_NPROC"}
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120, env=environment)
+
+
+def test_draws_from_a_global_generator_are_refused():
+    with pytest.raises(ValueError, match="randomness does not come from its key"):
+        doubling(reset=lambda rng, n: np.random.normal(size=(n, 1)))

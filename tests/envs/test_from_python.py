@@ -1,3 +1,4 @@
+import random
 from typing import NamedTuple
 
 import jax
@@ -135,3 +136,10 @@ def test_both_host_adapters_take_the_long_run():
 def test_a_wrong_function_is_named(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         walk(**changes)
+
+
+def test_draws_from_a_global_generator_are_refused_unless_rng_seeds_it():
+    for draw in (np.random.normal, random.random):
+        with pytest.raises(ValueError, match="randomness does not come from its key"):
+            walk(step=lambda rng, h, place, push, draw=draw: (draw(), place))
+    walk(reset=lambda rng: random.seed(rng.random()) or random.random())

@@ -77,7 +77,7 @@ def test_one_compilation_serves_all_levels_keys_and_instances():
 
     with compilations() as names:
         plan = rr.plan(KEY, finite_drift(horizon=12), Counted())
-    assert len(traces) <= 2  # Once for the start, and once in the loop of restarts.
+    assert len(traces) <= 5  # Three to see if it has changed, the start, and the loop of restarts.
     assert names.count("_label") == names.count("_store") == 1
     np.testing.assert_allclose(plan.fits[0].model.weights[0], 12)
 

@@ -8,7 +8,8 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.support import KEY, Line, Linear, gaussian
+from tests.planning import drift
+from tests.support import KEY, Line, Linear, compilations, gaussian
 
 
 class Wave(NamedTuple):
@@ -61,3 +62,38 @@ def test_a_start_of_integers_is_refined():
     x = gaussian(0, 40, 4)
     fit = rr.recover(KEY, Linear(), x, x[:, 0] / 2, start=Line(np.array([1, 0, 0, 0])))
     np.testing.assert_allclose(fit.model.weights, [0.5, 0, 0, 0], atol=1e-12)
+
+
+def shifted_lines(shift):
+    class Shifted(Line):
+        def __call__(self, x):
+            return x @ self.weights + shift()
+
+    class Lines(Linear):
+        def init(self, key, x, y):
+            return Shifted(jnp.zeros(x.shape[1]))
+
+    return Lines()
+
+
+def test_a_model_is_compiled_again_when_what_it_reads_has_changed():
+    now, x = {"shift": 1.0}, gaussian(0, 30, 2)
+    family, y = shifted_lines(lambda: now["shift"]), x[:, 0] + 1
+    assert rr.recover(KEY, family, x, y).ok
+    with compilations() as names:
+        rr.recover(KEY, family, x, y)
+    assert not names
+    now["shift"] = 5.0
+    assert not jax.jit(lambda y: rr.recover(KEY, family, x, y).ok)(y)
+
+
+def test_a_model_that_draws_is_refused():
+    family, x = shifted_lines(np.random.normal), gaussian(0, 30, 2)
+    for call in (
+        lambda: rr.recover(KEY, family, x, x[:, 0]),
+        lambda: rr.select(KEY, [family], x, x[:, 0]),
+        lambda: rr.extract(KEY, family, lambda x: x[:, 0], 2),
+        lambda: rr.plan(KEY, drift.drift(), family),
+    ):
+        with pytest.raises(ValueError, match=r"^family's model gives different results"):
+            call()

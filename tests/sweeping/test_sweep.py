@@ -281,3 +281,12 @@ def test_a_list_of_named_tuple_families_is_shared():
 def test_a_baseline_run_is_no_failure():
     ascend = partial(rr.baselines.zero_order_ascent, reward=jnp.sum, actions=rr.Ball(2), rounds=2)
     assert np.all(rr.sweep(jax.random.split(KEY), ascend).status == rr.Status.UNREFINED)
+
+
+def test_randomness_from_outside_the_key_is_refused_and_other_functions_are_traced_once():
+    keys, rng, traces = jax.random.split(KEY, 3), np.random.default_rng(0), []
+    for draw in (np.random.normal, rng.normal):
+        with pytest.raises(ValueError, match=r"^function gives different results"):
+            rr.sweep(keys, lambda key, draw=draw: {"ok": jnp.bool_(True), "x": draw()})
+    rr.sweep(keys, lambda key: traces.append(key) or {"ok": jnp.bool_(True)})
+    assert len(traces) == 1

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.support import KEY, largest_array
+from tests.support import KEY, compilations, largest_array
 from tests.viol.watching import Watched, quiet, sparse_vector
 
 DIM, ROUNDS = 60, 30
@@ -66,8 +66,8 @@ def test_a_bad_reward_stops_the_run_and_keeps_the_history(fails_at, failure):
     assert np.isfinite(run.action).all()
 
 
-def test_the_compiled_loop_matches_ask_and_tell_and_is_traced_once():
-    traces, calls = [], []
+def test_the_compiled_loop_matches_ask_and_tell_and_is_compiled_once():
+    calls = []
 
     @jax.custom_jvp
     def opaque(theta, action):
@@ -77,13 +77,13 @@ def test_the_compiled_loop_matches_ask_and_tell_and_is_traced_once():
     opaque.defjvp(lambda *_: pytest.fail("the reward was differentiated"))
 
     def reward(theta, action):
-        traces.append(None)
         return opaque(theta, action)
 
     solve(Partial(reward, sparse_vector(1, DIM)), key=jax.random.key(1))
-    traced, _ = len(traces), calls.clear()
-    run = solve(Partial(reward, THETA))
-    assert len(traces) == traced
+    calls.clear()
+    with compilations() as names:
+        run = solve(Partial(reward, THETA))
+    assert not names
     assert run.queries == len(calls)
     assert max(calls) <= 1
 

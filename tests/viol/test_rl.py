@@ -130,3 +130,13 @@ def test_a_feedback_policy_on_a_numpy_like_simulator_matches_riccati():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         learn(**change)
+
+
+def test_a_policy_has_no_answer_past_its_horizon_or_in_a_nan_state():
+    policy = rr.viol.open_loop(3, rr.Ball(2))
+    for h, state, message in ((7, 0.0, "level"), (-1, 0.0, "level"), (0, [np.nan], "NaN")):
+        with pytest.raises(ValueError, match=message):
+            policy(h, state)
+        assert np.isnan(jax.jit(policy)(h, state)).all()
+    assert policy(2, 0.0).tolist() == [0, 0]
+    assert rr.viol.GaussianPolicy(lambda psi, h, state: psi * h, [1.0])(7, 0.0) == 7

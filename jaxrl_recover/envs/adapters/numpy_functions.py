@@ -16,6 +16,7 @@ from jaxrl_recover.envs.adapters import callbacks
 from jaxrl_recover.envs.adapters.callbacks import Function, as_batch, call_on_host, shaped
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_pair, check_function
 from jaxrl_recover.mdp.noise import HOST_DRAWS
+from jaxrl_recover.mdp.outside_randomness import without_draws
 from jaxrl_recover.mdp.simulator import Simulator, State, check_limited, conform
 from jaxrl_recover.numerics.arrays import take
 
@@ -87,7 +88,8 @@ def from_numpy(
         check_function(name, function)
     check_set("actions", actions)
     check_limited(actions, limits)
-    functions = _Functions(named, actions, as_flag("stochastic", stochastic), dtype)
+    trial = partial(_Functions, named, actions, as_flag("stochastic", stochastic), dtype)
+    functions = without_draws(" or ".join(named), named, trial)
     # Actions come back rounded to the working type, and must still be members.
     actions = cast_inwards(actions, functions.reward.dtype)
     dim = functions.dim if dim is None else as_count("dim", dim)

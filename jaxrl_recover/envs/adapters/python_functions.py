@@ -20,6 +20,7 @@ from jaxrl_recover.envs.adapters.python_values import (
     unstack,
 )
 from jaxrl_recover.inputs import FloatType, as_dtype, as_pair, check_function
+from jaxrl_recover.mdp.outside_randomness import without_draws
 from jaxrl_recover.mdp.simulator import Simulator, State, nothing_allowed
 
 _DEFAULT_BUDGET = 4_000_000  # Steps, for `solve`.
@@ -88,7 +89,10 @@ def from_python(
         default_budget=_DEFAULT_BUDGET,
     )
     # The functions are run only once the other arguments have passed their checks.
-    functions = _RowFunctions(named, actions, describe(actions=actions, **named).horizon, dtype)
+    trial = partial(
+        _RowFunctions, named, actions, describe(actions=actions, **named).horizon, dtype
+    )
+    functions = without_draws(" or ".join(named), named, trial)
     parts = {name: getattr(functions, name) for name in named}
     return describe(actions=cast_inwards(actions, functions.reward.dtype), **parts)
 

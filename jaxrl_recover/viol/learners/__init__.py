@@ -1,14 +1,15 @@
 """What ViOL needs of an online learner, and what it asks of any one."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, as_pytree
+from jaxrl_recover._jax import PyTree, as_pytree, compiled, replace
 from jaxrl_recover.inputs import as_numbers, check_finite
+from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import all_finite, take
 from jaxrl_recover.viol.feedback import Feedback, Model, reward_of
 
@@ -59,6 +60,13 @@ class _Methods(NamedTuple):
     maximize: Callable[..., jax.Array] | None
 
 
+def _caller(name: str) -> Callable[..., PyTree]:
+    return lambda learner, *arguments: getattr(learner, name)(*arguments)
+
+
+_CALLS = {name: _caller(name) for name in _Methods._fields}
+
+
 def as_learner(learner: object) -> Learner:
     missing = [name for name in _Methods._fields[:4] if not callable(getattr(learner, name, None))]
     if missing or isinstance(learner, type):
@@ -70,6 +78,29 @@ def as_learner(learner: object) -> Learner:
         methods = (getattr(learner, name, None) for name in _Methods._fields)
         learner = _Methods._make(method and as_pytree(method) for method in methods)
     return cast(Learner, learner)
+
+
+def snapshot_learner(learner: Any, example: Feedback, rounds: int, *inputs: PyTree) -> Learner:
+    """Return it with `eta` as it is now, given shape structs of a round and of a model's inputs."""
+    ours = type(learner).__module__.startswith(f"{__name__}.")
+    if ours and "eta" not in vars(learner):  # It holds no code of the user's.
+        return learner
+    key = jax.eval_shape(jax.random.key, 0)
+    if ours and isinstance(getattr(learner, "theta", None), Partial):
+        learner = replace(learner, theta=traced("theta", learner.theta, key))
+    if not ours and not isinstance(learner, _Methods):
+        # Its methods call its own eta. Beside the traced one, they compile again when that changes.
+        learner = _Methods._make(
+            getattr(learner, name, None) and Partial(call, learner) for name, call in _CALLS.items()
+        )
+    theta = jax.eval_shape(lambda *it: _first_theta(learner, *it, rounds), key, example)
+    eta = traced("eta", learner.eta, theta, *inputs)
+    return replace(learner, eta=eta) if ours else learner._replace(eta=eta)
+
+
+@compiled("rounds")  # Only so that its shapes are remembered.
+def _first_theta(learner: Learner, key: jax.Array, example: Feedback, rounds: int) -> Theta:
+    return leader(learner, learner.init(key, example, rounds))[1]
 
 
 def leader(learner: Learner, state: Belief) -> tuple[jax.Array, Theta]:
