@@ -22,7 +22,7 @@ from jaxrl_recover.bounds.sequential_test import (
     warn_if_uncertified,
 )
 from jaxrl_recover.inputs import as_count, as_dtype, as_function, as_key
-from jaxrl_recover.mdp.evaluate import episode_length, play
+from jaxrl_recover.mdp.evaluate import deep_length, episode_length, play, whole_returns
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Policy,
@@ -87,9 +87,12 @@ def certify(
         raise ValueError(f"budget must be at least {least:,} steps, got {budget:,}")
     sim, policy = snapshot(sim, as_dtype(None)), snapshot_rule("policy", policy, signature)
     worth = None if values is None else _as_values(values, signature)
-    count = max(min(_PLAIN_STEPS, (budget or 2**30) // 8) // length, _FEWEST_EPISODES)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
-    returns, taken, *_ = jax.device_get(play(plain_key, sim, policy, count))
+    work = min(_PLAIN_STEPS, (budget or 2**30) // 8)
+    if not (facts.noisy or facts.random_start):  # Equal episodes may as well be fewer and longer.
+        length = max(length, min(deep_length(sim), work // _FEWEST_EPISODES))
+    played = play(plain_key, sim, policy, max(work // length, _FEWEST_EPISODES), least=length)
+    returns, taken = jax.device_get((whole_returns(played), played.steps))
     plain, steps = Episodic.of(returns, facts), steps + int(taken.sum(dtype=np.int64))
     goal = Goal(epsilon, budget, improvable=False)
     if not np.isfinite(plain.value.mean):

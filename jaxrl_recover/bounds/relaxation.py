@@ -20,7 +20,15 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, not_allowed, not_an_action
+from jaxrl_recover.mdp.evaluate import (
+    DIED_OUT,
+    WEIGHT_LEFT,
+    deep_length,
+    late_share,
+    longest_length,
+    not_allowed,
+    not_an_action,
+)
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
 from jaxrl_recover.mdp.simulator import (
     Simulator,
@@ -49,6 +57,11 @@ _MOST_BYTES = 2**30  # Of one level's successors, over a batch of paths.
 _NEAR = 0.5  # A state that trails by more surprises than this gets fewer draws,
 _LEAST_SHARE = 1 / 128  # down to this share of them.
 _NO_END = 2**30
+_NARROW = 4  # States on a level, up to which it is cheap to go on in case of a late prize.
+STILL_GROWING = (
+    "the discounted rewards have not died out where the endless problem must be cut off. Give a "
+    "lower discount, or a horizon"
+)
 _NOTED = 32  # Of a level's states, to look for rare outcomes at.
 
 
@@ -150,7 +163,8 @@ class Relaxer:
         problem, rng = self.problem, host_generator(host_key)
         if sim.horizon is None:
             problem = problem._replace(sim=with_horizon(sim, _NO_END))
-        lengths, weight_at = _endings(rng, sim, count, self.lasting)
+        depth, stakes = sim.horizon or steps_until(sim, WEIGHT_LEFT), list[float]()
+        lengths = _lengths(rng, sim, count, self.lasting, depth)
         pieces = range(0, count, self.rows)
         starts = [_starts(start_key, problem.sim, it, self.rows, self.dtype) for it in pieces]
         states, running = take(concatenate(starts), slice(count))
@@ -159,13 +173,16 @@ class Relaxer:
         # Up to half of the paths take a rare key, and count for that much less from then on.
         ratios = np.ones(count)
         rate = 0.0 if self.proposal is None else min(0.5 / (sim.horizon or lengths.mean()), 0.1)
-        for h in range(lengths.max()):
+        for h in itertools.count():
             if not len(nodes.path):
                 break
-            weights, rare = weight_at(h) * ratios, rng.random(count) < rate
-            wanted = self._draws_for(
-                nodes, best, weights, draws * (1 if sim.horizon else weight_at(h))
-            )
+            weight = sim.discount ** min(h, depth)
+            if sim.horizon is None and self.lasting:  # Over the chance of getting this far.
+                weight = min(weight / self.lasting, 1)
+            elif sim.horizon is None:
+                weight = 1
+            weights, rare = weight * ratios, rng.random(count) < rate
+            wanted = self._draws_for(nodes, best, weights, draws * (1 if sim.horizon else weight))
             nodes, wanted = take((nodes, wanted), np.argsort(-wanted, kind="stable"))
             numbered = nodes._replace(path=first + nodes.path)
             found = self._expand(step_key, problem, h, numbered, wanted, rare[nodes.path])
@@ -187,6 +204,15 @@ class Relaxer:
             own[path[taken]] += gains[taken]
             sizes[path[taken]] += weights[path[taken]] * np.abs(found.value[nodes.own])
             sizes[path[taken]] += np.abs(gains[taken])
+            if sim.horizon is None and self.lasting and h < depth:
+                # A loss on a branch that the policy does not take cannot raise the gap.
+                stake = np.where(taken, np.abs(found.gains), found.gains)[found.allowed].max()
+                stake = max(float(stake), 0) + (h == 0) * float(np.abs(found.value).max())
+                stakes.append(sim.discount**h * stake)
+                if h + 1 == depth and (found.allowed & found.running).any():
+                    more = self._further(np.array(stakes))
+                    lengths[lengths > depth] += more
+                    depth += more
             children = _Nodes(path, found.states, nodes.standing[:, None] + gains, taken)
             live = found.running & (h + 1 < lengths[path])
             np.maximum.at(best, *take((path, children.standing), found.allowed & ~live))
@@ -194,6 +220,16 @@ class Relaxer:
             self._check_size(h + 1, nodes, gains.shape[1])
         self.round_off = max(self.round_off, float(np.finfo(self.dtype).eps * sizes.mean()))
         return Paths(best, own)
+
+    def _further(self, stakes: np.ndarray) -> int:
+        """Return the levels that lasting paths add, from the discounted residuals so far."""
+        sim, depth = self.problem.sim, len(stakes)
+        if late_share(stakes) > DIED_OUT:
+            if (room := longest_length(sim, self.dtype) - depth) <= 0:
+                raise NoBoundError(STILL_GROWING)
+            return min(depth // 4 + 1, room)
+        cheap = self.lasting == 1 and self.widest <= _NARROW and self.steps < self.allowance / 4
+        return int(cheap and depth < deep_length(sim))
 
     def _note(self, rng: np.random.Generator, h: int, nodes: _Nodes, allowed: np.ndarray) -> None:
         sim = self.problem.sim
@@ -250,20 +286,20 @@ class Relaxer:
             )
 
 
-def _endings(
-    rng: np.random.Generator, sim: Simulator, count: int, lasting: float
-) -> tuple[np.ndarray, Callable[[int], float]]:
-    """Return each path's length, and the weight of a level on the paths that reach it.
+def _lengths(
+    rng: np.random.Generator, sim: Simulator, count: int, lasting: float, depth: int
+) -> np.ndarray:
+    """Return each path's length.
 
     In an endless problem, discounting is a chance of ending. Then no path might meet a late
-    reward, so the share `lasting` are spared as long as `evaluate` plays, at a falling weight.
+    reward, so the share `lasting` are spared for `depth` levels, at a falling weight.
     """
     if sim.horizon is not None:
-        return np.full(count, sim.horizon), lambda h: sim.discount**h
-    depth, luck = steps_until(sim, WEIGHT_LEFT), (rng.permutation(count) + rng.random()) / count
+        return np.full(count, sim.horizon)
+    luck = (rng.permutation(count) + rng.random()) / count
     lengths = 1 + (np.log(luck) / math.log(sim.discount)).astype(int)
     lengths[luck < lasting] = depth + rng.geometric(1 - sim.discount)
-    return lengths, lambda h: 1 / max(1, lasting / sim.discount ** min(h, depth))
+    return lengths
 
 
 def _check(h: int, nodes: _Nodes, found: _Branches) -> None:

@@ -43,6 +43,8 @@ _TEST_DRAWS, _TEST_PATHS, _TEST_STEPS = 2**20, 2**16, 2**24
 _SEARCH_STEPS = 2**20  # For rare outcomes. With an epsilon they are four times as many.
 _TOO_DEAR = "trying every action would take more steps than it was allowed"
 _TOO_LATE = "the time ran out. Give more seconds"
+_EXCEEDED = "the policy's episodes earn more than its paths allow, so those miss a late reward"
+_SLACK = 1e-2  # Of the value, for the episodes' round-off.
 
 Look = tuple[float, float, float]
 """The steps so far, the value and the bound."""
@@ -121,8 +123,17 @@ def measure_gap(
         found.no_bound = cause if found.paths is None else None
     except NoBoundError as error:
         found.paths, found.no_bound = None, str(error)
+    if found.paths is not None and _is_exceeded(found.paths, plain, epsilon or 0):
+        found.paths, found.no_bound, found.certified = None, _EXCEEDED, False
     found.steps += looker.relaxer.steps
     return found
+
+
+def _is_exceeded(paths: Paths, plain: Episodic, epsilon: float) -> bool:
+    """Whether the episodes beat the bound. Random ones may, by missing a rare loss."""
+    value = float(plain.value.mean)
+    slack = epsilon + 5 * paths.stderr(paths.best) + _SLACK * max(abs(value), 1)
+    return not plain.random and value > paths.best.mean() + slack
 
 
 def judge_samples(paths: Paths, plain: Episodic, goal: Goal, before: Findings) -> Findings:

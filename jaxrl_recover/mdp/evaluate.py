@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, raises_host_errors
+from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, pytree, raises_host_errors
 from jaxrl_recover.actions import Box, Finite, Integers, Unbounded
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
 from jaxrl_recover.mdp.limits import clip
@@ -41,6 +41,10 @@ from jaxrl_recover.numerics.arrays import choose, is_float, rms, take
 from jaxrl_recover.storage.files import register
 
 WEIGHT_LEFT, _LONGEST = 1e-6, 20_000_000
+# Discounted rewards have died out if the last eighth of the steps holds this share of their sizes.
+# The second will do where no more steps can be taken.
+DIED_OUT, _NEARLY_DIED_OUT = 1e-4, 1e-3
+_DEEP, _DEEP_WEIGHT = 256, 1e-30  # Steps that cost little, and a weight that float32 holds.
 _LONG_RUN, _WARM_UP = 10_000, 2_000  # Steps of an episode, and those that its average leaves out.
 _AT_ONCE = 4096  # The most states that a policy gets in one batch.
 
@@ -72,10 +76,14 @@ class Value:
 def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 1000) -> Value:
     """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential.
 
-    The return is discounted. An endless one is cut off where a millionth of its weight is left.
+    The return is discounted. An endless one goes on until a millionth of its weight is left, and
+    further while its discounted rewards have not died out. If they never do, it raises
+    `ValueError`. Under `jit` and `vmap` it cannot go further, and gives NaN.
     With `average`, it is the mean reward of steps 2,000 to 10,000.
     An action that is outside `sim.actions`, or not allowed, raises `ValueError`, or under `jit`
     and `vmap` gives NaN. If the simulator has `limits`, actions are clipped to them.
+    The error is the sample's own, so it leaves out outcomes whose chance in an episode is below
+    about 3 / `episodes`. `certify` searches for those.
 
     Examples:
         >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
@@ -86,7 +94,8 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     key, policy, count = as_key(key), as_policy(policy), as_count("episodes", episodes)
     sim = snapshot(sim, as_dtype(None))
     policy = snapshot_rule("policy", policy, find_signature(sim, as_dtype(None)))
-    return _value_of(play(key, sim, policy, count).returns)
+    played = play(key, sim, policy, count, least=deep_length(sim) if is_eager() else 0)
+    return _value_of(whole_returns(played))
 
 
 _value_of = compiled(level=0)(Value.of)
@@ -106,6 +115,24 @@ def episode_length(sim: Simulator) -> int:
     return length
 
 
+def deep_length(sim: Simulator) -> int:
+    """The steps to take, where they are cheap, in case a late prize outweighs its discount."""
+    if sim.horizon is not None or sim.average or sim.sequential:
+        return 0
+    return min(_DEEP, steps_until(sim, _DEEP_WEIGHT))
+
+
+def longest_length(sim: Simulator, dtype: np.dtype) -> int:
+    """The steps of an endless problem that can be taken before their weight underflows."""
+    return min(steps_until(sim, float(np.finfo(dtype).tiny)), _LONGEST)
+
+
+def late_share(sizes: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    """The last eighth's share of the sizes of each level's discounted rewards."""
+    total = sizes.sum()
+    return sizes[-len(sizes) // 8 :].sum() / (total + (total == 0))
+
+
 class Played(NamedTuple):
     """What n episodes showed.
 
@@ -116,29 +143,81 @@ class Played(NamedTuple):
             up to that level.
         suspects: With `visits`: for each level, whether a return is NaN or infinite after it, and
             the action of such an episode, or else of the first.
+        late: The `late_share` of endless episodes that were cut off, or else 0.
     """
 
     returns: jax.Array
     steps: jax.Array
     visits: tuple[State, jax.Array, State] | None
     suspects: tuple[jax.Array, jax.Array] | None
+    late: jax.Array
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the returns leave out a tail that matters."""
+        return float(self.late) > _NEARLY_DIED_OUT
+
+
+def whole_returns(played: Played) -> jax.Array:
+    """Return the returns, unless they were cut short."""
+    if is_traced(played.returns):
+        return jnp.where(played.late > _NEARLY_DIED_OUT, jnp.nan, played.returns)
+    if played.cut_short:
+        raise ValueError(
+            f"the discounted rewards have not died out after {len(played.steps):,} steps, and more "
+            f"are beyond {played.returns.dtype}, so the return may be infinite. Give a lower "
+            "discount or a horizon, or if they fall slowly, use float64."
+        )
+    return played.returns
 
 
 def play(
-    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool = False
+    key: jax.Array,
+    sim: Simulator,
+    policy: Policy,
+    count: int,
+    keep_visits: bool = False,
+    least: int = 0,
+    extend: bool = True,
 ) -> Played:
-    """Run `count` episodes. Two policies meet the same starts and noise under the same key."""
-    if sim.horizon is None:
-        sim = with_horizon(sim, episode_length(sim))
+    """Run `count` episodes. Two policies meet the same starts and noise under the same key.
+
+    Endless ones take `least` steps, and with `extend` are played again at twice the length until
+    their discounted rewards die out. Either holds only as far as the returns stay finite.
+    """
+    length, endless, spent = episode_length(sim), sim.horizon is None and not sim.average, []
     if sim.limits is not None:
         find_signature(sim, as_dtype(None))  # Outside a trace, its error can show a state.
-    played, faults, culprits = _play(key, sim, policy, count, keep_visits)
-    if not is_traced(faults) and np.asarray(faults).any():
+
+    def attempt(length: int) -> tuple[Played, jax.Array, State]:
+        cut = with_horizon(sim, length) if sim.horizon is None else sim
+        found = _play(key, cut, policy, count, keep_visits, endless)
+        spent.append(found[0].steps)
+        return found
+
+    played, faults, culprits = attempt(max(length, least * endless))
+    if is_traced(faults):
+        return played
+    if len(played.steps) > length and not np.isfinite(played.returns).all():
+        played, faults, culprits = attempt(length)
+    if np.asarray(faults).any():
         h, kind = np.argwhere(np.asarray(faults))[0].tolist()
         state = jax.tree.map(lambda leaf: str(leaf[0]), culprits)
         nothing = nothing_allowed(f"at level {h}, in the state {state!s:.300}", sim)
         raise (nothing, not_an_action(h), not_allowed(h))[kind]
-    return played
+    extend = extend and endless and not is_traced(played.returns)
+    longest = longest_length(sim, played.returns.dtype) if extend else 0
+    while len(played.steps) < longest and float(played.late) > DIED_OUT:
+        longer = attempt(min(2 * len(played.steps), longest))[0]
+        if not np.isfinite(longer.returns).all():
+            break
+        played = longer
+    if len(spent) == 1:
+        return played
+    steps = np.zeros(len(played.steps), np.int32)
+    for taken in spent:  # Those of a longer attempt that failed wrap around.
+        np.add.at(steps, np.arange(len(taken)) % len(steps), np.asarray(taken))
+    return played._replace(steps=jax.device_put(steps))
 
 
 def not_an_action(h: int) -> ValueError:
@@ -152,9 +231,9 @@ def not_allowed(h: int) -> ValueError:
     return ValueError(f"policy returns an action that allowed masks, at level {h}")
 
 
-@compiled("count", "keep_visits", level=1)
+@compiled("count", "keep_visits", "endless", level=1)
 def _play(
-    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool
+    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool, endless: bool
 ) -> tuple[Played, jax.Array, State]:
     """Also return, for each level, whether an episode was stuck, left the set or broke a mask.
 
@@ -204,7 +283,8 @@ def _play(
             running, faults = jax.lax.optimization_barrier((episodes.running, faults))
             broken = ~jnp.isfinite(after.returns)
             suspect = (broken.any(), actions[broken.argmax()]) if keep_visits else None
-            counts = running.sum(dtype=jnp.int32), faults.any(axis=0), suspect
+            size = jnp.abs(after.returns - episodes.returns).mean() if endless else None
+            counts = size, running.sum(dtype=jnp.int32), faults.any(axis=0), suspect
             return (after, visited, (found, culprit)), counts
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
@@ -214,17 +294,19 @@ def _play(
         )
         return (
             end.returns,
+            end.running,
             culprit,
             *counts,
             (start.states, levels, visited) if keep_visits else None,
         )
 
-    returns, culprits, steps, faults, *kept = in_batches(key, sim, count, run)
+    returns, going, culprits, sizes, steps, faults, *kept = in_batches(key, sim, count, run)
+    late = jnp.asarray(late_share(sizes.mean(axis=0)) * going.any() if endless else 0.0)
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
     suspects, visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
     returns = jnp.where(faults.any(), jnp.nan, returns)
     culprits = take(culprits, faults[..., 0].T.argmax()[None] % len(faults))
-    return Played(returns, steps.sum(axis=0), visits, suspects), faults.any(axis=0), culprits
+    return Played(returns, steps.sum(axis=0), visits, suspects, late), faults.any(axis=0), culprits
 
 
 def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:

@@ -12,25 +12,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import compiled, is_traced, replace
+from jaxrl_recover._jax import PyTree, compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
+from jaxrl_recover.mdp.noise import reads_first
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
     begin_at_reset,
     discount_over,
     map_states,
+    permitted,
     random_actions,
 )
-from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, take
+from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, State, find_signature
+from jaxrl_recover.mdp.traced import Trace
+from jaxrl_recover.numerics.arrays import (
+    as_plain_array,
+    choose,
+    flatten_floats,
+    host_generator,
+    nonzero,
+    take,
+)
 from jaxrl_recover.planning.backward import MAX_LEVEL_STEPS, Settings
 from jaxrl_recover.planning.policy import GreedyPolicy, stack_by_family
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import Uncertainty, draw_effects
 from jaxrl_recover.status import Status, is_ok
+from jaxrl_recover.storage.identity import fingerprint
 
 _REGRET_EPISODES, _GAP_EPISODES, _GAP_ACTIONS = 32, 512, 32
 _OTHER_ACTIONS = 8  # They show how much Q varies at a state.
@@ -40,6 +51,8 @@ _REGRET_MARGIN = 2
 _DEFAULT_BUDGET_A_LEVEL = 2_000_000
 _PATIENCE = 3  # Rounds.
 _WORKING_COPIES = 2  # A round leaves its fit as much memory again as its samples take.
+_SEARCH_STEPS, _SEARCH_EPISODES = 2**20, 32  # For rare outcomes.
+_MEETINGS = 16  # Of a rare outcome in a level's labels, if all were at pairs that can give it.
 
 _Stacks = tuple[Uncertainty, ...]
 """For each family, the uncertainty of every level."""
@@ -103,6 +116,61 @@ def assess(key: jax.Array, target: Target, plan: Plan) -> Plan:
     bound = _bound_q_error if target.name == "gap" else _bound_suboptimality
     error, steps = bound(key, policy, stacks)
     return replace(plan, error_estimate=error, level_steps=plan.level_steps + steps)
+
+
+class RareOutcomes(NamedTuple):
+    """The `kinds` of `RareDraws`, and the steps that the search for them took."""
+
+    kinds: tuple[tuple[float, float], ...] = ()
+    steps: int = 0
+
+    def allow_for(self, plan: Plan, samples: int) -> Plan:
+        """Raise the error estimate to what outcomes that so few labels may miss could cost."""
+        if not self.steps:
+            return plan
+        assert plan.error_estimate is not None and plan.level_check_steps is not None
+        stakes = [stake for chance, stake in self.kinds if samples * chance < _MEETINGS]
+        error = jnp.maximum(plan.error_estimate, len(plan.fits) * max(stakes, default=0))
+        steps = plan.level_check_steps + self.steps // len(plan.fits)
+        return replace(plan, error_estimate=error, level_check_steps=steps)
+
+
+def seek_rare_outcomes(key: jax.Array, sim: Simulator, dtype: np.dtype) -> RareOutcomes:
+    """Search along random episodes. Labels that miss an outcome show no sign of it."""
+    # `solving` lies above this folder, so it must not load with it.
+    from jaxrl_recover.solving.rare_outcomes import Situations, search_rare
+
+    signature = find_signature(sim, dtype)
+    arguments = jax.eval_shape(jax.random.key, 0), LEVEL, signature.state, signature.action
+    if not (sim.stochastic and reads_first(sim.step, *arguments)):
+        return RareOutcomes()
+    if fingerprint(Trace.of(sim.step, (arguments, {})).jaxpr).calls_host:
+        return RareOutcomes()  # An adapter's key may not fix its outcome.
+    running, pairs = jax.device_get(_random_pairs(key, sim, dtype))
+    live = np.nonzero(running)
+    situations = Situations(live[0].astype(np.int32), *take(pairs, live))
+    rare = search_rare(host_generator(key), sim, signature, situations, _SEARCH_STEPS, math.inf)
+    return RareOutcomes(rare.kinds, rare.steps + len(live[0]))
+
+
+@compiled("dtype", level=0)
+def _random_pairs(
+    key: jax.Array, sim: Simulator, dtype: np.dtype
+) -> tuple[jax.Array, tuple[State, jax.Array]]:
+    """For each level and episode: whether it is running, and its state and action."""
+    signature, (reset_key, step_key, choice_key) = (
+        find_signature(sim, dtype),
+        jax.random.split(key, 3),
+    )
+
+    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, PyTree]:
+        drawn = random_actions(jax.random.fold_in(choice_key, h), sim, signature, _SEARCH_EPISODES)
+        actions = permitted(sim, h, episodes.states, drawn)
+        seen = episodes.running, (jax.tree.map(as_plain_array, episodes.states), actions)
+        return advance(step_key, sim, signature, h, episodes, actions), seen
+
+    start = begin_at_reset(reset_key, sim, signature, _SEARCH_EPISODES)
+    return jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))[1]
 
 
 def next_samples(

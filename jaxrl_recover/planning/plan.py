@@ -22,7 +22,14 @@ from jaxrl_recover.mdp.simulator import (
 )
 from jaxrl_recover.mdp.snapshot import operations, snapshot
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
-from jaxrl_recover.planning.accuracy import Target, assess, first_samples, make_target, next_samples
+from jaxrl_recover.planning.accuracy import (
+    Target,
+    assess,
+    first_samples,
+    make_target,
+    next_samples,
+    seek_rare_outcomes,
+)
 from jaxrl_recover.planning.backward import (
     Progress,
     Settings,
@@ -297,6 +304,7 @@ def _plan_in_rounds(
     state = store.restore(empty)
     if chosen and position.samples != settings.samples:
         position, state = _reopen_spent_levels(position, state, settings)
+    rare = None if target is None else seek_rare_outcomes(claim_key, sim, settings.dtype)
 
     while True:
         keys, sized = _round_keys(key, position.rounds), settings._replace(samples=position.samples)
@@ -319,12 +327,13 @@ def _plan_in_rounds(
         )
         policy = replace(policy, models=state.models)
         result = _judge_plan(keys, policy, state, settings, contradicted)
-        if target is None:
+        if target is None or rare is None:
             break
         queries, steps = result.level_queries + position.queries, state.steps + position.steps
         result = replace(result, level_queries=queries, level_steps=steps)
         rounds = position.rounds + 1
-        result, more = next_samples(target, assess(keys.accuracy, target, result), sized, rounds)
+        result = rare.allow_for(assess(keys.accuracy, target, result), min(sized.samples))
+        result, more = next_samples(target, result, sized, rounds)
         if more is None:
             break
         samples = settings.with_samples(more).samples

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.bounds.estimates import Episodic
-from jaxrl_recover.bounds.relaxation import Paths, Relaxation
+from jaxrl_recover.bounds.relaxation import STILL_GROWING, Paths, Relaxation
 from jaxrl_recover.bounds.sequential_test import (
     Findings,
     Goal,
@@ -56,7 +56,9 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     baselines = referee.cost(1 + referee.sizes.comparing * (1 + (best.returns is None)))
     found, flags = Findings(search.steps, position.tests, position.looks), Doubt(best.doubt_flags)
     slack = scale * (_LONG_RUN_ERROR if search.sim.average else _MODEL_ERROR)
-    if isinstance(best.bounds, str):
+    if measured.cut_short:
+        found.no_bound, flags = STILL_GROWING, flags | Doubt.CONTRADICTED
+    elif isinstance(best.bounds, str):
         found.no_bound = best.bounds
     elif samples is not None and _model_fits(samples, value, stderr, slack):
         found = judge_samples(samples, plain, goal, found)

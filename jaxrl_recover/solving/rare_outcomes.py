@@ -33,11 +33,16 @@ class Situations(NamedTuple):
 
 
 class RareDraws(NamedTuple):
-    """A pool, and for each draw a number that grows with how far out it is. Most have 0."""
+    """A pool, and for each draw a number that grows with how far out it is. Most have 0.
+
+    Each of `kinds` is a rare outcome's chance, and about what it adds to a step's mean reward.
+    For a rare state that is not known, and so infinite.
+    """
 
     pool: Pool
     importance: np.ndarray
     steps: int
+    kinds: tuple[tuple[float, float], ...] = ()
 
 
 def fences(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,11 +108,13 @@ def find_rare(
     members[labels] = np.arange(len(pool))
     pieces = np.resize(members, (-(-len(members) // _DRAWS), _DRAWS))
     distances = [usual.distances(prober(probes, take(pool.noise, it))) for it in pieces]
-    importance, weights = np.zeros(len(pool)), pool.weights
-    for kind in np.concatenate(distances, axis=2).reshape(2 * _PROBES, -1):
+    importance, weights, kinds = np.zeros(len(pool)), pool.weights, []
+    for number, kind in enumerate(np.concatenate(distances, axis=2).reshape(2 * _PROBES, -1)):
         if kind.any() and weights @ ((kind := kind[labels]) > 0) < 2 * _RARE:
             importance += kind / (weights @ kind)  # Each kind gets the same attention in all.
-    return RareDraws(pool, importance, prober.steps)
+            stake = float(weights @ kind)  # By size, the largest outliers set the chance.
+            kinds.append((stake**2 / (weights @ kind**2), stake if number < _PROBES else np.inf))
+    return RareDraws(pool, importance, prober.steps, tuple(kinds))
 
 
 class _Usual(NamedTuple):

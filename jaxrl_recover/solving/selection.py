@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently, pytree, replace
 from jaxrl_recover.actions import Finite, sample_many
-from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, episode_length, play
+from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, deep_length, episode_length, play
 from jaxrl_recover.mdp.limits import Within
 from jaxrl_recover.mdp.rollouts import permitted
 from jaxrl_recover.mdp.simulator import (
@@ -52,11 +52,12 @@ class Sizes(NamedTuple):
     batch: int
     comparing: int  # Batches for each policy that is compared.
     measuring: int  # Batches for the value.
+    least: int = 0  # Steps of an endless episode.
 
     @classmethod
     def of(cls, sim: Simulator, facts: Facts, budget: int | None) -> "Sizes":
         if not (facts.noisy or facts.random_start):
-            return cls(2, 1, 1)
+            return cls(2, 1, 1, min(deep_length(sim), (budget or 2**30) // _BATCHES_A_BUDGET // 2))
         length = steps_an_episode(sim)
         affordable = math.inf if budget is None else budget / _BATCHES_A_BUDGET / length
         cheap = min(1, _CHEAP_BYTES / facts.signature.bytes)  # Large states take long to step.
@@ -83,6 +84,7 @@ class Measurement(NamedTuple):
     predicted: float  # The policy's own value of the starts.
     region: np.ndarray  # (3, m). Quantiles of the observations that it met.
     action: np.ndarray  # One that it took.
+    cut_short: bool  # The discounted rewards never died out.
 
 
 @dataclasses.dataclass
@@ -97,7 +99,7 @@ class Referee:
 
     def cost(self, batches: int) -> int:
         """Return the most steps that so many batches take."""
-        return batches * self.sizes.batch * steps_an_episode(self.sim)
+        return batches * self.sizes.batch * max(steps_an_episode(self.sim), self.sizes.least)
 
     def returns(self, policy: Policy, strict: bool = True) -> np.ndarray:
         """Return those of the episodes that compare policies."""
@@ -143,7 +145,8 @@ class Referee:
         action = jax.device_get(played[0].suspects)[1][0]
         returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
-        return Measurement(returns, float(values.mean(dtype=float)), region, action)
+        cut_short = any(it.cut_short for it in played)
+        return Measurement(returns, float(values.mean(dtype=float)), region, action, cut_short)
 
     def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy | None:
         """Return the constant or random policy that most surely does well against `returns`.
@@ -186,7 +189,15 @@ class Referee:
         def batch(key: jax.Array) -> Played | None:
             if played and time.monotonic() > deadline:
                 return None
-            found = play(key, sim, policy, self.sizes.batch, keep_visits=True)
+            found = play(
+                key,
+                sim,
+                policy,
+                self.sizes.batch,
+                keep_visits=True,
+                least=self.sizes.least,
+                extend=strict,
+            )
             return found._replace(returns=np.asarray(found.returns))  # type: ignore[arg-type]
 
         first, *others = split_key(key, batches)

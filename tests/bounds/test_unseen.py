@@ -77,3 +77,64 @@ def test_the_tail_of_states_that_lead_only_to_one_another_is_summed_exactly():
     sim = rr.Simulator(discount=0.999, actions=rr.Finite([0, 1]), step=step, reset=lambda key: 0)
     found = rr.certify(KEY, sim, always(0), values=ZERO, budget=2_000_000)
     assert found.bound.mean == pytest.approx(249) and found.value.mean == found.smallest_chance == 0
+
+
+def asset(growth):
+    """Holding pays a growing dividend, and is worth 1 / (1 - 0.9 growth). Selling pays 85."""
+
+    def step(key, h, age, hold):
+        return jnp.where(hold, growth**age, 85.0 * (age == 0)), jnp.where(hold, age + 1, -1)
+
+    fields = {"actions": rr.Finite([0, 1]), "step": step, "reset": lambda key: 0}
+    return rr.Simulator(discount=0.9, terminal=lambda h, age: age < 0, **fields)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_growing_rewards_are_played_until_they_die_out(x64):
+    with jax.enable_x64(x64):
+        value = rr.evaluate(KEY, asset(1.1), always(1), episodes=2)
+        assert float(value.mean) == pytest.approx(100, abs=0.005 if x64 else 0.03)
+
+
+def test_rewards_that_outgrow_the_discount_have_no_value():
+    with jax.enable_x64(False):
+        sim = asset(1.2)
+        with pytest.raises(ValueError, match="have not died out"):
+            rr.evaluate(KEY, sim, always(1), episodes=2)
+        assert np.isnan(jax.jit(lambda key: rr.evaluate(key, sim, always(1), 2).mean)(KEY))
+
+
+def test_an_endless_return_has_a_gradient():
+    def value(growth):
+        return rr.evaluate(KEY, asset(growth), always(1), episodes=2).mean
+
+    assert jax.grad(value)(0.5) == pytest.approx(0.9 / 0.55**2)
+
+
+def test_a_bound_follows_growing_rewards():
+    found = rr.certify(KEY, asset(1.1), always(0), values=ZERO, epsilon=1, budget=600_000)
+    assert not found.ok and found.bound.mean == pytest.approx(100, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The result is in doubt")
+def test_a_table_that_cuts_off_growing_rewards_gives_no_bound():
+    found = rr.solve(KEY, asset(1.1), method=rr.Tabular(), epsilon=1, budget=2_000_000)
+    assert not found.ok and "not died out" in found.no_bound
+    assert found.value.mean == pytest.approx(100, abs=0.01)
+
+
+def test_short_episodes_go_on_to_a_prize_beyond_a_millionth_of_the_weight():
+    sim = waiting(0.5, 22, 10**6)
+    assert rr.evaluate(KEY, sim, always(1), episodes=2).mean == pytest.approx(15)
+    found = rr.certify(KEY, sim, always(0), values=ZERO, epsilon=0.1, budget=200_000)
+    assert not found.ok and found.bound.mean == pytest.approx(15)
+    found = rr.solve(KEY, sim, epsilon=0.1, budget=1_000_000)
+    assert found.ok and found.value.mean == pytest.approx(15)
+
+
+def test_a_state_that_underflows_after_the_rewards_died_out_does_no_harm():
+    def step(key, h, cake, action):
+        return jnp.log(cake), 1e-6 * cake
+
+    sim = rr.Simulator(discount=0.5, actions=rr.Finite([0, 1]), step=step, reset=lambda key: 1.0)
+    assert rr.evaluate(KEY, sim, always(0), 2).mean == pytest.approx(2 * np.log(1e-6), rel=1e-4)

@@ -170,3 +170,33 @@ def test_a_unit_lost_in_the_noise_is_not_taken_for_an_action_that_does_nothing()
     assert plan.fits[0].ok
     assert np.count_nonzero(plan.fits[0].model.w.any(axis=1)) == 1
     assert plan.error_estimate > 0.05
+
+
+def gamble(chance):
+    """Action 0 loses 5 a step on average, all of it rarely. Action 1 loses 1."""
+
+    def step(key, h, state, safe):
+        return jnp.where(safe, -1.0, -5 / chance * (jax.random.uniform(key) < chance)), state
+
+    return rr.Simulator(
+        horizon=2,
+        dim=1,
+        actions=rr.Finite([0, 1]),
+        features=lambda h, state, action: jnp.array([1.0 * action]),
+        step=step,
+        reset=lambda key: 0,
+        probe=lambda key, h: (0, jax.random.randint(key, (), 0, 2)),
+        stochastic=True,
+    )
+
+
+def test_labels_too_few_to_meet_a_rare_loss_meet_no_target():
+    with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT"):
+        plan = rr.plan(KEY, gamble(1e-5), rr.Polynomial(1), epsilon=0.1, budget=256)
+    assert not plan.ok and plan.error_estimate == pytest.approx(2 * 5, rel=0.5)
+
+
+@pytest.mark.slow
+def test_labels_grow_until_they_meet_a_rare_loss():
+    plan = rr.plan(KEY, gamble(1e-3), rr.Polynomial(1), epsilon=0.1)
+    assert plan.ok and plan.policy(0, 0) == plan.policy(1, 0) == 1

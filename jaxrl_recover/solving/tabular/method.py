@@ -21,7 +21,13 @@ from jaxrl_recover.solving.scenarios import merge_equal
 from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes
 from jaxrl_recover.solving.tabular.dynamic_programming import finish
 from jaxrl_recover.solving.tabular.policy import TablePolicy
-from jaxrl_recover.solving.tabular.solution import keeps_within, model_of, replicate, solve_table
+from jaxrl_recover.solving.tabular.solution import (
+    is_cut_short,
+    keeps_within,
+    model_of,
+    replicate,
+    solve_table,
+)
 from jaxrl_recover.solving.tabular.stepper import Leaves, Pairs, Stepper
 from jaxrl_recover.solving.tabular.table import (
     Scenarios,
@@ -147,8 +153,13 @@ class _Job:
         if table.complete or not (yield from _at(0.4, self._solve_nearest(table))):
             model = model_of(table, table.expanded)
             self.policy, solution = yield from _at(0.5, solve_table(table, model, table.expanded))
+            if is_cut_short(table, solution):
+                self.bounds = (
+                    "the discounted values have not died out where the endless table is cut off. "
+                    "Give a horizon, or call certify, which goes deeper"
+                )
             # A small sample's replicates are too coarse. `solve` then looks for a bound by itself.
-            if not table.scenarios.sampled or table.successors.shape[2] >= _TRUSTED_SAMPLE:
+            elif not table.scenarios.sampled or table.successors.shape[2] >= _TRUSTED_SAMPLE:
                 self.bounds = "the time ran out after the table was solved. Give more seconds"
                 self.bounds = yield from _at(
                     0.7, replicate(table, model, solution, self._replicates(table))

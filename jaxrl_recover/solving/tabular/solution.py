@@ -68,6 +68,15 @@ def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> 
     return start_value(table, visits) <= _NEGLIGIBLE
 
 
+def is_cut_short(table: Table, solution: Solution) -> bool:
+    """Whether the deepest states, beyond which there were more, are still worth much."""
+    if not table.cut:
+        return False
+    worth = table.stepper.sim.discount ** table.levels.astype(float) * solution.values
+    scale = max(worth.max(), abs(start_value(table, solution.values)))
+    return bool(worth[table.levels == table.levels[-1]].max() > _NEGLIGIBLE * scale)
+
+
 def solve_table(
     table: Table, model: Model, listed: int
 ) -> Generator[None, None, tuple[TablePolicy, Solution]]:
