@@ -7,7 +7,7 @@ fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
 plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q is a network
 """
 
-from jaxrl_recover import baselines, envs, numerics, plot, viol
+from jaxrl_recover import abilities, baselines, envs, numerics, plot, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
 from jaxrl_recover.bounds.certify import certify
 from jaxrl_recover.extraction.extract import extract
@@ -28,6 +28,7 @@ from jaxrl_recover.polynomials.ridge import Ridge
 from jaxrl_recover.recovery.decompose import Decomposition, decompose
 from jaxrl_recover.recovery.family import Estimate, Family, Maximum, parameter_error
 from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.recover import recover, select
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.method import Method, MethodState, Unsuitable
@@ -55,6 +56,7 @@ __all__ = [
     "Family",
     "Finite",
     "Fit",
+    "History",
     "Integers",
     "LoggedResult",
     "LowRank",
@@ -78,6 +80,7 @@ __all__ = [
     "Unbounded",
     "Unsuitable",
     "Value",
+    "abilities",
     "baselines",
     "certify",
     "decompose",

@@ -1,4 +1,4 @@
-"""Pictures of a result of `solve`. Each takes and returns Axes. They need the `plot` extra."""
+"""Pictures of a fit or of a solve. Each takes and returns Axes. They need the `plot` extra."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -11,13 +11,14 @@ from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import Numbers, as_count, as_floats
 from jaxrl_recover.mdp.simulator import State, as_level
+from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import Certificate, LoggedResult, SolveResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["policy", "progress", "value"]
+__all__ = ["history", "policy", "progress", "value"]
 
 Axis: TypeAlias = int | Literal["h"]
 """An entry of the observation, or the level."""
@@ -121,6 +122,28 @@ def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
     ax.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
     ax.set_ylabel("Return")
     ax.legend()
+    return ax
+
+
+def history(fit: Fit, ax: "Axes | None" = None) -> "Axes":
+    """The residual after each step of a fit, in one colour for each stage.
+
+    Examples:
+        >>> x = jax.random.normal(key, (80, 4))
+        >>> rr.plot.history(rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1])).get_yscale()
+        'log'
+    """
+    if not isinstance(fit, Fit) or fit.history is None:
+        raise TypeError("fit must be one of recover or select, which keep a history")
+    ax, done = _axes(ax), 0
+    for stage in fit.history:
+        steps, residuals = fit.history[stage]
+        colour = f"C{fit.history.stages.index(stage)}"
+        ax.plot(done + steps, residuals, ".-", color=colour, label=stage)
+        done += steps[-1] + 1
+    ax.set(xlabel="Step", ylabel="Relative residual", yscale="log")
+    if done:
+        ax.legend()
     return ax
 
 

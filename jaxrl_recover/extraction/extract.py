@@ -23,7 +23,14 @@ from jaxrl_recover.inputs import (
     check_positive,
 )
 from jaxrl_recover.numerics.arrays import cast_floats, zeros_like_result
-from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, check_family, refresh
+from jaxrl_recover.recovery.family import (
+    Estimate,
+    Family,
+    Hooks,
+    Model,
+    check_family,
+    snapshot_family,
+)
 from jaxrl_recover.recovery.fit import Fit, describe_failure
 from jaxrl_recover.recovery.verdict import check_tolerance, promised_error
 from jaxrl_recover.status import RecoveryWarning, Status
@@ -171,7 +178,7 @@ def extract(
         asked_tolerance=None if tolerance is None else float(tolerance),
         outputs=Hooks(family).outputs,
     )
-    refresh(family, (family.dimension(dim) + 1, dim), counted.dtype)
+    family = snapshot_family(family, (family.dimension(dim) + 1, dim), counted.dtype)
     fit = extract_and_check(key, family, counted)
     if not fit.ok:
         warnings.warn(_describe(fit, counted), RecoveryWarning, stacklevel=2)

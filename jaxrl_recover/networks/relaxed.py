@@ -20,6 +20,7 @@ from jaxrl_recover.networks.activations import Activation, slopes
 from jaxrl_recover.networks.curvature import mean_gram_inverse
 from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
+from jaxrl_recover.numerics.trail import blank_trail
 from jaxrl_recover.numerics.whitening import Whitening
 
 # Units this well aligned are copies of one true unit, whose row lies between theirs.
@@ -217,7 +218,9 @@ def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array, sure: jax.
     )
     keep = jnp.argsort(~model.active)[:width]
     model = Relaxed(model.rows[keep], model.amplitudes[:, keep], model.linear)
-    unrefined = Solution(model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False))
+    unrefined = Solution(
+        model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False), blank_trail(task.y.dtype)
+    )
     whole = _Fold(model, jnp.int32(-1), *jnp.zeros(2, task.y.dtype))
     go_on = ~sure & (~hurry | has_suspect(task, model))
     return _Attempt(whole, unrefined, jnp.zeros(width, bool), go_on)

@@ -469,7 +469,7 @@ def _polish_quickly(task: Task, network: Network) -> Solution:
     quick = quasi_newton(Partial(_errors, task, moved), still, target=round_off(root.dtype))
     network = moved(quick.params)
     norm = jnp.linalg.norm(relative_residual(task.x, task.y, network))
-    return Solution(network, norm, jnp.int32(0), norm <= round_off(norm.dtype))
+    return Solution(network, norm, jnp.int32(0), norm <= round_off(norm.dtype), quick.trail)
 
 
 @compiled(level=0)

@@ -14,6 +14,7 @@ import optax
 
 from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled
 from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, rms, zeros_like_result
+from jaxrl_recover.numerics.trail import blank_trail, extend_trail, join_trails
 
 _DIAGONAL_PROBES = 16
 
@@ -32,6 +33,8 @@ Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
 class Solution(NamedTuple):
     """The best `params` found and their residual's `norm`. `converged`: it stopped by itself.
 
+    `trail` has the norm after each step, in the slots of `rr.History`.
+
     Examples:
         >>> solution = rr.numerics.least_squares(lambda p: p**2 - 4, jnp.ones(1))
         >>> bool(solution.converged), bool(solution.norm < 1e-5)
@@ -42,6 +45,7 @@ class Solution(NamedTuple):
     norm: jax.Array
     steps: jax.Array
     converged: jax.Array
+    trail: jax.Array | None = None
 
 
 class Iterate(NamedTuple):
@@ -217,6 +221,7 @@ class _Control(NamedTuple):
     accuracy: jax.Array  # Asked of the next linear solve.
     stalled: jax.Array
     blind: jax.Array  # The gradient is not finite, so no step can be found.
+    trail: jax.Array
 
 
 def least_squares(
@@ -313,6 +318,7 @@ def _minimise(
             accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
             stalled=exhausted | at_round_off | (state.damping > 1e12),
             blind=promised == -jnp.inf,
+            trail=extend_trail(state.notes.trail, state.steps, state.loss),
         )
 
     def settled(state: Iterate) -> jax.Array:
@@ -321,7 +327,7 @@ def _minimise(
     damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
     norm, control = (
         jnp.linalg.norm(flat_residual(start)),
-        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False)),
+        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False), blank_trail(vector.dtype)),
     )
     final = levenberg_marquardt(
         approximate,
@@ -331,7 +337,8 @@ def _minimise(
         stop=lambda state: settled(state) | state.notes.blind | ~jnp.isfinite(state.loss),
     )
     converged = settled(final) & ~final.notes.blind
-    return Solution(rebuild(final.point), unit * final.loss, jnp.int32(final.steps), converged)
+    steps, trail = jnp.int32(final.steps), extend_trail(final.notes.trail, final.steps, final.loss)
+    return Solution(rebuild(final.point), unit * final.loss, steps, converged, unit * trail)
 
 
 class _Descent(NamedTuple):
@@ -341,6 +348,7 @@ class _Descent(NamedTuple):
     mark: jax.Array  # The norm when progress was last made.
     idle: jax.Array  # Steps since then.
     steps: jax.Array
+    trail: jax.Array
 
 
 def gradient_descent(
@@ -373,9 +381,9 @@ def gradient_descent(
         steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
         stall = float(jnp.finfo(found.norm.dtype).eps)
         last = _minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
-        return last._replace(
-            norm=last.norm.astype(found.norm.dtype), steps=found.steps + last.steps
-        )
+        norm, trail = (it.astype(found.norm.dtype) for it in (last.norm, last.trail))
+        trail = join_trails(found.trail, found.steps - 1, trail)
+        return last._replace(norm=norm, steps=found.steps + last.steps, trail=trail)
 
     return branch(stalled, finish, lambda: found)
 
@@ -444,19 +452,18 @@ def _descend(
             mark=jnp.where(gained, norm, state.mark),
             idle=jnp.where(gained, 0, state.idle + 1),
             steps=state.steps + 1,
+            trail=extend_trail(state.trail, state.steps, norm),
         )
 
     def settled(state: _Descent) -> jax.Array:
         return (state.best.norm <= target) | (state.idle >= patience)
 
-    zero = jnp.int32(0)
+    zero, inner = jnp.int32(0), None if rule == "polyak" else lbfgs.init(start)
     nothing = Solution(start, unknown, zero, jnp.bool_(False))
     final = jax.lax.while_loop(
         lambda state: ~settled(state) & (state.steps < max_steps),
         step,
-        _Descent(
-            start, None if rule == "polyak" else lbfgs.init(start), nothing, unknown, zero, zero
-        ),
+        _Descent(start, inner, nothing, unknown, zero, zero, blank_trail(unknown.dtype)),
     )
     converged = settled(final) & jnp.isfinite(final.best.norm)
-    return final.best._replace(steps=final.steps, converged=converged)
+    return final.best._replace(steps=final.steps, converged=converged, trail=final.trail)

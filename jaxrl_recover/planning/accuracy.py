@@ -40,6 +40,7 @@ from jaxrl_recover.planning.policy import GreedyPolicy, stack_by_family
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import Uncertainty, draw_effects
+from jaxrl_recover.recovery.search import Options
 from jaxrl_recover.status import Status, is_ok
 from jaxrl_recover.storage.identity import fingerprint
 
@@ -89,8 +90,10 @@ def make_target(
     check_finite(name, value)
     if is_traced(value):
         raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
-    if method != "auto":
-        raise ValueError(f'{name} needs standard errors, so method must be "auto", got {method!r}')
+    if not Options(method).tuned:
+        raise ValueError(
+            f'{name} needs standard errors, so method must be "auto" or "tensor", got {method!r}'
+        )
     if name == "gap" and isinstance(sim.actions, Unbounded):
         raise ValueError("gap bounds the Q error over all actions, so they cannot be Unbounded")
     if budget is None:

@@ -271,7 +271,8 @@ def _fit(
     (family,), options, judged = fitting
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
     if judged:
-        return fit_and_judge(key, family, x, y, tolerance, options, None, domain, hint, summed)
+        fit = fit_and_judge(key, family, x, y, tolerance, options, None, domain, hint, summed)
+        return replace(fit, history=None)
     return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options, summed), x, y)
 
 

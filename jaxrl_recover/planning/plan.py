@@ -43,7 +43,7 @@ from jaxrl_recover.planning.heads import check_heads, with_action_numbers
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
 from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
-from jaxrl_recover.recovery.family import Family, Hooks, check_family, refresh
+from jaxrl_recover.recovery.family import Family, Hooks, check_family, snapshot_family
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads, unheaded
 from jaxrl_recover.recovery.recover import METHODS
@@ -214,8 +214,10 @@ def _make_settings(
         raise ValueError(f"family must list one entry a level, {sim.horizon}, got {len(by_level)}")
     for entry in by_level:
         check_family(entry)
-    for entry in schedule_families(by_level)[0]:
-        refresh(entry, (entry.dimension(sim.dim) + 1, sim.dim), dtype)
+    distinct, schedule = schedule_families(by_level)
+    shapes = [(entry.dimension(sim.dim) + 1, sim.dim) for entry in distinct]
+    current = [snapshot_family(*pair, dtype) for pair in zip(distinct, shapes, strict=True)]
+    by_level = [current[index] for index in schedule]
     if any(Hooks(entry).outputs for entry in by_level):
         check_heads(sim, by_level, probed=options.get("design") == "random")
         if samples is not None:

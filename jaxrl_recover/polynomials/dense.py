@@ -27,7 +27,7 @@ from jaxrl_recover.polynomials.forms import (
 )
 from jaxrl_recover.recovery.columns import HasColumns, by_position
 from jaxrl_recover.recovery.family import Estimate, Maximum
-from jaxrl_recover.recovery.refine import Samples, refine
+from jaxrl_recover.recovery.refine import Samples, refine, refined
 from jaxrl_recover.storage.files import CODECS, Codec, Fields, plain_fields, register
 
 MAX_COEFFICIENTS = 10_000
@@ -233,8 +233,7 @@ class Polynomial:
         """The normal equations, corrected until the residual itself is at round-off."""
         check_choice(f"method for {self}", method, ("auto",))
         samples = Samples(x, y, preconditioner or self.preconditioner(x))
-        solution = refine(self.init(key, x, y), samples, stall=1e-12)
-        return Estimate(solution.params, solution.converged)
+        return refined(refine(self.init(key, x, y), samples, stall=1e-12))
 
     @compiled("self", level=1)
     def preconditioner(self, x: jax.Array) -> Preconditioner:

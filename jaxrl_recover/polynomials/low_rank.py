@@ -31,6 +31,7 @@ from jaxrl_recover.polynomials.models import (
 )
 from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.refine import refined
 from jaxrl_recover.recovery.search import check_search_size
 from jaxrl_recover.storage.files import register
 
@@ -237,7 +238,7 @@ class LowRank:
         empty = empty_powers(task, tuple(self.degrees), self.constant)
         parameters = self.dimension(x.shape[1])
         solution = search(key, task, empty, parameters, noisy, tolerance, search_rounds)
-        return Estimate(solution.params.to_model(task), solution.converged)
+        return refined(solution)._replace(model=solution.params.to_model(task))
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
         check_search_size("terms", len(self.degrees))

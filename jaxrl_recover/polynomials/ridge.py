@@ -29,6 +29,7 @@ from jaxrl_recover.polynomials.forms import (
 from jaxrl_recover.polynomials.models import RidgePolynomial, enlarged, precondition_ridge
 from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
+from jaxrl_recover.recovery.refine import refined
 from jaxrl_recover.storage.files import register
 
 _SPARE_ROWS = 2
@@ -184,7 +185,7 @@ class Ridge:
         empty = empty_ridge(task, self.rank, self.degree)
         parameters = self.dimension(x.shape[1])
         solution = search(key, task, empty, parameters, noisy, tolerance, search_rounds)
-        return Estimate(solution.params.to_model(task, mean), solution.converged)
+        return refined(solution)._replace(model=solution.params.to_model(task, mean))
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
         return extract_by_core(key, self, oracle, attempt, Structure(self.rank, substituted))

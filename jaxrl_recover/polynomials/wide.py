@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares, linearize, solve_linear
+from jaxrl_recover.numerics.trail import blank_trail
 from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
@@ -238,7 +239,7 @@ def _begin(
 ) -> tuple[_Limits, Round]:
     goal, error = tolerance * rms(task.y + task.centre / task.scale), rms(task.y)
     nothing = Round(
-        Solution(empty, error, jnp.int32(0), jnp.bool_(True)),
+        Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_trail(error.dtype)),
         error,
         score=error,
         prevails=jnp.bool_(False),
@@ -299,7 +300,9 @@ def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _
         )
 
     start = base.widened(task.random_rows(row_key, len(base.rows)), level)
-    nothing = Solution(base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False))
+    nothing = Solution(
+        base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False), blank_trail(dtype)
+    )
     first = _Stage(start, nothing, jnp.int32(0), jnp.bool_(True))
     return jax.lax.while_loop(lambda state: state.go_on, stage, first).accepted
 

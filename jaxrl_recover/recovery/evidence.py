@@ -89,6 +89,7 @@ def gather_evidence(
     """Where it is not `needed`, the solves are skipped."""
     parameters = family.dimension(samples.x.shape[1])
     ample = parameters >= _SMALL_MODEL and len(samples.y) >= 2 * parameters
+    ample &= samples.weights is None  # With them, most rows may be copies.
     return _solve(model, samples, _pose(family, model, coverage, ample), needed, ample)
 
 

@@ -14,6 +14,8 @@ from jaxrl_recover.mdp.traced import Traced, traced
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
 from jaxrl_recover.numerics.least_squares import Preconditioner
 from jaxrl_recover.recovery.columns import by_position, columns_of
+from jaxrl_recover.recovery.history import History
+from jaxrl_recover.recovery.modules import Held, Holding, held, released
 
 Model: TypeAlias = PyTree
 """A pytree that maps inputs (..., d) to predictions (...). Its float leaves are its parameters."""
@@ -25,7 +27,7 @@ class Family(Hashable, Protocol):
     """A small, frozen, hashable description of a set of models.
 
     Two methods are enough: generic refinement and judging do the rest. A family may also have
-    any member of `Hooks`, in this module, which gives each one's signature and default.
+    any of `rr.abilities`. Its models may be Equinox or Flax modules.
 
     Examples:
         >>> class Slopes:
@@ -57,6 +59,7 @@ class Estimate(NamedTuple):
 
     model: Model
     converged: jax.Array | None
+    history: History | None = None
 
 
 class Maximum(NamedTuple):
@@ -73,50 +76,18 @@ class Maximum(NamedTuple):
 
 
 class Hooks:
-    """Every optional member of a family: `Hooks(family)` has its own, or else these defaults."""
+    """A family's `abilities`, with a default for each that it lacks."""
 
     fit: Callable[..., Estimate] | None = None
-    """`fit(key, x, y, *, noisy, method, tolerance)`. None refines `init` from many starts.
-
-    If it has a parameter `search_rounds`, it is given the caller's limit on its restarts. If it
-    has one named `preconditioner`, it may be given the family's own for `x`, already built. As
-    `hint`, a plan gives it a model of a neighbouring level, or one of zeros. As `hurry`, it is told
-    whether it may cut a search on many noisy labels short, since a full one follows a bad verdict.
-    """
-
     extract: Callable[..., Estimate] | None = None
-    """`extract(key, oracle, attempt)` chooses its queries of an `Oracle`. None asks random ones.
-
-    It is called with attempt = 0, 1, 2, 3 until a converged model passes fresh queries.
-    """
-
     add_constant: Callable[[Model, jax.Array], Model] | None = None
-    """`add_constant(model, c)` gives the model plus c. Labels far from zero are then centred."""
-
     homogeneity: int | None = None
-    """p if `model(t * x) == t**p * model(x)` for all t > 0."""
-
     top_degree: int | None = None
-    """p if the models are sums of products of at most p affine functions."""
-
     outputs: int | None = None
-    """m if the models map (..., d) to (..., m). The family then needs `fit`, and is `staged`."""
-
     linear: bool = False
-    """Whether the predictions are linear in the parameters."""
-
     ill_conditioned: bool = False
-    """Whether the preconditioner magnifies round-off, so that solves must be asked for less."""
-
     reads_chunks: bool = False
-    """Whether `x` may be `Chunks`, in the models and in every hook."""
-
     staged: bool = False
-    """Whether `fit` and `preconditioner` call compiled stages of their own, and return pytrees.
-
-    An eager fit is then driven from the host. Any other is compiled as one program. A subclass
-    does not inherit this promise, since it may replace those methods.
-    """
 
     def __init__(self, family: Family | None) -> None:
         self._family = family
@@ -124,52 +95,37 @@ class Hooks:
         vars(self).update(own, staged=vars(type(family)).get("staged") is True)
 
     def preconditioner(self, x: jax.Array) -> Preconditioner | None:
-        """`model -> (gradient -> step)`: about the inverse of J^T J / n, for J that of `model(x)`.
-
-        None scales J's columns to equal length.
-        """
         return None
 
     def stress_points(self, model: Model, x: jax.Array) -> jax.Array:
-        """Inputs like `x`, (m, d), where a change of parameters could show and nowhere else."""
         return x[:0]
 
     def has_slack(self, model: Model, x: jax.Array) -> jax.Array:
-        """Whether some part of the model does nothing on `x`, and so could be anywhere."""
         return jnp.bool_(False)
 
     def has_room(
         self, key: jax.Array, model: Model, x: jax.Array, fresh: jax.Array, needed: jax.Array
     ) -> jax.Array:
-        """Whether that part is likely to matter on `fresh`. It is False unless `needed`."""
         return needed
 
     def maximize(
         self, model: Model, offset: jax.Array, slope: jax.Array, actions: ActionSet
     ) -> Maximum | None:
-        """The best action for `model(offset + slope @ action)`. None leaves it to ascent."""
         return None
 
     def core(self, model: Model) -> tuple[jax.Array, Model] | None:
-        """A matrix with few rows, and a model of this family with `inner(matrix @ x) == model(x)`.
-
-        `maximize` is then given that model, which spares it the work on all d features.
-        """
         return None
 
     def adopt(self, model: Model) -> Model:
-        """A warm start, such as a narrower network, in the family's own shape."""
         return model
 
     def default_samples(self, d: int, method: str = "auto") -> int:
-        """The labels to ask for on inputs of length d. `method` is given only if not "auto"."""
         return 6 * cast(Family, self._family).dimension(d) + 200
 
     def parameter_error(self, model: Model, reference: Model) -> jax.Array:
-        """The relative distance of two models: the model's own method, or else leaf by leaf."""
         if hasattr(model, "parameter_error"):
             return model.parameter_error(reference)
-        pair = model, reference
+        pair = held(model), held(reference)
         if not all(flatten_floats(it)[0].size for it in pair):  # Then integers are no structure.
             pair = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), pair)
         ours, theirs = (flatten_floats(it)[0] for it in pair)
@@ -209,6 +165,7 @@ def parameter_error(model: Model, reference: Model, *, family: Family | None = N
         0.0
     """
     model, reference = by_position(model, None), by_position(reference, columns_of(model))
+    model, reference = released(model), released(reference)
     if type(model) is not type(reference):
         raise TypeError(
             "model and reference must be models of one type, got "
@@ -233,23 +190,26 @@ def check_family(family: object) -> None:
         ) from None
 
 
-def refresh(family: Family, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+def snapshot_family(family: Family, shape: tuple[int, ...], dtype: DTypeLike) -> Family:
     """Trace a user's `init` and its model, for inputs of that shape, and refuse outside randomness.
 
     Programs are kept by the family or by the model's type alone, here and in any helper that the
     user has jitted. So if either trace has changed, no compiled program can be trusted.
+    Return the family, with its models `held` if they need to be.
     """
     if str(getattr(family.init, "__module__", "")).startswith("jaxrl_recover."):
-        return
+        return family
     outputs = Hooks(family).outputs
     shapes = shape, (shape[0], outputs) if outputs else shape[:1], (2, shape[1])
     x, y, rows = (jax.ShapeDtypeStruct(it, dtype) for it in shapes)
     key = jax.eval_shape(jax.random.key, 0)
     try:
-        model = jax.eval_shape(lambda *it: family.init(*it), key, x, y)
+        model = jax.eval_shape(lambda *it: held(family.init(*it)), key, x, y)
         jax.eval_shape(lambda model, rows: model(rows), model, rows)
     except Exception:  # The fit says what is wrong, unless a hook spares it these calls.
-        return
+        return family
+    if isinstance(model, Held):
+        family = cast(Family, Holding(family))
     leaves, structure = jax.tree.flatten(model)
     codes = {
         (type(family), family, x): traced("family.init", family.init, key, x, y),
@@ -261,6 +221,7 @@ def refresh(family: Family, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         if last and last != [digest]:
             jax.clear_caches()
         last[:] = [digest]
+    return family
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,6 +10,8 @@ from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.inputs import as_real, match_columns
 from jaxrl_recover.recovery.columns import columns_of
 from jaxrl_recover.recovery.family import Model
+from jaxrl_recover.recovery.history import History
+from jaxrl_recover.recovery.modules import held
 from jaxrl_recover.recovery.noise import Uncertainty, standard_error
 from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, summarize
 from jaxrl_recover.storage.files import register
@@ -30,6 +32,7 @@ class Fit:
         residual: The RMS error on the labels, relative to the labels' own RMS.
         queries: How many labels were used.
         uncertainty: What `stderr` is computed from, if the fit was refined with `noisy=True`.
+        history: The residual by stage and step. Only `recover` and `select` keep one.
 
     Examples:
         >>> x = jax.random.normal(key, (80, 4))
@@ -43,6 +46,7 @@ class Fit:
     residual: jax.Array
     queries: jax.Array
     uncertainty: Uncertainty | None = None
+    history: History | None = None
 
     @property
     def ok(self) -> jax.Array:
@@ -59,7 +63,7 @@ class Fit:
         x = as_real("x", match_columns("x", x, columns_of(self.model)), self.residual.dtype)
         if self.uncertainty is None:
             return jnp.zeros_like(self.model(x)) + jnp.where(self.ok, 0, jnp.nan)
-        return standard_error(self.model, self.uncertainty, x)
+        return standard_error(held(self.model), self.uncertainty, x)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause and the remedy, unless every fit is `ok`."""

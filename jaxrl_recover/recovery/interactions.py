@@ -7,6 +7,7 @@ The samples are sorted into cells by those jointly, and each cell's mean is test
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
@@ -23,7 +24,7 @@ _SCANNED_COLUMNS, _SCANNED_ROWS, _SCANNED_BINS = 32, 1024, 24
 
 
 def has_interaction(
-    key: jax.Array, views: Views, residuals: jax.Array, sizes: jax.Array, copies: int
+    key: jax.Array, views: Views, residuals: jax.Array, sizes: jax.Array, copies: ArrayLike
 ) -> jax.Array:
     """Whether the residuals' mean depends on a few coordinates jointly, by more than chance.
 

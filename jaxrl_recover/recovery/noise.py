@@ -13,9 +13,11 @@ from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve_linear
+from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off
 from jaxrl_recover.recovery.residual_tests import Views, make_views, noise_variances
+from jaxrl_recover.recovery.weights import Weights
 from jaxrl_recover.storage.files import register
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
@@ -35,16 +37,19 @@ class Noise(NamedTuple):
         variances: Of the noise.
         trust: The robust loss's weight, from 1 down to 0 for an outlier.
         stiffness: The loss's mean curvature over its mean weight: 1 for least squares.
+        original: False for the copies that stand in for rows of weight 0, if there may be any.
     """
 
     variances: jax.Array
     trust: jax.Array
     stiffness: jax.Array
+    original: jax.Array | None = None
 
     @property
     def weights(self) -> jax.Array:
         """Of mean 1."""
         weights = self.trust * (self.variances.min() / self.variances)
+        weights = weights if self.original is None else weights * self.original
         return weights / nonzero(weights.mean())
 
 
@@ -53,6 +58,7 @@ class _Pass(NamedTuple):
     noise: Noise
     change: jax.Array  # How far the last pass moved the predictions, in noise deviations.
     passes: jax.Array
+    trail: jax.Array
 
 
 def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -73,10 +79,10 @@ def tame_outliers(y: jax.Array, guess: jax.Array) -> jax.Array:
 
 @compiled("family", "robust", level=1)
 def reweight(
-    key: jax.Array, family: Family, model: Model, samples: Samples, robust: bool
+    key: jax.Array, family: Family, estimate: Estimate, samples: Samples, robust: bool
 ) -> tuple[Estimate, Noise]:
     """Alternate between estimating the noise and weighted least squares."""
-    x, y, _ = samples
+    (x, y, _, given), (model, _, history) = samples, estimate
     count = len(y)
     views = make_views(x, model(x))
     # Stop once a step gains a small fraction of one sample's squared error.
@@ -84,11 +90,13 @@ def reweight(
 
     def one_pass(state: _Pass) -> _Pass:
         before = scaled_residuals(state.estimate.model, x, y)
-        noise = _estimate_noise(key, views, before, state.noise, robust)
+        noise = _estimate_noise(key, views, before, state.noise, robust, given)
         solution = refine(state.estimate.model, samples, noise.weights, stall=stall, max_steps=50)
         moved = scaled_residuals(solution.params, x, y) - before
         change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
-        return _Pass(Estimate(solution.params, solution.converged), noise, change, state.passes + 1)
+        trail = extend_trail(state.trail, state.passes, rms(before + moved))
+        found = Estimate(solution.params, solution.converged)
+        return _Pass(found, noise, change, state.passes + 1, trail)
 
     def unfinished(state: _Pass) -> jax.Array:
         standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
@@ -96,15 +104,23 @@ def reweight(
         return (state.change > 0.1 * standard_error) & (state.passes < passes)
 
     one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
-    first = _Pass(
-        Estimate(model, jnp.bool_(False)), Noise(ones, ones, one), jnp.inf * one, jnp.int32(0)
-    )
+    noise = Noise(ones, ones, one)
+    if given is not None:
+        noise = Noise(1 / given.precisions, ones, one, given.original)
+    unfitted = Estimate(model, jnp.bool_(False))
+    first = _Pass(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_trail(y.dtype))
     final = jax.lax.while_loop(unfinished, one_pass, first)
-    return final.estimate, final.noise
+    history = None if history is None else history.with_stage("reweighting", final.trail)
+    return final.estimate._replace(history=history), final.noise
 
 
 def _estimate_noise(
-    key: jax.Array, views: Views, residuals: jax.Array, previous: Noise, robust: bool
+    key: jax.Array,
+    views: Views,
+    residuals: jax.Array,
+    previous: Noise,
+    robust: bool,
+    given: Weights | None,
 ) -> Noise:
     # Labels can be exact in places, which must not get infinite weight.
     floor = round_off(residuals.dtype) ** 2
@@ -117,9 +133,11 @@ def _estimate_noise(
         inside = jnp.maximum(1 - (standard / reach) ** 2, 0)
         trust = inside**2
         stiffness = jnp.sum(inside * (5 * inside - 4)) / trust.sum()
-    variances = noise_variances(key, views, residuals**2, (trust > 0).astype(trust.dtype))
+    precisions, original = (1, True) if given is None else given[:2]
+    kept = ((trust > 0) & original).astype(trust.dtype)
+    variances = noise_variances(key, views, precisions * residuals**2, kept)
     lowest = jnp.maximum(floor, 1e-3 * jnp.mean(variances))
-    return Noise(jnp.maximum(variances, lowest), trust, stiffness)
+    return Noise(jnp.maximum(variances, lowest) / precisions, trust, stiffness, previous.original)
 
 
 @pytree
@@ -142,16 +160,19 @@ def sketch_uncertainty(
 
     It stays valid where the estimated variances are wrong, since the residuals carry the truth.
     """
-    x, y, preconditioner = samples
+    x, y, preconditioner, given = samples
     count, parameters = len(y), family.dimension(x.shape[1])
+    labels = count if given is None else given.original.sum(dtype=y.dtype)
     roots = jnp.sqrt(noise.weights / count)
     jacobian = linearize(lambda it: roots * it(x), model, preconditioner)
     # The fit has absorbed some of the noise, and all of it at a sample that decides a parameter
     # alone. The estimated variance speaks for such samples.
     squares = 0.75 * scaled_residuals(model, x, y) ** 2 + 0.25 * noise.variances
-    sizes = roots * jnp.sqrt(squares * count / max(count - parameters, 1)) / noise.stiffness
+    sizes = (
+        roots * jnp.sqrt(squares * labels / jnp.maximum(labels - parameters, 1)) / noise.stiffness
+    )
     length, kept = nonzero(jnp.linalg.norm(sizes)), max(_ROWS_A_PARAMETER * parameters, _LEAST_ROWS)
-    if count >= 2 * kept and not isinstance(x, Chunks):
+    if count >= 2 * kept and not isinstance(x, Chunks) and given is None:
         rows, stands_for = _telling_rows(key, jacobian, sizes / length, kept)
         some, scales = x[rows], roots[rows] * jnp.sqrt(stands_for)
         jacobian = linearize(lambda it: scales * it(some), model, preconditioner)
@@ -164,7 +185,7 @@ def sketch_uncertainty(
         return fit.solution, jnp.sum((target - fit.remainder) ** 2)
 
     draws, absorbed = jax.lax.map(draw, jax.random.split(key, _DRAWS), batch_size=_DRAWS_AT_ONCE)
-    at_rest = jnp.maximum(0.7 * parameters / count - absorbed.mean(), 0)
+    at_rest = jnp.maximum(0.7 * parameters / labels - absorbed.mean(), 0)
     scale = length * nonzero(rms(y))
     return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
 

@@ -31,7 +31,7 @@ def has_outliers(model: Model, samples: Samples, noise: Noise) -> jax.Array:
     reach = _GROSS * jnp.maximum(MAD_TO_DEVIATION * _median(distances), _LEAST_DEVIATION)
     gross = distances > reach
     count, between = gross.sum(), jnp.sum(~gross & (distances > reach / 2))
-    apart = count > between + 2 * jnp.sqrt(count + between)
+    apart = count > between + 2 * jnp.sqrt(samples.copies * (count + between))
     # A few huge ones pass for a high variance around them, so their size is taken as it is.
     dominant = jnp.sum(gross * residuals**2) > _DOMINANT * jnp.sum(residuals**2)
     # Where most labels are equal, as with clicks or claims, the rare ones are the whole signal.
@@ -54,7 +54,7 @@ def _are_needed(
     jacobian = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
     left = solve_linear(jacobian, target, tolerance=1e-4, max_steps=100 * wanted).remainder
     sides = unit_rows(jnp.stack([roots, jnp.sign(roots)])) @ left
-    return jnp.abs(sides).max() > jnp.maximum(5 * rms(left), 0.01)
+    return jnp.abs(sides).max() > jnp.maximum(5 * rms(left) * samples.copies**0.5, 0.01)
 
 
 def _median(values: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, replace
 from jaxrl_recover.inputs import (
@@ -26,13 +27,15 @@ from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.recovery.causes import why_underdetermined
 from jaxrl_recover.recovery.columns import by_position, with_columns
-from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family, refresh
+from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family, snapshot_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure, with_cause
+from jaxrl_recover.recovery.modules import held, released
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
+from jaxrl_recover.recovery.weights import Weights, as_weights, refill
 from jaxrl_recover.status import RecoveryWarning, Status
 
-METHODS = ("auto", "paper", "moments")
+METHODS = ("auto", "tensor", "paper", "moments")
 _QUIET = (Status.EXACT, Status.NOISY, Status.UNREFINED)
 
 
@@ -49,6 +52,8 @@ def recover(
     heavy_tails: bool = False,
     start: Model = None,
     search_rounds: int | None = None,
+    weights: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Fit:
     """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y`.
 
@@ -64,17 +69,23 @@ def recover(
             coarser of the two float types.
         noisy: Whether the labels carry noise. Its size may vary with x. `fit.stderr(x)` is
             then the standard error of a prediction.
-        method: "auto" is the tuned path. For networks, "paper" is Algorithm 7 if `noisy` and
-            Algorithm 8 if not, and "moments" is the alpha-free moment estimate.
+        method: "auto" serves every family. For networks, "tensor" is the paper's pipeline with
+            its variance tamed, which "auto" tries before it searches. "paper" is Algorithm 7 if
+            `noisy` and Algorithm 8 if not, and "moments" is an unrefined moment estimate.
         tolerance: The RMS error that counts as exact, as a share of the labels' deviation. The
             default is 1e-10 in float64 and 1e-5 in float32. Their round-off is added to it.
         robust: Whether to ignore gross outliers, which are otherwise reported as `OUTLIERS`.
             It implies `noisy`.
         heavy_tails: Whether such labels are part of the noise, so that the mean is wanted. It
             implies `noisy`.
-        start: A model to refine first. The usual search follows only if that is not `ok`.
+        start: A model to refine first. The usual search follows only if that is not `ok`. A
+            method that does not refine begins its power iteration from the model's rows.
         search_rounds: Give up after this many rounds of search, as a first pass of `sweep` does.
             The verdict is as strict as ever. It does not shorten a search on noisy labels.
+        weights: One for each row, of which only the ratios matter. The squared errors are weighted
+            by them, as suits a noise variance in inverse proportion. A row of weight 0 is left out,
+            and may hold NaN. A method that does not refine gives the other rows equal weight.
+        optimizer: An optax optimiser for the local step of "tensor" or "paper".
 
     Examples:
         >>> teacher, x = rr.envs.teacher(key, 4, 2), jax.random.normal(key, (80, 4))
@@ -90,31 +101,34 @@ def recover(
         raise ValueError("robust ignores outliers and heavy_tails counts them: give only one")
     check_family(family)
     check_choice("method", method, METHODS)
-    if method != "auto" and (robust or start is not None):
-        raise ValueError(f'robust and start need method="auto", got method={method!r}')
+    if robust and not Options(method).tuned:
+        raise ValueError(f'robust needs method="auto" or "tensor", got method={method!r}')
+    _check_optimizer(optimizer, method, noisy or robust or heavy_tails)
     if isinstance(x, Chunks) and not (Hooks(family).reads_chunks and method == "auto"):
         raise TypeError(
             'x may be Chunks only for TwoLayer with method="auto", one output and a homogeneous '
             f"activation, got {family}. Give an array of as many rows as memory holds."
         )
-    columns, (x, y) = column_names(x), as_samples(x, y, Hooks(family).outputs)
-    refresh(family, x.shape, y.dtype)
+    columns, (x, y, weights) = column_names(x), as_samples(x, y, Hooks(family).outputs, weights)
+    family = snapshot_family(family, x.shape, y.dtype)
     if start is not None:
-        start = _as_start(key, family, by_position(start, columns), x, y)
+        start = _as_start(key, family, held(by_position(start, columns)), x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
     check_tolerance(tolerance)
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
     told = robust or bool(heavy_tails)
-    options = Options(method, noisy or told, robust, rounds, screened=noisy and not told)
+    options = Options(method, noisy or told, robust, rounds, noisy and not told, optimizer)
     # With NumPy, since each loose JAX operation would be compiled.
     limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
-    fit = _fit_on_any_mesh(key, family, x, y, limit, options, start)
+    fit = _fit_on_any_mesh(key, family, x, y, limit, options, start, weights)
     if not is_traced(fit) and int(fit.status) not in _QUIET:
         if int(fit.status) == Status.UNDERDETERMINED:
-            fit = with_cause(fit, why_underdetermined(family, x, columns, noisy=options.noisy))
+            rows = x if weights is None else x[: int(fit.queries)]
+            fit = with_cause(fit, why_underdetermined(family, rows, columns, noisy=options.noisy))
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
-    return replace(fit, model=with_columns(fit.model, columns))
+    model = fit.model if is_traced(fit) else released(fit.model)
+    return replace(fit, model=with_columns(model, columns))
 
 
 def select(
@@ -127,6 +141,7 @@ def select(
     robust: bool = False,
     heavy_tails: bool = False,
     tolerance: float | None = None,
+    weights: Any = None,
 ) -> tuple[Family, Fit]:
     """The family of lowest dimension whose fit is `ok`, and that fit.
 
@@ -147,12 +162,13 @@ def select(
     for family in candidates:
         check_family(family)
     key, columns = as_key(key), column_names(x)
-    x, y = as_samples(x, y, Hooks(candidates[0]).outputs)
+    x, y, counted = as_samples(x, y, Hooks(candidates[0]).outputs, weights)
+    weights = None if counted is None else counted.of_originals
     failures = []
     noise: dict[str, Any] = {"noisy": noisy, "robust": robust, "heavy_tails": heavy_tails}
     for family in sorted(candidates, key=lambda family: family.dimension(x.shape[1])):
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
-            fit = recover(key, family, x, y, tolerance=tolerance, **noise)
+            fit = recover(key, family, x, y, tolerance=tolerance, weights=weights, **noise)
         if is_traced(fit):
             raise TypeError("select is driven from the host, so it cannot run under jit or vmap")
         fit = replace(fit, model=with_columns(fit.model, columns))
@@ -165,9 +181,26 @@ def select(
     return family, fit
 
 
-def as_samples(x: Any, y: Any, outputs: int | None = None) -> tuple[jax.Array, jax.Array]:
+def _check_optimizer(optimizer: object, method: str, noisy: bool) -> None:
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"optimizer must be one of optax, such as optax.adam(0.01), got {optimizer!r}"
+        )
+    if method != "tensor" and (method != "paper" or noisy):
+        raise ValueError(
+            'optimizer takes the local step of method="tensor", or of "paper" on exact labels, '
+            f"got method={method!r}"
+        )
+
+
+def as_samples(
+    x: Any, y: Any, outputs: int | None = None, weights: Any = None
+) -> tuple[jax.Array, jax.Array, Weights | None]:
     """Inputs (n, d) and labels (n,) or (n, outputs), as finite JAX arrays of one float type."""
     check_aligned(x=x, y=y)
+    check_aligned(x=x, weights=weights)
     x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
     if len(x.shape) != 2 or 0 in x.shape:
         raise ValueError(f"x must have shape (n, d), one sample a row, got {x.shape}")
@@ -181,12 +214,25 @@ def as_samples(x: Any, y: Any, outputs: int | None = None) -> tuple[jax.Array, j
     if isinstance(x, np.ndarray):  # A view or a mapped file may be larger than memory.
         remedy = "Use fewer samples, or give them as rr.Chunks."
         check_memory(f"x of shape {x.shape}", x.size * (outputs or 1) * dtype.itemsize, remedy)
+    if weights is not None:
+        return _weighted_samples(x, y.reshape(shape), as_weights(weights, len(x)), dtype)
     check_finite("y", y)
     y = _on_device(y if y.shape == shape else y.reshape(shape), dtype)
     if isinstance(x, Chunks):
-        return replace(x, dtype=dtype), y
+        return replace(x, dtype=dtype), y, None
     check_finite("x", x)
-    return _on_device(x, dtype), y
+    return _on_device(x, dtype), y, None
+
+
+def _weighted_samples(
+    x: Any, y: Any, weights: Any, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array, Weights]:
+    if isinstance(x, Chunks):
+        raise TypeError("weights need x as an array. Leave rows out of the Chunks instead.")
+    for name, rows in (("x", x), ("y", y)):
+        if not is_traced((rows, weights)):
+            check_finite(name, np.where(weights > 0, np.asarray(rows).T, 0).T)
+    return refill(*(_on_device(it, dtype) for it in (x, y, weights)))
 
 
 def _on_device(array: np.ndarray | jax.Array, dtype: np.dtype) -> jax.Array:
@@ -219,10 +265,11 @@ def _fit_on_any_mesh(
     tolerance: jax.Array,
     options: Options,
     start: Model,
+    weights: Weights | None,
 ) -> Fit:
     """`fit_outputs`, whether or not the samples lie on a mesh with explicit axes."""
     fit = fit_outputs if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
-    return fit(key, family, x, y, tolerance, options, start)
+    return fit(key, family, x, y, tolerance, options, start, weights)
 
 
 def _with_auto_axes(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -246,11 +293,12 @@ def _fit_on_explicit_mesh(
     tolerance: jax.Array,
     options: Options,
     start: Model,
+    weights: Weights | None,
 ) -> Fit:
-    def fit(key: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array, start: Model) -> Fit:
-        return fit_outputs(key, family, x, y, tolerance, options, start)
+    def fit(key: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array, *rest: PyTree) -> Fit:
+        return fit_outputs(key, family, x, y, tolerance, options, *rest)
 
-    return _with_auto_axes(fit, key, x, y, tolerance, start)
+    return _with_auto_axes(fit, key, x, y, tolerance, start, weights)
 
 
 def _explicit_mesh(tree: PyTree) -> jax.sharding.AbstractMesh | None:

@@ -18,7 +18,9 @@ from jaxrl_recover.numerics.least_squares import (
     linearize,
 )
 from jaxrl_recover.numerics.whitening import column_moments
-from jaxrl_recover.recovery.family import Family, Hooks, Model
+from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
+from jaxrl_recover.recovery.history import History
+from jaxrl_recover.recovery.weights import Weights
 
 
 class Samples(NamedTuple):
@@ -27,6 +29,12 @@ class Samples(NamedTuple):
     x: jax.Array
     y: jax.Array
     preconditioner: Preconditioner | None
+    weights: Weights | None = None
+
+    @property
+    def copies(self) -> jax.Array | int:
+        """How many rows share a label, and so its noise."""
+        return 1 if self.weights is None else self.weights.copies
 
 
 def prepare(family: Family, x: jax.Array, y: jax.Array) -> Samples:
@@ -74,7 +82,7 @@ def refine(
     max_steps: int = 100,
 ) -> Solution:
     """The nearest least-squares fit. Its `norm` is the relative residual, under any `weights`."""
-    x, y, preconditioner = samples
+    x, y, preconditioner, _ = samples
     if preconditioner is not None:
         preconditioner = Partial(_rescaled, preconditioner, nonzero(rms(y)))
     return least_squares(
@@ -84,6 +92,14 @@ def refine(
         target=round_off(y.dtype),
         stall=stall,
         max_steps=max_steps,
+    )
+
+
+def refined(solution: Solution, before: History | None = None) -> Estimate:
+    """Return a solver's model, with its steps as the refinement that follows `before`."""
+    before = History.blank(solution.norm.dtype) if before is None else before
+    return Estimate(
+        solution.params, solution.converged, before.with_stage("refinement", solution.trail)
     )
 
 

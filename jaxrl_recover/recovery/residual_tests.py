@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, sort_floats
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
@@ -64,13 +65,13 @@ def standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
     return (x - whitening.mean) / whitening.scale
 
 
-def has_trend(key: jax.Array, views: Views, residuals: jax.Array) -> jax.Array:
-    """Whether the residuals' mean depends on x by more than chance explains."""
+def has_trend(key: jax.Array, views: Views, residuals: jax.Array, copies: ArrayLike) -> jax.Array:
+    """Whether the residuals' mean depends on x by more than chance. Each occurs `copies` times."""
     residuals = residuals / nonzero(rms(residuals))
     # An odd function of a direction has no second moment there, but its size does.
     signals = jnp.stack([residuals, jnp.abs(residuals)])
     bins, chance = _binned_views(key, views, signals)
-    return jnp.any(bin_scores(bins, residuals, _BINS) > chance)
+    return jnp.any(bin_scores(bins, residuals, _BINS) > copies * chance)
 
 
 def bin_scores(bins: jax.Array, residuals: jax.Array, count: int) -> jax.Array:
@@ -100,7 +101,7 @@ def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.
         # Sizes, as their tails are lighter than those of squares.
         sizes = jnp.sqrt(ratios)
         sizes = kept * (sizes - sizes.sum() / kept.sum())
-        sizes = sizes / nonzero(rms(sizes))
+        sizes = sizes / nonzero(rms(sizes)) * kept.mean() ** 0.5
         bins, chance = _binned_views(jax.random.fold_in(key, index), views, sizes[None])
         counts = _bin_sums(bins, kept)
         excess = jnp.sum(_bin_sums(bins, sizes) ** 2 / nonzero(counts), axis=1) / chance
@@ -175,22 +176,26 @@ def _bin_sums(bins: jax.Array, values: jax.Array, count: int = _BINS) -> jax.Arr
     return jax.lax.map(lambda row: (row == numbers).astype(values.dtype) @ values, bins)
 
 
-def has_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
+def has_hinge(
+    x: jax.Array, whitening: Whitening, residuals: jax.Array, copies: ArrayLike
+) -> jax.Array:
     """Whether a hinge, up or down, explains more of the residuals than chance could."""
     residuals = residuals / nonzero(rms(residuals))
     both_ways = jnp.stack([residuals, -residuals])
-    return jax.lax.map(Partial(_rises_along_hinge, x, whitening), both_ways).any()
+    return jax.lax.map(partial(_rises_along_hinge, x, whitening, copies), both_ways).any()
 
 
-def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array) -> jax.Array:
+def _rises_along_hinge(
+    x: jax.Array, whitening: Whitening, copies: ArrayLike, residuals: jax.Array
+) -> jax.Array:
     size = whitening.size
     # The start points at the largest residuals, and is on for a few times as many samples.
-    peaks = max(min(max(size, 10), len(x) // 10), 1)
-    excess = jnp.maximum(residuals - sort_floats(residuals)[-peaks - 1 :][0], 0)
+    peaks = jnp.clip(jnp.int32(max(size, 10) * copies), 1, max(len(x) // 10, 1))
+    excess = jnp.maximum(residuals - sort_floats(residuals)[jnp.maximum(len(x) - peaks - 1, 0)], 0)
     row = whitening.correlate(x, jnp.sqrt(excess)[:, None]).at[0, -1].set(0)
     along = whitening.project(x, row)[:, 0]
     heights = sort_floats(along)
-    kink = heights[-4 * peaks - 1 :][0]
+    kink = heights[jnp.maximum(len(x) - 4 * peaks - 1, 0)]
     shape = jax.nn.relu(along - kink)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
@@ -202,16 +207,16 @@ def _rises_along_hinge(x: jax.Array, whitening: Whitening, residuals: jax.Array)
     row = least_squares(
         Partial(_errors, some, whitening, seen),
         start,
-        preconditioner=Partial(_scaling, 4.0 * peaks),
+        preconditioner=Partial(_scaling, 4 * peaks.astype(x.dtype)),
         stall=1e-4 * len(x) / len(some),
         max_steps=20,
         max_linear_steps=20,
     ).params
     on, left = whitening.project(x, row)[:, 0] > 0, _errors(x, whitening, residuals, row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
-    spare = on.sum() - size
-    scatter = jnp.maximum(jnp.sum(on * left**2) / jnp.maximum(spare, 1), jnp.mean(left**2))
-    explained = residuals @ residuals - left @ left
+    spare = on.sum(dtype=left.dtype) / copies - size
+    scatter = jnp.maximum(jnp.sum(on * left**2) / copies / jnp.maximum(spare, 1), jnp.mean(left**2))
+    explained = (residuals @ residuals - left @ left) / copies
     return (spare >= max(5, size / 2)) & (explained > (6 * size + 40) * scatter)
 
 
@@ -225,7 +230,12 @@ def _errors(x: jax.Array, whitening: Whitening, residuals: jax.Array, row: jax.A
 
 
 def has_higher_terms(
-    key: jax.Array, family: Family, model: Model, x: jax.Array, residuals: jax.Array
+    key: jax.Array,
+    family: Family,
+    model: Model,
+    x: jax.Array,
+    residuals: jax.Array,
+    copies: ArrayLike,
 ) -> jax.Array:
     """Whether the next two degrees explain the residuals, along a few directions.
 
@@ -250,7 +260,8 @@ def has_higher_terms(
     terms = jax.vmap(terms_along)(jnp.stack([gradients, residuals[:, None] * standard]))
     if len(x) < parameters + 2 * terms.shape[-1]:
         return jnp.bool_(False)
-    return jax.lax.map(partial(_explain, probe_key, family, model, x, residuals), terms).any()
+    scores = jax.lax.map(partial(_explain, probe_key, family, model, x, residuals), terms)
+    return jnp.any(scores > _CHANCE * terms.shape[-1] * copies)
 
 
 def _explain(
@@ -261,7 +272,7 @@ def _explain(
     residuals: jax.Array,
     terms: jax.Array,
 ) -> jax.Array:
-    """A Wald test of `terms`, as further features beside the model's Jacobian."""
+    """Return the Wald statistic of `terms`, as further features beside the model's Jacobian."""
     count, size = terms.shape
     jacobian = model_jacobian(model, x, Hooks(family).preconditioner(x))
 
@@ -278,7 +289,7 @@ def _explain(
     # noise. What is left of the probes measures one minus its leverage.
     variances = (left[:, 0] / nonzero(count * jnp.mean(left[:, 1:] ** 2, axis=1))) ** 2
     effect = coefficients[:, 0]
-    return effect @ gram_inverse(basis.T * variances @ basis) @ effect > _CHANCE * size
+    return effect @ gram_inverse(basis.T * variances @ basis) @ effect
 
 
 def _main_directions(key: jax.Array, rows: jax.Array) -> jax.Array:

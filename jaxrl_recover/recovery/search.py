@@ -15,19 +15,36 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile, replace
 from jaxrl_recover.inputs import check_memory
-from jaxrl_recover.numerics.arrays import cast_floats, choose, zero_stacks, zeros_like_result
+from jaxrl_recover.numerics.arrays import (
+    cast_floats,
+    choose,
+    nonzero,
+    rms,
+    zero_stacks,
+    zeros_like_result,
+)
 from jaxrl_recover.numerics.chunks import scale_rows
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Headed, Heads, stack, unheaded
+from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
 from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
-from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, prepare, refine
+from jaxrl_recover.recovery.refine import (
+    Samples,
+    attainable,
+    has_raw_offsets,
+    prepare,
+    refine,
+    refined,
+)
 from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, judge_samples
+from jaxrl_recover.recovery.weights import Weights
 from jaxrl_recover.status import Status
 
 MAX_UNITS = 4096
@@ -125,6 +142,12 @@ class Options(NamedTuple):
     robust: bool = False
     search_rounds: int | None = None
     screened: bool = False  # Gross outliers are reported. A planner wants the mean regardless.
+    optimizer: optax.GradientTransformation | None = None
+
+    @property
+    def tuned(self) -> bool:
+        """Whether the fit is refined under noise too, and so has standard errors."""
+        return self.method in ("auto", "tensor")
 
 
 @in_stages("options")
@@ -139,11 +162,14 @@ def fit_and_judge(
     domain: Domain | None = None,
     hint: Model | None = None,
     summed: ArrayLike = NOT_SUMMED,
+    weights: Weights | None = None,
 ) -> Fit:
     """`recover`, on checked arguments. In a plan, each label is a sum of `summed` rewards."""
     y, origin = centre_labels(family, y, summed)
     start = None if start is None else shift_model(family, start, origin, -1)
-    hooks, samples = Hooks(family), _prepare(family, x, y, options)
+    hooks, samples = Hooks(family), _prepare(family, x, y, options)._replace(weights=weights)
+    # The paper's methods take the start themselves, in place of their first stages.
+    start, seed = (start, None) if options.method == "auto" else (None, start)
     weighted = options.noisy and options.method == "auto" and hooks.homogeneity is not None
     weighted &= not hooks.linear
     searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
@@ -154,9 +180,8 @@ def fit_and_judge(
 
     def warmed() -> Estimate:
         if options.noisy:  # Reweighting refines it.
-            return Estimate(start, jnp.bool_(False))
-        solution = refine(start, samples)
-        return Estimate(solution.params, solution.converged)
+            return Estimate(start, jnp.bool_(False), History.blank(y.dtype))
+        return refined(refine(start, samples))
 
     def searched(key: jax.Array, informed: jax.Array, best: Round) -> Estimate:
         seen = samples
@@ -165,11 +190,12 @@ def fit_and_judge(
             seen = samples._replace(y=_cleaned(model, informed, x, y))
         elif weighted and best.found is not None:
             seen = Samples(*_weighted(best.carried, informed, x, y, hooks.homogeneity), None)
-        leads = {"hint": hint, "hurry": ~informed if hurried else None}
+        leads = {"hint": hint, "hurry": ~informed if hurried else None, "start": seed}
         estimate = _search(key, family, seen, tolerance, origin, options, **leads)
         if start is not None and estimate.converged is None:
             raise ValueError(f"start needs a family that refines its models, unlike {family}")
-        return estimate
+        blank = History.blank(y.dtype)
+        return estimate._replace(history=blank) if estimate.history is None else estimate
 
     def attempt(number: jax.Array, best: Round) -> tuple[Fit, Noise | None]:
         fit_key, noise_key, judge_key = _keys(key, number)
@@ -193,7 +219,20 @@ def fit_and_judge(
         if not is_eager():  # A `lax` loop must know its state's shapes beforehand.
             nothing = zeros_like_result(lambda: one_round(zero, nothing))
         fit = run_rounds(one_round, nothing, first_search + searches)
+    if weights is not None:
+        fit = _of_originals(fit, samples, origin)
     return replace(fit, model=shift_model(family, fit.model, origin, 1))
+
+
+@compiled(level=1)
+def _of_originals(fit: Fit, samples: Samples, origin: Origin) -> Fit:
+    """Return the fit with its weighted residual, and with no copy among its queries."""
+    x, y, _, weights = samples
+    assert weights is not None
+    roots = jnp.sqrt(weights.of_originals)
+    labels = y + jnp.resize(origin.offsets, y.shape)
+    residual = rms(roots * (fit.model(x) - y)) / nonzero(rms(roots * labels))
+    return replace(fit, residual=residual, queries=weights.original.sum(dtype=jnp.int32))
 
 
 def fit_outputs(
@@ -204,13 +243,18 @@ def fit_outputs(
     tolerance: jax.Array,
     options: Options,
     start: Model | None = None,
+    weights: Weights | None = None,
 ) -> Fit:
     """`fit_and_judge`, for a family with one output or several."""
     if (outputs := Hooks(family).outputs) is None:
         # To share a program with the planners, the call must have the same form as theirs.
-        return fit_and_judge(key, family, x, y, tolerance, options, start, None, None, NOT_SUMMED)
+        fitting = partial(fit_and_judge, **({} if weights is None else {"weights": weights}))
+        return fitting(key, family, x, y, tolerance, options, start, None, None, NOT_SUMMED)
     start = None if start is None else Headed(start)
-    fit = fit_and_judge(key, Heads(family), *stack(x, y), tolerance, options, start)
+    weights = None if weights is None else weights.repeated(outputs)
+    fit = fit_and_judge(
+        key, Heads(family), *stack(x, y), tolerance, options, start, weights=weights
+    )
     return replace(unheaded(fit), queries=fit.queries // outputs)
 
 
@@ -229,7 +273,7 @@ def fit_unjudged(
     samples = _prepare(family, x, y, options) if options.noisy else Samples(x, y, None)
     estimate = _search(fit_key, family, samples, tolerance, origin, options)
     estimate, noise = _weigh(noise_key, family, estimate, samples, options)
-    return estimate._replace(model=shift_model(family, estimate.model, origin, 1)), noise
+    return Estimate(shift_model(family, estimate.model, origin, 1), estimate.converged), noise
 
 
 def _compiling_verdict(
@@ -242,14 +286,14 @@ def _compiling_verdict(
     domain: Domain | None,
 ) -> AbstractContextManager[None]:
     """Tracing a first search leaves the other cores idle, so they judge a model of zeros."""
-    x, y, _ = samples
+    x, y, *_ = samples
     plain = is_eager() and isinstance(x, jax.Array) and len(x.devices()) == 1
-    if not plain or options.method != "auto" or next(_fits(family, x.shape, x.dtype)):
+    if not plain or not options.tuned or next(_fits(family, x.shape, x.dtype)):
         return nullcontext()
 
     def judge_zeros() -> Fit:
         zeros = zero_stacks(jax.eval_shape(family.init, key, x, y))
-        estimate = Estimate(zeros, jax.device_put(np.True_))
+        estimate = Estimate(zeros, jax.device_put(np.True_), History.blank(y.dtype))
         return judge_samples(key, family, estimate, samples, tolerance, origin, None, domain)
 
     return meanwhile(judge_zeros)
@@ -263,8 +307,8 @@ def _fits(family: Family, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[i
 
 def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Samples:
     """The moment methods' estimates are not refined or tested, and need no preconditioner."""
-    refined = options.method == "auto" or (options.method == "paper" and not options.noisy)
-    return prepare(family, x, y) if refined or not Hooks(family).staged else Samples(x, y, None)
+    judged = options.tuned or (options.method == "paper" and not options.noisy)
+    return prepare(family, x, y) if judged or not Hooks(family).staged else Samples(x, y, None)
 
 
 @compiled(level=0)
@@ -313,9 +357,15 @@ def _assess(
 def _weigh(
     key: jax.Array, family: Family, estimate: Estimate, samples: Samples, options: Options
 ) -> tuple[Estimate, Noise | None]:
-    if not options.noisy or estimate.converged is None:
+    if estimate.converged is None:
         return estimate, None
-    return reweight(key, family, estimate.model, samples, options.robust)
+    if options.noisy:
+        return reweight(key, family, estimate, samples, options.robust)
+    if samples.weights is None:
+        return estimate, None
+    # Weights matter to exact labels only if these cannot be matched.
+    solution = refine(estimate.model, samples, samples.weights.of_originals, stall=1e-12)
+    return Estimate(solution.params, solution.converged, estimate.history), None
 
 
 def _search(
@@ -329,13 +379,16 @@ def _search(
 ) -> Estimate:
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
-    x, y, preconditioner = samples
+    x, y, preconditioner, _ = samples
     if has_raw_offsets(family) and not options.noisy:
         tolerance = attainable(tolerance, x)
     tolerance = _allowance(origin, tolerance)
     if (fit := Hooks(family).fit) is not None:
         offered = {"search_rounds": rounds, "preconditioner": preconditioner, **leads}
-        taken = _fit_parameters(family)
+        offered["optimizer"], taken = options.optimizer, _fit_parameters(family)
+        for name in {"start", "optimizer"} - taken:
+            if offered.get(name) is not None:
+                raise ValueError(f"{family} takes no {name} with method={options.method!r}")
         extras = {name: it for name, it in offered.items() if it is not None and name in taken}
         return fit(
             key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **extras
@@ -368,22 +421,23 @@ def _fit_from_starts(
     key: jax.Array, family: Family, samples: Samples, tolerance: jax.Array, starts: int
 ) -> Estimate:
     """Refine `family.init` from new keys until the labels are matched, and keep the best."""
-    x, y, _ = samples
+    x, y, *_ = samples
     first = family.init(key, x, y)
     if not callable(first) or jax.tree_util.all_leaves([first]):
         raise TypeError(f"family.init must return a callable pytree, got {type(first).__name__}")
     if (shape := jnp.shape(first(x))) != y.shape:
         raise ValueError(f"family.init's model must map inputs {x.shape} to {y.shape}, got {shape}")
 
-    def outcome(model: Model, converged: jax.Array, norm: jax.Array) -> Round:
-        return Round(Estimate(model, converged), norm, norm, jnp.bool_(False), norm <= tolerance)
+    def outcome(estimate: Estimate, norm: jax.Array) -> Round:
+        return Round(estimate, norm, norm, jnp.bool_(False), norm <= tolerance)
 
     def one_round(number: jax.Array, _: Round) -> Round:
         # In the first model's structure, since `init` may wrap a new function each time.
         leaves = jax.tree.leaves(family.init(jax.random.fold_in(key, number), x, y))
         start = jax.tree.unflatten(jax.tree.structure(first), leaves)
         solution = refine(cast_floats(start, y.dtype), samples)
-        return outcome(solution.params, solution.converged, solution.norm)
+        return outcome(refined(solution), solution.norm)
 
-    nothing = outcome(cast_floats(first, y.dtype), jnp.bool_(False), jnp.array(jnp.inf, y.dtype))
+    unrefined = Estimate(cast_floats(first, y.dtype), jnp.bool_(False), History.blank(y.dtype))
+    nothing = outcome(unrefined, jnp.array(jnp.inf, y.dtype))
     return run_rounds(one_round, nothing, starts)

@@ -22,6 +22,7 @@ from jaxrl_recover.recovery.evidence import (
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_stages
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads
+from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.interactions import has_interaction
 from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, sketch_uncertainty
 from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
@@ -138,9 +139,9 @@ def judge_samples(
     screened: bool = False,
 ) -> Fit:
     """`judge`, on centred and prepared samples. If `screened`, gross outliers are reported."""
-    model, converged = estimate
+    model, converged, history = estimate
     if converged is None:
-        return _unrefined(model, samples.x, samples.y, origin)
+        return _unrefined(model, history, samples.x, samples.y, origin)
     inputs = None if domain is None else domain.inputs
     findings, coverage = _examine(
         key, family, model, samples, tolerance, origin, noise is not None, inputs
@@ -168,10 +169,12 @@ def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.
 
 
 @compiled(level=1)
-def _unrefined(model: Model, x: jax.Array, y: jax.Array, origin: Origin) -> Fit:
+def _unrefined(
+    model: Model, history: History | None, x: jax.Array, y: jax.Array, origin: Origin
+) -> Fit:
     residual, broken = _residual(model, x, y)
     status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
-    return Fit(model, status, residual / origin.size, jnp.int32(len(y)))
+    return Fit(model, status, residual / origin.size, jnp.int32(len(y)), history=history)
 
 
 @compiled("family", level=1)
@@ -199,7 +202,7 @@ def _examine_noise(
     key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise, coverage: Coverage
 ) -> _UnderNoise:
     _, trend_key, sketch_key = jax.random.split(key, 3)
-    trend, missing_part = _find_structure(trend_key, family, model, samples.x, samples.y, noise)
+    trend, missing_part = _find_structure(trend_key, family, model, samples, noise)
     thin = jnp.bool_(False)
     if Hooks(family).ill_conditioned:
         # Noise can leave a unit saturated off the samples, where no linearisation sees it.
@@ -222,7 +225,7 @@ def _decide(
     parameters: int,
     count: int,
 ) -> Fit:
-    (model, converged), (residual, broken, matched) = estimate, findings[:3]
+    (model, converged, history), (residual, broken, matched) = estimate, findings[:3]
     assert converged is not None
     dtype = residual.dtype
     pinned = evidence.determined & evidence.checked & ~room
@@ -250,11 +253,12 @@ def _decide(
     else:
         noise, uncertainty, trend, missing_part, thin = noisy
         gain = evidence.amplification
+        trusted = jnp.sum(noise.trust, where=noise.original)
         deviation = jnp.sqrt(noise.variances.mean())
         linear_regime = gain < jnp.clip(origin.deviation / deviation, *_NOISE_AMPLIFICATION_LIMITS)
         cases += [
             (evidence.distinct < 2 * parameters, Status.UNDERDETERMINED),
-            (noise.trust.sum() < least_samples(parameters, noisy=True), Status.UNDERDETERMINED),
+            (trusted < least_samples(parameters, noisy=True), Status.UNDERDETERMINED),
             (missing_part, Status.MISFIT),
             (False if outliers is None else outliers, Status.OUTLIERS),
             (trend, Status.MISFIT),
@@ -262,20 +266,22 @@ def _decide(
             (converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
-    return Fit(model, status, residual / origin.size, jnp.int32(count), uncertainty)
+    return Fit(model, status, residual / origin.size, jnp.int32(count), uncertainty, history)
 
 
 def _find_structure(
-    key: jax.Array, family: Family, model: Model, x: jax.Array, y: jax.Array, noise: Noise
+    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
 ) -> tuple[jax.Array, jax.Array]:
     """Return whether the residuals have a trend, and whether a unit or a term explains them."""
+    x, y, copies = samples.x, samples.y, samples.copies
     views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
     # An outlier counts with its sign: a model that disowns a whole region is a misfit.
     # The signs are centred, since outliers may all lie on one side.
     trusted, signs = noise.trust >= 0.5, jnp.sign(residuals) * (noise.trust < 0.5)
     standard = jnp.where(trusted, residuals / noise.variances**0.5, 0) + signs - signs.mean()
     outputs = family.count if isinstance(family, Heads) else 1
-    trend = has_trend(key, views, standard)
-    trend |= has_interaction(key, views, standard, jnp.abs(residuals), outputs)
-    term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0))
-    return trend, has_hinge(x, views.whitening, residuals - jnp.mean(~trusted * residuals)) | term
+    trend = has_trend(key, views, standard, copies)
+    trend |= has_interaction(key, views, standard, jnp.abs(residuals), outputs * copies)
+    term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0), copies)
+    centred = residuals - jnp.mean(~trusted * residuals)
+    return trend, has_hinge(x, views.whitening, centred, copies) | term

@@ -94,6 +94,9 @@ class Ledger:
 
     def _adopt(self, saved: dict[str, np.ndarray]) -> bool:
         """Take the saved leaves, if they have the names, shapes and types of this function's."""
+        # Format 2 kept no history of a fit.
+        histories = (it for it in self._leaves.items() if it[0].endswith(".history.residuals"))
+        saved = {name: np.full_like(leaf, np.nan) for name, leaf in histories} | saved
         ours, theirs = (
             {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
             for leaves in (self._leaves, saved)

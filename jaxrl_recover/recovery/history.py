@@ -1,0 +1,71 @@
+"""How a fit's residual fell, by stage and step."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrl_recover._jax import compiled, pytree, static
+from jaxrl_recover.numerics.trail import STEPS, blank_trail
+from jaxrl_recover.storage.files import register
+
+STAGES = "moments", "power iteration", "decomposition", "search", "refinement", "reweighting"
+
+
+@pytree
+class History:
+    """The relative residual after each step of each stage that led to a model.
+
+    `history[stage]` gives that stage's steps and residuals, and iterating gives the stages that
+    ran. The first three are those of the paper's pipeline: each has what is left of the labels
+    once its part is regressed out. A step of "search" is a round, and one of "reweighting" a pass.
+
+    Attributes:
+        residuals: (stages, 128), with NaN where no step was taken. The first 64 steps have a slot
+            each, and later ones share 8 slots for each doubling.
+        stages: The name of each row.
+
+    Examples:
+        >>> x = jax.random.normal(key, (80, 4))
+        >>> history = rr.recover(key, rr.Polynomial(2), x, x[:, 0] * x[:, 1]).history
+        >>> steps, residuals = history["refinement"]
+        >>> list(history), bool(residuals[0] > 0.5 and residuals[-1] < 1e-5)
+        (['refinement'], True)
+    """
+
+    residuals: jax.Array
+    stages: tuple[str, ...] = static(default=STAGES)
+
+    @classmethod
+    def blank(cls, dtype: DTypeLike) -> "History":
+        """Return a history in which no stage ran."""
+        return cls(cast(jax.Array, np.stack([blank_trail(dtype)] * len(STAGES))))
+
+    @compiled("stage", level=0)
+    def with_stage(self, stage: str, trail: jax.Array) -> "History":
+        """Return a copy with the `trail` of one more stage."""
+        return History(
+            self.residuals.at[self.stages.index(stage)].set(trail.astype(self.residuals.dtype)),
+            self.stages,
+        )
+
+    def __getitem__(self, stage: str) -> tuple[np.ndarray, np.ndarray]:
+        if self.residuals.ndim != 2:
+            raise ValueError("this is a batch of histories: take one with jax.tree.map")
+        if stage not in self.stages:
+            raise KeyError(f"stage must be one of {self.stages}, got {stage!r}")
+        residuals = np.asarray(self.residuals)[self.stages.index(stage)]
+        return STEPS[~np.isnan(residuals)], residuals[~np.isnan(residuals)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (stage for stage in self.stages if len(self[stage][0]))
+
+    def __repr__(self) -> str:
+        if isinstance(self.residuals, jax.core.Tracer) or np.ndim(self.residuals) != 2:
+            return f"History(residuals of shape {np.shape(self.residuals)})"
+        return f"History({', '.join(f'{stage}: {self[stage][1][-1]:.2g}' for stage in self)})"
+
+
+register(History, "rr.History")

@@ -1,0 +1,69 @@
+"""Weights on the rows of the samples.
+
+Shapes are fixed under `vmap`, so a row of weight 0 cannot be dropped. A copy of another row takes
+its place. Any family's search can then run as it is, and the statistics count each row once.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import compiled, is_traced
+from jaxrl_recover.inputs import as_numbers, check_finite
+from jaxrl_recover.numerics.arrays import nonzero
+
+
+class Weights(NamedTuple):
+    """Of rows among which some are copies.
+
+    Attributes:
+        precisions: Each row's weight, which is positive, and of mean 1.
+        original: False for a copy.
+        copies: How many rows share a row's label, on average over the rows.
+    """
+
+    precisions: jax.Array
+    original: jax.Array
+    copies: jax.Array
+
+    @property
+    def of_originals(self) -> jax.Array:
+        """The weights with 0 for each copy, of mean 1."""
+        weights = self.precisions * self.original
+        return weights / nonzero(weights.mean())
+
+    def repeated(self, times: int) -> "Weights":
+        """Return those of samples in which each row has this many labels in turn."""
+        return Weights(*(jnp.repeat(it, times) for it in self[:2]), self.copies)
+
+
+def as_weights(weights: Any, count: int) -> np.ndarray | jax.Array:
+    """Return a weight for each of `count` rows. Those that are traced are checked by `refill`."""
+    weights = as_numbers("weights", weights)
+    if weights.shape not in ((count,), (count, 1)):
+        raise ValueError(f"weights must have shape ({count},), one a row of x, got {weights.shape}")
+    weights = weights.reshape(count)
+    if is_traced(weights):
+        return weights
+    check_finite("weights", weights := np.asarray(weights, float))
+    if (weights < 0).any():
+        row = int(np.argmax(weights < 0))
+        raise ValueError(f"weights must not be negative, got {weights[row]:g} for row {row}")
+    if not weights.any():
+        raise ValueError("weights are all zero, which leaves no row to fit")
+    return weights / weights.max()  # In range for either float type.
+
+
+@compiled(level=1)
+def refill(x: jax.Array, y: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
+    """Return the rows of positive weight, over and over. Unusable weights give NaN labels."""
+    weights = weights.astype(y.dtype)
+    places, kept = jnp.arange(len(weights)), jnp.maximum(jnp.sum(weights > 0), 1)
+    rows = jnp.argsort(weights <= 0, stable=True)[places % kept]
+    usable = jnp.all((weights >= 0) & jnp.isfinite(weights)) & weights.any()
+    precisions = weights[rows] / nonzero(weights.max())
+    copies = jnp.mean((len(weights) - 1 - places % kept) // kept + 1, dtype=y.dtype)
+    counted = Weights(precisions / nonzero(precisions.mean()), places < kept, copies)
+    return x[rows], y[rows] + jnp.where(usable, 0, jnp.nan), counted
