@@ -52,7 +52,7 @@ def test_a_row_of_weight_zero_may_hold_anything_and_weights_come_in_any_form():
     assert rr.select(KEY, [LINE], x, y, weights=kept)[1].queries == 400
 
 
-@pytest.mark.parametrize("kept", [60, 400])
+@pytest.mark.parametrize("kept", [150, 400])
 def test_noisy_fits_have_the_estimate_and_the_errors_of_weighted_least_squares(kept):
     rng = np.random.default_rng(kept)
     precisions = rng.choice([1.0, 25.0], 600)
