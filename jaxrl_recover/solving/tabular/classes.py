@@ -81,7 +81,7 @@ class Classes:
             if len(probes.levels):
                 columns = [*columns, stepper.step(probes, pool.noise).rewards.T]
             arguments = stepper.sim, stepper.facts.signature, pool, stepper.situations(pairs)
-            pool, importance, steps = find_rare(self.rng, *arguments, work)
+            pool, importance, steps, _ = find_rare(self.rng, *arguments, work)
             stepper.steps += steps
             columns = take(columns, np.searchsorted(self.pool.numbers, pool.numbers))
         members, weights, mass = [], [], pool.weights
