@@ -1,6 +1,7 @@
 """The activations: positively homogeneous ones, such as ReLU, and smooth ones, such as tanh."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -9,10 +10,14 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from numpy.polynomial import hermite_e
+import numpy as np
+from numpy.polynomial import hermite_e, legendre
 
 from jaxrl_recover.inputs import as_count, as_real
+from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.storage.files import register
+
+_REACH, _PANEL, _NODES = 12, 0.5, 8  # Of the quadrature, in deviations.
 
 
 class Mirror(NamedTuple):
@@ -69,10 +74,6 @@ class Activation:
         value = float(right * (1 + self.leak * (-1) ** (self.degree + order)))
         return 0.0 if abs(value) < 1e-12 * _half_moment(self.degree + order) else value
 
-    def first_order(self, *orders: int) -> int | None:
-        """The first of `orders` whose Hermite constant is not zero."""
-        return next((order for order in orders if self.hermite(order)), None)
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Smooth:
@@ -90,6 +91,35 @@ class Smooth:
 
     def __repr__(self) -> str:
         return repr(self.name)
+
+    def hermite(self, order: int) -> float:
+        """c_j = E[act(z) He_j(z)] for a standard Gaussian z, and 0 if it is round-off."""
+        return _constants(self)[order]
+
+
+def hermite_constants(
+    activation: Callable[[jax.Array], jax.Array], scale: jax.Array, shift: jax.Array
+) -> jax.Array:
+    """Return E[act(scale z + shift) He_j(z)] for j from 0 to 4, by Gauss-Legendre quadrature.
+
+    One of the panels ends where the activation's argument is 0, since a kink is likeliest there.
+    """
+    points, weights = legendre.leggauss(_NODES)
+    centres = np.arange(-_REACH, _REACH, _PANEL) + _PANEL / 2
+    z = jnp.asarray(np.ravel(centres[:, None] + _PANEL / 2 * points), scale.dtype)
+    z += jax.lax.stop_gradient(-shift / nonzero(scale) % _PANEL)
+    weights = jnp.asarray(np.tile(weights, len(centres)) * _PANEL / 2, z.dtype)
+    density = weights * jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    polynomials = jnp.stack([z**0, z, z**2 - 1, z**3 - 3 * z, z**4 - 6 * z**2 + 3])
+    return jnp.sum(polynomials * density * activation(scale * z + shift), axis=1)
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(activation: Smooth) -> tuple[float, ...]:
+    with jax.ensure_compile_time_eval():
+        scale, shift = (jax.device_put(np.float32(it)) for it in (1, 0))
+        found = np.asarray(jax.jit(partial(hermite_constants, activation))(scale, shift), float)
+    return tuple(np.where(abs(found) < 1e-5 * abs(found[1:]).max(), 0, found).tolist())
 
 
 _RAMP = Mirror(1, slope=1)

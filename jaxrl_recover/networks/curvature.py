@@ -21,6 +21,8 @@ from jaxrl_recover.numerics.whitening import Whitening
 
 _RIDGE = 1e-4
 _ROWS_A_PARAMETER, _LEAST_ROWS = 4, 2048
+_MOST_IN_SPAN, _ROWS_IN_SPAN, _KRONECKER_SHARE = 16, 16, 0.05
+Mixing = Callable[[jax.Array], jax.Array]
 _Net = TypeVar("_Net", Network, DeepNetwork)
 
 
@@ -34,6 +36,35 @@ def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
     if v.ndim == 1:
         return mean_gram_inverse(v * gains)
     return gram_inverse((gains.T @ gains) * (v @ v.T) / (len(x) * v.shape[1]), _RIDGE)
+
+
+def span_mixing(gains: jax.Array, z: jax.Array, rows: jax.Array, has_bias: bool) -> Mixing:
+    """Return about the inverse of J^T J / n in a network's whitened rows, (k, size).
+
+    `gains` are the output's slopes in the preactivations `z`, both (n, k). They depend on the
+    inputs within the rows' span, so the Kronecker product is far off there, above all for a
+    rotation of two rows. That block is small enough to be formed and inverted.
+    """
+    (count, width), gram = z.shape, gains.T @ gains / len(z)
+    outside = gram_inverse(gram, _RIDGE)
+    if width > _MOST_IN_SPAN:
+        return lambda gradient: outside @ gradient
+    stride = max(count // max(_ROWS_IN_SPAN * width**2, _LEAST_ROWS), 1)
+    gains, z = gains[::stride], z[::stride]
+    if has_bias:
+        z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+        rows = jnp.vstack([rows, jnp.zeros_like(rows[0]).at[-1].set(1)])
+    overlaps, jacobian = rows @ rows.T, (gains[:, :, None] * z[:, None]).reshape(len(z), -1)
+    # Some of the product stays, for a unit that is on at few of these samples.
+    block = jacobian.T @ jacobian / len(z) + _KRONECKER_SHARE * jnp.kron(gram, overlaps)
+    inside, duals = gram_inverse(block, _RIDGE), gram_inverse(overlaps, _RIDGE) @ rows
+
+    def apply(gradient: jax.Array) -> jax.Array:
+        along = gradient @ rows.T
+        within = (inside @ along.ravel()).reshape(along.shape)
+        return outside @ (gradient - along @ duals) + within @ rows
+
+    return apply
 
 
 @pytree

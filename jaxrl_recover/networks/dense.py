@@ -34,6 +34,7 @@ from jaxrl_recover.numerics.projection import (
 )
 from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.recovery.family import Estimate
+from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import relative_residual, round_off
 from jaxrl_recover.recovery.search import Round, run_rounds
 
@@ -79,7 +80,7 @@ def fit_dense(
         student = trim(rows, settle(rows, prune(rows, student)))
         if task.line or not shape.bias:
             student = settle(rows, orient(rows, student))
-        return _assess(task, frame, best.carried, student, x, y, tolerance)
+        return _assess(task, frame, best, student, x, y, tolerance)
 
     rounds = min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
     return run_rounds(one_round, nothing, rounds, _worthwhile(task))
@@ -92,8 +93,8 @@ def polish_rows(
     shape, whitening = shape._replace(widened=False), whiten(x, affine=shape.bias)
     task, frame, nothing = _begin(shape, whitening, x, y, tolerance, False)
     student = anneal(task, _adopt(task, frame, w, b), SETTLING_SHARE, task.tolerance / 100)
-    found = _assess(task, frame, nothing.carried, student, x, y, tolerance)
-    return found.found._replace(converged=found.finished)
+    found = _assess(task, frame, nothing, student, x, y, tolerance)
+    return Estimate(found.found.model, found.finished)
 
 
 def check_dense_size(shape: Shape, x: jax.Array, outputs: int) -> None:
@@ -141,7 +142,7 @@ def _begin(
     task = Task(inputs, ((labels - centre) / scale).T, ones, floor, allowed, shape, noisy)
     frame, student = _Frame(whitening, centre, scale), empty_student(task)
     unknown, no = jnp.full_like(size, jnp.inf), jnp.bool_(False)
-    constant = Estimate(_as_model(task, frame, student, y.shape[1:]), no)
+    constant = Estimate(_as_model(task, frame, student, y.shape[1:]), no, History.blank(dtype))
     patience, hopeless = jnp.int32(_PATIENCE), ~jnp.isfinite(size + inputs.sum())
     nothing = Round(constant, unknown, unknown, no, hopeless, patience, _Base(student, unknown))
     return task, frame, nothing
@@ -235,7 +236,7 @@ def _as_model(
 def _assess(
     task: Task,
     frame: _Frame,
-    base: _Base,
+    best: Round,
     student: Student,
     x: jax.Array,
     y: jax.Array,
@@ -243,10 +244,10 @@ def _assess(
 ) -> Round:
     model = _as_model(task, frame, student, y.shape[1:])
     error = jnp.nan_to_num(jnp.linalg.norm(relative_residual(x, y, model)), nan=jnp.inf)
-    paid = _worthwhile(task) * error < base.error
+    paid = _worthwhile(task) * error < best.carried.error
     afresh = _Base(empty_student(task), jnp.full_like(error, jnp.inf))
     return Round(
-        Estimate(model, jnp.bool_(True)),
+        Estimate(model, jnp.bool_(True), best.found.history.with_step("search", error)),
         error,
         # A charge for each unit, so that none is kept to fit noise.
         score=error * task.chance_gain ** jnp.concatenate(student.alive).sum(dtype=error.dtype),

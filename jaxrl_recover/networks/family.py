@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxrl_recover._jax import compiled, replace
+from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core, extract_by_sampling
@@ -19,6 +20,7 @@ from jaxrl_recover.networks.curvature import Kronecker, Outright
 from jaxrl_recover.networks.dense import MAX_WIDTH, check_dense_size, fit_dense
 from jaxrl_recover.networks.hessians import extract_by_hessians
 from jaxrl_recover.networks.maximize import maximize_network
+from jaxrl_recover.networks.methods import fit_auto, fit_by_moments, fit_tensor
 from jaxrl_recover.networks.model import (
     DeepNetwork,
     Network,
@@ -27,11 +29,10 @@ from jaxrl_recover.networks.model import (
     padded_parts,
     scale_output,
 )
-from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, moment_estimate, split_moments
-from jaxrl_recover.networks.relaxed import Task
+from jaxrl_recover.networks.paper import check_moments
 from jaxrl_recover.networks.room import has_room, has_spare_unit
-from jaxrl_recover.networks.search import fit_auto
 from jaxrl_recover.networks.student import Shape
+from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.least_squares import Preconditioner
@@ -213,11 +214,12 @@ class TwoLayer:
 
     def default_samples(self, d: int, method: str = "auto") -> int:
         """Enough samples for an exact recovery of a reasonably conditioned network."""
-        if method == "auto" and not self._is_signed:
+        if method in ("paper", "moments"):
+            return 10_000 * self.dimension(d)
+        if not self._is_signed:
             return (30 if self.width > d else 10) * self.dimension(d) // (self.outputs or 1) + 200
-        if method == "auto":
-            return 3 * (self.act.degree + 1) * self.dimension(d) + 200
-        return 10_000 * self.dimension(d)
+        # The pipeline alone has no search to fall back on.
+        return (3 if method == "auto" else 5) * (self.act.degree + 1) * self.dimension(d) + 200
 
     def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
         """A random network of about the labels' scale."""
@@ -251,43 +253,44 @@ class TwoLayer:
         preconditioner: Preconditioner | None = None,
         hint: Network | None = None,
         hurry: jax.Array | None = None,
+        start: Network | None = None,
+        optimizer: optax.GradientTransformation | None = None,
     ) -> Estimate:
-        check_search_size("units", self.width, x if method == "auto" else None)
-        refuse_moments(method, (not self._is_signed, "one output and a homogeneous activation"))
+        check_search_size("units", self.width, x if method in ("auto", "tensor") else None)
+        self._check_method(method, *x.shape)
         if method == "auto" and self._is_dense(x.shape[1]) and not isinstance(x, Chunks):
             return fit_dense(key, self._shape, x, y, noisy, tolerance, search_rounds)
-        if method == "auto":
-            if isinstance(preconditioner, Kronecker) and len(x) > self.dimension(x.shape[1]):
-                whitening = preconditioner.whitening
-            else:
-                whitening = whiten(x, affine=self.bias)
-            task = Task(x, y, whitening, self.act)
-            estimate = fit_auto(key, task, self.width, noisy, tolerance, search_rounds, hint, hurry)
+        # The stages know an activation by what it is, and not by the name that it was given.
+        hint, start = (it and replace(it, activation=self.act) for it in (hint, start))
+        if method in ("paper", "moments"):
+            arguments = self.width, self.act, method, noisy, start, optimizer
+            estimate = fit_by_moments(key, x, y, *arguments)
         else:
-            estimate = self._fit_by_moments(key, x, y, noisy, method)
+            if not isinstance(preconditioner, Kronecker | Outright) or len(x) <= self.dimension(
+                x.shape[1]
+            ):
+                preconditioner = Kronecker(whiten(x, affine=self.bias), x)
+            task = Task(x, y, preconditioner.whitening, self.act)
+            shared = key, task, self.width, noisy, tolerance, preconditioner, search_rounds, hint
+            estimate = (
+                fit_auto(*shared, hurry)
+                if method == "auto"
+                else fit_tensor(*shared, start, optimizer)
+            )
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
 
-    @compiled("self", "noisy", "method", level=1)
-    def _fit_by_moments(
-        self, key: jax.Array, x: jax.Array, y: jax.Array, noisy: bool, method: str
-    ) -> Estimate:
-        count, dim = x.shape
+    def _check_method(self, method: str, count: int, dim: int) -> None:
+        unrefined = method != "tensor"
         refuse_moments(
             method,
-            (self.bias, "bias=False, since biases change the moments"),
+            (self.outputs is not None, "one output"),
+            (unrefined and not self._is_signed, 'a homogeneous activation, unlike "tensor"'),
+            (unrefined and self.bias, "bias=False, since biases change the moments"),
             (self.width > dim, f"a width of at most d = {dim}, got {self.width}"),
             (count < 4, f"at least 4 samples, got {count}"),
         )
-        scale = nonzero(rms(y))
-        if method == "moments":
-            network = moment_estimate(key, x, y / scale, self.width, self.act)
-        else:
-            moments = split_moments(x, y / scale)
-            network = algorithm_7(key, moments, dim, self.width, self.act, y.dtype)
-        network = scale_output(network, scale)
-        if method == "paper" and not noisy:
-            return algorithm_8(network, x, y)
-        return Estimate(network, converged=None)
+        if method != "auto":
+            check_moments(self.act)
 
     def extract(self, key: jax.Array, oracle: Oracle, attempt: int) -> Estimate:
         check_search_size("units", self.width)

@@ -15,54 +15,40 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import compiled, loop, pytree, static
-from jaxrl_recover.networks.activations import Activation, slopes
+from jaxrl_recover._jax import compiled, loop, pytree
+from jaxrl_recover.networks.activations import slopes
 from jaxrl_recover.networks.curvature import mean_gram_inverse
-from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
+from jaxrl_recover.networks.task import Task
+from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
 from jaxrl_recover.numerics.trail import blank_trail
-from jaxrl_recover.numerics.whitening import Whitening
 
 # Units this well aligned are copies of one true unit, whose row lies between theirs.
 _COPY_COSINE = 0.7
 # A unit is tried for removal if that costs less than this share of the strongest unit's energy.
 _SUSPECT_SHARE = 0.03
-_BEYOND_CHANCE = 4
 
 
-@pytree
-class Task:
-    """Inputs (n, d), labels (n,), and the activation. The stages take labels of unit RMS."""
+def has_linear_term(task: Task) -> bool:
+    return task.activation.degree == 1 and task.activation.smooth_part != 0
 
-    x: jax.Array
-    y: jax.Array
-    whitening: Whitening
-    activation: Activation = static()
 
-    @property
-    def has_linear_term(self) -> bool:
-        return self.activation.degree == 1 and self.activation.smooth_part != 0
+def shape_scale(task: Task) -> float:
+    """Gives every shape a slope of unit RMS on a standard Gaussian."""
+    degree = task.activation.degree
+    return 1 / (degree * math.sqrt(math.prod(range(2 * degree - 3, 0, -2))))
 
-    @property
-    def has_bias(self) -> bool:
-        return self.whitening.mean is not None
 
-    @property
-    def shape_scale(self) -> float:
-        """Gives every shape a slope of unit RMS on a standard Gaussian."""
-        degree = self.activation.degree
-        return 1 / (degree * math.sqrt(math.prod(range(2 * degree - 3, 0, -2))))
-
-    def shapes(self, z: jax.Array, blur: jax.Array | None = None) -> list[jax.Array]:
-        """The kinked shape, then the smooth one, as far as units have them."""
-        activation = self.activation
-        shapes = []
-        if activation.kinked_part:
-            size = jnp.abs(z) if blur is None else jnp.sqrt(z**2 + blur**2)
-            shapes.append(size * z ** (activation.degree - 1) * self.shape_scale)
-        if activation.smooth_part and not self.has_linear_term:
-            shapes.append(z**activation.degree * self.shape_scale)
-        return shapes
+def shapes_of(task: Task, z: jax.Array, blur: jax.Array | None = None) -> list[jax.Array]:
+    """The kinked shape, then the smooth one, as far as units have them."""
+    activation = task.activation
+    shapes = []
+    if activation.kinked_part:
+        size = jnp.abs(z) if blur is None else jnp.sqrt(z**2 + blur**2)
+        shapes.append(size * z ** (activation.degree - 1) * shape_scale(task))
+    if activation.smooth_part and not has_linear_term(task):
+        shapes.append(z**activation.degree * shape_scale(task))
+    return shapes
 
 
 @pytree
@@ -85,8 +71,8 @@ def empty_relaxed(task: Task, width: int) -> Relaxed:
     size, dtype = task.whitening.size, task.y.dtype
     return Relaxed(
         jnp.zeros((width, size), dtype),
-        jnp.zeros((len(task.shapes(task.y)), width), dtype),
-        jnp.zeros((int(task.has_linear_term), size), dtype),
+        jnp.zeros((len(shapes_of(task, task.y)), width), dtype),
+        jnp.zeros((int(has_linear_term(task)), size), dtype),
     )
 
 
@@ -102,24 +88,6 @@ def relaxed_errors(task: Task, model: Relaxed, blur: jax.Array | None = None) ->
     terms = _terms(task, model, _preactivations(task, model), blur)
     errors = sum(columns @ weights for columns, weights in terms) - task.y
     return errors - errors.mean()
-
-
-def refit_amplitudes(
-    task: Task, rows: jax.Array, negligible: jax.Array
-) -> tuple[Relaxed, jax.Array]:
-    """The best model with these rows, which have unit length or are zero, and its RMS error.
-
-    The linear term lies in their span. A unit that adds a `negligible` amount is left out.
-    """
-    z = task.whitening.project(task.x, rows)
-    features = jnp.hstack(task.shapes(z) + [z] * task.has_linear_term)
-    features, labels = features - features.mean(axis=0), task.y - task.y.mean()
-    weights = regress(features, labels)
-    error, parts = rms(labels - features @ weights), weights.reshape(-1, len(rows))
-    count = len(parts) - task.has_linear_term
-    sizes = jnp.abs(parts) * rms(features, axis=0).reshape(parts.shape)
-    amplitudes = jnp.where(sizes[:count].max(axis=0) > negligible, parts[:count], 0)
-    return Relaxed(rows, amplitudes, parts[count:] @ rows), error
 
 
 def refine_relaxed(task: Task, model: Relaxed, target: jax.Array, stall: jax.Array) -> Solution:
@@ -138,7 +106,7 @@ def refine_relaxed(task: Task, model: Relaxed, target: jax.Array, stall: jax.Arr
 
 def _preactivations(task: Task, model: Relaxed) -> jax.Array:
     # The linear term rides along as one more row, so that the data are read once.
-    return task.whitening.project(task.x, jnp.vstack([model.rows, model.linear]))
+    return task.project(jnp.vstack([model.rows, model.linear]))
 
 
 def _terms(
@@ -147,7 +115,7 @@ def _terms(
     """For each shape, its columns, (n, m) or (n, m + 1), and their weights in the prediction."""
     weights = jnp.pad(model.amplitudes, ((0, 0), (0, len(model.linear))), constant_values=1)
     is_unit = jnp.arange(z.shape[1]) < len(model.rows)
-    shapes = [jnp.where(is_unit, shape, z) for shape in task.shapes(z, blur)]
+    shapes = [jnp.where(is_unit, shape, z) for shape in shapes_of(task, z, blur)]
     return list(zip(shapes, weights, strict=True))
 
 
@@ -163,7 +131,7 @@ def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
         return sum((columns * weights for columns, weights in _terms(task, model, z)), 0 * z)
 
     row_mixing = mean_gram_inverse(slopes(outputs, z))
-    features = jnp.hstack([shape * model.active for shape in task.shapes(z[:, :width])])
+    features = jnp.hstack([shape * model.active for shape in shapes_of(task, z[:, :width])])
     amplitude_mixing = mean_gram_inverse(features - features.mean(axis=0))
 
     def apply(gradient: Relaxed) -> Relaxed:
@@ -188,27 +156,20 @@ class _Attempt(NamedTuple):
     go_on: jax.Array
 
 
-def chance_gain(task: Task, width: int) -> float:
-    """The factor by which one useless unit, of `width`, can lower the RMS error by chance."""
-    size = task.whitening.size
-    spare = max(len(task.y) - (width + 1) * size, size)
-    return (1 + (3 * size + 15) / spare) ** 0.5
-
-
 def prune(
-    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array, sure: jax.Array
+    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array
 ) -> Solution:
     """Narrow to `width`, refine, and empty the slots of units that the fit turns out not to need.
 
     Surplus units can match every label and still be wrong between the samples. In a
-    `hurry`, a model whose units all look needed is not refined. Nor is one that is `sure`.
+    `hurry`, a model whose units all look needed is not refined.
     """
-    first = _narrow(task, model, width, hurry, sure)
+    first = _narrow(task, model, width, hurry)
     return loop(lambda state: state.go_on, partial(_simplify, task, tolerance), first).accepted
 
 
 @compiled("width", level=0)
-def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array, sure: jax.Array) -> _Attempt:
+def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attempt:
     """Fold away the cheapest units until `width` remain. Rows must have unit length."""
     gram = _feature_gram(task, model)
     model = jax.lax.while_loop(
@@ -222,7 +183,7 @@ def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array, sure: jax.
         model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False), blank_trail(task.y.dtype)
     )
     whole = _Fold(model, jnp.int32(-1), *jnp.zeros(2, task.y.dtype))
-    go_on = ~sure & (~hurry | has_suspect(task, model))
+    go_on = ~hurry | has_suspect(task, model)
     return _Attempt(whole, unrefined, jnp.zeros(width, bool), go_on)
 
 
@@ -230,7 +191,7 @@ def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array, sure: jax.
 def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
     """Refine the latest fold, keep it if it is no worse, and choose the next."""
     width, target = len(state.needed), tolerance / 4
-    allowance = chance_gain(task, width)
+    allowance = task.chance_gain(width)
     # Small gains do not lead back to an exact fit.
     stall = jnp.where(state.accepted.norm <= tolerance, 0.01, 1e-4).astype(task.y.dtype)
     solution = refine_relaxed(task, state.fold.model, target, stall)
@@ -249,18 +210,12 @@ def has_suspect(task: Task, model: Relaxed) -> jax.Array:
     return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE
 
 
-def are_all_needed(task: Task, model: Relaxed, error: jax.Array) -> jax.Array:
-    """Whether losing any unit would raise a noisy fit's `error` by far more than chance does."""
-    fold = _fold_cheapest(model, _feature_gram(task, model), model.active)
-    return fold.cost > _BEYOND_CHANCE * error**2 * (chance_gain(task, len(model.rows)) ** 2 - 1)
-
-
 def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
     """Covariances of the units' shapes, (shapes, m, m), less what the free terms can absorb."""
-    z = task.whitening.project(task.x, model.rows)
-    features = jnp.stack(task.shapes(z))
+    z = task.project(model.rows)
+    features = jnp.stack(shapes_of(task, z))
     features = features - features.mean(axis=1, keepdims=True)
-    if task.has_linear_term:
+    if has_linear_term(task):
         z = z - z.mean(axis=0)
         trend = jnp.sum(features * z, axis=1, keepdims=True) / nonzero(jnp.sum(z**2, axis=0))
         features = features - trend * z

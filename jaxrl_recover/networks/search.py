@@ -1,11 +1,10 @@
-"""The tuned fit of a network, in rounds of stages: widen, descend, prune, orient, polish.
+"""The search for a network that the pipeline missed: widen, descend, prune, orient, polish.
 
 With few samples the third and fourth moments are noise, but the second still leans towards the
 true rows. Units that start small in its leading directions turn quickly, and the decay starves
 those that find nothing.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,28 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, replace
-from jaxrl_recover.networks.curvature import Kronecker, unit_mixing
+from jaxrl_recover._jax import branch, compiled, replace
+from jaxrl_recover.networks.curvature import Kronecker
+from jaxrl_recover.networks.descent import conjugate_descent
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
     Relaxed,
-    Task,
-    are_all_needed,
-    chance_gain,
     empty_relaxed,
+    has_linear_term,
     has_suspect,
     normalized,
     prune,
-    refit_amplitudes,
     relaxed_errors,
+    shape_scale,
 )
+from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
-from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.numerics.least_squares import Solution, quasi_newton
+from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import iterate_from
+from jaxrl_recover.numerics.trail import STEPS, join_trails
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.recovery.family import Estimate
-from jaxrl_recover.recovery.refine import Samples, refine, relative_residual, round_off
+from jaxrl_recover.recovery.history import History
+from jaxrl_recover.recovery.refine import Samples, refine, refined
 from jaxrl_recover.recovery.search import Round, run_rounds
 
 _MAX_ROUNDS = 12
@@ -44,12 +44,6 @@ _NOISY_PATIENCE = 2
 _AMPLE = 1000
 _MIN_STEPS, _MAX_STEPS = 20, 500
 _WORTHWHILE = 1.25  # As a factor on the RMS error.
-
-# Rows for each parameter on which very many are searched first, if exact and if noisy.
-_SCOUTED, _LEAST_SCOUTED, _SCOUTING_ROUNDS = {False: 6, True: 32}, 4096, 2
-_WORTH_SCOUTING = 2**22  # Entries of x, for exact labels.
-# A lead may leave this share of exact labels, and holds if its rows keep this cosine.
-_NEAR, _ALIGNED = 0.3, 0.9
 
 _POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
@@ -72,114 +66,33 @@ class _Base(NamedTuple):
     error: jax.Array
 
 
-class _Lead(NamedTuple):
-    """Another fit's rows, with the amplitudes that suit these labels, in a widened model."""
-
-    model: Relaxed
-    followed: jax.Array  # The first round refines it, in place of a descent.
-    sure: jax.Array  # None of its units is surplus.
-
-
-def fit_auto(
+def search_network(
     key: jax.Array,
     task: Task,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
-    search_rounds: int | None = None,
-    hint: Network | None = None,
-    hurry: jax.Array | None = None,
+    rounds: int | None,
+    history: History | None = None,
 ) -> Estimate:
-    """A round builds on the last while that pays, and otherwise starts afresh for longer.
-
-    The first follows the `hint`, or else a search on a few of very many rows, if that looks right.
-    Noisy labels do not show whether it was, so they need `hurry`: the verdict then has the say.
-    """
-    labels, scale, nothing = _begin(task, width, noisy)
-    task, rounds = replace(task, y=labels), min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
-    lead, few = None, _few_rows(task, width, noisy)
-
-    def follow(network: Network) -> _Lead:
-        return _lead_from(task, network, tolerance, True if hurry is None else hurry, noisy)
-
-    def scout() -> _Lead:
-        assert few is not None
-        some = _thinned(task, few)
-        return follow(_search(key, some, width, noisy, tolerance, _SCOUTING_ROUNDS, nothing).model)
-
-    if hurry is not None or not noisy:
-        lead = None if hint is None else follow(hint)
-        if few is not None:
-            lead = (
-                scout() if (given := lead) is None else branch(given.followed, lambda: given, scout)
-            )
-    best = _search(key, task, width, noisy, tolerance, rounds, nothing, lead)
-    return Estimate(tidy(task, best.model, tolerance, scale), best.converged)
-
-
-def _search(
-    key: jax.Array,
-    task: Task,
-    width: int,
-    noisy: bool,
-    tolerance: jax.Array,
-    rounds: int,
-    nothing: Round,
-    lead: _Lead | None = None,
-) -> Estimate:
-    count, dim = task.x.shape
+    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
+    labels, scale, nothing = _begin(task, width, noisy, history)
+    (count, dim), task = task.x.shape, replace(task, y=labels)
     # The search needs longer as the samples near the number of parameters, and for many units.
     effort = max(1, (4 * width * dim / count) ** 2, width / 8)
-    first_steps, no = min(round(_MIN_STEPS * effort), _MAX_STEPS), np.False_
-    led: PyTree = no if lead is None else np.asarray(lead.followed) if is_eager() else lead.followed
+    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
 
     def one_round(number: jax.Array, best: Round) -> Round:
-        hurry, following = (number == 0) & (not noisy), (number == 0) & led
-
-        def descended() -> tuple[Relaxed, jax.Array]:
-            wide, unexplained = widen(key, number, task, best.carried.model)
-            steps = first_steps * (1 + number - led) ** 2
-            return descend(task, wide, unexplained, steps), jax.device_put(no)
-
-        wide, sure = (
-            descended()
-            if lead is None
-            else branch(following, lambda: (lead.model, lead.sure), descended)
-        )
-        relaxed = prune(task, wide, width, tolerance, hurry, sure)
+        hurry = (number == 0) & (not noisy)
+        wide, unexplained = widen(key, number, task, best.carried.model)
+        wide = descend(task, wide, unexplained, first_steps * (1 + number) ** 2)
+        relaxed = prune(task, wide, width, tolerance, hurry)
         solution = polish(task, orient(task, relaxed, tolerance), noisy)
-        start = _Lead(wide, following, sure)
-        return _assess(task, best.carried, start, relaxed, solution, hurry, tolerance, noisy)
+        return _assess(task, best, relaxed, solution, hurry, tolerance, noisy)
 
-    return run_rounds(one_round, nothing, rounds + led, _worthwhile(task, width, noisy))
-
-
-def _few_rows(task: Task, width: int, noisy: bool) -> int | None:
-    """How many to search on first, if that saves more than it takes to compile."""
-    count = max(_SCOUTED[noisy] * width * task.whitening.size, _LEAST_SCOUTED)
-    large = noisy or math.prod(task.x.shape) >= _WORTH_SCOUTING
-    return count if large and len(task.y) >= 4 * count and not isinstance(task.x, Chunks) else None
-
-
-@compiled("count", level=0)
-def _thinned(task: Task, count: int) -> Task:
-    rows = np.sort(np.random.default_rng(0).choice(len(task.y), count, replace=False))
-    return replace(task, x=task.x[rows], y=task.y[rows])
-
-
-@compiled("noisy", level=1)
-def _lead_from(
-    task: Task, network: Network, tolerance: jax.Array, allowed: jax.Array | bool, noisy: bool
-) -> _Lead:
-    model, error = refit_amplitudes(task, _units(task, network).rows, tolerance)
-    extra = _slots(model) - len(model.rows)
-    rows, amplitudes = jnp.pad(model.rows, ((0, extra), (0, 0))), model.amplitudes
-    wide = Relaxed(rows, jnp.pad(amplitudes, ((0, 0), (0, extra))), model.linear)
-    if noisy:
-        followed, sure = model.active.all(), are_all_needed(task, model, error)
-    else:  # Its units were all needed where they came from, so they are if they need not move.
-        followed, sure = error < _NEAR * jnp.std(task.y), error <= tolerance
-    return _Lead(wide, allowed & followed, sure)
+    rounds = min(rounds or _MAX_ROUNDS, _MAX_ROUNDS)
+    best = run_rounds(one_round, nothing, rounds, _worthwhile(task, width, noisy))
+    return best._replace(model=tidy(task, best.model, tolerance, scale))
 
 
 def _slots(model: Relaxed) -> int:
@@ -188,27 +101,29 @@ def _slots(model: Relaxed) -> int:
 
 
 @compiled("width", level=0)
-def _begin(task: Task, width: int, noisy: bool) -> tuple[jax.Array, jax.Array, Round]:
+def _begin(
+    task: Task, width: int, noisy: bool, history: History | None
+) -> tuple[jax.Array, jax.Array, Round]:
     """The labels at unit RMS, their scale, and the best network with no units."""
     scale, empty = rms(task.y), empty_relaxed(task, width)
     labels, unknown, no = task.y / nonzero(scale), jnp.full_like(scale, jnp.inf), jnp.bool_(False)
     w, b = task.whitening.to_raw(empty.rows)
     offset = labels.mean() if task.has_bias else None
-    constant = Estimate(Network(jnp.ones(width, w.dtype), w, b, offset, task.activation), no)
+    network = Network(jnp.ones(width, w.dtype), w, b, offset, task.activation)
+    constant = Estimate(network, no, History.blank(w.dtype) if history is None else history)
     hopeless, base = ~jnp.isfinite(scale), _Base(empty, unknown)
     patience = jnp.where(noisy, jnp.int32(_NOISY_PATIENCE), _MAX_ROUNDS)
     return labels, scale, Round(constant, unknown, unknown, no, hopeless, patience, base)
 
 
 def _worthwhile(task: Task, width: int, noisy: bool) -> float:
-    return min(chance_gain(task, width), _WORTHWHILE) if noisy else _WORTHWHILE
+    return min(task.chance_gain(width), _WORTHWHILE) if noisy else _WORTHWHILE
 
 
 @compiled("noisy", level=0)
 def _assess(
     task: Task,
-    base: _Base,
-    start: _Lead,
+    best: Round,
     relaxed: Solution,
     solution: Solution,
     hurry: jax.Array,
@@ -217,22 +132,20 @@ def _assess(
 ) -> Round:
     (count, dim), used = task.x.shape, jnp.any(solution.params.w != 0, axis=1)
     width, matched = len(used), solution.norm <= tolerance
-    paid = (_worthwhile(task, width, noisy) * relaxed.norm < base.error) & (
+    paid = (_worthwhile(task, width, noisy) * relaxed.norm < best.carried.error) & (
         relaxed.norm > tolerance
     )
     # After a hurried round, a unit that looked needed may have faded or joined another.
     suspect = not noisy and has_suspect(task, _units(task, solution.params))
-    cosines = jnp.abs(_units(task, solution.params).rows @ start.model.rows.T).max(axis=1)
-    confirmed = noisy & start.followed & jnp.all(cosines > _ALIGNED)
-    afresh = _Base(empty_relaxed(task, width), jnp.full_like(base.error, jnp.inf))
+    afresh = _Base(empty_relaxed(task, width), jnp.full_like(relaxed.norm, jnp.inf))
     patience = jnp.int32(_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
     return Round(
-        Estimate(solution.params, solution.converged),
+        refined(solution, best.found.history.with_step("search", solution.norm)),
         solution.norm,
         # A charge for each unit, so that none is kept to fit noise.
-        score=solution.norm * (chance_gain(task, width) if noisy else 1) ** used.sum(),
+        score=solution.norm * (task.chance_gain(width) if noisy else 1) ** used.sum(),
         prevails=matched,
-        finished=confirmed | matched & ~((relaxed.steps == 0) & hurry & suspect & ~start.sure),
+        finished=matched & ~((relaxed.steps == 0) & hurry & suspect),
         patience=jnp.where(used.all() & (noisy and count >= _AMPLE * width * dim), 1, patience),
         carried=choose(paid, _Base(relaxed.params, relaxed.norm), afresh),
     )
@@ -241,7 +154,7 @@ def _assess(
 def _units(task: Task, network: Network) -> Relaxed:
     """A network's rows and their sizes, which is all that it takes to compare them."""
     empty = empty_relaxed(task, len(network.v))
-    rows = task.whitening.from_raw(network.w, network.b)
+    rows = task.rows(network)
     return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
 
 
@@ -260,9 +173,9 @@ def widen(
 ) -> tuple[Relaxed, jax.Array]:
     """`model` with about as many slots again, all aimed at its errors, and those errors' size."""
     width, errors = _slots(model), relaxed_errors(task, model)
-    if task.has_linear_term:
+    if has_linear_term(task):
         trend = task.whitening.correlate(task.x, errors[:, None])
-        along = task.whitening.project(task.x, trend)[:, 0]
+        along = task.project(trend)[:, 0]
         length = (along @ errors) / nonzero(along @ along)
         model = Relaxed(model.rows, model.amplitudes, model.linear - length * trend)
         errors = errors - length * along
@@ -356,7 +269,7 @@ def orient(task: Task, relaxed: Solution, tolerance: jax.Array) -> Network:
     model, chance = relaxed.params, 4 * ((task.whitening.size + 5) / len(task.y)) ** 0.5
     negligible = jnp.maximum(10 * tolerance, chance * relaxed.norm)
     activation = task.activation
-    amplitudes, rows = model.amplitudes[0] * task.shape_scale, model.rows
+    amplitudes, rows = model.amplitudes[0] * shape_scale(task), model.rows
     if activation.parity:
         amplitudes = amplitudes / (activation.kinked_part or activation.smooth_part)
     else:
@@ -370,15 +283,15 @@ def orient(task: Task, relaxed: Solution, tolerance: jax.Array) -> Network:
 def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Amplitudes and rows. Turning a unit round changes the relative sign of its two parts."""
     activation, rows = task.activation, model.rows
-    z = task.whitening.project(task.x, jnp.vstack([rows, model.linear]))
+    z = task.project(jnp.vstack([rows, model.linear]))
     powers = z**activation.degree
     powers = powers - powers.mean(axis=0)
     features = activation.smooth_part * powers[:, : len(rows)] * model.active
-    kinked = model.amplitudes[0] * task.shape_scale / activation.kinked_part
-    if task.has_linear_term:
+    kinked = model.amplitudes[0] * shape_scale(task) / activation.kinked_part
+    if has_linear_term(task):
         smooth = powers[:, -1]
     else:
-        smooth = powers @ (model.amplitudes[1] * task.shape_scale)
+        smooth = powers @ (model.amplitudes[1] * shape_scale(task))
 
     sides = _best_signs(features * kinked, smooth)
     leftover = smooth - features @ (sides * kinked)
@@ -396,7 +309,7 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
         jnp.where(wanted, jnp.where(sides > 0, mirror, 1)[order] * opposite[order], 0),
         -facing[order],
     )
-    if task.has_linear_term:
+    if has_linear_term(task):
         unexplained = rms(smooth - features @ total) > negligible
         free = jnp.sum(~model.active)
         as_line = (unexplained | (wanted.sum() > free)) & (free >= (1 if task.has_bias else 2))
@@ -428,7 +341,7 @@ def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, j
     """A linear function as one unit that is always on or, without biases, as an opposite pair."""
     if task.has_bias:
         line = line.at[-1].set(0)
-        reach = jnp.max(jnp.abs(task.whitening.project(task.x, line[None])))
+        reach = jnp.max(jnp.abs(task.project(line[None])))
         rows = line.at[-1].set(jnp.maximum(_FAR_KINK * jnp.linalg.norm(line), 2 * reach))[None]
         amplitudes = jnp.ones(1, line.dtype)
     else:
@@ -441,35 +354,35 @@ def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, j
 
 
 def polish(task: Task, network: Network, noisy: bool) -> Solution:
-    """L-BFGS while it is quick, then Levenberg-Marquardt for whatever is ill-conditioned.
+    """Conjugate gradients while they are quick, then Levenberg-Marquardt for what is left.
 
     A Gauss-Newton step gains only about one digit when samples cross kinks, and starts its
-    linear solve from nothing each time. L-BFGS gets as far in half the passes over the data.
+    linear solve from nothing each time.
     """
     samples = Samples(task.x, task.y, Kronecker(task.whitening, task.x))
     if noisy:  # One digit is then all that there is to gain.
         return refine(network, samples, stall=1e-4, max_steps=60)
-    quick = _polish_quickly(task, network)
+    quick = conjugate_descent(task, network, np.False_)
     return branch(
-        quick.converged,
-        lambda: quick,
-        lambda: refine(quick.params, samples, stall=1e-4, max_steps=60),
+        quick.converged, lambda: quick, lambda: _go_on(quick.params, quick.trail, samples)
     )
 
 
-@compiled(level=1)
-def _polish_quickly(task: Task, network: Network) -> Solution:
-    """It has converged only if the residual is at round-off."""
-    root = jnp.linalg.cholesky(unit_mixing(task.x, network))
-    moved = Partial(_moved, task, network, root)
-    still = (
-        jnp.zeros((len(root), task.whitening.size), root.dtype),
-        jax.tree.map(jnp.zeros_like, network.c),
-    )
-    quick = quasi_newton(Partial(_errors, task, moved), still, target=round_off(root.dtype))
-    network = moved(quick.params)
-    norm = jnp.linalg.norm(relative_residual(task.x, task.y, network))
-    return Solution(network, norm, jnp.int32(0), norm <= round_off(norm.dtype), quick.trail)
+def _go_on(network: Network, trail: jax.Array | None, samples: Samples) -> Solution:
+    last = refine(network, samples, stall=1e-4, max_steps=60)
+    return last._replace(trail=_joined(trail, last.trail))
+
+
+def finish(estimate: Estimate, samples: Samples) -> Estimate:
+    """Return the estimate after Levenberg-Marquardt has gone on from its refinement."""
+    assert estimate.history is not None
+    trail = estimate.history.trail("refinement")
+    return refined(_go_on(estimate.model, trail, samples), estimate.history)
+
+
+@compiled(level=0)
+def _joined(first: jax.Array, second: jax.Array) -> jax.Array:
+    return join_trails(first, jnp.max(STEPS.astype(np.int32) * ~jnp.isnan(first)), second)
 
 
 @compiled(level=0)
@@ -494,16 +407,3 @@ def tidy(task: Task, network: Network, tolerance: jax.Array, scale: jax.Array) -
     w, b = jax.tree.map(lambda part: mixing @ part, (network.w, network.b))
     tidied = replace(network, w=w, b=b)
     return scale_output(choose(rms(tidied(task.x) - task.y) <= tolerance, tidied, network), scale)
-
-
-def _moved(
-    task: Task, network: Network, root: jax.Array, change: tuple[jax.Array, jax.Array | None]
-) -> Network:
-    """The network after a change in coordinates where the curvature is near the identity."""
-    w, b = task.whitening.to_raw(root @ change[0])
-    w, b, c = jax.tree.map(jnp.add, (network.w, network.b, network.c), (w, b, change[1]))
-    return replace(network, w=w, b=b, c=c)
-
-
-def _errors(task: Task, moved: Partial, change: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-    return (moved(change)(task.x) - task.y) / len(task.y) ** 0.5

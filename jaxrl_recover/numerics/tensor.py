@@ -25,7 +25,9 @@ _DEFECTIVE = {(3, 4, 5), (4, 4, 9), (5, 4, 14), (5, 3, 7)}
 _STARTS = 4
 
 
-def joint_diagonalize(matrices: jax.Array, start: jax.Array) -> jax.Array:
+def joint_diagonalize(
+    matrices: jax.Array, start: jax.Array, max_sweeps: int = _MAX_SWEEPS
+) -> jax.Array:
     """B with unit rows such that every B M B^T is nearly diagonal, for `matrices` (L, k, k).
 
     Each sweep writes B M B^T = (I + E) D (I + E)^T to first order in E. That leaves a 2 x 2
@@ -55,7 +57,7 @@ def joint_diagonalize(matrices: jax.Array, start: jax.Array) -> jax.Array:
 
     first: tuple[jax.Array, ...] = (unit_rows(start), jnp.ones((), start.dtype), jnp.int32(0))
     return jax.lax.while_loop(
-        lambda state: (state[1] > jnp.sqrt(resolution)) & (state[2] < _MAX_SWEEPS),
+        lambda state: (state[1] > jnp.sqrt(resolution)) & (state[2] < max_sweeps),
         sweep,
         first,
     )[0]

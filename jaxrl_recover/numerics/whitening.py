@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import branch, compiled, pytree
 from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, unit_rows
@@ -77,6 +78,11 @@ class Whitening:
     def second_moment(self, x: jax.Array, signal: jax.Array, block: jax.Array) -> jax.Array:
         """mean(signal x x^T) @ block in whitened coordinates, for a block (size, m)."""
         return self.correlate(x, signal[:, None] * self.project(x, block.T)).T
+
+
+def already_white(dim: int, dtype: DTypeLike, *, affine: bool = False) -> Whitening:
+    """Return the whitening that changes nothing, for standard Gaussian inputs."""
+    return Whitening(jnp.zeros(dim, dtype) if affine else None, jnp.ones(dim, dtype), None, None)
 
 
 def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:

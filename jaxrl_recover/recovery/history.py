@@ -4,14 +4,23 @@ from collections.abc import Iterator
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import compiled, pytree, static
-from jaxrl_recover.numerics.trail import STEPS, blank_trail
+from jaxrl_recover.numerics.trail import STEPS, blank_trail, extend_trail
 from jaxrl_recover.storage.files import register
 
-STAGES = "moments", "power iteration", "decomposition", "search", "refinement", "reweighting"
+STAGES = (
+    "moments",
+    "power iteration",
+    "decomposition",
+    "deflation",
+    "search",
+    "refinement",
+    "reweighting",
+)
 
 
 @pytree
@@ -20,7 +29,8 @@ class History:
 
     `history[stage]` gives that stage's steps and residuals, and iterating gives the stages that
     ran. The first three are those of the paper's pipeline: each has what is left of the labels
-    once its part is regressed out. A step of "search" is a round, and one of "reweighting" a pass.
+    once its part is regressed out. A step of "deflation" or "search" is a round, "refinement" is
+    that of the best round, and a step of "reweighting" is a pass.
 
     Attributes:
         residuals: (stages, 128), with NaN where no step was taken. The first 64 steps have a slot
@@ -50,6 +60,16 @@ class History:
             self.residuals.at[self.stages.index(stage)].set(trail.astype(self.residuals.dtype)),
             self.stages,
         )
+
+    def with_step(self, stage: str, residual: ArrayLike) -> "History":
+        """Return a copy with one more step of a stage that takes at most 64."""
+        trail = self.trail(stage)
+        steps = jnp.sum(~jnp.isnan(trail), dtype=jnp.int32)
+        return self.with_stage(stage, extend_trail(trail, steps, residual))
+
+    def trail(self, stage: str) -> jax.Array:
+        """Return the slots of one stage."""
+        return self.residuals[self.stages.index(stage)]
 
     def __getitem__(self, stage: str) -> tuple[np.ndarray, np.ndarray]:
         if self.residuals.ndim != 2:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,6 @@ _MAX_STARTS = 20
 _ROBUST_SEARCHES = 3
 # Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
 _WEIGHTED_SEARCHES = 3
-# With so many noisy labels for each parameter, and in all, the first search may hurry.
-_AMPLE, _LEAST_AMPLE = 64, 4096
 
 
 class Round(NamedTuple):
@@ -118,6 +116,11 @@ def run_rounds(
 def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[Round, jax.Array]:
     idle = jnp.where(news * latest.error < best.error, 0, idle + 1)
     kept = choose(latest.prevails | (latest.score < best.score), latest, best)
+    if isinstance(kept.found, tuple) and getattr(kept.found, "history", None) is not None:
+        # Rounds that were not kept are part of the history too.
+        steps = kept.found.history.trail("refinement")
+        history = latest.found.history.with_stage("refinement", steps)
+        kept = kept._replace(found=cast(Estimate, kept.found)._replace(history=history))
     finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
     return kept._replace(finished=finished, carried=latest.carried), idle
 
@@ -168,14 +171,14 @@ def fit_and_judge(
     y, origin = centre_labels(family, y, summed)
     start = None if start is None else shift_model(family, start, origin, -1)
     hooks, samples = Hooks(family), _prepare(family, x, y, options)._replace(weights=weights)
-    # The paper's methods take the start themselves, in place of their first stages.
-    start, seed = (start, None) if options.method == "auto" else (None, start)
-    weighted = options.noisy and options.method == "auto" and hooks.homogeneity is not None
+    # The paper's methods take the start themselves, unless only the verdict can tell if it fails.
+    judged = options.method == "auto" or (options.tuned and options.noisy)
+    start, seed = (start, None) if judged else (None, start)
+    weighted = options.noisy and options.tuned and hooks.homogeneity is not None
     weighted &= not hooks.linear
     searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
     first_search = int(start is not None)
     hurried = options.noisy and options.method == "auto" and "hurry" in _fit_parameters(family)
-    hurried &= len(y) >= max(_AMPLE * family.dimension(x.shape[1]), _LEAST_AMPLE)
     searches += hurried and searches == 1
 
     def warmed() -> Estimate:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import tyro
 
 import jaxrl_recover as rr
-from jaxrl_recover.networks.relaxed import Task, empty_relaxed
+from jaxrl_recover.networks.relaxed import empty_relaxed
 from jaxrl_recover.networks.search import descend, widen
+from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.whitening import whiten
 from scripts.bench import common
 from scripts.bench.solve_peers import Basis, least_squares_monte_carlo

@@ -1,11 +1,10 @@
-"""Searches that begin from a few of many rows, or from a neighbouring fit."""
+"""Many noisy labels, whose first round needs no search, and fits that begin from a neighbour."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.networks import search
 from jaxrl_recover.recovery.search import Options, fit_and_judge
 from tests.support import KEY, gaussian, predict, samples, teacher
 
@@ -15,14 +14,6 @@ DIM, COUNT = 6, 20_000
 FAMILY = rr.TwoLayer(3, bias=True)
 X, NOISE = gaussian(0, COUNT, DIM), gaussian(1, COUNT)
 TRUTH = teacher(0, DIM, 3, bias=True)
-
-
-@pytest.fixture
-def descents(monkeypatch):
-    """The number of rows in each."""
-    rows, descend = [], search.descend
-    monkeypatch.setattr(search, "descend", lambda it, *a: rows.append(len(it.y)) or descend(it, *a))
-    return rows
 
 
 def with_rare_unit(size):
@@ -44,10 +35,10 @@ def exact_stderr(model, x, fresh, sigma):
 
 
 @pytest.mark.key
-def test_many_noisy_labels_are_searched_on_few_and_fitted_on_all(descents):
+def test_many_noisy_labels_need_no_search():
     fit = rr.recover(KEY, FAMILY, X, predict(TRUTH, X) + 0.1 * NOISE, noisy=True)
     assert fit.status == rr.Status.NOISY
-    assert max(descents) < COUNT / 4
+    assert "search" not in fit.history
     fresh = gaussian(2, 500, DIM)
     expected = exact_stderr(TRUTH, X, fresh, 0.1)
     assert np.mean(((fit.model(fresh) - predict(TRUTH, fresh)) / expected) ** 2) < 2
@@ -70,11 +61,11 @@ def test_a_rare_unit_beyond_the_family_is_a_misfit():
 
 
 @pytest.mark.parametrize("scales", [[2, -1, 0.01, 1], [1, 0, 1, -3], None])
-def test_a_hint_spares_the_search_only_if_it_has_the_rows(scales, descents):
+def test_a_hint_spares_the_descent_only_if_it_has_the_rows(scales):
     hint, x, _ = samples(0, 10, 4, 120)
     truth = teacher(7, 10, 4) if scales is None else rr.Network(scales, hint.w)
     arguments = jnp.asarray(x), truth(x), jnp.asarray(1e-10), Options()
     fit = fit_and_judge(KEY, rr.TwoLayer(4), *arguments, hint=hint)
     assert fit.ok
     assert rr.parameter_error(fit.model, truth) < 1e-10
-    assert bool(descents) == (scales is None)
+    assert (fit.history["decomposition"][1][0] > 1e-10) == (scales is None)

@@ -46,7 +46,7 @@ def test_algorithm_7_is_exact_on_population_moments(activation, dim, width):
     for seed in range(10):
         truth = teacher(seed, dim, width, activation)
         moments = [population_moments(truth)] * 4
-        found = algorithm_7(jax.random.key(seed), moments, dim, width, truth.act, truth.w.dtype)
+        found, _ = algorithm_7(jax.random.key(seed), moments, dim, width, truth.act, truth.w.dtype)
         assert rr.parameter_error(found, truth) < 1e-10
 
 

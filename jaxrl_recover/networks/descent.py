@@ -1,0 +1,199 @@
+"""The local step: descent on a network's weights from an estimate that is near the answer."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl_recover._jax import PyTree, compiled, replace
+from jaxrl_recover.networks.activations import slopes
+from jaxrl_recover.networks.curvature import Mixing, span_mixing
+from jaxrl_recover.networks.model import Network
+from jaxrl_recover.networks.task import Task
+from jaxrl_recover.numerics.arrays import choose, nonzero
+from jaxrl_recover.numerics.least_squares import Solution
+from jaxrl_recover.numerics.trail import blank_trail, extend_trail
+from jaxrl_recover.recovery.refine import round_off
+
+_MAX_STEPS, _PATIENCE, _NOISY_PATIENCE, _PROGRESS = 300, 10, 2, 0.9
+_FIRST_STEPS = (
+    3  # On one preconditioner. Each later one serves for as many more as have been taken.
+)
+_BACKTRACKS = 8
+_NEAR_ROUND_OFF = (
+    16  # Slow steps there are the labels' own round-off, and get a tenth of the patience.
+)
+_OPTIMIZER_STEPS, _OPTIMIZER_PATIENCE, _OPTIMIZER_PROGRESS = 10_000, 200, 0.999
+_STATIONARY = 1e-3  # The cosine between the errors and the change that the gradient makes in them.
+
+
+class _Progress(NamedTuple):
+    norm: jax.Array
+    mark: jax.Array  # The norm when progress was last made.
+    idle: jax.Array  # Steps since then.
+    steps: jax.Array
+    trail: jax.Array
+
+    @classmethod
+    def begin(cls, norm: jax.Array) -> "_Progress":
+        zero = jnp.int32(0)
+        return cls(norm, norm, zero, zero, extend_trail(blank_trail(norm.dtype), 0, norm))
+
+    def after(self, norm: jax.Array, progress: jax.Array | float) -> "_Progress":
+        gained, steps = norm < progress * self.mark, self.steps + 1
+        mark, idle = jnp.where(gained, norm, self.mark), jnp.where(gained, 0, self.idle + 1)
+        return _Progress(norm, mark, idle, steps, extend_trail(self.trail, steps, norm))
+
+    def goes_on(self, patience: jax.Array | int, max_steps: jax.Array | int) -> jax.Array:
+        unfinished = self.norm > round_off(self.norm.dtype)
+        patience = jnp.where(
+            self.norm < _NEAR_ROUND_OFF * round_off(self.norm.dtype), 1 + patience // 10, patience
+        )
+        return unfinished & (self.idle < patience) & (self.steps < max_steps)
+
+
+class _Conjugate(NamedTuple):
+    change: jax.Array  # Of the whitened rows.
+    z: jax.Array  # The preactivations there.
+    errors: jax.Array
+    direction: jax.Array
+    gradient: jax.Array
+    energy: jax.Array  # Of that gradient under the preconditioner. Infinity restarts the momentum.
+    progress: _Progress
+
+
+@compiled(level=1)
+def conjugate_descent(task: Task, network: Network, noisy: jax.Array | bool) -> Solution:
+    """Move the rows by nonlinear conjugate gradients, with v fixed. `norm` is the RMS error.
+
+    Preactivations are linear in the rows, so a step reads the inputs twice, as one gradient does,
+    and its line search does not read them at all. It stops at round-off, or as soon as it is slow.
+    Under noise, that is when it gains less than one sample's squared error.
+    """
+    count, dtype, v, start = len(task.y), task.y.dtype, network.v, task.rows(network)
+    least_gain = jnp.where(noisy, 1 - max(0.5 / count, round_off(dtype)), _PROGRESS).astype(dtype)
+    patience = jnp.where(noisy, _NOISY_PATIENCE, _PATIENCE)
+
+    def centred(values: jax.Array) -> jax.Array:
+        return values - values.mean() if task.has_bias else values
+
+    def errors_at(z: jax.Array) -> jax.Array:
+        return centred(task.activation(z) @ v - task.y)
+
+    def step(mixing: Mixing, state: _Conjugate) -> _Conjugate:
+        z, errors, gains = state.z, state.errors, slopes(task.activation, state.z)
+        gradient = v[:, None] * task.whitening.correlate(task.x, gains * errors[:, None])
+        descent = mixing(gradient)
+        momentum = jnp.maximum(jnp.vdot(descent, gradient - state.gradient) / state.energy, 0)
+        direction = momentum * state.direction - descent
+        moves = task.project(direction)
+        image = centred((gains * moves) @ v)
+
+        def backtrack(last: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            length = last[0] / 4
+            found = errors_at(z + length * moves)
+            return length, found, jnp.sqrt(found @ found / count), last[3] + 1
+
+        # The first length to be tried is Gauss and Newton's.
+        longest, before = -4 * (errors @ image) / nonzero(image @ image), state.progress.norm
+        length, found, norm, _ = jax.lax.while_loop(
+            lambda last: ~(last[2] < before) & (last[3] < _BACKTRACKS),
+            backtrack,
+            (longest, errors, before, jnp.int32(0)),
+        )
+        better = norm < before
+        return _Conjugate(
+            jnp.where(better, state.change + length * direction, state.change),
+            jnp.where(better, z + length * moves, z),
+            jnp.where(better, found, errors),
+            direction,
+            gradient,
+            jnp.where(better, jnp.vdot(descent, gradient), jnp.inf),
+            state.progress.after(jnp.where(better, norm, before), least_gain),
+        )
+
+    def stretch(state: _Conjugate) -> _Conjugate:
+        gains = v * slopes(task.activation, state.z)
+        mixing = span_mixing(gains, state.z, start + state.change, task.has_bias)
+        end = jnp.minimum(2 * state.progress.steps + _FIRST_STEPS, _MAX_STEPS)
+        return jax.lax.while_loop(
+            lambda it: it.progress.goes_on(patience, end), lambda it: step(mixing, it), state
+        )
+
+    z, still = network.preactivations(task.x), jnp.zeros_like(start)
+    errors = errors_at(z)
+    progress = _Progress.begin(jnp.sqrt(errors @ errors / count))
+    final = jax.lax.while_loop(
+        lambda it: it.progress.goes_on(patience, _MAX_STEPS),
+        stretch,
+        _Conjugate(still, z, errors, still, still, jnp.array(jnp.inf, dtype), progress),
+    )
+    network = _moved(task, network, final.change)
+    if task.has_bias:
+        network = replace(network, c=jnp.mean(task.y - task.activation(final.z) @ v))
+    norm, _, _, steps, trail = final.progress
+    return Solution(network, norm, steps, norm <= round_off(dtype), trail)
+
+
+def _moved(task: Task, network: Network, change: jax.Array) -> Network:
+    w, b = jax.tree.map(jnp.add, (network.w, network.b), task.whitening.to_raw(change))
+    return replace(network, w=w, b=b)
+
+
+class _Optimizing(NamedTuple):
+    params: PyTree
+    state: optax.OptState
+    best: PyTree
+    lowest: jax.Array
+    progress: _Progress
+
+
+@compiled("optimizer", level=1)
+def optax_descent(
+    task: Task, network: Network, optimizer: optax.GradientTransformation
+) -> Solution:
+    """Minimise half the mean squared error with an optimiser, and return the best point seen.
+
+    It moves the whitened rows, any offset, and a v that is not of signs. It has converged at
+    round-off or at a stationary point.
+    """
+    optimizer, start = optax.with_extra_args_support(optimizer), task.rows(network)
+
+    def model(params: PyTree) -> Network:
+        rows, v, c = params
+        return replace(_moved(task, network, rows - start), v=network.v if v is None else v, c=c)
+
+    def errors(params: PyTree) -> jax.Array:
+        return (model(params)(task.x) - task.y) / len(task.y) ** 0.5
+
+    def loss(params: PyTree) -> jax.Array:
+        return jnp.sum(errors(params) ** 2) / 2
+
+    def step(now: _Optimizing) -> _Optimizing:
+        value, gradient = jax.value_and_grad(loss)(now.params)
+        extras = {"value": value, "grad": gradient, "value_fn": loss}
+        updates, state = optimizer.update(gradient, now.state, now.params, **extras)
+        norm = jnp.sqrt(2 * value)
+        best, lowest = choose(norm < now.lowest, (now.params, norm), (now.best, now.lowest))
+        params = optax.apply_updates(now.params, updates)
+        state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, now.state)
+        return _Optimizing(
+            params, state, best, lowest, now.progress.after(norm, _OPTIMIZER_PROGRESS)
+        )
+
+    params = start, None if network.is_signed else network.v, network.c
+    unknown = jnp.array(jnp.inf, task.y.dtype)
+    progress = _Progress.begin(unknown)._replace(steps=jnp.int32(-1))
+    final = jax.lax.while_loop(
+        lambda it: it.progress.goes_on(_OPTIMIZER_PATIENCE, _OPTIMIZER_STEPS),
+        step,
+        _Optimizing(
+            params, jax.tree.map(jnp.asarray, optimizer.init(params)), params, unknown, progress
+        ),
+    )
+    left, image = jax.jvp(errors, (final.best,), (jax.grad(loss)(final.best),))
+    stationary = left @ image <= _STATIONARY * final.lowest * jnp.linalg.norm(image)
+    converged = stationary | (final.lowest <= round_off(unknown.dtype))
+    steps, trail = final.progress.steps, final.progress.trail
+    return Solution(model(final.best), final.lowest, steps, converged, trail)

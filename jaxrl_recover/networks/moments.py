@@ -1,0 +1,182 @@
+"""A network from its labels' Hermite moments: Algorithm 7 of Huang et al., with less variance.
+
+As printed, it contracts the moments with a random vector that is nearly orthogonal to some row,
+and spends a quarter of the samples on each step. Here every step has all the samples, the moments
+are whole, and the lower orders, which only add variance, are first removed from the labels.
+
+Directions and spans are in the task's whitened coordinates, one a row.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxrl_recover.networks.activations import Activation, hermite_constants
+from jaxrl_recover.networks.model import Network, signed_rows
+from jaxrl_recover.networks.task import Task
+from jaxrl_recover.numerics.arrays import choose, fixed_probes, nonzero, regress, sign, unit_rows
+from jaxrl_recover.numerics.moments import hermite_moment, iterate_from
+from jaxrl_recover.numerics.tensor import joint_diagonalize
+from jaxrl_recover.numerics.trail import extend_trail
+from jaxrl_recover.recovery.history import STAGES, History
+
+_SQUASH = 1.5  # In deviations.
+_POWER_STEPS, _LEAST_COLUMNS, _SWEEPS = 6, 8, 15
+_QUADRATIC_PASSES = 2
+_MOST_SLICES = 8  # Along each further axis of a moment.
+# Where a smooth unit is looked for: the length of its whitened row, and its bias for each length.
+_SCALES, _SHIFTS = np.geomspace(0.3, 3, 11), np.linspace(-1.5, 1.5, 7)
+
+
+def moment_estimate(
+    key: jax.Array,
+    task: Task,
+    width: int,
+    start: Network | None = None,
+    hint: Network | None = None,
+) -> tuple[Network, History]:
+    """Return the unrefined network, and what each stage leaves of labels of unit RMS.
+
+    The power iteration begins from the rows of `start`. Those of `hint` take the place of the
+    decomposition's, if they explain the labels better.
+    """
+    curved = remove_linear(task, task.y)
+    span = find_span(key, task, curved, width, None if start is None else task.rows(start))
+    inner = task.project(span)
+    rest = remove_quadratic(inner, curved)
+    directions = decompose_moments(task, inner, curved, rest) @ span
+    if hint is None:
+        network, error = signs_and_norms(task, directions)
+    else:
+        both = jnp.stack([directions, task.directions(hint)])
+        networks, errors = jax.lax.map(Partial(signs_and_norms, task), both)
+        network = jax.tree.map(lambda it: choose(errors[1] < errors[0], it[1], it[0]), networks)
+        error = jnp.nanmin(errors)
+    return network, stage_history(curved, rest, error)
+
+
+def stage_history(curved: jax.Array, rest: jax.Array, error: jax.Array) -> History:
+    """Return the history of the first three stages, from what each leaves of the labels."""
+    left = jnp.stack([jnp.std(curved), jnp.std(rest), error])
+    left = jnp.pad(left, (0, len(STAGES) - len(left)), constant_values=jnp.nan)
+    return History(extend_trail(History.blank(error.dtype).residuals, 0, left[:, None]))
+
+
+def remove_linear(task: Task, y: jax.Array) -> jax.Array:
+    """Return `y` less its mean and its trend along its first moment."""
+    y = y - y.mean()
+    return _subtract(y, task.project(task.whitening.correlate(task.x, y[:, None]))[:, 0])
+
+
+def remove_quadratic(inner: jax.Array, y: jax.Array) -> jax.Array:
+    """Return `y` less most of its regression on the quadratics of a few white columns."""
+
+    def one_pass(_: jax.Array, rest: jax.Array) -> jax.Array:
+        # Projections on Hermite polynomials, which are orthogonal but for the sampling error.
+        form = (inner.T @ (rest[:, None] * inner)) / 2
+        return _subtract(
+            rest, ((inner @ form) * inner) @ jnp.ones_like(form[0]) + inner @ (rest @ inner)
+        )
+
+    return jax.lax.fori_loop(0, _QUADRATIC_PASSES, one_pass, y)
+
+
+def _subtract(y: jax.Array, part: jax.Array) -> jax.Array:
+    part = part - part.mean()
+    return y - part * (part @ y) / nonzero(part @ part)
+
+
+def find_span(
+    key: jax.Array, task: Task, curved: jax.Array, rank: int, start: jax.Array | None = None
+) -> jax.Array:
+    """Return the `rank` leading eigenvectors of the second moment, by block power iteration.
+
+    Any function of the labels has its moments in the rows' span, so they are squashed first, which
+    cuts the variance. The block has spare columns, since few samples leave no gap after the last.
+    """
+    dim = task.x.shape[1]
+    # An odd function has no second moment, but its magnitude does.
+    signal = curved if task.activation.hermite(2) else jnp.abs(curved) - jnp.abs(curved).mean()
+    signal = jnp.tanh(signal / nonzero(_SQUASH * jnp.std(signal)))
+    columns = min(max(2 * rank, _LEAST_COLUMNS), dim)
+    block = jax.random.uniform(key, (columns, dim), signal.dtype, -1, 1)
+    if start is not None:
+        given = jnp.pad(start[:, :dim], ((0, columns - len(start)), (0, 0)))
+        block = jnp.where(given.any(axis=1, keepdims=True), given, block)
+    operator = Partial(_second_moment, task, signal - signal.mean())
+    pairs = iterate_from(operator, block.T[None], 0.0, _POWER_STEPS if columns < dim else 1)
+    return task.through_mean(pairs.vectors.T[:rank])
+
+
+def _second_moment(task: Task, signal: jax.Array, block: jax.Array) -> jax.Array:
+    rows = task.through_mean(block.T)
+    return task.whitening.second_moment(task.x, signal, rows.T)[: len(block)]
+
+
+def decompose_moments(
+    task: Task, inner: jax.Array, curved: jax.Array, rest: jax.Array
+) -> jax.Array:
+    """Return unit factors (k, k) that diagonalise the moments of the inputs in the span, `inner`.
+
+    The second moment has the least noise, and the higher ones fix the rotation that it leaves
+    free. `curved` is the labels less their first order, and `rest` is less their second too.
+    """
+    width, activation = inner.shape[1], task.activation
+    probes = None
+    if width > _MOST_SLICES:
+        probes = unit_rows(fixed_probes((_MOST_SLICES, width), inner.dtype)).T
+    slices = [hermite_moment(inner, curved, None, None)[None]]
+    for order in (3, 4):
+        if activation.hermite(order) or task.has_bias:
+            moment = hermite_moment(inner, rest, *[probes] * (order - 2), None, None)
+            slices.append(moment.reshape(-1, width, width) / (order - 2) ** 0.5)
+    identity = jnp.eye(width, dtype=inner.dtype)
+    duals = joint_diagonalize(jnp.concatenate(slices), identity, _SWEEPS)
+    factors = unit_rows(jnp.linalg.inv(duals).T)
+    return jnp.where(jnp.isfinite(factors).all(), factors, identity)
+
+
+def signs_and_norms(task: Task, directions: jax.Array) -> tuple[Network, jax.Array]:
+    """Return the best network whose rows lie along these directions, and its RMS error."""
+    activation, z = task.activation, task.project(directions)
+    scales, shifts = jnp.ones_like(z[0]), jnp.zeros_like(z[0])
+    if not isinstance(activation, Activation):
+        scales, shifts = _match_constants(task, z)
+    elif not activation.parity:
+        # Turning a unit round changes the relative sign of its even and odd parts.
+        powers = z**activation.degree
+        parts = _regress_freely(jnp.hstack([jnp.sign(z) * powers, powers]), task.y).reshape(2, -1)
+        scales = sign(parts[0] * parts[1])
+    rows = scales[:, None] * directions
+    if task.has_bias:
+        rows = rows.at[:, -1].add(shifts)
+    units = activation(scales * z + shifts) * directions.any(axis=1)
+    v = (_regress_freely if task.has_bias else regress)(units, task.y)
+    errors = task.y - units @ v
+    c = errors.mean() if task.has_bias else None
+    if isinstance(activation, Activation):
+        v, rows = signed_rows(v, rows, activation)
+    w, b = task.whitening.to_raw(rows)
+    error = jnp.std(errors) if task.has_bias else jnp.sqrt(jnp.mean(errors**2))
+    return Network(v, w, b, c, activation), error
+
+
+def _regress_freely(features: jax.Array, y: jax.Array) -> jax.Array:
+    """Regress with a free constant."""
+    return regress(features - features.mean(axis=0), y)
+
+
+def _match_constants(task: Task, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return for each unit the scale and shift whose Hermite constants match the labels' best."""
+    polynomials = jnp.hstack([z, z**2 - 1, z**3 - 3 * z, z**4 - 6 * z**2 + 3])
+    norms = jnp.array([math.factorial(order) ** 0.5 for order in range(1, 5)], z.dtype)
+    measured = _regress_freely(polynomials, task.y).reshape(4, -1).T * norms
+    scales, shifts = np.meshgrid([*_SCALES, *-_SCALES], _SHIFTS if task.has_bias else 0)
+    scales, shifts = (jnp.asarray(it.ravel(), z.dtype) for it in (scales, shifts * abs(scales)))
+    expected = jax.vmap(partial(hermite_constants, task.activation))(scales, shifts)[:, 1:] / norms
+    best = jnp.argmax(jnp.abs(measured @ jnp.nan_to_num(unit_rows(expected)).T), axis=1)
+    return scales[best], shifts[best]

@@ -1,0 +1,50 @@
+"""What the stages of a network's recovery work on."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_recover._jax import pytree, static
+from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.model import Network
+from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.whitening import Whitening
+
+
+@pytree
+class Task:
+    """Inputs (n, d), labels (n,), and the activation. The stages take labels of unit RMS."""
+
+    x: jax.Array
+    y: jax.Array
+    whitening: Whitening
+    activation: Any = static()
+
+    @property
+    def has_bias(self) -> bool:
+        return self.whitening.mean is not None
+
+    def project(self, rows: jax.Array) -> jax.Array:
+        """Return the whitened inputs times the rows, (n, m)."""
+        return self.whitening.project(self.x, rows)
+
+    def rows(self, network: Network) -> jax.Array:
+        """Return the network's rows on the whitened inputs."""
+        return self.whitening.from_raw(network.w, network.b)
+
+    def through_mean(self, weights: jax.Array) -> jax.Array:
+        """Return whitened weights (m, d) as rows, with a bias of 0 if there are biases."""
+        return jnp.pad(weights, ((0, 0), (0, int(self.has_bias))))
+
+    def directions(self, network: Network) -> jax.Array:
+        """Return its rows with weights of unit length. Only a kink keeps its offset."""
+        rows, dim = self.rows(network), self.x.shape[1]
+        rows = rows / nonzero(jnp.linalg.norm(rows[:, :dim], axis=1, keepdims=True))
+        return rows if isinstance(self.activation, Activation) else self.through_mean(rows[:, :dim])
+
+    def chance_gain(self, width: int) -> float:
+        """Return the factor by which one useless unit, of `width`, can lower the RMS error."""
+        size = self.whitening.size
+        spare = max(len(self.y) - (width + 1) * size, size)
+        return (1 + (3 * size + 15) / spare) ** 0.5
