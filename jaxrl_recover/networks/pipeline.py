@@ -95,7 +95,7 @@ def run_pipeline(
 
     The first refines `start`, or else the moment estimate, with the rows of `hint` if they fit.
     """
-    labels, scale, nothing = _begin(key, task, settings.width, hint, start)
+    labels, scale, nothing = _first_estimate(key, task, settings.width, hint, start)
     task = replace(task, y=labels)
 
     def one_round(number: jax.Array, best: Round) -> Round:
@@ -103,7 +103,7 @@ def run_pipeline(
         first = branch(number == 0, lambda: base.network, lambda: _deflate(key, number, task, base))
         solution = local_step(task, first, settings.noisy, settings.optimizer, preconditioner)
         flags = settings.noisy, settings.patience
-        return _assess(task, number, best.found.history, solution, scale, tolerance, *flags)
+        return _assess_units(task, number, best.found.history, solution, scale, tolerance, *flags)
 
     rounds = settings.rounds or settings.width + _SPARE_ROUNDS
     news = min(task.chance_gain(settings.width) ** 0.125, _NEWS) if settings.noisy else _NEWS
@@ -126,7 +126,7 @@ def local_step(
 
 
 @compiled("width", level=1)
-def _begin(
+def _first_estimate(
     key: jax.Array, task: Task, width: int, hint: Network | None, start: Network | None
 ) -> tuple[jax.Array, jax.Array, Round]:
     """Return the labels at unit RMS, their scale, and the first network to refine as a round."""
@@ -151,7 +151,7 @@ def _deflate(key: jax.Array, number: jax.Array, task: Task, base: _Base) -> Netw
 
 
 @compiled(level=1)
-def _assess(
+def _assess_units(
     task: Task,
     number: jax.Array,
     history: History,
@@ -171,6 +171,10 @@ def _assess(
     variances, own = _own_variances(task, z, units)
     costs, by_chance = own * network.v**2, error**2 * (chance**2 - 1)
     copied = (own < _DISTINCT * variances) & isinstance(task.activation, Activation)
+    if task.activation.kinked_part:
+        # Two kinks can act as one, if the samples between them are too few to fix a row.
+        between = (len(z) - jnp.abs(jnp.sign(z).T @ jnp.sign(z))) / 2
+        copied |= jnp.sum(between < min(task.whitening.size, len(z) / 8), axis=1) > 1
     faint = jnp.where(matched, (_BEYOND_TOLERANCE * tolerance) ** 2, by_chance / 2)
     redundant = used & (copied & matched | (costs < faint)) & (matched | noisy)
     surplus = redundant.any()

@@ -76,7 +76,8 @@ def test_a_fallback_compiles_when_it_is_first_reached_and_no_stage_compiles_twic
         assert rr.recover(KEY, FAMILY, x, y).ok
     with compilations() as hard:
         assert not rr.recover(KEY, FAMILY, x, y + np.sin(x[:, 0])).ok
-    assert "descend" in easy
+    assert "conjugate_descent" in easy
+    assert "descend" not in easy
     assert "_simplify" in hard
     assert len(set(easy + hard)) == len(easy + hard)
 

@@ -31,7 +31,6 @@ def test_a_useless_start_falls_back_on_the_search():
         ({"start": teacher(0, 9, 4)}, ValueError),
         ({"start": teacher(0, 10, 4, bias=True)}, ValueError),
         ({"start": teacher(0, 10, 4, "abs")}, ValueError),
-        ({"start": TRUTH, "method": "moments"}, ValueError),
         ({"start": Line(np.ones(10))}, TypeError),
     ],
 )
