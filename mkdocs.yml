@@ -6,6 +6,7 @@ nav:
   - simulators.md
   - planning.md
   - recover.md
+  - pipeline.md
   - viol.md
   - problems.md
   - trust.md

@@ -12,7 +12,7 @@ from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.problem import Problem, StochasticProblem, checked_action, start_at
 from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_key, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator
-from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.activations import ActivationLike
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import take, zeros_like_result
@@ -28,7 +28,7 @@ def teacher(
     width: int,
     *,
     kappa: float = 2.0,
-    activation: str | Activation = "relu",
+    activation: ActivationLike = "relu",
     bias: bool = False,
     outputs: int | None = None,
     dtype: FloatType = None,
@@ -77,7 +77,7 @@ def tanh_mdp(
     horizon: int = 5,
     *,
     num_actions: int = 8,
-    activation: str | Activation = "relu",
+    activation: ActivationLike = "relu",
     bias: bool = False,
     dtype: FloatType = None,
 ) -> Problem:

@@ -1,12 +1,13 @@
-"""The activations: positively homogeneous ones, such as ReLU, and smooth ones, such as tanh."""
+"""The activations: homogeneous ones such as ReLU, smooth ones such as tanh, and the user's own."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,19 @@ import numpy as np
 from numpy.polynomial import hermite_e, legendre
 
 from jaxrl_recover.inputs import as_count, as_real
+from jaxrl_recover.networks.elementwise import (
+    NEAR,
+    PROBES,
+    Elementwise,
+    check_shapes,
+    checked_values,
+    probe,
+)
 from jaxrl_recover.numerics.arrays import nonzero
-from jaxrl_recover.storage.files import register
+from jaxrl_recover.storage.files import CODECS, FUNCTIONS, Codec, Fields, register
 
 _REACH, _PANEL, _NODES = 12, 0.5, 8  # Of the quadrature, in deviations.
+_SAVED = slice(0, len(NEAR), 6)  # The probes whose values a file holds.
 
 
 class Mirror(NamedTuple):
@@ -81,7 +91,7 @@ class Smooth:
 
     name: str
     function: Callable[[jax.Array], jax.Array]
-    mirror: Mirror
+    mirror: Mirror | None
 
     degree: ClassVar[None] = None
     kinked_part: ClassVar[float] = 0.0
@@ -116,10 +126,8 @@ def hermite_constants(
 
 @functools.lru_cache(maxsize=256)
 def _constants(activation: Smooth) -> tuple[float, ...]:
-    with jax.ensure_compile_time_eval():
-        scale, shift = (jax.device_put(np.float32(it)) for it in (1, 0))
-        found = np.asarray(jax.jit(partial(hermite_constants, activation))(scale, shift), float)
-    return tuple(np.where(abs(found) < 1e-5 * abs(found[1:]).max(), 0, found).tolist())
+    found = probe(lambda z: hermite_constants(activation, *jnp.array([1, 0], z.dtype)))
+    return tuple(np.where(abs(found) < 1e-9 * abs(found).max(), 0, found).tolist())
 
 
 _RAMP = Mirror(1, slope=1)
@@ -163,15 +171,86 @@ def monomial(p: int) -> Activation:
     return Activation(as_count("p", p, minimum=2), 1)
 
 
-def as_activation(activation: str | Activation) -> Activation | Smooth:
-    if isinstance(activation, Activation):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Custom(Smooth):
+    """A user's function that is none of the built-in ones, as it was when it was given."""
+
+    name: str = dataclasses.field(compare=False)
+    function: Elementwise
+
+    def __repr__(self) -> str:
+        """Checkpoints know a family by this."""
+        return f"<{self.name} {self.function.digest[:12]}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_activation, (self.function.function,)
+
+
+ActivationLike: TypeAlias = str | Callable[[jax.Array], jax.Array]
+"""A name, `leaky_relu(slope)`, `monomial(p)`, or any elementwise JAX function."""
+
+
+def as_activation(activation: ActivationLike) -> Activation | Smooth:
+    setting = as_setting(activation)
+    return _NAMED[setting] if isinstance(setting, str) else setting
+
+
+def as_setting(activation: ActivationLike) -> str | Activation | Smooth:
+    """Return what a family or a model keeps. A function that equals a built-in becomes it."""
+    if isinstance(activation, Activation | Smooth) or (
+        isinstance(activation, str) and activation in _NAMED
+    ):
         return activation
-    if isinstance(activation, str) and activation in _NAMED:
-        return _NAMED[activation]
-    raise ValueError(
-        f"activation must be {', '.join(map(repr, _NAMED))}, leaky_relu(slope) or monomial(p); "
-        f"got {activation!r}"
-    )
+    if not callable(activation):
+        raise ValueError(
+            f"activation must be {', '.join(map(repr, _NAMED))}, leaky_relu(slope), monomial(p) "
+            f"or an elementwise JAX function; got {activation!r}"
+        )
+    for name, function in (("relu", jax.nn.relu), *((it.name, it.function) for it in _SMOOTH)):
+        if activation is function:
+            return name
+    check_shapes(activation)
+    code = Elementwise(activation)
+    values = checked_values(code)
+    name = getattr(activation, "__name__", type(activation).__name__)
+    return _built_in(values) or Custom(name, code, _mirror(values[: len(NEAR)]))
+
+
+def _built_in(values: np.ndarray) -> str | Activation | None:
+    """Return the built-in activation that has these values at `PROBES`, if there is one."""
+    candidates: list[tuple[Any, np.ndarray]] = []
+    doubled, below = (float(values[it == PROBES][0]) for it in (2, -1))
+    if 1.5 < doubled < 2**32:
+        degree = round(math.log2(doubled))
+        power = Activation(degree, below * (-1) ** degree + 0.0)
+        names = [name for name, it in _NAMED.items() if it == power]
+        if names or (-1 <= power.leak < 1 if degree == 1 else power.leak == 1):
+            expected = PROBES**degree * np.where(PROBES > 0, 1, power.leak)
+            candidates.append((names[0] if names else power, expected))
+    candidates += zip((it.name for it in _SMOOTH), _smooth_values(), strict=True)
+    equal = (it for it, expected in candidates if np.allclose(values, expected, 1e-12, 1e-14))
+    return next(equal, None)
+
+
+@functools.cache
+def _smooth_values() -> np.ndarray:
+    return probe(lambda z: [it(z) for it in _SMOOTH])
+
+
+def _mirror(values: np.ndarray) -> Mirror | None:
+    """Return how the function with these values at `NEAR` can face the other way, if it can."""
+    for sign in (-1, 1):
+        gap = values - sign * values[::-1]
+        middle, size = gap[len(gap) // 2], np.abs(values).max()
+        slope = (gap[-1] - middle) / NEAR[-1]
+        if np.abs(gap - slope * NEAR - middle).max() <= 1e-12 * size:
+            return Mirror(sign, *(float(it) * (abs(it) > 1e-12 * size) for it in (slope, middle)))
+    return None
+
+
+def is_users(activation: ActivationLike) -> bool:
+    """Whether it is a function that may read a constant, which may change."""
+    return callable(activation) and not isinstance(activation, Activation | Smooth)
 
 
 def slopes(function: Callable[[jax.Array], jax.Array], z: jax.Array) -> jax.Array:
@@ -184,4 +263,31 @@ def _half_moment(power: int) -> float:
     return 2 ** (power / 2 - 1) * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
 
 
+def _to_fields(activation: Custom) -> Fields:
+    """A function is saved as its registered name, with values by which to know it again."""
+    for name, function in FUNCTIONS.items():
+        with contextlib.suppress(ValueError, TypeError):  # It may have ceased to be an activation.
+            if as_activation(function) == activation:
+                return {
+                    "name": name,
+                    "values": checked_values(activation.function)[_SAVED].tolist(),
+                }
+    raise TypeError(
+        f"cannot save the activation {activation.name}, since a file holds no code. Call "
+        "rr.register(function, name) first, with any constants that it reads as they were"
+    )
+
+
+def _from_fields(fields: Fields, _: object) -> Activation | Smooth:
+    if (name := fields["name"]) not in FUNCTIONS:
+        raise ValueError(
+            f"the file holds the activation {name!r}: call rr.register(function, {name!r}) first"
+        )
+    values = checked_values(Elementwise(FUNCTIONS[name]))[_SAVED]
+    if not np.allclose(values, fields["values"], rtol=1e-6, atol=1e-9):
+        raise ValueError(f"the function registered as {name!r} is not the one that was saved")
+    return as_activation(FUNCTIONS[name])
+
+
 register(Activation, "rr.Activation")
+CODECS["rr.Function"] = Codec(Custom, _to_fields, _from_fields)

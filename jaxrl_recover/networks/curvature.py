@@ -127,3 +127,6 @@ class Outright:
         ridge = _RIDGE if network.act.kinked_part else float(jnp.finfo(x.dtype).eps) ** (2 / 3)
         inverse = gram_inverse(jacobian.T @ jacobian / len(jacobian), ridge)
         return lambda gradient: rebuild(to_raw(inverse @ pull(flatten_floats(gradient)[0])[0]))
+
+
+Curvature = Kronecker | Outright

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import as_count
-from jaxrl_recover.networks.activations import Activation, as_activation
+from jaxrl_recover.networks.activations import ActivationLike, as_activation
 from jaxrl_recover.networks.curvature import Outright
 from jaxrl_recover.networks.dense import check_dense_size, fit_dense
-from jaxrl_recover.networks.family import TwoLayer, beside_kinks, refuse_moments
+from jaxrl_recover.networks.family import TwoLayer, beside_kinks, keep_activation, refuse_moments
 from jaxrl_recover.networks.model import DeepNetwork, add_offset
 from jaxrl_recover.networks.room import has_spare_unit
 from jaxrl_recover.networks.student import Shape
@@ -28,7 +28,7 @@ class Deep:
 
     Attributes:
         widths: The units of the two hidden layers. Those not needed come back as zeros.
-        activation: A smooth one of `TwoLayer`'s, or "relu", "abs" or `leaky_relu(slope)`.
+        activation: A smooth one as for `TwoLayer`, or "relu", "abs" or `leaky_relu(slope)`.
         outputs: m, for labels (n, m). None is for labels (n,).
 
     Examples:
@@ -37,7 +37,7 @@ class Deep:
     """
 
     widths: Sequence[int]
-    activation: str | Activation = "tanh"
+    activation: ActivationLike = "tanh"
     outputs: int | None = None
 
     staged: ClassVar[bool] = True
@@ -50,6 +50,7 @@ class Deep:
                 f"widths must be those of two hidden layers, got {self.widths!r}. "
                 "For one, use TwoLayer(width, activation, bias=True)."
             )
+        keep_activation(self)
         if as_activation(self.activation).degree not in (None, 1):
             raise ValueError(
                 f"activation must be smooth or piecewise linear, got {self.activation!r}. "

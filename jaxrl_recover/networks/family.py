@@ -15,8 +15,15 @@ from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core, extract_by_sampling
 from jaxrl_recover.inputs import as_count, as_flag
-from jaxrl_recover.networks.activations import Activation, Smooth, as_activation
-from jaxrl_recover.networks.curvature import Kronecker, Outright
+from jaxrl_recover.networks.activations import (
+    Activation,
+    ActivationLike,
+    Smooth,
+    as_activation,
+    as_setting,
+    is_users,
+)
+from jaxrl_recover.networks.curvature import Curvature, Kronecker, Outright
 from jaxrl_recover.networks.dense import MAX_WIDTH, check_dense_size, fit_dense
 from jaxrl_recover.networks.hessians import extract_by_hessians
 from jaxrl_recover.networks.maximize import maximize_network
@@ -118,6 +125,13 @@ def beside_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     return (x[:_POINTS_PER_KINK, None] + shifts[..., None] * moves).reshape(-1, x.shape[1])
 
 
+def keep_activation(family: Any) -> None:
+    """Replace a family's activation by its setting, and note a function to read again later."""
+    if is_users(family.activation):
+        vars(family)["_functions"] = {"activation": family.activation}
+    vars(family)["activation"] = as_setting(family.activation)
+
+
 def refuse_moments(method: str, *needs: tuple[bool, str]) -> None:
     for broken, cause in needs:
         if broken and method != "auto":
@@ -133,6 +147,8 @@ class TwoLayer:
         activation: Homogeneous ones are "relu", "squared_relu", "abs", `leaky_relu(slope)` and
             `monomial(p)`. With one output, their v is +1 or -1. Smooth ones are "tanh", "sigmoid",
             "softplus", "silu", "gelu" (the tanh form, as in JAX and Flax) and "gelu_exact".
+            Any elementwise JAX function may be given. One that equals any of those, such as
+            `jax.nn.relu`, becomes it, and another counts as smooth and is saved by `register`.
         bias: Whether the network has biases b and an offset c.
         outputs: m, for labels (n, m) and a v of (k, m). None is for labels (n,).
 
@@ -146,12 +162,12 @@ class TwoLayer:
     """
 
     width: int
-    activation: str | Activation = "relu"
+    activation: ActivationLike = "relu"
     bias: bool = False
     outputs: int | None = None
 
     def __post_init__(self) -> None:
-        as_activation(self.activation)
+        keep_activation(self)
         vars(self).update(width=as_count("width", self.width), bias=as_flag("bias", self.bias))
         if self.outputs is not None:
             vars(self)["outputs"] = as_count("outputs", self.outputs)
@@ -266,9 +282,7 @@ class TwoLayer:
             arguments = self.width, self.act, method, noisy, start, optimizer
             estimate = fit_by_moments(key, x, y, *arguments)
         else:
-            if not isinstance(preconditioner, Kronecker | Outright) or len(x) <= self.dimension(
-                x.shape[1]
-            ):
+            if not isinstance(preconditioner, Curvature) or len(x) <= self.dimension(x.shape[1]):
                 preconditioner = Kronecker(whiten(x, affine=self.bias), x)
             task = Task(x, y, preconditioner.whitening, self.act)
             shared = key, task, self.width, noisy, tolerance, preconditioner, search_rounds, hint
@@ -297,7 +311,11 @@ class TwoLayer:
         structure = network_structure(self.width, self.act, self.bias, oracle, attempt)
         if self.outputs is not None:
             return extract_by_sampling(key, self, oracle, attempt, structure)
-        odd = isinstance(self.act, Smooth) and self.act.mirror.sign < 0
+        odd = (
+            isinstance(self.act, Smooth)
+            and self.act.mirror is not None
+            and self.act.mirror.sign < 0
+        )
         large = self._shape.hidden_weights(oracle.dim) > _MANY_WEIGHTS
         if odd and large and oracle.dim <= 2 * self.width <= most_rank_ones(oracle.dim):
             return extract_by_hessians(key, self._shape, oracle, attempt)
@@ -325,7 +343,7 @@ class TwoLayer:
         b, offset = (rows[:, -1], c.reshape(outputs)) if self.bias else (None, None)
         return replace(model, v=v, w=rows[:, :-1], b=b, c=offset, activation=self.activation)
 
-    def preconditioner(self, x: jax.Array) -> Preconditioner:
+    def preconditioner(self, x: jax.Array) -> Curvature:
         # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
         size = self.dimension(x.shape[1])
         outright = self.ill_conditioned and size <= _MOST_OUTRIGHT

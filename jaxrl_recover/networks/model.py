@@ -9,7 +9,14 @@ from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.inputs import Columns, as_floats, as_real
-from jaxrl_recover.networks.activations import Activation, Smooth, as_activation, monomial
+from jaxrl_recover.networks.activations import (
+    Activation,
+    ActivationLike,
+    Smooth,
+    as_activation,
+    as_setting,
+    monomial,
+)
 from jaxrl_recover.numerics.arrays import nonzero, rms, sign
 from jaxrl_recover.numerics.chunks import Chunks, by_rows
 from jaxrl_recover.recovery.columns import HasColumns, by_position
@@ -26,7 +33,7 @@ class Network(HasColumns):
         w: Inner weights, (k, d), one row a unit.
         b: Biases (k,), or None.
         c: An offset for each output, or None.
-        activation: As for `TwoLayer`.
+        activation: As for `TwoLayer`. A function is kept as it is now, with any constants it reads.
         columns: The names of the inputs, if it was learned from a data frame.
 
     Examples:
@@ -38,11 +45,11 @@ class Network(HasColumns):
     w: jax.Array
     b: jax.Array | None = None
     c: jax.Array | None = None
-    activation: str | Activation = static(default="relu")
+    activation: ActivationLike = static(default="relu")
     columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        as_activation(self.activation)
+        vars(self)["activation"] = as_setting(self.activation)
         w, v = _as_rows(self.w), as_floats("v", self.v)
         outputs = v.shape[1:] if v.ndim == 2 and v.shape[1] > 1 else ()
         vars(self).update(w=w, v=_shaped("v", v, (len(w), *outputs), w))

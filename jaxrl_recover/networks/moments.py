@@ -46,9 +46,7 @@ def moment_estimate(
     """
     curved = remove_linear(task, task.y)
     span = find_span(key, task, curved, width, None if start is None else task.rows(start))
-    inner = task.project(span)
-    rest = remove_quadratic(inner, curved)
-    directions = decompose_moments(task, inner, curved, rest) @ span
+    directions, rest = find_directions(task, curved, span)
     if hint is None:
         network, error = signs_and_norms(task, directions)
     else:
@@ -109,7 +107,18 @@ def find_span(
         block = jnp.where(given.any(axis=1, keepdims=True), given, block)
     operator = Partial(_second_moment, task, signal - signal.mean())
     pairs = iterate_from(operator, block.T[None], 0.0, _POWER_STEPS if columns < dim else 1)
-    return task.through_mean(pairs.vectors.T[:rank])
+    span = task.through_mean(pairs.vectors.T[:rank])
+    if task.activation.hermite(2) or task.has_bias:
+        return span
+    return jax.lax.fori_loop(0, _POWER_STEPS, lambda _, it: _third_step(task, curved, it), span)
+
+
+def _third_step(task: Task, curved: jax.Array, span: jax.Array) -> jax.Array:
+    """Return the span after a power step on the third moment, M_3(I, V, V) times its own core."""
+    inner = task.project(span)
+    core = hermite_moment(inner, curved, None, None, None)
+    forms = jnp.einsum("na,nb,abc->nc", inner, inner, core) - jnp.einsum("aac->c", core)
+    return jnp.linalg.qr(task.whitening.correlate(task.x, curved[:, None] * forms).T)[0].T
 
 
 def _second_moment(task: Task, signal: jax.Array, block: jax.Array) -> jax.Array:
@@ -117,27 +126,25 @@ def _second_moment(task: Task, signal: jax.Array, block: jax.Array) -> jax.Array
     return task.whitening.second_moment(task.x, signal, rows.T)[: len(block)]
 
 
-def decompose_moments(
-    task: Task, inner: jax.Array, curved: jax.Array, rest: jax.Array
-) -> jax.Array:
-    """Return unit factors (k, k) that diagonalise the moments of the inputs in the span, `inner`.
+def find_directions(task: Task, curved: jax.Array, span: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return unit rows that diagonalise the moments in the span, and `curved` less its second.
 
-    The second moment has the least noise, and the higher ones fix the rotation that it leaves
-    free. `curved` is the labels less their first order, and `rest` is less their second too.
+    The second moment has the least noise, and the higher ones fix the rotation that it leaves free.
     """
-    width, activation = inner.shape[1], task.activation
+    width, activation, inner = len(span), task.activation, task.project(span)
+    rest = remove_quadratic(inner, curved)
     probes = None
     if width > _MOST_SLICES:
         probes = unit_rows(fixed_probes((_MOST_SLICES, width), inner.dtype)).T
-    slices = [hermite_moment(inner, curved, None, None)[None]]
-    for order in (3, 4):
+    slices = []
+    for order, labels in ((2, curved), (3, rest), (4, rest)):
         if activation.hermite(order) or task.has_bias:
-            moment = hermite_moment(inner, rest, *[probes] * (order - 2), None, None)
-            slices.append(moment.reshape(-1, width, width) / (order - 2) ** 0.5)
+            moment = hermite_moment(inner, labels, *[probes] * (order - 2), None, None)
+            slices.append(moment.reshape(-1, width, width) / math.factorial(order - 2) ** 0.5)
     identity = jnp.eye(width, dtype=inner.dtype)
     duals = joint_diagonalize(jnp.concatenate(slices), identity, _SWEEPS)
     factors = unit_rows(jnp.linalg.inv(duals).T)
-    return jnp.where(jnp.isfinite(factors).all(), factors, identity)
+    return jnp.where(jnp.isfinite(factors).all(), factors, identity) @ span, rest
 
 
 def signs_and_norms(task: Task, directions: jax.Array) -> tuple[Network, jax.Array]:

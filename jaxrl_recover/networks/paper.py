@@ -47,9 +47,9 @@ def moment_orders(activation: Activation) -> tuple[int, int, int, int]:
     return j2, j3, odd or even, even or 3
 
 
-def split_moments(x: jax.Array, y: jax.Array) -> list[Moments]:
-    """Line 3: the moments of four equal parts of the samples."""
-    parts = zip(jnp.array_split(x, 4), jnp.array_split(y, 4), strict=True)
+def split_moments(x: jax.Array, y: jax.Array, count: int = 4) -> list[Moments]:
+    """Line 3: the moments of equal parts of the samples."""
+    parts = zip(jnp.array_split(x, count), jnp.array_split(y, count), strict=True)
     return [Partial(hermite_moment, *part) for part in parts]
 
 

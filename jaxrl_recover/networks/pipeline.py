@@ -23,7 +23,7 @@ from jaxrl_recover.networks.moments import (
     signs_and_norms,
 )
 from jaxrl_recover.networks.task import Task
-from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms
+from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Preconditioner, Solution
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
@@ -34,6 +34,7 @@ _SPARE_ROUNDS = 5  # Beside one for each unit.
 _NEWS = 1.1  # As a factor on the RMS error.
 # A unit is redundant if the others explain all but this share of its variance.
 _DISTINCT = 1e-3
+_ALIGNED = 0.5  # As a cosine.
 _BEYOND_CHANCE, _BEYOND_TOLERANCE = 4, 10
 
 
@@ -144,10 +145,22 @@ def _first_estimate(
 
 @compiled(level=1)
 def _deflate(key: jax.Array, number: jax.Array, task: Task, base: _Base) -> Network:
-    residual = remove_linear(task, task.y - base.network(task.x))
-    new = jnp.where(base.surplus, 0, find_span(jax.random.fold_in(key, number), task, residual, 1))
-    directions = jnp.where(base.weakest[:, None], new, task.directions(base.network))
-    return signs_and_norms(task, directions)[0]
+    """Return the next round's start. Every other one turns a unit round, if that is called for."""
+    network, directions = base.network, task.directions(base.network)
+    errors, key = task.y - network(task.x), jax.random.fold_in(key, number)
+    new = jnp.where(base.surplus, 0, find_span(key, task, remove_linear(task, errors), 1))
+    replaced = signs_and_norms(task, jnp.where(base.weakest[:, None], new, directions))[0]
+    if not task.activation.hermite(1) or not task.activation.hermite(2):
+        return replaced
+    # A unit that faces the wrong way leaves a trend along its row. The other units take up so much
+    # of it that regression would not turn the unit.
+    trend = task.whitening.correlate(task.x, (errors - errors.mean())[:, None])[0]
+    cosines = jnp.abs(unit_rows(directions) @ unit_rows(trend))
+    sides = jnp.where(jnp.arange(len(cosines)) == jnp.argmax(cosines), -1, 1)
+    v = network.v * sides ** ((task.activation.degree or 1) + 1)
+    w, b = sides[:, None] * network.w, None if network.b is None else sides * network.b
+    turn = (number % 2 == 0) & (cosines.max() > _ALIGNED) & ~base.surplus
+    return choose(turn, replace(network, v=v, w=w, b=b), replaced)
 
 
 @compiled(level=1)
@@ -178,7 +191,8 @@ def _assess_units(
     faint = jnp.where(matched, (_BEYOND_TOLERANCE * tolerance) ** 2, by_chance / 2)
     redundant = used & (copied & matched | (costs < faint)) & (matched | noisy)
     surplus = redundant.any()
-    weakest = jnp.argmin(jnp.where(surplus & ~redundant, jnp.inf, costs))
+    suspect = jnp.where(surplus, redundant, copied | ~used)
+    weakest = jnp.argmin(jnp.where(suspect.any() & ~suspect, jnp.inf, costs))
     needed = noisy & jnp.all(~copied & (costs > _BEYOND_CHANCE * by_chance))
     settled = jnp.where(matched, ~surplus, needed)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled, loop, pytree, static
-from jaxrl_recover.networks.activations import Activation, Smooth, as_activation
+from jaxrl_recover.networks.activations import Activation, ActivationLike, Smooth, as_activation
 from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.numerics.projection import (
     Exactness,
@@ -34,7 +34,7 @@ _CLOSE_SOLVES = 1e-4, 150  # For a start that is nearly right, where restarting 
 
 class Shape(NamedTuple):
     widths: tuple[int, ...]
-    activation: str | Activation
+    activation: ActivationLike
     bias: bool
     widened: bool = True  # The student has spare slots.
 

@@ -1,4 +1,4 @@
-"""The stages of recovery, as jitted pure functions that vmap. They know no model."""
+"""The solvers beneath `rr.stages`, as jitted pure functions that vmap. They know no model."""
 
 from jaxrl_recover.numerics.least_squares import Solution, gradient_descent, least_squares
 from jaxrl_recover.numerics.moments import Eigenpairs, hermite_moment, power_iteration

@@ -1,5 +1,6 @@
 """What `recover` and `plan` need from a family of functions."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
@@ -197,6 +198,8 @@ def snapshot_family(family: Family, shape: tuple[int, ...], dtype: DTypeLike) ->
     user has jitted. So if either trace has changed, no compiled program can be trusted.
     Return the family, with its models `held` if they need to be.
     """
+    if functions := getattr(family, "_functions", None):  # A network reads its activation again.
+        family = dataclasses.replace(cast(Any, family), **functions)
     if str(getattr(family.init, "__module__", "")).startswith("jaxrl_recover."):
         return family
     outputs = Hooks(family).outputs

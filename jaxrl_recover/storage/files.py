@@ -26,7 +26,7 @@ FORMAT_VERSION = 3
 _FORMAT_NAME = "jaxrl_recover"
 _MAX_HEADER = 100_000_000  # Bytes. safetensors reads no more.
 _MAX_DEPTH = 100  # Of containers. Reading them back must stay within Python's stack.
-_Class = TypeVar("_Class", bound=type)
+_Registered = TypeVar("_Registered", bound=Callable[..., Any])
 _REGISTRY: dict[str, type] = {}
 Fields: TypeAlias = dict[str, Any]
 """What is saved of an object, by name."""
@@ -41,14 +41,16 @@ class Codec(NamedTuple):
 
 
 CODECS: dict[str, Codec] = {}
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def register(cls: _Class, name: str) -> _Class:
-    """Let instances of a dataclass or named tuple be saved, under a name that never changes.
+def register(cls: _Registered, name: str) -> _Registered:
+    """Let a dataclass, a named tuple or an activation be saved, under a name that never changes.
 
-    Its fields may hold arrays, numbers, strings, None, tuples, lists, dicts with string keys,
+    A class's fields may hold arrays, numbers, strings, None, tuples, lists, dicts with string keys,
     and other registered classes. Register it again before loading. A field that it gains later
-    needs a default, which older files then get.
+    needs a default, which older files then get. Of an activation function, a file holds only the
+    name and a few values, and `load` refuses a function that does not have those.
 
     Examples:
         >>> from collections import namedtuple
@@ -57,12 +59,20 @@ def register(cls: _Class, name: str) -> _Class:
         >>> rr.load("pair.safetensors")
         Pair(low=1, high=2)
     """
-    if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
-        raise TypeError(f"cls must be a dataclass or a named tuple class, got {cls!r}")
+    is_class = isinstance(cls, type)
+    if not (
+        dataclasses.is_dataclass(cls) or hasattr(cls, "_fields") if is_class else callable(cls)
+    ):
+        raise TypeError(
+            f"cls must be a dataclass or a named tuple class, or a function, got {cls!r}"
+        )
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, got {name!r}")
-    if name.startswith("rr.") and not cls.__module__.startswith("jaxrl_recover."):
+    if name.startswith("rr.") and not (is_class and cls.__module__.startswith("jaxrl_recover.")):
         raise ValueError(f'names that start with "rr." are kept for the library, got {name!r}')
+    if not isinstance(cls, type):
+        FUNCTIONS[name] = cls
+        return cls
     taken = CODECS[name].cls if name in CODECS else _REGISTRY.get(name, cls)
     # A notebook cell that is run again defines its class anew, which is no clash.
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):

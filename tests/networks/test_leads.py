@@ -69,3 +69,12 @@ def test_a_hint_spares_the_descent_only_if_it_has_the_rows(scales):
     assert fit.ok
     assert rr.parameter_error(fit.model, truth) < 1e-10
     assert (fit.history["decomposition"][1][0] > 1e-10) == (scales is None)
+
+
+def test_the_pipeline_alone_is_as_accurate_as_noise_allows():
+    truth = rr.Network(TRUTH.v * np.array([1, 0.1, 0.5]), TRUTH.w, TRUTH.b, TRUTH.c)
+    fit = rr.recover(KEY, FAMILY, X, predict(truth, X) + 0.5 * NOISE, noisy=True, method="tensor")
+    assert fit.status == rr.Status.NOISY
+    fresh = gaussian(2, 500, DIM)
+    errors = (fit.model(fresh) - predict(truth, fresh)) / exact_stderr(truth, X, fresh, 0.5)
+    assert np.mean(errors**2) < 2

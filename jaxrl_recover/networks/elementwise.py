@@ -1,0 +1,109 @@
+"""A user's elementwise function as it is now, and whether it can be an activation."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_recover._jax import UserCode
+from jaxrl_recover.mdp.traced import Traced, traced
+
+Function = Callable[[jax.Array], jax.Array]
+
+NEAR = np.linspace(-12, 12, 193) * (1 + 2**-9)
+"""Where a standard Gaussian has any weight. They are symmetric about 0, which is among them."""
+PROBES = np.concatenate([NEAR, [1, 2, -1], np.outer([1, -1], np.geomspace(1e-6, 1e6, 26)).ravel()])
+"""Where two functions are compared."""
+_TAIL = 1e-12  # The share of the mean square that the outermost of the near points may hold.
+
+
+class Elementwise(UserCode):
+    """The operations and constants that a function has on one number, applied to every entry.
+
+    It equals any other with the same ones, so no program outlives a constant that changes.
+    """
+
+    def __init__(self, function: Function) -> None:
+        self.function, self._codes = function, {4: _trace(function, np.float32)}
+        with jax.enable_x64(True):
+            self._codes[8] = _trace(function, np.float64)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Elementwise) and self._codes == other._codes
+
+    def __hash__(self) -> int:
+        return hash(self._codes[8])
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        size = max(z.dtype.itemsize, 4)
+        values = jax.vmap(self._codes[size])(z.reshape(-1, 1).astype(f"float{8 * size}"))
+        return values.reshape(z.shape).astype(z.dtype)
+
+    @property
+    def digest(self) -> str:
+        """It is the same in any process."""
+        return self._codes[8].trace.digest()
+
+
+def _trace(function: Function, dtype: type) -> Traced:
+    code = traced("activation", lambda z: function(z), jax.ShapeDtypeStruct((1,), dtype)).func
+    if not isinstance(code, Traced):
+        raise TypeError(
+            "activation must not read a value that is traced by an enclosing jit, vmap or grad"
+        )
+    return code
+
+
+def check_shapes(function: Function) -> None:
+    """Refuse a function that does not map an array to one of real numbers of the same shape."""
+    for shape in ((2, 3), (1,)):
+        try:
+            result = jax.eval_shape(lambda z: function(z), jax.ShapeDtypeStruct(shape, np.float32))
+        except Exception as error:
+            raise ValueError(
+                "activation must be an elementwise function of one array, written with jax.numpy, "
+                f"but on shape {shape} it raised {type(error).__name__}: {error}"
+            ) from error
+        if getattr(result, "shape", None) != shape or jnp.issubdtype(
+            result.dtype, np.complexfloating
+        ):
+            raise ValueError(
+                f"activation must be elementwise and real, but maps {shape} to {result}"
+            )
+
+
+def probe(function: Callable[[jax.Array], object]) -> np.ndarray:
+    """Return the function's values at `PROBES`, in float64, whatever is being traced."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        return np.asarray(jax.jit(lambda z: function(z))(PROBES), float)
+
+
+@functools.lru_cache(maxsize=256)
+def checked_values(code: Elementwise) -> np.ndarray:
+    """Return its values at `PROBES`, or refuse a function that no network can be recovered with."""
+
+    def evaluate(z: jax.Array) -> list[jax.Array]:
+        whole = jnp.asarray(code.function(z.reshape(8, -1)), z.dtype).ravel()
+        return [*jax.jvp(code, (z,), (jnp.ones_like(z),)), whole]
+
+    values, slopes, whole = probe(evaluate)
+    if not np.allclose(values, whole, rtol=1e-5, atol=1e-12, equal_nan=True):
+        raise ValueError(
+            "activation must be elementwise, but its value at an entry depends on the other entries"
+        )
+    near, slopes = values[: len(NEAR)], slopes[: len(NEAR)][NEAR != 0]
+    with np.errstate(all="ignore"):
+        mass = near**2 * np.exp(-(NEAR**2) / 2)
+    if not np.isfinite(near).all():
+        cause = f"it is {near[~np.isfinite(near)][0]} at {NEAR[~np.isfinite(near)][0]:.3g}"
+    elif not mass[[0, -1]].sum() <= _TAIL * mass.sum() < np.inf:
+        cause = "it grows too fast to have a variance on Gaussian inputs"
+    elif not (np.isfinite(slopes).all() and slopes.any()):
+        cause = "its derivative is zero everywhere or is not finite, so that no fit can be refined"
+    elif np.abs(np.diff(near, 2)).max() <= 1e-12 * np.abs(near).max():
+        cause = "it is linear. For that, use Polynomial(1)"
+    else:
+        return values
+    raise ValueError(f"activation has no usable Hermite moments: {cause}")

@@ -1,0 +1,326 @@
+"""The stages of a two-layer network's recovery, as pure functions that jit and vmap.
+
+`method="tensor"` is `find_span`, `find_directions`, `signs_and_norms` and `local_step` in turn.
+They rest on `hermite_moment`, `power_iteration` and the decomposition in `rr.numerics`. All but the
+local step take the inputs `x` (n, d) to be standard Gaussian. The labels `y` are (n,), and the
+network has k units.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl_recover._jax import compiled, replace
+from jaxrl_recover.inputs import Numbers, Scalar, as_count, as_flag, as_key, as_real, check_aligned
+from jaxrl_recover.networks import activations, moments, paper, pipeline
+from jaxrl_recover.networks.activations import Activation, ActivationLike, as_activation, as_setting
+from jaxrl_recover.networks.family import TwoLayer
+from jaxrl_recover.networks.model import Network, scale_output
+from jaxrl_recover.networks.task import Task
+from jaxrl_recover.numerics.arrays import cast_floats, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.least_squares import Solution
+from jaxrl_recover.numerics.whitening import already_white
+
+__all__ = [  # noqa: RUF022 (They are in the order of their use.)
+    "hermite_constants",
+    "remove_orders",
+    "find_span",
+    "find_directions",
+    "signs_and_norms",
+    "local_step",
+    "algorithm_7",
+    "signs_and_norms_by_moments",
+    "algorithm_8",
+]
+
+
+def hermite_constants(
+    activation: ActivationLike, scale: Scalar = 1, shift: Scalar = 0
+) -> jax.Array:
+    """Return c_j = E[act(scale z + shift) He_j(z)] for j from 0 to 4, (5,), by quadrature.
+
+    A unit `v act(w.x + b)` adds `v c_j u^(x j)` to the labels' moment of order j, where `scale` is
+    the length of w, u is its direction and `shift` is b.
+
+    Examples:
+        >>> [round(abs(it), 3) for it in rr.stages.hermite_constants(jax.nn.relu).tolist()]
+        [0.399, 0.5, 0.399, 0.0, 0.399]
+    """
+    scale, shift = _shaped("scale", scale), _shaped("shift", shift)
+    return _constants(as_activation(activation), scale, shift.astype(scale.dtype))
+
+
+_constants = compiled("activation")(activations.hermite_constants)
+
+
+def remove_orders(x: Numbers, y: Numbers, highest: int) -> jax.Array:
+    """Return the labels less their Hermite orders up to `highest`, which is 1 or 2, (n,).
+
+    That leaves the higher moments as they were, and takes away most of their variance. Order 2
+    costs n d^2, so give it the inputs within the span, `x @ span`.
+
+    Examples:
+        >>> x = jax.random.normal(key, (4000, 2))
+        >>> bool(rr.stages.remove_orders(x, 1 + x[:, 0] + x[:, 0] * x[:, 1], 2).std() < 0.05)
+        True
+    """
+    if as_count("highest", highest) > 2:
+        raise ValueError(f"highest must be 1 or 2, got {highest}")
+    task, scale = _task(x, y, "relu")
+    return scale * _remove_orders(task, highest)
+
+
+@compiled("highest")
+def _remove_orders(task: Task, highest: int) -> jax.Array:
+    curved = moments.remove_linear(task, task.y)
+    return curved if highest == 1 else moments.remove_quadratic(task.x, curved)
+
+
+def find_span(
+    key: jax.Array,
+    x: Numbers,
+    y: Numbers,
+    width: int,
+    activation: ActivationLike = "relu",
+    *,
+    start: Numbers | None = None,
+) -> jax.Array:
+    """Return an orthonormal basis (d, k) of the rows' span, by power iteration.
+
+    The matrix is the second moment of the labels, less their linear part and squashed by tanh. For
+    an odd activation it is that of their magnitude. The iteration begins from the rows `start`
+    (k, d), if they are given. These are lines 4 to 19 of Algorithm 7.
+
+    Examples:
+        >>> teacher, x = rr.envs.teacher(key, 4, 2), jax.random.normal(key, (4000, 4))
+        >>> span = rr.stages.find_span(key, x, teacher(x), 2)
+        >>> span.shape, bool(abs(teacher.w - teacher.w @ span @ span.T).max() < 0.1)
+        ((4, 2), True)
+    """
+    task, _ = _task(x, y, activation)
+    width = _as_width(width, task)
+    rows = None if start is None else _shaped("start", start, width, task.x.shape[1], like=task.y)
+    return _find_span(as_key(key), task, width, rows)
+
+
+@compiled("width")
+def _find_span(key: jax.Array, task: Task, width: int, start: jax.Array | None) -> jax.Array:
+    return moments.find_span(key, task, moments.remove_linear(task, task.y), width, start).T
+
+
+def find_directions(
+    x: Numbers, y: Numbers, span: Numbers, activation: ActivationLike = "relu"
+) -> jax.Array:
+    """Return the rows' directions (k, d), up to sign, within an orthonormal `span` (d, k).
+
+    They jointly diagonalise the second moment and the slices of the third or fourth. This is the
+    tensor decomposition of Algorithm 7.
+
+    Examples:
+        >>> teacher, x = rr.Network([1, 1], [[1, 0], [0.6, 0.8]]), jax.random.normal(key, (4000, 2))
+        >>> directions = rr.stages.find_directions(x, teacher(x), jnp.eye(2))
+        >>> bool(abs(directions @ teacher.w.T).max(axis=0).min() > 0.98)
+        True
+    """
+    task, _ = _task(x, y, activation)
+    paper.check_moments(task.activation)
+    return _find_directions(task, _shaped("span", span, task.x.shape[1], "k", like=task.y))
+
+
+@compiled()
+def _find_directions(task: Task, span: jax.Array) -> jax.Array:
+    return moments.find_directions(task, moments.remove_linear(task, task.y), span.T)[0]
+
+
+def signs_and_norms(
+    x: Numbers, y: Numbers, directions: Numbers, activation: ActivationLike = "relu"
+) -> Network:
+    """Return the network whose rows lie along `directions` (k, d), each facing either way.
+
+    A homogeneous unit's side and size are found by regression. Another unit gets the length whose
+    Hermite constants match the labels' along its direction, and then its v by regression.
+
+    Examples:
+        >>> x = jax.random.normal(key, (80, 2))
+        >>> network = rr.stages.signs_and_norms(x, -3 * jax.nn.relu(-x[:, 0]), [[1, 0]])
+        >>> int(network.v[0]), round(float(network.w[0, 0]), 3)
+        (-1, -3.0)
+    """
+    task, scale = _task(x, y, activation)
+    directions = _shaped("directions", directions, "k", task.x.shape[1], like=task.y)
+    return replace(_signs_and_norms(task, directions, scale), activation=as_setting(activation))
+
+
+@compiled()
+def _signs_and_norms(task: Task, directions: jax.Array, scale: jax.Array) -> Network:
+    return scale_output(moments.signs_and_norms(task, unit_rows(directions))[0], scale)
+
+
+def local_step(
+    network: Network,
+    x: Numbers,
+    y: Numbers,
+    optimizer: optax.GradientTransformation | None = None,
+    *,
+    noisy: bool = False,
+) -> Solution:
+    """Refine a network by least squares, on any inputs. `norm` is the relative residual.
+
+    Args:
+        network: The start, with one output. A homogeneous unit keeps the sign of its v.
+        x: Inputs, (n, d).
+        y: Labels, (n,).
+        optimizer: Any of optax, with or without a line search. It sees half the mean squared error,
+            on whitened inputs and labels of unit RMS, for up to 10,000 steps. The default is
+            preconditioned conjugate gradients, or Levenberg-Marquardt for smooth units.
+        noisy: Whether the default should go on while it gains one sample's squared error. It
+            otherwise stops when ten steps gain less than a tenth.
+
+    Examples:
+        >>> import optax
+        >>> x, start = jax.random.normal(key, (80, 2)), rr.Network([1], [[1, 1]])
+        >>> solution = rr.stages.local_step(start, x, jax.nn.relu(x[:, 0]), optax.lbfgs())
+        >>> solution.params.w.shape, bool(solution.norm < 1e-4)
+        ((1, 2), True)
+    """
+    task, scale, start, family = _local_problem(network, x, y, optimizer)
+    preconditioner = family.preconditioner(task.x)
+    task = replace(task, whitening=preconditioner.whitening)
+    solution = pipeline.local_step(task, start, as_flag("noisy", noisy), optimizer, preconditioner)
+    return solution._replace(params=scale_output(solution.params, scale))
+
+
+def algorithm_7(
+    key: jax.Array, x: Numbers, y: Numbers, width: int, activation: ActivationLike = "relu"
+) -> Network:
+    """Return the estimate of Algorithm 7 as printed, for a homogeneous activation.
+
+    Each of its four moments has a quarter of the samples, and is contracted with a random vector.
+
+    Examples:
+        >>> x = jax.random.normal(key, (4000, 4))
+        >>> rr.stages.algorithm_7(key, x, rr.envs.teacher(key, 4, 2)(x), 2).w.shape
+        (2, 4)
+    """
+    task, scale = _task(x, y, _homogeneous(activation))
+    sizes = task.x.shape[1], _as_width(width, task)
+    parts = paper.split_moments(task.x, task.y)
+    network, _ = paper.algorithm_7(as_key(key), parts, *sizes, task.activation, task.y.dtype)
+    return replace(scale_output(network, scale), activation=as_setting(activation))
+
+
+def signs_and_norms_by_moments(
+    x: Numbers,
+    y: Numbers,
+    span: Numbers,
+    factors: Numbers,
+    alpha: Numbers,
+    activation: ActivationLike = "relu",
+) -> Network:
+    """Return the network of lines 21 to 34 of Algorithm 7, for a homogeneous activation.
+
+    It solves two linear systems in the moments, each from half of the samples.
+
+    Args:
+        x: Inputs, (n, d).
+        y: Labels, (n,).
+        span: An orthonormal basis of the rows' span, (d, k).
+        factors: The rows' directions in that basis, up to sign, (k, k).
+        alpha: The unit vector (d,) with which the higher moments are contracted.
+        activation: As for `TwoLayer`.
+
+    Examples:
+        >>> x = jax.random.normal(key, (4000, 2))
+        >>> y, span = -3 * jax.nn.relu(-x[:, 0]), jnp.eye(2, 1)
+        >>> network = rr.stages.signs_and_norms_by_moments(x, y, span, [[1]], [0.6, 0.8])
+        >>> int(network.v[0]), round(float(network.w[0, 0]))
+        (-1, -3)
+    """
+    task, scale = _task(x, y, _homogeneous(activation))
+    shaped, dim = partial(_shaped, like=task.y), task.x.shape[1]
+    span, alpha = shaped("span", span, dim, "k"), shaped("alpha", alpha, dim)
+    network = _by_moments(task, span, shaped("factors", factors, *span.shape[1:] * 2), alpha)
+    return replace(scale_output(network, scale), activation=as_setting(activation))
+
+
+@compiled()
+def _by_moments(task: Task, span: jax.Array, factors: jax.Array, alpha: jax.Array) -> Network:
+    first, second = paper.split_moments(task.x, task.y, 2)
+    return paper.solve_signs_and_norms(first, second, span, factors, alpha, task.activation)
+
+
+def algorithm_8(
+    network: Network, x: Numbers, y: Numbers, optimizer: optax.GradientTransformation | None = None
+) -> Solution:
+    """Refine w by the gradient descent of Algorithm 8, with Polyak's step or an `optimizer`.
+
+    The labels must be exact, and the activation homogeneous. `norm` is the relative residual.
+
+    Examples:
+        >>> x, start = jax.random.normal(key, (80, 2)), rr.Network([1], [[1, 1]])
+        >>> bool(rr.stages.algorithm_8(start, x, jax.nn.relu(x[:, 0])).norm < 1e-4)
+        True
+    """
+    task, scale, start, family = _local_problem(network, x, y, optimizer)
+    _homogeneous(network.activation)
+    if family.bias:
+        raise ValueError("network must have no biases for Algorithm 8. Use local_step.")
+    solution = paper.algorithm_8(task, start, optimizer)
+    return solution._replace(params=scale_output(solution.params, scale))
+
+
+def _task(x: Numbers, y: Numbers, activation: ActivationLike) -> tuple[Task, jax.Array]:
+    """Return the task on white inputs and labels of unit RMS, and the labels' scale."""
+    check_aligned(x=x, y=y)
+    x = _shaped("x", x, "n", "d")
+    y = _shaped("y", y, len(x), like=x)
+    scale = nonzero(rms(y))
+    return Task(x, y / scale, already_white(x.shape[1], x.dtype), as_activation(activation)), scale
+
+
+def _local_problem(
+    network: Network, x: Numbers, y: Numbers, optimizer: object
+) -> tuple[Task, jax.Array, Network, TwoLayer]:
+    """Return `_task`, the network in its units, and that network's family."""
+    if not isinstance(network, Network) or network.v.ndim != 1:
+        raise TypeError(f"network must be one Network with one output, got {network!r}")
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise TypeError(
+            f"optimizer must be one of optax, such as optax.adam(0.01), got {optimizer!r}"
+        )
+    x = _shaped("x", network.ordered_inputs(x), "n", network.w.shape[1])
+    task, scale = _task(x, y, network.activation)
+    family = TwoLayer(
+        len(network.v), network.activation, network.b is not None or network.c is not None
+    )
+    return task, scale, scale_output(cast_floats(family.adopt(network), x.dtype), 1 / scale), family
+
+
+def _shaped(
+    name: str, value: object, *shape: int | str, like: jax.Array | None = None
+) -> jax.Array:
+    """Return floats of this shape, in which a letter stands for any length."""
+    array = as_real(name, value)
+    fits = (
+        size == wanted or isinstance(wanted, str)
+        for size, wanted in zip(array.shape, shape, strict=True)
+    )
+    if array.ndim != len(shape) or not all(fits) or 0 in array.shape:
+        raise ValueError(
+            f"{name} must have shape ({', '.join(map(str, shape))}), got {array.shape}"
+        )
+    return array if like is None else jnp.asarray(array, like.dtype)
+
+
+def _as_width(width: int, task: Task) -> int:
+    if as_count("width", width) > task.x.shape[1]:
+        raise ValueError(f"width must be at most d = {task.x.shape[1]}, got {width}")
+    return int(width)
+
+
+def _homogeneous(activation: ActivationLike) -> Activation:
+    if not isinstance(found := as_activation(activation), Activation):
+        raise ValueError(f"activation must be homogeneous, as ReLU is, got {found}")
+    return found
