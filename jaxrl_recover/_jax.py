@@ -204,6 +204,47 @@ def loop(
     return state
 
 
+_REVERSIBLE = jax.make_user_context(False)
+
+
+def reversible() -> contextlib.AbstractContextManager[object]:
+    """Within it, each `bounded_loop` that is traced has a gradient."""
+    return _REVERSIBLE(True)
+
+
+def is_reversible() -> bool:
+    return _REVERSIBLE.value
+
+
+def bounded_loop(
+    unfinished: Callable[[_State], jax.Array],
+    step: Callable[[_State], _State],
+    state: _State,
+    most: int,
+) -> _State:
+    """`lax.while_loop`, for at most so many steps. If `reversible`, it is a scan of that length."""
+    if not is_reversible():
+        return jax.lax.while_loop(unfinished, step, state)
+
+    def turn(state: _State, _: None) -> tuple[_State, None]:
+        return jax.lax.cond(unfinished(state), step, lambda it: it, state), None
+
+    return jax.lax.scan(jax.checkpoint(turn), state, length=most)[0]
+
+
+def counted_loop(
+    low: jax.Array,
+    high: jax.Array,
+    step: Callable[[jax.Array, _State], _State],
+    state: _State,
+    most: int,
+) -> _State:
+    """`lax.fori_loop`, as a `bounded_loop`."""
+    return bounded_loop(
+        lambda it: it[0] < high, lambda it: (it[0] + 1, step(*it)), (low, state), most
+    )[1]
+
+
 def branch(
     condition: jax.Array | bool, if_true: Callable[[], _State], if_false: Callable[[], _State]
 ) -> _State:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import compiled, is_traced
+from jaxrl_recover._jax import compiled, is_eager, is_traced
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
 from jaxrl_recover.extraction.subspace import ATTEMPTS, extract_by_sampling, split_for_host
 from jaxrl_recover.inputs import (
@@ -158,8 +158,7 @@ def extract(
     check_family(family)
     if not callable(oracle):
         raise TypeError(f"oracle must be a function of queries (m, dim), got {oracle!r}")
-    if is_traced((jax.random.key_data(key), radius, scale, tolerance, oracle)):
-        raise TypeError("extract is driven from the host, so it cannot run under jit or vmap")
+    _known((jax.random.key_data(key), radius, scale, tolerance, oracle))
     check_positive("radius", radius)
     check_positive("scale", scale)
     check_finite("scale", scale)
@@ -168,7 +167,7 @@ def extract(
     needed = 8 * dim * 2 * _FRESH_QUERIES  # Those that check the model are kept.
     check_memory(f"an extraction with dim={dim:,}", needed, "Use a smaller dim.")
     counted = Oracle(
-        oracle,
+        lambda x: _known(oracle(x)),
         dim,
         as_dtype(dtype),
         float(scale),
@@ -183,6 +182,15 @@ def extract(
     if not fit.ok:
         warnings.warn(_describe(fit, counted), RecoveryWarning, stacklevel=2)
     return fit
+
+
+def _known(values: Any) -> Any:
+    if not is_eager() and is_traced(values):
+        raise TypeError(
+            "extract is driven from the host, so it cannot run under jit or vmap, and has no "
+            "derivative. Differentiate recover on the oracle's answers, with start=fit.model."
+        )
+    return values
 
 
 def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:

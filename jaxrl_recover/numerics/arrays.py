@@ -166,6 +166,13 @@ class Reparametrised(abc.ABC):
     def with_free_parameters(self, values: jax.Array) -> Self: ...
 
 
+class Gauged(abc.ABC):
+    """A pytree with a convention for the parameters that its function leaves open."""
+
+    @abc.abstractmethod
+    def in_gauge_of(self, reference: Self) -> Self: ...
+
+
 def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     """The float leaves as one vector, and the way back. Other leaves are held fixed."""
     parts, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Reparametrised))

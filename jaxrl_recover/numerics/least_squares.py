@@ -6,14 +6,34 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, rms, zeros_like_result
+from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled, is_traced
+from jaxrl_recover.numerics.arrays import (
+    choose,
+    fixed_probes,
+    flatten_floats,
+    nonzero,
+    rms,
+    zeros_like_result,
+)
+from jaxrl_recover.numerics.implicit import (
+    VectorMap,
+    closure_converted,
+    differentiable,
+    is_closed,
+    kinked_norm,
+    require,
+    root,
+    undefined,
+)
+from jaxrl_recover.numerics.krylov import solve_newton
 from jaxrl_recover.numerics.trail import blank_trail, extend_trail, join_trails
 
 _DIAGONAL_PROBES = 16
@@ -21,11 +41,14 @@ _DIAGONAL_PROBES = 16
 _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
 _ROUND_OFF_ZONE = 4
 _FINISHING_STEPS = 200
+_SINGULAR = (
+    "The residual's Jacobian is singular at this minimum, or too ill conditioned for the float "
+    "type. Use more residuals, a preconditioner or float64."
+)
 
 
 Residual = Callable[[PyTree], jax.Array]
 """Maps a pytree of parameters to the array whose norm is to be made small."""
-VectorMap = Callable[[jax.Array], jax.Array]
 Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
 """Given parameters, a map on pytrees like them that approximates the inverse of J^T J there."""
 
@@ -236,6 +259,10 @@ def least_squares(
 ) -> Solution:
     """Minimise |residual(params)| near `start`, using only products with J and J^T.
 
+    `jax.grad` and `jax.jvp` work with respect to whatever `residual` holds or closes over, by the
+    implicit function theorem. Parameters that the residual leaves open change as little as they
+    can. Unless it converged, a derivative raises `RecoveryError`, or under `jit` is NaN.
+
     Args:
         residual: As a `jax.tree_util.Partial`, new data need no recompilation.
         start: Any pytree. Its float leaves are optimised and the rest are kept.
@@ -254,8 +281,10 @@ def least_squares(
     References:
         Marquardt, "An Algorithm for Least-Squares Estimation of Nonlinear Parameters" (1963).
     """
-    scaler = None if preconditioner is None else as_pytree(preconditioner)
-    return _minimise(as_pytree(residual), start, scaler, target, stall, max_steps, max_linear_steps)
+    scaler = None if preconditioner is None else _converted(as_pytree(preconditioner), start)
+    return _at_minimum(
+        _minimise, residual, start, scaler, target, stall, max_steps, max_linear_steps
+    )
 
 
 @compiled("reverse")
@@ -341,6 +370,95 @@ def _minimise(
     return Solution(rebuild(final.point), unit * final.loss, steps, converged, unit * trail)
 
 
+def _converted(preconditioner: Preconditioner, start: PyTree) -> Preconditioner:
+    """`closure_converted` in two stages, so that it is still set up only once a step."""
+    if is_closed(preconditioner):
+        return preconditioner
+
+    def set_up(params: PyTree) -> PyTree:
+        return closure_converted(preconditioner(params), params)
+
+    converted = closure_converted(set_up, start)
+    return converted if is_traced(converted) else preconditioner
+
+
+def _at_minimum(
+    solve: Callable[..., Solution],
+    residual: Residual,
+    start: PyTree,
+    preconditioner: Preconditioner | None,
+    *settings: jax.Array | float,
+) -> Solution:
+    """Return what `solve` makes of the other arguments, with the derivatives of a minimum."""
+
+    def vet(solution: Solution, arguments: tuple[PyTree, ...], _: PyTree) -> jax.Array:
+        converged = require(solution.converged, lambda: "The solver did not converge.")
+        seen = _is_regular(arguments[0], solution.params, arguments[2])
+        return converged & require(seen, lambda: _SINGULAR)
+
+    arguments = closure_converted(residual, start), start, preconditioner, *settings
+    return differentiable(solve, lambda *it: _follow(*it[:4]), *arguments, vet=vet)
+
+
+def follow_minimum(
+    residual: Residual, params: PyTree, preconditioner: Preconditioner | None
+) -> PyTree:
+    """Return `params`, which minimise the residual's norm, as a function of the residual's leaves.
+
+    If `params` move too, the result keeps the part of that move which the residual cannot see.
+    """
+    vector, rebuild = flatten_floats(params)
+    solver = Partial(solve_at_fit, residual, params, preconditioner)
+    return rebuild(vector + root(Partial(_gradient, residual, params), 0 * vector, solver))
+
+
+def solve_at_fit(
+    function: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    preconditioner: Preconditioner | None,
+    hessian: VectorMap,
+    target: jax.Array,
+) -> jax.Array:
+    """Solve `hessian(z) = target` in the flattened parameters that `function` depends on."""
+    jacobian = linearize(
+        lambda it: function(it).ravel().astype(target.dtype), params, preconditioner
+    )
+    return solve_newton(*jacobian[1:], hessian, target)
+
+
+def _gradient(residual: Residual, params: PyTree, change: jax.Array) -> jax.Array:
+    vector, rebuild = flatten_floats(params)
+    return jax.grad(lambda it: jnp.sum(residual(rebuild(it)) ** 2) / 2)(vector + change)
+
+
+@compiled()
+def _follow(
+    solution: Solution, residual: Residual, start: PyTree, preconditioner: Preconditioner | None
+) -> Solution:
+    (vector, rebuild), origin = flatten_floats(solution.params), flatten_floats(start)[0]
+    carried = rebuild(vector + (origin - jax.lax.stop_gradient(origin)))
+    params = follow_minimum(residual, carried, preconditioner)
+    terms = jax.jvp(lambda it: residual(rebuild(it)), (vector,), (vector,))[1]
+    round_off = jnp.finfo(vector.dtype).eps ** 0.7 * jnp.linalg.norm(terms.ravel())
+    trail = undefined(solution.trail, params)
+    return solution._replace(
+        params=params, norm=kinked_norm(residual(params), round_off), trail=trail
+    )
+
+
+@compiled()
+def _is_regular(
+    residual: Residual, params: PyTree, preconditioner: Preconditioner | None
+) -> jax.Array:
+    """Whether the Hessian can be inverted in the directions that J sees, and is flat in others."""
+    vector, _ = flatten_floats(params)
+    scaled = linearize(lambda it: residual(it).ravel().astype(vector.dtype), params, preconditioner)
+    hessian = jax.linearize(partial(_gradient, residual, params), 0 * vector)[1]
+    wanted = hessian(fixed_probes(vector.shape, vector.dtype))
+    found = hessian(solve_newton(*scaled[1:], hessian, wanted))
+    return rms(found - wanted) <= 0.03 * rms(wanted)
+
+
 class _Descent(NamedTuple):
     params: PyTree
     optimizer: optax.OptState
@@ -363,7 +481,8 @@ def gradient_descent(
 
     That step aims at a residual of zero, and circles any other minimum. So if `patience` steps in
     a row find nothing better, `least_squares` takes the remaining steps from the best point seen.
-    It has converged when the norm reaches `target`, or at a stationary point.
+    It has converged when the norm reaches `target`, or at a stationary point. Its derivatives are
+    those of `least_squares`.
 
     Examples:
         >>> solution = rr.numerics.gradient_descent(lambda p: p**2 - 4, jnp.ones(1))
@@ -373,7 +492,17 @@ def gradient_descent(
     References:
         Polyak, "Minimization of Unsmooth Functionals" (1969).
     """
-    residual = as_pytree(residual)
+    return _at_minimum(_descend_and_finish, residual, start, None, target, max_steps, patience)
+
+
+def _descend_and_finish(
+    residual: Residual,
+    start: PyTree,
+    _: None,
+    target: jax.Array | float,
+    max_steps: int,
+    patience: int,
+) -> Solution:
     found = polyak_descent(residual, start, target=target, max_steps=max_steps, patience=patience)
     stalled = found.converged & (found.norm > target)
 

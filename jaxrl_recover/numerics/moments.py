@@ -1,15 +1,22 @@
 """Hermite moments M_j = mean(y He_j(x)) and their leading eigenvectors, with no d^j array."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import as_pytree, compiled
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.inputs import Numbers, as_count, as_real, check_aligned
+from jaxrl_recover.numerics.eigenpairs import (
+    Eigenpairs,
+    Operator,
+    follow_eigenpairs,
+    vet_eigenpairs,
+)
+from jaxrl_recover.numerics.implicit import closure_converted, differentiable
 
 _AXES = "abcd"
 # Samples are summed in blocks whose intermediate products hold about this many numbers.
@@ -109,26 +116,6 @@ def _weighted_outer_sum(weights: jax.Array, columns: list[jax.Array]) -> jax.Arr
     return jax.lax.fori_loop(0, blocks, add_block, total)
 
 
-Operator = Callable[[jax.Array], jax.Array]
-"""Multiplies a block (d, r) by a symmetric d x d matrix that need not exist."""
-
-
-class Eigenpairs(NamedTuple):
-    """`values` (rank,) by falling magnitude, and orthonormal `vectors` (d, rank).
-
-    Examples:
-        >>> scales = jnp.array([[1.0], [-3.0], [2.0]])
-        >>> pairs = rr.numerics.power_iteration(key, lambda block: scales * block, dim=3, rank=2)
-        >>> pairs.vectors.shape, bool(pairs.converged)
-        ((3, 2), True)
-    """
-
-    values: jax.Array
-    vectors: jax.Array
-    steps: jax.Array
-    converged: jax.Array
-
-
 def power_iteration(
     key: jax.Array,
     operator: Operator,
@@ -141,6 +128,10 @@ def power_iteration(
     dtype: DTypeLike = float,
 ) -> Eigenpairs:
     """The `rank` eigenpairs of largest magnitude, from products with thin blocks.
+
+    `jax.grad` and `jax.jvp` work with respect to whatever `operator` holds or closes over. Where
+    eigenvalues are equal, the span of their vectors has a derivative, and one that would tell them
+    apart is NaN. Unless it converged, a derivative raises `RecoveryError`, or under `jit` is NaN.
 
     Args:
         key: Draws the starting block.
@@ -169,7 +160,22 @@ def power_iteration(
     start = jax.random.normal(key, (2 if shifted else 1, dim, rank), dtype)
     if tolerance is None:
         tolerance = 100 * float(jnp.finfo(start.dtype).eps)
-    return iterate_from(as_pytree(operator), start, tolerance, max_steps)
+    widest = jax.ShapeDtypeStruct((dim, min(len(start) * rank, dim)), start.dtype)
+
+    def narrowed(operator: Operator) -> Operator:
+        return Partial(_on_padded, operator, jnp.zeros((dim, widest.shape[1] - rank), widest.dtype))
+
+    return differentiable(
+        iterate_from,
+        lambda pairs, operator, *_: follow_eigenpairs(pairs, narrowed(operator)),
+        *(closure_converted(operator, widest), start, tolerance, max_steps),
+        vet=lambda pairs, arguments, _: vet_eigenpairs(pairs, narrowed(arguments[0])),
+    )
+
+
+def _on_padded(operator: Operator, padding: jax.Array, block: jax.Array) -> jax.Array:
+    """An operator that was traced takes blocks of one width only."""
+    return operator(jnp.hstack([block, padding]))[:, : block.shape[1]]
 
 
 @compiled()

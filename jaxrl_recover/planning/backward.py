@@ -36,7 +36,7 @@ from jaxrl_recover.planning.samplers import (
     sample_by_probes,
 )
 from jaxrl_recover.recovery.family import Estimate, Model
-from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.fit import Fit, published
 from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
 from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged, takes_hint
@@ -61,6 +61,7 @@ class Settings(NamedTuple):
     prefix: str | None = None  # Online, how a level is reached: "fixed" or "random" actions.
     design: str = "random"
     search_rounds: int | None = None
+    traced: bool = False  # A derivative may be taken, so fits keep what it needs.
 
     def with_samples(self, count: int) -> "Settings":
         return self._replace(samples=(count,) * len(self.families))
@@ -149,14 +150,7 @@ def random_stages(
 ) -> Stages[Progress]:
     """For the levels of the family at `index`. Each program serves all of those levels."""
     sim, family = blank.sim, settings.families[index]
-    sampling = _Sampling(
-        settings.samples[index],
-        getattr(family, "homogeneity", None),
-        sim.probe is not None and getattr(family, "linear", False),
-        settings.labels,
-        settings.prefix,
-        isinstance(family, Heads),
-    )
+    sampling = _sampling(sim, settings, index)
 
     def label(state: Progress, h: jax.Array) -> _Labelled:
         policy = replace(blank, models=state.models)
@@ -223,6 +217,46 @@ class _Sampling(NamedTuple):
     every_action: bool
 
 
+def _sampling(sim: Simulator, settings: Settings, index: int) -> _Sampling:
+    family = settings.families[index]
+    return _Sampling(
+        settings.samples[index],
+        getattr(family, "homogeneity", None),
+        sim.probe is not None and getattr(family, "linear", False),
+        settings.labels,
+        settings.prefix,
+        isinstance(family, Heads),
+    )
+
+
+def level_samples(
+    key: jax.Array,
+    policy: GreedyPolicy,
+    h: jax.Array,
+    record: Record,
+    settings: Settings,
+    index: int,
+) -> Samples:
+    """Return the samples that `random_stages` fits level h to, under the family at `index`."""
+    sampling = _sampling(policy.sim, settings, index)
+    return _sample(_level_keys(key, h)[0], policy, h, record, sampling)
+
+
+def _level_keys(key: jax.Array, h: jax.Array) -> jax.Array:
+    return jax.random.split(jax.random.fold_in(key, h), 4)
+
+
+def _sample(
+    key: jax.Array, policy: GreedyPolicy, h: jax.Array, record: Record, sampling: _Sampling
+) -> Samples:
+    where = key, policy, find_signature(policy.sim, policy.dtype), h, sampling.size
+    if sampling.prefix is not None:
+        return sample_by_episodes(*where, sampling.prefix == "random", record)
+    return sample_by_probes(
+        *where, sampling.homogeneity, sampling.labels, record, sampling.every_action
+    )
+
+
 @compiled("sampling", level=1)
 def _label(
     key: jax.Array,
@@ -232,18 +266,14 @@ def _label(
     visited: Trail | None,
     sampling: _Sampling,
 ) -> _Labelled:
-    label_key, fit_key, domain_key, doubt_key = jax.random.split(jax.random.fold_in(key, h), 4)
-    signature = find_signature(policy.sim, policy.dtype)
-    where = label_key, policy, signature, h, sampling.size
-    if visited is None:
-        data = sample_by_probes(
-            *where, sampling.homogeneity, sampling.labels, record, sampling.every_action
-        )
-    else:
-        data = sample_by_episodes(*where, sampling.prefix == "random", record)
+    label_key, fit_key, domain_key, doubt_key = _level_keys(key, h)
+    data, domain = _sample(label_key, policy, h, record, sampling), None
+    if visited is not None:
         assert data.labels.trail is not None
         visited = add_visits(visited, data.labels.trail, h)
-    domain = probe_domain(domain_key, policy, signature, h, data.x) if sampling.narrowed else None
+    if sampling.narrowed:
+        signature = find_signature(policy.sim, policy.dtype)
+        domain = probe_domain(domain_key, policy, signature, h, data.x)
     data = data._replace(labels=data.labels._replace(trail=None))
     return _Labelled(data, domain, visited, fit_key, doubt_key)
 
@@ -252,11 +282,14 @@ class _Fitting(NamedTuple):
     family: Families  # Just the one.
     options: Options
     judged: bool
+    traced: bool
 
 
 def _fitting(sim: Simulator, settings: Settings, index: int) -> _Fitting:
     options = Options(settings.method, sim.stochastic, search_rounds=settings.search_rounds)
-    return _Fitting(Families([settings.families[index]]), options, settings.prefix is None)
+    return _Fitting(
+        Families([settings.families[index]]), options, settings.prefix is None, settings.traced
+    )
 
 
 def _fit(
@@ -268,12 +301,15 @@ def _fit(
     domain: Domain | None = None,
     summed: ArrayLike = NOT_SUMMED,
 ) -> Fit | Unjudged:
-    (family,), options, judged = fitting
+    (family,), options, judged, traced = fitting
     tolerance = cast(jax.Array, np.asarray(default_tolerance(y.dtype), y.dtype))
     if judged:
         fit = fit_and_judge(key, family, x, y, tolerance, options, None, domain, hint, summed)
-        return replace(fit, history=None)
-    return Unjudged(*fit_unjudged(key, family, x, y, tolerance, options, summed), x, y)
+        return replace(fit if traced else published(fit), history=None)
+    estimate, noise = fit_unjudged(key, family, x, y, tolerance, options, summed)
+    return Unjudged(
+        estimate, noise if traced or noise is None else noise._replace(strata=None), x, y
+    )
 
 
 _traced_fit = jax.jit(_fit, static_argnames="fitting")  # Never compiled: it remembers the shapes.

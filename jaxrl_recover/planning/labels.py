@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_recover._jax import PyTree
+from jaxrl_recover._jax import PyTree, counted_loop, is_reversible
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
@@ -98,8 +98,8 @@ def label_by_rollout(
 
     horizon = policy.sim.horizon
     trail = jax.tree.map(lambda it: jnp.broadcast_to(it, (horizon, *it.shape)), _whereabouts(start))
-    episodes, record, trail = jax.lax.fori_loop(
-        h, jnp.int32(horizon), follow, (start, record, trail)
+    episodes, record, trail = counted_loop(
+        h, jnp.int32(horizon), follow, (start, record, trail), horizon
     )
     trail = trail._replace(returns=returns_to_go(policy.sim.discount, trail.returns))
     return Labels(episodes.returns, episodes.steps, record, trail)
@@ -139,14 +139,15 @@ def label_by_backup(
     nothing = Successors(jnp.zeros((len(zeros), sim.dim), zeros.dtype), zeros)
     rewards = Labels(episodes.returns, episodes.steps, record, None, nothing)
     # A loop of one turn, or of none on the last level.
-    return jax.lax.fori_loop(h + 1, jnp.minimum(h + 2, sim.horizon), add_value, rewards)
+    return counted_loop(h + 1, jnp.minimum(h + 2, sim.horizon), add_value, rewards, 1)
 
 
 def act_greedily(
     policy: GreedyPolicy, h: jax.Array, episodes: Episodes, record: Record
 ) -> tuple[jax.Array, Record]:
     """The greedy action of each episode, and the record with these maxima added."""
-    found = map_states(policy.sim, partial(policy.maximize, h), episodes)
+    # Equal states need not have equal derivatives.
+    found = map_states(policy.sim, partial(policy.maximize, h), episodes, share=not is_reversible())
     ended = ~episodes.running
     exact = record.exact.at[h].min(jnp.all(found.exact | ended) & found.exact.any())
     bounded = record.bounded.at[h].min(jnp.all(found.bounded | ended))

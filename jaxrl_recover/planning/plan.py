@@ -22,6 +22,7 @@ from jaxrl_recover.mdp.simulator import (
 )
 from jaxrl_recover.mdp.snapshot import operations, snapshot
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
+from jaxrl_recover.numerics.implicit import differentiable
 from jaxrl_recover.planning.accuracy import (
     Target,
     assess,
@@ -39,12 +40,13 @@ from jaxrl_recover.planning.backward import (
     random_stages,
 )
 from jaxrl_recover.planning.checks import check_claims, fixed_answers, judge_online
+from jaxrl_recover.planning.derivatives import follow_plan, vet_plan, with_closures_as_leaves
 from jaxrl_recover.planning.heads import check_heads, with_action_numbers
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
 from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
 from jaxrl_recover.recovery.family import Family, Hooks, check_family, snapshot_family
-from jaxrl_recover.recovery.fit import Fit
+from jaxrl_recover.recovery.fit import Fit, published
 from jaxrl_recover.recovery.heads import Heads, unheaded
 from jaxrl_recover.recovery.recover import METHODS
 from jaxrl_recover.status import RecoveryWarning, Status, first_status, is_ok
@@ -78,6 +80,11 @@ def plan(
     Without `epsilon`, `gap`, `checkpoint` or chosen queries it runs under `jit` and `vmap`,
     where failure shows only in `plan.status`. Called eagerly, it raises `ValueError` if the
     simulator contradicts its description, and gives a `RecoveryWarning` if the plan is not `ok`.
+
+    Without those, its Q, policy and value also have derivatives with respect to whatever the
+    simulator holds or closes over. Random draws are held fixed, and the family must still hold Q
+    after the change. If the plan is not `ok`, or a step jumps as a parameter changes, a derivative
+    raises `RecoveryError`, or under `jit` and `vmap` is NaN.
 
     Args:
         key: A JAX random key.
@@ -131,7 +138,9 @@ def plan(
     sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
-    return _plan_in_rounds(key, sim, settings, target, as_flag("progress", progress), checkpoint)
+    return _differentiable_plan(
+        key, sim, settings, target, as_flag("progress", progress), checkpoint
+    )
 
 
 @raises_host_errors
@@ -175,7 +184,7 @@ def plan_online(
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
     sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
-    return _plan_in_rounds(key, sim, settings, None, as_flag("progress", progress), checkpoint)
+    return _differentiable_plan(key, sim, settings, None, as_flag("progress", progress), checkpoint)
 
 
 def _check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
@@ -207,7 +216,7 @@ def _make_settings(
     signature = find_signature(sim, dtype or as_dtype(None))
     dtype, remedy = signature.dtype, "Shorten the horizon, or make the state smaller."
     check_memory(f"a plan of {sim.horizon:,} levels", rehearsal_bytes(sim, signature), remedy)
-    sim = snapshot(sim, dtype, kept=True)
+    sim = with_closures_as_leaves(snapshot(sim, dtype, kept=True), dtype)
     listed = isinstance(family, list | tuple) and not hasattr(family, "dimension")
     by_level = cast(Sequence[Family], family if listed else [family] * sim.horizon)
     if len(by_level) != sim.horizon:
@@ -279,6 +288,44 @@ def _round_keys(key: jax.Array, number: int) -> _Keys:
     return keys._replace(policy=jax.random.bits(keys.policy, (2,), jnp.uint32))
 
 
+def _differentiable_plan(
+    key: jax.Array,
+    sim: Simulator,
+    settings: Settings,
+    target: Target | None,
+    progress: bool,
+    path: str | os.PathLike[str] | None,
+) -> Plan:
+    """`_plan_in_rounds`, with a warning if it is eager, and otherwise with its derivatives."""
+    if is_eager():
+        result = _plan_in_rounds(key, sim, settings, target, progress, path)
+        quiet = Status.EXACT, Status.NOISY, Status.UNREFINED
+        if not np.isin(np.asarray(result.status), quiet).all():
+            warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
+        return result
+    if target is not None or path is not None or settings.design == "chosen":
+        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
+        raise TypeError(
+            f"{name} is driven from the host, so it cannot run under jit or vmap, "
+            "and has no derivative"
+        )
+    settings = settings._replace(traced=sim.stochastic)
+
+    def solve(key: jax.Array, sim: Simulator) -> Plan:
+        found = _plan_in_rounds(key, sim, settings, None, progress, None)
+        return replace(found, policy=replace(found.policy, sim=None))
+
+    def follow(found: Plan, key: jax.Array, sim: Simulator) -> Plan:
+        keys = _round_keys(key, 0)
+        return follow_plan(found, sim, keys.levels, keys.rehearsal, settings)
+
+    result = differentiable(
+        solve, follow, key, sim, vet=lambda it, given, moving: vet_plan(it, given[1], moving[1])
+    )
+    fits = tuple(map(published, result.fits))
+    return replace(result, policy=replace(result.policy, sim=sim), fits=fits)
+
+
 def _plan_in_rounds(
     key: jax.Array,
     sim: Simulator,
@@ -288,9 +335,6 @@ def _plan_in_rounds(
     path: str | os.PathLike[str] | None,
 ) -> Plan:
     chosen = settings.design == "chosen"
-    if not is_eager() and (target is not None or path is not None or chosen):
-        name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
-        raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
     empty = nothing_planned(sim, settings)
     if target is not None and sim.stochastic:
         for family, fits in zip(settings.families, empty.fits, strict=True):
@@ -341,10 +385,6 @@ def _plan_in_rounds(
         samples = settings.with_samples(more).samples
         state = empty._replace(fits=state.fits)  # They are hints until they are replaced.
         position = _Position(rounds, samples, 0, queries, result.level_steps)
-
-    quiet = Status.EXACT, Status.NOISY, Status.UNREFINED
-    if is_eager() and not np.isin(np.asarray(result.status), quiet).all():
-        warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
     return result
 
 

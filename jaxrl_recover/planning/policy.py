@@ -1,11 +1,13 @@
 """The policy that is greedy for one recovered Q-function a level, and its argmax."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
@@ -13,6 +15,7 @@ from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
 from jaxrl_recover.mdp.backward import for_level
 from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside, is_past
 from jaxrl_recover.mdp.simulator import (
+    Features,
     Simulator,
     State,
     as_level,
@@ -22,7 +25,9 @@ from jaxrl_recover.mdp.simulator import (
     outline,
 )
 from jaxrl_recover.numerics.arrays import Tree, take
+from jaxrl_recover.numerics.implicit import differentiable
 from jaxrl_recover.numerics.maximize import climb_from
+from jaxrl_recover.planning.argmax import follow_maximum
 from jaxrl_recover.recovery.family import Family, Hooks, Maximum, Model
 
 _STARTS = 32
@@ -109,9 +114,17 @@ class GreedyPolicy:
     def maximize(self, h: jax.Array, state: State) -> Maximum:
         key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
 
+        sim, dtype = self.sim, self.dtype
+
         def under(index: int) -> Maximum:
-            model = self.model(index, h)
-            return best_action(key, self.sim, self.families[index], self.dtype, model, h, state)
+            family, model = self.families[index], self.model(index, h)
+            if isinstance(sim.actions, Finite):
+                return best_action(key, sim, family, dtype, model, h, state)
+            return differentiable(
+                lambda key, sim, *at: best_action(key, sim, family, dtype, *at),
+                partial(_follow, dtype),
+                *(key, sim, model, h, state),
+            )
 
         return self.for_level(h, under)
 
@@ -124,6 +137,23 @@ class GreedyPolicy:
         if self.key.ndim > 1:
             raise ValueError("this is a batch of policies: call it under jax.vmap")
         return as_level(h, self.sim.horizon)
+
+
+def _follow(
+    dtype: np.dtype,
+    found: Maximum,
+    _: jax.Array,
+    sim: Simulator,
+    model: Model,
+    h: jax.Array,
+    state: State,
+) -> Maximum:
+    features = Partial(_features, sim.features, np.zeros(0, dtype), h, state)
+    return found._replace(action=follow_maximum(found.action, model, features, sim.actions))
+
+
+def _features(features: Features, like: jax.Array, *arguments: State) -> jax.Array:
+    return features(*arguments).astype(like.dtype)
 
 
 def _faults(sim: Simulator, h: jax.Array, state: State) -> Faults:

@@ -27,6 +27,7 @@ from jaxrl_recover.mdp.rollouts import (
 )
 from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature, outline
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
+from jaxrl_recover.numerics.implicit import kinked_norm
 from jaxrl_recover.planning.checks import claim_steps
 from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
@@ -114,6 +115,25 @@ def rehearse(
     """`fits` has a stack of H for each family. So has `returns`, an online plan's labels."""
     played = _simulate(key, policy, fits, record, returns)
     return _conclude(outline(policy.sim), *played, labels)
+
+
+def play_own_episodes(
+    key: jax.Array, policy: GreedyPolicy, record: Record, online: bool
+) -> tuple[Value, jax.Array]:
+    """Return the `value` and `predicted` that `rehearse` gives, by steps that have a gradient."""
+    sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
+    reset_key, step_key, _ = jax.random.split(jax.random.fold_in(jax.random.split(key, 5)[1], 0), 3)
+
+    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
+        actions, _ = act_greedily(policy, h, episodes, record)
+        expected = jax.vmap(partial(policy.predict, h))(episodes.states, actions).mean()
+        return advance(step_key, sim, signature, h, episodes, actions, since=0), expected
+
+    start = begin_at_reset(reset_key, sim, signature, count := _episode_count(sim, online))
+    end, expected = jax.lax.scan(level, start, jnp.arange(sim.horizon, dtype=jnp.int32))
+    round_off = default_tolerance(policy.dtype) * jnp.linalg.norm(end.returns)
+    spread = kinked_norm(end.returns - end.returns.mean(), round_off)
+    return Value(end.returns.mean(), spread / (count * (count - 1)) ** 0.5), expected[0]
 
 
 def rehearsal_bytes(sim: Simulator, signature: Signature) -> int:

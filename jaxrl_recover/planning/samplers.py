@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover._jax import PyTree, bounded_loop, compiled, counted_loop
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.mdp.rollouts import (
@@ -158,7 +158,7 @@ def _until_live(
         return ~live.all() & (done < jnp.where(live.any(), most, most_in_vain))
 
     nothing = zeros_like_result(attempt, jnp.int32(0), jnp.ones(count, bool))
-    return jax.lax.while_loop(unfinished, retry, (nothing, jnp.int32(0)))[0]
+    return bounded_loop(unfinished, retry, (nothing, jnp.int32(0)), most)[0]
 
 
 def probe_domain(
@@ -333,7 +333,7 @@ def _reach(
 
         start = begin_at_reset(reset_key, sim, signature, count)
         start = start._replace(running=start.running & wanted)
-        reached = jax.lax.fori_loop(jnp.int32(0), h, step, start)
+        reached = counted_loop(jnp.int32(0), h, step, start, sim.horizon)
         return reached.states, reached.running, reached.steps
 
     if sim.terminal is None:

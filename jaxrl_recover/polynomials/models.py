@@ -14,7 +14,7 @@ from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.inputs import Columns, as_count
-from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, rms, sign
+from jaxrl_recover.numerics.arrays import Gauged, gram_inverse, nonzero, rms, sign
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.polynomials.forms import (
     as_rows,
@@ -37,7 +37,7 @@ Degrees = tuple[int, ...]
 
 
 @pytree
-class PowerSum(HasColumns):
+class PowerSum(Gauged, HasColumns):
     """x -> sum_i weights[i] <directions[i], x>**degrees[i] + constant, on inputs (..., d).
 
     Attributes:
@@ -86,6 +86,13 @@ class PowerSum(HasColumns):
             weights=self.weights * powers(lengths, self.degrees),
             directions=self.directions / nonzero(lengths)[..., None],
         )
+
+    def in_gauge_of(self, reference: Self) -> Self:
+        """The same function, with directions as long as the reference's."""
+        old, new = (nonzero(jnp.sum(it.directions**2, axis=-1)) for it in (self, reference))
+        stretches = jnp.sqrt(new / old)
+        weights = self.weights / powers(stretches, self.degrees)
+        return replace(self, weights=weights, directions=self.directions * stretches[:, None])
 
     def parameter_error(self, reference: "PowerSum") -> jax.Array:
         """Relative distance from the reference's terms, each a weight times a unit direction.

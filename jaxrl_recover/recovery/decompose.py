@@ -28,7 +28,8 @@ from jaxrl_recover.numerics.arrays import (
     sign,
     unit_rows,
 )
-from jaxrl_recover.numerics.least_squares import least_squares
+from jaxrl_recover.numerics.implicit import differentiable, kinked_norm, require
+from jaxrl_recover.numerics.least_squares import follow_minimum, least_squares
 from jaxrl_recover.numerics.rank_ones import stiffness
 from jaxrl_recover.numerics.tensor import (
     Components,
@@ -109,6 +110,9 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
     d and up to d (d - 1) / 2, and then they need not be that either. Noise need not be symmetric.
     It runs under `jit` and `vmap`. Called eagerly, it gives a `RecoveryWarning` if not `ok`.
 
+    `jax.grad` and `jax.jvp` work with respect to the tensor, and surplus terms stay at zero. If it
+    is not `ok`, a derivative raises `RecoveryError`, or under `jit` and `vmap` is NaN.
+
     Examples:
         >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
         >>> [round(abs(it), 3) for it in rr.decompose(key, tensor, rank=2).weights.tolist()]
@@ -124,7 +128,12 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
         f"a tensor of shape {tensor.shape}", _COPIES * tensor.size * dtype.itemsize, remedy
     )
     check_finite("tensor", tensor)
-    parts, asymmetry = _decompose(key, jnp.asarray(tensor, dtype), rank)
+    parts, asymmetry = differentiable(
+        functools.partial(_decompose, rank=rank),
+        lambda found, _, tensor: (_follow(found[0], tensor), found[1]),
+        *(key, jnp.asarray(tensor, dtype)),
+        vet=lambda found, *_: require(found[0].ok, lambda: _describe_failure(found[0])),
+    )
     if is_traced(parts):
         return parts
     if asymmetry > _MAX_ASYMMETRY:
@@ -180,6 +189,21 @@ def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decompositi
     return Decomposition(
         scale * terms.weights[order], terms.factors[order], status, residual
     ), asymmetry
+
+
+@compiled()
+def _follow(parts: Decomposition, given: jax.Array) -> Decomposition:
+    """Return the terms as a function of the tensor. Its asymmetric part moves none of them."""
+    scale = nonzero(rms(jax.lax.stop_gradient(given))) * given.size**0.5
+    tensor, order, signs = given / scale, given.ndim, sign(parts.weights)
+    used = parts.weights[:, None] != 0
+    rows = jnp.abs(parts.weights[:, None] / scale) ** (1 / order) * parts.factors
+    errors = Partial(_errors, tensor, signs)
+    rows = follow_minimum(errors, rows, Partial(_precondition, tensor, signs))
+    residual = kinked_norm(errors(rows), default_tolerance(given.dtype)) / jnp.linalg.norm(tensor)
+    rows = jnp.where(used, rows, 1)
+    weights = used[:, 0] * scale * signs * jnp.linalg.norm(rows, axis=1) ** order
+    return Decomposition(weights, unit_rows(rows), parts.status, residual)
 
 
 def _clarity(terms: _Terms) -> jax.Array:

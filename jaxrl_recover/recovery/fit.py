@@ -8,17 +8,22 @@ import numpy as np
 
 from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.inputs import as_real, match_columns
+from jaxrl_recover.numerics.implicit import refuse_derivative
 from jaxrl_recover.recovery.columns import columns_of
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.modules import held
-from jaxrl_recover.recovery.noise import Uncertainty, standard_error
+from jaxrl_recover.recovery.noise import Uncertainty, standard_error, without_strata
 from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, summarize
 from jaxrl_recover.storage.files import register
 
 _MISFIT_UNDER_NOISE = (
     "MISFIT: the residual depends on x by more than noise explains. Try a larger family "
     "(more width, bias=True, another activation), or robust=True if some labels are outliers."
+)
+_SKETCHED = (
+    "stderr is a random estimate, and has no derivative with respect to the samples or the "
+    "simulator. For its value alone, call jax.lax.stop_gradient(fit).stderr(x)."
 )
 
 
@@ -56,14 +61,16 @@ class Fit:
     def stderr(self, x: Any) -> jax.Array:
         """The standard error of `model(x)` as an estimate of the noise-free function, (...,).
 
-        Without `noisy=True` it is 0 for an `EXACT` fit, and NaN for any other.
+        Without `noisy=True` it is 0 for an `EXACT` fit, and NaN for any other. It has a derivative
+        with respect to `x`, and none with respect to the samples.
         """
         if self.status.ndim:
             raise ValueError("this is a batch of fits: call stderr under jax.vmap")
         x = as_real("x", match_columns("x", x, columns_of(self.model)), self.residual.dtype)
         if self.uncertainty is None:
             return jnp.zeros_like(self.model(x)) + jnp.where(self.ok, 0, jnp.nan)
-        return standard_error(held(self.model), self.uncertainty, x)
+        uncertainty = refuse_derivative(self.uncertainty, _SKETCHED)
+        return standard_error(held(self.model), uncertainty, x)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause and the remedy, unless every fit is `ok`."""
@@ -79,6 +86,11 @@ class Fit:
 def with_cause(fit: Fit, cause: str | None) -> Fit:
     """Return the fit with a message of its own. It is no field, so failed and sound fits stack."""
     return replace(fit, _cause=cause)
+
+
+def published(fit: Fit) -> Fit:
+    """Return the fit without what only its derivative needs."""
+    return replace(fit, uncertainty=without_strata(fit.uncertainty))
 
 
 def explain(status: Status, *, noisy: bool) -> str:

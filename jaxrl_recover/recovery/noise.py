@@ -16,7 +16,7 @@ from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve
 from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off
-from jaxrl_recover.recovery.residual_tests import Views, make_views, noise_variances
+from jaxrl_recover.recovery.residual_tests import Strata, Views, make_views, noise_variances
 from jaxrl_recover.recovery.weights import Weights
 from jaxrl_recover.storage.files import register
 
@@ -38,12 +38,14 @@ class Noise(NamedTuple):
         trust: The robust loss's weight, from 1 down to 0 for an outlier.
         stiffness: The loss's mean curvature over its mean weight: 1 for least squares.
         original: False for the copies that stand in for rows of weight 0, if there may be any.
+        strata: The choices behind `variances`, which a derivative needs.
     """
 
     variances: jax.Array
     trust: jax.Array
     stiffness: jax.Array
     original: jax.Array | None = None
+    strata: Strata | None = None
 
     @property
     def weights(self) -> jax.Array:
@@ -104,9 +106,9 @@ def reweight(
         return (state.change > 0.1 * standard_error) & (state.passes < passes)
 
     one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
-    noise = Noise(ones, ones, one)
+    noise = Noise(ones, ones, one, None, Strata.even(ones))
     if given is not None:
-        noise = Noise(1 / given.precisions, ones, one, given.original)
+        noise = noise._replace(variances=1 / given.precisions, original=given.original)
     unfitted = Estimate(model, jnp.bool_(False))
     first = _Pass(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_trail(y.dtype))
     final = jax.lax.while_loop(unfinished, one_pass, first)
@@ -127,17 +129,47 @@ def _estimate_noise(
     trust, stiffness = previous.trust, previous.stiffness
     if robust:
         standard = residuals / jnp.sqrt(previous.variances)
-        reach = _BIWEIGHT_REACH * jnp.maximum(
-            robust_deviation(standard), jnp.sqrt(floor / previous.variances)
-        )
+        reach = _reach(standard, floor / previous.variances)
         inside = jnp.maximum(1 - (standard / reach) ** 2, 0)
         trust = inside**2
         stiffness = jnp.sum(inside * (5 * inside - 4)) / trust.sum()
     precisions, original = (1, True) if given is None else given[:2]
     kept = ((trust > 0) & original).astype(trust.dtype)
-    variances = noise_variances(key, views, precisions * residuals**2, kept)
-    lowest = jnp.maximum(floor, 1e-3 * jnp.mean(variances))
-    return Noise(jnp.maximum(variances, lowest) / precisions, trust, stiffness, previous.original)
+    variances, strata = noise_variances(key, views, precisions * residuals**2, kept)
+    return Noise(
+        _floored(variances, floor) / precisions, trust, stiffness, previous.original, strata
+    )
+
+
+def _reach(standard: jax.Array, floor: jax.Array) -> jax.Array:
+    """The standardised residual beyond which a label is ignored. `floor` is a variance."""
+    return _BIWEIGHT_REACH * jnp.maximum(robust_deviation(standard), jnp.sqrt(floor))
+
+
+def _floored(variances: jax.Array, floor: jax.Array | float) -> jax.Array:
+    return jnp.maximum(variances, jnp.maximum(floor, 1e-3 * jnp.mean(variances)))
+
+
+def settled_weights(
+    strata: Strata,
+    residuals: jax.Array,
+    precisions: jax.Array,
+    sources: jax.Array,
+    floor: jax.Array,
+    robust: bool,
+) -> jax.Array:
+    """Return the weights at which `reweight` comes to rest, as a smooth function of its data.
+
+    `reweight` saw the rows `sources`. The others have precision 0, and get the mean variance.
+    """
+    seen, known = residuals[sources], precisions[sources]
+    # Without the floor, labels that are matched exactly would divide by 0.
+    variances = _floored(strata.variances(jnp.maximum(known * seen**2, floor / 4)), floor)
+    weights = precisions / jnp.where(precisions > 0, variances, variances.mean())
+    if not robust:
+        return weights
+    reach = _reach(seen * jnp.sqrt(known / variances), floor * known / variances)
+    return weights * jnp.maximum(1 - weights * (residuals / reach) ** 2, 0) ** 2
 
 
 @pytree
@@ -151,6 +183,17 @@ class Uncertainty:
 
     draws: jax.Array
     floor: jax.Array
+
+
+@pytree
+class Sketch(Uncertainty):
+    """An uncertainty that also carries the noise's `strata`. No result keeps those."""
+
+    strata: Strata
+
+
+def without_strata(uncertainty: Uncertainty | None) -> Uncertainty | None:
+    return None if uncertainty is None else Uncertainty(uncertainty.draws, uncertainty.floor)
 
 
 def sketch_uncertainty(
@@ -187,7 +230,8 @@ def sketch_uncertainty(
     draws, absorbed = jax.lax.map(draw, jax.random.split(key, _DRAWS), batch_size=_DRAWS_AT_ONCE)
     at_rest = jnp.maximum(0.7 * parameters / labels - absorbed.mean(), 0)
     scale = length * nonzero(rms(y))
-    return Uncertainty(scale * draws, scale * jnp.sqrt(at_rest))
+    parts = scale * draws, scale * jnp.sqrt(at_rest)
+    return Uncertainty(*parts) if noise.strata is None else Sketch(*parts, noise.strata)
 
 
 def _telling_rows(

@@ -25,10 +25,12 @@ from jaxrl_recover.inputs import (
 )
 from jaxrl_recover.numerics.arrays import cast_floats, leaf_shapes, same_shapes
 from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.numerics.implicit import differentiable, refuse_derivative, require
 from jaxrl_recover.recovery.causes import why_underdetermined
 from jaxrl_recover.recovery.columns import by_position, with_columns
+from jaxrl_recover.recovery.derivatives import follow_fit
 from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family, snapshot_family
-from jaxrl_recover.recovery.fit import Fit, describe_failure, with_cause
+from jaxrl_recover.recovery.fit import Fit, describe_failure, published, with_cause
 from jaxrl_recover.recovery.modules import held, released
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
@@ -37,6 +39,7 @@ from jaxrl_recover.status import RecoveryWarning, Status
 
 METHODS = ("auto", "tensor", "paper", "moments")
 _QUIET = (Status.EXACT, Status.NOISY, Status.UNREFINED)
+_SELECTED = "select has no derivative. Differentiate recover, with the family that select chose."
 
 
 def recover(
@@ -59,6 +62,12 @@ def recover(
 
     It is pure, and runs under `jit` and `vmap`, where failure shows only in `fit.status`.
     Called eagerly, it also gives a `RecoveryWarning` when the fit is not `ok`.
+
+    `jax.grad` and `jax.jvp` give the derivatives of `fit.model` and `fit.residual` with respect to
+    `x`, `y` and `weights`, by the implicit function theorem. They allow for the noise's estimated
+    size and for `robust`. Spare units stay at zero, and parameters that the function leaves open
+    change as little as they can. At a fit that is not `ok`, a derivative raises `RecoveryError`,
+    or under `jit` and `vmap` is NaN.
 
     Args:
         key: A JAX random key. The same key and data give the same fit.
@@ -121,10 +130,10 @@ def recover(
     options = Options(method, noisy or told, robust, rounds, noisy and not told, optimizer)
     # With NumPy, since each loose JAX operation would be compiled.
     limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
-    fit = _fit_on_any_mesh(key, family, x, y, limit, options, start, weights)
+    fit = _differentiable_fit(key, family, x, y, limit, options, start, weights)
     if not is_traced(fit) and int(fit.status) not in _QUIET:
         if int(fit.status) == Status.UNDERDETERMINED:
-            rows = x if weights is None else x[: int(fit.queries)]
+            rows = x if weights is None else refill(x, y, weights)[0][: int(fit.queries)]
             fit = with_cause(fit, why_underdetermined(family, rows, columns, noisy=options.noisy))
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
     model = fit.model if is_traced(fit) else released(fit.model)
@@ -162,8 +171,8 @@ def select(
     for family in candidates:
         check_family(family)
     key, columns = as_key(key), column_names(x)
-    x, y, counted = as_samples(x, y, Hooks(candidates[0]).outputs, weights)
-    weights = None if counted is None else counted.of_originals
+    x, y, weights = as_samples(x, y, Hooks(candidates[0]).outputs, weights)
+    refuse_derivative((x, y, weights), _SELECTED)
     failures = []
     noise: dict[str, Any] = {"noisy": noisy, "robust": robust, "heavy_tails": heavy_tails}
     for family in sorted(candidates, key=lambda family: family.dimension(x.shape[1])):
@@ -197,8 +206,8 @@ def _check_optimizer(optimizer: object, method: str, noisy: bool) -> None:
 
 def as_samples(
     x: Any, y: Any, outputs: int | None = None, weights: Any = None
-) -> tuple[jax.Array, jax.Array, Weights | None]:
-    """Inputs (n, d) and labels (n,) or (n, outputs), as finite JAX arrays of one float type."""
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Inputs (n, d), labels (n,) or (n, outputs) and any weights, in one float type."""
     check_aligned(x=x, y=y)
     check_aligned(x=x, weights=weights)
     x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
@@ -226,13 +235,13 @@ def as_samples(
 
 def _weighted_samples(
     x: Any, y: Any, weights: Any, dtype: np.dtype
-) -> tuple[jax.Array, jax.Array, Weights]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     if isinstance(x, Chunks):
         raise TypeError("weights need x as an array. Leave rows out of the Chunks instead.")
     for name, rows in (("x", x), ("y", y)):
         if not is_traced((rows, weights)):
             check_finite(name, np.where(weights > 0, np.asarray(rows).T, 0).T)
-    return refill(*(_on_device(it, dtype) for it in (x, y, weights)))
+    return _on_device(x, dtype), _on_device(y, dtype), _on_device(weights, dtype)
 
 
 def _on_device(array: np.ndarray | jax.Array, dtype: np.dtype) -> jax.Array:
@@ -255,6 +264,41 @@ def _as_start(key: jax.Array, family: Family, start: Model, x: jax.Array, y: jax
         check_finite("start", leaf)
     start = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), start, expected)
     return cast_floats(start, y.dtype)
+
+
+def _differentiable_fit(
+    key: jax.Array,
+    family: Family,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
+    options: Options,
+    start: Model,
+    weights: jax.Array | None,
+) -> Fit:
+    """`_fit_on_any_mesh`, with derivatives in the samples and their weights."""
+
+    def solve(samples: PyTree, key: jax.Array, tolerance: jax.Array, start: Model) -> Fit:
+        x, y, weights = samples if samples[2] is None else refill(*samples)
+        return _fit_on_any_mesh(key, family, x, y, tolerance, options, start, weights)
+
+    def follow(fit: Fit, samples: PyTree, *_: PyTree) -> Fit:
+        return _follow_on_any_mesh(fit, family, samples, options.robust)
+
+    def vet(fit: Fit, *_: PyTree) -> jax.Array:
+        if not options.tuned and (options.noisy or options.method == "moments"):
+            raise TypeError(
+                f"method={options.method!r} gives an unrefined estimate here, which has no "
+                'derivative. Use method="auto" or "tensor".'
+            )
+        return require(fit.ok, lambda: f"The fit is not ok. {describe_failure(fit)}")
+
+    return published(differentiable(solve, follow, (x, y, weights), key, tolerance, start, vet=vet))
+
+
+@compiled("family", "robust")
+def _follow_on_any_mesh(fit: Fit, family: Family, samples: PyTree, robust: bool) -> Fit:
+    return _with_auto_axes(lambda *it: follow_fit(family, *it, robust=robust), fit, *samples)
 
 
 def _fit_on_any_mesh(

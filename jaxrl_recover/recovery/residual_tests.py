@@ -85,18 +85,50 @@ def bin_scores(bins: jax.Array, residuals: jax.Array, count: int) -> jax.Array:
 
 class _Factors(NamedTuple):
     variances: jax.Array
+    bins: jax.Array
     passes: jax.Array
     found: jax.Array  # The latest pass found a factor.
 
 
-def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.Array) -> jax.Array:
+class Strata(NamedTuple):
+    """The choices behind an estimate of the noise, which a small change of the data leaves alone.
+
+    Attributes:
+        bins: Each sample's bin for each factor of the variance, (factors, n). -1 is no factor.
+        kept: The samples that count, (n,).
+    """
+
+    bins: jax.Array
+    kept: jax.Array
+
+    @classmethod
+    def even(cls, kept: jax.Array) -> "Strata":
+        """Return those of noise of one size."""
+        return cls(jnp.full((_VARIANCE_PASSES, len(kept)), -1, jnp.int8), kept > 0)
+
+    def variances(self, squares: jax.Array) -> jax.Array:
+        """Return what `noise_variances` makes of these squared residuals, under these choices."""
+        kept = self.kept.astype(squares.dtype)
+
+        def scaled(variances: jax.Array, bins: jax.Array) -> tuple[jax.Array, None]:
+            counts = _bin_sums(bins[None], kept)[0]
+            factors = _bin_factors(bins, kept * squares / variances, kept, counts)
+            return variances * jnp.where(bins < 0, 1, factors), None
+
+        even = jnp.full_like(squares, nonzero(kept @ squares / kept.sum()))
+        return jax.lax.scan(scaled, even, self.bins)[0]
+
+
+def noise_variances(
+    key: jax.Array, views: Views, squares: jax.Array, kept: jax.Array
+) -> tuple[jax.Array, Strata]:
     """The noise variance at each sample, from the squared residuals of the `kept` ones.
 
     It is constant but for a factor from each view that shows more than chance.
     """
 
     def add_factor(state: _Factors) -> _Factors:
-        variances, index, _ = state
+        variances, chosen, index, _ = state
         ratios = kept * squares / variances
         # Sizes, as their tails are lighter than those of squares.
         sizes = jnp.sqrt(ratios)
@@ -106,20 +138,29 @@ def noise_variances(key: jax.Array, views: Views, squares: jax.Array, kept: jax.
         counts = _bin_sums(bins, kept)
         excess = jnp.sum(_bin_sums(bins, sizes) ** 2 / nonzero(counts), axis=1) / chance
         best = jnp.argmax(excess)
-        sums, counts = _bin_sums(bins[best][None], ratios)[0], counts[best]
-        # Imaginary samples at the present level steady the thin bins. Heavy-tailed noise needs
-        # more, or a bin that missed its rare values would get a weight that biases the fit.
-        within = ratios / nonzero(sums / nonzero(counts))[bins[best]]
-        imagined = jnp.maximum(within @ within / kept.sum() - 1, 2)
-        factors = (sums + imagined) / (counts + imagined)
-        variances = jnp.where(excess[best] > 1, variances * factors[bins[best]], variances)
-        return _Factors(variances, index + 1, excess[best] > 1)
+        found = excess[best] > 1
+        variances *= jnp.where(found, _bin_factors(bins[best], ratios, kept, counts[best]), 1)
+        chosen = chosen.at[index].set(jnp.where(found, bins[best], -1).astype(chosen.dtype))
+        return _Factors(variances, chosen, index + 1, found)
 
-    level = nonzero(kept @ squares / kept.sum())
-    even = _Factors(jnp.full_like(squares, level), jnp.int32(0), jnp.bool_(True))
-    return jax.lax.while_loop(
+    level, strata = nonzero(kept @ squares / kept.sum()), Strata.even(kept)
+    even = _Factors(jnp.full_like(squares, level), strata.bins, jnp.int32(0), jnp.bool_(True))
+    final = jax.lax.while_loop(
         lambda state: state.found & (state.passes < _VARIANCE_PASSES), add_factor, even
-    ).variances
+    )
+    return final.variances, strata._replace(bins=final.bins)
+
+
+def _bin_factors(
+    bins: jax.Array, ratios: jax.Array, kept: jax.Array, counts: jax.Array
+) -> jax.Array:
+    """Return for each sample the mean of `ratios` in its bin, shrunk towards 1."""
+    sums = _bin_sums(bins[None], ratios)[0]
+    # Imaginary samples at the present level steady the thin bins. Heavy-tailed noise needs
+    # more, or a bin that missed its rare values would get a weight that biases the fit.
+    within = ratios / nonzero(sums / nonzero(counts))[bins]
+    imagined = jnp.maximum(within @ within / kept.sum() - 1, 2)
+    return ((sums + imagined) / (counts + imagined))[bins]
 
 
 def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -56,12 +56,17 @@ def as_weights(weights: Any, count: int) -> np.ndarray | jax.Array:
     return weights / weights.max()  # In range for either float type.
 
 
+def kept_first(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the row numbers with those of positive weight first, and how many those are."""
+    return jnp.argsort(weights <= 0, stable=True), jnp.maximum(jnp.sum(weights > 0), 1)
+
+
 @compiled(level=1)
 def refill(x: jax.Array, y: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
     """Return the rows of positive weight, over and over. Unusable weights give NaN labels."""
     weights = weights.astype(y.dtype)
-    places, kept = jnp.arange(len(weights)), jnp.maximum(jnp.sum(weights > 0), 1)
-    rows = jnp.argsort(weights <= 0, stable=True)[places % kept]
+    places, (order, kept) = jnp.arange(len(weights)), kept_first(weights)
+    rows = order[places % kept]
     usable = jnp.all((weights >= 0) & jnp.isfinite(weights)) & weights.any()
     precisions = weights[rows] / nonzero(weights.max())
     copies = jnp.mean((len(weights) - 1 - places % kept) // kept + 1, dtype=y.dtype)

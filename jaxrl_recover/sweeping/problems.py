@@ -60,7 +60,10 @@ class Problems:
 
 def refuse_traced(tree: PyTree) -> None:
     if is_traced(tree):
-        raise TypeError("sweep is driven from the host, so it cannot run under jit or vmap")
+        raise TypeError(
+            "sweep is driven from the host, so it cannot run under jit or vmap, and has no "
+            "derivative. Take derivatives inside its function."
+        )
 
 
 def _repeated(tree: PyTree) -> list[object]:
