@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxrl_recover.bounds.relaxation import Paths
 from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.rare_outcomes import fences
 from jaxrl_recover.solving.diagnose import Facts
-from jaxrl_recover.solving.rare_outcomes import fences
 
 _FEWEST_TO_WEIGH = 8  # Paths. Fewer cannot show their own precision.
 _FAR = 5  # Two estimates disagree by so many standard errors, and two deviations by this factor.

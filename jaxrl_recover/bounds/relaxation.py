@@ -29,11 +29,13 @@ from jaxrl_recover.mdp.evaluate import (
     not_allowed,
     not_an_action,
 )
+from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
 from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     allowed_rows,
+    count_threads,
     find_signature,
     nothing_allowed,
     steps_until,
@@ -47,9 +49,7 @@ from jaxrl_recover.numerics.arrays import (
     restore_like,
     take,
 )
-from jaxrl_recover.solving.diagnose import count_threads
 from jaxrl_recover.solving.importance import PERIOD, REPLICATES, Proposal
-from jaxrl_recover.solving.rare_outcomes import Situations
 from jaxrl_recover.solving.tabular import dynamic_programming as tables
 
 MAX_STATES = 2**14  # On one level of one path.

@@ -22,11 +22,11 @@ from jaxrl_recover.bounds.relaxation import (
     Relaxer,
 )
 from jaxrl_recover.inputs import check_positive
+from jaxrl_recover.mdp.rare_outcomes import search_rare
 from jaxrl_recover.mdp.simulator import Signature
 from jaxrl_recover.numerics.arrays import concatenate, host_generator
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.importance import REPLICATES, Proposal
-from jaxrl_recover.solving.rare_outcomes import search_rare
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.

@@ -2,6 +2,7 @@
 
 import abc
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -28,6 +29,7 @@ from jaxrl_recover.mdp.trace_errors import explained
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 
 _OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed", "limits")
+_MOST_THREADS = 8
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -280,6 +282,11 @@ def as_policy(policy: object) -> Policy:
 def outline(sim: Simulator) -> Simulator:
     """It has none of the user's code, so a program that takes it serves every such simulator."""
     return replace(sim, **dict.fromkeys(("step", "reset", *_OPTIONAL_FUNCTIONS)))
+
+
+def count_threads(sim: Simulator) -> int:
+    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
+    return 1 if sim.default_budget else min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:

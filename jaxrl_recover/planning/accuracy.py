@@ -16,6 +16,7 @@ from jaxrl_recover._jax import PyTree, compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
 from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
 from jaxrl_recover.mdp.noise import reads_first
+from jaxrl_recover.mdp.rare_outcomes import Situations, search_rare
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
@@ -140,9 +141,6 @@ class RareOutcomes(NamedTuple):
 
 def seek_rare_outcomes(key: jax.Array, sim: Simulator, dtype: np.dtype) -> RareOutcomes:
     """Search along random episodes. Labels that miss an outcome show no sign of it."""
-    # `solving` lies above this folder, so it must not load with it.
-    from jaxrl_recover.solving.rare_outcomes import Situations, search_rare
-
     signature = find_signature(sim, dtype)
     arguments = jax.eval_shape(jax.random.key, 0), LEVEL, signature.state, signature.action
     if not (sim.stochastic and reads_first(sim.step, *arguments)):

@@ -1,7 +1,6 @@
 """What a simulator's traced operations, and a few steps, show about it."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +18,6 @@ from jaxrl_recover.mdp.traced import Trace
 from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.storage.identity import fingerprint, same_answers
 
-_MOST_THREADS = 8
 _REPLAYED_LEVELS, _TIMED_SECONDS = 8, 0.01
 
 
@@ -111,8 +109,3 @@ def short_episodes(
     levels = np.linspace(0, sim.horizon - 1, min(sim.horizon, _REPLAYED_LEVELS)).astype(np.int32)
     end, seen = jax.lax.scan(level, begin_at_reset(start_key, sim, signature, count), levels)
     return [end.steps, *map(as_plain_array, jax.tree.leaves(seen))]
-
-
-def count_threads(sim: Simulator) -> int:
-    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
-    return 1 if sim.default_budget else min(os.cpu_count() or 1, _MOST_THREADS)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover.solving.rare_outcomes import RareDraws
-from jaxrl_recover.solving.scenarios import resample
+from jaxrl_recover.mdp.rare_outcomes import RareDraws
+from jaxrl_recover.numerics.scenarios import resample
 
 REPLICATES = 16  # Independent parts of the pool. Their differences show its sampling error.
 PERIOD = 4  # One in so many draws of an expectation is a rare one.

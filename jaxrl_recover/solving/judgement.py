@@ -16,11 +16,11 @@ from jaxrl_recover.bounds.sequential_test import (
     judge_samples,
     measure_gap,
 )
+from jaxrl_recover.mdp.pool import DRAWS_A_CALL, draw_noise
 from jaxrl_recover.solving import doubts
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.solving.policy import RulePolicy
-from jaxrl_recover.solving.pool import DRAWS_A_CALL, draw_noise
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Search
 from jaxrl_recover.solving.selection import (

@@ -24,13 +24,14 @@ from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
     as_policy,
+    count_threads,
     not_finite,
     steps_until,
     with_horizon,
 )
 from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import choose, host_generator
-from jaxrl_recover.solving.diagnose import Facts, count_threads
+from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy, observation
 

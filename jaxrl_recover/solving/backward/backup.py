@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree, compiled, concurrently
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.mdp.rollouts import Episodes, permitted, stuck
-from jaxrl_recover.mdp.simulator import Simulator, State, find_signature, not_finite
+from jaxrl_recover.mdp.simulator import Simulator, State, count_threads, find_signature, not_finite
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import Model, advance_with, begin_at, join, to_host
@@ -19,7 +19,6 @@ from jaxrl_recover.solving.backward.noise import Draws, NoiseSource, Scenario
 from jaxrl_recover.solving.backward.regression import Fit, Labels
 from jaxrl_recover.solving.backward.sizes import Shape, Sizes
 from jaxrl_recover.solving.backward.values import Level
-from jaxrl_recover.solving.diagnose import count_threads
 from jaxrl_recover.solving.policy import observation
 
 _STEPS_A_PASS = 2e8  # About the most, for a small noisy simulator.

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, draw_noise, draw_pool, holds_key
+from jaxrl_recover.mdp.rare_outcomes import Situations, find_rare, sized_work
 from jaxrl_recover.mdp.simulator import Signature, Simulator
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.pool import DRAWS_A_CALL, Pool, draw_noise, draw_pool, holds_key
-from jaxrl_recover.solving.rare_outcomes import Situations, find_rare, sized_work
-from jaxrl_recover.solving.scenarios import merge_equal, resample, stratify_apart
+from jaxrl_recover.numerics.scenarios import merge_equal, resample, stratify_apart
 
 Draws: TypeAlias = list[np.ndarray]
 """A step's noise, with one draw a row."""

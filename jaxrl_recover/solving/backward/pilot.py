@@ -11,12 +11,12 @@ from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.numerics.scenarios import merge_equal
 from jaxrl_recover.solving.backward.model import Model, Step, join
 from jaxrl_recover.solving.backward.states import Trajectories, thin
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import nothing_to_solve
 from jaxrl_recover.solving.policy import observation
-from jaxrl_recover.solving.scenarios import merge_equal
 
 _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite, sample_many
+from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.mdp.simulator import Policy, Simulator, State, not_finite, nothing_allowed
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import Model, Step, join
 from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.sizes import Sizes
-from jaxrl_recover.solving.rare_outcomes import Situations
 
 _PROBES = 4  # One episode in so many jumps to a probed state, about so many times.
 _RARE_EPISODES = 0.2  # The share of exploring episodes that are dealt a rare outcome.

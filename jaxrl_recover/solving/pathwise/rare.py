@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
+from jaxrl_recover.mdp.rare_outcomes import Situations, search_rare
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.importance import Proposal
 from jaxrl_recover.solving.pathwise.episodes import Steps, Task
-from jaxrl_recover.solving.rare_outcomes import Situations, search_rare
 
 _SEARCH_STEPS, _KEYS = 2**21, 2**12
 _OFTEN = 8  # Outcomes in a batch, from which plain draws serve as well.

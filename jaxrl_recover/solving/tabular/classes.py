@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from scipy.linalg import block_diag
 
+from jaxrl_recover.mdp.pool import Pool, holds_key
+from jaxrl_recover.mdp.rare_outcomes import find_rare
 from jaxrl_recover.numerics.arrays import hash_rows, take
-from jaxrl_recover.solving.pool import Pool, holds_key
-from jaxrl_recover.solving.rare_outcomes import find_rare
-from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify_apart
+from jaxrl_recover.numerics.scenarios import merge_equal, pick_members, stratify_apart
 from jaxrl_recover.solving.tabular.stepper import Pairs, Stepper
 from jaxrl_recover.solving.tabular.table import Scenarios
 

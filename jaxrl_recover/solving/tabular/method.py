@@ -12,12 +12,12 @@ import numpy as np
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, draw_pool, holds_key
 from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated
 from jaxrl_recover.numerics.arrays import host_generator, take
+from jaxrl_recover.numerics.scenarios import merge_equal
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Unsuitable
-from jaxrl_recover.solving.pool import DRAWS_A_CALL, Pool, draw_pool, holds_key
-from jaxrl_recover.solving.scenarios import merge_equal
 from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes
 from jaxrl_recover.solving.tabular.dynamic_programming import finish
 from jaxrl_recover.solving.tabular.policy import TablePolicy

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.mdp.simulator import (
     Signature,
     Simulator,
@@ -26,7 +27,6 @@ from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.policy import observation
-from jaxrl_recover.solving.rare_outcomes import Situations
 from jaxrl_recover.solving.tabular.lookup import mix_bits, salts
 
 Leaves: TypeAlias = list[np.ndarray]

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.solving.backward.backup import Backup
 from jaxrl_recover.solving.backward.features import unscaled_view
 from jaxrl_recover.solving.backward.regression import Fit
 from jaxrl_recover.solving.backward.values import blank_level
-from jaxrl_recover.solving.rare_outcomes import Situations
 from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
 

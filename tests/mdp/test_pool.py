@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.mdp.pool import Rarity, draw_pool
+from jaxrl_recover.mdp.rare_outcomes import Situations, find_rare
 from jaxrl_recover.mdp.simulator import find_signature
-from jaxrl_recover.solving.pool import Rarity, draw_pool
-from jaxrl_recover.solving.rare_outcomes import Situations, find_rare
 from tests.support import KEY
 
 pytestmark = pytest.mark.optimized

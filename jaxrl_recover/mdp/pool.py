@@ -12,9 +12,8 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.mdp.noise import Noise, split_step
-from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, find_signature
+from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, count_threads, find_signature
 from jaxrl_recover.numerics.arrays import concatenate, take
-from jaxrl_recover.solving.diagnose import count_threads
 
 DRAWS_A_CALL = 2**13
 _BINS, _FEW_VALUES = 4096, 256

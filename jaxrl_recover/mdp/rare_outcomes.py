@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.noise import split_step
+from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, Rarity, as_columns, draw_pool
 from jaxrl_recover.mdp.rollouts import permitted
 from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
-from jaxrl_recover.solving.pool import DRAWS_A_CALL, Pool, Rarity, as_columns, draw_pool
-from jaxrl_recover.solving.scenarios import merge_equal
+from jaxrl_recover.numerics.scenarios import merge_equal
 
 _PROBES, _DRAWS = 8, 1024  # Of one call. The screening's draws are half usual and half extreme.
 _MOST_PAIRS, _MOST_ENTRIES = 512, 64

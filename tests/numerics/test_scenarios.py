@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_recover.solving.scenarios import merge_equal, pick_members, stratify, stratify_apart
+from jaxrl_recover.numerics.scenarios import merge_equal, pick_members, stratify, stratify_apart
 
 SEEDS = st.integers(0, 10**6)
 
