@@ -92,12 +92,12 @@ def vet_plan(plan: Plan, sim: Simulator, moving: Simulator) -> jax.Array:
     sound = require(plan.ok, lambda: describe_failure(plan))
     marks = tuple(jax.tree.leaves((moving.step, moving.reset)))
     if any(marks):
-        sound &= require(~_has_jump(sim, marks, plan.policy.dtype), lambda: _JUMPS)
+        sound &= require(~has_jump(sim, marks, plan.policy.dtype), lambda: _JUMPS)
     return sound
 
 
 @compiled("marks", "dtype", level=1)
-def _has_jump(sim: Simulator, marks: tuple[bool, ...], dtype: PyTree) -> jax.Array:
+def has_jump(sim: Simulator, marks: tuple[bool, ...], dtype: PyTree) -> jax.Array:
     """Whether an outcome, under a fixed key, is discontinuous in the marked leaves.
 
     Each trial bisects a random line through them, and keeps the half with the larger change.

@@ -286,13 +286,11 @@ def _differentiable_fit(
         return _follow_on_any_mesh(fit, family, samples, options.robust)
 
     def vet(fit: Fit, *_: PyTree) -> jax.Array:
-        if not options.tuned and (options.noisy or options.method == "moments"):
-            raise TypeError(
-                f"method={options.method!r} gives an unrefined estimate here, which has no "
-                'derivative. Use method="auto" or "tensor".'
-            )
         return require(fit.ok, lambda: f"The fit is not ok. {describe_failure(fit)}")
 
+    if options.method == "moments" or (options.method == "paper" and options.noisy):
+        refusal = f"method={options.method!r} gives an unrefined estimate, which has no derivative."
+        refuse_derivative((x, y, weights, start), f'{refusal} Use method="auto" or "tensor".')
     return published(differentiable(solve, follow, (x, y, weights), key, tolerance, start, vet=vet))
 
 
