@@ -206,7 +206,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
     with contextlib.suppress(OracleStopped):
         for attempt in range(ATTEMPTS):
             search_key, rng = split_for_host(jax.random.fold_in(key, attempt))
-            model, settled = _search(search_key, family, oracle, attempt, checks)
+            model, settled, _ = _search(search_key, family, oracle, attempt, checks)
             models.append(model)
             if oracle.stopped is not None:
                 break

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, sign
 from jaxrl_recover.numerics.implicit import VectorMap, require, root
 from jaxrl_recover.numerics.krylov import conjugate_gradients
@@ -74,12 +74,12 @@ def _conditions(operator: Operator, like: jax.Array, unknowns: jax.Array) -> jax
 
 def _solve(operator: Operator, pairs: Eigenpairs, _: VectorMap, target: jax.Array) -> jax.Array:
     """First-order perturbation theory."""
-    (values, vectors, *_), table = pairs, target.reshape(-1, len(pairs.values))
+    (values, vectors), table = pairs[:2], target.reshape(-1, len(pairs.values))
     defects, stretches = table[:-1], table[-1]
     couplings, gaps = vectors.T @ defects, values[:, None] - values
     equal = jnp.abs(gaps) <= _least_gap(values)
 
-    def splits(matrix: PyTree) -> jax.Array:
+    def splits(matrix: jax.Array) -> jax.Array:
         """Whether it tells each eigenvalue from those that equal it."""
         diagonal = jnp.diag(matrix)
         uneven = jnp.abs(matrix - jnp.diag(diagonal)) + jnp.abs(diagonal[:, None] - diagonal)

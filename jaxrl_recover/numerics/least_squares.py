@@ -510,6 +510,7 @@ def _descend_and_finish(
         steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
         stall = float(jnp.finfo(found.norm.dtype).eps)
         last = _minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
+        assert found.trail is not None and last.trail is not None
         norm, trail = (it.astype(found.norm.dtype) for it in (last.norm, last.trail))
         trail = join_trails(found.trail, found.steps - 1, trail)
         return last._replace(norm=norm, steps=found.steps + last.steps, trail=trail)

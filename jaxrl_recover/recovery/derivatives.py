@@ -81,8 +81,9 @@ def follow_fit(
     preconditioner = prepare(family, fixed_x, fixed_y).preconditioner
     solver = Partial(solve_at_fit, scaled, fit.model, preconditioner)
     vector = root(Partial(_normal_equations, rows, fit.model), vector, solver)
-    model = rebuild(vector)
-    model = model.in_gauge_of(fit.model) if isinstance(model, Gauged) else model
+    model: Model = rebuild(vector)
+    if isinstance(fit.model, Gauged):
+        model = model.in_gauge_of(fit.model)
 
     errors, labels = (precisions @ (it / unit) ** 2 / len(y) for it in (model(x) - y, y))
     residual = jnp.sqrt(jnp.where(errors > exact**2, errors / nonzero(labels), 1))

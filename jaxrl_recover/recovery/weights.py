@@ -36,7 +36,8 @@ class Weights(NamedTuple):
 
     def repeated(self, times: int) -> "Weights":
         """Return those of samples in which each row has this many labels in turn."""
-        return Weights(*(jnp.repeat(it, times) for it in self[:2]), self.copies)
+        precisions, original = (jnp.repeat(it, times) for it in self[:2])
+        return Weights(precisions, original, self.copies)
 
 
 def as_weights(weights: Any, count: int) -> np.ndarray | jax.Array:
