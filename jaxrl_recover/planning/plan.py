@@ -83,8 +83,8 @@ def plan(
 
     Without those, its Q, policy and value also have derivatives with respect to whatever the
     simulator holds or closes over. Random draws are held fixed, and the family must still hold Q
-    after the change. If the plan is not `ok`, or a step jumps as a parameter changes, a derivative
-    raises `RecoveryError`, or under `jit` and `vmap` is NaN.
+    after the change. If the plan is not `ok`, or a random outcome jumps with a parameter, a
+    derivative raises `RecoveryError`, or under `jit` and `vmap` is NaN.
 
     Args:
         key: A JAX random key.

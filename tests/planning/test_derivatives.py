@@ -6,7 +6,7 @@ from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from jaxrl_recover.planning.argmax import follow_maximum
-from jaxrl_recover.planning.derivatives import has_jump
+from jaxrl_recover.planning.jumps import has_jump
 from tests.support import KEY
 
 
@@ -56,13 +56,13 @@ def test_a_maximiser_stays_on_its_kink_and_its_bound(actions, best, slopes):
     assert np.isnan(derivative(0.0, np.zeros(2))).all(), "it is no maximum"
 
 
-def test_a_chance_is_told_from_a_parameter_that_moves_outcomes_smoothly():
-    def step(chance, prize, key, h, state, action):
-        return prize * jax.random.bernoulli(key, chance), state
+def test_a_parameter_that_moves_a_chance_is_told_from_one_that_moves_outcomes_smoothly():
+    def step(drift, prize, key, h, state, action):
+        return prize * jax.random.bernoulli(key, state), state + drift
 
     def jumps(*marks):
-        moves = Partial(step, 0.02, 3.0)
-        sim = rr.Simulator(horizon=1, actions=rr.Finite([0]), step=moves, reset=lambda key: 0.0)
+        parts = {"step": Partial(step, 0.02, 3.0), "reset": lambda key: 0.0}
+        sim = rr.Simulator(horizon=2, actions=rr.Finite([0]), stochastic=True, **parts)
         return has_jump(sim, marks, np.dtype(float))
 
     assert jumps(True, False) and not jumps(False, True)

@@ -5,7 +5,8 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.recovery.derivatives import follow_fit
-from jaxrl_recover.recovery.residual_tests import make_views, noise_variances
+from jaxrl_recover.recovery.noise import Sketch
+from jaxrl_recover.recovery.residual_tests import Strata
 from scripts.bench.tensors import random_tensor
 from tests.support import KEY, gaussian, samples
 
@@ -27,8 +28,23 @@ def test_an_exact_fit_moves_by_the_hat_matrix_even_from_a_perfect_start():
         jax.grad(predict)(X[:, 0] ** 2)
 
 
-def biweight_prediction(x, y, weights, kept):
-    """Tukey's M-estimate, with the scale from the median residual of the `kept` rows."""
+def test_a_noisy_fit_moves_with_its_weights_through_the_noise_that_it_estimates():
+    y, weights = X[:, 0] + 0.1 * np.exp(X[:, 1]) * gaussian(1, 600), np.ones(600)
+
+    def predict(weights):
+        return rr.recover(KEY, LINE, X, y, noisy=True, weights=weights).model(AT)
+
+    gradient = np.asarray(jax.grad(predict)(weights))
+    change = 1e-7 * gradient / np.linalg.norm(gradient)
+    assert gradient @ change == pytest.approx(
+        float(predict(weights + change) - predict(weights)), 0.02
+    )
+    with pytest.raises(TypeError, match="stderr"):
+        jax.grad(lambda it: rr.recover(KEY, LINE, X, y, noisy=True, weights=it).stderr(AT))(weights)
+
+
+def biweight(x, y, weights, kept):
+    """Return Tukey's M-estimate and its trust, with the scale from the `kept` rows' median."""
     design, trust = np.column_stack([np.ones(len(x)), x]), 1.0
     for _ in range(100):
         rows = design.T * (weights * trust)
@@ -36,37 +52,23 @@ def biweight_prediction(x, y, weights, kept):
         squares = weights * (y - design @ coefficients) ** 2
         reach = 4.685 * 1.4826 * np.median(np.sqrt(squares[kept]))
         trust = np.maximum(1 - squares / reach**2, 0) ** 2
-    return np.r_[1, AT] @ coefficients
+    return coefficients, trust
 
 
-def test_a_robust_fit_moves_with_its_inputs_labels_and_weights():
+def test_a_robust_fit_moves_with_its_inputs_its_labels_and_even_its_weights_of_zero():
     kept = np.arange(600) % 2 == 0
-    weights = kept * np.exp(0.3 * X[:, 1])
-    y = X[:, 0] + 0.1 * gaussian(1, 600) / np.exp(0.15 * X[:, 1]) + 9 * (np.arange(600) % 30 == 0)
+    y = X[:, 0] + 0.1 * gaussian(1, 600) + 9 * (np.arange(600) % 30 == 0)
+    given, changes = (X, y, kept * np.exp(0.3 * X[:, 1])), (X[::-1], y[::-1], gaussian(2, 600) ** 2)
+    coefficients, trust = biweight(*given, kept)
+    sketch = Sketch(np.zeros(0), np.zeros(0), Strata.even(np.tile(trust[kept], 2)))
+    fit = rr.Fit(rr.DensePolynomial(coefficients, 3, 1), 1, 0.1, 300, sketch)
 
-    def predict(x, y, weights):
-        fit = rr.recover(KEY, LINE, x, y, weights=weights, robust=True)
-        with pytest.raises(TypeError, match="stderr"):
-            fit.stderr(AT)
-        return fit.model(AT)
+    def found(*samples):
+        return follow_fit(LINE, fit, *samples, robust=True).model.coefficients
 
-    given = X, y, weights
-    for place, gradient in enumerate(jax.grad(predict, (0, 1, 2))(*given)):
-        change = np.asarray(gradient) / np.linalg.norm(gradient) + gaussian(2, *gradient.shape) / 99
-        ends = [*given[:place], given[place] + 1e-6 * change, *given[place + 1 :]], given
-        rise = np.subtract(*(biweight_prediction(*it, kept) for it in ends))
-        assert np.vdot(gradient, change) == pytest.approx(rise / 1e-6, rel=0.02)
-
-
-def test_the_strata_give_the_estimated_variances_again():
-    @jax.jit
-    def both(x, squares):
-        found, strata = noise_variances(KEY, make_views(x, x[:, 0]), squares, jnp.ones(600))
-        return found, strata.variances(squares)
-
-    found, again = both(X, np.exp(2 * X[:, 0]) * gaussian(1, 600) ** 2)
-    assert found.max() > 10 * found.min()
-    np.testing.assert_allclose(again, found)
+    moved = biweight(*(it + 1e-8 * more for it, more in zip(given, changes, strict=True)), kept)[0]
+    derivative = jax.jit(lambda *it: jax.jvp(found, *it)[1])(given, changes)
+    np.testing.assert_allclose(derivative, (moved - coefficients) / 1e-8, atol=1e-6)
 
 
 def test_a_network_follows_its_teacher_with_its_signs_and_its_spare_unit_at_rest():
