@@ -1,3 +1,5 @@
+import dataclasses
+import importlib
 import json
 import math
 
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from scripts.reproduce import plans, scaling
+from scripts.reproduce import study as studies
 from scripts.reproduce.__main__ import CLAIMS, PAGE, report
 from scripts.reproduce.peers import Trained
-from scripts.reproduce.study import RESULTS, Study
+from scripts.reproduce.study import RESULTS, Sizes, Study, command
 from scripts.reproduce.verdicts import Bound, Held, PowerLaw, by_trials
 from tests.support import KEY, fresh_error, samples
 
@@ -29,6 +32,30 @@ def test_a_sharp_threshold_is_bracketed_and_a_floor_is_out_of_reach(failure):
     assert math.isinf(scaling.search(lambda n: failure, 1e-4, 100, 2, 10**6).value)
 
 
+def test_a_search_that_fails_at_its_limit_looks_lower_and_the_table_says_so(tmp_path, monkeypatch):
+    losses = {2048: 0.09, 8192: 0.06, 32_768: 0.0003, 131_072: 0.2}
+
+    def errors(setting, family, dim, count, seeds):
+        return [[losses[count], 0.5]]
+
+    def row():
+        study = Study("erratic", tmp_path / str(losses[32_768]), Sizes())
+        method = plans.Method("A", rr.TwoLayer(3), (6, 12), lambda d: 2**17, "C0", Bound(1))
+        target, (axes,) = plans.Target("suboptimality", 0.02, range(1)), study.panels("", 1)
+        plans.against_dimension(study, axes, plans.Setting("tanh_mdp"), [method], target, "here")
+        return [study.tables[0]["rows"][0][it] for it in ("Labels", "Exponent", "Held")]
+
+    monkeypatch.setattr(plans, "errors", errors)
+    assert row() == ["Met at 32,768, missed at 131,072", "Erratic at 6", Held.NOT_SETTLED]
+    losses[32_768] = 0.1
+    assert row() == ["", "Out of reach", Held.NOT_REACHED]
+
+
+def test_a_success_counts_only_if_it_lasts():
+    assert scaling.first_lasting([True, False, True, True]) == 2
+    assert scaling.first_lasting([True, False]) is None
+
+
 def test_an_exponent_leaves_out_what_was_not_reached():
     estimates = [scaling.Estimate(3 * x**1.5) for x in (2, 4, 16)] + [scaling.Estimate()]
     law = scaling.fit_power_law((2, 4, 16, 64), estimates)
@@ -42,13 +69,52 @@ def test_a_stopped_study_repeats_no_measurement(tmp_path):
         calls.append(x)
         return [x**2, np.inf]
 
-    Study("squares", tmp_path, quick=True).measure(square, 3)
-    resumed = Study("squares", tmp_path, quick=True)
+    Study("squares", tmp_path, Sizes()).measure(square, 3)
+    resumed = Study("squares", tmp_path, Sizes())
     assert [resumed.measure(square, x)[0] for x in (3, 4)] == [9, 16]
     assert calls == [3, 4]
     resumed.write()
     saved = json.loads((tmp_path / "squares.json").read_text())
     assert saved["measurements"] == {"square(3,)": [9, np.inf], "square(4,)": [16, np.inf]}
+
+
+def test_other_sizes_touch_neither_the_recorded_results_nor_their_progress(tmp_path, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Own(Sizes):
+        dims: tuple[int, ...] = (4, 8)
+
+    calls = []
+
+    def one():
+        calls.append(1)
+        return 1
+
+    def toy(study, sizes):
+        study.measure(one)
+        study.judge(str(sizes.dims), str(study.seeds()))
+
+    monkeypatch.setattr(studies, "RESULTS", tmp_path)
+    main = command(toy, Own(seeds=2, dims=(3,)), small_data=True)
+    main(["--keep-progress"])
+    recorded = (tmp_path / "toy.json").read_text()
+    main(["--quick", "--dims", "5", "6", "--first-seed", "7"])
+    (other,) = tmp_path.glob("other/*/toy.json")
+    assert json.loads(other.read_text())["sizes"] == {"seeds": 2, "first_seed": 7, "dims": [5, 6]}
+    assert "range(7, 9)" in other.read_text()
+    main(["--seeds", "3", "--folder", str(tmp_path / "mine")])
+    for flags in (["--seeds", "3"], ["--quick"]):
+        with pytest.raises(SystemExit, match="another --folder"):
+            main([*flags, "--folder", str(tmp_path)])
+    assert len(calls) == 3
+    assert (tmp_path / "toy.json").read_text() == recorded
+    assert len(list(tmp_path.glob(".progress/*"))) == 1
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_each_script_takes_its_seeds_on_the_command_line(name, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(f"scripts.reproduce.{name}").main(["--help"])
+    assert "--first-seed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -79,7 +145,7 @@ def test_the_rule_for_trials():
 
 
 def test_the_report_says_which_claims_failed(tmp_path):
-    study = Study("threshold", tmp_path, quick=True)
+    study = Study("threshold", tmp_path, Sizes())
     cubic = scaling.fit_power_law((1, 4, 16), [scaling.Estimate(x**3) for x in (1, 4, 16)])
     for exponent in (1, 3):
         study.judge_exponent("In d", cubic, Bound(exponent))

@@ -1,9 +1,8 @@
-"""Run every claim's script, and then the real problems and networks, and tabulate them all."""
+"""Run every claim's script, and tabulate them all."""
 
 import importlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import tyro
 
-from scripts.bench.solve_problems import PROBLEMS
 from scripts.reproduce.study import RESULTS, default_folder, markdown
 
 CLAIMS = (
@@ -34,54 +32,41 @@ CLAIMS = (
 )
 PAGE = RESULTS.parent / "docs" / "claims.md"
 _MARK = "<!-- `make reproduce` writes what follows. -->\n"
-_REAL_NETWORKS = "agent", "critic", "iris", "diabetes", "wine", "breast_cancer"
+_LONGEST = "network_stochastic"  # It takes about as long as all the others together.
 
 
-def main(quick: bool = False, workers: int = 2, agents: Path | None = None) -> None:
+def main(quick: bool = False, workers: int = 2) -> None:
     """Write each claim's figure and numbers to results/. A run that was stopped resumes.
 
     Args:
-        quick: Small versions, into results/quick/.
-        workers: How many scripts run at once.
-        agents: A folder with two agents of RL Baselines3 Zoo. Without it, their rows are skipped.
+        quick: Small versions, into results/quick/. They run in one process, to share programs.
+        workers: How many scripts of a full run go at once.
     """
     folder, started = default_folder(quick), time.monotonic()
-    if agents is not None and not agents.is_dir():
-        sys.exit(f"--agents must be a folder, got {agents}")
+    if quick:
+        for name in CLAIMS:
+            script = importlib.import_module(f"scripts.reproduce.{name}")
+            script.main(["--quick", "--keep-progress"])
+    elif failed := run_in_full(workers):
+        sys.exit(f"These scripts did not finish: {', '.join(failed)}. Run again to resume.")
+    page = folder / "report.md" if quick else PAGE
+    page.write_text(report(folder, CLAIMS, page))
+    for name in CLAIMS:
+        for progress in folder.glob(f".progress/{name}-*.json"):
+            progress.unlink()
+    print(f"This run took {(time.monotonic() - started) / 60:.0f} minutes. See {page}")
+
+
+def run_in_full(workers: int) -> list[str]:
+    """Run each script in a process of its own, and return the names of those that failed."""
 
     def succeeds(name: str) -> bool:
         command = [sys.executable, "-m", f"scripts.reproduce.{name}", "--keep-progress"]
-        return subprocess.run(command + ["--quick"] * quick, cwd=RESULTS.parent).returncode == 0
+        return subprocess.run(command, cwd=RESULTS.parent).returncode == 0
 
+    names = sorted(CLAIMS, key=lambda name: name != _LONGEST)
     with ThreadPoolExecutor(workers) as pool:
-        failed = [
-            name for name, ok in zip(CLAIMS, pool.map(succeeds, CLAIMS), strict=True) if not ok
-        ]
-    if failed:
-        sys.exit(f"These scripts did not finish: {', '.join(failed)}. Run again to resume.")
-    page, real = folder / "report.md" if quick else PAGE, folder / "real.md"
-    page.write_text(report(folder, CLAIMS, page))
-    real.write_text(real_tables(folder / ".progress", quick, agents))
-    shutil.rmtree(folder / ".progress")
-    minutes = (time.monotonic() - started) / 60
-    print(f"This run took {minutes:.0f} minutes. See {page} and {real}")
-
-
-def real_tables(progress: Path, quick: bool, agents: Path | None) -> str:
-    """Two benchmarks. They are timed, so they run alone, and compile as they do for users."""
-    problems = ["--names", *(["max_call_2", "--seeds", "1"] if quick else PROBLEMS)]
-    networks = [
-        "--only",
-        *(["wine tanh", "--seeds", "1", "--peer-seeds", "0"] if quick else _REAL_NETWORKS),
-    ]
-    networks += [] if agents is None else ["--agents", str(agents.resolve())]
-    sections = ["# Real problems and networks\n\ndocs/benchmarks.md explains these tables.\n"]
-    for name, flags in (("solve", problems), ("networks", networks)):
-        print(f"{name}: {' '.join(flags)}", flush=True)
-        command = [sys.executable, "-m", f"scripts.bench.{name}", "--kept", str(progress / name)]
-        table = subprocess.check_output(command + flags, cwd=RESULTS.parent, text=True)
-        sections.append(f"## `{name}`\n\n{table}")
-    return "\n".join(sections)
+        return [name for name, ok in zip(names, pool.map(succeeds, names), strict=True) if not ok]
 
 
 def report(folder: Path, claims: Sequence[str], page: Path) -> str:

@@ -1,5 +1,7 @@
 """Near the truth the squared loss is strongly convex, in the setting of Zhong et al. (2017)."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,30 @@ import numpy as np
 import jaxrl_recover as rr
 from scripts.bench import common
 from scripts.reproduce import scaling
-from scripts.reproduce.study import Study, run
+from scripts.reproduce.study import Sizes, Study, command
 from scripts.reproduce.verdicts import by_trials
 
-DIM, WIDTH, ACTIVATION = 10, 5, "squared_relu"
+ACTIVATION = "squared_relu"
 DISTANCES = (0.0, 0.01, 0.03, 0.1, 0.3)
+
+
+@dataclasses.dataclass(frozen=True)
+class HessianSizes(Sizes):
+    """Squared-ReLU teachers, with exact labels.
+
+    Attributes:
+        dim: The number of inputs, d.
+        width: The number of units, k.
+        counts: The numbers of samples. The claim is judged at the last.
+    """
+
+    seeds: int = 20
+    dim: int = 10
+    width: int = 5
+    counts: tuple[int, ...] = (50, 100, 300, 1000, 3000, 10_000)
+
+
+QUICK = HessianSizes(seeds=2, dim=6, width=3, counts=(512,))
 
 
 def loss(w: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -24,12 +45,12 @@ def curvatures(w: jax.Array, v: jax.Array, x: jax.Array, y: jax.Array) -> jax.Ar
     return jnp.linalg.eigvalsh(jax.hessian(loss)(w, v, x, y).reshape(w.size, w.size))
 
 
-def least_curvatures(count: int, seeds: range) -> np.ndarray:
+def least_curvatures(dim: int, width: int, count: int, seeds: range) -> np.ndarray:
     """At each relative distance from the truth, in a random direction, (distances, seeds)."""
     columns = []
     for seed in seeds:
         key, teacher, x, y = common.sample_teacher(
-            seed, DIM, WIDTH, count, "float64", activation=ACTIVATION
+            seed, dim, width, count, "float64", activation=ACTIVATION
         )
         move = jax.random.normal(key, teacher.w.shape)
         move *= jnp.linalg.norm(teacher.w) / jnp.linalg.norm(move)
@@ -37,10 +58,12 @@ def least_curvatures(count: int, seeds: range) -> np.ndarray:
     return np.transpose(columns)
 
 
-def hessian(study: Study) -> None:
-    counts = study.size((50, 100, 300, 1000, 3000, 10_000), (100, 10_000))
-    found = np.array([study.measure(least_curvatures, it, study.seeds(20)) for it in counts])
-    (axes,) = study.panels(f"Squared ReLU, d = {DIM}, k = {WIDTH}, kappa = 2", 1)
+def hessian(study: Study, sizes: HessianSizes) -> None:
+    dim, width, counts = sizes.dim, sizes.width, sizes.counts
+    found = np.array(
+        [study.measure(least_curvatures, dim, width, it, study.seeds()) for it in counts]
+    )
+    (axes,) = study.panels(f"Squared ReLU, d = {dim}, k = {width}, kappa = 2", 1)
     for distance, values in zip(DISTANCES, found.transpose(1, 0, 2), strict=True):
         estimates = [*map(scaling.quartiles, values)]
         scaling.draw(axes, counts, estimates, f"Relative distance {distance:g}")
@@ -53,5 +76,7 @@ def hessian(study: Study) -> None:
         study.judge(f"Smallest eigenvalue at {where}", measured, "Positive", by_trials(values > 0))
 
 
+main = command(hessian, QUICK, small_data=True)
+
 if __name__ == "__main__":
-    run(hessian, small_data=True)
+    main()

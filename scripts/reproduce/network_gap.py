@@ -4,36 +4,56 @@ import dataclasses
 from functools import partial
 
 from scripts.reproduce import network_columns, plans
-from scripts.reproduce.study import Study, run
+from scripts.reproduce.study import Study, command
 from scripts.reproduce.verdicts import Bound
 
 SHARE = 15  # One wrong action, in one of the six states, costs about rho / 6 or more.
 
 
-def labels_needed(
-    study: Study, setting: plans.Setting, method: plans.Method, inverse: float, guess: float
-) -> plans.Need:
-    setting = dataclasses.replace(setting, options=(("gap", 1 / inverse),))
-    target = network_columns.TARGET._replace(size=1 / inverse / SHARE)
-    return plans.labels_needed(study, setting, method, network_columns.FIRST_DIM, target, guess)
+@dataclasses.dataclass(frozen=True)
+class GapSizes(network_columns.NetworkSizes):
+    """Noisy labels, and a gap.
+
+    Attributes:
+        inverse_gaps: Each 1 / rho at which the labels are sought at `dim`, from the least.
+    """
+
+    inverse_gaps: tuple[float, ...] = (1, 2, 4, 8, 16)
 
 
-def network_gap(study: Study) -> None:
+QUICK = GapSizes(seeds=2, cases=("tensor",), dims=(), inverse_gaps=(2,))
+
+
+def network_gap(study: Study, sizes: GapSizes) -> None:
     by_dimension, by_gap = study.panels("Networks, stochastic with a gap (Algorithm 6)", 2)
-    setting, dim = plans.Setting("gap_mdp"), network_columns.FIRST_DIM
-    methods = network_columns.methods(study, setting, labels=80)
-    network_columns.against_dimension(study, by_dimension, setting, methods)
+    setting = plans.Setting("gap_mdp")
+    methods = network_columns.methods(study, sizes, setting, labels=80)
+    network_columns.against_dimension(study, sizes, by_dimension, setting, methods)
 
-    aim = f"d = {dim}, to a suboptimality of rho / {SHARE}"
+    def need(method: plans.Method, inverse: float, guess: float) -> plans.Need:
+        narrower = dataclasses.replace(setting, options=(("gap", 1 / inverse),))
+        target = network_columns.target_for(study, sizes, setting)._replace(
+            size=1 / inverse / SHARE
+        )
+        return plans.labels_needed(study, narrower, method, sizes.dim, target, guess)
+
+    aim = f"d = {sizes.dim}, to a suboptimality of rho / {SHARE}"
     by_gap.set(title=aim, xlabel="1 / rho", ylabel="Labels a level")
     study.table(f"Labels a level against 1 / rho, at {aim}:")
-    for method in study.size(methods, methods[1:2]):
-        need, start = partial(labels_needed, study, setting, method), method.guess(dim)
-        inverses, bound = study.size((1, 2, 4, 8, 16), (2,)), method.bound and Bound(2)
+    for method in methods if sizes.inverse_gaps else ():
+        start, bound = method.guess(sizes.dim), method.bound and Bound(2)
         plans.judge_needs(
-            study, by_gap, method, inverses, need, lambda x, n=start: n * x / 3, bound
+            study,
+            by_gap,
+            method,
+            sizes.inverse_gaps,
+            partial(need, method),
+            lambda x, n=start: n * x / 3,
+            bound,
         )
 
 
+main = command(network_gap, QUICK)
+
 if __name__ == "__main__":
-    run(network_gap)
+    main()

@@ -76,7 +76,8 @@ class Errors(NamedTuple):
 class Target(NamedTuple):
     error: Literal["suboptimality", "q"]
     size: float
-    seeds: int
+    seeds: range
+    most: int = MAX_LABELS
 
     def __str__(self) -> str:
         return f"{'a Q error' if self.error == 'q' else 'a suboptimality'} of {self.size:.2g}"
@@ -126,23 +127,33 @@ def measure(
 
 
 class Need(NamedTuple):
-    """The labels that reach a target, and the errors at the next size that was run."""
+    """The labels that reach a target.
+
+    Attributes:
+        errors: At the fewest labels that met it. None if none did.
+        lapse: If some labels met it and the most tried did not, those numbers in words.
+    """
 
     labels: scaling.Estimate = scaling.Estimate()
     errors: Errors | None = None
+    lapse: str = ""
 
 
 def labels_needed(
     study: Study, setting: Setting, method: Method, dim: int, target: Target, guess: float
 ) -> Need:
-    at = partial(measure, study, setting, method, dim, seeds=study.seeds(target.seeds))
+    at = partial(measure, study, setting, method, dim, seeds=target.seeds)
     # On one ladder of sizes, runs share their compiled programs.
     guess = method.ratio ** round(math.log(guess, method.ratio))
-    limit = min(MAX_LABELS, 17 * guess)
-    found = scaling.search(
+    limit = min(target.most, 17 * guess)
+    tried = scaling.explore(
         lambda count: getattr(at(count), target.error), target.size, guess, method.ratio, limit
     )
-    return Need(found, at(found.high) if math.isfinite(found.value) else None)
+    met = sorted(count for count, error in tried.items() if error <= target.size)
+    if not met:
+        return Need()
+    lapse = f"Met at {' and '.join(map(short, met))}, missed at {short(max(tried))}"
+    return Need(scaling.crossing(tried, target.size), at(met[0]), lapse * (met[-1] < max(tried)))
 
 
 def judge_needs(
@@ -154,21 +165,27 @@ def judge_needs(
     guess: Callable[[float], float],
     bound: Bound | None,
 ) -> None:
-    """Draw and judge `need(x, guess)`. `xs` get harder, so none follows one out of reach."""
-    needs, correction = [], 1.0
+    """Draw and judge `need(x, guess)`. `xs` get harder, so none follows one with no answer."""
+    needs, correction, found = [], 1.0, Need()
     for x in xs:
         found = need(x, correction * guess(x))
-        if found.errors is None:
+        if math.isinf(found.labels.value):
             break
         needs.append(found)
         correction = found.labels.value / guess(x)
     estimates = [it.labels for it in needs] + [scaling.Estimate()] * (len(xs) - len(needs))
-    law = scaling.show_power_law(study, axes, xs, estimates, method.name, color=method.color)
+    erratic = xs[len(needs)] if found.lapse else None
+    law = scaling.show_power_law(
+        study, axes, xs, estimates, method.name, erratic, color=method.color
+    )
     cells = dict.fromkeys(("Labels", "Suboptimality", "Q error"), "")
     if needs:
         ends, last = needs[:: max(len(needs) - 1, 1)], needs[-1].errors
         labels = " to ".join(short(round(it.labels.value)) for it in ends)
+        labels += f". At {short(erratic)}: {found.lapse}" if found.lapse else ""
         cells = {"Labels": labels} | error_cells(last)
+    elif found.lapse:
+        cells = {"Labels": found.lapse} | error_cells(found.errors)
     study.judge_exponent(method.name, law, bound, cells)
 
 
@@ -183,7 +200,7 @@ def against_dimension(
     study.table(f"Labels a level against d, {on}, to {target}:")
     title = f"{on.replace('`', '').capitalize()},\nto {target}"
     axes.set(title=title, xlabel="d", ylabel="Labels a level")
-    for method in methods:
+    for method in (it for it in methods if it.dims):
 
         def need(dim: int, guess: float, method: Method = method) -> Need:
             return labels_needed(study, setting, method, dim, target, guess)

@@ -1,25 +1,61 @@
 """Under label noise, the weight error falls at least as n^-1/2."""
 
+import dataclasses
+from typing import Literal, get_args
+
 import numpy as np
 
 from scripts.reproduce import scaling, teachers
-from scripts.reproduce.study import Study, run
+from scripts.reproduce.study import Sizes, Study, command
 from scripts.reproduce.verdicts import Bound
 
-DIM, WIDTH, NOISE = 10, 3, 0.5
+Case = Literal["algorithm_7", "moments", "tensor", "auto"]
 
 
-def recovery_noise(study: Study) -> None:
-    activations = study.size(("squared_relu", "relu"), ("squared_relu",))
-    panels = study.panels(f"Noise of deviation {NOISE}, d = {DIM}, k = {WIDTH}", len(activations))
-    for axes, activation in zip(panels, activations, strict=True):
+@dataclasses.dataclass(frozen=True)
+class NoiseSizes(Sizes):
+    """Standard teachers, with Gaussian noise on their labels.
+
+    Attributes:
+        cases: The ways to recover them.
+        activations: A panel for each.
+        dim: The number of inputs, d.
+        width: The number of units, k.
+        noise: Its deviation.
+        counts: The numbers of samples, from the fewest.
+        unrefined_counts: The same for Algorithm 7 and "moments", which need more.
+    """
+
+    cases: tuple[Case, ...] = get_args(Case)
+    activations: tuple[str, ...] = ("squared_relu", "relu")
+    dim: int = 10
+    width: int = 3
+    noise: float = 0.5
+    counts: tuple[int, ...] = (1000, 4000, 16_000, 64_000)
+    unrefined_counts: tuple[int, ...] = (4000, 16_000, 64_000, 256_000)
+
+
+QUICK = NoiseSizes(
+    seeds=2,
+    cases=("algorithm_7", "tensor"),
+    activations=("relu",),
+    dim=6,
+    counts=(256,),
+    unrefined_counts=(256,),
+)
+
+
+def recovery_noise(study: Study, sizes: NoiseSizes) -> None:
+    title = f"Noise of deviation {sizes.noise}, d = {sizes.dim}, k = {sizes.width}"
+    panels = study.panels(title, len(sizes.activations))
+    for axes, activation in zip(panels, sizes.activations, strict=True):
         axes.set(title=activation, xlabel="n", ylabel="Weight error")
-        for method, fewest in (("algorithm 7", 4000), ("moments", 4000), ("auto", 1000)):
-            counts = study.size([fewest * 4**power for power in range(4)], [500, 2000])
-            options, name = (study.seeds(10), activation, 2.0, NOISE), teachers.NAMES[method]
+        for method in sizes.cases:
+            counts = sizes.counts if method in ("tensor", "auto") else sizes.unrefined_counts
+            options, name = (study.seeds(), activation, 2.0, sizes.noise), teachers.NAMES[method]
             errors = [
-                study.measure(teachers.weight_errors, method, DIM, WIDTH, count, *options)
-                for count in counts
+                study.measure(teachers.weight_errors, method, sizes.dim, sizes.width, it, *options)
+                for it in counts
             ]
             law = scaling.show_power_law(
                 study, axes, counts, [*map(scaling.quartiles, errors)], name
@@ -28,5 +64,7 @@ def recovery_noise(study: Study) -> None:
             study.judge_exponent(f"{name}, `{activation}`", law, Bound(-0.5), cells)
 
 
+main = command(recovery_noise, QUICK)
+
 if __name__ == "__main__":
-    run(recovery_noise)
+    main()

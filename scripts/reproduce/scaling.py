@@ -14,7 +14,9 @@ from scripts.reproduce.verdicts import PowerLaw, short
 
 # A method that is either exact or wrong has no slope to interpolate on, so errors count this far.
 _ERROR_RANGE = 4
-_MARKERS = "os^xDv+"
+# A search that fails at its limit looks lower by this factor, down to this share of the limit.
+_STRIDE, _LOWEST = 4, 1 / 64
+_MARKERS = "os^xDv+*"
 
 
 class Estimate(NamedTuple):
@@ -44,15 +46,33 @@ def crossing(errors: dict[int, float], target: float) -> Estimate:
     return Estimate(low * (high / low) ** (above / (above - below)), low, high)
 
 
-def search(
+def explore(
     error_at: Callable[[int], float], target: float, guess: float, ratio: float, limit: int
-) -> Estimate:
-    """Walk up or down from `guess`, by the factor `ratio`, until the error crosses `target`."""
+) -> dict[int, float]:
+    """Return the errors on a walk from `guess`, by the factor `ratio`, until they cross `target`.
+
+    An error need not fall as labels grow, so a walk that fails up to `limit` then looks lower.
+    """
     errors, count = {}, min(guess, limit)
     while 2 <= count <= limit and math.isinf(crossing(errors, target).value):
         errors[round(count)] = error = error_at(round(count))
         count = count / ratio if error <= target else count * ratio
-    return crossing(errors, target)
+    if count > limit and not any(error <= target for error in errors.values()):
+        while (count := min(errors) // _STRIDE) >= max(2, _LOWEST * limit):
+            errors[count] = error_at(count)
+    return errors
+
+
+def search(
+    error_at: Callable[[int], float], target: float, guess: float, ratio: float, limit: int
+) -> Estimate:
+    """Return the labels from which the errors that `explore` finds stay within `target`."""
+    return crossing(explore(error_at, target, guess, ratio, limit), target)
+
+
+def first_lasting(successes: Sequence[bool]) -> int | None:
+    """Return the index from which all are true, or None if the last is false."""
+    return next((at for at in range(len(successes)) if all(successes[at:])), None)
 
 
 def fit_power_law(xs: Sequence[float], estimates: Sequence[Estimate]) -> PowerLaw:
@@ -79,7 +99,8 @@ def draw(
     axes.set_xticks(ticks, [*map(short, ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:,g}")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    bottom, top = axes.get_ylim()  # Over many decades, asking for the threes gives no ticks at all.
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if top < 1e4 * bottom else (1,)))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False)
 
@@ -90,11 +111,12 @@ def show_power_law(
     xs: Sequence[float],
     estimates: Sequence[Estimate],
     name: str,
+    erratic: float | None = None,
     **style: Any,
 ) -> PowerLaw:
     """Fit a series, draw it with its exponent, and record both under the panel's title."""
-    law = fit_power_law(xs, estimates)
-    note = "mostly out of reach" if math.isnan(law.exponent) else f"slope {law.exponent:.2f}"
+    law = fit_power_law(xs, estimates)._replace(erratic=erratic)
+    note = str(law).lower() if math.isnan(law.exponent) else f"slope {law.exponent:.2f}"
     draw(axes, xs, estimates, f"{name}: {note}".replace("`", ""), **style)
     series = {"x": list(xs), "value, low, high": estimates, **law._asdict()}
     study.numbers.setdefault(axes.get_title(), {})[name] = series

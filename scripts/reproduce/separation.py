@@ -1,5 +1,6 @@
 """Theorem 4.9: on one family of MDPs, a simulator needs O(d) labels and online play O(d^p)."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -7,8 +8,29 @@ import numpy as np
 
 import jaxrl_recover as rr
 from scripts.reproduce import scaling
-from scripts.reproduce.study import Study, run
+from scripts.reproduce.study import Sizes, Study, command
 from scripts.reproduce.verdicts import Bound
+
+
+@dataclasses.dataclass(frozen=True)
+class SeparationSizes(Sizes):
+    """The hard MDPs, of degrees 2 and 3.
+
+    Attributes:
+        online_seeds: The number of trials of online play.
+        dims_2: Each d at degree 2.
+        dims_3: Each d at degree 3.
+        ratio: Of one number of labels to the next, in the search for the fewest.
+    """
+
+    seeds: int = 5
+    online_seeds: int = 20
+    dims_2: tuple[int, ...] = (4, 16, 64)
+    dims_3: tuple[int, ...] = (6, 12, 24)
+    ratio: float = 1.4
+
+
+QUICK = SeparationSizes(seeds=1, online_seeds=2, dims_2=(4,), dims_3=(), ratio=4)
 
 
 def _instance(seed: int, dim: int, degree: int) -> tuple[jax.Array, rr.envs.Problem]:
@@ -32,20 +54,21 @@ def episodes(dim: int, degree: int, seeds: range) -> list[jax.Array]:
     return [rr.baselines.arm_elimination(key, it.simulator).episodes for key, it in instances]
 
 
-def separation(study: Study) -> None:
-    sizes = study.size({2: (4, 16, 64), 3: (6, 12, 24)}, {2: (4, 8)})
-    panels = study.panels("The hard MDPs of Theorem 4.9", len(sizes))
-    for axes, (degree, dims) in zip(panels, sizes.items(), strict=True):
+def separation(study: Study, sizes: SeparationSizes) -> None:
+    degrees = {degree: dims for degree, dims in ((2, sizes.dims_2), (3, sizes.dims_3)) if dims}
+    panels = study.panels("The hard MDPs of Theorem 4.9", len(degrees))
+    for axes, (degree, dims) in zip(panels, degrees.items(), strict=True):
         axes.set(title=f"p = {degree}", xlabel="d", ylabel="Labels a level, or episodes")
 
         def labels(dim: int, degree: int = degree) -> scaling.Estimate:
             def failing(count: int) -> float:
-                return np.mean(study.measure(failures, dim, degree, count, study.seeds(5)))
+                return np.mean(study.measure(failures, dim, degree, count, study.seeds()))
 
             size = rr.Ridge(degree, degree).dimension(dim)
-            return scaling.search(failing, 0.5, study.size(1.8, 1.3) * size, 1.4, 10 * size)
+            return scaling.search(failing, 0.5, 1.8 * size, sizes.ratio, 10 * size)
 
-        played = [study.measure(episodes, dim, degree, study.seeds(20)) for dim in dims]
+        seeds = study.seeds(sizes.online_seeds)
+        played = [study.measure(episodes, dim, degree, seeds) for dim in dims]
         simulated = scaling.show_power_law(study, axes, dims, [*map(labels, dims)], "Simulator")
         online = scaling.show_power_law(
             study, axes, dims, [*map(scaling.quartiles, played)], "Online"
@@ -54,5 +77,7 @@ def separation(study: Study) -> None:
         study.judge_exponent(f"p = {degree}, online", online, Bound(degree, upper=False))
 
 
+main = command(separation, QUICK)
+
 if __name__ == "__main__":
-    run(separation)
+    main()

@@ -8,11 +8,12 @@ from scripts.bench import common
 
 EXACT = common.EXACT_WEIGHT_ERROR["float64"]
 NAMES = {
-    "algorithm 7": "Algorithm 7",
-    "algorithm 8": "Algorithm 8",
+    "algorithm_7": "Algorithm 7",
+    "algorithm_8": "Algorithm 8",
     "moments": '`"moments"`',
+    "tensor": '`"tensor"`',
     "auto": '`"auto"`',
-    "random start": "One random start",
+    "random_start": "One random start",
 }
 
 
@@ -39,10 +40,10 @@ def weight_errors(
 def estimate(
     method: str, key: jax.Array, family: rr.TwoLayer, x: jax.Array, y: jax.Array, noisy: bool
 ) -> rr.Network:
-    if method == "random start":
+    if method == "random_start":
         return _refine_both_layers(family.init(key, x, y), x, y)
     if method.startswith("algorithm"):
-        method, noisy = "paper", method == "algorithm 7"
+        method, noisy = "paper", method == "algorithm_7"
     return rr.recover(key, family, x, y, method=method, noisy=noisy).model
 
 

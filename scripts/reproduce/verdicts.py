@@ -20,14 +20,20 @@ class Held(enum.StrEnum):
 
 
 class PowerLaw(NamedTuple):
-    """A fit through the `sizes` at which a target was reached, and how many others were tried."""
+    """A fit through the `sizes` at which a target was reached, and how many others were tried.
+
+    `erratic` is a size at which some number of labels met the target, and the most tried did not.
+    """
 
     exponent: float
     stderr: float
     sizes: tuple[float, ...]
     missed: int = 0
+    erratic: float | None = None
 
     def __str__(self) -> str:
+        if not self.sizes and self.erratic is not None:
+            return f"Erratic at {short(self.erratic)}"
         if len(self.sizes) < 2:
             return f"Reached at {short(self.sizes[0])} only" if self.sizes else "Out of reach"
         spread = f" ± {self.stderr:.2f}" if len(self.sizes) > 2 else ""
@@ -44,7 +50,7 @@ class Bound(NamedTuple):
         return f"{'≤' if self.upper else '≥'} {self.exponent:g}"
 
     def judge(self, law: PowerLaw) -> Held:
-        if not law.sizes:
+        if not law.sizes and law.erratic is None:
             return Held.NOT_REACHED
         if len(law.sizes) < FEWEST_SIZES or max(law.sizes) < LEAST_SPAN * min(law.sizes):
             return Held.NOT_SETTLED

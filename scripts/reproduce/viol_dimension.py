@@ -1,5 +1,6 @@
 """On a sparse reward, ViOL's queries hardly grow with d, and zero-order ascent's grow as d."""
 
+import dataclasses
 import itertools
 import math
 from functools import partial
@@ -9,8 +10,27 @@ import numpy as np
 import jaxrl_recover as rr
 from scripts.bench import viol as bench
 from scripts.reproduce import scaling
-from scripts.reproduce.study import Study, run
+from scripts.reproduce.study import Sizes, Study, command
 from scripts.reproduce.verdicts import Bound
+
+
+@dataclasses.dataclass(frozen=True)
+class DimensionSizes(Sizes):
+    """Bandits with a 3-sparse linear reward.
+
+    Attributes:
+        dims: Each d.
+        rates: Zero-order ascent is tuned over these, at each d.
+        patiences: And over these.
+    """
+
+    seeds: int = 20
+    dims: tuple[int, ...] = (16, 64, 256, 1024)
+    rates: tuple[float, ...] = (0.25, 0.5, 1, 2, 4)
+    patiences: tuple[float, ...] = (0.5, 2, math.inf)
+
+
+QUICK = DimensionSizes(seeds=2, dims=(16,), rates=(1,), patiences=(2,))
 
 
 def viol_queries(dim: int, seeds: range) -> np.ndarray:
@@ -24,9 +44,9 @@ def zero_order_queries(dim: int, rate: float, patience: float, seeds: range) -> 
     return bench.costs(bench.play(seeds, build, bench.zero_order, **options))
 
 
-def viol_dimension(study: Study) -> None:
-    dims, seeds = study.size((16, 64, 256, 1024), (16, 64)), study.seeds(20)
-    grid = list(itertools.product((0.25, 0.5, 1, 2, 4), (0.5, 2, math.inf)))
+def viol_dimension(study: Study, sizes: DimensionSizes) -> None:
+    dims, seeds = sizes.dims, study.seeds()
+    grid = list(itertools.product(sizes.rates, sizes.patiences))
 
     def tuned(dim: int) -> np.ndarray:
         def cost(choice: tuple[float, float]) -> float:
@@ -47,5 +67,7 @@ def viol_dimension(study: Study) -> None:
     study.judge_exponent("Zero-order ascent", theirs, Bound(1, upper=False))
 
 
+main = command(viol_dimension, QUICK)
+
 if __name__ == "__main__":
-    run(viol_dimension)
+    main()
