@@ -15,7 +15,13 @@ import jax
 import numpy as np
 
 from jaxrl_recover.inputs import Columns, as_numbers, working_dtype
-from jaxrl_recover.networks.activations import Activation, as_activation, leaky_relu
+from jaxrl_recover.networks.activations import (
+    Activation,
+    ActivationLike,
+    Smooth,
+    as_activation,
+    leaky_relu,
+)
 from jaxrl_recover.networks.model import DeepNetwork, Network
 
 __all__ = [
@@ -31,7 +37,6 @@ __all__ = [
 ]
 
 AnyNetwork: TypeAlias = Network | DeepNetwork
-ActivationLike: TypeAlias = str | Callable[..., Any]
 
 _SKLEARN_ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "logistic": "sigmoid"}
 # Each of ours, with the class in `torch.nn` and the settings under which the two are equal.
@@ -45,6 +50,9 @@ _TORCH_ACTIVATIONS: tuple[tuple[Any, str, dict[str, Any]], ...] = (
     # PyTorch's is linear above the threshold. That is off by 2e-9 at its default of 20.
     ("softplus", "Softplus", {"beta": 1, "threshold": 40}),
     ("softplus", "Softplus", {"beta": 1, "threshold": 20}),
+    (jax.nn.elu, "ELU", {"alpha": 1}),
+    (jax.nn.selu, "SELU", {}),
+    (jax.nn.mish, "Mish", {}),
 )
 
 
@@ -120,7 +128,7 @@ def to_flax(network: AnyNetwork) -> Any:
             made.bias = nnx.Param(bias)
         return made
 
-    return nnx.Sequential(*_joined([*map(linear, _layers(network))], network.act))
+    return nnx.Sequential(*_joined([*map(linear, _layers(network))], _function(network)))
 
 
 def to_linen(network: AnyNetwork) -> tuple[Any, dict[str, Any]]:
@@ -139,7 +147,7 @@ def to_linen(network: AnyNetwork) -> tuple[Any, dict[str, Any]]:
         params[f"layers_{2 * index}"] = {"kernel": kernel} | (
             {} if bias is None else {"bias": bias}
         )
-    return linen.Sequential(_joined(dense, network.act)), {"params": params}
+    return linen.Sequential(_joined(dense, _function(network))), {"params": params}
 
 
 def from_equinox(model: Any) -> AnyNetwork:
@@ -184,7 +192,7 @@ def to_equinox(network: AnyNetwork) -> Any:
         return jax.tree.unflatten(jax.tree.structure(blank), jax.tree.leaves((kernel.T, bias)))
 
     linears = [*map(linear, _layers(network))]
-    return eqx.nn.Sequential(_joined(linears, eqx.nn.Lambda(network.act)))
+    return eqx.nn.Sequential(_joined(linears, eqx.nn.Lambda(_function(network))))
 
 
 def from_sklearn(model: Any) -> AnyNetwork:
@@ -338,11 +346,11 @@ def _from_torch_activation(module: Any) -> Any:
 
 
 def _to_torch_activation(activation: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(activation, Activation) and activation.degree == 1 and activation.leak:
+        return "LeakyReLU", {"negative_slope": float(activation.leak)}
     for ours, name, settings in _TORCH_ACTIVATIONS:
         if as_activation(ours) == activation:
             return name, settings
-    if isinstance(activation, Activation) and activation.degree == 1:
-        return "LeakyReLU", {"negative_slope": float(activation.leak)}
     raise ValueError(f"no module of torch.nn is known to equal the activation {activation}")
 
 
@@ -372,7 +380,7 @@ def _check_depth(hidden: int) -> None:
 
 def _flattened(tree: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the arrays of nested dicts by their paths, such as "torso/Dense_0/kernel"."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, it in tree.items():
         if isinstance(it, Mapping):
             flat |= {f"{name}/{path}": leaf for path, leaf in _flattened(it).items()}
@@ -463,6 +471,13 @@ def _layers(network: AnyNetwork) -> list[_Layer]:
         return [first, *_layers(network.top)]
     offset = None if network.c is None else network.c.reshape(-1)
     return [first, _Layer(network.v.reshape(len(network.w), -1), offset)]
+
+
+def _function(network: AnyNetwork) -> Callable[[jax.Array], jax.Array]:
+    """Return the activation, as JAX's own function if it has a name there."""
+    if network.act == as_activation("relu"):
+        return jax.nn.relu
+    return network.act.function if type(network.act) is Smooth else network.act
 
 
 def _bias_or_zeros(layer: _Layer) -> Any:

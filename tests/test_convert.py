@@ -32,7 +32,7 @@ def assert_agree(network, theirs, tolerance=1e-12):
 
 
 def assert_same(found, network):
-    assert found.act == network.act
+    assert jax.tree.structure(found) == jax.tree.structure(network)
     jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (found, network)))
 
 
@@ -75,6 +75,24 @@ def test_linen_layers_are_ordered_by_shape_and_not_by_name():
     assert_agree(network, Nested().apply(variables, X))
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (nnx.gelu, "gelu"),
+        (lambda z: nnx.gelu(z, approximate=False), "gelu_exact"),
+        (nnx.leaky_relu, rr.leaky_relu(0.01)),
+        (nnx.elu, jax.nn.elu),
+    ],
+)
+def test_a_sequential_shows_its_activation(theirs, ours):
+    first, _, last = convert.to_flax(NETWORKS["one output"]).layers
+    module = nnx.Sequential(first, theirs, last)
+    network = convert.from_flax(module)
+    assert network.act == rr.TwoLayer(4, ours).act
+    assert_agree(network, module(X))
+    assert_agree(network, convert.to_flax(network)(X))
+
+
 def test_an_nnx_module_gives_the_layers_that_are_named():
     class ActorCritic(nnx.Module):
         def __init__(self):
@@ -89,6 +107,8 @@ def test_what_flax_does_beyond_a_network_is_refused():
     first, tanh, last = convert.to_flax(NETWORKS["one output"]).layers
     with pytest.raises(ValueError, match="start and end with a dense layer"):
         convert.from_flax(nnx.Sequential(first, tanh, last, nnx.tanh))
+    with pytest.raises(ValueError, match="one activation, got 'tanh' and 'relu'"):
+        convert.from_flax(nnx.Sequential(first, tanh, last, nnx.relu, last))
     with pytest.raises(TypeError, match="bind"):
         convert.from_flax(convert.to_linen(NETWORKS["one output"])[0])
     with_dropout = nnx.Sequential(first, tanh, nnx.Dropout(0.5), last)
@@ -191,7 +211,7 @@ def test_pytorchs_activations():
     nn, x = torch.nn, torch.from_numpy(X)
     first, _, last = convert.to_torch(NETWORKS["one output"])
     known = [nn.GELU(), nn.GELU("tanh"), nn.LeakyReLU(0.2), nn.LeakyReLU(-1), nn.Softplus()]
-    for activation in [*known, nn.SiLU(), nn.ReLU(inplace=True)]:
+    for activation in [*known, nn.SiLU(), nn.ELU(), nn.SELU(), nn.Mish(), nn.ReLU(inplace=True)]:
         module = nn.Sequential(first, activation, nn.Dropout(), last).eval()
         network = convert.from_torch(module)
         assert_agree(network, module(x).detach())
