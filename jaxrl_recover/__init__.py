@@ -7,7 +7,7 @@ fit = rr.recover(key, rr.TwoLayer(width), x, y)   # a network from samples
 plan = rr.plan(key, simulator, rr.TwoLayer(width))  # the optimal policy, if Q is a network
 """
 
-from jaxrl_recover import abilities, baselines, envs, numerics, plot, stages, viol
+from jaxrl_recover import abilities, baselines, convert, envs, numerics, plot, stages, viol
 from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
 from jaxrl_recover.bounds.certify import certify
 from jaxrl_recover.extraction.extract import extract
@@ -83,6 +83,7 @@ __all__ = [
     "abilities",
     "baselines",
     "certify",
+    "convert",
     "decompose",
     "envs",
     "evaluate",

@@ -13,7 +13,7 @@ import jaxrl_recover as rr
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = [rr, rr.viol, rr.envs, rr.baselines, rr.stages, rr.numerics, rr.plot]
+MODULES = [rr, rr.viol, rr.envs, rr.baselines, rr.stages, rr.numerics, rr.convert, rr.plot]
 
 
 def public(module):
