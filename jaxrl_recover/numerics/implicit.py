@@ -169,6 +169,8 @@ def _with_rule(
     places = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
     traced, leaves = [leaves[it] for it in places], [None if is_traced(it) else it for it in leaves]
 
+    precision = jax.config.values["jax_default_matmul_precision"]  # The rule may be traced later.
+
     def assembled(values: dict[int, Any]) -> tuple[PyTree, ...]:
         return jax.tree.unflatten(structure, [values.get(*it) for it in enumerate(leaves)])
 
@@ -189,7 +191,7 @@ def _with_rule(
 
             return jax.jvp(of_moving, ({it: given[it] for it in changes},), (changes,))[1]
 
-        with _on_host_if_known(values):
+        with _on_host_if_known(values), jax.default_matmul_precision(precision):
             result = call(*values)  # With its rule, for derivatives of higher order.
         moving = jax.tree.unflatten(structure, [it in changes for it in range(len(leaves))])
         with jax.default_matmul_precision("highest"):
