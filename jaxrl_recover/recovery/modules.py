@@ -21,7 +21,7 @@ _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 class Held:
     """A model whose only leaves are its arrays. It has the attributes of its `module`."""
 
-    arrays: tuple[jax.Array | None, ...]
+    arrays: tuple[Any, ...]  # None in the place of each of the others.
     others: tuple[Hashable, ...] = static()
     structure: PyTreeDef = static()
 

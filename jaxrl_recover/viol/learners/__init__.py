@@ -93,7 +93,7 @@ def snapshot_learner(learner: Any, example: Feedback, rounds: int, *inputs: PyTr
         learner = _Methods._make(
             getattr(learner, name, None) and Partial(call, learner) for name, call in _CALLS.items()
         )
-    theta = jax.eval_shape(lambda *it: _first_theta(learner, *it, rounds), key, example)
+    theta = jax.eval_shape(lambda key, it: _first_theta(learner, key, it, rounds), key, example)
     eta = traced("eta", learner.eta, theta, *inputs)
     return replace(learner, eta=eta) if ours else learner._replace(eta=eta)
 
