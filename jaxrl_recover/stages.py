@@ -176,7 +176,7 @@ def local_step(
             on whitened inputs and labels of unit RMS, for up to 10,000 steps. The default is
             preconditioned conjugate gradients, or Levenberg-Marquardt for smooth units.
         noisy: Whether the default should go on while it gains one sample's squared error. It
-            otherwise stops when ten steps gain less than a tenth.
+            otherwise stops when six steps gain less than a tenth.
 
     Examples:
         >>> import optax

@@ -6,7 +6,9 @@ and that absorbs faint units, nearly parallel units and badly scaled inputs alik
 overlap in more ways than that, so a small network of them gets the whole matrix.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -22,6 +24,7 @@ from jaxrl_recover.numerics.whitening import Whitening
 _RIDGE = 1e-4
 _ROWS_A_PARAMETER, _LEAST_ROWS = 4, 2048
 _MOST_IN_SPAN, _ROWS_IN_SPAN, _KRONECKER_SHARE = 16, 16, 0.05
+_WORTH_SPAN = 2**20  # Entries of x, from which the passes that it saves outweigh its compilation.
 Mixing = Callable[[jax.Array], jax.Array]
 _Net = TypeVar("_Net", Network, DeepNetwork)
 
@@ -76,10 +79,15 @@ class Kronecker:
 
     def __call__(self, network: Network) -> Callable[[Network], Network]:
         """Gradient to step. A v of signs takes no step, which keeps it so."""
-        whitening, mixing = self.whitening, unit_mixing(self.x, network)
+        whitening = self.whitening
+        if network.is_signed and math.prod(self.x.shape) >= _WORTH_SPAN:
+            z, rows = network.preactivations(self.x), whitening.from_raw(network.w, network.b)
+            mixing = span_mixing(network.v * slopes(network.act, z), z, rows, network.b is not None)
+        else:
+            mixing = partial(jnp.matmul, unit_mixing(self.x, network))
 
         def inner(gradient: Network) -> Network:
-            w, b = whitening.to_raw(mixing @ whitening.pull_back(gradient.w, gradient.b))
+            w, b = whitening.to_raw(mixing(whitening.pull_back(gradient.w, gradient.b)))
             return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
 
         if network.is_signed:

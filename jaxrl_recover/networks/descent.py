@@ -16,14 +16,12 @@ from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.refine import round_off
 
-_MAX_STEPS, _PATIENCE, _NOISY_PATIENCE, _PROGRESS = 300, 10, 2, 0.9
+_MAX_STEPS, _PATIENCE, _NOISY_PATIENCE, _PROGRESS = 300, 6, 2, 0.9
 _FIRST_STEPS = (
     3  # On one preconditioner. Each later one serves for as many more as have been taken.
 )
 _BACKTRACKS = 8
-_NEAR_ROUND_OFF = (
-    16  # Slow steps there are the labels' own round-off, and get a tenth of the patience.
-)
+_NEAR_ROUND_OFF = 16  # Slow steps there are the labels' own round-off, and get little patience.
 _OPTIMIZER_STEPS, _OPTIMIZER_PATIENCE, _OPTIMIZER_PROGRESS = 10_000, 200, 0.999
 _STATIONARY = 1e-3  # The cosine between the errors and the change that the gradient makes in them.
 
@@ -48,7 +46,7 @@ class _Progress(NamedTuple):
     def goes_on(self, patience: jax.Array | int, max_steps: jax.Array | int) -> jax.Array:
         unfinished = self.norm > round_off(self.norm.dtype)
         patience = jnp.where(
-            self.norm < _NEAR_ROUND_OFF * round_off(self.norm.dtype), 1 + patience // 10, patience
+            self.norm < _NEAR_ROUND_OFF * round_off(self.norm.dtype), 1 + patience // 6, patience
         )
         return unfinished & (self.idle < patience) & (self.steps < max_steps)
 

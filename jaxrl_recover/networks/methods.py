@@ -116,7 +116,9 @@ def fit_auto(
     if not applies or (noisy and hurry is None):
         return search_network(key, task, width, noisy, tolerance, rounds)
     ample = noisy and count >= max(_AMPLE * width * dim, _LEAST_AMPLE)
-    settings = Pipeline(width, noisy, int(not ample), 1 if rounds == 1 else None)
+    settings = Pipeline(
+        width, noisy, int(not ample) if noisy else _PATIENCE - 1, 1 if rounds == 1 else None
+    )
     first = run_pipeline(key, task, settings, tolerance, preconditioner, hint)
     if rounds == 1:
         return first.estimate

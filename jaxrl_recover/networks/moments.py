@@ -19,13 +19,13 @@ from jaxrl_recover.networks.activations import Activation, hermite_constants
 from jaxrl_recover.networks.model import Network, signed_rows
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, fixed_probes, nonzero, regress, sign, unit_rows
-from jaxrl_recover.numerics.moments import hermite_moment, iterate_from
+from jaxrl_recover.numerics.moments import hermite_moment
 from jaxrl_recover.numerics.tensor import joint_diagonalize
 from jaxrl_recover.numerics.trail import extend_trail
 from jaxrl_recover.recovery.history import STAGES, History
 
 _SQUASH = 1.5  # In deviations.
-_POWER_STEPS, _LEAST_COLUMNS, _SWEEPS = 6, 8, 15
+_POWER_STEPS, _LEAST_COLUMNS, _SWEEPS = 5, 8, 10
 _QUADRATIC_PASSES = 2
 _MOST_SLICES = 8  # Along each further axis of a moment.
 # Where a smooth unit is looked for: the length of its whitened row, and its bias for each length.
@@ -105,9 +105,18 @@ def find_span(
     if start is not None:
         given = jnp.pad(start[:, :dim], ((0, columns - len(start)), (0, 0)))
         block = jnp.where(given.any(axis=1, keepdims=True), given, block)
-    operator = Partial(_second_moment, task, signal - signal.mean())
-    pairs = iterate_from(operator, block.T[None], 0.0, _POWER_STEPS if columns < dim else 1)
-    span = task.through_mean(pairs.vectors.T[:rank])
+    signal -= signal.mean()
+
+    def step(_: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        basis = jnp.linalg.qr(last[1])[0]
+        rows = task.through_mean(basis.T)
+        return basis, task.whitening.second_moment(task.x, signal, rows.T)[:dim]
+
+    steps = _POWER_STEPS if columns < dim else 1
+    basis, image = jax.lax.fori_loop(0, steps, step, (block.T, block.T))
+    values, vectors = jnp.linalg.eigh(basis.T @ image)
+    leading = vectors[:, jax.lax.top_k(jnp.abs(values), rank)[1]]
+    span = task.through_mean(jnp.linalg.qr(image @ leading)[0].T)
     if task.activation.hermite(2) or task.has_bias:
         return span
     return jax.lax.fori_loop(0, _POWER_STEPS, lambda _, it: _third_step(task, curved, it), span)
@@ -119,11 +128,6 @@ def _third_step(task: Task, curved: jax.Array, span: jax.Array) -> jax.Array:
     core = hermite_moment(inner, curved, None, None, None)
     forms = jnp.einsum("na,nb,abc->nc", inner, inner, core) - jnp.einsum("aac->c", core)
     return jnp.linalg.qr(task.whitening.correlate(task.x, curved[:, None] * forms).T)[0].T
-
-
-def _second_moment(task: Task, signal: jax.Array, block: jax.Array) -> jax.Array:
-    rows = task.through_mean(block.T)
-    return task.whitening.second_moment(task.x, signal, rows.T)[: len(block)]
 
 
 def find_directions(task: Task, curved: jax.Array, span: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -48,13 +48,32 @@ def bits(codes: jax.Array, count: int) -> jax.Array:
 
 def sort_floats(values: jax.Array) -> jax.Array:
     """`jnp.sort` for finite floats (n,), by way of their bits, which a CPU sorts 4 times faster."""
+    codes = jax.lax.sort(_ordered_codes(values), is_stable=False)
+    return jax.lax.bitcast_convert_type(_in_order(codes), values.dtype)
+
+
+def select_float(values: jax.Array, rank: jax.Array | int) -> jax.Array:
+    """`sort_floats(values)[rank]`, by bisection on the bits, in a tenth of the time."""
+    codes = _ordered_codes(values)
+
+    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        below = jnp.sum(codes <= middle, dtype=jnp.int32) > rank
+        return jnp.where(below, low, middle + 1), jnp.where(below, middle, high)
+
+    found = jax.lax.fori_loop(0, 8 * codes.dtype.itemsize, halve, (codes.min(), codes.max()))[1]
+    return jax.lax.bitcast_convert_type(_in_order(found), values.dtype)
+
+
+def _ordered_codes(values: jax.Array) -> jax.Array:
     kind = jnp.dtype(f"int{8 * values.dtype.itemsize}")
+    return _in_order(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), kind))
 
-    def ordered(codes: jax.Array) -> jax.Array:  # It is its own inverse.
-        return jnp.where(codes < 0, codes ^ jnp.iinfo(kind).max, codes)
 
-    codes = ordered(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), kind))
-    return jax.lax.bitcast_convert_type(ordered(jax.lax.sort(codes, is_stable=False)), values.dtype)
+def _in_order(codes: jax.Array) -> jax.Array:
+    """Map floats' bits to integers in the floats' own order. It is its own inverse."""
+    return jnp.where(codes < 0, codes ^ jnp.iinfo(codes.dtype).max, codes)
 
 
 def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:

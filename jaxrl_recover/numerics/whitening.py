@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import branch, compiled, pytree
-from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, unit_rows
+from jaxrl_recover._jax import branch, compiled, is_eager, pytree, replace
+from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, unit_rows
 from jaxrl_recover.numerics.chunks import (
     Chunks,
     by_bands,
@@ -20,6 +20,9 @@ MAX_DENSE_DIM = 512
 # Above this dimension the d x d work is worth skipping for inputs that are white already.
 _ALWAYS_DENSE_DIM = 128
 
+Moments = tuple[jax.Array, jax.Array]
+"""Each column's mean and deviation."""
+
 
 @pytree
 class Whitening:
@@ -32,6 +35,7 @@ class Whitening:
     scale: jax.Array
     factor: jax.Array | None  # Cholesky factor of the correlations.
     inverse_factor: jax.Array | None
+    moments: Moments | None = None  # The inputs' own, for whoever else needs them.
 
     @property
     def size(self) -> int:
@@ -79,6 +83,20 @@ class Whitening:
         """mean(signal x x^T) @ block in whitened coordinates, for a block (size, m)."""
         return self.correlate(x, signal[:, None] * self.project(x, block.T)).T
 
+    def whole_second_moment(self, x: jax.Array, signal: jax.Array) -> jax.Array:
+        """That matrix itself, (size, size), from one product of the inputs with themselves."""
+
+        def sums(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
+            standard = (x if self.mean is None else x - self.mean) / self.scale
+            return (signal[:, None] * standard).T @ standard, signal @ standard
+
+        matrix, edge = over_rows(sums, x, signal / len(x))
+        if (inverse := self.inverse_factor) is not None:
+            matrix, edge = inverse @ matrix @ inverse.T, inverse @ edge
+        if self.mean is None:
+            return matrix
+        return jnp.block([[matrix, edge[:, None]], [edge, signal.mean()]])
+
 
 def already_white(dim: int, dtype: DTypeLike, *, affine: bool = False) -> Whitening:
     """Return the whitening that changes nothing, for standard Gaussian inputs."""
@@ -95,14 +113,17 @@ def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
     if dim <= _ALWAYS_DENSE_DIM or rough or dim > MAX_DENSE_DIM:
         return scaled
     white, unchanged = _looks_white(scaled, x)
-    return branch(white, lambda: unchanged, lambda: _decorrelate(scaled, x))
+    # Traced branches must give one structure. The host can spare the products with the identity.
+    return branch(
+        white, lambda: scaled if is_eager() else unchanged, lambda: _decorrelate(scaled, x)
+    )
 
 
 @compiled("affine", "decorrelated")
 def _equalize(x: jax.Array, affine: bool, decorrelated: bool) -> Whitening:
     mean, spread = column_moments(x)
     scale = jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
-    scaled = Whitening(mean if affine else None, nonzero(scale), None, None)
+    scaled = Whitening(mean if affine else None, nonzero(scale), None, None, (mean, spread))
     return _decorrelate(scaled, x) if decorrelated else scaled
 
 
@@ -118,10 +139,10 @@ def _decorrelate(scaled: Whitening, x: jax.Array) -> Whitening:
     ridge = 8 * x.shape[1] * jnp.finfo(x.dtype).eps
     factor = jnp.linalg.cholesky(correlations + ridge * identity)
     inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
-    return Whitening(scaled.mean, scaled.scale, factor, inverse)
+    return replace(scaled, factor=factor, inverse_factor=inverse)
 
 
-def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def column_moments(x: jax.Array) -> Moments:
     """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
     if isinstance(x, Chunks):
         mean, spread = _chunked_moments(x)
@@ -132,7 +153,9 @@ def column_moments(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _band_moments(x: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean = x[0] + jnp.mean(x - x[0], axis=0)
-    return mean, rms(x - mean, axis=0)
+    # Each of these is one pass with no copy. A deviation that is not round-off keeps its square.
+    peak = nonzero(jnp.max(jnp.abs(x), axis=0))
+    return mean, peak * jnp.sqrt(jnp.mean(((x - mean) / peak) ** 2, axis=0))
 
 
 def _chunked_moments(x: Chunks) -> tuple[jax.Array, jax.Array]:
@@ -154,4 +177,4 @@ def _looks_white(scaled: Whitening, x: jax.Array) -> tuple[jax.Array, Whitening]
     excess = scaled.correlate(x, scaled.project(x, probes)) - probes
     white = jnp.sum(excess**2) / len(probes) < 1.25 * scaled.size / len(x)
     identity = jnp.eye(x.shape[1], dtype=x.dtype)
-    return white, Whitening(scaled.mean, scaled.scale, identity, identity)
+    return white, replace(scaled, factor=identity, inverse_factor=identity)

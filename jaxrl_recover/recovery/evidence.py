@@ -13,7 +13,7 @@ from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, sort_floats, unit_rows
 from jaxrl_recover.numerics.chunks import by_bands, by_rows
 from jaxrl_recover.numerics.least_squares import solve_linear
-from jaxrl_recover.numerics.whitening import column_moments, whiten
+from jaxrl_recover.numerics.whitening import Moments, column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, model_jacobian
 
@@ -61,26 +61,31 @@ class Coverage(NamedTuple):
     floor: jax.Array | float  # A solve that is asked for more than this diverges.
 
 
-def fresh_inputs(key: jax.Array, x: jax.Array) -> jax.Array:
+def fresh_inputs(key: jax.Array, x: jax.Array, moments: Moments | None = None) -> jax.Array:
     """Independent Gaussian columns with the means and scales of those of `x`."""
-    mean, spread = column_moments(x)
+    mean, spread = moments or column_moments(x)
     # A constant column has no scale of its own, and must still vary.
     spread = jnp.where(spread > 0, spread, nonzero(jnp.maximum(jnp.abs(mean), spread.max())))
     return mean + spread * jax.random.normal(key, (_FRESH_POINTS, x.shape[1]), x.dtype)
 
 
 def find_coverage(
-    key: jax.Array, family: Family, model: Model, x: jax.Array, given: jax.Array | None
+    key: jax.Array,
+    family: Family,
+    model: Model,
+    x: jax.Array,
+    moments: Moments,
+    given: jax.Array | None,
 ) -> Coverage:
-    fresh, growth = fresh_inputs(key, x) if given is None else given, None
+    fresh, growth = fresh_inputs(key, x, moments) if given is None else given, None
     if (
         given is not None
     ):  # They can be of another scale, and errors count relative to values there.
         growth = jnp.maximum(1, rms(model(fresh)) / nonzero(rms(model(x))))
     degree = Hooks(family).top_degree
     reach = None if degree is None else largest_stretch(x, fresh) ** degree
-    floor = attainable(0.0, x) if has_raw_offsets(family) else 0.0
-    return Coverage(fresh, _phases(x), growth, reach, floor)
+    floor = attainable(0.0, x, moments) if has_raw_offsets(family) else 0.0
+    return Coverage(fresh, _phases(x, moments), growth, reach, floor)
 
 
 def gather_evidence(
@@ -200,12 +205,20 @@ def largest_stretch(x: jax.Array, fresh: jax.Array) -> jax.Array:
     return jnp.max(on_fresh / jnp.maximum(on_data, jnp.finfo(x.dtype).eps))
 
 
-def _phases(x: jax.Array) -> jax.Array:
-    mean, spread = column_moments(x)
+def _phases(x: jax.Array, moments: Moments) -> jax.Array:
+    mean, spread = moments
     directions = fixed_probes((3, x.shape[1]), x.dtype) / nonzero(spread)
 
     def on_band(band: jax.Array, columns: jax.Array) -> jax.Array:
         centre, axes = (jnp.take(it, columns, axis=-1, fill_value=0) for it in (mean, directions))
         return (band - centre) @ axes.T
 
-    return _PHASE / x.shape[1] ** 0.5 * by_rows(lambda x: by_bands(on_band, x).sum(axis=0), x).T
+    def project(x: jax.Array) -> jax.Array:
+        # Centring takes a copy, and only columns far from zero need it to keep their digits.
+        return jax.lax.cond(
+            jnp.all(jnp.abs(mean) <= spread),
+            lambda: x @ directions.T - directions @ mean,
+            lambda: by_bands(on_band, x).sum(axis=0),
+        )
+
+    return _PHASE / x.shape[1] ** 0.5 * by_rows(project, x).T

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero, rms, sort_floats, unit_rows
+from jaxrl_recover.numerics.arrays import nonzero, rms, select_float, unit_rows
 from jaxrl_recover.numerics.least_squares import linearize, solve_linear
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import MAD_TO_DEVIATION, Noise, scaled_residuals
@@ -58,4 +58,4 @@ def _are_needed(
 
 
 def _median(values: jax.Array) -> jax.Array:
-    return sort_floats(values)[len(values) // 2]
+    return select_float(values, len(values) // 2)

@@ -17,7 +17,7 @@ from jaxrl_recover.numerics.least_squares import (
     least_squares,
     linearize,
 )
-from jaxrl_recover.numerics.whitening import column_moments
+from jaxrl_recover.numerics.whitening import Moments, Whitening, column_moments
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.weights import Weights
@@ -30,6 +30,12 @@ class Samples(NamedTuple):
     y: jax.Array
     preconditioner: Preconditioner | None
     weights: Weights | None = None
+
+    def column_moments(self) -> Moments:
+        """Those of `x`, which a preconditioner that whitens has found already."""
+        whitening = getattr(self.preconditioner, "whitening", None)
+        known = whitening.moments if isinstance(whitening, Whitening) else None
+        return known or column_moments(self.x)
 
     @property
     def copies(self) -> jax.Array | int:
@@ -53,9 +59,11 @@ def round_off(dtype: DTypeLike) -> float:
 
 
 @compiled(level=1)
-def attainable(tolerance: jax.Array | float, x: jax.Array) -> jax.Array:
+def attainable(
+    tolerance: jax.Array | float, x: jax.Array, moments: Moments | None = None
+) -> jax.Array:
     """`tolerance`, or the round-off of inputs that spend their digits on being far from zero."""
-    mean, spread = column_moments(x)
+    mean, spread = moments or column_moments(x)
     distances = jnp.where(spread > 0, mean / nonzero(spread), 0)
     return jnp.maximum(tolerance, round_off(x.dtype) * rms(distances))
 

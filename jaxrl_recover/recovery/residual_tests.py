@@ -21,7 +21,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, sort_floats
+from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, select_float
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
 from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
 from jaxrl_recover.numerics.moments import power_iteration
@@ -196,7 +196,7 @@ def curved_directions(key: jax.Array, views: Views, signal: jax.Array, count: in
     x, whitening, _ = views
     operator, size = Partial(Whitening.second_moment, whitening, x, signal), whitening.size
     if size <= _FEW_INPUTS:
-        operator = Partial(jnp.matmul, operator(jnp.eye(size, dtype=x.dtype)))
+        operator = Partial(jnp.matmul, whitening.whole_second_moment(x, signal))
     pairs = power_iteration(key, operator, size, count, max_steps=_POWER_STEPS, dtype=x.dtype)
     return pairs.vectors.T
 
@@ -204,7 +204,7 @@ def curved_directions(key: jax.Array, views: Views, signal: jax.Array, count: in
 def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> jax.Array:
     def trends(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
         standard = standardized(x, whitening)
-        return signal @ standard, signal @ standard**2
+        return signal @ standard, jnp.sum(signal[:, None] * standard**2, axis=0)
 
     linear, quadratic = over_rows(trends, x, signal)
     best = jnp.argmax(linear**2 + quadratic**2 / 2)
@@ -232,18 +232,19 @@ def _rises_along_hinge(
     size = whitening.size
     # The start points at the largest residuals, and is on for a few times as many samples.
     peaks = jnp.clip(jnp.int32(max(size, 10) * copies), 1, max(len(x) // 10, 1))
-    excess = jnp.maximum(residuals - sort_floats(residuals)[jnp.maximum(len(x) - peaks - 1, 0)], 0)
+    excess = jnp.maximum(residuals - select_float(residuals, jnp.maximum(len(x) - peaks - 1, 0)), 0)
     row = whitening.correlate(x, jnp.sqrt(excess)[:, None]).at[0, -1].set(0)
     along = whitening.project(x, row)[:, 0]
-    heights = sort_floats(along)
-    kink = heights[jnp.maximum(len(x) - 4 * peaks - 1, 0)]
+    kink = select_float(along, jnp.maximum(len(x) - 4 * peaks - 1, 0))
     shape = jax.nn.relu(along - kink)
     start = row.at[0, -1].set(-kink) * jnp.abs(shape @ residuals) / nonzero(shape @ shape)
 
     # It is fitted on the samples that it is likely to reach, and judged on all.
     some, seen, near = x, residuals, max(_NEAR_HINGE * size, _LEAST_NEAR_HINGE)
     if len(x) >= 2 * near and not isinstance(x, Chunks):
-        rows = draw_evenly((along >= heights[-near]).astype(x.dtype), near, jnp.full((), 0.5))
+        rows = draw_evenly(
+            (along >= select_float(along, len(x) - near)).astype(x.dtype), near, jnp.full((), 0.5)
+        )
         some, seen = x[rows], residuals[rows]
     row = least_squares(
         Partial(_errors, some, whitening, seen),

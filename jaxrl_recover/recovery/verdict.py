@@ -11,7 +11,7 @@ from jaxrl_recover._jax import branch, compiled, is_traced, replace
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.numerics.arrays import all_finite
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.numerics.whitening import column_moments
+from jaxrl_recover.numerics.whitening import Moments, column_moments
 from jaxrl_recover.recovery.evidence import (
     Coverage,
     Evidence,
@@ -160,11 +160,13 @@ def judge_samples(
     )
 
 
-def _residual(model: Model, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _residual(
+    model: Model, x: jax.Array, y: jax.Array, moments: Moments | None = None
+) -> tuple[jax.Array, jax.Array]:
     """And whether anything is NaN or infinite."""
     residual = jnp.linalg.norm(relative_residual(x, y, model))
     # A NaN in x reaches its column's mean, which is needed anyway. In chunks, the residual tells.
-    means = None if isinstance(x, Chunks) else column_moments(x)[0]
+    means = None if isinstance(x, Chunks) else (moments or column_moments(x))[0]
     return residual, ~all_finite((means, y, model, residual))
 
 
@@ -188,12 +190,13 @@ def _examine(
     noisy: bool,
     inputs: jax.Array | None,
 ) -> tuple[_Findings, Coverage]:
-    residual, broken = _residual(model, samples.x, samples.y)
-    share = jnp.where(noisy, tolerance, attainable(tolerance, samples.x))
+    moments = samples.column_moments()
+    residual, broken = _residual(model, samples.x, samples.y, moments)
+    share = jnp.where(noisy, tolerance, attainable(tolerance, samples.x, moments))
     matched = residual <= origin.allowance(share)
     credible = matched | noisy
     slack = credible & Hooks(family).has_slack(model, samples.x)
-    coverage = find_coverage(key, family, model, samples.x, inputs)
+    coverage = find_coverage(key, family, model, samples.x, moments, inputs)
     return _Findings(residual, broken, matched, credible, slack), coverage
 
 

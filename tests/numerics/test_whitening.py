@@ -19,16 +19,18 @@ def test_whitened_inputs_have_unit_second_moment(dim, affine):
     white = whitening.project(x, identity)
     np.testing.assert_allclose(white.T @ white / len(x), identity, atol=1e-8)
     np.testing.assert_allclose(whitening.correlate(x, white), identity, atol=1e-8)
+    moment = whitening.whole_second_moment(x, signal := gaussian(2, len(x)))
+    np.testing.assert_allclose(moment, white.T * signal @ white / len(x), atol=1e-8)
     np.testing.assert_allclose(whitening.from_raw(*whitening.to_raw(identity)), identity, atol=1e-9)
 
 
 @pytest.mark.parametrize("dim", [1, 16, 37])
 def test_a_large_array_is_read_in_bands_to_the_same_effect(dim, monkeypatch):
     x = jnp.asarray(100 + gaussian(0, 50, dim))
-    whole = _phases(x)
+    whole = _phases(x, column_moments(x))
     monkeypatch.setattr(chunks, "_COPIED_ENTRIES", 0)
     np.testing.assert_allclose(column_moments(x), (np.mean(x, axis=0), np.std(x, axis=0)))
-    np.testing.assert_allclose(_phases(x), whole, atol=1e-9)
+    np.testing.assert_allclose(_phases(x, column_moments(x)), whole, atol=1e-9)
 
 
 def test_a_large_recovery_makes_no_copy_of_its_inputs():
