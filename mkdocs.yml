@@ -6,7 +6,6 @@ nav:
   - simulators.md
   - planning.md
   - recover.md
-  - pipeline.md
   - viol.md
   - problems.md
   - trust.md
