@@ -12,7 +12,7 @@ import numpy as np
 import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import common, speed
 
 Part = Literal["whole", "chunks", "growth"]
 ROWS_AT_ONCE = 256
@@ -58,22 +58,25 @@ def gaussian_file(path: Path, count: int, dim: int) -> np.memmap:
 
 
 def growth(trials: int, dim: int = 200, width: int = 8) -> None:
-    common.print_header("d", "n", "Exact and `ok`", "Median seconds, warm", "Over the first row")
-    shapes = [
-        (size, multiple * size * width) for size, multiple in ((dim, 4), (dim, 40), (10 * dim, 4))
-    ]
+    common.print_header(
+        "d", "n", "Exact and `ok`", "Median seconds, warm", "Over the first row", "In gradients"
+    )
+    sizes = (dim, 4), (dim, 40), (10 * dim, 4)
+    shapes = [(size, multiple * size * width) for size, multiple in sizes]
 
-    def run(seed: int, size: int, count: int) -> tuple[bool, float]:
+    def run(seed: int, size: int, count: int) -> tuple[bool, float, float]:
         key, teacher, x, y = common.sample_teacher(seed, size, width, count, "float32")
         fit, seconds = common.timed(rr.recover, key, rr.TwoLayer(width), x, y)
-        return is_exact(fit, teacher), seconds
+        return is_exact(fit, teacher), seconds, seconds / speed.gradient_seconds(x, y, width)
 
     # Seed 0 compiles. The sizes take turns, so that a slow spell of the machine hits all.
     seeds = [0, *range(common.FIRST_SEED, common.FIRST_SEED + trials)]
-    exact, seconds = np.transpose([[run(seed, *shape) for shape in shapes] for seed in seeds][1:])
+    exact, seconds, work = np.transpose(
+        [[run(seed, *shape) for shape in shapes] for seed in seeds][1:]
+    )
     medians = np.median(seconds, axis=1)
-    for (size, count), flags, median in zip(shapes, exact, medians, strict=True):
-        times = f"{median:.3f}", f"{median / medians[0]:.1f}"
+    for (size, count), flags, median, spent in zip(shapes, exact, medians, work, strict=True):
+        times = f"{median:.3f}", f"{median / medians[0]:.1f}", f"{np.median(spent):.0f}"
         common.print_row(f"{size:,}", f"{count:,}", common.share(flags), *times)
 
 
