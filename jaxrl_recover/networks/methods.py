@@ -26,6 +26,7 @@ from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refined, relative_residual
 
 _PATIENCE, _NOISY_PATIENCE = 3, 2
+_MANY_UNITS = 16  # With more, the pipeline fails unless the samples grow with their square.
 # With so many noisy labels for each parameter, and in all, the verdict would see a missed unit.
 _AMPLE, _LEAST_AMPLE = 64, 4096
 
@@ -112,12 +113,13 @@ def fit_auto(
     Noisy labels do not show whether it was right, so they need `hurry`: the verdict has the say.
     """
     count, dim = task.x.shape
-    applies = width <= dim and count > width * dim and has_moments(task.activation)
+    needed = width * dim * (1 if width <= _MANY_UNITS else width / 4)
+    applies = width <= dim and count >= needed and has_moments(task.activation)
     if not applies or (noisy and hurry is None):
         return search_network(key, task, width, noisy, tolerance, rounds)
     ample = noisy and count >= max(_AMPLE * width * dim, _LEAST_AMPLE)
     settings = Pipeline(
-        width, noisy, int(not ample) if noisy else _PATIENCE - 1, 1 if rounds == 1 else None
+        width, noisy, int(not ample) if noisy else _PATIENCE, 1 if rounds == 1 else None
     )
     first = run_pipeline(key, task, settings, tolerance, preconditioner, hint)
     if rounds == 1:

@@ -23,7 +23,7 @@ from jaxrl_recover.networks.moments import (
     signs_and_norms,
 )
 from jaxrl_recover.networks.task import Task
-from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Preconditioner, Solution
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
@@ -34,7 +34,8 @@ _SPARE_ROUNDS = 5  # Beside one for each unit.
 _NEWS = 1.1  # As a factor on the RMS error.
 # A unit is redundant if the others explain all but this share of its variance.
 _DISTINCT = 1e-3
-_ALIGNED = 0.5  # As a cosine.
+_ALIGNED, _CLEARLY_ALIGNED = 0.5, 0.7  # Cosines of the residual's trend with the units to turn.
+_TURNED = 0.5  # Their least share of that trend, beside the largest.
 _BEYOND_CHANCE, _BEYOND_TOLERANCE = 4, 10
 
 
@@ -145,22 +146,29 @@ def _first_estimate(
 
 @compiled(level=1)
 def _deflate(key: jax.Array, number: jax.Array, task: Task, base: _Base) -> Network:
-    """Return the next round's start. Every other one turns a unit round, if that is called for."""
+    """Return the next round's start. Some rounds turn units round, if the residual calls for it."""
     network, directions = base.network, task.directions(base.network)
     errors, key = task.y - network(task.x), jax.random.fold_in(key, number)
     new = jnp.where(base.surplus, 0, find_span(key, task, remove_linear(task, errors), 1))
     replaced = signs_and_norms(task, jnp.where(base.weakest[:, None], new, directions))[0]
-    if not task.activation.hermite(1) or not task.activation.hermite(2):
+    act = task.activation
+    if not (act.degree in (1, None) and act.hermite(1) and act.hermite(2)):
         return replaced
-    # A unit that faces the wrong way leaves a trend along its row. The other units take up so much
-    # of it that regression would not turn the unit.
-    trend = task.whitening.correlate(task.x, (errors - errors.mean())[:, None])[0]
-    cosines = jnp.abs(unit_rows(directions) @ unit_rows(trend))
-    sides = jnp.where(jnp.arange(len(cosines)) == jnp.argmax(cosines), -1, 1)
-    v = network.v * sides ** ((task.activation.degree or 1) + 1)
+    # A ramp that faces the wrong way leaves a trend against its row. The other units take up so
+    # much of it that regression would not turn the unit.
+    dim = task.x.shape[1]
+    trend = task.whitening.correlate(task.x, (errors - errors.mean())[:, None])[0, :dim]
+    ramps = network.v[:, None] * task.rows(network)[:, :dim]
+    against = -regress(ramps.T, trend)
+    pulls = against * jnp.linalg.norm(ramps, axis=1)
+    turned = (pulls > _TURNED * pulls.max()) & (against > 0)
+    cosine = -unit_rows((turned * against) @ ramps) @ unit_rows(trend)
+    sides = jnp.where(turned, -1, 1)
     w, b = sides[:, None] * network.w, None if network.b is None else sides * network.b
-    turn = (number % 2 == 0) & (cosines.max() > _ALIGNED) & ~base.surplus
-    return choose(turn, replace(network, v=v, w=w, b=b), replaced)
+    turn = jnp.where(
+        number % 2 == 0, cosine > _ALIGNED, (number == 1) & (cosine > _CLEARLY_ALIGNED)
+    )
+    return choose(turn & ~base.surplus, replace(network, w=w, b=b), replaced)
 
 
 @compiled(level=1)
