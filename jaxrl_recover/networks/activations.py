@@ -114,11 +114,11 @@ def hermite_constants(
 
     One of the panels ends where the activation's argument is 0, since a kink is likeliest there.
     """
-    points, weights = legendre.leggauss(_NODES)
+    points, shares = legendre.leggauss(_NODES)
     centres = np.arange(-_REACH, _REACH, _PANEL) + _PANEL / 2
     z = jnp.asarray(np.ravel(centres[:, None] + _PANEL / 2 * points), scale.dtype)
-    z += jax.lax.stop_gradient(-shift / nonzero(scale) % _PANEL)
-    weights = jnp.asarray(np.tile(weights, len(centres)) * _PANEL / 2, z.dtype)
+    z = z + jax.lax.stop_gradient(-shift / nonzero(scale) % _PANEL)
+    weights = jnp.asarray(np.tile(shares, len(centres)) * _PANEL / 2, z.dtype)
     density = weights * jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
     polynomials = jnp.stack([z**0, z, z**2 - 1, z**3 - 3 * z, z**4 - 6 * z**2 + 3])
     return jnp.sum(polynomials * density * activation(scale * z + shift), axis=1)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.networks.activations import slopes
@@ -62,7 +63,7 @@ class _Conjugate(NamedTuple):
 
 
 @compiled(level=1)
-def conjugate_descent(task: Task, network: Network, noisy: jax.Array | bool) -> Solution:
+def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solution:
     """Move the rows by nonlinear conjugate gradients, with v fixed. `norm` is the RMS error.
 
     Preactivations are linear in the rows, so a step reads the inputs twice, as one gradient does,
@@ -88,7 +89,7 @@ def conjugate_descent(task: Task, network: Network, noisy: jax.Array | bool) -> 
         moves = task.project(direction)
         image = centred((gains * moves) @ v)
 
-        def backtrack(last: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def backtrack(last: PyTree) -> PyTree:
             length = last[0] / 4
             found = errors_at(z + length * moves)
             return length, found, jnp.sqrt(found @ found / count), last[3] + 1

@@ -26,7 +26,7 @@ from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refined, relative_residual
 
 _PATIENCE, _NOISY_PATIENCE = 3, 2
-_MANY_UNITS = 16  # With more, the pipeline fails unless the samples grow with their square.
+_MANY_UNITS = 16  # With more, the pipeline is worth trying only from d k^2 samples.
 # With so many noisy labels for each parameter, and in all, the verdict would see a missed unit.
 _AMPLE, _LEAST_AMPLE = 64, 4096
 
@@ -84,11 +84,12 @@ def fit_tensor(
     settings = Pipeline(width, noisy, _NOISY_PATIENCE if noisy else _PATIENCE, rounds, optimizer)
 
     def whole() -> Estimate:
-        found = run_pipeline(key, task, settings, tolerance, preconditioner, hint).estimate
+        best = run_pipeline(key, task, settings, tolerance, preconditioner, hint)
+        found = best.estimate
         if noisy or optimizer is not None or not found.model.is_signed:
             return found
         samples = Samples(task.x, task.y, preconditioner)
-        return branch(found.converged, lambda: found, lambda: finish(found, samples))
+        return branch(best.converged, lambda: found, lambda: finish(found, samples))
 
     if start is None:
         return whole()
@@ -113,7 +114,7 @@ def fit_auto(
     Noisy labels do not show whether it was right, so they need `hurry`: the verdict has the say.
     """
     count, dim = task.x.shape
-    needed = width * dim * (1 if width <= _MANY_UNITS else width / 4)
+    needed = width * dim * (1 if width <= _MANY_UNITS else width)
     applies = width <= dim and count >= needed and has_moments(task.activation)
     if not applies or (noisy and hurry is None):
         return search_network(key, task, width, noisy, tolerance, rounds)
@@ -159,7 +160,5 @@ def _better(
     # By a margin, since the fallback has been refined further and pruned with more care.
     charge = jnp.where(noisy, task.chance_gain(len(second.model.v)) ** (ours - theirs + 0.25), 2)
     kept = (charge * first.error < error) & (error > tolerance)
-    model = choose(kept, first.model, second.model)
-    return second._replace(
-        model=model, converged=jnp.where(kept, first.converged, second.converged)
-    )
+    model, converged = choose(kept, first[:2], second[:2])
+    return Estimate(model, converged, second.history)

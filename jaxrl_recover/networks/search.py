@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import branch, compiled, replace
+from jaxrl_recover._jax import PyTree, branch, compiled, replace
 from jaxrl_recover.networks.curvature import Kronecker
 from jaxrl_recover.networks.descent import conjugate_descent
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
@@ -381,7 +381,7 @@ def finish(estimate: Estimate, samples: Samples) -> Estimate:
 
 
 @compiled(level=0)
-def _joined(first: jax.Array, second: jax.Array) -> jax.Array:
+def _joined(first: PyTree, second: PyTree) -> jax.Array:
     return join_trails(first, jnp.max(STEPS.astype(np.int32) * ~jnp.isnan(first)), second)
 
 

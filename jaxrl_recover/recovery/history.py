@@ -54,8 +54,10 @@ class History:
         return cls(cast(jax.Array, np.stack([blank_trail(dtype)] * len(STAGES))))
 
     @compiled("stage", level=0)
-    def with_stage(self, stage: str, trail: jax.Array) -> "History":
-        """Return a copy with the `trail` of one more stage."""
+    def with_stage(self, stage: str, trail: jax.Array | None) -> "History":
+        """Return a copy with the `trail` of one more stage, if it has one."""
+        if trail is None:
+            return self
         return History(
             self.residuals.at[self.stages.index(stage)].set(trail.astype(self.residuals.dtype)),
             self.stages,

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,11 +116,12 @@ def run_rounds(
 def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[Round, jax.Array]:
     idle = jnp.where(news * latest.error < best.error, 0, idle + 1)
     kept = choose(latest.prevails | (latest.score < best.score), latest, best)
-    if isinstance(kept.found, tuple) and getattr(kept.found, "history", None) is not None:
+    found: PyTree = kept.found
+    if hasattr(found, "_replace") and getattr(found, "history", None) is not None:
         # Rounds that were not kept are part of the history too.
-        steps = kept.found.history.trail("refinement")
+        steps = found.history.trail("refinement")
         history = latest.found.history.with_stage("refinement", steps)
-        kept = kept._replace(found=cast(Estimate, kept.found)._replace(history=history))
+        kept = kept._replace(found=found._replace(history=history))
     finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
     return kept._replace(finished=finished, carried=latest.carried), idle
 
@@ -251,8 +252,9 @@ def fit_outputs(
     """`fit_and_judge`, for a family with one output or several."""
     if (outputs := Hooks(family).outputs) is None:
         # To share a program with the planners, the call must have the same form as theirs.
-        fitting = partial(fit_and_judge, **({} if weights is None else {"weights": weights}))
-        return fitting(key, family, x, y, tolerance, options, start, None, None, NOT_SUMMED)
+        named: PyTree = {} if weights is None else {"weights": weights}
+        given = start, None, None, NOT_SUMMED
+        return fit_and_judge(key, family, x, y, tolerance, options, *given, **named)
     start = None if start is None else Headed(start)
     weights = None if weights is None else weights.repeated(outputs)
     fit = fit_and_judge(
