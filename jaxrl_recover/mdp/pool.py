@@ -17,7 +17,8 @@ from jaxrl_recover.numerics.arrays import concatenate, take
 
 DRAWS_A_CALL = 2**13
 _BINS, _FEW_VALUES = 4096, 256
-_EACH_KIND = 2048  # About the draws that are kept of each rare value, or each octave of a tail.
+_EACH_KIND = 2048  # About the draws that are kept of each rare value, or each octave of a tail,
+_USUAL_NUMBERS = 2**22  # out of so many random numbers. Out of more, more are kept in proportion.
 _SIFTED_COLUMNS = 16  # With more, most draws are unusual in one of them.
 _NEARLY_ALWAYS = 0.98
 
@@ -118,13 +119,14 @@ def draw_pool(
     # A draw by rejection is too dear to make millions of, unless it shows signs of a rare event.
     if rarity and (rarity.shares.max() > _NEARLY_ALWAYS or not _has_loop(sim, signature)):
         draws = max(numbers // len(sample) // size * size, count)
+    each_kind = _EACH_KIND * max(numbers / _USUAL_NUMBERS, 1)
 
     def sifted(number: int) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, np.ndarray]:
         keys, noise = _piece(key, number, sim, dtype, size) if number else first
         places, reach = number * size + np.arange(size), np.zeros(size)
         if rarity:
             shares = [rarity(*it) for it in enumerate(as_columns(noise, size))]
-            reach = _EACH_KIND / len(shares) / np.maximum(np.min(shares, axis=0), 0.1 / size)
+            reach = each_kind / len(shares) / np.maximum(np.min(shares, axis=0), 0.1 / size)
         kept = np.flatnonzero(places < np.clip(reach, count, draws))
         return take((keys, noise, places, reach), kept)
 
