@@ -198,7 +198,7 @@ class _Looker:
         rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, left // 8)
         relaxer.steps += rare.steps
         if rare.importance.any():
-            relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.draws
+            relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.whole
 
     @property
     def batch(self) -> int:

@@ -5,6 +5,7 @@ looked for, and the less each weighs (Horvitz and Thompson 1952). This takes no 
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -89,14 +90,20 @@ class Pool:
         """Return the rows of `count` independent samples."""
         return [np.flatnonzero(self.numbers % count == it) for it in range(count)]
 
-    def thinned(self, most: int) -> "Pool":
-        """Return a pool of at most `most` draws. Up to an eighth of them are unusual."""
-        whole, reach = self.whole, self.reach
+    def thinned(self, most: int, spared: Sequence[np.ndarray] = ()) -> "Pool":
+        """Return a pool of at most `most` draws. Up to an eighth of them are unusual.
+
+        Half of that room is shared among the `spared` sets of rows.
+        """
+        least = np.zeros(len(self))
+        for rows in spared:
+            least[rows] = self.whole * min(most / 16 / len(spared) / len(rows), 1)
+        whole, reach = self.whole, np.maximum(self.reach, least)
         while (kept := self.numbers < np.maximum(reach, whole)).sum() > most:
             if whole > most * 7 // 8:
                 whole = max(min(int(0.97 * whole), most), most * 7 // 8)
             else:
-                reach = reach / 2
+                reach = np.maximum(reach / 2, least := 0.95 * least)
         draws = int(min(self.draws, max(reach.max(), whole)))
         return Pool(*take((self.keys, self.noise, self.numbers, reach), kept), whole, draws)
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
+from jaxrl_recover.mdp.narrow_outcomes import narrow_ranges
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, Rarity, as_columns, draw_pool
 from jaxrl_recover.mdp.rollouts import permitted
@@ -20,6 +21,7 @@ from jaxrl_recover.numerics.scenarios import merge_equal
 
 _PROBES, _DRAWS = 8, 1024  # Of one call. The screening's draws are half usual and half extreme.
 _MOST_PAIRS, _MOST_ENTRIES = 512, 64
+_BISECTED, _PAIRED = 4, 256  # The most random numbers to bisect along, and the steps of a call.
 _RARE = 0.03  # Outcomes of a larger chance show in any sample.
 _SPANS = 2  # An outlier is this many times their own range away from the usual values.
 
@@ -88,7 +90,7 @@ def find_rare(
     situations = take(situations, np.resize(rng.permutation(count), screenings * _PROBES))
     prober = _Prober(sim, signature)
     extreme = np.lexsort((rng.random(len(pool)), -pool.reach))[: _DRAWS // 2]
-    tried = take(pool.noise, np.r_[: _DRAWS // 2, extreme])
+    tried = take(pool.noise, rows := np.r_[: _DRAWS // 2, extreme])
     groups = np.arange(len(situations.levels)).reshape(-1, _PROBES)
     screened = np.concatenate([prober(take(situations, it), tried) for it in groups])
     usual = _Usual.of(screened[..., : _DRAWS // 2])
@@ -98,11 +100,14 @@ def find_rare(
     chosen = np.r_[ranks[: _PROBES // 2], rng.choice(ranks[_PROBES // 2 :], _PROBES // 2, False)]
     probes, usual = take(situations, chosen), usual.at(chosen)
 
-    room = (calls - screenings) * _DRAWS
+    ranges = _narrow_ranges(prober, pool, situations, rows, screened, usual.rarity, work // 4)
+    narrow = [pool.numbers[it] for it in ranges]
+
+    room = max((work - prober.steps) // (_PROBES * _DRAWS), 1) * _DRAWS
     few = merge_equal(tried).max() < _DRAWS // 4
     labels = merge_equal(pool.noise) if few else np.arange(len(pool))
     if labels.max() >= room:
-        pool = pool.thinned(room)
+        pool = pool.thinned(room, ranges)
         labels = np.arange(len(pool))
     members = np.zeros(labels.max() + 1, int)
     members[labels] = np.arange(len(pool))
@@ -114,7 +119,31 @@ def find_rare(
             importance += kind / (weights @ kind)  # Each kind gets the same attention in all.
             stake = float(weights @ kind)  # By size, the largest outliers set the chance.
             kinds.append((stake**2 / (weights @ kind**2), stake if number < _PROBES else np.inf))
+    for numbers in narrow:
+        if (chance := weights @ (members := np.isin(pool.numbers, numbers))) > 0:
+            importance += members / chance
     return RareDraws(pool, importance, prober.steps, tuple(kinds))
+
+
+def _narrow_ranges(
+    prober: "_Prober",
+    pool: Pool,
+    situations: Situations,
+    tried: np.ndarray,
+    screened: np.ndarray,
+    rarity: Rarity,
+    work: int,
+) -> list[np.ndarray]:
+    """Search along each of a few random numbers, in the outcomes that take few values."""
+
+    def step(pairs: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        return prober.paired(take(situations, pairs), take(pool.noise, draws))[:, rarity.discrete]
+
+    floats = [it.reshape(len(it), -1).T for it in pool.noise if it.dtype.kind == "f"]
+    if not 0 < (count := sum(map(len, floats))) <= _BISECTED or not rarity.discrete.any():
+        return []
+    search = tried, screened[:, rarity.discrete], step, work // count
+    return [found for it in floats for values in it for found in narrow_ranges(values, *search)]
 
 
 class _Usual(NamedTuple):
@@ -155,13 +184,27 @@ class _Prober:
         """Return (probes, columns, draws): the reward, and the next state's first entries."""
         self.steps += _PROBES * _DRAWS
         leaves = jax.device_get(_outcomes(self.sim, probes, noise, self.signature.dtype))
-        rows = [it.reshape(_PROBES * _DRAWS, -1)[:, :_MOST_ENTRIES] for it in leaves]
-        columns = as_columns(rows, _PROBES * _DRAWS)[: 1 + _MOST_ENTRIES]
-        return columns.reshape(-1, _PROBES, _DRAWS).swapaxes(0, 1)
+        return _columns(leaves, _PROBES * _DRAWS).reshape(-1, _PROBES, _DRAWS).swapaxes(0, 1)
+
+    def paired(self, probes: Situations, noise: list[np.ndarray]) -> np.ndarray:
+        """Likewise (probes, columns), with one draw for each probe."""
+        count, found = len(probes.levels), []
+        for rows in np.resize(np.arange(count), (-(-count // _PAIRED), _PAIRED)):
+            self.steps += _PAIRED
+            leaves = _outcomes(self.sim, *take((probes, noise), rows), self.signature.dtype, True)
+            found.append(_columns(jax.device_get(leaves), _PAIRED).T)
+        return np.concatenate(found)[:count]
 
 
-@compiled("dtype", level=0)
-def _outcomes(sim: Simulator, probes: PyTree, noise: PyTree, dtype: np.dtype) -> PyTree:
+def _columns(leaves: list[np.ndarray], count: int) -> np.ndarray:
+    rows = [it.reshape(count, -1)[:, :_MOST_ENTRIES] for it in leaves]
+    return as_columns(rows, count)[: 1 + _MOST_ENTRIES]
+
+
+@compiled("dtype", "paired", level=0)
+def _outcomes(
+    sim: Simulator, probes: PyTree, noise: PyTree, dtype: np.dtype, paired: bool = False
+) -> PyTree:
     signature = find_signature(sim, dtype)
     transition = split_step(sim, signature).transition
 
@@ -170,6 +213,8 @@ def _outcomes(sim: Simulator, probes: PyTree, noise: PyTree, dtype: np.dtype) ->
 
     levels, states, actions = probes
     states = jax.tree.map(restore_like, states, signature.state)
+    if paired:
+        return jax.vmap(one)(noise, levels, states, actions)
     if sim.limits is not None:
         actions = jax.vmap(lambda h, *at: permitted(sim, h, *take(at, None))[0])(
             levels, states, actions

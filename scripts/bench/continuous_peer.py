@@ -5,7 +5,8 @@
 
 Each of `SETTINGS` gets a tenth of that time on another seed, and the best then runs in full. PPO
 sees the state and the level, both normalised. Its action is a place within the limits, and its
-policy is scored without its noise. Each result is added to results/solve_peers.json.
+policy is scored without its noise. Training can diverge, so the best of ten stages is kept.
+Each result is added to results/solve_peers.json.
 """
 
 import importlib.metadata
@@ -22,6 +23,7 @@ import rejax
 import tyro
 from gymnax.environments import spaces
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.limits import interval
@@ -96,16 +98,19 @@ def train(sim: rr.Simulator, seed: int, seconds: float, settings: dict) -> tuple
         return using(ppo.train_iteration(using(state, scaled)), own)
 
     state = iterate(iterate(ppo.init_state(jax.random.key(seed)), 1.0), 1.0)
-    started = time.process_time()
+    started, stages = time.process_time(), {}
     while (left := 1 - (time.process_time() - started) / seconds) > 0:
-        state = jax.block_until_ready(iterate(state, left))
+        state = stages[int(10 * left)] = jax.block_until_ready(iterate(state, left))
 
-    def policy(h: jax.Array, own: Any) -> jax.Array:
+    def act(state: Any, h: jax.Array, own: Any) -> jax.Array:
         seen = ppo.normalize_obs(state.obs_rms_state, env.observe(h, own))[None]
         mean = ppo.actor.apply(state.actor_ts.params, seen, method="_action_dist").mean()
         return env.place(h, own, mean[0])
 
-    return policy, int(state.global_step)
+    def worth(policy: Policy) -> float:
+        return rr.evaluate(jax.random.key(1), sim, policy, 16 if sim.average else 4096).mean
+
+    return max((Partial(act, it) for it in stages.values()), key=worth), int(state.global_step)
 
 
 def _run(name: str) -> dict[str, Any]:

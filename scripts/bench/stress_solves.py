@@ -14,7 +14,7 @@ from scripts.bench.decisions import Table
 from scripts.bench.stress_fits import Outcome, draw, generator
 
 STATES, OPTIONS, HORIZON, DISCOUNT = 12, 2, 3, 0.5
-EPSILON, BUDGET = 0.2, 8_000_000
+EPSILON, BUDGET = 0.2, 8_000_000  # So small that the rarest outcomes may go unseen.
 SOLVE_KINDS = ("plain", "rare loss", "rare prize", "late prize")
 _USUAL = 4  # States. The others are reached by a rare step, or along a corridor.
 

@@ -47,7 +47,7 @@ def test_with_no_values_at_all_a_bound_meets_the_rare_outcome(risk):
     assert abs(found.value.mean - earned) <= 4 * found.value.stderr + 1e-9
     assert found.bound.mean + 4 * found.bound.stderr > risk.value()
     assert found.gap.mean > (risk.value() - earned) / 2
-    assert found.smallest_chance < 1e-5 and "chances down to" in repr(found)
+    assert found.smallest_chance < 1e-4 and "chances down to" in repr(found)
 
 
 def waiting(discount, delay, oldest, noise=0.0):

@@ -48,6 +48,25 @@ def test_rare_rewards_and_states_are_found_at_one_place_among_many(pool):
     assert found.steps <= 2**19
 
 
+def test_a_rare_state_in_the_middle_of_a_choice_is_found_with_few_steps():
+    def choose(key, h, place, action):
+        edges = jnp.array([0.3, 0.3002, 0.7]) + place / 100
+        return 0.0, jnp.searchsorted(edges, jax.random.uniform(key))
+
+    sim = rr.Simulator(horizon=1, actions=rr.Finite([0]), step=choose, reset=lambda key: 0)
+    signature, places = find_signature(sim, float), np.arange(16)
+    at, pool = (
+        Situations(np.zeros(16, np.int32), places, 0 * places),
+        draw_pool(KEY, sim, signature, 2**18),
+    )
+    found = find_rare(np.random.default_rng(0), sim, signature, pool, at, 2**17)
+    luck, weights = found.pool.noise[0], found.pool.weights
+    narrow = np.array([(luck > 0.3 + it / 100) & (luck <= 0.3002 + it / 100) for it in places])
+    np.testing.assert_array_equal(found.importance > 0, narrow.any(axis=0))
+    np.testing.assert_allclose(narrow @ weights, 2e-4, rtol=0.6)
+    assert found.steps <= 2**17
+
+
 def test_a_rare_value_between_common_ones_is_rare():
     rarity = Rarity.of(np.repeat([[0.0, 1.0, 2.0]], [500, 1, 499], axis=1))
     np.testing.assert_allclose(rarity(0, jnp.array([-1, 0, 1, 2, 3])), [0, 0.5, 0.001, 0.499, 0])

@@ -65,7 +65,8 @@ class Classes:
         samples, mass = self._samples() if self.count > 1 else [np.zeros(1, int)], self.pool.weights
         weights = [np.bincount(self.labels[it], mass[it], self.count) for it in samples]
         noise = take(self.pool.noise, pick_members(self.rng, self.labels))
-        return Scenarios(noise, np.array([it / it.sum() for it in weights]), self.pool.draws)
+        draws = self.pool.draws if self.equal else self.pool.whole
+        return Scenarios(noise, np.array([it / it.sum() for it in weights]), draws)
 
     def sampled(self, count: int, pairs: Pairs | None = None, work: int = 0) -> Scenarios:
         """About `count` scenarios: for each sample, one draw from each of its own strata.
@@ -91,7 +92,7 @@ class Classes:
             members.append(sample[pick_members(self.rng, strata, _VARIANTS, mass[sample])])
             weights.append(np.bincount(strata, mass[sample]) / mass[sample].sum())
         noise = take(pool.noise, np.hstack(members))
-        return Scenarios(noise, block_diag(*weights), pool.draws, sampled=True)
+        return Scenarios(noise, block_diag(*weights), pool.whole, sampled=True)
 
     def _samples(self, pool: Pool | None = None) -> list[np.ndarray]:
         parts = (pool or self.pool).parts(2 * REPLICATES)

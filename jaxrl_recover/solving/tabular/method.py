@@ -217,6 +217,7 @@ class _Job:
         pairs, draws = self._first_pairs(starts), self.method.draws * 4**self.method.effort
         first = self._pool(pool_key, min(draws, DRAWS_A_CALL))
         self._refuse_continuous_noise(pairs, first.noise, starts)
+        draws = int(min(draws, max(self.method.draws, stepper.budget / _SIFTED)))
         pool = self._pool(pool_key, draws, _SIFTED * draws)
         yield
         cost = self.cost = (
