@@ -142,7 +142,8 @@ def test_tolerance_sets_what_counts_as_exact():
 def test_same_key_same_fit_and_inputs_untouched():
     x, y = X.copy(), Y.copy()
     first, second = (rr.recover(KEY, FAMILY, x, y) for _ in range(2))
-    assert jax.tree.all(jax.tree.map(np.array_equal, (first, x, y), (second, X, Y)))
+    # A history has NaN where no step was taken.
+    jax.tree.map(np.testing.assert_array_equal, (first, x, y), (second, X, Y))
 
 
 @pytest.mark.slow
