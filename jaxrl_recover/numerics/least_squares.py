@@ -2,7 +2,7 @@
 
 `levenberg_marquardt` is the one damped loop, and its callers bring the linear algebra.
 `least_squares` brings conjugate gradients, which need only products with the Jacobian.
-`polyak_descent` and `quasi_newton` need only gradients.
+`polyak_descent` needs only gradients.
 """
 
 from collections.abc import Callable
@@ -461,10 +461,8 @@ def _is_regular(
 
 class _Descent(NamedTuple):
     params: PyTree
-    optimizer: optax.OptState
     best: Solution
-    mark: jax.Array  # The norm when progress was last made.
-    idle: jax.Array  # Steps since then.
+    idle: jax.Array  # Steps since the best.
     steps: jax.Array
     trail: jax.Array
 
@@ -527,15 +525,7 @@ def polyak_descent(
     patience: int = 200,
 ) -> Solution:
     """Polyak's steps alone. `converged` means only that they reached `target` or stalled."""
-    return _descend(as_pytree(residual), start, target, max_steps, patience, 1.0, "polyak")
-
-
-def quasi_newton(residual: Residual, start: PyTree, *, target: jax.Array | float) -> Solution:
-    """L-BFGS with no line search, for parameters in which J^T J is near the identity.
-
-    It gives up as soon as it is slow, and returns the best point seen.
-    """
-    return _descend(as_pytree(residual), start, target, 200, 8, 0.9, "lbfgs")
+    return _descend(as_pytree(residual), start, target, max_steps, patience)
 
 
 def _polyak_step(residual: Residual, params: PyTree) -> tuple[jax.Array, PyTree]:
@@ -550,36 +540,23 @@ def _polyak_step(residual: Residual, params: PyTree) -> tuple[jax.Array, PyTree]
     return norm, rebuild((-norm / length / 2 * (slope / length)).astype(slope.dtype))
 
 
-@compiled("rule")
+@compiled()
 def _descend(
     residual: Residual,
     start: PyTree,
     target: jax.Array | float,
     max_steps: int,
     patience: int,
-    progress: float,
-    rule: str,
 ) -> Solution:
-    def loss(params: PyTree) -> jax.Array:
-        return jnp.sum(residual(params) ** 2) / 2
-
-    unknown = jnp.full((), jnp.inf, jax.eval_shape(loss, start).dtype)
-    lbfgs = optax.lbfgs(1.0, scale_init_precond=False, linesearch=None)
+    unknown = jnp.full((), jnp.inf, jax.eval_shape(lambda it: residual(it) / 2, start).dtype)
 
     def step(state: _Descent) -> _Descent:
-        if rule == "polyak":
-            (norm, updates), inner = _polyak_step(residual, state.params), None
-        else:
-            value, gradient = jax.value_and_grad(loss)(state.params)
-            norm = jnp.sqrt(2 * value)
-            updates, inner = lbfgs.update(gradient, state.optimizer, state.params)
+        norm, updates = _polyak_step(residual, state.params)
         here = state.best._replace(params=state.params, norm=norm)
-        gained = norm < progress * state.mark
+        gained = norm < state.best.norm
         return _Descent(
             params=optax.apply_updates(state.params, updates),
-            optimizer=inner,
-            best=choose(norm < state.best.norm, here, state.best),
-            mark=jnp.where(gained, norm, state.mark),
+            best=choose(gained, here, state.best),
             idle=jnp.where(gained, 0, state.idle + 1),
             steps=state.steps + 1,
             trail=extend_trail(state.trail, state.steps, norm),
@@ -588,12 +565,12 @@ def _descend(
     def settled(state: _Descent) -> jax.Array:
         return (state.best.norm <= target) | (state.idle >= patience)
 
-    zero, inner = jnp.int32(0), None if rule == "polyak" else lbfgs.init(start)
+    zero = jnp.int32(0)
     nothing = Solution(start, unknown, zero, jnp.bool_(False))
     final = jax.lax.while_loop(
         lambda state: ~settled(state) & (state.steps < max_steps),
         step,
-        _Descent(start, inner, nothing, unknown, zero, zero, blank_trail(unknown.dtype)),
+        _Descent(start, nothing, zero, zero, blank_trail(unknown.dtype)),
     )
     converged = settled(final) & jnp.isfinite(final.best.norm)
     return final.best._replace(steps=final.steps, converged=converged, trail=final.trail)
