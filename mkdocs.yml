@@ -14,7 +14,9 @@ nav:
   - methods.md
   - architecture.md
   - benchmarks.md
+  - results/tables.md
   - claims.md
+  - results/claims.md
   - reference.md
 theme: readthedocs
 hooks: [scripts/site_figures.py]

@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the figures in results/ into the site, which ends at docs/."""
+"""MkDocs hooks that bring the figures and tables in results/ into the site, which ends at docs/."""
 
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files: Files, config: Any) -> Files:
-    for path in sorted(ROOT.glob("results/*.png")):
+    for path in sorted([*ROOT.glob("results/*.png"), *ROOT.glob("results/*.md")]):
         files.append(File.generated(config, f"results/{path.name}", abs_src_path=str(path)))
     return files
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    return markdown.replace("](../results/", "](results/")
+    return markdown.replace("](../results/", "](results/").replace("](../docs/", "](../")

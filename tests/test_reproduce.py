@@ -150,7 +150,7 @@ def test_the_report_says_which_claims_failed(tmp_path):
     for exponent in (1, 3):
         study.judge_exponent("In d", cubic, Bound(exponent))
     study.write()
-    lines = report(tmp_path, ["threshold"], tmp_path / "report.md").splitlines()
+    lines = report(tmp_path, ["threshold"]).splitlines()
     assert lines[-2:] == [
         "| In d | 3.00 ± 0.00 (1 to 16) | ≤ 1 | **No** |",
         "| In d | 3.00 ± 0.00 (1 to 16) | ≤ 3 | Yes |",
@@ -182,5 +182,5 @@ def test_the_peers_learn_a_teacher(optimizer):
     assert fresh_error(fit.model, truth) < 0.01
 
 
-def test_the_docs_show_the_recorded_results():
-    assert PAGE.read_text() == report(RESULTS, CLAIMS, PAGE)
+def test_the_page_shows_the_recorded_results():
+    assert (RESULTS / PAGE).read_text() == report(RESULTS, CLAIMS)

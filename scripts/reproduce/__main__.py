@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import subprocess
 import sys
 import time
@@ -30,8 +29,7 @@ CLAIMS = (
     "viol_dimension",
     "viol_needle",
 )
-PAGE = RESULTS.parent / "docs" / "claims.md"
-_MARK = "<!-- `make reproduce` writes what follows. -->\n"
+PAGE = "claims.md"
 _LONGEST = "network_stochastic"  # It takes about as long as all the others together.
 
 
@@ -49,8 +47,8 @@ def main(quick: bool = False, workers: int = 2) -> None:
             script.main(["--quick", "--keep-progress"])
     elif failed := run_in_full(workers):
         sys.exit(f"These scripts did not finish: {', '.join(failed)}. Run again to resume.")
-    page = folder / "report.md" if quick else PAGE
-    page.write_text(report(folder, CLAIMS, page))
+    page = folder / PAGE
+    page.write_text(report(folder, CLAIMS))
     for name in CLAIMS:
         for progress in folder.glob(f".progress/{name}-*.json"):
             progress.unlink()
@@ -69,21 +67,16 @@ def run_in_full(workers: int) -> list[str]:
         return [name for name, ok in zip(names, pool.map(succeeds, names), strict=True) if not ok]
 
 
-def report(folder: Path, claims: Sequence[str], page: Path) -> str:
-    """The text of `page`: each claim, its figure, and a table of its verdicts."""
-
-    def link(target: Path) -> str:
-        return Path(os.path.relpath(target, page.parent)).as_posix()
-
-    method = PAGE.read_text().partition(_MARK)[0]
-    sections = [method + _MARK if page == PAGE else "# The papers' claims, at small sizes\n"]
+def report(folder: Path, claims: Sequence[str]) -> str:
+    """Return a page for `folder`: each claim, its figure, and a table of its verdicts."""
+    sections = ["# Measurements of the claims\n"]
     runs = {name: json.loads((folder / f"{name}.json").read_text()) for name in claims}
     minutes = sum(it["seconds"] for it in runs.values()) / 60
     sections.append(f"These measurements took {minutes:.0f} minutes, summed over the scripts.\n")
     for name, run in runs.items():
         claim = importlib.import_module(f"scripts.reproduce.{name}").__doc__
-        figure, tables = link(folder / f"{name}.png"), markdown(run["tables"])
-        sections.append(f"## `{name}`\n\n{claim}\n\n![{name}]({figure})\n\n{tables}")
+        tables = markdown(run["tables"])
+        sections.append(f"## `{name}`\n\n{claim}\n\n![{name}]({name}.png)\n\n{tables}")
     return "\n".join(sections)
 
 
