@@ -21,6 +21,7 @@ from jaxrl_recover.networks.elementwise import (
     Elementwise,
     check_shapes,
     checked_values,
+    find_kinks,
     probe,
 )
 from jaxrl_recover.numerics.arrays import nonzero
@@ -67,6 +68,11 @@ class Activation:
         return (1 - self.leak) / 2
 
     @property
+    def kinks(self) -> tuple[float, ...]:
+        """The z at which act or one of its derivatives jumps."""
+        return (0.0,) if self.kinked_part else ()
+
+    @property
     def parity(self) -> int:
         """1 if act is even, -1 if it is odd, and 0 if it is neither."""
         return round(self.leak) * (-1) ** self.degree if abs(self.leak) == 1 else 0
@@ -101,6 +107,10 @@ class Smooth:
 
     def __repr__(self) -> str:
         return repr(self.name)
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return ()
 
     def hermite(self, order: int) -> float:
         """c_j = E[act(z) He_j(z)] for a standard Gaussian z, and 0 if it is round-off."""
@@ -182,6 +192,10 @@ class Custom(Smooth):
         """Checkpoints know a family by this."""
         return f"<{self.name} {self.function.digest[:12]}>"
 
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return find_kinks(self.function)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return as_activation, (self.function.function,)
 
@@ -251,11 +265,6 @@ def _mirror(values: np.ndarray) -> Mirror | None:
 def is_users(activation: ActivationLike) -> bool:
     """Whether it is a function that may read a constant, which may change."""
     return callable(activation) and not isinstance(activation, Activation | Smooth)
-
-
-def slopes(function: Callable[[jax.Array], jax.Array], z: jax.Array) -> jax.Array:
-    """The derivative of an entrywise function."""
-    return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
 
 
 def _half_moment(power: int) -> float:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import pytree, replace
-from jaxrl_recover.networks.activations import slopes
+from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import DeepNetwork, Network, count_outputs
 from jaxrl_recover.numerics.arrays import flatten_floats, gram_inverse
 from jaxrl_recover.numerics.whitening import Whitening

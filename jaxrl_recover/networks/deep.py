@@ -119,11 +119,11 @@ class Deep:
         return Outright(whiten(x, affine=True), x)
 
     def stress_points(self, model: DeepNetwork, x: jax.Array) -> jax.Array:
-        return beside_kinks(model, x) if model.act.kinked_part else x[:0]
+        return beside_kinks(model, x) if model.act.kinks else x[:0]
 
     def has_slack(self, model: DeepNetwork, x: jax.Array) -> jax.Array:
         """A spare kink could hide in too many places to try, so there is always room for it."""
-        if not model.act.kinked_part:
+        if not model.act.kinks:
             return jnp.bool_(False)
         hidden = model.act(model.preactivations(x))
         return has_spare_unit(model, x) | has_spare_unit(model.top, hidden)

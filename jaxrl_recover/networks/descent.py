@@ -8,8 +8,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, compiled, replace
-from jaxrl_recover.networks.activations import slopes
 from jaxrl_recover.networks.curvature import Mixing, span_mixing
+from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero

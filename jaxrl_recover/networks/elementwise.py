@@ -17,6 +17,10 @@ NEAR = np.linspace(-12, 12, 193) * (1 + 2**-9)
 PROBES = np.concatenate([NEAR, [1, 2, -1], np.outer([1, -1], np.geomspace(1e-6, 1e6, 26)).ravel()])
 """Where two functions are compared."""
 _TAIL = 1e-12  # The share of the mean square that the outermost of the near points may hold.
+_CELLS = np.sinh(np.linspace(-8, 8.1, 4096))  # Their edges, which miss every round number.
+_ORDERS, _HALVINGS = 4, 40
+_LEAST_JUMP = 1e-5  # Beside the derivative's own size.
+_MOST_KINKS = 8
 
 
 class Elementwise(UserCode):
@@ -86,24 +90,64 @@ def checked_values(code: Elementwise) -> np.ndarray:
 
     def evaluate(z: jax.Array) -> list[jax.Array]:
         whole = jnp.asarray(code.function(z.reshape(8, -1)), z.dtype).ravel()
-        return [*jax.jvp(code, (z,), (jnp.ones_like(z),)), whole]
+        return [code(z), slopes(code, z), whole]
 
-    values, slopes, whole = probe(evaluate)
+    values, rates, whole = probe(evaluate)
     if not np.allclose(values, whole, rtol=1e-5, atol=1e-12, equal_nan=True):
         raise ValueError(
             "activation must be elementwise, but its value at an entry depends on the other entries"
         )
-    near, slopes = values[: len(NEAR)], slopes[: len(NEAR)][NEAR != 0]
+    near, rates = values[: len(NEAR)], rates[: len(NEAR)][NEAR != 0]
     with np.errstate(all="ignore"):
         mass = near**2 * np.exp(-(NEAR**2) / 2)
     if not np.isfinite(near).all():
         cause = f"it is {near[~np.isfinite(near)][0]} at {NEAR[~np.isfinite(near)][0]:.3g}"
     elif not mass[[0, -1]].sum() <= _TAIL * mass.sum() < np.inf:
         cause = "it grows too fast to have a variance on Gaussian inputs"
-    elif not (np.isfinite(slopes).all() and slopes.any()):
+    elif not (np.isfinite(rates).all() and rates.any()):
         cause = "its derivative is zero everywhere or is not finite, so that no fit can be refined"
     elif np.abs(np.diff(near, 2)).max() <= 1e-12 * np.abs(near).max():
         cause = "it is linear. For that, use Polynomial(1)"
     else:
         return values
     raise ValueError(f"activation has no usable Hermite moments: {cause}")
+
+
+@functools.lru_cache(maxsize=256)
+def find_kinks(code: Elementwise) -> tuple[float, ...]:
+    """Return the points nearest 0 at which it or one of its first derivatives jumps.
+
+    As a cell is halved towards its larger change, only a jump keeps its size.
+    """
+
+    def derivatives(z: jax.Array) -> jax.Array:
+        """Row j is the derivative of order j at row j of z."""
+        rows = []
+        function: Function = code
+        for row in z:
+            rows.append(function(row))
+            function = functools.partial(slopes, function)
+        return jnp.stack(rows)
+
+    def halve(_: int, cells: jax.Array) -> jax.Array:
+        (low, at_low), (high, at_high) = cells
+        middle = jnp.stack([centre := (low + high) / 2, derivatives(centre)])
+        left = abs(middle[1] - at_low) > abs(at_high - middle[1])
+        return jnp.where(left, jnp.stack([cells[0], middle]), jnp.stack([middle, cells[1]]))
+
+    def shrunk(_: jax.Array) -> jax.Array:
+        edges = jnp.tile(_CELLS, (_ORDERS, 1))
+        edges = jnp.stack([edges, derivatives(edges)])
+        return jax.lax.fori_loop(0, _HALVINGS, halve, jnp.stack([edges[..., :-1], edges[..., 1:]]))
+
+    (places, below), (_, above) = probe(shrunk)
+    with np.errstate(all="ignore"):
+        typical = np.abs(np.nan_to_num(below[:, abs(_CELLS[1:]) < 3])).mean(axis=1, keepdims=True)
+        jumps = abs(above - below) > _LEAST_JUMP * (abs(above) + abs(below) + typical)
+    distinct = np.unique(places[jumps].round(10) + 0.0).tolist()
+    return tuple(sorted(distinct, key=abs)[:_MOST_KINKS])
+
+
+def slopes(function: Function, z: jax.Array) -> jax.Array:
+    """The derivative of an entrywise function."""
+    return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]

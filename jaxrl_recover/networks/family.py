@@ -37,7 +37,7 @@ from jaxrl_recover.networks.model import (
     scale_output,
 )
 from jaxrl_recover.networks.paper import check_moments
-from jaxrl_recover.networks.room import has_room, has_spare_unit
+from jaxrl_recover.networks.room import from_kinks, has_room, has_spare_unit
 from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import nonzero, rms
@@ -71,8 +71,8 @@ _MOST_OUTRIGHT = 1500  # Parameters.
 def network_structure(
     width: int, activation: Activation | Smooth, bias: bool, oracle: Oracle, attempt: int
 ) -> Structure:
-    structure = Structure(width, _substitute, _apart_from_kinks if activation.kinked_part else None)
-    if not (bias and activation.kinked_part):
+    structure = Structure(width, _substitute, _apart_from_kinks if activation.kinks else None)
+    if not (activation.kinks and (bias or any(activation.kinks))):
         return structure
     if oracle.typical_length(np.inf) < _SAFE_WIDTH * oracle.typical_length():
         structure = structure._replace(is_complete=_every_kink_is_crossed)
@@ -84,7 +84,7 @@ def _substitute(network: Network, matrix: jax.Array) -> Network:
 
 
 def _every_kink_is_crossed(network: Network, points: np.ndarray) -> bool:
-    z = np.asarray(network.preactivations(points.astype(network.w.dtype)))
+    z = np.asarray(from_kinks(network, jnp.asarray(points, network.w.dtype)))
     return bool(np.all((z.min(axis=0) < 0) & (z.max(axis=0) > 0)))
 
 
@@ -96,11 +96,11 @@ def _apart_from_kinks(
     They are the random `points`, the centres of their cells, and the points at which just one
     unit is on. Distances are in deviations of `points`, and count up to 1.
     """
-    lengths = np.linalg.norm(np.asarray(network.w, float), axis=1)
+    w = np.tile(np.asarray(network.w, float), (len(network.act.kinks), 1))
+    biases = np.asarray(from_kinks(network, jnp.zeros_like(network.w[:1]))[0], float)
+    lengths = np.linalg.norm(w, axis=1)
     live, deviation = lengths > 0, np.sqrt(np.mean(points**2))
-    normals = np.asarray(network.w, float)[live] / lengths[live, None]
-    biases = np.zeros_like(lengths) if network.b is None else np.asarray(network.b, float)
-    offsets = biases[live] / lengths[live]
+    normals, offsets = w[live] / lengths[live, None], biases[live] / lengths[live]
 
     near = np.abs(offsets) < _REACH * deviation
     rows, identity = normals[near], np.eye(near.sum())
@@ -113,12 +113,12 @@ def _apart_from_kinks(
 
 def beside_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     """Points just either side of each kink, where two nearly parallel units differ."""
-    z = model.preactivations(x)
+    z, rows = from_kinks(model, x), jnp.tile(model.w, (len(model.act.kinks), 1))
     spread = rms(z - z.mean(axis=0), axis=0)
     in_reach = jnp.abs(z.mean(axis=0)) < _KINK_REACH * spread
     # Moving along this row changes the unit by one, and each input in its own scale.
     scales = rms(x - x.mean(axis=0), axis=0)
-    moves = model.w * scales / nonzero(spread)[:, None]
+    moves = rows * scales / nonzero(spread)[:, None]
     moves = moves * scales / nonzero(jnp.sum(moves**2, axis=1) * spread)[:, None]
     margin = jnp.finfo(x.dtype).eps ** 0.5 * jnp.array([1, -1], x.dtype)[:, None, None]
     shifts = jnp.where(in_reach, margin * spread - z[:_POINTS_PER_KINK], 0)
@@ -148,7 +148,7 @@ class TwoLayer:
             `monomial(p)`. With one output, their v is +1 or -1. Smooth ones are "tanh", "sigmoid",
             "softplus", "silu", "gelu" (the tanh form, as in JAX and Flax) and "gelu_exact".
             Any elementwise JAX function may be given. One that equals any of those, such as
-            `jax.nn.relu`, becomes it, and another counts as smooth and is saved by `register`.
+            `jax.nn.relu`, becomes it, and another has free v and is saved by `register`.
         bias: Whether the network has biases b and an offset c.
         outputs: m, for labels (n, m) and a v of (k, m). None is for labels (n,).
 
@@ -351,10 +351,10 @@ class TwoLayer:
         return Outright(whitening, x) if outright else Kronecker(whitening, x)
 
     def stress_points(self, model: Network, x: jax.Array) -> jax.Array:
-        return x[:0] if isinstance(self.act, Smooth) else beside_kinks(model, x)
+        return beside_kinks(model, x) if self.act.kinks else x[:0]
 
     def has_slack(self, model: Network, x: jax.Array) -> jax.Array:
-        return has_spare_unit(model, x) if self.act.kinked_part else jnp.bool_(False)
+        return has_spare_unit(model, x) if self.act.kinks else jnp.bool_(False)
 
     def has_room(
         self, key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array

@@ -14,8 +14,8 @@ import numpy as np
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import split_for_host
-from jaxrl_recover.networks.activations import slopes
 from jaxrl_recover.networks.dense import polish_rows
+from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.projection import Activation, Exactness, Penalty, fit_by_projection

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, loop, pytree
-from jaxrl_recover.networks.activations import slopes
 from jaxrl_recover.networks.curvature import mean_gram_inverse
+from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution, least_squares

@@ -20,6 +20,12 @@ _ON_KINK = 32  # Units in the last place.
 _WIDE_GAP = 15  # It should have held this many samples. By chance, a gap holds two.
 
 
+def from_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
+    """How far each preactivation is past each kink of its unit, (n, kinks * k)."""
+    z = model.preactivations(x)
+    return jnp.hstack([z - kink for kink in model.act.kinks])
+
+
 def has_spare_unit(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     """Whether the units split the samples in fewer ways than there are units."""
     sides = _sides(model, x)
@@ -31,15 +37,15 @@ def has_room(
     key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array
 ) -> jax.Array:
     """Whether kinks could lie where `x` does not show them, and `fresh` does."""
-    mean = fresh.mean(axis=0)
-    scale = nonzero(rms(fresh if model.b is None else fresh - mean, axis=0))
+    mean, linear = fresh.mean(axis=0), model.b is None and not any(model.act.kinks)
+    scale = nonzero(rms(fresh if linear else fresh - mean, axis=0))
     on_data, on_fresh = _sides(model, x), _sides(model, fresh)
 
     def add_hidden(block: jax.Array, count: jax.Array) -> jax.Array:
         normal_key, offset_key = jax.random.split(jax.random.fold_in(key, block))
         normals = jax.random.normal(normal_key, (len(scale), _BLOCK), x.dtype) / scale[:, None]
         offsets = jnp.zeros(_BLOCK, x.dtype)
-        if model.b is not None:
+        if not linear:
             shifts = jax.random.uniform(offset_key, (_BLOCK,), x.dtype, -_OFFSET, _OFFSET)
             offsets = mean @ normals + shifts * rms((fresh - mean) @ normals, axis=0)
 
@@ -56,21 +62,21 @@ def has_room(
 
 def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array:
     """A kink amid a wide gap may stand for two. One beyond all samples may be anywhere there."""
-    seen, wanted = model.preactivations(x), model.preactivations(fresh)
+    seen, wanted = from_kinks(model, x), from_kinks(model, fresh)
     below = seen.max(axis=0, where=seen <= 0, initial=-jnp.inf)
     above = seen.min(axis=0, where=seen > 0, initial=jnp.inf)
     inside = jnp.sum((below < wanted) & (wanted < above), axis=0)
-    slides = model.b is not None and model.act.degree == 1
+    slides = model.act.degree is None or (model.b is not None and model.act.degree == 1)
     wide = inside > _WIDE_GAP * (len(fresh) / len(x) + 0.5)
     return jnp.any(wide | slides & jnp.isinf(above - below) & (inside > 0))
 
 
 def _sides(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
-    """The side of each kink that each input is on, after a column for no kink: (n, 1 + k).
+    """The side of each kink that each input is on, after a column for no kink: (n, 1 + kinks).
 
     It is 0 on the kink, where the origin and other discrete inputs often lie.
     """
-    z = model.preactivations(x)
+    z = from_kinks(model, x)
     margin = _ON_KINK * jnp.finfo(z.dtype).eps * jnp.abs(z).max(axis=0)
     sides = jnp.where(jnp.abs(z) > margin, jnp.sign(z), margin == 0)
     return jnp.pad(sides, ((0, 0), (1, 0)), constant_values=1)

@@ -85,3 +85,17 @@ def test_it_is_saved_by_its_registered_name(tmp_path, request):
 def test_what_cannot_be_an_activation_is_refused(function, message):
     with pytest.raises(ValueError, match=message):
         rr.TwoLayer(2, function)
+
+
+@pytest.mark.parametrize(
+    ("function", "kinks"),
+    [
+        (jax.nn.relu6, (0, 6)),
+        (jax.nn.hard_swish, (-3, 3)),
+        (lambda z: jax.nn.relu(z - 0.3) ** 3, (0.3,)),
+        (jax.nn.mish, ()),
+        (lambda z: 1 + jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-abs(z))), ()),
+    ],
+)
+def test_kinks_are_found_where_a_derivative_jumps_and_not_where_pieces_only_meet(function, kinks):
+    assert sorted(rr.TwoLayer(2, function).act.kinks) == pytest.approx(kinks)

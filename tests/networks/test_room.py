@@ -1,5 +1,6 @@
 """Samples that leave room for a kink give no `ok` fit, and well-spread ones still do."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -44,3 +45,19 @@ def test_a_family_too_wide_for_well_spread_samples_stays_ok(width):
         fit = quiet_recover(FAMILY, x, y)
         assert fit.status == rr.Status.EXACT
         assert rr.parameter_error(fit.model, truth) < 1e-8
+
+
+def test_a_users_activation_is_ok_only_if_the_samples_show_its_kinks():
+    family, x = rr.TwoLayer(2, jax.nn.relu6, bias=True), gaussian(0, 600, 4)
+
+    def fitted(scale):
+        def truth(z):
+            return np.clip(scale * z[:, :2] + 1, 0, 6) @ [1, -1]
+
+        fit = quiet_recover(family, x, truth(x))
+        return fit, error_on_fresh_inputs(fit.model, truth, x)
+
+    fit, error = fitted(5)
+    assert fit.status == rr.Status.EXACT and error < 1e-8
+    fit, _ = fitted(5 / x[:, :2].max())  # The cap lies just beyond the samples.
+    assert fit.residual < 1e-10 and fit.status == rr.Status.UNDERDETERMINED
