@@ -39,7 +39,7 @@ def narrow_ranges(
     places = np.searchsorted(values[order], values[tried][along])
     ends = np.stack([gaps, gaps + 1], axis=1)
     numbers, ends, seen = np.arange(len(pairs)), places[ends], outcomes[pairs[:, None], :, ends]
-    edges = []
+    edges: list[tuple[int, int]] = []
     while len(numbers):
         closed = ends[:, 1] - ends[:, 0] <= 1
         edges += zip(numbers[closed].tolist(), ends[closed, 1].tolist(), strict=True)

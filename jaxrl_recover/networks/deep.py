@@ -16,7 +16,7 @@ from jaxrl_recover.networks.family import TwoLayer, beside_kinks, keep_activatio
 from jaxrl_recover.networks.model import DeepNetwork, add_offset
 from jaxrl_recover.networks.room import has_spare_unit
 from jaxrl_recover.networks.student import Shape
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.storage.files import register

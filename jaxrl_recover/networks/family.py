@@ -42,7 +42,7 @@ from jaxrl_recover.networks.student import Shape
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.rank_ones import most_rank_ones
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten

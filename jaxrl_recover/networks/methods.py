@@ -20,7 +20,7 @@ from jaxrl_recover.networks.pipeline import Outcome, Pipeline, run_pipeline
 from jaxrl_recover.networks.search import finish, search_network
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import already_white
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refined, relative_residual

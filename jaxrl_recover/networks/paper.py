@@ -13,8 +13,9 @@ from jaxrl_recover.networks.descent import optax_descent
 from jaxrl_recover.networks.model import Network, signed_rows
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import sign, unit_rows
-from jaxrl_recover.numerics.least_squares import Solution, polyak_descent
+from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import hermite_moment, iterate_from
+from jaxrl_recover.numerics.polyak import polyak_descent
 from jaxrl_recover.numerics.tensor import decompose_symmetric, row_powers
 from jaxrl_recover.recovery.refine import relative_residual, round_off
 

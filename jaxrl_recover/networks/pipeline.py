@@ -24,7 +24,8 @@ from jaxrl_recover.networks.moments import (
 )
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
-from jaxrl_recover.numerics.least_squares import Preconditioner, Solution
+from jaxrl_recover.numerics.least_squares import Solution
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import Samples, refine

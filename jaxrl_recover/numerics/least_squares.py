@@ -2,7 +2,6 @@
 
 `levenberg_marquardt` is the one damped loop, and its callers bring the linear algebra.
 `least_squares` brings conjugate gradients, which need only products with the Jacobian.
-`polyak_descent` needs only gradients.
 """
 
 from collections.abc import Callable
@@ -11,10 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.tree_util import Partial
 
-from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled, is_traced
+from jaxrl_recover._jax import PyTree, as_pytree, compiled, is_traced
 from jaxrl_recover.numerics.arrays import (
     choose,
     fixed_probes,
@@ -24,7 +22,6 @@ from jaxrl_recover.numerics.arrays import (
     zeros_like_result,
 )
 from jaxrl_recover.numerics.implicit import (
-    VectorMap,
     closure_converted,
     differentiable,
     is_closed,
@@ -34,13 +31,16 @@ from jaxrl_recover.numerics.implicit import (
     undefined,
 )
 from jaxrl_recover.numerics.krylov import solve_newton
-from jaxrl_recover.numerics.trail import blank_trail, extend_trail, join_trails
-
-_DIAGONAL_PROBES = 16
+from jaxrl_recover.numerics.linearization import (
+    Preconditioner,
+    linearize,
+    solve_at_fit,
+    solve_linear,
+)
+from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 
 _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
 _ROUND_OFF_ZONE = 4
-_FINISHING_STEPS = 200
 _SINGULAR = (
     "The residual's Jacobian is singular at this minimum, or too ill conditioned for the float "
     "type. Use more residuals, a preconditioner or float64."
@@ -49,8 +49,6 @@ _SINGULAR = (
 
 Residual = Callable[[PyTree], jax.Array]
 """Maps a pytree of parameters to the array whose norm is to be made small."""
-Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
-"""Given parameters, a map on pytrees like them that approximates the inverse of J^T J there."""
 
 
 class Solution(NamedTuple):
@@ -134,111 +132,6 @@ def levenberg_marquardt(
     return jax.lax.while_loop(lambda state: (state.steps < max_steps) & ~stop(state), step, first)
 
 
-class Linearization(NamedTuple):
-    """A function's value (n,), and J, J^T and roughly (J^T J)^-1 on flattened parameters."""
-
-    value: jax.Array
-    forward: VectorMap
-    backward: VectorMap
-    precondition: VectorMap
-
-
-class LinearFit(NamedTuple):
-    solution: jax.Array
-    remainder: jax.Array  # target - J solution
-
-
-def linearize(
-    function: Callable[[PyTree], jax.Array],
-    params: PyTree,
-    preconditioner: Preconditioner | None = None,
-    reverse: bool = False,
-) -> Linearization:
-    """Linearize in the float leaves. The default preconditioner equalises J's columns.
-
-    With `reverse`, the function needs only reverse-mode derivatives, as a `custom_vjp` has.
-    """
-    vector, rebuild = flatten_floats(params)
-    if reverse:
-        value, transposed = jax.vjp(lambda values: function(rebuild(values)), vector)
-
-        def forward(tangent: jax.Array) -> jax.Array:
-            return jax.vjp(transposed, value)[1]((tangent,))[0]
-    else:
-        value, forward = jax.linearize(lambda values: function(rebuild(values)), vector)
-        transposed = jax.linear_transpose(forward, vector)
-
-    def backward(cotangent: jax.Array) -> jax.Array:
-        return transposed(cotangent)[0]
-
-    if preconditioner is None:
-        # Fixed probes: they change how fast a solve converges, and not its answer.
-        probes = jax.random.normal(jax.random.key(0), (_DIAGONAL_PROBES, *value.shape), value.dtype)
-        diagonal = nonzero(jnp.mean(jax.lax.map(backward, probes) ** 2, axis=0))
-        return Linearization(value, forward, backward, lambda gradient: gradient / diagonal)
-    apply = preconditioner(params)
-    return Linearization(
-        value, forward, backward, lambda gradient: flatten_floats(apply(rebuild(gradient)))[0]
-    )
-
-
-class _Conjugate(NamedTuple):
-    solution: jax.Array
-    remainder: jax.Array
-    direction: jax.Array
-    # Their images under the preconditioner's inverse M, which is never applied directly.
-    metric_solution: jax.Array
-    metric_direction: jax.Array
-    gradient_energy: jax.Array
-    steps: jax.Array
-
-
-def solve_linear(
-    jacobian: Linearization,
-    target: jax.Array,
-    *,
-    tolerance: jax.Array | float,
-    max_steps: jax.Array | int,
-    damping: jax.Array | float = 0.0,
-) -> LinearFit:
-    """Minimise |J z - target|^2 + damping z^T M z from z = 0, by preconditioned CGLS.
-
-    It stops when the preconditioned gradient has shrunk by the factor `tolerance`.
-    """
-    gradient = jacobian.backward(target)
-    direction = jacobian.precondition(gradient)
-    energy = gradient @ direction
-    goal = tolerance**2 * energy
-
-    def step(state: _Conjugate) -> _Conjugate:
-        image = jacobian.forward(state.direction)
-        curvature = image @ image + damping * (state.direction @ state.metric_direction)
-        length = state.gradient_energy / nonzero(curvature)
-        remainder = state.remainder - length * image
-        metric_solution = state.metric_solution + length * state.metric_direction
-        gradient = jacobian.backward(remainder) - damping * metric_solution
-        descent = jacobian.precondition(gradient)
-        energy = gradient @ descent
-        momentum = energy / state.gradient_energy
-        return _Conjugate(
-            solution=state.solution + length * state.direction,
-            remainder=remainder,
-            direction=descent + momentum * state.direction,
-            metric_solution=metric_solution,
-            metric_direction=gradient + momentum * state.metric_direction,
-            gradient_energy=energy,
-            steps=state.steps + 1,
-        )
-
-    zero = jnp.zeros_like(gradient)
-    final = jax.lax.while_loop(
-        lambda state: (state.gradient_energy > goal) & (state.steps < max_steps),
-        step,
-        _Conjugate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
-    )
-    return LinearFit(final.solution, final.remainder)
-
-
 class _Control(NamedTuple):
     backoff: jax.Array  # Multiplies the damping if the next step fails.
     accuracy: jax.Array  # Asked of the next linear solve.
@@ -282,13 +175,11 @@ def least_squares(
         Marquardt, "An Algorithm for Least-Squares Estimation of Nonlinear Parameters" (1963).
     """
     scaler = None if preconditioner is None else _converted(as_pytree(preconditioner), start)
-    return _at_minimum(
-        _minimise, residual, start, scaler, target, stall, max_steps, max_linear_steps
-    )
+    return at_minimum(minimise, residual, start, scaler, target, stall, max_steps, max_linear_steps)
 
 
 @compiled("reverse")
-def _minimise(
+def minimise(
     residual: Residual,
     start: PyTree,
     preconditioner: Preconditioner | None,
@@ -382,7 +273,7 @@ def _converted(preconditioner: Preconditioner, start: PyTree) -> Preconditioner:
     return converted if is_traced(converted) else preconditioner
 
 
-def _at_minimum(
+def at_minimum(
     solve: Callable[..., Solution],
     residual: Residual,
     start: PyTree,
@@ -410,20 +301,6 @@ def follow_minimum(
     vector, rebuild = flatten_floats(params)
     solver = Partial(solve_at_fit, residual, params, preconditioner)
     return rebuild(vector + root(Partial(_gradient, residual, params), 0 * vector, solver))
-
-
-def solve_at_fit(
-    function: Callable[[PyTree], jax.Array],
-    params: PyTree,
-    preconditioner: Preconditioner | None,
-    hessian: VectorMap,
-    target: jax.Array,
-) -> jax.Array:
-    """Solve `hessian(z) = target` in the flattened parameters that `function` depends on."""
-    jacobian = linearize(
-        lambda it: function(it).ravel().astype(target.dtype), params, preconditioner
-    )
-    return solve_newton(*jacobian[1:], hessian, target)
 
 
 def _gradient(residual: Residual, params: PyTree, change: jax.Array) -> jax.Array:
@@ -457,120 +334,3 @@ def _is_regular(
     wanted = hessian(fixed_probes(vector.shape, vector.dtype))
     found = hessian(solve_newton(*scaled[1:], hessian, wanted))
     return rms(found - wanted) <= 0.03 * rms(wanted)
-
-
-class _Descent(NamedTuple):
-    params: PyTree
-    best: Solution
-    idle: jax.Array  # Steps since the best.
-    steps: jax.Array
-    trail: jax.Array
-
-
-def gradient_descent(
-    residual: Residual,
-    start: PyTree,
-    *,
-    target: jax.Array | float = 0.0,
-    max_steps: int = 10_000,
-    patience: int = 200,
-) -> Solution:
-    """Descend |residual(params)|^2 with Polyak's step size, which needs no tuning.
-
-    That step aims at a residual of zero, and circles any other minimum. So if `patience` steps in
-    a row find nothing better, `least_squares` takes the remaining steps from the best point seen.
-    It has converged when the norm reaches `target`, or at a stationary point. Its derivatives are
-    those of `least_squares`.
-
-    Examples:
-        >>> solution = rr.numerics.gradient_descent(lambda p: p**2 - 4, jnp.ones(1))
-        >>> round(float(solution.params[0]), 3)
-        2.0
-
-    References:
-        Polyak, "Minimization of Unsmooth Functionals" (1969).
-    """
-    return _at_minimum(_descend_and_finish, residual, start, None, target, max_steps, patience)
-
-
-def _descend_and_finish(
-    residual: Residual,
-    start: PyTree,
-    _: None,
-    target: jax.Array | float,
-    max_steps: int,
-    patience: int,
-) -> Solution:
-    found = polyak_descent(residual, start, target=target, max_steps=max_steps, patience=patience)
-    stalled = found.converged & (found.norm > target)
-
-    def finish() -> Solution:
-        steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
-        stall = float(jnp.finfo(found.norm.dtype).eps)
-        last = _minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
-        assert found.trail is not None and last.trail is not None
-        norm, trail = (it.astype(found.norm.dtype) for it in (last.norm, last.trail))
-        trail = join_trails(found.trail, found.steps - 1, trail)
-        return last._replace(norm=norm, steps=found.steps + last.steps, trail=trail)
-
-    return branch(stalled, finish, lambda: found)
-
-
-def polyak_descent(
-    residual: Residual,
-    start: PyTree,
-    *,
-    target: jax.Array | float,
-    max_steps: int = 10_000,
-    patience: int = 200,
-) -> Solution:
-    """Polyak's steps alone. `converged` means only that they reached `target` or stalled."""
-    return _descend(as_pytree(residual), start, target, max_steps, patience)
-
-
-def _polyak_step(residual: Residual, params: PyTree) -> tuple[jax.Array, PyTree]:
-    """Return the residual's norm, and the step -f g / |g|^2 for f = norm^2 / 2.
-
-    Nothing is squared, so it holds at any scale. optax's rule takes no step on a small gradient.
-    """
-    value, pull_back = jax.vjp(residual, params)
-    norm = rms(value) * value.size**0.5
-    slope, rebuild = flatten_floats(pull_back(value / nonzero(norm))[0])
-    length = nonzero(rms(slope) * slope.size**0.5)
-    return norm, rebuild((-norm / length / 2 * (slope / length)).astype(slope.dtype))
-
-
-@compiled()
-def _descend(
-    residual: Residual,
-    start: PyTree,
-    target: jax.Array | float,
-    max_steps: int,
-    patience: int,
-) -> Solution:
-    unknown = jnp.full((), jnp.inf, jax.eval_shape(lambda it: residual(it) / 2, start).dtype)
-
-    def step(state: _Descent) -> _Descent:
-        norm, updates = _polyak_step(residual, state.params)
-        here = state.best._replace(params=state.params, norm=norm)
-        gained = norm < state.best.norm
-        return _Descent(
-            params=optax.apply_updates(state.params, updates),
-            best=choose(gained, here, state.best),
-            idle=jnp.where(gained, 0, state.idle + 1),
-            steps=state.steps + 1,
-            trail=extend_trail(state.trail, state.steps, norm),
-        )
-
-    def settled(state: _Descent) -> jax.Array:
-        return (state.best.norm <= target) | (state.idle >= patience)
-
-    zero = jnp.int32(0)
-    nothing = Solution(start, unknown, zero, jnp.bool_(False))
-    final = jax.lax.while_loop(
-        lambda state: ~settled(state) & (state.steps < max_steps),
-        step,
-        _Descent(start, nothing, zero, zero, blank_trail(unknown.dtype)),
-    )
-    converged = settled(final) & jnp.isfinite(final.best.norm)
-    return final.best._replace(steps=final.steps, converged=converged, trail=final.trail)

@@ -16,7 +16,8 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import choose, draw_evenly, nonzero
-from jaxrl_recover.numerics.least_squares import Iterate, Trial, VectorMap, levenberg_marquardt
+from jaxrl_recover.numerics.implicit import VectorMap
+from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
 
 Activation = Callable[[jax.Array], jax.Array]
 Hidden = tuple[jax.Array, ...]

@@ -14,7 +14,7 @@ from jaxrl_recover._jax import PyTree, compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import Columns, as_count, as_flag, as_floats, as_real, check_choice
 from jaxrl_recover.numerics.arrays import Reparametrised, nonzero, rms
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.polynomials.forms import (
     as_shaped,

@@ -15,7 +15,7 @@ from jaxrl_recover.extraction.oracle import Oracle
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, as_flag, check_choice
 from jaxrl_recover.numerics.arrays import gram_inverse, nonzero, sign, unit_rows
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.tensor import power_sum_dimension
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.forms import maximize_polynomial, substituted

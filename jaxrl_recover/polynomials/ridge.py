@@ -13,7 +13,7 @@ from jaxrl_recover.extraction.oracle import Oracle
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core
 from jaxrl_recover.inputs import as_count, check_choice
 from jaxrl_recover.numerics.arrays import regress
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.forms import (
     exponents,

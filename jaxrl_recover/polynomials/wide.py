@@ -16,7 +16,8 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
-from jaxrl_recover.numerics.least_squares import Solution, least_squares, linearize, solve_linear
+from jaxrl_recover.numerics.least_squares import Solution, least_squares
+from jaxrl_recover.numerics.linearization import linearize, solve_linear
 from jaxrl_recover.numerics.trail import blank_trail
 from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 from jaxrl_recover.polynomials.models import gram_solver

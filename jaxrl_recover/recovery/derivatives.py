@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.numerics.arrays import Gauged, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.implicit import root, undefined
-from jaxrl_recover.numerics.least_squares import solve_at_fit
+from jaxrl_recover.numerics.linearization import solve_at_fit
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Headed, Heads, stack, unheaded

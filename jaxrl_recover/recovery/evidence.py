@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, sort_floats, unit_rows
 from jaxrl_recover.numerics.chunks import by_bands, by_rows
-from jaxrl_recover.numerics.least_squares import solve_linear
+from jaxrl_recover.numerics.linearization import solve_linear
 from jaxrl_recover.numerics.whitening import Moments, column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, attainable, has_raw_offsets, model_jacobian

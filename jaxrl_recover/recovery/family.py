@@ -13,7 +13,7 @@ from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.mdp.traced import Traced, traced
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.columns import by_position, columns_of
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.modules import Held, Holding, held, released

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxrl_recover._jax import as_pytree, compiled, pytree, replace
-from jaxrl_recover.numerics.least_squares import Preconditioner
+from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.storage.files import register

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
-from jaxrl_recover.numerics.least_squares import Linearization, linearize, solve_linear
+from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
 from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off

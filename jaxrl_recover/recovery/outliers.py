@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero, rms, select_float, unit_rows
-from jaxrl_recover.numerics.least_squares import linearize, solve_linear
+from jaxrl_recover.numerics.linearization import linearize, solve_linear
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import MAD_TO_DEVIATION, Noise, scaled_residuals
 from jaxrl_recover.recovery.refine import Samples

@@ -10,13 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import as_pytree, compiled
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
-from jaxrl_recover.numerics.least_squares import (
-    Linearization,
-    Preconditioner,
-    Solution,
-    least_squares,
-    linearize,
-)
+from jaxrl_recover.numerics.least_squares import Solution, least_squares
+from jaxrl_recover.numerics.linearization import Linearization, Preconditioner, linearize
 from jaxrl_recover.numerics.whitening import Moments, Whitening, column_moments
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.history import History

@@ -23,7 +23,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, select_float
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
-from jaxrl_recover.numerics.least_squares import least_squares, solve_linear
+from jaxrl_recover.numerics.least_squares import least_squares
+from jaxrl_recover.numerics.linearization import solve_linear
 from jaxrl_recover.numerics.moments import power_iteration
 from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Hooks, Model
