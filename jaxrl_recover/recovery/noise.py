@@ -24,6 +24,9 @@ from jaxrl_recover.storage.files import register
 _BIWEIGHT_REACH = 4.685
 MAD_TO_DEVIATION = 1.4826
 _PASSES, _ROBUST_PASSES = 3, 20
+# The change at which passes end, in standard errors. Robust passes close in slowly, and a fit that
+# stops short of their fixed point does not move with its data as its derivative says.
+_REST, _ROBUST_REST = 0.1, 1e-3
 
 _DRAWS, _DRAWS_AT_ONCE = 64, 8
 # From twice as many samples, the draws are made on so many.
@@ -102,8 +105,8 @@ def reweight(
 
     def unfinished(state: _Pass) -> jax.Array:
         standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
-        passes = _ROBUST_PASSES if robust else _PASSES
-        return (state.change > 0.1 * standard_error) & (state.passes < passes)
+        passes, rest = (_ROBUST_PASSES, _ROBUST_REST) if robust else (_PASSES, _REST)
+        return (state.change > rest * standard_error) & (state.passes < passes)
 
     one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
     noise = Noise(ones, ones, one, None, Strata.even(ones))

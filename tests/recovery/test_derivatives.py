@@ -71,6 +71,17 @@ def test_a_robust_fit_moves_with_its_inputs_its_labels_and_even_its_weights_of_z
     np.testing.assert_allclose(derivative, (moved - coefficients) / 1e-8, atol=1e-6)
 
 
+def test_a_robust_recovery_moves_as_finite_differences_do():
+    y, change = X[:, 0] + 0.1 * gaussian(1, 600) + 9 * (np.arange(600) % 30 == 0), gaussian(2, 600)
+
+    def found(y):
+        return rr.recover(KEY, LINE, X, y, noisy=True, robust=True).model.coefficients
+
+    differences = (found(y + 1e-5 * change) - found(y - 1e-5 * change)) / 2e-5
+    derivative = jax.jvp(found, (y,), (change,))[1]
+    assert np.linalg.norm(derivative - differences) < 0.005 * np.linalg.norm(differences)
+
+
 def test_a_network_follows_its_teacher_with_its_signs_and_its_spare_unit_at_rest():
     (truth, x, _), change, family = samples(0, 3, 2, 60), gaussian(1, 2, 3), rr.TwoLayer(3)
     fit = rr.Fit(family.adopt(truth), *np.zeros(2, int), 60)
