@@ -52,7 +52,7 @@ def test_demo_solves_the_shop_the_option_and_the_chain(tmp_path):
     result = run_python("-m", "jaxrl_recover", "demo-solve", folder=tmp_path)
     assert result.returncode == 0, result.stderr
     values, bounds, known = (
-        np.array(re.findall(rf"^{name} +(\S+)", result.stdout, re.MULTILINE), float)
+        np.array(re.findall(rf"^{name} +([-\d.]+)", result.stdout, re.MULTILINE), float)
         for name in ("value", "bound", "known")
     )
     np.testing.assert_allclose(known, [-174.75, -4.40, 26.156, -10.73], rtol=0.005)

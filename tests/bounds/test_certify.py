@@ -150,20 +150,19 @@ def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
     ]
 
 
-def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(solved, tmp_path):
-    method = getattr(rr, solved[1].method)()
-    sim, options = solved[0].simulator, {"epsilon": 1e-6, "budget": 2 * BUDGET, "method": method}
-    if isinstance(method, rr.Tabular):  # Only a tie leaves a table's gap open.
-        sim = walk(
-            horizon=2,
-            step=lambda key, h, s, a: (1.0 * (jax.random.randint(key, (), -1, 3) == a), s),
-        )
-        options |= {"method": rr.Tabular(draws=1024)}
+@pytest.mark.parametrize("method", [rr.Tabular(draws=1024), rr.Backward()], ids=["table", "nets"])
+def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(method, tmp_path):
+    def step(key, h, state, action):  # Only a tie leaves a small problem's gap open.
+        return 1.0 * (jax.random.randint(key, (), -1, 3) == action) - ((action == 0) != h), state
+
+    sim = walk(horizon=2, step=step)
+    options = {"epsilon": 1e-6, "budget": 2 * BUDGET, "method": method}
     with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
         first, again = (rr.solve(KEY, sim, **options, checkpoint=tmp_path / "run") for _ in "12")
     assert first.status == rr.Status.APPROXIMATE and first.gap.mean < 0.05
     assert len(first.looks) > 1 and first.steps <= 2 * BUDGET
-    assert first.method == "Tabular" or solved[1].steps < first.steps
+    plain = rr.solve(KEY, sim, budget=2 * BUDGET, method=method)
+    assert first.method == "Tabular" or plain.steps < first.steps
     assert_same(again, first)
 
 
