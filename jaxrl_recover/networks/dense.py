@@ -27,7 +27,7 @@ from jaxrl_recover.networks.student import (
     settle,
     trim,
 )
-from jaxrl_recover.numerics.arrays import choose, draw_evenly, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.arrays import draw_evenly, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.projection import (
     is_iterative,
     predict,
@@ -36,11 +36,18 @@ from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import relative_residual, round_off
-from jaxrl_recover.recovery.search import Round, run_rounds
+from jaxrl_recover.recovery.rounds import (
+    Base,
+    Round,
+    Rules,
+    after_round,
+    before_rounds,
+    least_gain,
+    run_rounds,
+)
 
 MAX_WIDTH, MAX_DEEP_WEIGHTS = 256, 8192
 _MAX_ROUNDS, _PATIENCE, _NOISY_PATIENCE = 8, 3, 1
-_WORTHWHILE = 1.25  # As a factor on the RMS error.
 # Exact labels are searched on so many rows for each of the student's weights, or half if many.
 _ROWS_A_WEIGHT, _LEAST_ROWS = 6, 1024
 _TAIL = 3  # A row is drawn for the search by this power of its squared length.
@@ -52,13 +59,6 @@ class _Frame(NamedTuple):
     whitening: Whitening
     centre: jax.Array
     scale: jax.Array
-
-
-class _Base(NamedTuple):
-    """What a round builds on."""
-
-    student: Student
-    error: jax.Array
 
 
 def fit_dense(
@@ -75,7 +75,7 @@ def fit_dense(
     task, frame, nothing = _begin(shape, whiten(x, affine=shape.bias), x, y, tolerance, noisy)
 
     def one_round(number: jax.Array, best: Round) -> Round:
-        rows, student = _widen(key, number, task, best.carried.student)
+        rows, student = _widen(key, number, task, best.carried.model)
         student = anneal(rows, student, DECAY_SHARE, _enough(rows, best.carried.error))
         student = trim(rows, settle(rows, prune(rows, student)))
         if task.line or not shape.bias:
@@ -83,7 +83,7 @@ def fit_dense(
         return _assess(task, frame, best, student, x, y, tolerance)
 
     rounds = min(search_rounds or _MAX_ROUNDS, _MAX_ROUNDS)
-    return run_rounds(one_round, nothing, rounds, _worthwhile(task))
+    return run_rounds(one_round, nothing, rounds, least_gain(task.chance_gain, noisy))
 
 
 def polish_rows(
@@ -117,10 +117,6 @@ def check_dense_size(shape: Shape, x: jax.Array, outputs: int) -> None:
     check_memory(task, numbers * x.dtype.itemsize, "Use fewer of either.")
 
 
-def _worthwhile(task: Task) -> float:
-    return min(task.chance_gain, _WORTHWHILE) if task.noisy else _WORTHWHILE
-
-
 @compiled("shape", "noisy", level=0)
 def _begin(
     shape: Shape,
@@ -143,9 +139,8 @@ def _begin(
     frame, student = _Frame(whitening, centre, scale), empty_student(task)
     unknown, no = jnp.full_like(size, jnp.inf), jnp.bool_(False)
     constant = Estimate(_as_model(task, frame, student, y.shape[1:]), no, History.blank(dtype))
-    patience, hopeless = jnp.int32(_PATIENCE), ~jnp.isfinite(size + inputs.sum())
-    nothing = Round(constant, unknown, unknown, no, hopeless, patience, _Base(student, unknown))
-    return task, frame, nothing
+    hopeless = ~jnp.isfinite(size + inputs.sum())
+    return task, frame, before_rounds(constant, unknown, student, hopeless, _PATIENCE)
 
 
 @compiled(level=0)
@@ -244,15 +239,8 @@ def _assess(
 ) -> Round:
     model = _as_model(task, frame, student, y.shape[1:])
     error = jnp.nan_to_num(jnp.linalg.norm(relative_residual(x, y, model)), nan=jnp.inf)
-    paid = _worthwhile(task) * error < best.carried.error
-    afresh = _Base(empty_student(task), jnp.full_like(error, jnp.inf))
-    return Round(
-        Estimate(model, jnp.bool_(True), best.found.history.with_step("search", error)),
-        error,
-        # A charge for each unit, so that none is kept to fit noise.
-        score=error * task.chance_gain ** jnp.concatenate(student.alive).sum(dtype=error.dtype),
-        prevails=error <= tolerance,
-        finished=error <= tolerance,
-        patience=jnp.int32(_NOISY_PATIENCE if task.noisy else _PATIENCE),
-        carried=choose(paid, _Base(student, error), afresh),
-    )
+    found = Estimate(model, jnp.bool_(True), best.found.history.with_step("search", error))
+    patience = _NOISY_PATIENCE if task.noisy else _PATIENCE
+    rules = Rules(tolerance, task.chance_gain, least_gain(task.chance_gain, task.noisy), patience)
+    units = jnp.concatenate(student.alive).sum()
+    return after_round(rules, best, found, error, units, Base(student, error), empty_student(task))

@@ -29,7 +29,7 @@ from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import Samples, refine
-from jaxrl_recover.recovery.search import Round, run_rounds
+from jaxrl_recover.recovery.rounds import Round, run_rounds
 
 _SPARE_ROUNDS = 5  # Beside one for each unit.
 _NEWS = 1.1  # As a factor on the RMS error.

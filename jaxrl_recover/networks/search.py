@@ -26,8 +26,9 @@ from jaxrl_recover.networks.relaxed import (
     relaxed_errors,
     shape_scale,
 )
+from jaxrl_recover.networks.sides import FAR_KINK, best_subset
 from jaxrl_recover.networks.task import Task
-from jaxrl_recover.numerics.arrays import bits, choose, nonzero, regress, rms, sign, unit_rows
+from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import iterate_from
 from jaxrl_recover.numerics.trail import STEPS, join_trails
@@ -35,7 +36,15 @@ from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import Samples, refine, refined
-from jaxrl_recover.recovery.search import Round, run_rounds
+from jaxrl_recover.recovery.rounds import (
+    Base,
+    Round,
+    Rules,
+    after_round,
+    before_rounds,
+    least_gain,
+    run_rounds,
+)
 
 _MAX_ROUNDS = 12
 # Noisy labels are never matched, so the search ends when this many rounds find nothing new.
@@ -43,7 +52,6 @@ _NOISY_PATIENCE = 2
 # With this many samples a parameter, one such round is enough if every unit has been found.
 _AMPLE = 1000
 _MIN_STEPS, _MAX_STEPS = 20, 500
-_WORTHWHILE = 1.25  # As a factor on the RMS error.
 
 _POWER_STEPS = 3
 # Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
@@ -53,17 +61,6 @@ _FIRST_BLUR = 0.35
 _CURVATURE_FLOOR = 0.3
 _STEP_SIZE = 3.1
 _MOMENTUM = 0.76
-
-_MAX_ENUMERATED = 12
-# A unit that stands for a linear term has its kink this many deviations from the inputs' mean.
-_FAR_KINK = 10.0
-
-
-class _Base(NamedTuple):
-    """What a round builds on."""
-
-    model: Relaxed
-    error: jax.Array
 
 
 def search_network(
@@ -91,7 +88,7 @@ def search_network(
         return _assess(task, best, relaxed, solution, hurry, tolerance, noisy)
 
     rounds = min(rounds or _MAX_ROUNDS, _MAX_ROUNDS)
-    best = run_rounds(one_round, nothing, rounds, _worthwhile(task, width, noisy))
+    best = run_rounds(one_round, nothing, rounds, least_gain(task.chance_gain(width), noisy))
     return best._replace(model=tidy(task, best.model, tolerance, scale))
 
 
@@ -106,18 +103,14 @@ def _begin(
 ) -> tuple[jax.Array, jax.Array, Round]:
     """The labels at unit RMS, their scale, and the best network with no units."""
     scale, empty = rms(task.y), empty_relaxed(task, width)
-    labels, unknown, no = task.y / nonzero(scale), jnp.full_like(scale, jnp.inf), jnp.bool_(False)
+    labels, unknown = task.y / nonzero(scale), jnp.full_like(scale, jnp.inf)
     w, b = task.whitening.to_raw(empty.rows)
     offset = labels.mean() if task.has_bias else None
     network = Network(jnp.ones(width, w.dtype), w, b, offset, task.activation)
-    constant = Estimate(network, no, History.blank(w.dtype) if history is None else history)
-    hopeless, base = ~jnp.isfinite(scale), _Base(empty, unknown)
-    patience = jnp.where(noisy, jnp.int32(_NOISY_PATIENCE), _MAX_ROUNDS)
-    return labels, scale, Round(constant, unknown, unknown, no, hopeless, patience, base)
-
-
-def _worthwhile(task: Task, width: int, noisy: bool) -> float:
-    return min(task.chance_gain(width), _WORTHWHILE) if noisy else _WORTHWHILE
+    history = History.blank(w.dtype) if history is None else history
+    constant, hopeless = Estimate(network, jnp.bool_(False), history), ~jnp.isfinite(scale)
+    patience = jnp.where(noisy, _NOISY_PATIENCE, _MAX_ROUNDS)
+    return labels, scale, before_rounds(constant, unknown, empty, hopeless, patience)
 
 
 @compiled("noisy", level=0)
@@ -131,24 +124,18 @@ def _assess(
     noisy: bool,
 ) -> Round:
     (count, dim), used = task.x.shape, jnp.any(solution.params.w != 0, axis=1)
-    width, matched = len(used), solution.norm <= tolerance
-    paid = (_worthwhile(task, width, noisy) * relaxed.norm < best.carried.error) & (
-        relaxed.norm > tolerance
-    )
+    width, chance = len(used), task.chance_gain(len(used))
+    ample = used.all() & (noisy and count >= _AMPLE * width * dim)
+    patience = jnp.where(ample, 1, _NOISY_PATIENCE if noisy else _MAX_ROUNDS)
+    rules = Rules(tolerance, chance if noisy else 1, least_gain(chance, noisy), patience)
+    found = refined(solution, best.found.history.with_step("search", solution.norm))
+    # A relaxed fit that matches the labels leaves nothing to aim new units at.
+    base = Base(relaxed.params, jnp.where(relaxed.norm > tolerance, relaxed.norm, jnp.inf))
+    empty = empty_relaxed(task, width)
+    outcome = after_round(rules, best, found, solution.norm, used.sum(), base, empty)
     # After a hurried round, a unit that looked needed may have faded or joined another.
     suspect = not noisy and has_suspect(task, _units(task, solution.params))
-    afresh = _Base(empty_relaxed(task, width), jnp.full_like(relaxed.norm, jnp.inf))
-    patience = jnp.int32(_NOISY_PATIENCE if noisy else _MAX_ROUNDS)
-    return Round(
-        refined(solution, best.found.history.with_step("search", solution.norm)),
-        solution.norm,
-        # A charge for each unit, so that none is kept to fit noise.
-        score=solution.norm * (task.chance_gain(width) if noisy else 1) ** used.sum(),
-        prevails=matched,
-        finished=matched & ~((relaxed.steps == 0) & hurry & suspect),
-        patience=jnp.where(used.all() & (noisy and count >= _AMPLE * width * dim), 1, patience),
-        carried=choose(paid, _Base(relaxed.params, relaxed.norm), afresh),
-    )
+    return outcome._replace(finished=outcome.finished & ~((relaxed.steps == 0) & hurry & suspect))
 
 
 def _units(task: Task, network: Network) -> Relaxed:
@@ -293,7 +280,8 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
     else:
         smooth = powers @ (model.amplitudes[1] * shape_scale(task))
 
-    sides = _best_signs(features * kinked, smooth)
+    turns = best_subset(2 * features * kinked, features @ kinked - smooth)
+    sides = jnp.where(turns, -1, 1).astype(kinked.dtype)
     leftover = smooth - features @ (sides * kinked)
     # With both orientations present, a unit's amplitudes differ by `kinked` and add up to this.
     total = sides * kinked + regress(features, leftover)
@@ -324,25 +312,12 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
     )
 
 
-def _best_signs(columns: jax.Array, target: jax.Array) -> jax.Array:
-    """The signs s that bring `columns @ s` closest to `target`."""
-    width = columns.shape[1]
-    rounded = sign(regress(columns, target))
-    if width > _MAX_ENUMERATED:
-        return rounded
-    # Rounding fails when the columns are dependent, as with more units than inputs.
-    changes = jnp.where(bits(jnp.arange(2**width), width), -2 * rounded, 0)
-    pull = (target - columns @ rounded) @ columns
-    gains = 2 * changes @ pull - jnp.sum((changes @ (columns.T @ columns)) * changes, axis=1)
-    return rounded + changes[jnp.argmax(gains)]
-
-
 def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """A linear function as one unit that is always on or, without biases, as an opposite pair."""
     if task.has_bias:
         line = line.at[-1].set(0)
         reach = jnp.max(jnp.abs(task.project(line[None])))
-        rows = line.at[-1].set(jnp.maximum(_FAR_KINK * jnp.linalg.norm(line), 2 * reach))[None]
+        rows = line.at[-1].set(jnp.maximum(FAR_KINK * jnp.linalg.norm(line), 2 * reach))[None]
         amplitudes = jnp.ones(1, line.dtype)
     else:
         rows = jnp.stack([line, -line])

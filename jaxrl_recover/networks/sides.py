@@ -15,7 +15,9 @@ from jaxrl_recover.numerics.projection import Layers
 
 # Units whose sides are all tried, and further ones that are looked up in a sorted table.
 _TRIED, _LOOKED_UP = 15, 20
-_FAR_KINK = 10.0  # In deviations, for a unit that stands for a linear term.
+_ALWAYS_TRIED = 12  # Dependent columns defeat rounding, however many equations there are.
+# A unit that stands for a linear term has its kink this many deviations from the inputs' mean.
+FAR_KINK = 10.0
 
 
 @compiled(level=0)
@@ -43,7 +45,7 @@ def orient(task: Task, student: Student) -> Student:
             jnp.sum(sizes > jnp.maximum(task.tolerance, chance)), len(order) - alive.sum()
         )
         turn = jnp.cumsum(~alive) - 1
-        reach = jnp.maximum(_FAR_KINK, 2 * jnp.abs(left.T @ task.x).max(axis=1))
+        reach = jnp.maximum(FAR_KINK, 2 * jnp.abs(left.T @ task.x).max(axis=1))
         always_on = jnp.column_stack([left.T, reach])[turn.clip(max=len(sizes) - 1)]
         added = ~alive & (turn < wanted)
         rows, alive = jnp.where(added[:, None], always_on, rows), alive | added
@@ -59,7 +61,7 @@ def best_subset(columns: jax.Array, target: jax.Array) -> jax.Array:
     order = jnp.argsort(-jnp.linalg.norm(columns, axis=0))
     upper = jnp.linalg.qr(jnp.column_stack([columns[:, order], target]), mode="r")
     # The last equation holds none of the first `solved` unknowns, which follow from the others.
-    solved = min(columns.shape) - 1
+    solved = min(min(columns.shape) - 1, max(width - _ALWAYS_TRIED, 0))
     tried = min(width - solved, _TRIED)
     looked_up = min(width - solved - tried, _LOOKED_UP)
     left, right = (bits(jnp.arange(2**it), it).astype(dtype) for it in (tried, looked_up))

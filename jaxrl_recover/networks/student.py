@@ -21,6 +21,7 @@ from jaxrl_recover.numerics.projection import (
     fit_by_projection,
 )
 from jaxrl_recover.recovery.refine import round_off
+from jaxrl_recover.recovery.rounds import chance_gain
 
 # The first decay, and its later share of the squared error for each unit.
 FIRST_DECAY, DECAY_SHARE, SETTLING_SHARE = 1e-4, 0.1, 1e-3
@@ -81,7 +82,7 @@ class Task:
         if not self.noisy:
             return 1.0
         size = len(self.x) + 1 + len(self.y)
-        return (1 + (3 * size + 15) / max(self.y.size - sum(self.shape.widths) * size, size)) ** 0.5
+        return chance_gain(size, self.y.size - sum(self.shape.widths) * size)
 
     @property
     def chance_cost(self) -> float:

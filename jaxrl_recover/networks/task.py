@@ -10,6 +10,7 @@ from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.numerics.whitening import Whitening
+from jaxrl_recover.recovery.rounds import chance_gain
 
 
 @pytree
@@ -46,5 +47,4 @@ class Task:
     def chance_gain(self, width: int) -> float:
         """Return the factor by which one useless unit, of `width`, can lower the RMS error."""
         size = self.whitening.size
-        spare = max(len(self.y) - (width + 1) * size, size)
-        return (1 + (3 * size + 15) / spare) ** 0.5
+        return chance_gain(size, len(self.y) - (width + 1) * size)

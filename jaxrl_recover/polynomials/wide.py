@@ -22,7 +22,16 @@ from jaxrl_recover.numerics.trail import blank_trail
 from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
-from jaxrl_recover.recovery.search import Round, run_rounds
+from jaxrl_recover.recovery.rounds import (
+    WORTHWHILE,
+    Base,
+    Round,
+    Rules,
+    after_round,
+    before_rounds,
+    chance_gain,
+    run_rounds,
+)
 
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
@@ -41,7 +50,6 @@ _QUICK_ROUNDS = 4  # Later ones take twice the steps.
 _ENTRIES_IN_ALL_ROUNDS = 4_000_000  # Of x. It bounds the time that a large misfit takes.
 # Noisy labels are never matched, so the search ends when this many rounds find nothing new.
 _NOISY_PATIENCE = 3
-_WORTHWHILE = 1.25  # As a factor on the RMS error.
 # A row is tried for removal if that costs less than this share of the labels' energy.
 _SUSPECT_SHARE = 0.01
 
@@ -223,7 +231,7 @@ def search(
 ) -> Solution:
     """A round builds on the last while that pays, and otherwise starts afresh."""
     count, dim = task.x.shape
-    chance = (1 + (3 * dim + 15) / max(count - parameters, dim)) ** 0.5
+    chance = chance_gain(dim, count - parameters)
     # Restarts matter less as the samples outnumber the parameters.
     affordable = min(3 * _MAX_ROUNDS * parameters // count, _ENTRIES_IN_ALL_ROUNDS // task.x.size)
     max_rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, affordable))
@@ -231,7 +239,7 @@ def search(
     patience = _NOISY_PATIENCE if noisy else max_rounds
     limits, nothing = _begin(task, empty, tolerance, chance, noisy, patience)
     one_round = partial(_one_round, key, task, limits, nothing)
-    return run_rounds(one_round, nothing, max_rounds, min(chance, _WORTHWHILE))
+    return run_rounds(one_round, nothing, max_rounds, min(chance, WORTHWHILE))
 
 
 @compiled(level=0)
@@ -239,15 +247,8 @@ def _begin(
     task: Task, empty: Wide, tolerance: jax.Array, chance: float, noisy: bool, patience: int
 ) -> tuple[_Limits, Round]:
     goal, error = tolerance * rms(task.y + task.centre / task.scale), rms(task.y)
-    nothing = Round(
-        Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_trail(error.dtype)),
-        error,
-        score=error,
-        prevails=jnp.bool_(False),
-        finished=~(error > goal),
-        patience=jnp.int32(patience),
-        carried=(empty, jnp.full_like(error, jnp.inf)),
-    )
+    constant = Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_trail(error.dtype))
+    nothing = before_rounds(constant, error, empty, ~(error > goal), patience)
     return _Limits(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), nothing
 
 
@@ -255,19 +256,12 @@ def _begin(
 def _one_round(
     key: jax.Array, task: Task, limits: _Limits, nothing: Round, number: jax.Array, best: Round
 ) -> Round:
-    base, base_error = best.carried
-    solution = _anneal(key, task, base, number, limits)
+    solution = _anneal(key, task, best.carried.model, number, limits)
     model, error = solution.params, solution.norm
-    paid = _WORTHWHILE * error < base_error
-    return nothing._replace(
-        found=solution,
-        error=error,
-        # A charge for each row, so that none is kept to fit noise.
-        score=error * jnp.where(limits.noisy, limits.chance ** model.active.sum(), 1),
-        prevails=error <= limits.goal,
-        finished=error <= limits.goal,
-        carried=choose(paid, (model, error), nothing.carried),
-    )
+    assert nothing.patience is not None
+    charge = jnp.where(limits.noisy, limits.chance, 1)
+    rules, empty = Rules(limits.goal, charge, WORTHWHILE, nothing.patience), nothing.carried.model
+    return after_round(rules, best, solution, error, model.active.sum(), Base(model, error), empty)
 
 
 def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:

@@ -1,13 +1,8 @@
-"""The core of `recover`: get an estimate, judge it, and try again where that can help.
-
-Every search that restarts, here and in the families, is a function of one round that
-`run_rounds` drives. An eager call runs the rounds on the host, so a later round's stages compile
-only when a problem reaches them. Under `jit` and `vmap` the same code is a `lax` loop.
-"""
+"""The core of `recover`: get an estimate, judge it, and try again where that can help."""
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -18,11 +13,10 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, loop, meanwhile, replace
+from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, meanwhile, replace
 from jaxrl_recover.inputs import check_memory
 from jaxrl_recover.numerics.arrays import (
     cast_floats,
-    choose,
     nonzero,
     rms,
     zero_stacks,
@@ -43,6 +37,7 @@ from jaxrl_recover.recovery.refine import (
     refine,
     refined,
 )
+from jaxrl_recover.recovery.rounds import Round, run_rounds
 from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, judge_samples
 from jaxrl_recover.recovery.weights import Weights
 from jaxrl_recover.status import Status
@@ -53,77 +48,6 @@ _MAX_STARTS = 20
 _ROBUST_SEARCHES = 3
 # Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
 _WEIGHTED_SEARCHES = 3
-
-
-class Round(NamedTuple):
-    """What one round of a search came to.
-
-    Attributes:
-        found: Its answer.
-        error: Of the answer. A round is idle unless this falls well below the best's.
-        score: The answer with the lowest is the best, unless a later one `prevails`.
-        prevails: The answer takes the best's place, whatever its score.
-        finished: No further round is needed.
-        patience: While this answer is the best, so many idle rounds in a row end the search.
-        carried: What the next round builds on.
-    """
-
-    found: PyTree
-    error: jax.Array
-    score: jax.Array
-    prevails: jax.Array
-    finished: jax.Array
-    patience: jax.Array | None = None
-    carried: PyTree = None
-
-
-class _Progress(NamedTuple):
-    best: Round  # With the latest round's `finished` and `carried`.
-    idle: jax.Array
-    number: jax.Array
-
-
-def run_rounds(
-    one_round: Callable[[jax.Array, Round], Round],
-    nothing: Round,
-    limit: ArrayLike,
-    news: float = 1.0,
-) -> PyTree:
-    """The best answer of at most `limit` rounds.
-
-    Args:
-        one_round: Takes its number, and the best round so far with what the latest carried.
-        nothing: Stands for the best until a round beats it. On the host its answer may be None,
-            if the first round is sure to prevail.
-        news: The factor by which a round must lower the best error, not to be idle.
-    """
-
-    def step(state: _Progress) -> _Progress:
-        latest = one_round(state.number, state.best)
-        if is_eager() and (state.best.found is None or (latest.prevails and latest.finished)):
-            return _Progress(latest, state.idle, state.number + 1)
-        return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
-
-    def unfinished(state: _Progress) -> jax.Array:
-        finished: PyTree = np.asarray(state.best.finished) if is_eager() else state.best.finished
-        return ~finished & (state.number < limit)
-
-    zero: PyTree = np.int32(0)  # On the host, NumPy counts with nothing to compile.
-    return loop(unfinished, step, _Progress(nothing, zero, zero)).best.found
-
-
-@compiled(level=0)
-def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[Round, jax.Array]:
-    idle = jnp.where(news * latest.error < best.error, 0, idle + 1)
-    kept = choose(latest.prevails | (latest.score < best.score), latest, best)
-    found: PyTree = kept.found
-    if hasattr(found, "_replace") and getattr(found, "history", None) is not None:
-        # Rounds that were not kept are part of the history too.
-        steps = found.history.trail("refinement")
-        history = latest.found.history.with_stage("refinement", steps)
-        kept = kept._replace(found=found._replace(history=history))
-    finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
-    return kept._replace(finished=finished, carried=latest.carried), idle
 
 
 def check_search_size(what: str, units: int, x: jax.Array | None = None) -> None:

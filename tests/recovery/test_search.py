@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.recovery.search import Round, run_rounds
+from jaxrl_recover.recovery.rounds import Round, run_rounds
 from tests.support import KEY, compilations, gaussian, predict, samples, teacher
 
 FAMILY = rr.TwoLayer(3)

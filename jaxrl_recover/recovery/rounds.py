@@ -1,0 +1,156 @@
+"""Searches that restart, and the rules that all widen-and-prune searches share.
+
+A search is a function of one round, which `run_rounds` drives. An eager call runs the rounds on the
+host, so a later round's stages compile only when a problem reaches them. Under `jit` and `vmap` the
+same code is a `lax` loop.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl_recover._jax import PyTree, compiled, is_eager, loop
+from jaxrl_recover.numerics.arrays import choose
+
+WORTHWHILE = 1.25  # As a factor on the RMS error.
+
+
+class Round(NamedTuple):
+    """What one round of a search came to.
+
+    Attributes:
+        found: Its answer.
+        error: Of the answer. A round is idle unless this falls well below the best's.
+        score: The answer with the lowest is the best, unless a later one `prevails`.
+        prevails: The answer takes the best's place, whatever its score.
+        finished: No further round is needed.
+        patience: While this answer is the best, so many idle rounds in a row end the search.
+        carried: What the next round builds on.
+    """
+
+    found: PyTree
+    error: jax.Array
+    score: jax.Array
+    prevails: jax.Array
+    finished: jax.Array
+    patience: jax.Array | None = None
+    carried: PyTree = None
+
+
+class _Progress(NamedTuple):
+    best: Round  # With the latest round's `finished` and `carried`.
+    idle: jax.Array
+    number: jax.Array
+
+
+def run_rounds(
+    one_round: Callable[[jax.Array, Round], Round],
+    nothing: Round,
+    limit: ArrayLike,
+    news: float = 1.0,
+) -> PyTree:
+    """The best answer of at most `limit` rounds.
+
+    Args:
+        one_round: Takes its number, and the best round so far with what the latest carried.
+        nothing: Stands for the best until a round beats it. On the host its answer may be None,
+            if the first round is sure to prevail.
+        news: The factor by which a round must lower the best error, not to be idle.
+    """
+
+    def step(state: _Progress) -> _Progress:
+        latest = one_round(state.number, state.best)
+        if is_eager() and (state.best.found is None or (latest.prevails and latest.finished)):
+            return _Progress(latest, state.idle, state.number + 1)
+        return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
+
+    def unfinished(state: _Progress) -> jax.Array:
+        finished: PyTree = np.asarray(state.best.finished) if is_eager() else state.best.finished
+        return ~finished & (state.number < limit)
+
+    zero: PyTree = np.int32(0)  # On the host, NumPy counts with nothing to compile.
+    return loop(unfinished, step, _Progress(nothing, zero, zero)).best.found
+
+
+@compiled(level=0)
+def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[Round, jax.Array]:
+    idle = jnp.where(news * latest.error < best.error, 0, idle + 1)
+    kept = choose(latest.prevails | (latest.score < best.score), latest, best)
+    found: PyTree = kept.found
+    if hasattr(found, "_replace") and getattr(found, "history", None) is not None:
+        # Rounds that were not kept are part of the history too.
+        steps = found.history.trail("refinement")
+        history = latest.found.history.with_stage("refinement", steps)
+        kept = kept._replace(found=found._replace(history=history))
+    finished = latest.finished | (kept.patience is not None and idle >= kept.patience)
+    return kept._replace(finished=finished, carried=latest.carried), idle
+
+
+class Base(NamedTuple):
+    """The wide model that a round builds on. With an infinite error, it starts afresh."""
+
+    model: PyTree
+    error: jax.Array
+
+
+class Rules(NamedTuple):
+    """How a widen-and-prune search weighs its rounds.
+
+    Attributes:
+        goal: The error that counts as a match.
+        charge: The factor on the error for each unit, so that none is kept to fit noise.
+        worthwhile: The factor by which a round must lower its base's error, to be built on.
+        patience: As in `Round`.
+    """
+
+    goal: jax.Array
+    charge: ArrayLike
+    worthwhile: ArrayLike
+    patience: ArrayLike
+
+
+def chance_gain(size: int, spare: int) -> float:
+    """The factor by which a useless unit of `size` weights can lower the RMS error.
+
+    There are `spare` more labels than parameters.
+    """
+    return (1 + (3 * size + 15) / max(spare, size)) ** 0.5
+
+
+def least_gain(chance: float, noisy: bool) -> float:
+    """The factor by which the error must fall, for a round to have found something."""
+    return min(chance, WORTHWHILE) if noisy else WORTHWHILE
+
+
+def before_rounds(
+    found: PyTree, error: jax.Array, empty: PyTree, finished: jax.Array, patience: ArrayLike
+) -> Round:
+    """The answer with no units, which stands until a round beats it."""
+    afresh = Base(empty, jnp.full_like(error, jnp.inf))
+    return Round(found, error, error, jnp.bool_(False), finished, jnp.int32(patience), afresh)
+
+
+def after_round(
+    rules: Rules,
+    best: Round,
+    found: PyTree,
+    error: jax.Array,
+    units: jax.Array,
+    base: Base,
+    empty: PyTree,
+) -> Round:
+    """The next round builds on `base` while that pays, and otherwise on `empty`."""
+    paid, matched = rules.worthwhile * base.error < best.carried.error, error <= rules.goal
+    return Round(
+        found,
+        error,
+        score=error * rules.charge ** units.astype(error.dtype),
+        prevails=matched,
+        finished=matched,
+        patience=jnp.int32(rules.patience),
+        carried=choose(paid, base, Base(empty, jnp.full_like(error, jnp.inf))),
+    )
