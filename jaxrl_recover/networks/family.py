@@ -359,7 +359,7 @@ class TwoLayer:
     def has_room(
         self, key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array
     ) -> jax.Array:
-        return has_room(key, model, x, fresh, needed)
+        return has_room(key, model, x, fresh, needed) if self.act.kinks else needed
 
     def maximize(
         self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet

@@ -280,7 +280,11 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
     else:
         smooth = powers @ (model.amplitudes[1] * shape_scale(task))
 
-    turns = best_subset(2 * features * kinked, features @ kinked - smooth)
+    system = jnp.column_stack([2 * features * kinked, features @ kinked - smooth])
+    # A root of the Gram matrix poses the same problem, and gathers no sharded rows.
+    values, vectors = jnp.linalg.eigh(system.T @ system)
+    root = (vectors * jnp.sqrt(jnp.maximum(values, 0))).T
+    turns = best_subset(root[:, :-1], root[:, -1])
     sides = jnp.where(turns, -1, 1).astype(kinked.dtype)
     leftover = smooth - features @ (sides * kinked)
     # With both orientations present, a unit's amplitudes differ by `kinked` and add up to this.
