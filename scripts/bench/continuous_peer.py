@@ -31,7 +31,7 @@ from jaxrl_recover.mdp.simulator import Policy
 from scripts.bench.continuous_problems import CHAINS, CONTINUOUS
 from scripts.bench.solve_peers_rl import clocked, record
 
-SEED, OUR_SECONDS = 6000, 20
+SEED, OUR_SECONDS = 6000, 25
 SETTINGS = [
     dict(learning_rate=rate, gae_lambda=trace)
     for rate, trace in itertools.product((5e-4, 3e-3), (0.8, 0.95))
