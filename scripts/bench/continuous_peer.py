@@ -34,9 +34,9 @@ from scripts.bench.solve_peers_rl import clocked, record
 SEED, OUR_SECONDS = 6000, 25
 SETTINGS = [
     dict(learning_rate=rate, gae_lambda=trace)
-    for rate, trace in itertools.product((5e-4, 3e-3), (0.8, 0.95))
+    for rate, trace in itertools.product((1e-4, 5e-4), (0.8, 0.95))
 ]
-_ENDLESS = 1000  # The steps of an episode, if the problem has no horizon.
+_ENDLESS = 96  # An episode's steps, with no horizon. In longer ones a poor policy drifts far.
 
 
 class Environment:
