@@ -19,42 +19,66 @@ _GROSS = 6  # In robust deviations.
 _LEAST_DEVIATION = 0.25
 # Shares of the samples: the most that can be outliers, and the fewest that can prove to be skew.
 _LARGEST_SHARE, _SKEWED_SHARE = 1 / 3, 0.01
-_DOMINANT = 0.9  # A share of the variance.
+# Shares of the variance: of a tail that is worth a refit, and of one that is outliers.
+_HEAVY, _DOMINANT = 0.2, 0.9
+# An error in the predictions, in the labels' deviations, past which a linear refit is too rough.
+_BLURRED = 0.1
 
 
-@compiled(level=1)
-def has_outliers(model: Model, samples: Samples, noise: Noise) -> jax.Array:
+@compiled("parameters", level=1)
+def has_outliers(model: Model, samples: Samples, noise: Noise, parameters: int) -> jax.Array:
     """Whether some labels are gross outliers, and the model might be another without them."""
-    residuals = scaled_residuals(model, samples.x, samples.y)
-    standard = residuals / noise.variances**0.5
-    distances = jnp.abs(standard - _median(standard))
-    reach = _GROSS * jnp.maximum(MAD_TO_DEVIATION * _median(distances), _LEAST_DEVIATION)
-    gross = distances > reach
-    count, between = gross.sum(), jnp.sum(~gross & (distances > reach / 2))
+    y, deviations = samples.y, noise.variances**0.5
+    # Outliers drag the fit, which blurs the gap between them and the other residuals.
+    residuals = scaled_residuals(model, samples.x, y)
+    far = _distances(residuals / deviations) > _GROSS / 2
+    roots = jnp.sqrt(noise.weights * ~far / len(y))
+    heavy = jnp.sum(far * residuals**2) > _HEAVY * jnp.sum(residuals**2)
+    refitted = _after_refit(model, samples, residuals, roots, heavy)
+
+    distances = _distances(refitted / deviations)
+    gross = distances > _GROSS
+    count, between = gross.sum(), jnp.sum(~gross & (distances > _GROSS / 2))
     apart = count > between + 2 * jnp.sqrt(samples.copies * (count + between))
     # A few huge ones pass for a high variance around them, so their size is taken as it is.
-    dominant = jnp.sum(gross * residuals**2) > _DOMINANT * jnp.sum(residuals**2)
+    energy = jnp.sum(gross * refitted**2)
+    dominant = energy > _DOMINANT * jnp.sum(refitted**2)
     # Where most labels are equal, as with clicks or claims, the rare ones are the whole signal.
-    events = jnp.mean(samples.y == _median(samples.y)) >= 0.5
-    suspect = (apart | dominant) & (count <= _LARGEST_SHARE * len(gross)) & ~events
-    many = suspect & (count >= _SKEWED_SHARE * len(gross))
-    return suspect & ~(many & _are_needed(model, samples, residuals, noise.weights * ~gross, many))
+    events = jnp.mean(y == _median(y)) >= 0.5
+    suspect = (apart | dominant) & (count <= _LARGEST_SHARE * len(y)) & ~events
+
+    blur = jnp.sqrt(energy * parameters) / len(y) * rms(y)
+    can_tell = (count >= _SKEWED_SHARE * len(y)) & (blur < _BLURRED * y.std(where=~gross))
+    left = roots * refitted / nonzero(jnp.linalg.norm(roots * residuals))
+    return suspect & ~(heavy & can_tell & _lie_to_one_side(left, roots, samples.copies))
 
 
-def _are_needed(
-    model: Model, samples: Samples, residuals: jax.Array, weights: jax.Array, wanted: jax.Array
+def _distances(standard: jax.Array) -> jax.Array:
+    """From the median, in robust deviations."""
+    distances = jnp.abs(standard - _median(standard))
+    return distances / jnp.maximum(MAD_TO_DEVIATION * _median(distances), _LEAST_DEVIATION)
+
+
+def _after_refit(
+    model: Model, samples: Samples, residuals: jax.Array, roots: jax.Array, wanted: jax.Array
 ) -> jax.Array:
-    """Whether the other labels, refitted alone, lie to one side. The rare ones then balance them.
+    """All the residuals, after a linearised fit with the weights `roots**2`, if that is wanted."""
+    size = nonzero(jnp.linalg.norm(roots * residuals))
+    weighted = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
+    step = solve_linear(weighted, roots * residuals / size, tolerance=1e-4, max_steps=100 * wanted)
+    return residuals - size * linearize(lambda it: it(samples.x), model, None).forward(
+        step.solution
+    )
+
+
+def _lie_to_one_side(left: jax.Array, roots: jax.Array, copies: jax.Array | int) -> jax.Array:
+    """Whether the usual labels, refitted alone, do. The rare ones then balance them.
 
     That shows skewed noise, of an even size or of one that varies as the weights do. A family with
     a constant takes up the first kind, and so cannot tell it from outliers.
     """
-    roots = jnp.sqrt(weights / len(weights))
-    target = roots * residuals / nonzero(jnp.linalg.norm(roots * residuals))
-    jacobian = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
-    left = solve_linear(jacobian, target, tolerance=1e-4, max_steps=100 * wanted).remainder
     sides = unit_rows(jnp.stack([roots, jnp.sign(roots)])) @ left
-    return jnp.abs(sides).max() > jnp.maximum(5 * rms(left) * samples.copies**0.5, 0.01)
+    return jnp.abs(sides).max() > jnp.maximum(5 * rms(left) * copies**0.5, 0.01)
 
 
 def _median(values: jax.Array) -> jax.Array:

@@ -153,8 +153,10 @@ def judge_samples(
 
     room = branch(findings.slack, has_room, lambda: findings.slack)
     noisy = None if noise is None else _examine_noise(key, family, model, samples, noise, coverage)
-    outliers = has_outliers(model, samples, noise) if screened and noise is not None else None
     sizes = family.dimension(samples.x.shape[1]), len(samples.y)
+    outliers = None
+    if screened and noise is not None:
+        outliers = has_outliers(model, samples, noise, sizes[0])
     return _decide(
         estimate, findings, evidence, room, noisy, outliers, domain, tolerance, origin, *sizes
     )

@@ -113,9 +113,13 @@ def test_skewed_and_heavy_tailed_noise_is_only_noise():
         assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, Y + noise, noisy=True).ok
 
 
-@pytest.mark.parametrize(("share", "size"), [(0.05, 1.5), (0.002, -100)])
-def test_gross_outliers_are_named(share, size):
-    y = Y + NOISE + size * (np.random.default_rng(0).random(COUNT) < share)
+@pytest.mark.parametrize(
+    ("share", "size", "spread"),
+    [(0.05, 1.5, 0), (0.002, -100, 0), (0.05, 30, 50), (0.05, 0, 40), (0.05, 20, 0), (0.15, 10, 0)],
+)
+def test_gross_outliers_are_named(share, size, spread):
+    rng = np.random.default_rng(0)
+    y = Y + NOISE + (rng.random(COUNT) < share) * rng.normal(size, spread, COUNT)
     with pytest.warns(rr.RecoveryWarning, match="OUTLIERS.*robust=True.*heavy_tails=True"):
         assert rr.recover(KEY, rr.TwoLayer(WIDTH), X, y, noisy=True).status == rr.Status.OUTLIERS
 
