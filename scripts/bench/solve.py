@@ -45,6 +45,8 @@ def measure(name: str, seed: int, limit: float | None) -> Record:
         result, seconds = timed(rr.solve, solve_key, benchmark.simulator, seconds=limit)
     core_seconds, reference = time.process_time() - before, float(benchmark.reference)
     score = float(benchmark.score(result.policy, score_key).mean)
+    # Under a policy that was cut short, assets may grow without end.
+    saves = name == "savings" and limit is None
     return {
         "score": score,
         "reference": reference,
@@ -59,7 +61,7 @@ def measure(name: str, seed: int, limit: float | None) -> Record:
         "predicted": float(result.predicted),
         "gap": result.gap and float(result.gap.mean) / abs(reference),
         "doubts": int(result.doubt_flags),
-    } | ({"assets": mean_assets(benchmark.simulator, result.policy)} if name == "savings" else {})
+    } | ({"assets": mean_assets(benchmark.simulator, result.policy)} if saves else {})
 
 
 def _afresh(kept: Path, name: str, seed: int, limit: float | None) -> Record:
