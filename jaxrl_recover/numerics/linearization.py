@@ -7,13 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree
-from jaxrl_recover.numerics.arrays import (
-    flatten_floats,
-    nonzero,
-)
-from jaxrl_recover.numerics.implicit import (
-    VectorMap,
-)
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
+from jaxrl_recover.numerics.implicit import VectorMap
 from jaxrl_recover.numerics.krylov import solve_newton
 
 _DIAGONAL_PROBES = 16

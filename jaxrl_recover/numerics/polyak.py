@@ -7,12 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled
-from jaxrl_recover.numerics.arrays import (
-    choose,
-    flatten_floats,
-    nonzero,
-    rms,
-)
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.least_squares import Residual, Solution, at_minimum, minimise
 from jaxrl_recover.numerics.trail import blank_trail, extend_trail, join_trails
 

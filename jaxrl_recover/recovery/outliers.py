@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero, rms, select_float, unit_rows
+from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms, select_float, unit_rows
 from jaxrl_recover.numerics.linearization import linearize, solve_linear
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import MAD_TO_DEVIATION, Noise, scaled_residuals
@@ -66,9 +66,9 @@ def _after_refit(
     size = nonzero(jnp.linalg.norm(roots * residuals))
     weighted = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
     step = solve_linear(weighted, roots * residuals / size, tolerance=1e-4, max_steps=100 * wanted)
-    return residuals - size * linearize(lambda it: it(samples.x), model, None).forward(
-        step.solution
-    )
+    vector, rebuild = flatten_floats(model)
+    _, change = jax.jvp(lambda it: rebuild(it)(samples.x), (vector,), (step.solution,))
+    return residuals - size * change
 
 
 def _lie_to_one_side(left: jax.Array, roots: jax.Array, copies: jax.Array | int) -> jax.Array:
