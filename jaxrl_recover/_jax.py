@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,12 @@ import numpy as np
 import platformdirs
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive, get_opaque_trace_state
-from jax.interpreters import batching, mlir
+from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import GetAttrKey, Partial
 from threadpoolctl import ThreadpoolController
+
+from jaxrl_recover._device import compiler_options, is_out_of_memory
+from jaxrl_recover._flags import read_flags
 
 PyTree: TypeAlias = Any
 """Any nest of containers with arrays at its leaves."""
@@ -28,13 +29,6 @@ _State = TypeVar("_State")
 
 with jax.ensure_compile_time_eval():  # The package may be imported while a function is traced.
     _EAGER = get_opaque_trace_state()
-# They halve the time to compile for a CPU. By default a program is compiled in 32 parts, and each
-# costs time and memory maps. Later versions of JAX refuse both options.
-_QUICK_COMPILER: dict[str, bool | int] = {}
-if jax.__version_info__ < (0, 11):
-    _QUICK_COMPILER["xla_cpu_use_fusion_emitters"] = False
-    _QUICK_COMPILER["xla_cpu_parallel_codegen_split_count"] = os.cpu_count() or 1
-_LEVEL = "xla_backend_optimization_level"
 
 
 def static(**options: Any) -> Any:
@@ -106,7 +100,7 @@ def compiled(
             # Only an outermost jit may have compiler options. They wait for a backend to be chosen.
             @functools.cache
             def placed(outermost: bool) -> Callable[..., Any]:
-                options = _compiler_options(level) if outermost else None
+                options = compiler_options(level) if outermost else None
                 return jax.jit(precise, static_argnames=static_names, compiler_options=options)
 
             return placed
@@ -148,7 +142,7 @@ class _Programs:
 
     def add(self, release: Callable[[], None], arguments: PyTree) -> None:
         """Count a program that is being traced. `release` drops all those of its stage."""
-        if not (codes := set(map(hash, _user_code(arguments)))):
+        if not (codes := set(map(hash, user_code(arguments)))):
             return
         if (new := codes.difference(self.recent)) and len(self.releases) >= self.most:
             releases, self.releases = self.releases, []
@@ -161,22 +155,13 @@ class _Programs:
 _PROGRAMS = _Programs()
 
 
-def _user_code(tree: PyTree) -> Iterator[UserCode]:
+def user_code(tree: PyTree) -> Iterator[UserCode]:
     for node in jax.tree.leaves(tree, is_leaf=lambda it: isinstance(it, Partial)):
         if isinstance(node, Partial):
-            yield from _user_code((node.args, node.keywords))
+            yield from user_code((node.args, node.keywords))
             node = node.func
         if isinstance(node, UserCode):
             yield node
-
-
-def _compiler_options(level: int | None) -> dict[str, bool | int]:
-    """An unknown option is an error, so each goes only to the versions known to have it."""
-    known = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
-    options = dict(_QUICK_COMPILER)
-    if known and level is not None:
-        options |= {_LEVEL: level, "xla_llvm_disable_expensive_passes": True}
-    return {name: it for name, it in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def keep_programs_on_disk(folder: str | None = None) -> None:
@@ -199,7 +184,7 @@ def loop(
     """
     if not is_eager():
         return jax.lax.while_loop(unfinished, step, state)
-    while unfinished(state):
+    while read_flags(unfinished(state)):
         state = step(state)
     return state
 
@@ -251,7 +236,7 @@ def branch(
     """`lax.cond`, but on the host when eager, as `loop` is."""
     if not is_eager():
         return jax.lax.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()
+    return if_true() if read_flags(condition) else if_false()
 
 
 def concurrently(
@@ -259,20 +244,23 @@ def concurrently(
 ) -> list[_State]:
     """`function` on each piece. Within a program of small steps, a CPU's cores help little."""
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(_for_thread(function), pieces))
+        return list(pool.map(for_thread(function), pieces))
 
 
 @contextlib.contextmanager
 def meanwhile(function: Callable[[], object]) -> Iterator[None]:
     """Call it beside the block, only for what it compiles. Its result and errors are dropped."""
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(_for_thread(function))
+        pool.submit(for_thread(function))
         yield
 
 
-def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    """NumPy's BLAS threads spin while they wait, which starves JAX's and slows small products."""
-    return _blas().limit(limits=1)
+def one_blas_thread(limit: int | None = 1) -> contextlib.AbstractContextManager[object]:
+    """NumPy's BLAS threads spin while they wait, which starves JAX's and slows small products.
+
+    With no `limit`, it only restores their number at the end.
+    """
+    return _blas().limit(limits=limit)
 
 
 @functools.cache
@@ -280,7 +268,7 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
+def for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
     """With the caller's settings, of which each thread has its own."""
     x64, device = (getattr(jax.config, it) for it in ("jax_enable_x64", "jax_default_device"))
 
@@ -289,41 +277,6 @@ def _for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
             return jax.block_until_ready(function(*arguments))
 
     return run
-
-
-ON_HOST = Primitive("on_host")
-
-
-def on_host(
-    function: Callable[..., PyTree], shapes: PyTree, known_by: tuple[Any, ...], *arguments: PyTree
-) -> PyTree:
-    """A call that can be traced, and that runs eagerly when its jaxpr is evaluated.
-
-    Unlike a callback it may run JAX programs, and so it cannot be compiled. `known_by` stands for
-    the function in the jaxpr.
-    """
-    leaves, structure = jax.tree.flatten(arguments)
-    likes, result = jax.tree.flatten(shapes)
-
-    def call(*leaves: jax.Array) -> list[jax.Array]:
-        found = jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
-        return [jax.numpy.asarray(it, like.dtype) for it, like in zip(found, likes, strict=True)]
-
-    types = tuple(jax.core.ShapedArray(it.shape, it.dtype) for it in likes)
-    return jax.tree.unflatten(result, ON_HOST.bind(*leaves, call=call, types=types, by=known_by))
-
-
-def _refuse_to_transform(*_: object, **__: object) -> Any:
-    raise TypeError(
-        "solve is driven from the host, so it cannot run under jit or vmap. Use rr.sweep."
-    )
-
-
-ON_HOST.multiple_results = True
-ON_HOST.def_impl(lambda *leaves, call, **_: call(*leaves))
-ON_HOST.def_abstract_eval(lambda *leaves, types, **_: types)
-mlir.register_lowering(ON_HOST, _refuse_to_transform)
-batching.primitive_batchers[ON_HOST] = _refuse_to_transform
 
 
 def as_pytree(function: _Function) -> _Function:
@@ -345,6 +298,10 @@ def is_traced(tree: Any) -> bool:
 # JAX turns a callback's exception into text. The note in that text finds the original here.
 _RAISED: dict[str, BaseException] = {}
 _KEPT = 16
+_SMALLER = (
+    "The device ran out of memory, and the message above gives the size of the request. "
+    "Use float32, or fewer samples or episodes, or free other arrays."
+)
 
 
 class _CallbackFailed(RuntimeError):
@@ -402,6 +359,8 @@ def raises_host_errors(function: _Function) -> _Function:
             return result if is_traced(result) else jax.block_until_ready(result)
         except Exception as error:
             tickets = [ticket for ticket in list(_RAISED) if ticket in str(error)]
+            if is_out_of_memory(error) and _SMALLER not in getattr(error, "__notes__", ()):
+                error.add_note(_SMALLER)
             if not tickets:
                 raise
         raise _RAISED.pop(tickets[0])

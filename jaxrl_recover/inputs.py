@@ -1,10 +1,8 @@
 """Turning what users pass into arrays and settings, or into an error that names the argument."""
 
-import contextlib
 import numbers
 import operator
 import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl_recover._device import memory_limit
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced
 
 Scalar: TypeAlias = float | jax.Array
@@ -91,20 +90,6 @@ def check_share(name: str, value: object, limit: float = 1) -> None:
     check_positive(name, value, finite=True)
     if not is_traced(value) and np.asarray(value) > limit:
         raise ValueError(f"{name} is relative, and must be at most {limit}; got {value}")
-
-
-def memory_limit() -> int:
-    """The bytes of the default device, or of the host and of any cap on this process."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    limits = [sys.maxsize]
-    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has neither.
-        import resource
-
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        limits += [resource.getrlimit(it)[0] for it in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limit for limit in limits if limit > 0)
 
 
 def check_memory(what: str, needed: int, remedy: str, *, devices: int = 1) -> None:
@@ -261,21 +246,35 @@ def as_floats(name: str, value: object) -> jax.Array:
 
 def check_finite(name: str, array: Any) -> None:
     """Refuse NaN and infinity where the values can be seen."""
-    if is_traced(array):
-        return
-    if isinstance(array, jax.Array) and [it.platform for it in array.devices()] == ["cpu"]:
-        array = np.asarray(array)  # NumPy reads it in place, with nothing to compile.
+    check_all_finite(**{name: array})
+
+
+def check_all_finite(**arrays: Any) -> None:
+    """Likewise for several arrays, with one wait for the device."""
+
+    def stays(array: Any) -> bool:
+        """On one CPU, NumPy reads an array in place, with nothing to compile."""
+        return isinstance(array, jax.Array) and [it.platform for it in array.devices()] != ["cpu"]
+
+    seen = {name: it for name, it in arrays.items() if not is_traced(it)}
     with jax.ensure_compile_time_eval():
-        finite = (jnp if isinstance(array, jax.Array) else np).isfinite(array)
-        if is_traced(finite) or finite.all():
-            return
-    if not getattr(finite, "is_fully_addressable", True):  # Other processes hold some of it.
-        raise ValueError(f"{name} must be finite, but holds NaN or infinity")
-    where = np.argwhere(~np.atleast_1d(finite))
-    raise ValueError(
-        f"{name} must be finite, but holds NaN or infinity in {len(where)} place(s), "
-        f"first at index {tuple(where[0].tolist())}"
-    )
+        # A sum needs no mask as large as the array.
+        sums = [_sum_of_zeros(it) if stays(it) else it for it in seen.values()]
+    for name, values in zip(seen, sums if is_traced(sums) else jax.device_get(sums), strict=True):
+        if is_traced(values) or np.isfinite(values).all():
+            continue
+        if not getattr(seen[name], "is_fully_addressable", True):  # Other processes hold some.
+            raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+        where = np.argwhere(~np.atleast_1d(np.isfinite(np.asarray(seen[name]))))
+        raise ValueError(
+            f"{name} must be finite, but holds NaN or infinity in {len(where)} place(s), "
+            f"first at index {tuple(where[0].tolist())}"
+        )
+
+
+@jax.jit
+def _sum_of_zeros(array: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.where(jnp.isfinite(array), 0, jnp.nan))
 
 
 def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:

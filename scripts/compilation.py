@@ -1,10 +1,13 @@
 """For runs that spend most of their time compiling many small programs."""
 
 import gc
+import json
 import os
 from pathlib import Path
 
 import jax
+
+from jaxrl_recover._device import quick_options
 
 _MAPS = Path("/proc/self/maps")
 _MANY_MAPS = 25_000  # Linux allows 65,530.
@@ -16,9 +19,8 @@ def compile_quickly(*, optimize: bool) -> None:
     Without `optimize`, they compile quicker again and run several times slower. Nothing changes
     if `XLA_FLAGS` is set, even to nothing.
     """
-    flags = ["--xla_backend_optimization_level=1", "--xla_llvm_disable_expensive_passes=true"]
-    if jax.__version_info__ < (0, 11):  # An unknown flag ends the process.
-        flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    options = quick_options(level=1) | {"xla_cpu_parallel_codegen_split_count": 1}
+    flags = [f"--{name}={json.dumps(value)}" for name, value in options.items()]
     if os.environ.setdefault("XLA_FLAGS", " ".join(flags)).split() != flags:
         return
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimize)  # For child processes.

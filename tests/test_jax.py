@@ -1,9 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover._jax import _compiler_options, branch, compiled, concurrently, loop
+from jaxrl_recover import _device
+from jaxrl_recover._device import compiler_options
+from jaxrl_recover._jax import branch, compiled, concurrently, loop
 from tests.support import KEY, compilations, samples
 
 
@@ -48,17 +51,22 @@ def test_a_stage_on_constants_runs_within_a_users_jit():
     assert jax.jit(lambda: halve(np.int32(10)))() == 5
 
 
-def test_a_level_is_asked_only_of_a_known_compiler_and_yields_to_the_users_flags(monkeypatch):
+@pytest.mark.key
+def test_the_compiler_takes_our_options_and_they_yield_to_the_users_flags(monkeypatch):
     name = "xla_backend_optimization_level"
-    jax.devices()  # The backend must start before the flags change.
-    monkeypatch.setenv("XLA_FLAGS", f"--{name}=1")
-    assert name not in _compiler_options(0)
-    monkeypatch.delenv("XLA_FLAGS")
-    if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu":
-        assert _compiler_options(0)[name] == 0
+    with jax.default_device(jax.devices("cpu")[0]):  # It must start before the flags change.
+        monkeypatch.setenv("XLA_FLAGS", f"--{name}=1")
+        assert name not in compiler_options(0)
+        monkeypatch.delenv("XLA_FLAGS")
+        assert compiler_options(0)[name] == 0
         assert compiled(level=0)(lambda n: n + 1)(1) == 2
-    monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
-    assert name not in _compiler_options(0)
+
+
+def test_options_that_the_compiler_refuses_are_left_out(monkeypatch):
+    monkeypatch.setattr(_device, "quick_options", lambda level: {"xla_no_such_option": 1})
+    monkeypatch.setattr(_device, "_takes_quick_options", _device._takes_quick_options.__wrapped__)
+    assert compiler_options(0) == {}
+    assert compiled(level=0)(lambda n: n + 1)(1) == 2
 
 
 def test_threads_keep_the_order_and_the_callers_float_type():

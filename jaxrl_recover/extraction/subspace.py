@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
@@ -117,7 +118,7 @@ def read_moves(stencil: Stencil, changes: jax.Array) -> tuple[jax.Array, jax.Arr
         move, unsettled = _solve(stencil, change)
         return move, jnp.maximum(unsettled, _misreading(stencil, move))
 
-    return jax.lax.map(read, changes, batch_size=_MOVES_AT_ONCE)
+    return jax.lax.map(read, changes, batch_size=at_once(_MOVES_AT_ONCE))
 
 
 @compiled(level=1)

@@ -1,18 +1,20 @@
 """The one backward loop: label, fit and store each level, from the last to the first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxrl_recover._jax import is_eager, loop
+from jaxrl_recover._flags import run_ahead
+from jaxrl_recover._jax import is_eager
 from jaxrl_recover.numerics.arrays import Tree
 
 Levels = TypeVar("Levels")
+_WORTH_GUESSING = 8  # Levels. A wrong guess wastes the work of two.
 
 
 class Stages(NamedTuple, Generic[Levels]):
@@ -31,33 +33,43 @@ def induct_backward(
     done: int = 0,
     title: str | None = None,
     after_level: Callable[[Levels, int], None] = lambda levels, done: None,
+    pure: bool = False,
 ) -> Levels:
     """Run `stages[schedule[h]]` on each level before the last `done`, from last to first.
 
     Called eagerly, the loop is on the host: it shows a bar if there is a `title`, and calls
-    `after_level` with the number of levels done.
+    `after_level` with the number of levels done. If the stages are `pure`, so that nobody sees
+    them run, the host keeps a level ahead of the device.
     """
-    horizon, eager = len(schedule), is_eager()
+    horizon = len(schedule)
 
-    def next_level(carry: tuple[jax.Array, Levels]) -> tuple[jax.Array, Levels]:
-        done, levels = carry
-        h = horizon - 1 - done
+    def next_level(done: Any, levels: Levels) -> Levels:
+        h = np.int32(horizon - 1) - done  # The host counts without compiling.
 
         def run(index: int) -> Levels:
             label, fit, store = stages[index]
             data = label(levels, h)
             return store(levels, h, data, fit(levels, h, data))
 
-        after = for_level(schedule, h, run)
-        if eager:
-            after_level(jax.block_until_ready(after), int(done) + 1)
-            bar.update()
-        return done + 1, after
+        return for_level(schedule, h, run)
 
-    hidden = title is None or not eager
-    start = cast(jax.Array, np.int32(done)), levels  # The host counts without compiling.
-    with tqdm(desc=title, total=horizon, initial=done, unit="level", disable=hidden) as bar:
-        return loop(lambda carry: carry[0] < horizon, next_level, start)[1]
+    def in_turn(levels: Levels, numbers: range) -> Iterator[tuple[int, Levels]]:
+        for number in numbers:
+            yield number, (levels := jax.block_until_ready(next_level(number, levels)))
+
+    if not is_eager():
+        return jax.lax.while_loop(
+            lambda it: it[0] < horizon,
+            lambda it: (it[0] + 1, next_level(*it)),
+            (np.int32(done), levels),
+        )[1]
+    ahead = pure and horizon - done >= _WORTH_GUESSING
+    finished = (partial(run_ahead, next_level) if ahead else in_turn)(levels, range(done, horizon))
+    with tqdm(desc=title, total=horizon, initial=done, unit="level", disable=not title) as bar:
+        for number, levels in finished:
+            after_level(levels, number + 1)
+            bar.update()
+    return levels
 
 
 def for_level(schedule: Sequence[int], h: jax.Array, function: Callable[[int], Tree]) -> Tree:

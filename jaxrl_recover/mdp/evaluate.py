@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, pytree, raises_host_errors
 from jaxrl_recover.actions import Box, Finite, Integers, Unbounded
 from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
@@ -252,7 +253,7 @@ def _play(
                 action = clip(sim.actions, sim.limits, h, state, action)
             return action, jnp.stack([_is_outside(sim, action), _is_masked(sim, h, state, action)])
 
-        if isinstance(policy, BatchPolicy) and count <= _AT_ONCE:
+        if isinstance(policy, BatchPolicy) and count <= at_once(_AT_ONCE):
             return jax.vmap(checked)(episodes.states, policy.actions(h, episodes.states))
         # A user's policy may call out to code that draws its own random numbers.
         return map_states(sim, lambda it: checked(it, policy(h, it)), episodes, share=False)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Box, Finite, Integers
 from jaxrl_recover.mdp.limits import clip, is_empty
@@ -156,7 +157,8 @@ def map_states(
     """
     count = len(episodes.returns)
     options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
-    largest = min(max(_CHUNK_ENTRIES // (options * (sim.dim or 1)), 1), _CHUNK_STATES)
+    fitting = at_once(_CHUNK_ENTRIES) // (options * (sim.dim or 1))
+    largest = min(max(fitting, 1), at_once(_CHUNK_STATES))
     chunks = -(-count // largest)
     size = -(-count // chunks)
     mapped = jax.vmap(function, axis_size=size)

@@ -2,7 +2,6 @@
 
 import abc
 import math
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl_recover._device import host_threads
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced, pytree, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Integers, check_set
 from jaxrl_recover.inputs import (
@@ -29,7 +29,6 @@ from jaxrl_recover.mdp.trace_errors import explained
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
 
 _OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed", "limits")
-_MOST_THREADS = 8
 
 LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -286,7 +285,7 @@ def outline(sim: Simulator) -> Simulator:
 
 def count_threads(sim: Simulator) -> int:
     """One for the adapters, which set a budget: their steps on the host take turns anyway."""
-    return 1 if sim.default_budget else min(os.cpu_count() or 1, _MOST_THREADS)
+    return 1 if sim.default_budget else host_threads()
 
 
 def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:

@@ -7,20 +7,24 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrl_recover._jax import PyTree, replace
+from jaxrl_recover._jax import PyTree, replace, user_code
 from jaxrl_recover.inputs import as_dtype
 from jaxrl_recover.mdp.simulator import LEVEL, Shown, Signature, Simulator, find_signature
-from jaxrl_recover.mdp.traced import Function, Lift, Trace, traced
+from jaxrl_recover.mdp.traced import Function, Lift, Trace, Traced, traced
+from jaxrl_recover.storage.identity import fingerprint
 
 _OF_A_STATE = "terminal", "observe", "allowed", "limits"
 
 
-def snapshot(sim: Simulator, dtype: DTypeLike, kept: bool = False) -> Simulator:
+def snapshot(
+    sim: Simulator, dtype: DTypeLike, kept: bool = False, swept: bool = False
+) -> Simulator:
     """Return it with each function fixed as it is now, and refuse randomness from outside the key.
 
     Simulators with the same operations then share their compiled programs. So do those that differ
     in the constants of `step` and `reset`, unless the simulator is `kept` in a result, whose
-    leaves must be those that the user gave.
+    leaves must be those that the user gave. If it is `swept`, the arrays that any function reads
+    may differ too.
     """
     if np.ndim(sim.radius):  # A batch of them.
         return jax.vmap(lambda one: snapshot(one, dtype, kept))(sim)
@@ -32,7 +36,7 @@ def snapshot(sim: Simulator, dtype: DTypeLike, kept: bool = False) -> Simulator:
     def fix(name: str, function: Any, arguments: PyTree) -> Function:
         if isinstance(function, Shown):
             return Shown(fix(name, function.observe, arguments))
-        lift = Lift.NUMBERS if name in lifted else Lift.NOTHING
+        lift = Lift.NUMBERS if name in lifted else Lift.ARRAYS if swept else Lift.NOTHING
         return traced(name, function, *arguments, lift=lift)
 
     return replace(sim, **{name: fix(name, *it) for name, it in calls(sim, signature).items()})
@@ -67,3 +71,9 @@ def calls(sim: Simulator, signature: Signature) -> dict[str, tuple[Function, tup
         **dict.fromkeys(_OF_A_STATE, at),
     }
     return {it: (getattr(sim, it), takes[it]) for it in takes if getattr(sim, it) is not None}
+
+
+def calls_host(sim: Simulator) -> bool:
+    """Return whether any function of a snapshot calls out of JAX."""
+    codes = (it for it in user_code(sim) if isinstance(it, Traced))
+    return any(fingerprint(it.trace.jaxpr).calls_host for it in codes)

@@ -2,8 +2,9 @@
 
 The block of J^T J / n for units i and j is mean(g_i g_j x x^T), with g the units' slopes. It is
 close to mean(g_i g_j) times the inputs' covariance, a Kronecker product that is cheap to invert
-and that absorbs faint units, nearly parallel units and badly scaled inputs alike. Smooth units
-overlap in more ways than that, so a small network of them gets the whole matrix.
+and that absorbs faint units, nearly parallel units and badly scaled inputs alike. A small network
+gets the whole matrix, and a solve then takes a step or two. So does a larger one of smooth units,
+which overlap in more ways.
 """
 
 import math
@@ -18,13 +19,16 @@ import numpy as np
 from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import DeepNetwork, Network, count_outputs
-from jaxrl_recover.numerics.arrays import flatten_floats, gram_inverse
+from jaxrl_recover.numerics.arrays import flatten_floats, gram_inverse, gram_solver
+from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import Whitening
 
 _RIDGE = 1e-4
 _ROWS_A_PARAMETER, _LEAST_ROWS = 4, 2048
 _MOST_IN_SPAN, _ROWS_IN_SPAN, _KRONECKER_SHARE = 16, 16, 0.05
 _WORTH_SPAN = 2**20  # Entries of x, from which the passes that it saves outweigh its compilation.
+# Up to so many weights, and so many products to form it, the whole matrix is the quicker.
+_MOST_IN_WHOLE, _PRODUCTS_IN_WHOLE = 256, 2**26
 Mixing = Callable[[jax.Array], jax.Array]
 _Net = TypeVar("_Net", Network, DeepNetwork)
 
@@ -70,6 +74,21 @@ def span_mixing(gains: jax.Array, z: jax.Array, rows: jax.Array, has_bias: bool)
     return apply
 
 
+def is_small(x: jax.Array, network: Network) -> bool:
+    """Return whether the whole of J^T J is cheap to form and to invert."""
+    size = network.w.size + len(network.w) * (network.b is not None)
+    cheap = size <= _MOST_IN_WHOLE and len(x) * size**2 <= _PRODUCTS_IN_WHOLE
+    return cheap and not isinstance(x, Chunks)
+
+
+def whole_mixing(gains: jax.Array, x: jax.Array, whitening: Whitening) -> Mixing:
+    """Return the inverse of J^T J / n in a network's whitened rows, given its slopes (n, k)."""
+    white = whitening.project(x, jnp.eye(whitening.size, dtype=x.dtype))
+    jacobian = (gains[:, :, None] * white[:, None]).reshape(len(x), -1)
+    solve = gram_solver(jacobian.T @ jacobian / len(x), _RIDGE)
+    return lambda gradient: solve(gradient.ravel()).reshape(gradient.shape)
+
+
 @pytree
 class Kronecker:
     """The preconditioner for two-layer networks on the inputs `x`."""
@@ -80,7 +99,10 @@ class Kronecker:
     def __call__(self, network: Network) -> Callable[[Network], Network]:
         """Gradient to step. A v of signs takes no step, which keeps it so."""
         whitening = self.whitening
-        if network.is_signed and math.prod(self.x.shape) >= _WORTH_SPAN:
+        if network.is_signed and is_small(self.x, network):
+            gains = network.v * slopes(network.act, network.preactivations(self.x))
+            mixing = whole_mixing(gains, self.x, whitening)
+        elif network.is_signed and math.prod(self.x.shape) >= _WORTH_SPAN:
             z, rows = network.preactivations(self.x), whitening.from_raw(network.w, network.b)
             mixing = span_mixing(network.v * slopes(network.act, z), z, rows, network.b is not None)
         else:

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, compiled, replace
-from jaxrl_recover.networks.curvature import Mixing, span_mixing
+from jaxrl_recover.networks.curvature import Mixing, is_small, span_mixing, whole_mixing
 from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import Network
 from jaxrl_recover.networks.task import Task
@@ -89,17 +89,16 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
         moves = task.project(direction)
         image = centred((gains * moves) @ v)
 
-        def backtrack(last: PyTree) -> PyTree:
-            length = last[0] / 4
+        def attempt(length: jax.Array, tries: jax.Array) -> PyTree:
             found = errors_at(z + length * moves)
-            return length, found, jnp.sqrt(found @ found / count), last[3] + 1
+            return length, found, jnp.sqrt(found @ found / count), tries + 1
 
         # The first length to be tried is Gauss and Newton's.
-        longest, before = -4 * (errors @ image) / nonzero(image @ image), state.progress.norm
+        longest, before = -(errors @ image) / nonzero(image @ image), state.progress.norm
         length, found, norm, _ = jax.lax.while_loop(
             lambda last: ~(last[2] < before) & (last[3] < _BACKTRACKS),
-            backtrack,
-            (longest, errors, before, jnp.int32(0)),
+            lambda last: attempt(last[0] / 4, last[3]),
+            attempt(longest, jnp.int32(0)),
         )
         better = norm < before
         return _Conjugate(
@@ -114,7 +113,10 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
 
     def stretch(state: _Conjugate) -> _Conjugate:
         gains = v * slopes(task.activation, state.z)
-        mixing = span_mixing(gains, state.z, start + state.change, task.has_bias)
+        if is_small(task.x, network):
+            mixing = whole_mixing(gains, task.x, task.whitening)
+        else:
+            mixing = span_mixing(gains, state.z, start + state.change, task.has_bias)
         end = jnp.minimum(2 * state.progress.steps + _FIRST_STEPS, _MAX_STEPS)
         return jax.lax.while_loop(
             lambda it: it.progress.goes_on(patience, end), lambda it: step(mixing, it), state

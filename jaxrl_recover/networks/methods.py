@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl_recover._flags import read_flags
 from jaxrl_recover._jax import branch, compiled
 from jaxrl_recover.networks.activations import Activation
 from jaxrl_recover.networks.model import Network, scale_output
@@ -130,11 +131,8 @@ def fit_auto(
         later = rounds and rounds - 1
         return search_network(key, task, width, noisy, tolerance, later, first.history)
 
-    enough = first.settled if hurry is None else _both(first.settled, hurry)
+    enough = first.settled if hurry is None else read_flags(first.settled) & hurry
     return _or_else(task, first, enough, search, tolerance, noisy)
-
-
-_both = compiled(level=0)(jnp.logical_and)
 
 
 def _or_else(

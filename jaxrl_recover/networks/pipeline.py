@@ -100,6 +100,7 @@ def run_pipeline(
     """
     labels, scale, nothing = _first_estimate(key, task, settings.width, hint, start)
     task = replace(task, y=labels)
+    nothing = nothing._replace(finished=np.False_)  # The host need not ask the device.
 
     def one_round(number: jax.Array, best: Round) -> Round:
         base = best.carried

@@ -211,14 +211,39 @@ def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     return vector, lambda values: jax.tree.unflatten(structure, map(moved, parts, unravel(values)))
 
 
+def tree_type(tree: PyTree) -> tuple[object, ...]:
+    """Return its structure, shapes and types, which are equal for trees that can be stacked."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((jnp.shape(it), jax.typeof(it).dtype) for it in leaves)
+
+
+def stack_trees(trees: Sequence[Tree]) -> Tree:
+    """Stack concrete trees on a new first axis. NumPy does it, with nothing to compile."""
+
+    def stack(*leaves: Any) -> Any:
+        keys = isinstance(leaves[0], jax.Array) and not isinstance(leaves[0].dtype, np.dtype)
+        return jnp.stack(leaves) if keys else np.stack(leaves)
+
+    return jax.tree.map(stack, *trees)
+
+
 def gram_inverse(gram: jax.Array, ridge: jax.Array | float = 0.0) -> jax.Array:
     """Inverse of a semidefinite matrix, with a ridge of at least round-off on its unit diagonal."""
-    size = gram.shape[0]
-    scale = nonzero(jnp.sqrt(jnp.diag(gram)))
-    identity = jnp.eye(size, dtype=gram.dtype)
-    ridge = ridge + 8 * size * jnp.finfo(gram.dtype).eps
-    factor = jnp.linalg.cholesky(gram / scale / scale[:, None] + ridge * identity)
+    factor, scale = _scaled_cholesky(gram, ridge)
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
     return jax.scipy.linalg.cho_solve((factor, True), identity) / scale / scale[:, None]
+
+
+def gram_solver(gram: jax.Array, ridge: float) -> Callable[[jax.Array], jax.Array]:
+    """Return the product of a vector with `gram_inverse`, which is not formed."""
+    factor, scale = _scaled_cholesky(gram, ridge)
+    return lambda vector: jax.scipy.linalg.cho_solve((factor, True), vector / scale) / scale
+
+
+def _scaled_cholesky(gram: jax.Array, ridge: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+    scale, identity = nonzero(jnp.sqrt(jnp.diag(gram))), jnp.eye(len(gram), dtype=gram.dtype)
+    ridge = ridge + 8 * len(gram) * jnp.finfo(gram.dtype).eps
+    return jnp.linalg.cholesky(gram / scale / scale[:, None] + ridge * identity), scale
 
 
 def regress(features: jax.Array, target: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.inputs import Numbers, as_count, as_real, check_aligned
 from jaxrl_recover.numerics.eigenpairs import (
@@ -103,7 +104,7 @@ def _weighted_outer_sum(weights: jax.Array, columns: list[jax.Array]) -> jax.Arr
     formula = ",".join(["n", *(f"n{axis}" for axis in output)]) + f"->{output}"
     operands = [weights, *columns]
     widths = sorted(column.shape[1] for column in columns)
-    size = max(1, _BLOCK_ENTRIES // math.prod(widths[:-1]))
+    size = max(1, at_once(_BLOCK_ENTRIES) // math.prod(widths[:-1]))
     blocks = len(weights) // size
     total = jnp.einsum(formula, *(operand[blocks * size :] for operand in operands))
     if blocks == 0:

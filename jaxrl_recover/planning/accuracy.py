@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import memory_limit
 from jaxrl_recover._jax import PyTree, compiled, is_traced, replace
 from jaxrl_recover.actions import Finite, Unbounded
-from jaxrl_recover.inputs import as_count, check_finite, check_positive, memory_limit
+from jaxrl_recover.inputs import as_count, check_finite, check_positive
 from jaxrl_recover.mdp.noise import reads_first
 from jaxrl_recover.mdp.rare_outcomes import Situations, search_rare
 from jaxrl_recover.mdp.rollouts import (

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin, begin_at_reset, random_actions
 from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature
@@ -67,7 +68,7 @@ def has_jump(sim: Simulator, marks: tuple[bool, ...], dtype: np.dtype) -> jax.Ar
         return jnp.abs(high - low).sum() > jnp.abs(first[1] - first[0]).sum() / 16 + round_off
 
     keys = jax.random.split(jax.random.key(0), _TRIALS)
-    return jax.lax.map(trial, keys, batch_size=_AT_ONCE).any()
+    return jax.lax.map(trial, keys, batch_size=at_once(_AT_ONCE)).any()
 
 
 def _play(

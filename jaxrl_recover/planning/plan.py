@@ -20,7 +20,7 @@ from jaxrl_recover.mdp.simulator import (
     check_simulator,
     find_signature,
 )
-from jaxrl_recover.mdp.snapshot import operations, snapshot
+from jaxrl_recover.mdp.snapshot import calls_host, operations, snapshot
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
 from jaxrl_recover.numerics.implicit import differentiable
 from jaxrl_recover.planning.accuracy import (
@@ -370,6 +370,7 @@ def _plan_in_rounds(
             done=position.done,
             title=title if progress else None,
             after_level=write,
+            pure=not chosen and is_eager() and not calls_host(sim),
         )
         policy = replace(policy, models=state.models)
         result = _judge_plan(keys, policy, state, settings, contradicted)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
@@ -230,7 +231,9 @@ def sketch_uncertainty(
         fit = solve_linear(jacobian, target, tolerance=1e-3, max_steps=300)
         return fit.solution, jnp.sum((target - fit.remainder) ** 2)
 
-    draws, absorbed = jax.lax.map(draw, jax.random.split(key, _DRAWS), batch_size=_DRAWS_AT_ONCE)
+    draws, absorbed = jax.lax.map(
+        draw, jax.random.split(key, _DRAWS), batch_size=at_once(_DRAWS_AT_ONCE)
+    )
     at_rest = jnp.maximum(0.7 * parameters / labels - absorbed.mean(), 0)
     scale = length * nonzero(rms(y))
     parts = scale * draws, scale * jnp.sqrt(at_rest)
@@ -254,7 +257,7 @@ def draw_effects(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Ar
     """How each draw moves the predictions, (draws, ...)."""
     vector, rebuild = flatten_floats(model)
     _, effect = jax.linearize(lambda values: rebuild(values)(x), vector)
-    return jax.lax.map(effect, uncertainty.draws, batch_size=_DRAWS_AT_ONCE)
+    return jax.lax.map(effect, uncertainty.draws, batch_size=at_once(_DRAWS_AT_ONCE))
 
 
 def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Array) -> jax.Array:
@@ -266,7 +269,7 @@ def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Arra
         target = error / size / len(x) ** 0.5
         return size * solve_linear(jacobian, target, tolerance=1e-2, max_steps=100).solution
 
-    return jax.lax.map(response, errors, batch_size=_DRAWS_AT_ONCE)
+    return jax.lax.map(response, errors, batch_size=at_once(_DRAWS_AT_ONCE))
 
 
 @compiled()

@@ -17,6 +17,7 @@ from jaxrl_recover.inputs import (
     as_key,
     as_numbers,
     check_aligned,
+    check_all_finite,
     check_choice,
     check_finite,
     check_memory,
@@ -225,12 +226,9 @@ def as_samples(
         check_memory(f"x of shape {x.shape}", x.size * (outputs or 1) * dtype.itemsize, remedy)
     if weights is not None:
         return _weighted_samples(x, y.reshape(shape), as_weights(weights, len(x)), dtype)
-    check_finite("y", y)
+    check_all_finite(y=y, **({} if isinstance(x, Chunks) else {"x": x}))
     y = _on_device(y if y.shape == shape else y.reshape(shape), dtype)
-    if isinstance(x, Chunks):
-        return replace(x, dtype=dtype), y, None
-    check_finite("x", x)
-    return _on_device(x, dtype), y, None
+    return replace(x, dtype=dtype) if isinstance(x, Chunks) else _on_device(x, dtype), y, None
 
 
 def _weighted_samples(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrl_recover._flags import read_flags
 from jaxrl_recover._jax import PyTree, compiled, is_eager, loop
 from jaxrl_recover.numerics.arrays import choose
 
@@ -64,13 +65,14 @@ def run_rounds(
 
     def step(state: _Progress) -> _Progress:
         latest = one_round(state.number, state.best)
-        if is_eager() and (state.best.found is None or (latest.prevails and latest.finished)):
-            return _Progress(latest, state.idle, state.number + 1)
+        if is_eager():
+            latest = read_flags(latest)
+            if state.best.found is None or (latest.prevails and latest.finished):
+                return _Progress(latest, state.idle, state.number + 1)
         return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
 
     def unfinished(state: _Progress) -> jax.Array:
-        finished: PyTree = np.asarray(state.best.finished) if is_eager() else state.best.finished
-        return ~finished & (state.number < limit)
+        return ~read_flags(state.best.finished) & (state.number < limit)
 
     zero: PyTree = np.int32(0)  # On the host, NumPy counts with nothing to compile.
     return loop(unfinished, step, _Progress(nothing, zero, zero)).best.found

@@ -15,6 +15,7 @@ from jaxrl_recover.solving.diagnose import Facts, short_episodes
 from jaxrl_recover.solving.method import Method, setting_names
 from jaxrl_recover.solving.old_checkpoint import best_old_policy
 from jaxrl_recover.solving.policy import Reader, RulePolicy
+from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.selection import Best, Referee
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity, software
@@ -30,6 +31,7 @@ def identify(
     methods: Sequence[Method],
     start: Best | None,
     budget: int | None,
+    episodes: int = _PROBED_EPISODES,
 ) -> Identity:
     dtype = facts.signature.dtype
     settings: dict[str, object] = {"key": as_plain_array(key).tolist(), "dtype": dtype.name}
@@ -38,7 +40,7 @@ def identify(
     for method in methods:
         names = [it for it in setting_names(method) if it not in _FREE]
         settings |= {it: repr(getattr(method, it)) for it in names}
-    count = _PROBED_EPISODES // (8 if facts.on_host else 1)
+    count = episodes // (8 if facts.on_host else 1)
     answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
     answers += [] if start is None else [start.returns]
     code = operations(sim, dtype, unused=("features", "locate"))
@@ -66,6 +68,18 @@ def unpack(saved: dict[str, Any] | None, referee: Referee, start: Best | None) -
         )
 
     return None if saved is None else Best(**saved | {"policy": attached(saved["policy"])})
+
+
+def pack_result(result: SolveResult) -> dict[str, Any]:
+    return {
+        "result": replace(result, policy=None),
+        "best": pack(Best(result.policy, result.method)),
+    }
+
+
+def unpack_result(saved: dict[str, Any], referee: Referee, start: Best | None) -> SolveResult:
+    best = unpack(saved["best"], referee, start)
+    return replace(saved["result"], policy=best and best.policy)
 
 
 def inherit(

@@ -279,7 +279,8 @@ class Search:
 def _on_host(state: MethodState) -> MethodState:
     """A step that can be traced gives its counts and flags as arrays."""
     names = "steps", "share", "ready", "preferred", "done", "doubt_flags"
-    return state._replace(**{it: np.asarray(getattr(state, it)).item() for it in names})
+    found = jax.device_get({it: getattr(state, it) for it in names})
+    return state._replace(**{name: np.asarray(it).item() for name, it in found.items()})
 
 
 def _has_lost(state: MethodState) -> bool:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, concurrently, pytree, replace
 from jaxrl_recover.actions import Finite, sample_many
 from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, deep_length, episode_length, play
@@ -67,6 +68,8 @@ class Sizes(NamedTuple):
         batch = int(max(min(_BATCH, affordable, room), 2))
         wanted = min(cheap * _COMPARING_STEPS / length, _MOST_EPISODES) if facts.noisy else 0
         comparing = max(int(min(wanted, affordable) / batch), 1)
+        joined = min(at_once(1), comparing)
+        batch, comparing = batch * joined, comparing // joined
         return cls(batch, comparing, comparing * (8 if affordable < _BATCH else 4))
 
 

@@ -15,10 +15,10 @@ from jaxrl_recover._jax import is_eager, one_blas_thread, raises_host_errors
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
-from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator, find_signature
+from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator
 from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.backward.method import Backward
-from jaxrl_recover.solving.checkpointing import identify, inherit
+from jaxrl_recover.solving.checkpointing import identify, inherit, pack_result, unpack_result
 from jaxrl_recover.solving.choice import Choice, choose
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
 from jaxrl_recover.solving.judgement import judge
@@ -28,12 +28,13 @@ from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Position, Search
 from jaxrl_recover.solving.selection import Best, Referee, Sizes, split_key
-from jaxrl_recover.solving.swept import solve_in_trace
+from jaxrl_recover.solving.swept import Problem, Reached, swept_problem, within
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
 _RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
 _SECONDS_TO_JUDGE = 2.0
+_SWEPT_EPISODES = 16  # By them a sweep's checkpoint knows each simulator.
 # Any time limit is taken to pay for so many episodes: with `Backward`, and with gradients alone.
 _LEAST_EPISODES = 100, 4000
 
@@ -60,7 +61,7 @@ def solve(
     and otherwise `Backward` fits small networks. `Pathwise` trains a policy for continuous actions.
     Without `epsilon` the result is
     `APPROXIMATE`, and if it has `doubts`, it warns. It is driven from the host, so it does not run
-    under `jit` or `vmap`, though its policy does. With `width` and `samples`, `sweep` takes it.
+    under `jit` or `vmap`, though its policy does. `sweep` runs it on many problems.
 
     Args:
         key: A JAX random key.
@@ -92,23 +93,19 @@ def solve(
         (2010).
     """
     deadline, key, epsilon = _deadline(seconds), as_key(key), as_epsilon(epsilon)
-    progress = _is_interactive() if progress is None and is_eager() else progress
-    progress = progress is not None and as_flag("progress", progress)
+    swept = swept_problem()
+    progress = (
+        _is_interactive() and not swept if progress is None else as_flag("progress", progress)
+    )
     check_simulator(sim)
     budget = sim.default_budget if budget is None else as_count("budget", budget)
     if dtype is not None:
         sim = cast_inwards(sim, as_dtype(dtype))
     given_method = with_settings(_given(method, width, samples), dtype=dtype)
-    fixed = isinstance(given_method, Backward) and given_method.width and given_method.samples
-    swept = not is_eager() and bool(fixed) and checkpoint is start is None
-    check_solvable(sim, "solve", swept)
-    if swept:
-        options = {"epsilon": epsilon, "budget": budget, "seconds": seconds, "progress": progress}
-        signature = find_signature(sim, as_dtype(dtype))
-        return solve_in_trace(
-            solve, key, sim, signature, method=given_method, dtype=dtype, **options
-        )
-    sim = snapshot(sim, as_dtype(dtype))
+    check_solvable(sim, "solve")
+    if swept and swept.trial:
+        raise Reached(sim, dtype)
+    sim = snapshot(sim, as_dtype(dtype), swept=swept is not None)
     store = Checkpoint(checkpoint, "solving checkpoint", sim)
     replay_key, compare_key, search_key, judge_key = split_key(key, 4)
     count = 2 if budget and budget < 10_000 else 8
@@ -132,10 +129,18 @@ def solve(
     given = None if start is None else _as_best(start, referee)
     if store.path is not None:
         store.claim(identify(key, sim, facts, methods, given, budget))
+    if swept and swept.solves is not None:
+        identity = identify(key, sim, facts, methods, given, None, _SWEPT_EPISODES)
+        identity.settings.update(epsilon=epsilon, budget=budget)
+        if recalled := swept.recall(identity, sim):
+            return unpack_result(recalled, referee, given)
+    # In a batch, a problem would wait for the others, and a host's steps would mix their draws.
+    company = Problem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
     best = referee.best_of([given, inherited]) if given and inherited else given or inherited
     searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
     threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
-    with threads, tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+    bar = tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}")
+    with threads, bar, within(company):
         search = Search(
             search_key,
             sim,
@@ -154,6 +159,8 @@ def solve(
             search.resume(saved)
         result, found = _rounds(judge_key, search, facts, Goal(epsilon, affordable, True, deadline))
         bar.update(1 - bar.n)
+    if swept and swept.solves is not None:
+        swept.remember(identity, pack_result(result))
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
     if result.doubts and (epsilon is None or found.certified):
         warnings.warn(f"The result is in doubt.\n{result}", RecoveryWarning, stacklevel=3)
@@ -204,11 +211,11 @@ def _rounds(
         search.run()
 
 
-def check_solvable(sim: Simulator, caller: str, swept: bool = False) -> None:
-    if not (is_eager() or swept):
+def check_solvable(sim: Simulator, caller: str) -> None:
+    if not is_eager():
         raise TypeError(
             f"{caller} is driven from the host, so it cannot run under jit or vmap. "
-            "rr.sweep takes solve, if that has a width and samples, and no start or checkpoint."
+            "For many problems, rr.sweep takes a function that calls solve."
         )
     if sim.sequential:
         raise ValueError(

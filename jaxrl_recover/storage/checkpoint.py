@@ -68,6 +68,10 @@ class Checkpoint:
         """Return one entry of the file as it was saved, for the reader of an old layout."""
         return self._saved[name]
 
+    def extra(self, name: str, default: Any) -> Any:
+        """Return a further entry that `write_leaves` was given."""
+        return self._saved.get(name, default)
+
     def forget(self) -> None:
         """Go on as if there were no file. The first write replaces it."""
         self._saved, self.work = {}, {}
@@ -111,19 +115,26 @@ class Checkpoint:
         return self.path is not None and time.monotonic() >= self._due
 
     def write(self, position: object, work: PyTree, *, if_due: bool = False) -> None:
+        if self.path is not None:
+            self.write_leaves(position, _by_path(work), if_due=if_due)
+
+    def write_leaves(
+        self, position: object, leaves: Fields, *, if_due: bool = False, **extras: object
+    ) -> None:
+        """Write work that is held by path already, and any further entries."""
         started = time.monotonic()
         if self.path is None or (if_due and not self.is_due):
             return
         position = position._asdict() if hasattr(position, "_asdict") else position
-        progress = dict(zip(_ENTRIES[self._kind], (position, _by_path(work)), strict=True))
+        progress = dict(zip(_ENTRIES[self._kind], (position, leaves), strict=True))
         header = {"kind": self._kind, "first_version": self.first_version}
-        save(self.path, {**header, **self._identity._asdict(), **progress})
+        save(self.path, {**header, **self._identity._asdict(), **progress, **extras})
         self._due = started + (1 + _WORK_A_WRITE) * (time.monotonic() - started)
 
     def _read(self, path: Path) -> Fields:
         try:
             with jax.enable_x64(True):  # A run in float32 must see that the file's was not.
-                saved = jax.tree.map(_on_host, load(path, simulator=self._simulator))
+                saved = on_host(load(path, simulator=self._simulator))
         except ValueError as error:
             self.refuse(f"is unusable: {error}")
         if not isinstance(saved, dict) or str(saved.get("kind")) != self._kind:
@@ -151,8 +162,11 @@ def _as_kind_of(like: object, saved: np.ndarray) -> object:
     return restore_like(jnp.asarray(saved), like) if isinstance(like, jax.Array) else saved
 
 
-def _on_host(leaf: object) -> object:
-    return np.array(as_plain_array(leaf)) if isinstance(leaf, jax.Array) else leaf
+def on_host(tree: PyTree) -> PyTree:
+    """Return it with NumPy's arrays, and random keys as their bits."""
+    return jax.tree.map(
+        lambda it: np.array(as_plain_array(it)) if isinstance(it, jax.Array) else it, tree
+    )
 
 
 def _from_version_1(saved: Fields) -> Fields:

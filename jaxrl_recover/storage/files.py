@@ -109,6 +109,20 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     _replace(target, safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)}))
 
 
+def to_bytes(obj: object) -> np.ndarray:
+    """Return what `save` would write, as an array of bytes that a file or a process can hold."""
+    arrays: Arrays = {}
+    header = json.dumps({"version": FORMAT_VERSION, "tree": _encode(obj, arrays, "obj")})
+    arrays["header"] = np.frombuffer(header.encode(), np.uint8)
+    return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
+
+
+def from_bytes(data: np.ndarray, simulator: object = None) -> Any:
+    arrays = safetensors.numpy.load(np.asarray(data).tobytes())
+    header = json.loads(arrays.pop("header").tobytes())
+    return _decode(migrate(header["tree"], arrays, header["version"]), arrays, simulator)
+
+
 def _replace(target: Path, data: bytes) -> None:
     """After a crash or a power cut at any point, `target` holds its old contents or `data`."""
     scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
@@ -300,7 +314,8 @@ def _decode(node: Json, arrays: Arrays, simulator: object) -> Any:
 def _share(simulator: object, key: str | int) -> object:
     """The part of `simulator` that belongs to one entry of a container."""
     if isinstance(simulator, list | tuple):
-        simulator = dict(enumerate(simulator))
+        # A stack of results holds the list of its policies some fields down.
+        return dict(enumerate(simulator)).get(key) if isinstance(key, int) else simulator
     return simulator.get(key) if isinstance(simulator, dict) else simulator
 
 

@@ -1,6 +1,7 @@
-"""Reading a checkpoint that `solve` wrote in format 2, which holds leaves under their paths."""
+"""Reading checkpoints of `solve` in format 2, which hold leaves under their paths."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.files import Fields
 from jaxrl_recover.storage.old_features import likely_features
 
-_MOST_PASSES = 7
+_MOST_PASSES, _RANKS = 7, 8
 
 
 class OldSolve(NamedTuple):
@@ -66,11 +67,25 @@ def read_old_solve(store: Checkpoint) -> OldSolve:
     )
 
 
-def _learned(work: dict[str, np.ndarray], endless: bool) -> Fields:
-    def leaf(path: str) -> np.ndarray:
-        """An endless problem's later levels only led up to its first."""
-        return work[f"['best']['levels'].{path}"][: 1 if endless else None]
+def swept_policy(leaf: Callable[[str], Any]) -> Fields:
+    """Return the learned fields of a policy in a sweep's checkpoint, given its leaves by path.
 
+    Every such policy has all the inputs that any may have, and `roles` says which it uses.
+    """
+    features = {it: leaf(f"view.{it}") for it in ("tags", "centre", "scale", "table", "roles")}
+    every = tuple(range(len(features["tags"])))
+    features |= dict.fromkeys(("plain", "angles", "ranked", "listed"), every)
+    fields = {"features": features | {"ranks": _RANKS, "labelled": True}, "blend": leaf("blend")}
+    return fields | _levels(lambda path: leaf(f"levels.{path}"))
+
+
+def _learned(work: dict[str, np.ndarray], endless: bool) -> Fields:
+    """An endless problem's later levels only led up to its first."""
+    levels = _levels(lambda path: work[f"['best']['levels'].{path}"][: 1 if endless else None])
+    return levels | {"blend": work["['best']['blend']"]}
+
+
+def _levels(leaf: Callable[[str], Any]) -> Fields:
     def network(name: str, depth: int) -> Fields:
         hidden = tuple(leaf(f"{name}.layers.hidden[{it}]") for it in range(depth))
         scaling = {it: leaf(f"{name}.{it}") for it in ("offset", "scale", "damping")}
@@ -80,5 +95,4 @@ def _learned(work: dict[str, np.ndarray], endless: bool) -> Fields:
         "value": network("value", 2),
         "scores": network("scores", 1),
         **{name: leaf(name) for name in ("bounds", "middle", "spread", "knee")},
-        "blend": work["['best']['blend']"],
     }

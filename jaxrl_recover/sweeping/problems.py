@@ -10,8 +10,15 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.inputs import as_key, as_numbers, check_no_wrapping, working_dtype
-from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes, restore_like, same_shapes
+from jaxrl_recover.numerics.arrays import (
+    as_plain_array,
+    leaf_shapes,
+    restore_like,
+    same_shapes,
+    stack_trees,
+)
 from jaxrl_recover.polynomials.dense import DensePolynomial
+from jaxrl_recover.storage.identity import Identity, digest_arrays
 
 _SHARING = "Give what all problems share by functools.partial or a closure."
 
@@ -23,7 +30,6 @@ class Problems:
 
     Attributes:
         arrays: The keys' bits, and then each array among the arguments.
-        defining: Those of them by which a checkpoint knows the problems.
     """
 
     def __init__(self, key: object, arguments: Sequence[object]) -> None:
@@ -41,7 +47,7 @@ class Problems:
         self.arrays = [_sliceable(name, leaf) for name, leaf in {"key": keys, **named}.items()]
         repeated = set(map(id, _repeated(stacked)))
         pairs = zip(self.arrays, [keys, *named.values()], strict=True)
-        self.defining = [array for array, leaf in pairs if id(leaf) not in repeated]
+        self._defining = [array for array, leaf in pairs if id(leaf) not in repeated]
         if any(array.dtype == np.float64 for array in self.arrays):
             working_dtype(np.float64, stacklevel=5)  # It warns if they will lose digits.
 
@@ -50,6 +56,18 @@ class Problems:
             jax.ShapeDtypeStruct(array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype))
             for array in self.arrays
         ]
+
+    def arguments_of(self, index: int) -> list[PyTree]:
+        """Return one problem's key and arguments, on the default device."""
+        key, arguments = self.assemble([jnp.asarray(it[index]) for it in self.arrays])
+        return [key, *arguments]
+
+    def identity(
+        self, operations: list[str] | None = None, software: str | None = None
+    ) -> Identity:
+        keys, *arguments = self._defining
+        settings = {"keys": digest_arrays([keys]), "arguments": digest_arrays(arguments)}
+        return Identity({"count": self.count, **settings}, (), None, operations, software)
 
     def assemble(self, entries: Sequence[jax.Array]) -> tuple[jax.Array, list[PyTree]]:
         """One problem's key and arguments, from its entry in each of `arrays`."""
@@ -105,9 +123,7 @@ def _stacked(name: str, argument: object) -> PyTree:
             )
 
     def stack(*parts: Any) -> Any:
-        if _is_array(parts[0]) and jnp.issubdtype(parts[0].dtype, jax.dtypes.prng_key):
-            return jnp.stack(parts)
-        return np.stack(parts) if _is_array(parts[0]) else as_numbers(name, list(parts))
+        return stack_trees(parts) if _is_array(parts[0]) else as_numbers(name, list(parts))
 
     return jax.tree.map(stack, *entries)
 

@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeAlias
+from threading import Lock
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrl_recover._jax import ON_HOST, PyTree, UserCode, compiled
+from jaxrl_recover._device import Device, free_bytes, host_threads, is_cpu, power_of_two
+from jaxrl_recover._jax import PyTree, UserCode, compiled
 from jaxrl_recover.mdp.outside_randomness import without_draws
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes
 from jaxrl_recover.planning.result import Plan
@@ -20,6 +21,7 @@ from jaxrl_recover.solving.result import Certificate
 from jaxrl_recover.status import Status
 from jaxrl_recover.storage.identity import Fingerprint, fingerprint
 from jaxrl_recover.sweeping.problems import Problems, refuse_traced
+from jaxrl_recover.sweeping.workers import in_chunks
 from jaxrl_recover.viol.results import Run
 
 _MAX_CHUNK = 1024
@@ -29,7 +31,6 @@ _SMALL_CHUNK = 64
 _WORKING_COPIES = 8
 _SHARE_OF_MEMORY = 0.5
 
-Device: TypeAlias = Any  # `jax.Device` is no type to a checker.
 Keep = Callable[[np.ndarray, list[np.ndarray]], None]
 """Takes some problems' numbers, and the program's outputs for them."""
 
@@ -40,11 +41,6 @@ class Operations(UserCode):
 
     fingerprint: Fingerprint
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
-
-    @property
-    def hosted(self) -> bool:
-        """Whether they include a `solve`, and so are carried out one by one."""
-        return any(equation.primitive is ON_HOST for equation in self.jaxpr.eqns)
 
 
 class Program(NamedTuple):
@@ -71,7 +67,7 @@ def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
             )
             raise
         results.append(jax.tree.map(lambda it: jax.ShapeDtypeStruct(it.shape, it.dtype), result))
-        return [_is_solved(result), *map(as_plain_array, jax.tree.leaves(result))]
+        return [is_solved(result), *map(as_plain_array, jax.tree.leaves(result))]
 
     def afresh() -> PyTree:  # JAX would remember the trace of `solve` itself.
         return jax.make_jaxpr(lambda *it: solve(*it), return_shape=True)(*problems.shapes_of_one())
@@ -84,7 +80,7 @@ def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
     return Program(operations, list(closed.consts), outputs, results[0])
 
 
-def _is_solved(result: PyTree) -> jax.Array:
+def is_solved(result: PyTree) -> jax.Array:
     ok = result.get("ok") if isinstance(result, Mapping) else getattr(result, "ok", None)
     if not isinstance(ok, jax.Array) or ok.shape != () or ok.dtype != bool:
         found = f"a {type(result).__name__} with none" if ok is None else f"ok = {ok!r}"
@@ -98,22 +94,33 @@ def _is_solved(result: PyTree) -> jax.Array:
     return ok | isinstance(result, Certificate)  # It warns by itself if it misses an epsilon.
 
 
+def _bytes_each(program: Program, problems: Problems) -> int:
+    held = sum(it.size * it.dtype.itemsize for it in (*problems.shapes_of_one(), *program.outputs))
+    return held + _WORKING_COPIES * program.operations.fingerprint.largest
+
+
+def _fitting(program: Program, problems: Problems, devices: list[Device]) -> float:
+    """Return how many problems a device has room for."""
+    return _SHARE_OF_MEMORY * min(map(free_bytes, devices)) / _bytes_each(program, problems)
+
+
 def chunk_size(
-    asked: int | None, program: Program, problems: Problems, devices: list[Device]
+    asked: int | None,
+    program: Program,
+    problems: Problems,
+    devices: list[Device],
+    processes: int = 1,
 ) -> int:
     """Sizes that are not asked for are powers of two, so that few are ever compiled."""
-    if program.operations.fingerprint.coupled or program.operations.hosted:
+    if program.operations.fingerprint.coupled:
         return 1
-    share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices))))
+    share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices) / processes)))
     if asked is not None:
         return min(asked, max(share, _SMALL_CHUNK))
     # A CPU gains little from vmap, which compiles for longer and waits for the slowest problem.
-    if devices[0].platform == "cpu":
+    if is_cpu(devices[0]):
         return 1
-    held = sum(it.size * it.dtype.itemsize for it in (*problems.shapes_of_one(), *program.outputs))
-    each = held + _WORKING_COPIES * program.operations.fingerprint.largest
-    fitting = max(1, min(_MAX_CHUNK, _SHARE_OF_MEMORY * min(map(_free_bytes, devices)) / each))
-    return min(share, 2 ** math.floor(math.log2(fitting)))
+    return min(share, _MAX_CHUNK, power_of_two(_fitting(program, problems, devices)))
 
 
 def solve_in_chunks(
@@ -123,37 +130,26 @@ def solve_in_chunks(
     devices: list[Device],
     indices: np.ndarray,
     keep: Keep,
+    overlap: bool = True,
 ) -> None:
-    """Call `keep(indices, outputs)` on this thread, for each chunk as it ends."""
-    chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
-    devices = devices[: len(chunks)]
-    constants = {device: jax.device_put(program.constants, device) for device in devices}
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    """Call `keep(indices, outputs)` for each chunk as it ends, one call at a time.
 
-    def solve(chunk: np.ndarray, device: Device) -> tuple[np.ndarray, list[np.ndarray]]:
+    With `overlap`, a device has several chunks under way if there is room, so it waits for no host.
+    """
+    devices = devices[: -(-len(indices) // size) or 1]
+    constants, lock = {it: jax.device_put(program.constants, it) for it in devices}, Lock()
+
+    def solve(chunk: np.ndarray, device: Device) -> None:
         # A short chunk is filled with repeats, which take no longer than the originals.
-        filled = np.resize(chunk, size)
-        with jax.enable_x64(x64):  # A new thread does not inherit it.
-            arrays = jax.device_put([array[filled] for array in problems.arrays], device)
-            run = _solve_on_host if program.operations.hosted else solve_chunk
-            outputs = run(program.operations, constants[device], arrays)
-        return chunk, [np.asarray(output)[: len(chunk)] for output in outputs]
+        arrays = jax.device_put([it[np.resize(chunk, size)] for it in problems.arrays], device)
+        outputs = jax.device_get(solve_chunk(program.operations, constants[device], arrays))
+        with lock:
+            keep(chunk, [output[: len(chunk)] for output in outputs])
 
-    if len(devices) == 1:
-        for chunk in chunks:
-            keep(*solve(chunk, devices[0]))
-        return
-    # Threads, since a loop on a GPU holds up the thread that started it.
-    waiting, free = chunks[::-1], devices[::-1]
-    running: dict[Future, Device] = {}
-    with ThreadPoolExecutor(max(1, len(devices))) as pool:
-        while waiting or running:
-            while waiting and free:
-                device = free.pop()
-                running[pool.submit(solve, waiting.pop(), device)] = device
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                free.append(running.pop(future))
-                keep(*future.result())
+    threads = host_threads(devices[0]) // (len(devices) if is_cpu(devices[0]) else 1)
+    threads = min(threads, int(_fitting(program, problems, devices) / size))
+    alone = program.operations.fingerprint.calls_host or not overlap
+    in_chunks(solve, indices, size, devices * (1 if alone else max(threads, 1)))
 
 
 @compiled("operations")
@@ -167,16 +163,3 @@ def solve_chunk(
         return jax.vmap(solve)(*arrays)
     # Under vmap every branch would be taken, even for one problem.
     return [jnp.expand_dims(output, 0) for output in solve(*(array[0] for array in arrays))]
-
-
-def _solve_on_host(
-    operations: Operations, constants: list[jax.Array], arrays: list[jax.Array]
-) -> list[jax.Array]:
-    with jax.default_device(*arrays[0].devices()):
-        outputs = jax.core.eval_jaxpr(operations.jaxpr, constants, *(it[0] for it in arrays))
-    return [jnp.expand_dims(output, 0) for output in outputs]
-
-
-def _free_bytes(device: Device) -> float:
-    stats = device.memory_stats() or {}
-    return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)

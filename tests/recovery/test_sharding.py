@@ -1,32 +1,17 @@
 import math
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
+from tests.processes import run_pair, run_processes
 from tests.recovery.sharded import COUNT, DIM, problems, summary
 from tests.support import KEY, relative_error
 
 pytestmark = pytest.mark.slow
 
 STATUSES = {"exact": rr.Status.EXACT, "noisy": rr.Status.NOISY}
-
-
-def run_processes(folder, *argument_lists):
-    command = sys.executable, "-m", "tests.recovery.sharded", folder
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, *rest], cwd=root) for rest in argument_lists]
-    try:
-        assert [process.wait(timeout=900) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
-    return [rr.load(folder / f"{rank}.safetensors") for rank in range(len(processes))]
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +21,12 @@ def one_device():
 
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
-    return run_processes(tmp_path_factory.mktemp("devices"), [])[0]
+    return run_processes("tests.recovery.sharded", tmp_path_factory.mktemp("devices"), [])[0]
 
 
 @pytest.fixture(scope="module")
 def two_processes(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    return run_processes(tmp_path_factory.mktemp("processes"), [address, "0"], [address, "1"])
+    return run_pair("tests.recovery.sharded", tmp_path_factory.mktemp("processes"))
 
 
 def check_agreement(found, one_device):

@@ -1,20 +1,19 @@
-"""`solve` on a batch of problems."""
+"""`solve` on many problems."""
 
 from functools import partial
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jaxrl_recover as rr
-from jaxrl_recover._jax import replace
-from jaxrl_recover.solving.backward.features import full_view, unscaled_view
+from jaxrl_recover.solving.search import Search
+from jaxrl_recover.solving.swept import Call
+from jaxrl_recover.sweeping import lockstep
+from tests.support import KEY, compilations
 
-KEY = jax.random.key(0)
-OPTIONS = {"width": 6, "samples": 256, "budget": 60_000}
 GOALS = jnp.array([-2.0, 0.0, 2.0])
 
 
@@ -29,76 +28,153 @@ def walk(goal):
         actions=rr.Finite([-1, 0, 1]),
         step=step,
         reset=lambda key: 0,
-        terminal=lambda h, place: jnp.abs(place - goal) > 5,
+        terminal=lambda h, place: jnp.abs(place - goal) > 3,
+        allowed=lambda h, place: jnp.abs(place + jnp.array([-1, 0, 1])) <= jnp.abs(goal) + 1,
     )
 
 
-def solve_walk(key, goal):
-    return rr.solve(key, walk(goal), **OPTIONS)
+def solve_walk(key, goal, **options):
+    return rr.solve(key, walk(goal), **options)
 
 
-@pytest.mark.filterwarnings("error")
+def entry(results, index):
+    return jax.tree.map(lambda leaf: leaf[index], results)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return rr.sweep(KEY, solve_walk, GOALS)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The simulators that were searched, and not recalled."""
+    seen, run = [], Search.run
+    monkeypatch.setattr(Search, "run", lambda self: seen.append(self.sim) or run(self))
+    return seen
+
+
 @pytest.mark.key
-def test_a_sweep_solves_each_problem_resumes_and_saves(tmp_path):
-    results = rr.sweep(KEY, solve_walk, GOALS, checkpoint=tmp_path / "sweep")
-    assert (results.status == rr.Status.APPROXIMATE).all()
-    assert (results.steps <= OPTIONS["budget"]).all()
-    np.testing.assert_allclose(results.value.mean, [-1, 0, -1], atol=1e-6)
-    np.testing.assert_allclose(results.bound.mean, [-1, 0, -1], atol=1e-4)
-    assert jax.vmap(lambda it: it.policy(0, 0))(results).tolist() == [-1, 0, 1]
+def test_tables_of_different_sizes_stack_and_each_comes_out_whole(results):
+    assert (results.status == rr.Status.APPROXIMATE).all() and results.method == "Tabular"
+    assert {len(leaf) for leaf in jax.tree.leaves(results)} == {3}
+    np.testing.assert_allclose([results.value.mean, results.bound.mean], [[-1, 0, -1]] * 2)
+    answers = jax.vmap(lambda it: (it.policy(0, 0), it.q(3, 0, 1)))(results)
+    np.testing.assert_allclose(answers, [[-1, 0, 1], [-3, -1, -1]])
+    assert len({entry(results, it).policy.rows.shape for it in range(3)}) > 1
+    assert rr.evaluate(KEY, walk(2.0), entry(results, 2).policy, 2).mean == -1
+    with pytest.raises(TypeError, match="stack of policies"):
+        results.policy(0, 0)
 
-    last = jax.tree.map(lambda leaf: leaf[2], results)
-    assert rr.evaluate(KEY, walk(2.0), last.policy, 2).mean == -1
-    rr.save(tmp_path / "one", last)
-    assert rr.load(tmp_path / "one").policy(1, 1) == 1
 
-    resumed = rr.sweep(KEY, solve_walk, GOALS, checkpoint=tmp_path / "sweep")
-    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (resumed, results)))
-    with pytest.raises(ValueError, match="another function"):
-        rr.sweep(
-            KEY, lambda key, goal: solve_walk(key, -goal), GOALS, checkpoint=tmp_path / "sweep"
-        )
+def test_a_stack_saves_and_so_does_one_of_it(results, tmp_path):
+    rr.save(tmp_path / "all", results)
+    loaded = rr.load(tmp_path / "all", simulator=[walk(it) for it in GOALS])
+    assert [entry(loaded, it).policy(0, 0) for it in range(3)] == [-1, 0, 1]
+    rr.save(tmp_path / "one", entry(results, 2))
+    assert rr.load(tmp_path / "one", allowed=walk(2.0).allowed).policy(1, 1) == 1
+
+
+def test_other_values_of_the_parameters_compile_nothing(results):
+    with compilations() as names:
+        mirrored = rr.sweep(KEY, solve_walk, np.array([2.25, 0.25, -2.25]))
+    np.testing.assert_allclose(mirrored.value.mean, [-2, -1, -2])
+    assert names == []
+
+
+def test_a_sweep_resumes_with_only_what_is_left(results, searches, tmp_path):
+    def fragile(key, goal):
+        if goal > 1:  # Python may look at the values.
+            raise OSError("lost")
+        return solve_walk(key, goal)
+
+    run = partial(rr.sweep, KEY, checkpoint=tmp_path / "sweep")
+    with pytest.raises(OSError, match="problem 2 of the sweep"):
+        run(fragile, GOALS)
+    saved = rr.load(tmp_path / "sweep")
+    assert saved["stages"].tolist() == [2, 2, 0]
+    assert saved["results"][".value.mean"][:2].tolist() == [-1, 0]
+    for _ in range(2):
+        resumed = run(solve_walk, GOALS)
+        assert len(searches) == 3
+        jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (resumed, results)))
+    assert entry(resumed, 1).q(0, 1, 1) == -np.inf  # It has its own problem's `allowed`.
+
+    def doubled(key, goal):
+        return {"ok": True, "value": 2 * solve_walk(key, goal).value.mean}
+
+    assert run(doubled, GOALS)["value"].tolist() == [-2, 0, -2] and len(searches) == 3
+    before = (tmp_path / "sweep").read_bytes()
+    for other in (lambda key, goal: solve_walk(key, goal + 1e-3), partial(solve_walk, epsilon=1)):
+        with pytest.raises(ValueError, match="another function"):
+            run(other, GOALS)
+    assert (tmp_path / "sweep").read_bytes() == before
+
+
+def test_outputs_of_different_shapes_are_refused(results):
+    def ragged(key, goal):
+        return {"ok": True, "zeros": np.zeros(round(1 - solve_walk(key, goal).value.mean))}
+
+    with pytest.raises(ValueError, match="same shapes and types for every problem"):
+        rr.sweep(KEY, ragged, GOALS)
 
 
 @pytest.mark.slow
-def test_a_swept_result_is_that_of_the_same_call():
-    def problem(pull):
+def test_the_parameters_of_gymnax_may_vary():
+    env, params = gymnax.make("UmbrellaChain-bsuite")
+
+    def solve(key, length):
+        sim = rr.envs.from_gymnax(env, params.replace(chain_length=length), horizon=4)
+        return rr.solve(key, sim)
+
+    # Each step but the last pays 1 or -1 at random. The last pays 1 to the right first action.
+    found = rr.sweep(KEY, solve, [2, 9])
+    np.testing.assert_allclose(found.value.mean, [1, 0], atol=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The result is in doubt")
+def test_pathwise_trains_all_problems_in_one_program():
+    def solve(key, pull):
         def step(key, h, place, push):
-            return -(place**2), pull * place + push[0] + 0.1 * jax.random.normal(key)
+            following = pull * place + push[0]
+            return -(following**2) - push[0] ** 2, following + 0.1 * jax.random.normal(key)
 
-        return rr.Simulator(horizon=3, actions=rr.Box(-1, 1), step=step, reset=jax.random.normal)
+        sim = rr.Simulator(horizon=2, actions=rr.Box(-3, 3), step=step, reset=jax.random.normal)
+        return rr.solve(key, sim, method=rr.Pathwise(width=4, batch=24, cycles=1))
 
-    keys, pulls = jax.random.split(KEY), jnp.array([0.5, 1.0])
-    results = rr.sweep(keys, lambda key, it: rr.solve(key, problem(it), **OPTIONS), pulls)
-    swept = jax.tree.map(lambda leaf: leaf[1], results)
-    alone = rr.solve(keys[1], problem(1.0), **OPTIONS)
-    assert swept.steps == alone.steps
-    assert np.isnan(swept.bound.mean)
-    np.testing.assert_allclose(swept.value.mean, alone.value.mean, rtol=1e-3)
-    np.testing.assert_allclose(swept.q(0, 0.4, [0.1]), alone.q(0, 0.4, [0.1]), rtol=1e-2)
-    np.testing.assert_allclose(swept.policy(0, 0.4), -0.4, atol=0.15)
+    pulls = np.array([0.5, 1.0, -1.0])
+    with compilations() as names:
+        results = rr.sweep(KEY, solve, pulls, chunk=3)
+    assert names.count("_vmapped") == 1
+    # By Riccati's recursion, the last push takes away half of the drift.
+    pushes = jax.vmap(lambda it: it.policy(1, 1.0)[0])(results)
+    np.testing.assert_allclose(pushes, -pulls / 2, atol=0.06)
 
 
-@given(st.integers(0, 10**6), st.sampled_from([-2, 0, 3]), st.booleans(), st.booleans())
-def test_a_full_view_holds_the_inputs_of_any_other(seed, ranks, labelled, listed):
-    rng = np.random.default_rng(seed)
-    seen = rng.integers(3, size=(20, 5)) * rng.normal(size=5)
-    table = jnp.asarray(seen[:8, [1, 4]]) if listed else None
-    view = unscaled_view(
-        (4, 0), seen, (2,), (0, 1, 3) if ranks else (), ranks, labelled, (1, 4) * listed, table
-    )
-    view = replace(view, centre=rng.normal(size=view.centre.shape))
-    full, places = full_view(view, 5)
-    assert np.isfinite(full(seen)).all()
-    np.testing.assert_allclose(full(seen)[places], view(seen), atol=1e-12)
+def scaled(factor, value):
+    return factor * value
+
+
+def test_like_calls_share_a_batch_which_halves_until_it_fits(monkeypatch):
+    sizes, vmapped, found = [], lockstep._vmapped, {}
+
+    def cramped(function, settings, arguments):
+        sizes.append(len(arguments[0]))
+        if sizes[-1] > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return vmapped(function, settings, arguments)
+
+    def driver(number, batch):
+        found[number] = batch(Call(scaled, (2 if number < 7 else -1,), (jnp.float32(number),)))
+
+    monkeypatch.setattr(lockstep, "_vmapped", cramped)
+    lockstep.Lockstep(8).run([partial(driver, it) for it in range(8)])
+    assert sizes == [8, 4, 4]
+    assert [found[it] for it in range(8)] == [0, 2, 4, 6, 8, 10, 12, -7]
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
 def test_other_transformations_are_refused(transform):
     with pytest.raises(TypeError, match=r"driven from the host.*rr\.sweep"):
         transform(partial(solve_walk, KEY))(GOALS if transform is jax.vmap else 1.0)
-
-
-def test_a_sweep_asks_for_a_width_and_samples():
-    with pytest.raises(TypeError, match="width and samples"):
-        rr.sweep(KEY, lambda key, goal: rr.solve(key, walk(goal)), GOALS)

@@ -12,7 +12,6 @@ import safetensors
 
 import jaxrl_recover as rr
 from jaxrl_recover.storage import identity
-from jaxrl_recover.sweeping import ledger
 from tests.storage import released_2 as calls
 from tests.storage.released_2 import DATA, GOALS, KEY, PROBLEMS
 from tests.test_released_files import assert_optimal, run, sweep
@@ -139,8 +138,6 @@ def test_a_sweep_of_solve_that_cannot_be_repeated_resumes_with_a_warning(tmp_pat
     first = resume("sweep_summaries", tmp_path, finish)
     # The file is now of format 3, and must still open under the next release.
     monkeypatch.setattr(identity, "_SOURCE", "later")
-    identify = ledger._identify
-    monkeypatch.setattr(ledger, "_identify", lambda *it: identify(*it)._replace(operations=[]))
     later = finish(tmp_path / "sweep_summaries.safetensors")
     np.testing.assert_array_equal(later["steps"], first["steps"])
 

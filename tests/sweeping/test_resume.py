@@ -1,5 +1,6 @@
 import contextlib
 import shutil
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def climb(key, need, search_rounds=None, gain=2.0):
 @pytest.fixture
 def interrupt(monkeypatch):
     """Stop after some chunks, and list what each chunk's problems need."""
+
+    monkeypatch.setattr(program, "host_threads", lambda device: 1)  # So that they come in order.
 
     def arrange(after=None):
         seen = []
@@ -64,6 +67,28 @@ def test_resumes_with_only_what_is_left(after, chunk, rest, interrupt, tmp_path,
         assert (found["key"] == jax.random.split(KEY, 10)).all()
         np.testing.assert_array_equal(found["value"], 2 * NEED)
         assert "10/10" in capsys.readouterr().err
+
+
+def test_a_chunk_that_is_under_way_when_another_fails_is_kept(monkeypatch, tmp_path):
+    begun, failed = threading.Event(), threading.Event()
+
+    def solve(operations, constants, arrays):
+        if (number := int(arrays[1][0])) == 1:
+            begun.set()
+            assert failed.wait(60)
+        elif number == 2:
+            assert begun.wait(60)  # Only a second thread can have begun it.
+            failed.set()
+            raise OSError("lost")
+        return solve_chunk(operations, constants, arrays)
+
+    monkeypatch.setattr(program, "host_threads", lambda device: 2)
+    monkeypatch.setattr(program, "solve_chunk", solve)
+    with pytest.raises(OSError, match="lost"):
+        rr.sweep(KEY, climb, range(3), chunk=1, checkpoint=tmp_path / "run")
+    saved = rr.load(tmp_path / "run")
+    assert saved["stages"].tolist() == [2, 2, 0]
+    assert saved["results"]["['value']"].tolist() == [0, 2, 0]
 
 
 def test_a_failure_is_final_and_is_reported_again(interrupt, tmp_path):

@@ -195,7 +195,7 @@ def test_chunks_are_halved_until_they_fit(monkeypatch):
     room = 3
     assert rr.sweep(KEY, echo, range(9), chunk=8)["value"].tolist() == list(range(9))
     room = 0
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)Out of memory.*fewer samples"):
         rr.sweep(KEY, echo, range(9), chunk=8)
 
 

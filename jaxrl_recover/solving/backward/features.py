@@ -41,7 +41,8 @@ class Features:
     scale: jax.Array
     listed: tuple[int, ...] = static(default=())  # The entries that tell the table's rows apart.
     table: jax.Array | None = None  # All the observations, if they are few.
-    # In a `full_view`, (2, m): each entry's sign in the ranking or 0, and 1 if the table lists it.
+    # Of a policy that was swept in format 2, (2, m): each entry's sign in the ranking or 0, and 1
+    # if the table lists it.
     roles: jax.Array | None = None
 
     def __call__(self, observations: jax.Array | np.ndarray) -> jax.Array:
@@ -208,28 +209,6 @@ def unscaled_view(
     arrays = visited[:, ranked].std(axis=0), np.zeros(count), np.ones(count)
     tags, centre, scale = jax.device_put([it.astype(visited.dtype) for it in arrays])
     return Features(plain, angles, ranked, ranks, labelled, tags, centre, scale, listed, table)
-
-
-def blank_full_view(entries: int, dtype: np.dtype) -> Features:
-    """It has every input that some view of so many entries may have."""
-    every, seen = tuple(range(entries)), np.zeros((_TABLE, entries), dtype)
-    view = unscaled_view(every, seen, every, every, _RANKS, True, every, jnp.asarray(seen))
-    return replace(view, roles=jnp.zeros((2, entries), dtype))
-
-
-def full_view(view: Features, entries: int) -> tuple[Features, np.ndarray]:
-    """One of the same shape for all problems, and the places of `view`'s inputs among its own."""
-    full = jax.tree.map(np.array, blank_full_view(entries, view.centre.dtype))
-    rows, ranks = 0 if view.table is None else len(view.table), np.arange(abs(view.ranks))
-    places = [view.plain, *(np.add(view.angles, it * entries) for it in (1, 2))]
-    places += [3 * entries + ranks + it * _RANKS for it in range(1 + view.labelled)]
-    at = np.concatenate([*places, 3 * entries + 2 * _RANKS + np.arange(rows)]).astype(int)
-    ranked, listed = list(view.ranked), list(view.listed)
-    full.centre[at], full.scale[at], full.tags[ranked] = view.centre, view.scale, view.tags
-    full.roles[0, ranked], full.roles[1, listed] = np.sign(view.ranks), 1
-    if view.table is not None:
-        full.table[:rows, listed] = view.table
-    return full, at
 
 
 def list_few(visited: np.ndarray) -> jax.Array | None:

@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_recover._jax import PyTree, branch, compiled, loop, meanwhile, replace
+from jaxrl_recover._flags import read_flags
+from jaxrl_recover._jax import PyTree, branch, compiled, is_traced, loop, meanwhile, replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, check_positive
 from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy, find_signature
@@ -41,6 +44,7 @@ from jaxrl_recover.solving.pathwise.training import (
     update,
 )
 from jaxrl_recover.solving.policy import Reader, count_entries
+from jaxrl_recover.solving.swept import Call, batched
 
 _Pull = Callable[[Task, Actor, Batch, Steps], Pulls]
 _SEARCH_SHARE = 0.05  # Of a budget, for the search for rare outcomes.
@@ -166,32 +170,16 @@ class Pathwise:
         begin = partial(next_cycle, task, state.work, verdict)
         work = _rekeyed(key, branch(status(state.work).ready, begin, lambda: state.work))
         slopes = through_simulator if work.differentiable else no_pulls
-
-        def pull(*arguments: PyTree) -> Pulls:
-            estimates = (partial(it, *arguments) for it in (by_differences, slopes))
-            return branch(work.schedule.by_differences, *estimates)
-
-        def train(carry: tuple[int, Work]) -> tuple[int, Work]:
-            rounds, work = carry
-            trainee = _train(task, work.schedule, work.trainee, pull, ROUND)
-            probe = probe_of(task, trainee.batch)
-            steps = play(task, trainee.actor, probe)
-            student, lookahead = study(task, work.schedule, trainee, work.student, probe, steps)
-            trainee = trainee._replace(batch=trainee.batch._replace(lookahead=lookahead))
-            return rounds + 1, replace(work, trainee=trainee, student=student)
-
-        def goes_on(carry: tuple[int, Work]) -> jax.Array:
-            return status(carry[1]).training & (carry[0] < work.allowance.rounds)
+        differences = read_flags(work.schedule.by_differences)
+        settings = (None if is_traced(differences) else bool(differences),)
+        trainee, student = batched(Call(_train_rounds, settings, (sim, work)))
+        trained = replace(work, trainee=trainee, student=student)
 
         def tested() -> Work:
-            trainee = trained.trainee
             return with_findings(trained, examine(task, trainee.actor, trainee.batch, slopes))
 
-        trained = loop(goes_on, train, (0, work))[1]
         finished = branch(status(trained).ready, tested, lambda: trained)
-        reported = status(finished)._asdict()
-        del reported["training"]
-        return state._replace(work=finished, **reported)
+        return state._replace(work=finished, **status(finished)._asdict())
 
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
         """Return the present actor, with its critic."""
@@ -214,6 +202,41 @@ def _first(key: jax.Array, task: Task, width: int) -> tuple[Trainee, Student]:
     actor_key, critic_key = jax.random.split(key)
     trainee = first_trainee(actor_key, task, width)
     return trainee, first_student(critic_key, task, trainee.actor)
+
+
+def _train_rounds(differences: bool | None, sim: Simulator, work: Work) -> tuple[Trainee, Student]:
+    """Train the actor, with a probe for the critic after each round. `differences` may be known."""
+    task = Task.of(sim, work.shapes, work.proposal)
+    slopes = through_simulator if work.differentiable else no_pulls
+
+    def pull(*arguments: PyTree) -> Pulls:
+        estimates = [partial(it, *arguments) for it in (by_differences, slopes)]
+        if differences is None:
+            return branch(work.schedule.by_differences, *estimates)
+        return estimates[not differences]()
+
+    def train(carry: tuple[int, Trainee, Student]) -> tuple[int, Trainee, Student]:
+        rounds, trainee, student = carry
+        trainee = _train(task, work.schedule, trainee, pull, ROUND)
+        probe = probe_of(task, trainee.batch)
+        steps = play(task, trainee.actor, probe)
+        student, lookahead = study(task, work.schedule, trainee, student, probe, steps)
+        return (
+            rounds + 1,
+            trainee._replace(batch=trainee.batch._replace(lookahead=lookahead)),
+            student,
+        )
+
+    # Counted beforehand, so that the host need not ask the device after each round.
+    left = _rounds_left(work)
+    rounds: Any = left if is_traced(left) else int(left)
+    return loop(lambda it: it[0] < rounds, train, (0, work.trainee, work.student))[1:]
+
+
+@compiled(level=0)
+def _rounds_left(work: Work) -> jax.Array:
+    left = -((work.trainee.updates - work.schedule.updates) // ROUND)
+    return jnp.minimum(left, work.allowance.rounds)
 
 
 def _train(task: Task, schedule: Schedule, trainee: Trainee, pull: _Pull, updates: int) -> Trainee:

@@ -49,8 +49,7 @@ class Verdict(NamedTuple):
 
 
 class Status(NamedTuple):
-    training: jax.Array  # The cycle has updates left.
-    ready: jax.Array  # It has ended.
+    ready: jax.Array  # The cycle has ended.
     done: jax.Array  # There is no further cycle.
     share: jax.Array
     steps: jax.Array
@@ -110,4 +109,4 @@ def status(work: Work) -> Status:
     short = (work.student.memory > _REMEMBERED) & (trainee.batch.lookahead >= schedule.longest)
     doubts = int(Doubt.JUMPS) * work.findings.jumps + int(Doubt.SHORT_SIGHTED) * short
     share = length / (2**work.allowance.cycles - 1)
-    return Status(training, ~training & ~done, done, share, work.steps, doubts)
+    return Status(~training & ~done, done, share, work.steps, doubts)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.noise import split_step
@@ -77,7 +78,7 @@ class Stepper:
 
     @property
     def steps_a_call(self) -> int:
-        return _LARGE_CALL // max(self.facts.signature.bytes // 16, 1)
+        return at_once(_LARGE_CALL) // max(self.facts.signature.bytes // 16, 1)
 
     def reset(self, key: jax.Array, number: int, count: int) -> tuple[np.ndarray, Leaves]:
         """Return the codes and the leaves of `count` starts. Each `number` gives others."""

@@ -1,0 +1,103 @@
+"""What the device allows: its memory, the work that it takes at once, and its compiler's options.
+
+Batch sizes elsewhere are stated for a CPU, where the cache bounds them, and go through `at_once`.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+
+Device: TypeAlias = Any  # `jax.Device` is no type to a checker.
+CompilerOptions: TypeAlias = dict[str, bool | int]
+
+_BYTES_A_BATCH = 2**30  # An accelerator takes one of a CPU's batches for so much of its memory.
+_MOST_THREADS = 8
+
+
+def default_device() -> Device:
+    chosen = jax.config.values["jax_default_device"]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def is_cpu(device: Device | None = None) -> bool:
+    return (device or default_device()).platform == "cpu"
+
+
+def memory_limit(device: Device | None = None) -> int:
+    """Return the bytes of a device. For a CPU they are the host's, or a cap on this process."""
+    if limit := ((device or default_device()).memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [sys.maxsize]
+    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has neither.
+        import resource
+
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits += [resource.getrlimit(it)[0] for it in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def free_bytes(device: Device) -> int:
+    return memory_limit(device) - (device.memory_stats() or {}).get("bytes_in_use", 0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA gives its status code only as the start of the message."""
+    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
+def at_once(on_cpu: int) -> int:
+    """Return the size of a batch on the default device, given its size on a CPU.
+
+    It follows all of the memory and not what is free, so that calls share their programs.
+    """
+    return on_cpu if is_cpu() else on_cpu * power_of_two(memory_limit() / _BYTES_A_BATCH)
+
+
+def power_of_two(most: float) -> int:
+    """Return the largest that is at most this, or 1."""
+    return 2 ** math.floor(math.log2(max(most, 1)))
+
+
+def host_threads(device: Device | None = None) -> int:
+    """Return how many programs of small steps to run at once.
+
+    Each keeps one core of a CPU busy. For an accelerator, one is prepared while another runs.
+    """
+    return min(os.cpu_count() or 1, _MOST_THREADS) if is_cpu(device) else 2
+
+
+def quick_options(level: int | None) -> CompilerOptions:
+    """Return XLA's options for compiling quickly for a CPU, at a `level` of optimisation if any."""
+    # By default a program is compiled in 32 parts, and each costs time and memory maps.
+    options: CompilerOptions = {"xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1}
+    if jax.__version_info__ < (0, 11):  # Later versions have no other emitters.
+        options["xla_cpu_use_fusion_emitters"] = False
+    if level is not None:
+        options["xla_backend_optimization_level"] = level
+        options["xla_llvm_disable_expensive_passes"] = True
+    return options
+
+
+def compiler_options(level: int | None) -> CompilerOptions:
+    """Return the options of an eager call. Those that the user set in XLA_FLAGS are left alone."""
+    if not is_cpu() or not _takes_quick_options():
+        return {}
+    given = {it.lstrip("-").partition("=")[0] for it in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: it for name, it in quick_options(level).items() if name not in given}
+
+
+@functools.cache
+def _takes_quick_options() -> bool:
+    """An option that a later XLA has dropped is an error, and must not stop the library."""
+    try:
+        jax.jit(lambda: (), compiler_options=quick_options(0)).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
