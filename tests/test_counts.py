@@ -20,16 +20,18 @@ from tests.support import KEY, samples
 
 
 def test_a_small_recovery_takes_few_loop_steps_and_few_reads():
-    problems = [jax.device_put(samples(seed, 32, 3, 4 * 32 * 3)[1:]) for seed in range(5)]
+    problems = [samples(seed, 32, 3, 4 * 32 * 3)[1:] for seed in range(5)]
+    counts = []
     with jax.enable_x64(False), loop_steps() as steps:
-        fits = [rr.recover(KEY, rr.TwoLayer(3), *map(jnp.float32, it)) for it in problems]
-    assert all(fit.ok for fit in fits)
-    assert 5 * 10 <= len(steps) <= 5 * 40
-    with jax.enable_x64(False):
-        x, y = map(jnp.float32, problems[0])
-        with host_reads() as reads:
-            rr.recover(KEY, rr.TwoLayer(3), x, y)
-    assert 1 <= len(reads) <= 4
+        for x, y in jax.device_put(problems):
+            with host_reads() as reads:
+                fit = rr.recover(KEY, rr.TwoLayer(3), x, y)
+            jax.effects_barrier()
+            counts.append((len(steps), len(reads)))
+            steps.clear()
+            assert fit.ok
+    steps, reads = np.median(counts, axis=0)
+    assert 10 <= steps <= 40 and 1 <= reads <= 4
 
 
 def test_a_plan_is_read_about_once_a_level_and_guesses_change_nothing(monkeypatch):

@@ -1,5 +1,6 @@
 """`solve` on many problems."""
 
+import dataclasses
 from functools import partial
 
 import gymnax
@@ -55,16 +56,24 @@ def searches(monkeypatch):
 
 
 @pytest.mark.key
-def test_tables_of_different_sizes_stack_and_each_comes_out_whole(results):
+def test_tables_stack_and_each_comes_out_whole(results):
     assert (results.status == rr.Status.APPROXIMATE).all() and results.method == "Tabular"
     assert {len(leaf) for leaf in jax.tree.leaves(results)} == {3}
     np.testing.assert_allclose([results.value.mean, results.bound.mean], [[-1, 0, -1]] * 2)
     answers = jax.vmap(lambda it: (it.policy(0, 0), it.q(3, 0, 1)))(results)
     np.testing.assert_allclose(answers, [[-1, 0, 1], [-3, -1, -1]])
-    assert len({entry(results, it).policy.rows.shape for it in range(3)}) > 1
     assert rr.evaluate(KEY, walk(2.0), entry(results, 2).policy, 2).mean == -1
     with pytest.raises(TypeError, match="stack of policies"):
         results.policy(0, 0)
+
+
+def test_policies_of_different_shapes_stack_too(results):
+    def solve(key, horizon):
+        return rr.solve(key, dataclasses.replace(walk(GOALS[2]), horizon=int(horizon)))
+
+    mixed = rr.sweep(KEY, solve, [4, 1, 4])
+    assert [entry(mixed, it).policy.horizon for it in range(3)] == [4, 1, 4]
+    np.testing.assert_allclose(jax.vmap(lambda it: it.q(0, 0, -1))(mixed), [-6, -3, -6])
 
 
 def test_a_stack_saves_and_so_does_one_of_it(results, tmp_path):

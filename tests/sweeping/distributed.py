@@ -10,18 +10,18 @@ import numpy as np
 import jaxrl_recover as rr
 from jaxrl_recover.solving.search import Search
 from jaxrl_recover.sweeping import program
-from tests.storage.released_2 import GOALS, KEY, walk
 from tests.sweeping.spread import run
-
-
-def solve(key, goal):
-    return rr.solve(key, walk(goal))
 
 
 def main(folder, address, rank):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_platforms", "cpu")
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    from tests.storage.released_2 import GOALS, KEY, walk  # Its key would have started JAX.
+
+    def solve(key, goal):
+        return rr.solve(key, walk(goal))
+
     folder, found = Path(folder), {}
     with mock.patch.object(program, "solve_chunk", wraps=program.solve_chunk) as chunks:
         found["values"] = run(devices=jax.devices(), checkpoint=folder / "run")

@@ -29,7 +29,7 @@ class Allowance(NamedTuple):
 
     first: int  # Updates in the first cycle.
     rounds: int  # In a step of the method.
-    steps: float  # After these, more are not worth the wait.
+    steps: float | jax.Array  # After these, more are not worth the wait.
     budget: float  # These are never passed.
     rate: float = 0.0  # Of the first cycle.
     cycles: int = 0  # The most.
@@ -91,7 +91,7 @@ def schedule_of(
     """
     longest, growth = jnp.minimum(2 << 2 * cycle, task.blocks).astype(jnp.int32), 2.0**cycle
 
-    def updates_within(steps: float, lookahead: jax.Array) -> jax.Array:
+    def updates_within(steps: float | jax.Array, lookahead: jax.Array) -> jax.Array:
         windows = (steps - taken) / (task.batch * task.window(lookahead)) - WINDOWS
         return windows * ROUND / (ROUND + 1)
 

@@ -122,7 +122,6 @@ class Pathwise:
             raise nothing_to_solve()
         proposal, searched = propose(key, task, steps, _SEARCH_SHARE * allowance.budget)
         task, taken = replace(task, proposal=proposal), taken + np.int32(searched)
-        allowance = allowance._replace(steps=allowance.steps + searched)
 
         with meanwhile(partial(study, task, schedule, trainee, student, batch, steps)):
             trainee = _train(task, schedule, trainee, no_pulls, ROUND)
@@ -149,6 +148,7 @@ class Pathwise:
             proposal=proposal,
             allowance=allowance,
             differentiable=slopes is through_simulator,
+            searched=jax.device_put(np.float32(searched)),
             trainee=trainee,
             student=student._replace(steps=jax.device_put(taken)),
             schedule=schedule,

@@ -25,6 +25,7 @@ class Work:
     proposal: Proposal | None
     allowance: Allowance = static()
     differentiable: bool = static()
+    searched: jax.Array  # Steps that sought rare outcomes. They come on top of the allowance's.
     trainee: Trainee
     student: Student
     schedule: Schedule
@@ -65,10 +66,11 @@ def next_cycle(task: Task, work: Work, verdict: Verdict) -> Work:
     """
     (first, stalled, worse, trailing), (jumps, wrong, _) = map(jnp.asarray, verdict), work.findings
     trainee, allowance, cycle = work.trainee, work.allowance, work.cycle + ~first
+    allowance = allowance._replace(steps=float(allowance.steps) + work.searched)
     differing = work.schedule.by_differences  # Its cycles are twice as long, and one fewer.
     settled = (stalled | trailing & differing) & (cycle >= 3 - (jumps | differing))
     settled |= cycle >= allowance.cycles - differing
-    spent = work.steps > min(allowance.steps, allowance.budget) / 3
+    spent = work.steps > jnp.minimum(allowance.steps, float(allowance.budget)) / 3
     switch = (wrong | jumps & (settled | spent | (cycle >= 3))) & ~differing
     cycle, differences = jnp.where(switch & ~first, 0, cycle), switch | differing
 

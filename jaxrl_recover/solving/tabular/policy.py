@@ -17,7 +17,8 @@ class TablePolicy(LearnedPolicy):
     """It lists S states, with A actions. Tables have an axis L for the level, which may be 1.
 
     An action's score is its entry in `scores`, plus the weighted values of its `successors` on
-    the next level. Those are listed (K > 0) only where Q itself would take more memory.
+    the next level. Those are listed (K > 0) only where Q itself would take more memory. A small
+    table may end in repeats of its last state.
 
     Attributes:
         levels: The horizon, or None.

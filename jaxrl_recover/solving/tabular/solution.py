@@ -24,6 +24,7 @@ from jaxrl_recover.solving.tabular.table import Table
 # The long-run average is the limit of (1 - discount) times the value, for any chain structure.
 _NEAR_ONE = 1 - 1e-8
 _SMALL = 2**22  # Numbers in a policy's table, up to which its memory does not matter.
+_LEAST_FILLED = 256
 _NEGLIGIBLE = 1e-6  # Visits, in a whole episode or in each step of a long run.
 
 
@@ -107,9 +108,19 @@ def solve_table(
     solution = solution if facts.timed else solution._replace(actions=list(greedy))
     used = slice(0 if holds_q else None)
     weights = (model.discount * model.weights[used]).astype(dtype)
+    tables: tuple[np.ndarray, ...]
     tables = greedy[:, :listed], values, scores[:, :listed], model.successors[:listed, :, used]
+    # Small tables are filled up to a few sizes, so that their policies share compiled programs.
+    filled = max(_LEAST_FILLED, 4 ** math.ceil(math.log(size, 4)))
+    if holds_q and levels * filled * actions <= _SMALL // 16:
+        keys, rows = _repeat_last(keys, 1, filled), _repeat_last(rows, 0, filled)
+        tables = tuple(map(_repeat_last, tables, (1, 1, 1, 0), [filled] * 4))
     arrays = jax.device_put((rows, *tables, weights), may_alias=True)
     return TablePolicy(reader, sim.actions, sim.horizon, Lookup.of(keys), *arrays), solution
+
+
+def _repeat_last(array: np.ndarray, axis: int, length: int) -> np.ndarray:
+    return array.take(np.arange(length), axis, mode="clip")
 
 
 def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
