@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+NEWEST_PYTHON ?= python3.13
 MARKS ?= not slow
-BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
+BENCHMARKS ?= speed large batches sweeps plan_split accuracy coverage planning noise tensors stress \
 	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
 	networks rehearsal solve certify certify_rare logged waits growth
 BIN := $(VENV)/bin
@@ -9,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
 test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-slow lint docs bench gpu-check notebooks reproduce reproduce-quick
+.PHONY: demo test test-slow test-newest lint docs bench gpu-check notebooks reproduce reproduce-quick
 
 # Each part is mostly compiling, on one core, so the two run side by side.
 demo: $(VENV)/.runtime
@@ -22,6 +23,12 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+# The newest JAX needs a newer Python than the oldest that we support.
+test-newest:
+	$(MAKE) .venv-newest/.dev VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax
+	$(MAKE) test VENV=.venv-newest MARKS=key
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

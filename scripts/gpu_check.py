@@ -17,24 +17,28 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 _LIMIT = 570  # Seconds.
 _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
 
-# The folders whose tests marked `key` make a piece.
-_TESTS = {
-    "Recovery tests": "recovery networks polynomials extraction",
-    "Planning tests": "mdp planning sweeping storage envs baselines",
-    "Solving and ViOL tests": "solving bounds offline viol",
-}
-# Each benchmark's flags on a GPU, and at sizes that suit a CPU.
+# Each benchmark's flags on a GPU, and at sizes that suit a CPU. The first say the most.
 _BENCHMARKS = {
+    "One large recovery": ("device bandwidth --dim 16384", "device bandwidth --dim 32 --width 2"),
+    "Many small recoveries": (
+        "batches --count 4096 --chunks --peer-chunks 256 1024 --trials 2 --no-loop",
+        "batches --count 8 --dim 8 --width 2 --chunks --peer-chunks 4 --trials 1 --no-loop",
+    ),
+    "A large plan": ("device plan --dim 4096 --width 4", "device plan --dim 8 --width 3"),
+    "A large regulator": (
+        "device regulator --dim 1000",
+        "device regulator --dim 8 --budget 500000",
+    ),
+    "Many policies at once": (
+        "sweeps --part pathwise",
+        "sweeps --part pathwise --count 2 --chunk 2",
+    ),
+    "Many tables": ("sweeps", "sweeps --count 2"),
     "Beside tuned optimisers": (
         "speed --widths 8 --tuning-trials 4",
         "speed --dim 16 --widths 2 --trials 2 --tuning-trials 1",
     ),
     "Noisy labels": ("waits --parts noisy", "waits --parts noisy --trials 1"),
-    "One large problem": ("device bandwidth --dim 16384", "device bandwidth --dim 128"),
-    "Many problems at once": (
-        "scale",
-        "scale --on-cpu --trials 0 --batch 8 --batch-dim 16 --batch-trials 1",
-    ),
     "Waiting for the host": (
         "device stalls --dim 1024 --width 8",
         "device stalls --dim 16 --width 3",
@@ -47,9 +51,8 @@ _BENCHMARKS = {
 
 
 def _commands(small: bool) -> dict[str, list[str]]:
-    workers = str(min(os.cpu_count() or 1, 8))
-    pytest = ["pytest", "-q", "-m", "key", "-n", workers, "-p", "no:warnings"]
-    tests = {it: [*pytest, *(f"tests/{at}" for at in _TESTS[it].split())] for it in _TESTS}
+    workers = str(min(os.cpu_count() or 1, 12))  # The tests mostly compile, on the host.
+    tests = {"Key tests": ["pytest", "-q", "-m", "key", "-n", workers, "-p", "no:warnings"]}
     return tests | {it: f"scripts.bench.{_BENCHMARKS[it][small]}".split() for it in _BENCHMARKS}
 
 

@@ -1,6 +1,5 @@
 """Problems and reference answers in NumPy, which owe nothing to the code under test."""
 
-import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import scipy.special
 
 import jaxrl_recover as rr
+from scripts.bench.common import compilations as compilations
 
 KEY = jax.random.key(0)
 ACTIVATIONS = {
@@ -110,19 +110,3 @@ class Linear:
 
     def init(self, key, x, y):
         return Line(jnp.zeros(x.shape[1]))
-
-
-@contextlib.contextmanager
-def compilations():
-    """The names of the programs that are compiled within the block."""
-    names = []
-
-    def listen(event, seconds, fun_name="", **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

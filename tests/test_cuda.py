@@ -1,13 +1,17 @@
 """Each entry point that runs under `jit` lowers for a GPU, which takes none to check."""
 
+import sys
 from functools import partial
+from types import FunctionType
 
 import jax
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover._jax import compiled, is_eager
 from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import solve_chunk, trace
+from tests.storage.released_2 import shelf
 from tests.support import KEY, Linear, gaussian, samples
 
 TEACHER, X, Y = samples(0, 4, 2, 50)
@@ -50,10 +54,10 @@ JOBS = {
 }
 
 
-def check_lowering(traced):
+def check_lowering(traced, has_products=True):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products
+    assert products or not has_products
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
     assert "callback" not in text
 
@@ -72,6 +76,34 @@ def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, f
     program = trace(solve, problems)
     solve = jax.jit(solve_chunk, static_argnums=0)
     check_lowering(solve.trace(program.operations, program.constants, problems.arrays))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The result is in doubt")
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [(rr.Tabular(), {"_step", "_play"}), (rr.Backward(width=4, samples=256), {"try_actions"})],
+)
+def test_each_stage_of_solve_lowers_likewise(method, expected, monkeypatch):
+    """They are joined on the host, so each is lowered with the arguments of its first call."""
+    stages, lowered = compiled()(abs).__code__, {}
+
+    def lowering(stage):
+        def call(*arguments, **named):
+            if is_eager() and stage not in lowered:
+                lowered[stage] = jax.jit(lambda: stage(*arguments, **named))
+            return stage(*arguments, **named)
+
+        return call
+
+    for module in [it for name, it in sys.modules.items() if name.startswith("jaxrl_recover.")]:
+        for name, it in list(vars(module).items()):
+            if isinstance(it, FunctionType) and it.__code__ is stages:
+                monkeypatch.setattr(module, name, lowering(it))
+    rr.solve(KEY, shelf(), method=method, budget=None if method == rr.Tabular() else 100_000)
+    assert expected <= {it.__name__ for it in lowered}
+    for program in lowered.values():
+        check_lowering(program.trace(), has_products=False)
 
 
 def test_a_step_of_pathwise_lowers_likewise():

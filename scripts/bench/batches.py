@@ -1,4 +1,4 @@
-"""Many small recoveries: `sweep` beside a Python loop, and chunks with one pass and with two."""
+"""Many small recoveries: `sweep` beside a Python loop, and beside vmapped optimisers."""
 
 import time
 import warnings
@@ -11,13 +11,23 @@ import numpy as np
 import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import common, speed
 
 
-def main(count: int = 256, dim: int = 32, width: int = 4, chunk: int = 64, trials: int = 5) -> None:
+def main(
+    count: int = 256,
+    dim: int = 32,
+    width: int = 4,
+    chunks: tuple[int, ...] = (16,),
+    trials: int = 5,
+    optimisers: tuple[str, ...] = ("optax L-BFGS",),
+    peer_chunks: tuple[int, ...] = (4, 16, 64),
+    loop: bool = True,
+) -> None:
     """Time warm float32 recovery of standard ReLU teachers from 4dk samples.
 
-    The methods take turns within each trial. `chunk` 0 skips the rows that set it.
+    The methods take turns within each trial. A peer is tuned on other problems, one at a time,
+    and then gets a row for each of `peer_chunks`.
     """
     warnings.simplefilter("ignore", rr.RecoveryWarning)
     common.print_setting()
@@ -26,17 +36,19 @@ def main(count: int = 256, dim: int = 32, width: int = 4, chunk: int = 64, trial
     keys, teachers, xs, ys = jax.jit(jax.vmap(partial(common.sample_teacher, **sizes)))(seeds)
     family = rr.TwoLayer(width)
     # The loop is timed neither for slicing its problems nor for stacking its fits.
-    singles = list(zip(keys, xs, ys, strict=True))
+    singles = list(zip(keys, xs, ys, strict=True)) if loop else []
     sweep = partial(rr.sweep, keys, rr.recover, family, xs, ys)
     methods: dict[str, Callable] = {
         "Python loop over `rr.recover`": lambda: [rr.recover(k, family, *xy) for k, *xy in singles],
         "`rr.sweep`": sweep,
     }
-    if chunk:
-        methods[f"`chunk={chunk}`"] = partial(sweep, chunk=chunk)
-        methods[f"`chunk={chunk}, first_rounds=None`"] = partial(
-            sweep, chunk=chunk, first_rounds=None
-        )
+    methods = dict(list(methods.items())[not loop :])
+    methods |= {f"`rr.sweep`, `chunk={it}`": partial(sweep, chunk=it) for it in chunks}
+    for optimiser in optimisers:
+        print(peer := speed.tuned(optimiser, dim, width, 24), flush=True)
+        for chunk in peer_chunks:
+            name = f"{optimiser}, vmapped by {chunk}"
+            methods[name] = partial(peer.batched, keys, width, xs, ys, chunk)
 
     first = {name: common.timed(method) for name, method in methods.items()}
     times = np.array([[_seconds(method) for method in methods.values()] for _ in range(trials)])
@@ -54,11 +66,11 @@ def main(count: int = 256, dim: int = 32, width: int = 4, chunk: int = 64, trial
     ):
         if isinstance(fits, list):
             fits = jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
-        errors = jax.vmap(rr.parameter_error)(fits.model, teachers)
+        errors = jax.vmap(rr.parameter_error)(getattr(fits, "model", fits), teachers)
         common.print_row(
             name,
             common.share(np.asarray(errors) < common.EXACT_WEIGHT_ERROR["float32"]),
-            common.share(np.asarray(fits.ok)),
+            common.share(np.asarray(fits.ok)) if isinstance(fits, rr.Fit) else "",
             f"{np.median(wall):.2f}",
             f"{wall.min():.2f} to {wall.max():.2f}",
             f"{np.median(cpu):.2f}",

@@ -58,16 +58,9 @@ def in_fresh_process(case: str, seed: int) -> Figures:
 
 def measure(call: Callable[[], Any], is_exact: Callable[[Any], Any]) -> Figures:
     """What `call` costs, from tracing to its answer. Checking the answer is not counted."""
-    names: list[str] = []
-
-    def listen(event: str, seconds: float, fun_name: str = "", **details: Any) -> None:
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
-
     maps, core = count_maps(), time.process_time()
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    result, seconds = common.timed(call)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with common.compilations() as names:
+        result, seconds = common.timed(call)
     spent = {"seconds": seconds, "core": time.process_time() - core, "maps": count_maps() - maps}
     return {**spent, "programs": len(names), "names": names, "exact": bool(is_exact(result))}
 

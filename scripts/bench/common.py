@@ -1,11 +1,12 @@
 """What the benchmarks share: seeded problems, timing and printing."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,22 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
     started = time.perf_counter()
     result = jax.block_until_ready(function(*args, **kwargs))
     return result, time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[str]]:
+    """List the names of the programs that are compiled within it."""
+    names: list[str] = []
+
+    def listen(event: str, seconds: float, fun_name: str = "", **details: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def print_setting(*packages: str) -> None:

@@ -1,5 +1,6 @@
-"""What only a large device shows: its share of memory bandwidth, stalls, and a wide option."""
+"""What only a large device shows: its share of memory bandwidth, stalls, and large problems."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -10,14 +11,14 @@ import jax.numpy as jnp
 import tyro
 
 import jaxrl_recover as rr
-from jaxrl_recover.networks.relaxed import empty_relaxed
-from jaxrl_recover.networks.search import descend, widen
+from jaxrl_recover._jax import replace
+from jaxrl_recover.networks.descent import conjugate_descent
 from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.whitening import whiten
-from scripts.bench import common
+from scripts.bench import common, speed
 from scripts.bench.solve_peers import Basis, least_squares_monte_carlo
 
-_BLOCKS, _STEPS = 48, 10
+_BLOCKS = 48
 
 
 def warm(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -33,18 +34,56 @@ def _inputs(key: jax.Array, count: int, dim: int) -> jax.Array:
 
 
 def bandwidth(dim: int, width: int) -> None:
-    """From 3dk samples. A step of the search reads them twice, and their sum reads them once."""
+    """From 3dk samples. A step of the refinement reads them twice, and their sum reads them once.
+
+    Adam is tuned at a d of at most 256, and begins no start after 20 times our seconds.
+    """
+    adam = speed.tuned("optax Adam", min(dim, 256), width, trials=2)
     key, teacher_key, input_key = jax.random.split(jax.random.key(common.FIRST_SEED), 3)
     teacher, x = rr.envs.teacher(teacher_key, dim, width), _inputs(input_key, 3 * dim * width, dim)
     y, read = teacher(x), warm(jax.jit(jnp.sum), x)[1]
     fit, seconds = warm(rr.recover, key, rr.TwoLayer(width), x, y)
-    exact = fit.ok and rr.parameter_error(fit.model, teacher) < common.EXACT_WEIGHT_ERROR["float32"]
-    task = Task(x, y / y.std(), whiten(x, affine=False), teacher.act)
-    step = warm(descend, task, *widen(key, 0, task, empty_relaxed(task, width)), _STEPS)[1] / _STEPS
-    titles = "Exact and `ok`", "Seconds", "In reads", "GB/s of a sum", "The search's share of that"
-    common.print_header("d", "k", "Data, GB", *titles)
-    cells = f"{seconds:.2f}", f"{seconds / read:.0f}", f"{x.nbytes / read / 1e9:.0f}"
-    common.print_row(dim, width, f"{x.nbytes / 1e9:.2g}", exact, *cells, f"{2 * read / step:.0%}")
+    task = Task(x, y, whiten(x, affine=False), teacher.act)
+    descent, descending = warm(conjugate_descent, task, replace(teacher, w=1.2 * teacher.w), False)
+    share = (2 * int(descent.steps) + 1) * read / descending
+    dataclasses.replace(adam, window=0, starts=1)(key, teacher.v, x, y)  # It compiles.
+    peer = common.timed(dataclasses.replace(adam, seconds=20 * seconds), key, teacher.v, x, y)
+    print(f"The inputs hold {x.nbytes / 1e9:.2g} GB, and their sum reads", end=" ")
+    print(f"{x.nbytes / read / 1e9:.0f} GB/s. The refinement reaches {share:.0%} of that.")
+    common.print_header("d", "k", "Method", "Weight error", "Seconds", "In reads of the inputs")
+    for name, (model, spent) in {
+        f"`rr.recover`, ok={fit.ok}": (fit.model, seconds),
+        "Adam": peer,
+    }.items():
+        error = f"{rr.parameter_error(model, teacher):.0e}"
+        common.print_row(dim, width, name, error, f"{spent:.2f}", f"{spent / read:.0f}")
+
+
+def plan(dim: int, width: int) -> None:
+    """The peer is the same planner, on as many labels, with a wider network that Adam trains."""
+    key = jax.random.key(common.FIRST_SEED)
+    problem = rr.envs.budget_mdp(key, dim, width, 5)
+    sim, samples = problem.simulator, problem.family.default_samples(dim)
+    families = {"`rr.TwoLayer`": problem.family}
+    families |= {
+        f"Adam at {it}": rr.baselines.AdamNetwork(2 * width, rate=it) for it in (0.005, 0.02)
+    }
+    common.print_header("d", "k", "Family", "`ok`", "Return error", "Seconds")
+    for name, family in families.items():
+        found, seconds = warm(partial(rr.plan, samples=samples), key, sim, family)
+        error = 1 - rr.evaluate(key, sim, found.policy, episodes=1).mean / problem.optimal_return
+        common.print_row(dim, width, name, found.ok, f"{abs(error):.0e}", f"{seconds:.2f}")
+
+
+def regulator(dim: int, budget: int | None) -> None:
+    """The peer is Riccati's recursion on the host, which is told the matrices. Seconds are cold."""
+    key, score_key = jax.random.split(jax.random.key(common.FIRST_SEED))
+    problem, riccati = common.timed(rr.envs.noisy_lqr, key, dim, max(dim // 10, 4))
+    result, seconds = common.timed(rr.solve, key, problem.simulator, budget=budget)
+    loss = problem.value(result.policy, score_key).mean / problem.optimal_return - 1
+    common.print_header("States", "Method", "Loss", "Seconds")
+    common.print_row(dim, "`rr.solve`", f"{loss:.2%}", f"{seconds:.1f}")
+    common.print_row(dim, "Riccati", 0, f"{riccati:.1f}")
 
 
 def stalls(dim: int, width: int) -> None:
@@ -81,7 +120,7 @@ def max_call(dim: int, budget: int | None) -> None:
 
 
 def main(
-    part: Literal["bandwidth", "stalls", "max_call"],
+    part: Literal["bandwidth", "plan", "stalls", "regulator", "max_call"],
     /,
     dim: int,
     width: int = 16,
@@ -89,8 +128,8 @@ def main(
 ) -> None:
     """Run one part, in float32. Seconds are warm."""
     warnings.simplefilter("ignore", rr.RecoveryWarning)
-    parts = {"bandwidth": bandwidth, "stalls": stalls, "max_call": max_call}
-    parts[part](dim, budget if part == "max_call" else width)
+    parts = {it.__name__: it for it in (bandwidth, plan, stalls, regulator, max_call)}
+    parts[part](dim, budget if part in ("regulator", "max_call") else width)
 
 
 if __name__ == "__main__":

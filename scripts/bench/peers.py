@@ -7,13 +7,14 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import lineax
+import numpy as np
 import optax
 import optimistix
 
@@ -54,26 +55,45 @@ class Peer:
         self, key: jax.Array, teacher_v: jax.Array, x: jax.Array, y: jax.Array
     ) -> rr.Network:
         width, deadline, found = len(teacher_v), time.perf_counter() + self.seconds, []
-        counts = sorted(range(width + 1), key=lambda count: abs(count - width / 2))
-        for start, positive in zip(range(self.starts), itertools.cycle(counts)):
-            positive = positive if self.signs == "guessed" else counts[0]
-            guess = jnp.asarray([1] * positive + [-1] * (width - positive), x.dtype)
-            v, w, loss = _descend(
-                jax.random.fold_in(key, start),
-                teacher_v if self.signs == "told" else guess,
-                x,
-                y,
-                self.start_scale,
-                self.window,
-                optimiser=self.optimiser,
-                setting=self.setting,
-                trained=self.signs == "trained",
-            )
+        for start, guess in enumerate(self._guesses(width, x.dtype)):
+            signs = teacher_v if self.signs == "told" else guess
+            v, w, loss = self._descend(_descend, jax.random.fold_in(key, start), signs, x, y)
             found.append((float(loss), v, w))
             if loss <= TARGET_RESIDUAL**2 or time.perf_counter() > deadline:
                 break
         _, v, w = min(found, key=lambda it: (math.isnan(it[0]), it[0]))
         return rr.Network(jnp.nan_to_num(v), jnp.nan_to_num(w))
+
+    def batched(
+        self, keys: jax.Array, width: int, xs: jax.Array, ys: jax.Array, chunk: int
+    ) -> rr.Network:
+        """Return a stack of networks. Each start runs the unsolved problems in vmapped chunks."""
+        v, w = (
+            np.ones((len(xs), width), xs.dtype),
+            np.zeros((len(xs), width, xs.shape[2]), xs.dtype),
+        )
+        left = np.arange(len(xs))
+        for start, guess in enumerate(self._guesses(width, xs.dtype)):
+            failed = []
+            for rows in np.resize(left, (-(-len(left) // chunk), chunk)):
+                v[rows], w[rows], losses = self._descend(
+                    _in_batch, (keys, start, rows), guess, xs, ys
+                )
+                failed.append(rows[~(np.asarray(losses) <= TARGET_RESIDUAL**2)])
+            if not len(left := np.unique(np.concatenate(failed))):
+                break
+        return jax.vmap(rr.Network)(np.nan_to_num(v), np.nan_to_num(w))
+
+    def _guesses(self, width: int, dtype: Any) -> Iterator[jax.Array]:
+        counts = sorted(range(width + 1), key=lambda count: abs(count - width / 2))
+        for positive in itertools.islice(itertools.cycle(counts), self.starts):
+            positive = positive if self.signs == "guessed" else counts[0]
+            yield jnp.asarray([1] * positive + [-1] * (width - positive), dtype)
+
+    def _descend(self, program: Callable[..., Any], *problem: Any) -> tuple[jax.Array, ...]:
+        fixed = {"optimiser": self.optimiser, "setting": self.setting}
+        trained = self.signs == "trained"
+        return program(*problem, self.start_scale, self.window, **fixed, trained=trained)
 
 
 def tune(optimiser: str, cost: Callable[[Peer], float]) -> Peer:
@@ -188,3 +208,15 @@ def _descend(
         (start, first, unknown, unknown, 0),
     )
     return *unpack(params), loss
+
+
+@partial(jax.jit, static_argnames=("optimiser", "setting", "trained"))
+def _in_batch(
+    which: tuple, v: jax.Array, xs: jax.Array, ys: jax.Array, *rest: Any, **fixed: Any
+) -> tuple[jax.Array, ...]:
+    keys, start, rows = which
+
+    def one(row: jax.Array) -> tuple[jax.Array, ...]:
+        return _descend(jax.random.fold_in(keys[row], start), v, xs[row], ys[row], *rest, **fixed)
+
+    return jax.vmap(one)(rows)

@@ -49,42 +49,45 @@ def gradient_seconds(x: jax.Array, y: jax.Array, width: int) -> float:
     return common.timed(plain_gradients, *arguments)[1] / _GRADIENTS
 
 
+def run_on_teachers(
+    dim: int, width: int, learner: Learner, seeds: Sequence[int], limit: float = math.inf
+) -> tuple[float, int]:
+    """Return the total seconds and the successes. It gives up once the seconds pass `limit`."""
+    total, successes = 0.0, 0
+    for seed in seeds:
+        key, teacher, x, y = common.sample_teacher(seed, dim, width, 4 * dim * width, "float32")
+        model, seconds = common.timed(learner, key, teacher.v, x, y)
+        total += seconds
+        successes += rr.parameter_error(model, teacher) < common.EXACT_WEIGHT_ERROR["float32"]
+        if total > limit:
+            break
+    return total, int(successes)
+
+
+def tuned(optimiser: str, dim: int, width: int, trials: int) -> peers.Peer:
+    """Return the peer with the fewest seconds for a success, on seeds that are not reported."""
+    run, lowest = partial(run_on_teachers, dim, width), math.inf
+
+    def cost(peer: peers.Peer) -> float:
+        nonlocal lowest
+        run(dataclasses.replace(peer, window=0), [0])  # Compiles it.
+        total, successes = run(peer, range(trials), lowest * trials)
+        each = total / successes if successes else math.inf
+        lowest = min(lowest, each)
+        return each
+
+    return peers.tune(optimiser, cost)
+
+
 def compare(dim: int, width: int, trials: int, tuning_trials: int, optimisers: list[str]) -> None:
-    problem = partial(
-        common.sample_teacher, dim=dim, width=width, count=4 * dim * width, dtype="float32"
-    )
-
-    def run(learner: Learner, seeds: Sequence[int], limit: float = math.inf) -> tuple[float, int]:
-        """Total seconds and successes. It gives up once the seconds pass `limit`."""
-        total, successes = 0.0, 0
-        for seed in seeds:
-            key, teacher, x, y = problem(seed)
-            model, seconds = common.timed(learner, key, teacher.v, x, y)
-            total += seconds
-            successes += rr.parameter_error(model, teacher) < common.EXACT_WEIGHT_ERROR["float32"]
-            if total > limit:
-                break
-        return total, int(successes)
-
-    def tuned(optimiser: str) -> peers.Peer:
-        lowest = math.inf
-
-        def cost(peer: peers.Peer) -> float:
-            nonlocal lowest
-            run(dataclasses.replace(peer, window=0), [0])  # Compiles it.
-            total, successes = run(peer, range(tuning_trials), lowest * tuning_trials)
-            each = total / successes if successes else math.inf
-            lowest = min(lowest, each)
-            return each
-
-        return peers.tune(optimiser, cost)
+    run = partial(run_on_teachers, dim, width)
 
     def ours(key: jax.Array, _: jax.Array, x: jax.Array, y: jax.Array) -> rr.Network:
         return rr.recover(key, rr.TwoLayer(width), x, y).model
 
     learners: dict[str, Learner] = {"`rr.recover`": ours}
     for optimiser in optimisers:
-        learners[optimiser] = tuned(optimiser)
+        learners[optimiser] = tuned(optimiser, dim, width, tuning_trials)
         print(learners[optimiser], flush=True)
     told = dataclasses.replace(learners["optax L-BFGS"], signs="told")
     learners["optax L-BFGS, told the teacher's signs"] = told

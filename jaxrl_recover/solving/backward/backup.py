@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import is_cpu
 from jaxrl_recover._jax import PyTree, compiled, concurrently
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.mdp.rollouts import Episodes, permitted, stuck
@@ -97,21 +99,24 @@ class Backup:
         """Return the labels of a noisy step: means over at most `draws` scenarios."""
         scenarios = model.noise.scenarios(rng, len(jax.tree.leaves(states)[0]), draws)
 
-        def label(scenario: Scenario) -> tuple[Any, ...]:
+        def label(scenario: Scenario) -> tuple[jax.Array, ...]:
             found, steps = _try_sharded(model, features, scenario.noise(), h, states, 1, False)
-            returns = _back_up(later.guide, found.outcomes[0], model.sim.discount)
-            return scenario.weight * returns, int(steps), found.x, found.weights
+            returns = _returns(later.guide, found.outcomes[0], model.sim.discount)
+            return returns, steps, found.x, found.weights
 
         # Programs that span devices must start in one order on all of them.
-        threads = count_threads(model.sim) if len(label_devices(model.sim)) == 1 else 1
-        first, steps, x, weights = label(scenarios[0])  # It compiles, which two threads would do.
-        returns = np.zeros((scenarios[-1].replicate + 1, 1, *first.shape))
-        returns[0] = first
+        threaded = is_cpu() and len(label_devices(model.sim)) == 1
+        each: Any = partial(concurrently, threads=count_threads(model.sim)) if threaded else map
+        first, *rest = label(scenarios[0])  # It compiles, which two threads would do.
+        means: list[Any] = [np.zeros(first.shape, first.dtype)] * (scenarios[-1].replicate + 1)
+        means[0] = _add(means[0], float(scenarios[0].weight), first)
         for start in range(1, len(scenarios), 32):  # So many labels are held at a time.
             some = scenarios[start : start + 32]
-            for scenario, found in zip(some, concurrently(label, some, threads), strict=True):
-                returns[scenario.replicate] += found[0]
-        model.steps += steps * len(scenarios)
+            for (replicate, weight, _), found in zip(some, each(label, some), strict=True):
+                means[replicate] = _add(means[replicate], float(weight), found[0])
+        means, (steps, x, weights) = jax.device_get((means, rest))
+        returns = np.array(means, float)[:, None]
+        model.steps += int(steps) * len(scenarios)
         _check(model, h, returns)
         return Labels(np.asarray(x), returns, np.asarray(weights, float))
 
@@ -209,6 +214,11 @@ def try_actions(
 
     outcomes, taken = jax.lax.map(hold, tried)
     return Transitions(inputs(h, start.states), start.running, outcomes), taken.sum()
+
+
+@compiled(level=1)
+def _add(total: jax.Array, weight: float, returns: jax.Array) -> jax.Array:
+    return total + weight * returns
 
 
 def _back_up(level: Level, outcomes: Outcomes, discount: float) -> np.ndarray:
