@@ -8,7 +8,7 @@ BENCHMARKS ?= speed large batches sweeps plan_split accuracy coverage planning n
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
-test test-slow notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-newest notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: demo test test-slow test-newest lint docs bench gpu-check notebooks reproduce reproduce-quick
 
@@ -25,10 +25,11 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
 
 # The newest JAX needs a newer Python than the oldest that we support.
+# Flax and gymnax trail it, so only the files that hold key tests are read.
 test-newest:
-	$(MAKE) .venv-newest/.dev VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
-	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax
-	$(MAKE) test VENV=.venv-newest MARKS=key
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax --editable '.[test]'
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile -m key $(ARGS) $$(grep -rl --include='*.py' mark.key tests)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

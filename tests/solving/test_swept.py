@@ -3,7 +3,6 @@
 import dataclasses
 from functools import partial
 
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,6 +129,8 @@ def test_outputs_of_different_shapes_are_refused(results):
 
 @pytest.mark.slow
 def test_the_parameters_of_gymnax_may_vary():
+    import gymnax  # It does not support the newest JAX, on which the key tests run too.
+
     env, params = gymnax.make("UmbrellaChain-bsuite")
 
     def solve(key, length):
