@@ -51,7 +51,7 @@ def read_flags(tree: _Tree) -> _Tree:
     if not (flags := list(filter(_is_flag, leaves))):
         return tree
     answers = iter(tape.answer(flags) if (tape := _TAPE.get()) else _fetch(flags))
-    return structure.unflatten(next(answers) if _is_flag(it) else it for it in leaves)
+    return jax.tree.unflatten(structure, [next(answers) if _is_flag(it) else it for it in leaves])
 
 
 class _Step(NamedTuple):

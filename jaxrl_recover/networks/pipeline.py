@@ -5,7 +5,7 @@ the wrong way. Both show in the residual's. So a round that falls short is follo
 the least useful unit gives way to the leading direction of the residual's second moment.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +100,7 @@ def run_pipeline(
     """
     labels, scale, nothing = _first_estimate(key, task, settings.width, hint, start)
     task = replace(task, y=labels)
-    nothing = nothing._replace(finished=np.False_)  # The host need not ask the device.
+    nothing = nothing._replace(finished=cast(jax.Array, np.False_))  # So the host need not ask.
 
     def one_round(number: jax.Array, best: Round) -> Round:
         base = best.carried

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, is_traced, replace
 from jaxrl_recover.inputs import Numbers
-from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.numerics.arrays import stack_trees, take, tree_type
 from jaxrl_recover.solving.policy import LearnedPolicy
@@ -24,7 +23,7 @@ _HISTORY = 24  # The latest looks and passes that are kept.
 class _Members(tuple[LearnedPolicy, ...]):
     """They are part of a pytree's structure, and are not compared array by array."""
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -61,7 +60,8 @@ class StackedPolicy:
                 "this is a stack of policies. Call it under jax.vmap, or take one result by "
                 "jax.tree.map(lambda leaf: leaf[i], results)."
             )
-        groups, places = defaultdict(list), np.zeros((len(self.policies), 2), np.int32)
+        groups: dict[object, list[LearnedPolicy]] = defaultdict(list)
+        places = np.zeros((len(self.policies), 2), np.int32)
         for number, policy in enumerate(self.policies):
             group = groups[kind := tree_type(policy)]
             places[number] = list(groups).index(kind), len(group)
@@ -95,7 +95,7 @@ def of_one_shape(output: PyTree) -> PyTree:
     def filled(node: Any) -> Any:
         if not isinstance(node, Certificate):
             return node
-        missing = Value(*[np.full_like(node.value.mean, np.nan)] * 2)
+        missing = jax.tree.map(lambda it: np.full_like(it, np.nan), node.value)
         fields = {it: getattr(node, it) or missing for it in ("bound", "gap")}
         fields |= {
             it: _latest(vars(node)[it]) for it in ("looks", "pass_values") if it in vars(node)

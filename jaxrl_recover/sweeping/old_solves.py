@@ -52,7 +52,8 @@ def old_outputs(
         return _policy(lambda path: saved[f"{name}.{path}"][index], reach(index))
 
     outputs = {
-        it: structure.unflatten(leaf(it, *pair) for pair in likes.items()) for it in finished
+        it: jax.tree.unflatten(structure, [leaf(it, *pair) for pair in likes.items()])
+        for it in finished
     }
     pairs = [(outputs[index], it) for index, it in replayed.items()]
     repeated = all(agree(*pair) for pair in pairs)
@@ -70,7 +71,9 @@ def _policy(leaf: Callable[[str], np.ndarray], call: Reached | None) -> NetworkP
     choices = make_choices(sim.actions, signature.dtype)._asdict()
     arrays = jax.tree.leaves_with_path(sim.actions)
     saved = (leaf(f"choices.actions{jax.tree_util.keystr(at)}") for at, _ in arrays)
-    choices["actions"] = jax.tree.structure(sim.actions).unflatten(map(jnp.asarray, saved))
+    choices["actions"] = jax.tree.unflatten(
+        jax.tree.structure(sim.actions), map(jnp.asarray, saved)
+    )
     fields = swept_policy(lambda path: jnp.asarray(leaf(path))) | choices
     fields |= {"reader": Reader.of(sim, signature), "discount": sim.discount}
     return NetworkPolicy(**policy_arguments(fields | {"endless": sim.horizon is None}))

@@ -177,7 +177,7 @@ def _on_device(
 
             def keep(indices: np.ndarray, outputs: list[np.ndarray]) -> None:
                 ledger.record(indices, outputs, otherwise)
-                count(np.count_nonzero(ledger.stages[indices] != Stage.UNFINISHED))
+                count(int(np.sum(ledger.stages[indices] != Stage.UNFINISHED)))
 
             overlap = True
             while len(indices := own[ledger.stages[own] < min(otherwise, Stage.SOLVED)]):
