@@ -11,7 +11,9 @@ from jaxrl_recover import abilities, baselines, convert, envs, numerics, plot, s
 from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
 from jaxrl_recover.bounds.certify import certify
 from jaxrl_recover.extraction.extract import extract
+from jaxrl_recover.mdp.compare import Comparison, compare
 from jaxrl_recover.mdp.evaluate import Value, evaluate
+from jaxrl_recover.mdp.simulate import Paths, simulate
 from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.networks.activations import leaky_relu, monomial
 from jaxrl_recover.networks.deep import Deep
@@ -48,6 +50,7 @@ __all__ = [
     "Box",
     "Certificate",
     "Chunks",
+    "Comparison",
     "Decomposition",
     "Deep",
     "DeepNetwork",
@@ -64,6 +67,7 @@ __all__ = [
     "Method",
     "MethodState",
     "Network",
+    "Paths",
     "Pathwise",
     "Plan",
     "Polynomial",
@@ -83,6 +87,7 @@ __all__ = [
     "abilities",
     "baselines",
     "certify",
+    "compare",
     "convert",
     "decompose",
     "envs",
@@ -100,6 +105,7 @@ __all__ = [
     "register",
     "save",
     "select",
+    "simulate",
     "solve",
     "solve_logged",
     "stages",

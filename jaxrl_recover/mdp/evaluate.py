@@ -13,7 +13,8 @@ from jaxrl_recover.inputs import as_count, as_dtype, as_key, check_memory
 from jaxrl_recover.mdp.limits import clip
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
-    advance,
+    Steps,
+    advance_with_rewards,
     begin_at_reset,
     in_batches,
     map_states,
@@ -85,20 +86,37 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
     The error is the sample's own, so it leaves out outcomes whose chance in an episode is below
     about 3 / `episodes`. `certify` searches for those.
 
+    `jax.grad` of the mean is the value's sensitivity to a number in `step` or `reset`, under this
+    policy. It misses what the number does to a discrete draw's chances, a jump or a limit.
+
     Examples:
         >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
         >>> round(float(rr.evaluate(key, problem.simulator, lambda h, state: -state).mean), 3)
         -2.0
     """
+    return value_of(whole_returns(play_as_given(key, sim, policy, episodes)))
+
+
+def play_as_given(
+    key: jax.Array, sim: Simulator, policy: Policy, episodes: int, record: int = 0
+) -> "Played":
+    """Check a user's arguments and `play` them, with the first `record` steps of every episode."""
     check_simulator(sim)
     key, policy, count = as_key(key), as_policy(policy), as_count("episodes", episodes)
     sim = snapshot(sim, as_dtype(None))
     policy = snapshot_rule("policy", policy, find_signature(sim, as_dtype(None)))
-    played = play(key, sim, policy, count, least=deep_length(sim) if is_eager() else 0)
-    return _value_of(whole_returns(played))
+    least = max(deep_length(sim) if is_eager() else 0, record)
+    return play(key, sim, policy, count, least=least, record=(record, count) if record else None)
 
 
-_value_of = compiled(level=0)(Value.of)
+@compiled(level=0)
+def value_of(returns: jax.Array) -> Value:
+    """`Value.of`, for returns (..., episodes)."""
+    return Value.of(returns) if returns.ndim == 1 else jax.vmap(value_of)(returns)
+
+
+def shown(value: Value, digits: int = 6) -> str:
+    return f"{float(value.mean):.{digits}g} ± {float(value.stderr):.2g}"
 
 
 def episode_length(sim: Simulator) -> int:
@@ -144,6 +162,7 @@ class Played(NamedTuple):
         suspects: With `visits`: for each level, whether a return is NaN or infinite after it, and
             the action of such an episode, or else of the first.
         late: The `late_share` of endless episodes that were cut off, or else 0.
+        recorded: The steps that were asked for, with the episodes on the first axis.
     """
 
     returns: jax.Array
@@ -151,6 +170,7 @@ class Played(NamedTuple):
     visits: tuple[State, jax.Array, State] | None
     suspects: tuple[jax.Array, jax.Array] | None
     late: jax.Array
+    recorded: Steps | None
 
     @property
     def cut_short(self) -> bool:
@@ -179,11 +199,13 @@ def play(
     keep_visits: bool = False,
     least: int = 0,
     extend: bool = True,
+    record: tuple[int, int] | None = None,
 ) -> Played:
     """Run `count` episodes. Two policies meet the same starts and noise under the same key.
 
     Endless ones take `least` steps, and with `extend` are played again at twice the length until
     their discounted rewards die out. Either holds only as far as the returns stay finite.
+    `record` is how many first steps to keep, and of how many episodes.
     """
     length, endless, spent = episode_length(sim), sim.horizon is None and not sim.average, []
     if sim.limits is not None:
@@ -191,14 +213,15 @@ def play(
 
     def attempt(length: int) -> tuple[Played, jax.Array, State]:
         cut = with_horizon(sim, length) if sim.horizon is None else sim
-        found = _play(key, cut, policy, count, keep_visits, endless)
+        found = _play(key, cut, policy, count, keep_visits, endless, record)
         spent.append(found[0].steps)
         return found
 
     played, faults, culprits = attempt(max(length, least * endless))
     if is_traced(faults):
         return played
-    if len(played.steps) > length and not np.isfinite(played.returns).all():
+    deep = len(played.steps) > length and not is_traced(played.returns)
+    if deep and not np.isfinite(played.returns).all():
         played, faults, culprits = attempt(length)
     if np.asarray(faults).any():
         h, kind = np.argwhere(np.asarray(faults))[0].tolist()
@@ -231,9 +254,15 @@ def not_allowed(h: int) -> ValueError:
     return ValueError(f"policy returns an action that allowed masks, at level {h}")
 
 
-@compiled("count", "keep_visits", "endless", level=1)
+@compiled("count", "keep_visits", "endless", "record", level=1)
 def _play(
-    key: jax.Array, sim: Simulator, policy: Policy, count: int, keep_visits: bool, endless: bool
+    key: jax.Array,
+    sim: Simulator,
+    policy: Policy,
+    count: int,
+    keep_visits: bool,
+    endless: bool,
+    record: tuple[int, int] | None,
 ) -> tuple[Played, jax.Array, State]:
     """Also return, for each level, whether an episode was stuck, left the set or broke a mask.
 
@@ -242,6 +271,10 @@ def _play(
     signature = find_signature(sim, as_dtype(None))
     held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
     check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
+    if record:  # They are held twice, while the episodes' axis moves to the front.
+        held = 2 * (record[0] + 1) * record[1] * (signature.bytes + signature.dtype.itemsize + 1)
+        what = f"keeping {record[1]:,} paths of {record[0]:,} steps"
+        check_memory(what, held, "Give fewer episodes or steps. evaluate and compare keep none.")
     result_of("policy", policy, LEVEL, signature.state)
     as_action = partial(conform, "policy's action", like=signature.action)
 
@@ -262,7 +295,7 @@ def _play(
         levels = (numbers * (sim.horizon / count)).astype(jnp.int32)
 
         def follow(carry: PyTree, h: jax.Array) -> tuple[PyTree, PyTree]:
-            episodes, visited, (found, culprit) = carry
+            episodes, visited, (found, culprit), recorded = carry
             actions, strayed = act(h, episodes)
             faults = (
                 jnp.column_stack([stuck(sim, h, episodes), strayed]) & episodes.running[:, None]
@@ -278,18 +311,20 @@ def _play(
                 episodes = episodes._replace(returns=jnp.where(h == _WARM_UP, 0, episodes.returns))
             if sim.allowed is not None:
                 actions = permitted(sim, h, episodes.states, actions)
-            after = advance(step_key, sim, signature, h, episodes, actions, since=0)
+            after, rewards = advance_with_rewards(step_key, sim, signature, h, episodes, actions, 0)
+            recorded = recorded and recorded.record(h, episodes, actions, rewards, after.states)
             # Where nothing ends, XLA would take seconds to add these up while it compiles.
             running, faults = jax.lax.optimization_barrier((episodes.running, faults))
             broken = ~jnp.isfinite(after.returns)
             suspect = (broken.any(), actions[broken.argmax()]) if keep_visits else None
             size = jnp.abs(after.returns - episodes.returns).mean() if endless else None
             counts = size, running.sum(dtype=jnp.int32), faults.any(axis=0), suspect
-            return (after, visited, (found, culprit)), counts
+            return (after, visited, (found, culprit), recorded), counts
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
-        first = start, start.states if keep_visits else None, (False, take(start.states, 0))
-        (end, visited, (_, culprit)), counts = jax.lax.scan(
+        room = record and Steps.before(start, signature, record[0], min(record[1], len(numbers)))
+        first = start, start.states if keep_visits else None, (False, take(start.states, 0)), room
+        (end, visited, (_, culprit), recorded), counts = jax.lax.scan(
             follow, first, jnp.arange(sim.horizon, dtype=jnp.int32)
         )
         return (
@@ -298,15 +333,17 @@ def _play(
             culprit,
             *counts,
             (start.states, levels, visited) if keep_visits else None,
+            jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), recorded),
         )
 
     returns, going, culprits, sizes, steps, faults, *kept = in_batches(key, sim, count, run)
     late = jnp.asarray(late_share(sizes.mean(axis=0)) * going.any() if endless else 0.0)
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
-    suspects, visits = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
+    suspects, visits, recorded = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
     returns = jnp.where(faults.any(), jnp.nan, returns)
     culprits = take(culprits, faults[..., 0].T.argmax()[None] % len(faults))
-    return Played(returns, steps.sum(axis=0), visits, suspects, late), faults.any(axis=0), culprits
+    played = Played(returns, steps.sum(axis=0), visits, suspects, late, recorded)
+    return played, faults.any(axis=0), culprits
 
 
 def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:

@@ -32,21 +32,30 @@ class Faults(NamedTuple):
             blank = spare[jnp.argmin(jnp.asarray(listed))]
         return jnp.where(self.level | self.state | self.stuck | self.action, blank, answer)
 
-    def check(self, h: object, state: State, action: object = None, holder: object = None) -> None:
+    def check(
+        self,
+        h: object,
+        state: State,
+        action: object = None,
+        holder: object = None,
+        row: int | None = None,
+    ) -> None:
         """Raise, unless traced. A known level was checked by `as_level` before the call.
 
-        `holder` has the `allowed` or `limits` that left no action.
+        `holder` has the `allowed` or `limits` that left no action. `row` is the place in a batch.
         """
         if is_traced(self) or not any(self):
             return
-        where = f"at level {h}, in the state {state!s:.300}"
+        state, action = jax.tree.map(_plain, (state, action))
+        place = "" if row is None else f" (row {row} of the batch)"
+        where = f"at level {h}, in the state {state!s:.300}{place}"
         if self.state:
             raise ValueError(f"the state or its observation is NaN or infinite {where}")
         if self.stuck:
             raise nothing_allowed(where, holder)
         raise ValueError(
-            f"action must be one of actions, got {action!s:.300}. For Finite, give the row and "
-            "not its index. actions.project gives the nearest."
+            f"action must be one of actions, got {action!s:.300}{place}. For Finite, give the row "
+            "and not its index. actions.project gives the nearest."
         )
 
 
@@ -69,12 +78,5 @@ def is_outside(actions: ActionSet, action: jax.Array) -> jax.Array:
     return ~(actions.contains(action) | actions.contains(coarse))
 
 
-def exact_action(actions: ActionSet, action: Any) -> Any:
-    """Return whole floats as integers if the set has those, since float32 would round them."""
-    if is_traced(action) or not isinstance(actions, Finite) or is_float(actions.array):
-        return action
-    numbers = np.asarray(action)
-    whole = numbers.dtype.kind == "f" and np.all(
-        (numbers == numbers.round()) & (abs(numbers) < 2**31)
-    )
-    return numbers.astype(int) if whole else action
+def _plain(leaf: Any) -> Any:
+    return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf

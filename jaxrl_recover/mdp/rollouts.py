@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Box, Finite, Integers
+from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.limits import clip, is_empty
 from jaxrl_recover.mdp.simulator import (
     Signature,
@@ -25,12 +26,13 @@ from jaxrl_recover.numerics.arrays import (
     choose,
     sort_floats,
     take,
+    zero_stacks,
     zeros_like_result,
 )
 
 # An argmax holds many candidates for each state, so states are taken in chunks: at most this
 # many, and fewer if the features of all their actions would hold more numbers than this.
-_CHUNK_STATES, _CHUNK_ENTRIES = 512, 2**25
+CHUNK_STATES, _CHUNK_ENTRIES = 512, 2**25
 
 
 class Episodes(NamedTuple):
@@ -38,6 +40,38 @@ class Episodes(NamedTuple):
     returns: jax.Array
     running: jax.Array  # False from the first terminal state on.
     steps: jax.Array  # Simulator steps so far, over the whole batch.
+
+
+class Steps(NamedTuple):
+    """The first T steps of k episodes."""
+
+    states: State  # (T + 1, k, ...). An episode that has ended keeps its last.
+    actions: jax.Array  # (T, k, ...)
+    rewards: jax.Array  # (T, k). They are not discounted.
+    running: jax.Array  # (T, k). Where it is false, the action and the reward are 0.
+
+    @classmethod
+    def before(cls, start: Episodes, signature: Signature, length: int, count: int) -> "Steps":
+        """Return room for so many steps of the first `count` episodes."""
+        states = jax.tree.map(
+            lambda it: jnp.broadcast_to(it[:count], (length + 1, count, *it.shape[1:])),
+            start.states,
+        )
+        likes = signature.action, *(jax.ShapeDtypeStruct((), it) for it in (signature.dtype, bool))
+        return cls(states, *zero_stacks(likes, length, count))
+
+    def record(
+        self, h: jax.Array, before: Episodes, actions: jax.Array, rewards: jax.Array, after: State
+    ) -> "Steps":
+        """Add level h's step, unless there is no room for it."""
+
+        def put(at: jax.Array, stack: jax.Array, leaf: jax.Array) -> jax.Array:
+            leaf = leaf[: stack.shape[1]]
+            return stack.at[at].set(leaf if is_key(leaf) else leaf.astype(stack.dtype), mode="drop")
+
+        taken = jax.vmap(choose)(before.running, actions, jnp.zeros_like(actions))
+        others = map(partial(put, h), self[1:], (taken, rewards, before.running))
+        return Steps(jax.tree.map(partial(put, h + 1), self.states, after), *others)
 
 
 def begin(
@@ -66,6 +100,19 @@ def advance(
 
     The reward is discounted to the level `since`. `key` may hold a key for each episode.
     """
+    return advance_with_rewards(key, sim, signature, h, episodes, actions, since)[0]
+
+
+def advance_with_rewards(
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    h: jax.Array,
+    episodes: Episodes,
+    actions: jax.Array,
+    since: jax.Array | int | None = None,
+) -> tuple[Episodes, jax.Array]:
+    """`advance`, and each episode's reward before any discount."""
 
     def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> PyTree:
         reward, following = sim.step(key, h, state, action)
@@ -77,9 +124,8 @@ def advance(
     states, rewards, running = jax.vmap(one)(keys, episodes.states, actions, episodes.running)
     weight = 1 if since is None else discount_over(sim, h - since, signature.dtype)
     returns = episodes.returns + weight * rewards.astype(signature.dtype)
-    return Episodes(
-        states, returns, running, episodes.steps + episodes.running.sum(dtype=jnp.int32)
-    )
+    steps = episodes.steps + episodes.running.sum(dtype=jnp.int32)
+    return Episodes(states, returns, running, steps), rewards
 
 
 def discount_over(sim: Simulator, steps: jax.Array, dtype: DTypeLike) -> jax.Array | int:
@@ -147,6 +193,12 @@ def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: 
     return sim.actions.array[order[jnp.arange(count) % len(order)]]
 
 
+def largest_chunk(sim: Simulator) -> int:
+    """Return the most states that a policy should act on at once."""
+    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
+    return min(max(_CHUNK_ENTRIES // (options * (sim.dim or 1)), 1), CHUNK_STATES)
+
+
 def map_states(
     sim: Simulator, function: Callable[[State], Tree], episodes: Episodes, share: bool = True
 ) -> Tree:
@@ -155,9 +207,7 @@ def map_states(
     With `share`, equal states get one result, so a simulator with few states costs few calls.
     """
     count = len(episodes.returns)
-    options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
-    largest = min(max(_CHUNK_ENTRIES // (options * (sim.dim or 1)), 1), _CHUNK_STATES)
-    chunks = -(-count // largest)
+    chunks = -(-count // largest_chunk(sim))
     size = -(-count // chunks)
     mapped = jax.vmap(function, axis_size=size)
     if chunks == 1:

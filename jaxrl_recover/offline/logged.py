@@ -28,6 +28,7 @@ from jaxrl_recover.offline.value import estimate_value, solve_chain
 from jaxrl_recover.solving.backward.features import MAX_INPUTS, Features, list_few, unscaled_view
 from jaxrl_recover.solving.backward.sizes import MAX_WIDTH
 from jaxrl_recover.solving.backward.values import Regressor, blank_regressor, fit_regressor
+from jaxrl_recover.solving.listing import Visited
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import LoggedResult
 from jaxrl_recover.status import Status
@@ -172,6 +173,7 @@ def solve_logged(
         pass_values=empty,
         region=region,
         method="solve_logged",
+        visited=Visited.among(seen[order].astype(dtype)),
         thin=jnp.asarray(is_thin(np.asarray(support.counts).T)[cells]),
     )
 

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.inputs import Columns, Numbers, as_numbers, match_columns
-from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside
+from jaxrl_recover.inputs import Columns, Numbers, column_names, match_columns
+from jaxrl_recover.mdp.answers import answer
+from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside
+from jaxrl_recover.mdp.layout import action_layout
+from jaxrl_recover.mdp.reading import Batch, as_array, is_series, labels_of, read, read_numbers
 from jaxrl_recover.mdp.simulator import State, as_level, conform
 from jaxrl_recover.offline.behaviour import Behaviour
 from jaxrl_recover.offline.coverage import Coverage, supports
@@ -41,9 +44,10 @@ class Pessimism(NamedTuple):
 class LoggedPolicy:
     """(h, observation) -> the supported action of the highest Q. It is the same for every h.
 
-    If it was learned from data frames, it reads frames, series and dicts by name. An observation
-    that is not finite, and for `q` an action that the log lacks, raise `ValueError`. If traced,
-    they give NaN, or for integer actions a value outside the set.
+    It takes one observation or a batch, and a frame of one row is one observation. If it was
+    learned from data frames, it reads frames, series and dicts by name. An observation that is
+    not finite, and for `q` an action that the log lacks, raise `ValueError`. If traced, they give
+    NaN, or for integer actions a value outside the set.
     """
 
     reader: Reader
@@ -60,22 +64,23 @@ class LoggedPolicy:
     horizon = None
 
     def __call__(self, h: int | jax.Array, observation: State) -> jax.Array:
-        action, faults = _act(self, as_level(h, None), self._read(observation))
-        faults.check(h, observation)
-        return action
+        return answer(_act, self, as_level(h, None), self.read(observation)[1])
 
     def q(self, h: int | jax.Array, observation: State, action: Numbers) -> jax.Array:
         """The Q that the log supports: the lowest possible for an action not tried nearby."""
-        action = exact_action(self.actions, _by_name("action", action, self.action_columns))
-        value, faults = _q(self, as_level(h, None), self._read(observation), action)
-        faults.check(h, observation, action)
-        return value
+        layout = action_layout(self.actions, self.reader.dtype)
+        if self.action_columns is not None or column_names(action) is None:
+            found, shape = _by_name("action", action, self.action_columns, layout.size)
+            action = as_array("action", jax.tree.leaves(found)).reshape(*shape, *layout.like.shape)
+        return answer(_q, self, as_level(h, None), self.read(observation)[1], read(layout, action))
 
     def coverage(self, observation: State) -> jax.Array:
-        """(K,). The nearby transitions with each row of `actions.array`. Far from the log, 0."""
-        counts, faults = _coverage(self, self._read(observation))
-        faults.check(0, observation)
-        return counts
+        """(..., K). The nearby transitions with each row of `actions.array`. Far away, 0."""
+        return answer(_coverage, self, jnp.int32(0), self.read(observation)[1])
+
+    def read(self, observation: State) -> tuple["LoggedPolicy", Batch]:
+        """Return a user's observations, with the policy that takes them."""
+        return self, _by_name("observation", observation, self.columns, self.reader.entries)
 
     def all_q(self, x: jax.Array) -> jax.Array:
         """(inputs, n) -> (K, n)"""
@@ -102,18 +107,19 @@ class LoggedPolicy:
 
     def input(self, h: jax.Array, observation: State) -> tuple[jax.Array, Faults]:
         """Return the features of one observation, (inputs, 1), and what is wrong with it."""
-        reader, batch = self.reader.one(observation)
-        seen = reader.observations(h, batch)
+        batch = self.reader.one(observation)
+        seen = self.reader.observations(h, batch)
         return self.view(seen), Faults(state=is_broken(batch, seen))
 
-    def _read(self, observation: State) -> State:
-        return _by_name("observation", observation, self.columns)
 
-
-def _by_name(name: str, value: Any, columns: Columns | None) -> Any:
-    """Return the entries in the order of `columns`, in a form that compiled code can take."""
-    value = match_columns(name, value, columns)
-    return as_numbers(name, value) if hasattr(value, "to_numpy") else value
+def _by_name(name: str, value: Any, columns: Columns | None, count: int) -> Batch:
+    """Return rows of `count` numbers, in the order of `columns`."""
+    if count == 1 and is_series(value) and (columns or [None])[0] not in labels_of(value):
+        value = value.to_numpy()  # It is the one column, and not a row.
+    found = read_numbers(name, match_columns(name, value, columns), count)
+    if column_names(value) is not None and found.shape == (1,):
+        return Batch(found.tree[0], ())
+    return found
 
 
 def beside(x: jax.Array, codes: jax.Array) -> jax.Array:
@@ -132,9 +138,8 @@ def _act(policy: LoggedPolicy, h: jax.Array, observation: State) -> tuple[jax.Ar
 def _q(
     policy: LoggedPolicy, h: jax.Array, observation: State, action: Numbers
 ) -> tuple[jax.Array, Faults]:
-    like, action = policy.actions.array[0], jnp.asarray(action)
-    action = action.reshape(like.shape) if action.size == like.size else action
-    row = policy.actions.nearest(conform("action", action, like))
+    action = jnp.asarray(action)
+    row = policy.actions.nearest(conform("action", action, policy.actions.array[0]))
     x, faults = policy.input(h, observation)
     faults = faults._replace(action=is_outside(policy.actions, action))
     if (pessimism := policy.pessimism) is None:
@@ -145,8 +150,8 @@ def _q(
 
 
 @compiled()
-def _coverage(policy: LoggedPolicy, observation: State) -> tuple[jax.Array, Faults]:
-    x, faults = policy.input(jnp.int32(0), observation)
+def _coverage(policy: LoggedPolicy, h: jax.Array, observation: State) -> tuple[jax.Array, Faults]:
+    x, faults = policy.input(h, observation)
     return jnp.where(faults.state, 0, policy.support.nearby(x)[:, 0]), faults
 
 

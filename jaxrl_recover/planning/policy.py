@@ -12,8 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.backward import for_level
-from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside, is_past
+from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside, is_past
+from jaxrl_recover.mdp.layout import Layout
+from jaxrl_recover.mdp.reading import read
+from jaxrl_recover.mdp.rollouts import largest_chunk
 from jaxrl_recover.mdp.simulator import (
     Features,
     Simulator,
@@ -72,6 +76,7 @@ class GreedyPolicy:
     Level h uses `families[schedule[h]]`. Each distinct family has a stack of H models, so
     compile time grows with the number of families and not with the horizon.
 
+    It takes one state or a batch, as `mdp.reading.read` does, and so does `q`.
     A NaN state, a level outside the horizon, and for `q` an action outside the set raise
     `ValueError`. If traced, they give NaN, or for integer actions a value outside the set.
     """
@@ -85,16 +90,18 @@ class GreedyPolicy:
 
     @raises_host_errors
     def __call__(self, h: ArrayLike, state: State) -> jax.Array:
-        action, faults = _act(self, self._level(h), state)
-        faults.check(h, state)
-        return action
+        level, states = self._level(h), read(_layouts(self.sim, self.dtype)[0], state)
+        return answer(_act, self, level, states, chunk=largest_chunk(self.sim))
 
     @raises_host_errors
     def q(self, h: ArrayLike, state: State, action: ArrayLike) -> jax.Array:
-        """The estimated Q at one level, state and action."""
-        value, faults = _q(self, self._level(h), state, exact_action(self.sim.actions, action))
-        faults.check(h, state, action)
-        return value
+        """The estimated Q of a state and an action, or of batches."""
+        level, given = self._level(h), map(read, _layouts(self.sim, self.dtype), (state, action))
+        return answer(_q, self, level, *given)
+
+    @property
+    def action_set(self) -> ActionSet:
+        return self.sim.actions
 
     def outline(self) -> "GreedyPolicy":
         """For a program that needs none of the simulator's code."""
@@ -158,6 +165,12 @@ def _features(features: Features, like: jax.Array, *arguments: State) -> jax.Arr
 
 def _faults(sim: Simulator, h: jax.Array, state: State) -> Faults:
     return Faults(is_past(h, sim.horizon), is_broken(state))
+
+
+@compiled("dtype", level=0)  # So that a call does not trace the simulator again.
+def _layouts(sim: Simulator, dtype: np.dtype) -> tuple[Layout, Layout]:
+    signature = find_signature(sim, dtype)
+    return Layout.of(signature.state), Layout.of(signature.action, "action")
 
 
 @compiled()

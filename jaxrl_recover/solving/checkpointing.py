@@ -54,7 +54,7 @@ def pack(best: Best | None) -> dict[str, Any] | None:
 
 
 def unpack(saved: dict[str, Any] | None, referee: Referee, start: Best | None) -> Best | None:
-    """Undo `pack`, and give the policy the simulator's layout of a state, which is not saved."""
+    """Undo `pack`, and give the policy the simulator's own layout of a state."""
     layout = Reader.of(referee.sim, referee.signature).layout
 
     def attached(policy: Any) -> Any:

@@ -92,6 +92,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     numbers = {"predicted": predicted, "region": measured.region}
     numbers["pass_values"] = position.values or [fields["value"].mean]
     fields |= {name: jax.device_put(np.asarray(it, dtype)) for name, it in numbers.items()}
+    fields["visited"] = measured.visited
     flagged = jax.device_put(np.int32(flags))
     return SolveResult(**fields, policy=best.policy, method=best.method, doubt_flags=flagged), found
 

@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Integers
-from jaxrl_recover.inputs import Numbers, as_function
-from jaxrl_recover.mdp.faults import Faults, exact_action, is_broken, is_outside, is_past
+from jaxrl_recover.inputs import Numbers, as_function, column_names
+from jaxrl_recover.mdp.answers import answer
+from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside, is_past
+from jaxrl_recover.mdp.layout import Layout, Outline, action_layout
 from jaxrl_recover.mdp.limits import Limits, Within, clip, is_empty
+from jaxrl_recover.mdp.reading import Batch, as_arrays, labels_of, read, read_numbers
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Allowed,
@@ -28,6 +30,7 @@ from jaxrl_recover.mdp.simulator import (
     Terminal,
     as_level,
     conform,
+    find_signature,
     result_of,
 )
 from jaxrl_recover.numerics.arrays import take
@@ -55,8 +58,7 @@ class Reader:
     observe: Observe | None
     terminal: Terminal | None  # After loading with no simulator, a `Formula`.
     allowed: Allowed | None
-    # A state's shapes and structure. None if they were not saved.
-    layout: tuple[tuple[jax.ShapeDtypeStruct, ...], PyTreeDef] | None = static()
+    layout: Layout | None = static()  # Of a state. With None, all that is known is `entries`.
     entries: int = static()  # Of an observation.
     dtype: np.dtype = static()
     limits: Limits | None = None
@@ -65,18 +67,20 @@ class Reader:
 
     @classmethod
     def of(cls, sim: Simulator, signature: Signature) -> "Reader":
-        leaves, structure = jax.tree.flatten(signature.state)
-        layout, entries = (tuple(leaves), structure), count_entries(sim, signature)
+        layout, entries = Layout.of(signature.state), count_entries(sim, signature)
         functions = sim.observe, sim.terminal, sim.allowed
         return cls(*functions, layout, entries, signature.dtype, sim.limits, _shapes(sim.terminal))
 
     def observations(self, h: jax.Array, states: State) -> jax.Array:
         """(n, entries)"""
+        if self.layout and jax.tree.structure(states) != self.layout.structure:
+            states = read(self.layout, states).tree  # Another simulator may order them otherwise.
         seen = jax.vmap(partial(observation, self.observe, h, dtype=self.dtype))(states)
         if seen.shape[1] != self.entries:
             raise ValueError(
                 f"the policy sees {self.entries} number(s) of a state, got {seen.shape[1]}. If an "
-                "adapter made its simulator, pass the observation, or load it with simulator=."
+                "adapter made its simulator, pass the observation. Loaded with simulator=, it "
+                "takes that simulator's states, one or a batch."
             )
         return seen
 
@@ -96,29 +100,78 @@ class Reader:
         """Whether `ended` knows. A `terminal` that was not given to `load` may be missing."""
         return not isinstance(self.terminal, Formula) or self.terminal.reads(take(states, 0))
 
-    def one(self, state: State) -> tuple["Reader", State]:
-        """A user's state, or bare observation, as a batch of one with the reader that suits it."""
-        bare = (
-            self.observe is not None and not (self.allowed or self.limits) and self._is_seen(state)
-        )
-        if self.layout is None:
-            bare &= isinstance(self.observe, Shown)
-            state = jax.tree.map(jnp.asarray, state, is_leaf=lambda it: isinstance(it, list))
-        else:
-            try:
-                like = jax.tree.unflatten(self.layout[1], self.layout[0])
-                state, bare = conform("state", state, like), False
-            except ValueError:
-                if not bare:
-                    raise
-        if bare:
-            return replace(self, observe=None, terminal=None), jnp.asarray(state)[None]
-        return self, jax.tree.map(lambda leaf: leaf[None], state)
+    @property
+    def seen(self) -> Layout:
+        """The layout of an observation, with the names of the state or of what `observe` gives."""
+        found = self.layout
+        if found and self.observe is not None:
+            found = Layout.of(result_of("observe", self.observe, LEVEL, found.like), "observation")
+        if found and found.size == self.entries:
+            return found
+        return Layout.of(jax.ShapeDtypeStruct((self.entries,), self.dtype), "observation")
 
-    def _is_seen(self, state: State) -> bool:
-        with contextlib.suppress(TypeError, ValueError):
-            return jnp.asarray(state).size == self.entries
-        return False
+    def bare(self) -> "Reader":
+        """Return the reader of observations. Those do not show whether a state is terminal."""
+        return replace(self, observe=None, terminal=None, layout=None)
+
+    def read(self, value: Any) -> tuple["Reader", Batch]:
+        """Return a user's states, or else bare observations, with the reader that suits them."""
+        if isinstance(self.observe, Shown) and "done" not in labels_of(value):
+            # Every adapter's state has that field. A row with as many numbers is no state.
+            if self.allowed or self.limits:
+                raise ValueError("allowed and limits need the whole state, not an observation")
+            return self.bare(), read_numbers("observation", value, self.entries)
+        if self.layout is None:
+            return self, self._read_by_size(value)
+        try:
+            states = read(self.layout, value)
+        except ValueError:
+            if (seen := self._as_seen(value)) is None:
+                raise
+            return self.bare(), seen
+        as_rows = isinstance(value, np.ndarray | jax.Array | list)
+        if (
+            as_rows
+            and type(value) is not type(self.layout.like)
+            and not self.layout.is_array
+            and self._as_seen(value)
+        ):
+            raise ValueError(
+                f"state is ambiguous: a row of {self.entries} numbers could be a state, or what "
+                "observe gives. Give states as a pytree or a data frame."
+            )
+        return self, states
+
+    def _as_seen(self, value: Any) -> Batch | None:
+        """Return the value as what the user's own `observe` gives, if it can be that."""
+        plain = type(value) in (tuple, list) or jax.tree_util.all_leaves([value])
+        plain = (plain and not labels_of(value)) or _has_observations(value)
+        if plain and self.observe is not None and not (self.allowed or self.limits):
+            with contextlib.suppress(TypeError, ValueError):
+                return read_numbers("observation", value, self.entries)
+        return None
+
+    def _read_by_size(self, value: Any) -> Batch:
+        if column_names(value) is not None and not (_has_observations(value) and not self.observe):
+            raise ValueError(
+                "the policy's file has no names to match with a frame's columns. Give an array, "
+                "or call load(path, simulator=...)."
+            )
+        if self.observe is None:
+            with contextlib.suppress(ValueError):  # `observations` says what is wrong.
+                return read_numbers("observation", value, self.entries)
+        return Batch(as_arrays("state", value), ())
+
+    def one(self, state: State) -> State:
+        """Return one state that was `read` as a batch of one, in the layout's types."""
+        leaves, structure = jax.tree.flatten(state)
+        leaves = conform("state", leaves, list(self.layout.leaves)) if self.layout else leaves
+        return structure.unflatten(it[None] for it in leaves)
+
+
+def _has_observations(value: Any) -> bool:
+    """Whether it is a frame with the columns that `table` gives to an observation."""
+    return not {"observation", "observation[0]"}.isdisjoint(column_names(value) or ())
 
 
 def _shapes(function: Terminal | None) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -129,6 +182,7 @@ def _shapes(function: Terminal | None) -> tuple[jax.ShapeDtypeStruct, ...]:
 class LearnedPolicy(BatchPolicy):
     """(h, state) -> the allowed action of the highest estimated Q. `h` may be traced.
 
+    It takes one state or a batch, as `mdp.reading.read` does, and so does `q`.
     A NaN state, a level outside the horizon, a live state with no action allowed, and for `q` an
     action outside the set raise `ValueError`. If traced, they give NaN, or for integer actions a
     value outside the set.
@@ -158,17 +212,20 @@ class LearnedPolicy(BatchPolicy):
 
     @raises_host_errors
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
-        action, faults = _act(self, as_level(h, self.horizon), state)
-        faults.check(h, state, holder=self.reader)
-        return action
+        policy, states = self.read(state)
+        return answer(_act, policy, as_level(h, self.horizon), states, holder=self.reader)
 
     @raises_host_errors
     def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
-        """The estimated Q at one level, state and action. It is -inf if that is not allowed."""
-        level, action = as_level(h, self.horizon), exact_action(self.action_set, action)
-        value, faults = _q(self, level, state, action)
-        faults.check(h, state, action, self.reader)
-        return value
+        """The estimated Q of a state and an action, or of batches. It is -inf if not allowed."""
+        (policy, states), level = self.read(state), as_level(h, self.horizon)
+        actions = read(action_layout(self.action_set, self.reader.dtype), action)
+        return answer(_q, policy, level, states, actions, holder=self.reader)
+
+    def read(self, state: State) -> tuple["LearnedPolicy", Batch]:
+        """Return a user's states or observations, with the policy that takes them."""
+        reader, states = self.reader.read(state)
+        return replace(self, reader=reader), states
 
 
 @pytree
@@ -210,11 +267,12 @@ class RulePolicy(LearnedPolicy):
 
 
 def _action_like(policy: LearnedPolicy) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(lambda: policy.action_set.sample(jax.random.key(0), policy.reader.dtype))
+    return action_layout(policy.action_set, policy.reader.dtype).like
 
 
-def _faults(policy: LearnedPolicy, reader: Reader, h: jax.Array, states: State) -> Faults:
+def _faults(policy: LearnedPolicy, h: jax.Array, states: State) -> Faults:
     """Those of a level and a batch of one state."""
+    reader = policy.reader
     stuck = ~jnp.any(reader.masks(h, states))
     if reader.limits and isinstance(policy.action_set, Box | Integers):
         stuck = is_empty(policy.action_set, reader.limits, h, take(states, 0))
@@ -224,9 +282,8 @@ def _faults(policy: LearnedPolicy, reader: Reader, h: jax.Array, states: State) 
 
 @compiled(level=1)
 def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, Faults]:
-    reader, states = policy.reader.one(state)
-    action = replace(policy, reader=reader).actions(h, states)[0]
-    faults = _faults(policy, reader, h, states)
+    states = policy.reader.one(state)
+    action, faults = policy.actions(h, states)[0], _faults(policy, h, states)
     return faults.mark(action, policy.action_set), faults
 
 
@@ -234,16 +291,15 @@ def _act(policy: LearnedPolicy, h: jax.Array, state: State) -> tuple[jax.Array, 
 def _q(
     policy: LearnedPolicy, h: jax.Array, state: State, action: Numbers
 ) -> tuple[jax.Array, Faults]:
-    (reader, states), actions = policy.reader.one(state), policy.action_set
+    reader, states, actions = policy.reader, policy.reader.one(state), policy.action_set
     if not reader.can_tell_end(states):
         raise ValueError(
             "q is 0 at a terminal state, but the file's policy cannot tell whether this is one. "
             "Call load(path, simulator=...)."
         )
     chosen = conform("action", action, _action_like(policy))
-    faults = _faults(policy, reader, h, states)
-    faults = faults._replace(action=is_outside(actions, jnp.asarray(action)))
-    value = replace(policy, reader=reader).q_values(h, states, chosen)[0]
+    faults = _faults(policy, h, states)._replace(action=is_outside(actions, jnp.asarray(action)))
+    value = policy.q_values(h, states, chosen)[0]
     if reader.allowed is not None and isinstance(actions, Finite):
         value = jnp.where(
             jnp.ravel(reader.masks(h, states))[actions.nearest(chosen)], value, -jnp.inf
@@ -260,7 +316,7 @@ def _saved_terminal(reader: Reader) -> tuple[Any, ...] | None:
     if formula is None or isinstance(reader.observe, Shown):
         return None
     if not isinstance(formula, Formula):
-        state = reader.layout and jax.tree.unflatten(reader.layout[1], reader.layout[0])
+        state = reader.layout and reader.layout.like
         formula = Formula.of(formula, reader.terminal_shapes, state) if reader.layout else Formula()
     return formula.arrays, formula.shapes, formula.steps
 
@@ -282,6 +338,7 @@ def _to_fields(reader: Reader) -> Fields:
         "observes": reader.observe is not None,
         "integers": integers,
         "terminal": _saved_terminal(reader),
+        "layout": reader.layout and reader.layout.outline(),
     }
 
 
@@ -302,9 +359,25 @@ def _from_fields(fields: Fields, given: Any) -> Reader:
     if functions["terminal"] is None and fields.get("terminal") is not None:
         functions["terminal"] = Formula(*fields["terminal"])
     dtype, shapes = jax.dtypes.canonicalize_dtype(fields["dtype"]), _shapes(functions["terminal"])
-    return Reader(
+    reader = Reader(
         **functions, layout=None, entries=fields["entries"], dtype=dtype, terminal_shapes=shapes
     )
+    if fields.get("observes") and "observe" not in fields["needs"] and reader.observe is None:
+        return reader  # It was an adapter's, and takes only observations.
+    return replace(reader, layout=_loaded_layout(reader, fields.get("layout"), given))
+
+
+def _loaded_layout(reader: Reader, outline: Outline, given: object) -> Layout | None:
+    """Return the simulator's if it fits, since that has the user's own classes."""
+    saved = None if outline is None else Layout.from_outline(outline)
+    if isinstance(given, Simulator):
+        with contextlib.suppress(Exception):  # A stack of simulators may have no one state.
+            signature = find_signature(given, reader.dtype)
+            own = Layout.of(signature.state)
+            entries = count_entries(replace(given, observe=reader.observe), signature)
+            if entries == reader.entries and own.columns == (saved or own).columns:
+                return own
+    return saved
 
 
 CODECS["rr.Reader"] = Codec(Reader, _to_fields, _from_fields)

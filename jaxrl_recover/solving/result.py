@@ -2,18 +2,22 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
-from jaxrl_recover.mdp.evaluate import Value
+from jaxrl_recover.mdp.evaluate import Value, shown
 from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.solving.doubts import Doubt
+from jaxrl_recover.solving.listing import Visited, list_states
 from jaxrl_recover.status import RecoveryError, Status, is_ok
 from jaxrl_recover.storage.files import register
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @pytree
@@ -65,18 +69,14 @@ class Certificate:
         return "\n".join([f"{Status(int(self.status)).name} policy", *lines])
 
     def _rows(self) -> dict[str, str]:
-        rows = {"value": _shown(self.value), "bound": f"none: {self.no_bound}"}
+        rows = {"value": shown(self.value), "bound": f"none: {self.no_bound}"}
         if self.bound is not None and self.gap is not None:
             size = abs(float(self.value.mean))
             share = f" ({float(self.gap.mean) / size:.2%} of the value)" if size else ""
-            rows |= {"bound": _shown(self.bound), "gap": _shown(self.gap, 3) + share}
+            rows |= {"bound": shown(self.bound), "gap": shown(self.gap, 3) + share}
         if self.smallest_chance > 0:
             rows["sees"] = f"chances down to about {float(self.smallest_chance):.1g}"
         return rows | ({"steps": f"{int(self.steps):,}"} if self.steps else {})
-
-
-def _shown(value: Value, digits: int = 6) -> str:
-    return f"{float(value.mean):.{digits}g} ± {float(value.stderr):.2g}"
 
 
 @pytree
@@ -84,13 +84,15 @@ class SolveResult(Certificate):
     """A policy, with all that a `Certificate` says of it.
 
     Attributes:
-        policy: (h, state) -> action. It is pure, runs under `jit` and `vmap`, and never steps.
+        policy: (h, state) -> action. It takes one state, or a batch as an array, a pytree or a
+            data frame. It is pure, runs under `jit` and `vmap`, and never steps.
         predicted: What its own Q expected of the episodes. It is NaN for a rule that you gave.
         pass_values: (passes,). The return after each pass, on the episodes that chose the best.
         region: (3, m). A low, the median and a high value of each observed entry, where the
             policy goes. `rr.plot` draws that region.
         method: The name of the method that gave the policy, or "start" for a rule that you gave.
         doubt_flags: `doubts` as the bits of an integer, which stack under `sweep`. 0 is none.
+        visited: The states of up to 100 of the episodes, for `table`.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
@@ -106,6 +108,7 @@ class SolveResult(Certificate):
     _: dataclasses.KW_ONLY
     method: str = static(default="Backward")
     doubt_flags: jax.Array | int = 0
+    visited: Visited | None = None
 
     __repr__ = Certificate.__repr__  # A dataclass would write its own.
 
@@ -116,8 +119,30 @@ class SolveResult(Certificate):
         return tuple(doubt.message for doubt in flags)
 
     def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
-        """The estimated Q at one level, state and action. The policy's action maximises it."""
+        """The estimated Q, which the policy's action maximises.
+
+        `state` and `action` are each one, or a batch. Two batches are paired row by row.
+        """
         return self.policy.q(h, state, action)
+
+    def table(self, h: int = 0, states: Any = None) -> "DataFrame":
+        """Return a data frame of states on level `h`, with their actions and estimated values.
+
+        With no `states`, it lists all the live states of a table, or else those that up to 100
+        episodes visited, or a sample of the log. A table that reads the simulator's `observe`
+        lists what that gives. It needs pandas.
+
+        Examples:
+            >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
+            >>> list(rr.solve(key, shop.simulator).table(0))
+            ['state[0]', 'state[1]', 'action', 'value']
+        """
+        if is_traced(self) or np.ndim(self.status):
+            raise ValueError(
+                "table takes one result, outside jit and vmap. From a stack, take one with "
+                "jax.tree.map(lambda leaf: leaf[0], results)."
+            )
+        return list_states(self.policy, self.visited, h, states)
 
     def _rows(self) -> dict[str, str]:
         rows = super()._rows()

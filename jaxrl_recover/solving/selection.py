@@ -32,6 +32,7 @@ from jaxrl_recover.mdp.simulator import (
 from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import choose, host_generator
 from jaxrl_recover.solving.diagnose import Facts
+from jaxrl_recover.solving.listing import Visited
 from jaxrl_recover.solving.method import Score
 from jaxrl_recover.solving.policy import LearnedPolicy, Reader, RulePolicy, observation
 
@@ -86,6 +87,7 @@ class Measurement(NamedTuple):
     region: np.ndarray  # (3, m). Quantiles of the observations that it met.
     action: np.ndarray  # One that it took.
     cut_short: bool  # The discounted rewards never died out.
+    visited: Visited | None
 
 
 @dataclasses.dataclass
@@ -147,7 +149,9 @@ class Referee:
         returns = np.concatenate([it.returns for it in played])[: None if batches else 0]
         region = np.nanquantile(seen, [0.002, 0.5, 0.998], axis=0, method="nearest")
         cut_short = any(it.cut_short for it in played)
-        return Measurement(returns, float(values.mean(dtype=float)), region, action, cut_short)
+        visited = played[0].recorded and Visited.of(played[0].recorded)
+        predicted = float(values.mean(dtype=float))
+        return Measurement(returns, predicted, region, action, cut_short, visited)
 
     def best_baseline(self, key: jax.Array, returns: np.ndarray, own: np.ndarray) -> Policy | None:
         """Return the constant or random policy that most surely does well against `returns`.
@@ -198,6 +202,7 @@ class Referee:
                 keep_visits=True,
                 least=self.sizes.least,
                 extend=strict,
+                record=Visited.size(self.sim, self.signature, self.sizes.batch),
             )
             return found._replace(returns=np.asarray(found.returns))  # type: ignore[arg-type]
 

@@ -1,5 +1,6 @@
 """Policies for `rl`: a mean with parameters, Gaussian noise around it, and ascent in them."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -10,9 +11,20 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.inputs import FloatType, Scalar, as_count, as_dtype, as_function, check_positive
+from jaxrl_recover.inputs import (
+    FloatType,
+    Scalar,
+    as_count,
+    as_dtype,
+    as_function,
+    check_positive,
+    column_names,
+)
+from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.faults import Faults, is_broken, is_past
-from jaxrl_recover.mdp.simulator import State, as_level
+from jaxrl_recover.mdp.layout import Layout
+from jaxrl_recover.mdp.reading import read
+from jaxrl_recover.mdp.simulator import State, as_level, conform
 from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.viol.learners import as_parameters
@@ -35,6 +47,7 @@ class GaussianPolicy:
         noise: The standard deviation of each entry of the action.
         project: psi -> the nearest allowed psi, or None if all are allowed.
         horizon: The one horizon that it is made for, or None.
+        layout: The shapes and names of a state, which `rl` sets. The policy then takes a batch too.
 
     Examples:
         >>> policy = rr.viol.GaussianPolicy(lambda gain, h, state: -gain * state, jnp.array(0.5))
@@ -47,6 +60,8 @@ class GaussianPolicy:
     noise: Scalar = 0.1
     project: Callable[[PyTree], PyTree] | None = None
     horizon: int | None = static(default=None)
+    _: dataclasses.KW_ONLY
+    layout: Layout | None = static(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_positive("noise", self.noise, finite=True)
@@ -55,7 +70,26 @@ class GaussianPolicy:
             vars(self).update(project=as_function("project", self.project))
 
     def __call__(self, h: ArrayLike, state: State) -> jax.Array:
+        if self.layout is not None:
+            try:
+                states = read(self.layout, state)
+            except (TypeError, ValueError):
+                if column_names(state) is not None:  # Anything else is for `mean` to judge.
+                    raise
+            else:
+                return answer(
+                    _act, self, h if self.horizon is None else as_level(h, self.horizon), states
+                )
+        elif column_names(state) is not None:
+            raise TypeError("only a policy that rl returns knows a state's columns. Use jax.vmap.")
         return checked_action(Partial(self.mean, self.psi), self.horizon, h, state)
+
+
+def _act(policy: GaussianPolicy, h: ArrayLike, state: State) -> tuple[jax.Array, Faults]:
+    assert policy.layout is not None
+    state = conform("state", state, policy.layout.like)
+    faults = Faults(is_past(jnp.asarray(h), policy.horizon), is_broken(state))
+    return faults.mark(jnp.asarray(policy.mean(policy.psi, h, state))), faults
 
 
 def open_loop(

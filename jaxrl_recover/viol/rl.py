@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import PyTree, compiled, raises_host_errors, replace
 from jaxrl_recover.inputs import FloatType, Scalar
+from jaxrl_recover.mdp.layout import Layout
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Simulator,
@@ -130,7 +131,7 @@ def _snapshot_task(
     project = None if policy.project is None else traced("project", policy.project, psi)
     return (
         snapshot_learner(learner, example, episodes, state, action),
-        replace(policy, mean=mean, project=project),
+        replace(policy, mean=mean, project=project, layout=Layout.of(state)),
         traced("reward", reward, LEVEL, state, action, state),
     )
 

@@ -54,9 +54,8 @@ def test_the_arrays_of_a_stack_stay_stacked(tmp_path):
 def test_q_raises_if_terminal_could_not_be_saved(tmp_path):
     make, states, _ = PROBLEMS["largest"]
     policy = rr.load(DATA / "solve_largest.safetensors", simulator=make())["result"].policy
-    leaves, structure = jax.tree.flatten(jax.ShapeDtypeStruct((5,), float))
     looping = Partial(lambda h, state: jax.lax.while_loop(lambda it: it > 1, jnp.log, state[4]) > 0)
-    reader = replace(policy.reader, terminal=looping, layout=(tuple(leaves), structure))
+    reader = replace(policy.reader, terminal=looping)
     rr.save(tmp_path / "file", replace(policy, reader=reader))
     with pytest.raises(ValueError, match=r"load\(path, simulator=...\)"):
         rr.load(tmp_path / "file").q(0, states[0], 1)

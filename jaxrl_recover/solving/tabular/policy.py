@@ -66,6 +66,19 @@ class TablePolicy(LearnedPolicy):
         scores = self._scores(h, states, rows)
         return self.values(h, states) + (scores[:, self.choices.nearest(action)] - scores.max(1))
 
+    def listed(self, h: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the observation of each live state on level h, (n, m), its action and value."""
+        keys, rows = np.asarray(self.lookup.keys).T, np.asarray(self.rows)
+        if keys.shape[1] > self.reader.entries:
+            keys, rows = keys[keys[:, -1] == h, :-1], rows[keys[:, -1] == h]
+        last = len(self.greedy) - 1
+        best, values = (
+            np.asarray(it)[min(h, last), rows] for it in (self.greedy, self.state_values)
+        )
+        if self.reader.allowed is not None:  # It breaks ties as `actions` does.
+            best = np.asarray(self._listed_scores(jnp.int32(h), rows)).argmax(axis=1)
+        return keys, np.asarray(self.choices.array)[best], values
+
     def _locate(self, h: jax.Array, states: State) -> tuple[jax.Array, jax.Array]:
         """Return the level, and the number of each state."""
         h = as_level(h, self.horizon)
@@ -74,13 +87,18 @@ class TablePolicy(LearnedPolicy):
             seen = jnp.column_stack([seen, jnp.full(len(seen), h, seen.dtype)])
         return h, self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
 
-    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
+    def _listed_scores(self, h: jax.Array, rows: jax.Array | np.ndarray) -> jax.Array:
         """(n, A)"""
         last = len(self.state_values) - 1
         scores = self.scores[jnp.minimum(h, len(self.scores) - 1), rows]
         if len(self.weights):
             later = self.state_values[jnp.minimum(h + 1, last), self.successors[rows]]
             scores += jnp.where(h < last, jnp.sum(later * self.weights, axis=-1), 0)
+        return scores
+
+    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
+        """(n, A), for states that act as those in `rows`."""
+        scores = self._listed_scores(h, rows)
         if self.reader.allowed is not None:
             # At a state that is not listed, an action may be allowed that is not at the near one.
             known = jnp.isfinite(scores)

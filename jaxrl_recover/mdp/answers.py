@@ -1,0 +1,74 @@
+"""A user's call of a policy or its `q`, on one state or on a batch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_recover._jax import PyTree, compiled, is_eager
+from jaxrl_recover.mdp.faults import Faults
+from jaxrl_recover.mdp.layout import is_key
+from jaxrl_recover.mdp.reading import Batch, common_shape, spread
+from jaxrl_recover.mdp.rollouts import CHUNK_STATES
+from jaxrl_recover.numerics.arrays import concatenate, take
+
+Answer = Callable[..., tuple[jax.Array, Faults]]
+"""(policy, h, one state, and for `q` one action) -> the answer, and what is wrong with the call"""
+
+_FEW = 32
+
+
+def answer(
+    function: Answer,
+    policy: PyTree,
+    h: Any,
+    *given: Batch,
+    holder: object = None,
+    chunk: int = CHUNK_STATES,
+) -> jax.Array:
+    """Return the answers with the batch's axes in front, or raise for the first row that has none.
+
+    `given` is the states, and for `q` the actions. `holder` is as for `Faults.check`.
+    """
+    shape = common_shape(dict(zip(("state", "action"), (it.shape for it in given), strict=False)))
+    if not shape:
+        found, faults = function(policy, h, *(it.tree for it in given))
+        faults.check(h, *(it.tree for it in given), holder=holder)
+        return found
+    count = math.prod(shape)
+    rows = [_as_rows(it, shape) for it in given]
+    if not (is_eager() and count):
+        found = _map(function, policy, h, rows, chunk)[0]
+        return found.reshape(*shape, *found.shape[1:])
+    # Chunks come in two sizes, so that a frame of another length compiles nothing.
+    size = min(chunk, _FEW) if count <= _FEW else chunk
+    starts = range(0, count, size)
+    chunks = (take(rows, np.minimum(it + np.arange(size), count - 1)) for it in starts)
+    found, faults = concatenate([_map(function, policy, h, it, chunk) for it in chunks])
+    if (faulty := np.any(faults, axis=0)).any():
+        row = int(faulty.argmax())
+        take(faults, row).check(h, *take(rows, row), holder=holder, row=row)
+    return jax.device_put(found[:count].reshape(*shape, *found.shape[1:]))
+
+
+def _as_rows(batch: Batch, shape: tuple[int, ...]) -> PyTree:
+    def flatten(leaf: Any) -> Any:
+        leaf = leaf if batch.shape else spread(leaf, shape)
+        leaf = np.asarray(leaf) if is_eager() and not is_key(leaf) else leaf
+        return leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :])
+
+    return jax.tree.map(flatten, batch.tree)
+
+
+@compiled("function", "chunk", level=1)
+def _map(
+    function: Answer, policy: PyTree, h: Any, rows: list[PyTree], chunk: int
+) -> tuple[jax.Array, Faults]:
+    def one(row: list[PyTree]) -> tuple[jax.Array, Faults]:
+        return function(policy, h, *row)
+
+    if len(jax.tree.leaves(rows)[0]) <= chunk:
+        return jax.vmap(one)(rows)
+    return jax.lax.map(one, rows, batch_size=chunk)

@@ -1,0 +1,200 @@
+"""The structure of one state or action, and the names that it gives to its numbers."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, KeyPath, PyTreeDef
+from jax.typing import DTypeLike
+
+from jaxrl_recover._jax import PyTree
+from jaxrl_recover.actions import ActionSet, Finite, Integers
+from jaxrl_recover.inputs import Columns
+
+Outline: TypeAlias = tuple[Any, ...] | None
+"""A layout as plain data: ("array", shape, dtype), or a kind of container, labels and outlines."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Dicts and named tuples name their entries, and an array's are numbered: `pipeline[2]`.
+
+    Random keys have no column. `root` names what has no name of its own.
+    """
+
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+    structure: PyTreeDef
+    root: str = "state"
+
+    @classmethod
+    def of(cls, tree: PyTree, root: str = "state", batch_axes: int = 0) -> "Layout":
+        """Return the layout of arrays or shape structs, less their first `batch_axes`."""
+        leaves, structure = jax.tree.flatten(tree)
+        structs = (jax.ShapeDtypeStruct(it.shape[batch_axes:], it.dtype) for it in leaves)
+        return cls(tuple(structs), structure, root)
+
+    @property
+    def like(self) -> PyTree:
+        """The pytree of shape structs."""
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    @functools.cached_property
+    def paths(self) -> list[KeyPath]:
+        return [path for path, _ in jax.tree.leaves_with_path(self.like)]
+
+    @functools.cached_property
+    def names(self) -> Columns:
+        """One for each leaf."""
+        return tuple(map(self.name_of, self.paths))
+
+    @functools.cached_property
+    def leaf_columns(self) -> tuple[Columns, ...]:
+        """For each leaf, the names of its numbers."""
+        return tuple(map(_entry_names, self.names, self.leaves))
+
+    @property
+    def columns(self) -> Columns:
+        return tuple(itertools.chain.from_iterable(self.leaf_columns))
+
+    @functools.cached_property
+    def labels(self) -> frozenset[str]:
+        """The names of the leaves and of the columns."""
+        return frozenset((*self.names, *self.columns))
+
+    @property
+    def size(self) -> int:
+        """The number of columns."""
+        return sum(it.size for it in self.leaves if not is_key(it))
+
+    @property
+    def is_array(self) -> bool:
+        return self.paths == [()]
+
+    @property
+    def is_named(self) -> bool:
+        return any(isinstance(_label(it), str) for path in self.paths for it in path)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the columns are in an order that the user wrote. JAX sorts a dict's keys."""
+        return not any(isinstance(it, DictKey) for path in self.paths for it in path)
+
+    def name_of(self, path: KeyPath) -> str:
+        labels = map(_label, path)
+        name = "".join(f".{it}" if isinstance(it, str) else f"[{it}]" for it in labels)
+        return name[1:] if name.startswith(".") else self.root + name
+
+    def with_keys(self, numbers: Sequence[Any]) -> list[Any]:
+        """Return all leaves, given those that hold numbers. Each random key is a fixed one."""
+        given = iter(numbers)
+        return [_fixed_key(it) if is_key(it) else next(given) for it in self.leaves]
+
+    def split(self, rows: Any) -> list[Any]:
+        """Return the leaves of rows (..., size), still in the rows' type."""
+        likes, batch = [it for it in self.leaves if not is_key(it)], rows.shape[:-1]
+        ends = itertools.accumulate(it.size for it in likes)
+        return self.with_keys(
+            [
+                rows[..., end - it.size : end].reshape(*batch, *it.shape)
+                for it, end in zip(likes, ends, strict=True)
+            ]
+        )
+
+    def by_column(self, tree: PyTree) -> dict[str, np.ndarray]:
+        """Return each column of a batch, in the batch's shape."""
+        found: dict[str, np.ndarray] = {}
+        leaves = jax.tree.leaves(tree)
+        for names, like, leaf in zip(self.leaf_columns, self.leaves, leaves, strict=True):
+            if names:
+                flat = np.reshape(leaf, (*leaf.shape[: leaf.ndim - like.ndim], like.size))
+                found |= zip(names, np.moveaxis(np.asarray(flat), -1, 0), strict=True)
+        return found
+
+    def outline(self) -> Outline:
+        """Return what a file can hold of it, or None if its labels are no strings or integers."""
+        try:
+            outline = _outline(self.like)
+            return outline if Layout.from_outline(outline).names == self.names else None
+        except (TypeError, ValueError):
+            return None
+
+    @classmethod
+    def from_outline(cls, outline: Outline) -> "Layout":
+        """A file holds no class, so a named tuple with the same fields stands in for one."""
+        return cls.of(_rebuilt(outline))
+
+
+def action_layout(actions: ActionSet, dtype: DTypeLike) -> Layout:
+    """Return that of `actions.sample`, with nothing traced."""
+    if isinstance(actions, Finite):
+        return Layout.of(actions.array, "action", batch_axes=1)
+    kind = actions.low.dtype if isinstance(actions, Integers) else dtype
+    return Layout.of(jax.ShapeDtypeStruct((actions.dim,), kind), "action")
+
+
+def is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def numbers_in(tree: PyTree) -> list[Any]:
+    """Return the leaves that are not random keys."""
+    return [it for it in jax.tree.leaves(tree) if not is_key(it)]
+
+
+def _fixed_key(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype)
+
+
+def _label(key: Any) -> Any:
+    return next((getattr(key, it) for it in ("name", "key", "idx") if hasattr(key, it)), key)
+
+
+def _entry_names(name: str, like: jax.ShapeDtypeStruct) -> Columns:
+    if is_key(like):
+        return ()
+    if like.size == 1:
+        return (name,)
+    return tuple(name + "".join(f"[{it}]" for it in index) for index in np.ndindex(like.shape))
+
+
+def _outline(node: PyTree) -> Outline:
+    if node is None:
+        return None
+    if isinstance(node, jax.ShapeDtypeStruct):
+        return "array", node.shape, "key" if is_key(node) else node.dtype.name
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda it: it is not node)
+    labels = tuple(_label(path[0]) for path, _ in children)
+    if not {type(it) for it in labels} <= {str, int}:
+        raise TypeError("a label is neither a string nor an integer")
+    kind = "list" if isinstance(node, list) else "dict" if isinstance(node, Mapping) else "tuple"
+    if children and all(isinstance(path[0], GetAttrKey) for path, _ in children):
+        kind = "record"
+    return kind, labels, tuple(_outline(child) for _, child in children)
+
+
+def _rebuilt(outline: Outline) -> PyTree:
+    match outline:
+        case ("array", shape, "key"):
+            return jax.ShapeDtypeStruct(shape, jax.eval_shape(jax.random.key, 0).dtype)
+        case ("array", shape, dtype):
+            return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
+        case ("dict", labels, children):
+            kind = dict if list(labels) == sorted(labels) else collections.OrderedDict
+            return kind(zip(labels, map(_rebuilt, children), strict=True))
+        case ("record", labels, children):
+            return _record(labels)(*map(_rebuilt, children))
+        case (container, _, children):
+            return (list if container == "list" else tuple)(map(_rebuilt, children))
+    return None
+
+
+@functools.cache  # Policies that were loaded apart then stack, and share their programs.
+def _record(fields: tuple[str, ...]) -> type:
+    return collections.namedtuple("State", fields)
