@@ -3,6 +3,7 @@ site_dir: build/site
 nav:
   - index.md
   - solve.md
+  - policies.md
   - simulators.md
   - planning.md
   - recover.md

@@ -97,7 +97,7 @@ def test_examples_in_the_docstrings_print_what_they_show(module, tmp_path, monke
 
 def test_the_manual_stays_short():
     manual = [page.read_text().split() for page in ROOT.glob("docs/**/*.md")]
-    assert len(manual) <= 15
+    assert len(manual) <= 16
     assert sum(map(len, manual)) <= 22_000
 
 

@@ -269,12 +269,12 @@ def _play(
     The last result is a batch whose first state is the first in which an episode was stuck.
     """
     signature = find_signature(sim, as_dtype(None))
-    held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
-    check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
     if record:  # They are held twice, while the episodes' axis moves to the front.
         held = 2 * (record[0] + 1) * record[1] * (signature.bytes + signature.dtype.itemsize + 1)
         what = f"keeping {record[1]:,} paths of {record[0]:,} steps"
         check_memory(what, held, "Give fewer episodes or steps. evaluate and compare keep none.")
+    held = 2 * signature.dtype.itemsize + (0 if sim.sequential else 2 * signature.bytes)
+    check_memory(f"a batch of {count:,} episodes", count * held, "Give fewer episodes.")
     result_of("policy", policy, LEVEL, signature.state)
     as_action = partial(conform, "policy's action", like=signature.action)
 

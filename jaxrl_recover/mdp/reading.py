@@ -38,11 +38,14 @@ def read(layout: Layout, value: Any) -> Batch:
     if (leaves := _leaves_in_place(layout, value)) is not None:
         _check_not_rows(layout, value)
         return _gathered(layout, leaves)
+    if (own := _with_own_classes(layout, value)) is not None:
+        return own
     if type(value) in (list, tuple) and value and _is_container(value[0]):
         return _stacked(layout, [read(layout, it) for it in value])
     if not _is_container(value):
         return _gathered(layout, _from_rows(layout, as_array(layout.root, value)))
-    return _from_names(layout, value)
+    named = {layout.name_of(path): it for path, it in _entries(layout, value)[0]}
+    return _gathered(layout, _picked(layout, named, tuple(named), flat=False))
 
 
 def read_numbers(name: str, value: Any, count: int) -> Batch:
@@ -142,17 +145,22 @@ def _from_rows(layout: Layout, rows: Any) -> list[Any]:
     return layout.split(rows)
 
 
-def _from_names(layout: Layout, value: PyTree) -> Batch:
-    """A value with the very same names keeps its own classes, which the user's code may need."""
-    pairs, structure = jax.tree.flatten_with_path(
-        value,
-        lambda path, it: it is not None and bool(path) and layout.name_of(path) in layout.labels,
-        is_leaf_takes_path=True,
-    )
-    named = {layout.name_of(path): it for path, it in pairs}
-    if [path for path, _ in pairs] == layout.paths:
-        return _gathered(layout, list(named.values()), structure)
-    return _gathered(layout, _picked(layout, named, tuple(named), flat=False))
+def _with_own_classes(layout: Layout, value: PyTree) -> Batch | None:
+    """A loaded layout has stand-ins for the user's classes, whose methods their code may need."""
+    if type(value) is list and not isinstance(layout.like, list):
+        return None
+    pairs, structure = _entries(layout, value)
+    same = [path for path, _ in pairs] == layout.paths
+    return _gathered(layout, [it for _, it in pairs], structure) if same else None
+
+
+def _entries(layout: Layout, value: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
+    """Flatten the value with its paths, as far as the names that the layout knows."""
+
+    def is_known(path: Any, node: Any) -> bool:
+        return node is not None and bool(path) and layout.name_of(path) in layout.labels
+
+    return jax.tree.flatten_with_path(value, is_known, is_leaf_takes_path=True)
 
 
 def _picked(layout: Layout, named: dict[str, Any], given: tuple[str, ...], flat: bool) -> list[Any]:

@@ -25,7 +25,8 @@ def fan(
 ) -> "Axes":
     """A fan chart: the median on each level, within bands that hold 50% and 90% of the episodes.
 
-    An episode counts only until it ends. Each call on the same Axes takes the next colour.
+    An episode that has ended keeps its last state, and has no action or reward. Each call on the
+    same Axes takes the next colour.
 
     Args:
         paths: Of `simulate`.
@@ -45,10 +46,13 @@ def fan(
         raise TypeError(f"paths must be a result of rr.simulate, got {type(paths).__name__}")
     columns, examples = side_by_side({}, *paths.columns()), as_count("examples", examples, 0)
     name = list(columns)[entry_number("y", y, list(columns))]
-    live = np.asarray(paths.running)
-    if columns[name].shape != live.shape:  # A state shows if a step led to it.
-        live = np.column_stack([np.ones(len(live), bool), live])
-    numbers = np.where(live, columns[name], np.nan)[:, : max(live.any(axis=0).sum(), 1)]
+    running, numbers = np.asarray(paths.running), columns[name].astype(float)
+    length, is_state = running.any(axis=0).sum(), numbers.shape != running.shape
+    numbers = (
+        numbers[:, : length + 1] if is_state else np.where(running, numbers, np.nan)[:, :length]
+    )
+    if not numbers.size:
+        raise ValueError("every episode starts in a terminal state, so none took a step")
     levels, bands = np.arange(numbers.shape[1]), np.nanquantile(numbers, _SHARES, axis=0)
     ax = axes_or_new(ax)
     (median,) = ax.plot(levels, bands[2], linewidth=2, label=label or "Median")

@@ -1,5 +1,6 @@
 """A policy's actions and values, against entries of the observation."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FEW_ACTIONS = 16  # Each gets a colour of its own.
+_DASHES = "-", "--", ":", "-."  # Levels often agree, and their lines must still show.
 
 
 def policy(
@@ -119,9 +121,9 @@ def action(
         grid.ticks["h"] = np.array(levels)
     lines = np.atleast_2d(grid.evaluate(partial(_entry_of, entry)))
     ax, discrete = axes_or_new(ax), isinstance(actions, Finite | Integers)
-    for level, line in zip(levels, lines, strict=False):
-        style = {"drawstyle": "steps-mid" if discrete else "default", "alpha": 0.85}
-        ax.plot(ticks, line, label=f"Level {level}" if horizon and axis != "h" else None, **style)
+    for level, line, dashes in zip(levels, lines, itertools.cycle(_DASHES), strict=False):
+        label = f"Level {level}" if horizon and axis != "h" else None
+        ax.plot(ticks, line, dashes, label=label, drawstyle="steps-mid" if discrete else "default")
     grid.ticks = {axis: ticks}
     grid.label(ax, title)
     if discrete and not np.any(lines % 1):

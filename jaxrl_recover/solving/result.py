@@ -128,9 +128,10 @@ class SolveResult(Certificate):
     def table(self, h: int = 0, states: Any = None) -> "DataFrame":
         """Return a data frame of states on level `h`, with their actions and estimated values.
 
-        With no `states`, it lists all the live states of a table, or else those that up to 100
-        episodes visited, or a sample of the log. A table that reads the simulator's `observe`
-        lists what that gives. It needs pandas.
+        With no `states`, it lists the live states of a table, or else those that up to 100
+        episodes visited, or a sample of the log. If new states kept appearing up to the horizon,
+        a table lists only those that can occur by level `h`. One that reads the simulator's
+        `observe` lists what that gives. It needs pandas.
 
         Examples:
             >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)

@@ -128,6 +128,26 @@ def test_columns_are_matched_by_name_also_after_loading(expert, tmp_path):
             policy(0, {"spin": 0.1, "roll": 0.0})
 
 
+@jax.enable_x64(False)
+def test_a_frame_is_a_batch(expert):
+    seen = pd.DataFrame({"spin": [0.1, -0.1, 0.2], "note": list("abc"), "tilt": [0.0, 0.02, -0.1]})
+    pushes, rows = [SKU + 1, SKU, SKU + 1], seen[["tilt", "spin"]].to_numpy()
+    for given in (seen, rows, rows.tolist(), dict(seen.items())):
+        assert expert.policy(0, given).tolist() == pushes
+    each = [expert.q(0, row, push) for row, push in zip(rows, pushes, strict=True)]
+    np.testing.assert_allclose(expert.q(0, seen, pd.Series(pushes, dtype=float)), each, rtol=1e-5)
+    assert expert.policy.coverage(seen).shape == (3, 2)
+    assert list(expert.table(0, seen)) == ["tilt", "spin", "action", "value"]
+
+
+def test_one_column_is_a_batch_and_the_table_lists_the_logged_states(result):
+    found, each = result.table(), [result.policy(0, it) for it in range(6)]
+    assert found.observation.tolist() == list(range(6)) and found.action.tolist() == each
+    for given in (range(6), np.arange(6)[:, None], found.observation, found):
+        assert result.policy(0, given).tolist() == each
+    np.testing.assert_allclose(result.q(0, found, found), found.value)
+
+
 def test_a_table_is_copied_and_nothing_is_promised_beyond_its_end():
     """Each episode walks from 0 to 100, where time runs out, by actions that follow no pattern."""
     places, table = np.arange(1000) % 100, np.random.default_rng(0).integers(2, size=100)

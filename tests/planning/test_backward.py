@@ -4,6 +4,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax.tree_util import Partial
 
@@ -34,6 +35,9 @@ def test_plan_with_ascent_says_so_and_counts_its_work():
     assert (plan.queries, plan.steps) == (40, 10 * (4 + 3 + 2 + 1))
     assert [plan.policy(h, START).item() for h in range(4)] == [1, 1, -1, -1]
     assert plan.q(0, START, [1]) == pytest.approx(OPTIMUM)
+    states = pd.DataFrame({"position": [0, 1, 2], "budget": [1, 2, 0.5]})
+    assert plan.policy(2, states).tolist() == [[-1]] * 3
+    np.testing.assert_allclose(plan.q(0, states, [[1], [0], [-1]]), [4, 9, 8.5])
     assert rr.evaluate(KEY, drift(), plan.policy).mean == pytest.approx(OPTIMUM)
     with pytest.raises(ValueError, match="h must be a level from 0 to 3"):
         plan.policy(4, START)

@@ -69,6 +69,18 @@ def test_q_is_near_the_truth_and_the_policy_maximises_it(table):
     np.testing.assert_array_equal(q.argmax(axis=2)[:, :-1], everywhere(result.policy)[:, :-1])
 
 
+def test_a_batch_and_the_visited_states_get_the_answers_of_single_calls(table):
+    _, result = table
+    actions = everywhere(result.policy)
+    values = everywhere(lambda h, s: result.q(h, s, result.policy(h, s)))
+    np.testing.assert_array_equal(result.policy(2, {"place": range(STATES)}), actions[2])
+    assert result.table(0).place.tolist() == [0]
+    found = result.table(2)
+    assert list(found) == ["place", "action", "value"] and found.place.tolist() == [0, 1, 2, 3, 4]
+    np.testing.assert_array_equal(found.action, actions[2, :-1])
+    np.testing.assert_allclose(found.value, values[2, :-1], rtol=1e-5)
+
+
 def test_the_result_claims_no_more_than_it_measured(table):
     _, result = table
     assert result.status == rr.Status.APPROXIMATE == 10

@@ -44,6 +44,9 @@ def test_learns_the_return_that_scipy_finds_with_the_true_model(best_return):
     for psi in runs.policy.psi:
         assert hill_return(np.asarray(psi @ theta)) == pytest.approx(best_return, abs=0.01)
         assert HILL.value(psi) == pytest.approx(best_return, abs=0.01)
+    policy = jax.tree.map(lambda leaf: leaf[0], runs.policy)
+    starts = jax.vmap(HILL.simulator.reset)(jax.random.split(KEY, 7))
+    np.testing.assert_array_equal(policy(2, starts), np.tile(policy.psi[2], (7, 1)))
 
 
 @pytest.mark.slow

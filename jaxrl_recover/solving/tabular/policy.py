@@ -29,6 +29,8 @@ class TablePolicy(LearnedPolicy):
         scores: (L, S, A). They are -inf where an action is not allowed.
         successors: (S, A, K).
         weights: (K,). The chances of the scenarios, times the discount.
+        reached: (L,). How many of the first states can occur by each level, if the horizon cut
+            the table off. Any other state's value may rest on states that were never found.
     """
 
     reader: Reader
@@ -41,6 +43,7 @@ class TablePolicy(LearnedPolicy):
     scores: jax.Array
     successors: jax.Array
     weights: jax.Array
+    reached: jax.Array | None = None
 
     @property
     def horizon(self) -> int | None:
@@ -71,6 +74,8 @@ class TablePolicy(LearnedPolicy):
         keys, rows = np.asarray(self.lookup.keys).T, np.asarray(self.rows)
         if keys.shape[1] > self.reader.entries:
             keys, rows = keys[keys[:, -1] == h, :-1], rows[keys[:, -1] == h]
+        if self.reached is not None:
+            keys, rows = (it[rows < int(self.reached[h])] for it in (keys, rows))
         last = len(self.greedy) - 1
         best, values = (
             np.asarray(it)[min(h, last), rows] for it in (self.greedy, self.state_values)

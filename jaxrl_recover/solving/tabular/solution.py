@@ -70,7 +70,7 @@ def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> 
 
 def is_cut_short(table: Table, solution: Solution) -> bool:
     """Whether the deepest states, beyond which there were more, are still worth much."""
-    if not table.cut:
+    if not table.cut or table.stepper.sim.horizon:
         return False
     worth = table.stepper.sim.discount ** table.levels.astype(float) * solution.values
     scale = max(worth.max(), abs(start_value(table, solution.values)))
@@ -108,7 +108,9 @@ def solve_table(
     used = slice(0 if holds_q else None)
     weights = (model.discount * model.weights[used]).astype(dtype)
     tables = greedy[:, :listed], values, scores[:, :listed], model.successors[:listed, :, used]
-    arrays = jax.device_put((rows, *tables, weights), may_alias=True)
+    depths = np.searchsorted(table.levels, np.arange(levels), "right").astype(np.int32)
+    reached = depths if table.cut and levels > 1 else None
+    arrays = jax.device_put((rows, *tables, weights, reached), may_alias=True)
     return TablePolicy(reader, sim.actions, sim.horizon, Lookup.of(keys), *arrays), solution
 
 

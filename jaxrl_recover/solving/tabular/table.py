@@ -96,7 +96,7 @@ class Table:
         successors: (expanded, A, K). The number of the next state.
         rewards: (expanded, A, samples). The mean under each row of the scenarios' weights, or -inf
             if the action is not allowed.
-        cut: An endless problem has states beyond the deepest that are listed.
+        cut: There are states beyond the deepest that are listed.
     """
 
     def __init__(
@@ -219,7 +219,7 @@ class Table:
             numbers = self._add(codes, states, level + 1)
         else:
             numbers = self._index.find(self._on_level(codes, np.array([level + 1])).ravel())
-            self.cut |= stepper.sim.horizon is None and bool((numbers < 0).any())
+            self.cut |= bool((numbers < 0).any())
             numbers = np.where(numbers < 0, np.repeat(rows, shape[1]), numbers)
         return numbers.reshape(shape), rewards.astype(float) @ self.scenarios.weights.T
 

@@ -91,6 +91,15 @@ def test_it_saves_exports_and_plots(solved, tmp_path):
     assert rr.plot.policy(result, x=1, y=2).has_data() and rr.plot.value(result).has_data()
 
 
+def test_its_table_has_riccatis_pushes_also_after_loading(solved, tmp_path):
+    rr.save(tmp_path / "result", solved[0])
+    found, gain = rr.load(tmp_path / "result").table(1), 1 - 1 / (1 + riccati(2)[0])
+    assert len(found) == 100 and set(found["count"]) == {1}
+    x, pushes = (found.filter(like=it).to_numpy() for it in ("x[", "action["))
+    assert np.abs(pushes + gain * x).mean() < 0.05
+    np.testing.assert_allclose(solved[0].q(1, found, found), found.value)
+
+
 def test_a_run_that_ran_out_of_time_is_in_doubt_and_resumes_to_the_same_result(solved, tmp_path):
     options = {"method": QUICK, "checkpoint": tmp_path / "checkpoint"}
     with pytest.warns(rr.RecoveryWarning, match="still improving"):
