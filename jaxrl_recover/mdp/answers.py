@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,8 +35,9 @@ def answer(
     """
     shape = common_shape(dict(zip(("state", "action"), (it.shape for it in given), strict=False)))
     if not shape:
-        found, faults = function(policy, h, *(it.tree for it in given))
-        faults.check(h, *(it.tree for it in given), holder=holder)
+        arguments = [it.tree for it in given]
+        found, faults = function(policy, h, *arguments)
+        partial(faults.check, holder=holder)(h, *arguments)
         return found
     count = math.prod(shape)
     rows = [_as_rows(it, shape) for it in given]

@@ -1,5 +1,6 @@
 """`compare`: several policies on the same episodes, and their paired differences."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -120,11 +121,12 @@ def compare(
             'policies must be a dict by name, such as {"ours": result.policy, "rule": rule}; '
             f"got {policies!r:.200}"
         )
-    named = {str(name): getattr(it, "policy", it) for name, it in policies.items()}
+    named = {str(name): it for name, it in policies.items()}
     if len(named) < len(policies):
         raise ValueError(f"the policies' names must differ as text, got {list(policies)}")
     for name, policy in named.items():
-        _check_actions(name, getattr(policy, "action_set", None), sim.actions)
+        own = getattr(getattr(policy, "policy", policy), "action_set", None)
+        _check_actions(name, own, sim.actions)
     returns = []
     for name, policy in named.items():
         try:
@@ -147,31 +149,30 @@ def _check_actions(name: str, own: ActionSet | None, actions: ActionSet) -> None
 
 def _are_same(first: ActionSet, second: ActionSet) -> bool:
     """Up to float32's round-off, the order of rows, and `Integers` that were enumerated."""
-    if isinstance(first, Finite) and isinstance(second, Integers):
-        rows = np.unique(np.asarray(first.array), axis=0)
-        if rows.shape != (second.size, second.dim):
-            return False
-        return bool(
-            np.all(
-                (np.asarray(second.low) <= rows)
-                & (rows <= np.asarray(second.high))
-                & (rows % 1 == 0)
-            )
-        )
-    if isinstance(first, Integers) and isinstance(second, Finite):
-        return _are_same(second, first)
-    (ours, kind), (theirs, other) = map(jax.tree.flatten, (first, second))
-    if isinstance(first, Finite) and isinstance(second, Finite):
-        ours, theirs = ([np.unique(np.asarray(it.array), axis=0)] for it in (first, second))
-    return kind == other and all(
-        np.shape(a) == np.shape(b) and np.array_equal(np.float32(a), np.float32(b))
+
+    def numbers(actions: ActionSet, other: ActionSet) -> tuple[type, list[Any]]:
+        listed = isinstance(other, Finite) and len(other.array)
+        if isinstance(actions, Finite) or (
+            isinstance(actions, Integers) and actions.size == listed
+        ):
+            with jax.ensure_compile_time_eval():
+                rows = actions.array if isinstance(actions, Finite) else actions.rows()
+            return Finite, [np.unique(rows, axis=0)]
+        return type(actions), _fields(actions)
+
+    (kind, ours), (other, theirs) = numbers(first, second), numbers(second, first)
+    return kind is other and all(
+        a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0)
         for a, b in zip(ours, theirs, strict=True)
     )
 
 
+def _fields(actions: Any) -> list[np.ndarray]:
+    return [np.asarray(getattr(actions, it.name)) for it in dataclasses.fields(actions) if it.init]
+
+
 def _described(actions: ActionSet) -> str:
-    fields = (np.asarray(it) for name, it in vars(actions).items() if name != "counts")
-    texts = (np.array2string(it, separator=", ", threshold=12) for it in fields)
+    texts = (np.array2string(it, separator=", ", threshold=12) for it in _fields(actions))
     return " ".join(f"{type(actions).__name__}({', '.join(texts)})".split())
 
 

@@ -1,7 +1,7 @@
 """`evaluate`: a policy's return, by running it."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,9 +74,10 @@ class Value:
 
 
 @raises_host_errors
-def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 1000) -> Value:
+def evaluate(key: jax.Array, sim: Simulator, policy: Policy | Any, episodes: int = 1000) -> Value:
     """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential.
 
+    `policy` may be a result that has one.
     The return is discounted. An endless one goes on until a millionth of its weight is left, and
     further while its discounted rewards have not died out. If they never do, it raises
     `ValueError`. Under `jit` and `vmap` it cannot go further, and gives NaN.
@@ -98,11 +99,20 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy, episodes: int = 100
 
 
 def play_as_given(
-    key: jax.Array, sim: Simulator, policy: Policy, episodes: int, record: int = 0
+    key: jax.Array, sim: Simulator, policy: Any, episodes: int, record: int = 0
 ) -> "Played":
     """Check a user's arguments and `play` them, with the first `record` steps of every episode."""
     check_simulator(sim)
-    key, policy, count = as_key(key), as_policy(policy), as_count("episodes", episodes)
+    key, count = as_key(key), as_count("episodes", episodes)
+    policy = policy if callable(policy) else getattr(policy, "policy", policy)
+    # A batched policy checks no level, and would go on as on its last.
+    levels = getattr(policy, "horizon", None) if isinstance(policy, BatchPolicy) else None
+    if levels and levels < (sim.horizon or np.inf):
+        raise ValueError(
+            f"policy has {levels} levels, but the simulator's horizon is {sim.horizon}. "
+            "Solve for that horizon, or give a function that says which level to act on."
+        )
+    policy = as_policy(policy)
     sim = snapshot(sim, as_dtype(None))
     policy = snapshot_rule("policy", policy, find_signature(sim, as_dtype(None)))
     least = max(deep_length(sim) if is_eager() else 0, record)

@@ -121,7 +121,7 @@ def simulate(
     steps = length if steps is None else as_count("steps", steps)
     if steps > length and (sim.horizon or sim.average):
         raise ValueError(f"steps must be at most {length:,}, an episode's length; got {steps:,}")
-    played = play_as_given(key, sim, getattr(policy, "policy", policy), episodes, steps)
+    played = play_as_given(key, sim, policy, episodes, steps)
     assert played.recorded is not None
     return Paths(*played.recorded, whole_returns(played))
 

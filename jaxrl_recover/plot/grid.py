@@ -53,19 +53,17 @@ class Grid:
         self.policy, (low, middle, high) = result.policy, np.asarray(result.region)
         horizon, own = self.policy.horizon, observed_names(self.policy)
         given = list(names or ())
-        if len(given) > len(own) or not (isinstance(at, Mapping | None) or np.size(at) == len(own)):
+        base = middle if isinstance(at, Mapping | None) else as_floats("at", at)
+        self.at = np.array(base).ravel()
+        if len(given) > len(own) or len(self.at) != len(own):
             raise ValueError(f"at and names are for an observation's {len(own)} entries")
         named = getattr(self.policy, "columns", None) or self.policy.reader.seen.is_named
-        self.names = (
-            given + [it if named else f"Entry {i}" for i, it in enumerate(own)][len(given) :]
-        )
+        shown = own if named else [f"Entry {it}" for it in range(len(own))]
+        self.names = [*given, *shown[len(given) :]]
 
         def number(what: str, entry: Axis) -> int:
             return entry_number(what, entry, self.names if entry in given else own)
 
-        self.at = np.array(
-            middle if isinstance(at, Mapping | None) else as_floats("at", at)
-        ).ravel()
         for name, it in at.items() if isinstance(at, Mapping) else ():
             self.at[number("each name in at", name)] = as_floats("at", it)
         axes = [it if it in (None, "h") else number('x and y, unless "h",', it) for it in axes]
@@ -137,7 +135,7 @@ class Grid:
             ax.figure.colorbar(mesh, ax=ax, label=title)
         else:
             colours, count = colormaps["viridis"].resampled(len(listed)), len(listed)
-            ranks = np.searchsorted(listed, shown)
+            ranks = np.where(np.isnan(shown), np.nan, np.searchsorted(listed, shown))
             scale: dict[str, Any] = {"cmap": colours, "vmin": -0.5, "vmax": count - 0.5}
             mesh = ax.pcolormesh(*self.ticks.values(), ranks, shading="nearest", **scale)
             bar = ax.figure.colorbar(mesh, ax=ax, label=title)

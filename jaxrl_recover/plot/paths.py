@@ -1,6 +1,6 @@
 """A fan chart of simulated episodes."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def fan(
     ax = axes_or_new(ax)
     (median,) = ax.plot(levels, bands[2], linewidth=2, label=label or "Median")
     for inner, text in ((1, "50% of episodes"), (0, "90% of episodes")):
-        style = {"color": median.get_color(), "alpha": 0.15 + 0.1 * inner, "linewidth": 0}
+        style: Any = {"color": median.get_color(), "alpha": 0.15 + 0.1 * inner, "linewidth": 0}
         ax.fill_between(
             levels, bands[inner], bands[-1 - inner], label=None if label else text, **style
         )

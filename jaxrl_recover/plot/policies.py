@@ -2,16 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover.actions import ActionSet, Finite, Integers
 from jaxrl_recover.mdp.layout import action_layout
-from jaxrl_recover.mdp.simulator import State, as_level
+from jaxrl_recover.mdp.simulator import as_level
 from jaxrl_recover.plot.axes import axes_or_new, entry_number, whole_ticks
 from jaxrl_recover.plot.grid import Axis, Grid, Limits, Point
 from jaxrl_recover.solving.result import LoggedResult, SolveResult
@@ -58,7 +56,7 @@ def policy(
     """
     grid = Grid(result, h, (x, y), (xlim, ylim), at, names)
     actions = _actions_of(result)
-    title, shown = _title(actions, entry), grid.evaluate(partial(_entry_of, entry))
+    title, shown = _title(actions, entry), _chosen(grid, actions, entry)
     if not isinstance(actions, Finite):
         return grid.draw(ax, shown, title)
     listed = np.unique(np.reshape(actions.array, (len(actions.array), -1))[:, entry])
@@ -119,14 +117,14 @@ def action(
     levels = [int(as_level(it, horizon)) for it in np.ravel(usual if h is None else h)]
     if axis != "h":
         grid.ticks["h"] = np.array(levels)
-    lines = np.atleast_2d(grid.evaluate(partial(_entry_of, entry)))
+    lines = np.atleast_2d(_chosen(grid, actions, entry))
     ax, discrete = axes_or_new(ax), isinstance(actions, Finite | Integers)
     for level, line, dashes in zip(levels, lines, itertools.cycle(_DASHES), strict=False):
         label = f"Level {level}" if horizon and axis != "h" else None
         ax.plot(ticks, line, dashes, label=label, drawstyle="steps-mid" if discrete else "default")
     grid.ticks = {axis: ticks}
     grid.label(ax, title)
-    if discrete and not np.any(lines % 1):
+    if discrete and not np.any(lines % 1 > 0):
         whole_ticks(ax, "y")
     if horizon and axis != "h":
         ax.legend()
@@ -143,5 +141,11 @@ def _title(actions: ActionSet, entry: int) -> str:
     return names[entry_number("entry", entry, names)].capitalize()
 
 
-def _entry_of(entry: int, policy: Any, h: jax.Array, state: State) -> jax.Array:
-    return jnp.ravel(policy(h, state))[entry]
+def _chosen(grid: Grid, actions: ActionSet, entry: int) -> np.ndarray:
+    """Return one entry of the policy's action, and NaN in a state where none is allowed."""
+    found = grid.evaluate(lambda policy, h, state: jnp.ravel(policy(h, state))[entry])
+    if isinstance(actions, Finite):
+        return np.where(np.isin(found, actions.array), found, np.nan)
+    if isinstance(actions, Integers):
+        return np.where(found >= np.min(actions.low), found, np.nan)
+    return found

@@ -49,6 +49,7 @@ class Visited(NamedTuple):
 
 def list_states(policy: Any, visited: Visited | None, h: int, states: Any) -> "DataFrame":
     level, index = int(as_level(h, policy.horizon)), getattr(states, "index", None)
+    actions: Any
     if states is None and isinstance(policy, TablePolicy):
         rows, actions, values = policy.listed(level)
         columns = observed_columns(policy, rows)

@@ -166,7 +166,7 @@ class Reader:
         """Return one state that was `read` as a batch of one, in the layout's types."""
         leaves, structure = jax.tree.flatten(state)
         leaves = conform("state", leaves, list(self.layout.leaves)) if self.layout else leaves
-        return structure.unflatten(it[None] for it in leaves)
+        return jax.tree.unflatten(structure, [it[None] for it in leaves])
 
 
 def _has_observations(value: Any) -> bool:

@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 
 import jaxrl_recover as rr
+from jaxrl_recover.actions import cast_inwards
+from jaxrl_recover.mdp.compare import _are_same
 from tests.storage.released_2 import DATA, PROBLEMS
 from tests.support import KEY
 
@@ -111,10 +113,27 @@ def test_the_row_with_no_answer_is_named(result):
         result.policy(0, STATES[["stock"]])
 
 
-def test_compare_refuses_a_policy_for_other_actions(result):
+def test_compare_refuses_a_policy_for_other_actions_or_fewer_levels(result):
     other = dataclasses.replace(shop(), actions=rr.Finite(range(4)), allowed=None)
     with pytest.raises(ValueError, match=r"Finite\(\[0, 1, 2, 3\]\), but 'ours' was made for"):
         rr.compare(KEY, other, {"rule": lambda h, state: 3, "ours": result})
+    with pytest.raises(ValueError, match="policy has 3 levels, but the simulator's horizon is 4"):
+        rr.compare(KEY, dataclasses.replace(shop(), horizon=4), {"ours": result})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        (rr.Finite([[1], [0]]), rr.Integers(0, 1), True),
+        (rr.Finite([[0], [2]]), rr.Integers(0, 1), False),
+        (rr.Box(0, 0.4), cast_inwards(rr.Box(0, 0.4), np.float32), True),
+        (rr.Box(0, 1), rr.Box(0, 2), False),
+        (rr.Box(0, 1), rr.Integers(0, 1), False),
+        (rr.Ball(2), rr.Ball(3), False),
+    ],
+)
+def test_action_sets_are_the_same_if_their_members_are(first, second, same):
+    assert _are_same(first, second) == _are_same(second, first) == same
 
 
 def test_pictures_take_the_states_names(result):
@@ -123,6 +142,8 @@ def test_pictures_take_the_states_names(result):
     for h, line in zip((0, 2), ax.lines, strict=True):
         states = pd.DataFrame({"stock": line.get_xdata().astype(int), "busy": True})
         np.testing.assert_array_equal(line.get_ydata(), all_q(h, states).argmax(axis=1))
+    (line,) = rr.plot.action(result, h=2, xlim=(3, 4)).lines
+    np.testing.assert_array_equal(line.get_ydata(), [0, np.nan])  # Nothing fits a shelf with 4.
     with pytest.raises(ValueError, match=r"must be one of \['stock', 'busy'\]"):
         rr.plot.policy(result, x="stok")
 
