@@ -17,7 +17,7 @@ from jaxrl_recover.mdp.compare import _are_same
 from tests.storage.released_2 import DATA, PROBLEMS
 from tests.support import KEY
 
-HORIZON, SHELF = 3, 3
+HORIZON, SHELF = 4, 3
 
 
 class Shop(NamedTuple):
@@ -76,11 +76,12 @@ def test_the_table_is_that_of_a_plain_recursion(result):
     for h in range(HORIZON):
         found = result.table(h)
         assert list(found) == ["stock", "busy", "action", "value"] and found.busy.dtype == bool
-        assert {(0, False), (2, True)} <= set(zip(found.stock, found.busy, strict=True))
+        assert len(found) == 7  # A busy day never leaves the shelf full.
         np.testing.assert_array_equal(found.action, all_q(h, found).argmax(axis=1))
         np.testing.assert_allclose(found.value, all_q(h, found).max(axis=1), atol=0.01)
     given = result.table(1, STATES)
-    assert given.index.tolist() == list("xyz") and given.action.tolist() == [2, 1, 0]
+    assert given.index.tolist() == list("xyz")
+    np.testing.assert_array_equal(given.action, all_q(1, STATES).argmax(axis=1))
 
 
 def test_a_batch_gets_each_states_answer_also_after_loading(result, tmp_path):
@@ -98,7 +99,8 @@ def test_a_batch_gets_each_states_answer_also_after_loading(result, tmp_path):
 
 def test_a_large_batch_keeps_its_axes_eagerly_and_under_jit(result):
     picks = np.random.default_rng(0).integers(3, size=(2, 300))
-    states, best = Shop(*(STATES[it].to_numpy()[picks] for it in Shop._fields)), np.array([2, 1, 0])
+    states = Shop(*(STATES[it].to_numpy()[picks] for it in Shop._fields))
+    best = all_q(1, STATES).argmax(axis=1)
     for policy in (result.policy, jax.jit(result.policy)):
         np.testing.assert_array_equal(policy(1, states), best[picks])
     assert result.policy(1, STATES[:0]).shape == (0,)
@@ -117,8 +119,8 @@ def test_compare_refuses_a_policy_for_other_actions_or_fewer_levels(result):
     other = dataclasses.replace(shop(), actions=rr.Finite(range(4)), allowed=None)
     with pytest.raises(ValueError, match=r"Finite\(\[0, 1, 2, 3\]\), but 'ours' was made for"):
         rr.compare(KEY, other, {"rule": lambda h, state: 3, "ours": result})
-    with pytest.raises(ValueError, match="policy has 3 levels, but the simulator's horizon is 4"):
-        rr.compare(KEY, dataclasses.replace(shop(), horizon=4), {"ours": result})
+    with pytest.raises(ValueError, match="policy has 4 levels, but the simulator's horizon is 5"):
+        rr.compare(KEY, dataclasses.replace(shop(), horizon=5), {"ours": result})
 
 
 @pytest.mark.parametrize(
