@@ -102,7 +102,7 @@ class Layout:
         ends = itertools.accumulate(it.size for it in likes)
         return self.with_keys(
             [
-                rows[..., end - it.size : end].reshape(*batch, *it.shape)
+                rows[..., end - it.size : end].reshape(batch + it.shape)
                 for it, end in zip(likes, ends, strict=True)
             ]
         )

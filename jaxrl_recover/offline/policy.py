@@ -70,8 +70,11 @@ class LoggedPolicy:
         """The Q that the log supports: the lowest possible for an action not tried nearby."""
         layout = action_layout(self.actions, self.reader.dtype)
         if self.action_columns is not None or column_names(action) is None:
+            action = (
+                action if self.action_columns and labels_of(action) else as_array("action", action)
+            )
             found, shape = _by_name("action", action, self.action_columns, layout.size)
-            action = as_array("action", jax.tree.leaves(found)).reshape(*shape, *layout.like.shape)
+            action = as_array("action", found).reshape(shape + layout.like.shape)
         return answer(_q, self, as_level(h, None), self.read(observation)[1], read(layout, action))
 
     def coverage(self, observation: State) -> jax.Array:
@@ -116,7 +119,9 @@ def _by_name(name: str, value: Any, columns: Columns | None, count: int) -> Batc
     """Return rows of `count` numbers, in the order of `columns`."""
     if count == 1 and is_series(value) and (columns or [None])[0] not in labels_of(value):
         value = value.to_numpy()  # It is the one column, and not a row.
-    found = read_numbers(name, match_columns(name, value, columns), count)
+    matched = match_columns(name, value, columns)
+    in_order = columns is not None and column_names(matched) is not None
+    found = read_numbers(name, as_array(name, matched) if in_order else matched, count)
     if column_names(value) is not None and found.shape == (1,):
         return Batch(found.tree[0], ())
     return found

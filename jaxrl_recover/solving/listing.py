@@ -67,6 +67,9 @@ def list_states(policy: Any, visited: Visited | None, h: int, states: Any) -> "D
             columns = observed_columns(policy, np.asarray(rows))
         index = index if shape and not callable(index) else None
     others = Layout.of(actions, "action", batch_axes=1).by_column(actions)
+    others = dict(
+        zip(getattr(policy, "action_columns", None) or others, others.values(), strict=True)
+    )
     return data_frame(side_by_side({}, columns, others | {"value": np.asarray(values)}), index)
 
 

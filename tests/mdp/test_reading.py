@@ -60,6 +60,7 @@ def test_all_forms_give_the_same_batch(layout, value):
 def test_a_row_is_one_state_and_a_column_is_a_batch():
     state, shape = read(SHOP, FRAME.iloc[1])
     assert (shape, state.stock, state.pipeline.tolist()) == ((), 5, [1.5, 2])
+    assert read(PAIR, [1, 2]) == ((1, 2), ())
     assert read(NUMBER, FRAME.stock).tree.tolist() == [4, 5, 6]
     assert read(layout_of({"stock": 0}), FRAME.stock).shape == (3,)
     assert read(SHOP, FRAME[:1]).shape == (1,)
