@@ -35,9 +35,9 @@ class Comparison:
     Examples:
         >>> found = rr.Comparison(("ours", "rule"), jnp.array([[1.0, 5, 9], [0, 3, 9]]))
         >>> print(found)
-        3 episodes  value       5%  25%  50%  75%  95%
-        ours        5 ± 2.3    1.4    3    5    7  8.6
-        rule        4 ± 2.6    0.3  1.5    3    6  8.4
+        3 episodes  value     5%  25%  50%  75%  95%
+        ours        5 ± 2.3  1.4    3    5    7  8.6
+        rule        4 ± 2.6  0.3  1.5    3    6  8.4
         <BLANKLINE>
         paired       difference  better  worse
         ours - rule  1 ± 0.58       67%     0%

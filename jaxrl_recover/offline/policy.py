@@ -70,9 +70,8 @@ class LoggedPolicy:
         """The Q that the log supports: the lowest possible for an action not tried nearby."""
         layout = action_layout(self.actions, self.reader.dtype)
         if self.action_columns is not None or column_names(action) is None:
-            action = (
-                action if self.action_columns and labels_of(action) else as_array("action", action)
-            )
+            if not (self.action_columns and labels_of(action)):
+                action = as_array("action", action)
             found, shape = _by_name("action", action, self.action_columns, layout.size)
             action = as_array("action", found).reshape(shape + layout.like.shape)
         return answer(_q, self, as_level(h, None), self.read(observation)[1], read(layout, action))

@@ -76,7 +76,7 @@ class GreedyPolicy:
     Level h uses `families[schedule[h]]`. Each distinct family has a stack of H models, so
     compile time grows with the number of families and not with the horizon.
 
-    It takes one state or a batch, as `mdp.reading.read` does, and so does `q`.
+    It takes one state, or a batch as an array, a pytree or a data frame, and so does `q`.
     A NaN state, a level outside the horizon, and for `q` an action outside the set raise
     `ValueError`. If traced, they give NaN, or for integer actions a value outside the set.
     """

@@ -16,7 +16,7 @@ from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside, is_past
 from jaxrl_recover.mdp.layout import Layout, Outline, action_layout
 from jaxrl_recover.mdp.limits import Limits, Within, clip, is_empty
-from jaxrl_recover.mdp.reading import Batch, as_arrays, labels_of, read, read_numbers
+from jaxrl_recover.mdp.reading import Batch, as_array, as_arrays, labels_of, read, read_numbers
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     Allowed,
@@ -129,13 +129,8 @@ class Reader:
             if (seen := self._as_seen(value)) is None:
                 raise
             return self.bare(), seen
-        as_rows = isinstance(value, np.ndarray | jax.Array | list)
-        if (
-            as_rows
-            and type(value) is not type(self.layout.like)
-            and not self.layout.is_array
-            and self._as_seen(value)
-        ):
+        is_row = isinstance(value, np.ndarray | jax.Array | list)
+        if is_row and isinstance(self.layout.like, tuple) and self._as_seen(value):
             raise ValueError(
                 f"state is ambiguous: a row of {self.entries} numbers could be a state, or what "
                 "observe gives. Give states as a pytree or a data frame."
@@ -143,12 +138,17 @@ class Reader:
         return self, states
 
     def _as_seen(self, value: Any) -> Batch | None:
-        """Return the value as what the user's own `observe` gives, if it can be that."""
-        plain = type(value) in (tuple, list) or jax.tree_util.all_leaves([value])
-        plain = (plain and not labels_of(value)) or _has_observations(value)
-        if plain and self.observe is not None and not (self.allowed or self.limits):
-            with contextlib.suppress(TypeError, ValueError):
-                return read_numbers("observation", value, self.entries)
+        """Return the value as what the user's own `observe` gives, if it can be that.
+
+        A batch must say so by its columns, or states of the wrong shape would pass for one.
+        """
+        if self.observe is None or self.allowed or self.limits:
+            return None
+        if _has_observations(value):
+            return read_numbers("observation", value, self.entries)
+        with contextlib.suppress(TypeError, ValueError):
+            if not labels_of(value) and (row := as_array("state", value)).size == self.entries:
+                return Batch(row, ())
         return None
 
     def _read_by_size(self, value: Any) -> Batch:
@@ -182,7 +182,7 @@ def _shapes(function: Terminal | None) -> tuple[jax.ShapeDtypeStruct, ...]:
 class LearnedPolicy(BatchPolicy):
     """(h, state) -> the allowed action of the highest estimated Q. `h` may be traced.
 
-    It takes one state or a batch, as `mdp.reading.read` does, and so does `q`.
+    It takes one state, or a batch as an array, a pytree or a data frame, and so does `q`.
     A NaN state, a level outside the horizon, a live state with no action allowed, and for `q` an
     action outside the set raise `ValueError`. If traced, they give NaN, or for integer actions a
     value outside the set.

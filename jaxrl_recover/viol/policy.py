@@ -77,9 +77,8 @@ class GaussianPolicy:
                 if column_names(state) is not None:  # Anything else is for `mean` to judge.
                     raise
             else:
-                return answer(
-                    _act, self, h if self.horizon is None else as_level(h, self.horizon), states
-                )
+                level = h if self.horizon is None else as_level(h, self.horizon)
+                return answer(_act, self, level, states)
         elif column_names(state) is not None:
             raise TypeError("only a policy that rl returns knows a state's columns. Use jax.vmap.")
         return checked_action(Partial(self.mean, self.psi), self.horizon, h, state)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from jaxrl_recover.mdp.layout import Layout
 from jaxrl_recover.mdp.reading import read, read_numbers
+from jaxrl_recover.solving.policy import Reader
 from tests.support import KEY
 
 
@@ -100,6 +101,17 @@ def test_what_is_lacking_or_ambiguous_is_explained(layout, value, message):
 )
 def test_observations_are_known_by_their_size(shape, count, batch):
     assert read_numbers("observation", np.zeros(shape), count).shape == batch
+
+
+def test_a_row_is_no_observation_unless_it_can_be_nothing_else():
+    def reader(layout, entries):
+        return Reader(lambda h, state: state, None, None, layout, entries, np.dtype(float))
+
+    assert reader(PAIR, 3).read([1, 2, 3])[0].observe is None
+    with pytest.raises(ValueError, match="could be a state, or what observe gives"):
+        reader(PAIR, 2).read([1, 2])
+    with pytest.raises(ValueError, match=r"state must have shape \(2,\)"):
+        reader(VECTOR, 1).read([1, 2, 3])
 
 
 LEAVES = st.builds(

@@ -211,4 +211,6 @@ def test_an_adapters_policy_takes_observations_and_states(tmp_path):
     for policy in (result.policy, rr.load(tmp_path / "file").policy):
         assert policy(0, 0) == right and policy(1, [1, 1, 1]).tolist() == [right] * 3
         assert policy(1, found).tolist() == found.action.tolist()
-    assert result.policy(1, paths.frame().query("h == 1")).tolist() == [right] * 2
+    for policy in (result.policy, rr.load(tmp_path / "file", simulator=sim).policy):
+        assert policy(1, paths.frame().query("h == 1")).tolist() == [right] * 2
+        assert policy(1, rr.envs.GymState([1.0])) == right
