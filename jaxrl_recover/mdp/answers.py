@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.mdp.faults import Faults
 from jaxrl_recover.mdp.layout import is_key
@@ -27,7 +28,7 @@ def answer(
     h: Any,
     *given: Batch,
     holder: object = None,
-    chunk: int = CHUNK_STATES,
+    chunk: int | None = None,
 ) -> jax.Array:
     """Return the answers with the batch's axes in front, or raise for the first row that has none.
 
@@ -39,7 +40,7 @@ def answer(
         found, faults = function(policy, h, *arguments)
         partial(faults.check, holder=holder)(h, *arguments)
         return found
-    count = math.prod(shape)
+    count, chunk = math.prod(shape), chunk or at_once(CHUNK_STATES)
     rows = [_as_rows(it, shape) for it in given]
     if not (is_eager() and count):
         found = _map(function, policy, h, rows, chunk)[0]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Box, Finite, Integers
 from jaxrl_recover.mdp.layout import is_key
@@ -196,7 +197,8 @@ def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: 
 def largest_chunk(sim: Simulator) -> int:
     """Return the most states that a policy should act on at once."""
     options = len(sim.actions.array) if isinstance(sim.actions, Finite) else sim.actions.dim
-    return min(max(_CHUNK_ENTRIES // (options * (sim.dim or 1)), 1), CHUNK_STATES)
+    fitting = at_once(_CHUNK_ENTRIES) // (options * (sim.dim or 1))
+    return min(max(fitting, 1), at_once(CHUNK_STATES))
 
 
 def map_states(

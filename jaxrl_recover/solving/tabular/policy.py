@@ -17,7 +17,8 @@ class TablePolicy(LearnedPolicy):
     """It lists S states, with A actions. Tables have an axis L for the level, which may be 1.
 
     An action's score is its entry in `scores`, plus the weighted values of its `successors` on
-    the next level. Those are listed (K > 0) only where Q itself would take more memory.
+    the next level. Those are listed (K > 0) only where Q itself would take more memory. A small
+    table may end in repeats of its last state.
 
     Attributes:
         levels: The horizon, or None.
@@ -29,8 +30,8 @@ class TablePolicy(LearnedPolicy):
         scores: (L, S, A). They are -inf where an action is not allowed.
         successors: (S, A, K).
         weights: (K,). The chances of the scenarios, times the discount.
-        reached: (L,). How many of the first states can occur by each level, if the horizon cut
-            the table off. Any other state's value may rest on states that were never found.
+        reached: (L,). How many of the first states have a true value on each level. If the horizon
+            cut the table off, those are the states that can occur by then. None is all.
     """
 
     reader: Reader
@@ -72,11 +73,13 @@ class TablePolicy(LearnedPolicy):
     def listed(self, h: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the observation of each live state on level h, (n, m), its action and value."""
         keys, rows = np.asarray(self.lookup.keys).T, np.asarray(self.rows)
+        distinct = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+        keys, rows = keys[distinct], rows[distinct]
         if keys.shape[1] > self.reader.entries:
             keys, rows = keys[keys[:, -1] == h, :-1], rows[keys[:, -1] == h]
-        if self.reached is not None:
-            keys, rows = (it[rows < int(self.reached[h])] for it in (keys, rows))
         last = len(self.greedy) - 1
+        if self.reached is not None:
+            keys, rows = (it[rows < int(self.reached[min(h, last)])] for it in (keys, rows))
         best, values = (
             np.asarray(it)[min(h, last), rows] for it in (self.greedy, self.state_values)
         )
