@@ -100,6 +100,7 @@ def of_one_shape(output: PyTree) -> PyTree:
         fields |= {
             it: _latest(vars(node)[it]) for it in ("looks", "pass_values") if it in vars(node)
         }
+        fields |= {"visited": None} if isinstance(node, SolveResult) else {}
         return replace(node, **fields, steps=float(node.steps), no_bound=None)
 
     output = jax.tree.map(filled, output, is_leaf=_is_result)

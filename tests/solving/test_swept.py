@@ -62,6 +62,7 @@ def test_tables_stack_and_each_comes_out_whole(results):
     answers = jax.vmap(lambda it: (it.policy(0, 0), it.q(3, 0, 1)))(results)
     np.testing.assert_allclose(answers, [[-1, 0, 1], [-3, -1, -1]])
     assert rr.evaluate(KEY, walk(2.0), entry(results, 2).policy, 2).mean == -1
+    assert entry(results, 2).table(3).set_index("state").action[1] == 1
     with pytest.raises(TypeError, match="stack of policies"):
         results.policy(0, 0)
 

@@ -30,6 +30,8 @@ class TablePolicy(LearnedPolicy):
         scores: (L, S, A). They are -inf where an action is not allowed.
         successors: (S, A, K).
         weights: (K,). The chances of the scenarios, times the discount.
+        reached: (L,). How many of the first states have a true value on each level. If the horizon
+            cut the table off, those are the states that can occur by then. None is all.
     """
 
     reader: Reader
@@ -42,6 +44,7 @@ class TablePolicy(LearnedPolicy):
     scores: jax.Array
     successors: jax.Array
     weights: jax.Array
+    reached: jax.Array | None = None
 
     @property
     def horizon(self) -> int | None:
@@ -67,6 +70,23 @@ class TablePolicy(LearnedPolicy):
         scores = self._scores(h, states, rows)
         return self.values(h, states) + (scores[:, self.choices.nearest(action)] - scores.max(1))
 
+    def listed(self, h: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the observation of each live state on level h, (n, m), its action and value."""
+        keys, rows = np.asarray(self.lookup.keys).T, np.asarray(self.rows)
+        distinct = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+        keys, rows = keys[distinct], rows[distinct]
+        if keys.shape[1] > self.reader.entries:
+            keys, rows = keys[keys[:, -1] == h, :-1], rows[keys[:, -1] == h]
+        last = len(self.greedy) - 1
+        if self.reached is not None:
+            keys, rows = (it[rows < int(self.reached[min(h, last)])] for it in (keys, rows))
+        best, values = (
+            np.asarray(it)[min(h, last), rows] for it in (self.greedy, self.state_values)
+        )
+        if self.reader.allowed is not None:  # It breaks ties as `actions` does.
+            best = np.asarray(self._listed_scores(jnp.int32(h), rows)).argmax(axis=1)
+        return keys, np.asarray(self.choices.array)[best], values
+
     def _locate(self, h: jax.Array, states: State) -> tuple[jax.Array, jax.Array]:
         """Return the level, and the number of each state."""
         h = as_level(h, self.horizon)
@@ -75,13 +95,18 @@ class TablePolicy(LearnedPolicy):
             seen = jnp.column_stack([seen, jnp.full(len(seen), h, seen.dtype)])
         return h, self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
 
-    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
+    def _listed_scores(self, h: jax.Array, rows: jax.Array | np.ndarray) -> jax.Array:
         """(n, A)"""
         last = len(self.state_values) - 1
         scores = self.scores[jnp.minimum(h, len(self.scores) - 1), rows]
         if len(self.weights):
             later = self.state_values[jnp.minimum(h + 1, last), self.successors[rows]]
             scores += jnp.where(h < last, jnp.sum(later * self.weights, axis=-1), 0)
+        return scores
+
+    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
+        """(n, A), for states that act as those in `rows`."""
+        scores = self._listed_scores(h, rows)
         if self.reader.allowed is not None:
             # At a state that is not listed, an action may be allowed that is not at the near one.
             known = jnp.isfinite(scores)

@@ -71,7 +71,7 @@ def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> 
 
 def is_cut_short(table: Table, solution: Solution) -> bool:
     """Whether the deepest states, beyond which there were more, are still worth much."""
-    if not table.cut:
+    if not table.cut or table.stepper.sim.horizon:
         return False
     worth = table.stepper.sim.discount ** table.levels.astype(float) * solution.values
     scale = max(worth.max(), abs(start_value(table, solution.values)))
@@ -115,7 +115,9 @@ def solve_table(
     if holds_q and levels * filled * actions <= _SMALL // 16:
         keys, rows = _repeat_last(keys, 1, filled), _repeat_last(rows, 0, filled)
         tables = tuple(map(_repeat_last, tables, (1, 1, 1, 0), [filled] * 4))
-    arrays = jax.device_put((rows, *tables, weights), may_alias=True)
+    depths = np.arange(levels) if table.cut and levels > 1 else np.full(levels, np.inf)
+    reached = np.searchsorted(table.levels, depths, "right").astype(np.int32)
+    arrays = jax.device_put((rows, *tables, weights, reached), may_alias=True)
     return TablePolicy(reader, sim.actions, sim.horizon, Lookup.of(keys), *arrays), solution
 
 
