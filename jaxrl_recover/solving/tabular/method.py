@@ -48,6 +48,7 @@ _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however
 # at the first of these depths, and given up at the second.
 _DEEP, _DEEPEST = 2048, 32_768
 _TRUSTED_SAMPLE, _PROBES = 4096, 512
+_WIDER = 8  # How many times as large a table may grow, to be true on every level.
 _SIFTED = 8  # Random numbers in which unusual draws are looked for, for each key of the pool.
 _TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
@@ -148,7 +149,7 @@ class _Job:
     def _run(self, key: jax.Array) -> Iterator[float]:
         """Yield the share that is done, after each piece of work."""
         table = yield from _at(0.1, self._enumerate(key))
-        if table.stepper.facts.timed:
+        if table.stepper.facts.timed or (table.cut and table.complete and self.stepper.sim.horizon):
             table = yield from _at(0.3, self._on_all_levels(table))
         if table.complete or not (yield from _at(0.4, self._solve_nearest(table))):
             model = model_of(table, table.expanded)
@@ -175,7 +176,11 @@ class _Job:
         seeds, (_, actions, scenarios) = table.live_states(), table.successors.shape
         size, live = len(seeds.codes) * self.stepper.sim.horizon, np.sum(~table.terminal)
         limit = min(self._limit(scenarios), self._work(self.cost) // (actions * scenarios))
-        if len(seeds.codes) < live < size <= limit:  # Otherwise a state may tell its level.
+        if self.stepper.facts.timed:
+            affordable = len(seeds.codes) < live < size <= limit  # Or a state may tell its level.
+        else:  # The horizon cut it off, and from an early level its last states lead further.
+            affordable, limit = 2 * live <= limit, min(limit, _WIDER * (live + _SCOUTS))
+        if affordable:
             wider = Table(self.stepper, self.starts, table.scenarios, limit, seeds)
             # The simulator need not accept a state on a level where it cannot occur.
             with contextlib.suppress(ValueError, jax.errors.JaxRuntimeError):

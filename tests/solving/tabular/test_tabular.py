@@ -331,3 +331,12 @@ def test_a_huge_penalty_that_can_be_avoided_costs_no_precision():
 
     sim = rr.Simulator(discount=0.999, actions=rr.Finite([-1, 1, 2]), step=step, reset=at_zero)
     assert solve(sim).value.mean == pytest.approx(0.1 + 1e4 * 0.999**399, rel=1e-4)
+
+
+def test_a_state_is_right_on_a_level_before_it_can_occur():
+    def step(key, h, place, move):
+        return 1.0 * (move * (place == 1)), place + move
+
+    sim = rr.Simulator(horizon=2, actions=rr.Finite([0, 1]), step=step, reset=lambda key: 0)
+    # Only the move from place 1 pays, and it cannot be made twice.
+    assert rr.solve(KEY, sim).q(0, 1, 1) == 1
