@@ -36,6 +36,7 @@ from jaxrl_recover.mdp.simulator import (
     result_of,
 )
 from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
+from jaxrl_recover.solving.concavity import check_concave
 from jaxrl_recover.solving.diagnose import diagnose, replay
 from jaxrl_recover.solving.policy import LearnedPolicy
 from jaxrl_recover.solving.result import Certificate, SolveResult
@@ -59,11 +60,12 @@ def certify(
 
     Args:
         key: A JAX random key.
-        sim: As for `solve`. A bound needs `Finite` actions.
+        sim: As for `solve`. A bound needs `Finite` actions, or `concave=True`.
         policy: (h, state) -> action.
         epsilon: Look until the gap is at most this at 95% confidence, which is `CERTIFIED`.
         values: (h, state) -> about the optimal value, or a result of `solve`. The bound holds
-            for any, and is tight for a good one. None learns them by `solve`.
+            for any, and is tight for a good one. None learns them by `solve`. The bound of a
+            concave problem needs none, and is tight for a good policy.
         budget: The most simulator steps, all told. `solve` takes up to half of them.
 
     Examples:
@@ -76,6 +78,9 @@ def certify(
     References:
         Brown, Smith and Sun, "Information Relaxations and Duality in Stochastic Dynamic Programs"
         (2010).
+
+        Brown and Smith, "Information Relaxations, Duality, and Convex Stochastic Dynamic Programs"
+        (2014).
     """
     solve_key, replay_key, plain_key, gap_key = jax.random.split(as_key(key), 4)
     check_simulator(sim)
@@ -88,6 +93,7 @@ def certify(
     sim, policy = snapshot(sim, as_dtype(None)), snapshot_rule("policy", policy, signature)
     worth = None if values is None else _as_values(values, signature)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
+    steps += check_concave(replay_key, sim, facts, budget)
     work = min(_PLAIN_STEPS, (budget or 2**30) // 8)
     if not (facts.noisy or facts.random_start):  # Equal episodes may as well be fewer and longer.
         length = max(length, min(deep_length(sim), work // _FEWEST_EPISODES))

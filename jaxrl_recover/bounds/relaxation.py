@@ -49,6 +49,7 @@ from jaxrl_recover.numerics.arrays import (
     restore_like,
     take,
 )
+from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.importance import PERIOD, REPLICATES, Proposal
 from jaxrl_recover.solving.tabular import dynamic_programming as tables
 
@@ -62,6 +63,10 @@ STILL_GROWING = (
     "the discounted rewards have not died out where the endless problem must be cut off. Give a "
     "lower discount, or a horizon"
 )
+FEWEST_PATHS, USUAL_DRAWS = 16, 256
+_FIRST_DRAWS = 64
+_BATCH_BYTES = 2**27
+_LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
 _NOTED = 32  # Of a level's states, to look for rare outcomes at.
 
 
@@ -143,6 +148,8 @@ class Relaxer:
     problem: Relaxation
     dtype: np.dtype
     noisy: bool
+    random: bool  # The step or the start is.
+    state_bytes: int  # Of all that one state's actions lead to.
     rows: int  # States that are expanded in one call.
     surprise: float  # The size of a typical one.
     allowance: int
@@ -153,6 +160,47 @@ class Relaxer:
     lasting: float = 0.0  # The share of endless paths that go on until their weight is negligible.
     proposal: Proposal | None = None
     noted: list[Situations] = dataclasses.field(default_factory=list)  # By paths with no draws.
+
+    first_draws, usual_draws = _FIRST_DRAWS, USUAL_DRAWS
+
+    @classmethod
+    def of(cls, problem: Relaxation, facts: Facts, deviation: float, allowance: int) -> "Relaxer":
+        """Size it for the allowance, and for returns of this deviation."""
+        sim, signature = problem.sim, facts.signature
+        assert isinstance(sim.actions, Finite)
+        options, levels = len(sim.actions.array), sim.horizon or _LONGEST_PATH / (1 - sim.discount)
+        rows = min(allowance / (4 * USUAL_DRAWS * levels), 8192) / options
+        rows = 2 ** int(math.log2(min(max(rows, FEWEST_PATHS), 1024)))
+        # A return's variance is the sum of its surprises'.
+        counted = levels if sim.discount == 1 else min(levels, 1 / (1 - sim.discount**2))
+        kind = signature.dtype, facts.noisy, facts.noisy or facts.random_start
+        size = options * (signature.bytes + 24)
+        return cls(problem, *kind, size, rows, deviation / counted**0.5, allowance)
+
+    def scout(self, key: jax.Array) -> None:
+        """One path with no draws shows how many states there are, before much is spent."""
+        allowance = self.allowance
+        self.allowance //= FEWEST_PATHS
+        self.paths(key, 1, 0)
+        self.allowance, wide = allowance, self.widest > self.rows
+        if wide and self.steps * FEWEST_PATHS * (8 if self.noisy else 2) > allowance:
+            raise OutOfStepsError
+        # Where each path is like the next, none need end early to pay for more of them.
+        self.lasting = 1 / FEWEST_PATHS if self.random else 1
+
+    def situations(self, key: jax.Array) -> Situations | None:
+        """Return states and actions that paths meet, if there are any."""
+        self.paths(key, min(self.batch(0, 0), self.rows), 0)
+        return concatenate(self.noted) if self.noted else None
+
+    def batch(self, wanted: int, draws: int) -> int:
+        """Return enough paths to fill the calls, if memory allows."""
+        room = _BATCH_BYTES // (self.widest * self.state_bytes)
+        return max(min(max(2 * self.rows // self.widest, FEWEST_PATHS), room), 1)
+
+    def seen(self, count: int, draws: int) -> int:
+        """Return the independent draws of a step that stand behind so many paths."""
+        return count * draws
 
     def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> Paths:
         """`draws` keys estimate each expectation. Fewer only loosen the bound.

@@ -13,8 +13,10 @@ from scipy.special import stdtrit
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
+from jaxrl_recover.bounds.concave import ConcaveRelaxer
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
 from jaxrl_recover.bounds.relaxation import (
+    FEWEST_PATHS,
     NoBoundError,
     OutOfStepsError,
     Paths,
@@ -25,23 +27,21 @@ from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.mdp.rare_outcomes import search_rare
 from jaxrl_recover.mdp.simulator import Signature
 from jaxrl_recover.numerics.arrays import concatenate, host_generator
+from jaxrl_recover.solving.concavity import why_no_concave_bound
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.importance import REPLICATES, Proposal
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
-_FEWEST_PATHS, _USUAL_PATHS, _MOST_PATHS = 16, 4096, 2**22
-_FIRST_DRAWS, _USUAL_DRAWS, _MOST_DRAWS = 64, 256, 2**16
+_USUAL_PATHS, _MOST_PATHS, _MOST_DRAWS = 4096, 2**22, 2**16
 _PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
 _AIM, _SHRINKING = 0.55, 0.6  # The share to shrink it to, and the power of the draws that does.
 # About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
 _LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
-_BATCH_BYTES = 2**27
-_LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
 # A small sample may look certain. So a test takes this many draws, or paths, or else steps.
 _TEST_DRAWS, _TEST_PATHS, _TEST_STEPS = 2**20, 2**16, 2**24
 _SEARCH_STEPS = 2**20  # For rare outcomes. With an epsilon they are four times as many.
-_TOO_DEAR = "trying every action would take more steps than it was allowed"
+_TOO_DEAR = "would take more steps than it was allowed"
 _TOO_LATE = "the time ran out. Give more seconds"
 _EXCEEDED = "the policy's episodes earn more than its paths allow, so those miss a late reward"
 _SLACK = 1e-2  # Of the value, for the episodes' round-off.
@@ -95,8 +95,9 @@ def measure_gap(
 ) -> Findings:
     """One look, or with `epsilon` as many as it takes. Each has fresh paths."""
     found, epsilon = Findings(before.steps, before.tests, before.looks), goal.epsilon
-    if not isinstance(problem.sim.actions, Finite):
-        found.no_bound = "continuous actions cannot all be tried. A Finite grid of them can"
+    finite = isinstance(problem.sim.actions, Finite)
+    if not finite and (cause := why_no_concave_bound(problem.sim, facts)):
+        found.no_bound = cause
         return found
     if problem.sim.average:
         found.no_bound = "a long-run average gets one only from solve, and a whole table"
@@ -104,28 +105,31 @@ def measure_gap(
     if time.monotonic() > goal.deadline:
         found.no_bound = _TOO_LATE
         return found
-    looker = _Looker(
-        key, problem, facts, plain, goal.allowance(found.steps, facts.signature), found
-    )
-    looker.relaxer.deadline = goal.deadline
+    allowance = goal.allowance(found.steps, facts.signature)
+    relaxer: Relaxer | ConcaveRelaxer
+    if finite:
+        relaxer = Relaxer.of(problem, facts, plain.deviation, allowance)
+    else:
+        relaxer = ConcaveRelaxer.of(problem, facts, plain, epsilon, allowance)
+    looker, relaxer.deadline = _Looker(key, relaxer, facts, plain, found), goal.deadline
     try:
-        looker.scout()
-        looker.seek_rare_outcomes(_SEARCH_STEPS * (1 if epsilon is None else 4))
+        looker.prepare(_SEARCH_STEPS * (1 if epsilon is None else 4))
         if epsilon is not None:
             _certify(looker, epsilon, goal.improvable)
         elif facts.noisy or facts.random_start:
-            looker.look(_USUAL_PATHS, _USUAL_DRAWS if facts.noisy else 1)
+            looker.look(_USUAL_PATHS, relaxer.usual_draws if facts.noisy else 1)
         else:
-            looker.look(_FEWEST_PATHS, 1)
+            looker.look(FEWEST_PATHS, 1)
     except OutOfStepsError:
         remedy = "Give epsilon, or a larger budget" if epsilon is None else "Give a larger budget"
-        cause = _TOO_LATE if time.monotonic() > goal.deadline else f"{_TOO_DEAR}. {remedy}"
+        dear = f"{'trying every action' if finite else 'its paths'} {_TOO_DEAR}. {remedy}"
+        cause = _TOO_LATE if time.monotonic() > goal.deadline else dear
         found.no_bound = cause if found.paths is None else None
     except NoBoundError as error:
         found.paths, found.no_bound = None, str(error)
     if found.paths is not None and _is_exceeded(found.paths, plain, epsilon or 0):
         found.paths, found.no_bound, found.certified = None, _EXCEEDED, False
-    found.steps += looker.relaxer.steps
+    found.steps += relaxer.steps
     return found
 
 
@@ -154,73 +158,43 @@ class _Looker:
     def __init__(
         self,
         key: jax.Array,
-        problem: Relaxation,
+        relaxer: Relaxer | ConcaveRelaxer,
         facts: Facts,
         plain: Episodic,
-        allowance: int,
         found: Findings,
     ) -> None:
-        sim, signature = problem.sim, facts.signature
-        assert isinstance(sim.actions, Finite)
         self.key, self.facts, self.plain, self.found = key, facts, plain, found
+        self.relaxer = relaxer
         self.pooled = 0  # The keys from which a proposal comes.
-        self.options, self.bytes = len(sim.actions.array), signature.bytes + 24
-        levels = sim.horizon or _LONGEST_PATH / (1 - sim.discount)
-        rows = min(allowance / (4 * _USUAL_DRAWS * levels), 8192) / self.options
-        rows = 2 ** int(math.log2(min(max(rows, _FEWEST_PATHS), 1024)))
-        # A return's variance is the sum of its surprises'.
-        counted = levels if sim.discount == 1 else min(levels, 1 / (1 - sim.discount**2))
-        surprise = plain.deviation / counted**0.5
-        self.relaxer = Relaxer(problem, signature.dtype, facts.noisy, rows, surprise, allowance)
 
-    def scout(self) -> None:
-        """One path with no draws shows how many states there are, before much is spent."""
-        relaxer, allowance = self.relaxer, self.relaxer.allowance
-        relaxer.allowance //= _FEWEST_PATHS
-        relaxer.paths(self._key(0), 1, 0)
-        relaxer.allowance = allowance
-        wide = relaxer.widest > relaxer.rows
-        if wide and relaxer.steps * _FEWEST_PATHS * (8 if self.facts.noisy else 2) > allowance:
-            raise OutOfStepsError
-        # Where each path is like the next, none need end early to pay for more of them.
-        relaxer.lasting = 1 / _FEWEST_PATHS if self.facts.noisy or self.facts.random_start else 1
-
-    def seek_rare_outcomes(self, work: int) -> None:
-        """If about `work` steps find any, make the paths meet them often."""
+    def prepare(self, work: int) -> None:
+        """Scout. If about `work` steps find rare outcomes, make the paths meet them often."""
         relaxer, signature = self.relaxer, self.facts.signature
+        relaxer.scout(self._key(0))
         if not self.facts.noisy or self.facts.on_host:  # An adapter's key may not fix its outcome.
             return
-        relaxer.paths(self._key(-1), min(self.batch, relaxer.rows), 0)
-        if not relaxer.noted:
+        if (situations := relaxer.situations(self._key(-1))) is None:
             return
-        rng, situations = host_generator(self._key(-2)), concatenate(relaxer.noted)
-        left = relaxer.allowance - relaxer.steps
+        rng, left = host_generator(self._key(-2)), relaxer.allowance - relaxer.steps
         rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, left // 8)
         relaxer.steps += rare.steps
         if rare.importance.any():
             relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.whole
-
-    @property
-    def batch(self) -> int:
-        """Enough paths to fill the calls, if memory allows."""
-        widest = self.relaxer.widest
-        room = _BATCH_BYTES // (widest * self.options * self.bytes)
-        return max(min(max(2 * self.relaxer.rows // widest, _FEWEST_PATHS), room), 1)
 
     def look(self, count: int, draws: int) -> Paths:
         """Return at least `count` paths, or those that the allowance pays for."""
         relaxer, parts, done, last = self.relaxer, list[Paths](), 0, 0
         try:
             while done < count and relaxer.steps + last <= relaxer.allowance:
-                before, batch = relaxer.steps, self.batch
+                before, batch = relaxer.steps, relaxer.batch(count - done, draws)
                 parts.append(relaxer.paths(self._key(1 + len(parts)), batch, draws, done))
                 done, last = done + batch, relaxer.steps - before
         except OutOfStepsError:
             pass
-        if done < _FEWEST_PATHS:
+        if done < FEWEST_PATHS:
             raise OutOfStepsError
         starts = done if self.facts.random_start else math.inf
-        seen = (self.pooled or done * draws) if self.facts.noisy else starts
+        seen = (self.pooled or relaxer.seen(done, draws)) if self.facts.noisy else starts
         best, own = concatenate([it[:2] for it in parts])
         paths = self.found.paths = Paths(best, own, seen, starts, relaxer.proposal is not None)
         value, bound, _ = estimates(self.plain, paths)
@@ -235,7 +209,7 @@ class _Looker:
 def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
     """A look is a test, and uses up some of the risk, only if the one before it gave hope."""
     found, relaxer, noisy = looker.found, looker.relaxer, looker.facts.noisy
-    draws = _FIRST_DRAWS if noisy else 1
+    draws = relaxer.first_draws if noisy else 1
 
     def margin(paths: Paths, gaps: np.ndarray, count: int) -> float:
         risk, (each, shared) = _RISK / 2 ** (found.tests + 1), paths.variances(gaps)
@@ -248,13 +222,13 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
     def paths_needed(paths: Paths, gaps: np.ndarray, share: float) -> int | None:
         if gaps.mean() > share * epsilon:
             return None
-        counts = np.geomspace(2 * _FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
+        counts = np.geomspace(2 * FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
         room = 0.75 * (epsilon - gaps.mean())
         return next((it for it in counts if margin(paths, gaps, it) <= room), None)
 
     count, coarser, cost = None, None, 0.0
     while True:
-        before, wanted = relaxer.steps, count or _FEWEST_PATHS
+        before, wanted = relaxer.steps, count or FEWEST_PATHS
         if count and (noisy or looker.facts.random_start):
             steps = min(
                 _TEST_STEPS / (16 if looker.pooled else 1), (relaxer.allowance - before) / 2

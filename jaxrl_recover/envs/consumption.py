@@ -38,6 +38,7 @@ def savings(dtype: FloatType = None) -> PairedProblem:
         reset=Partial(_reset, incomes),
         limits=Partial(_limits),
         stochastic=True,
+        concave=True,
     )
     value, *tables = _endogenous_grid()
     policy = Partial(_consume, *(jnp.asarray(it, incomes.dtype) for it in tables))

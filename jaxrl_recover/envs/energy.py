@@ -42,6 +42,7 @@ def battery(*, limits: bool = True, dtype: FloatType = None) -> PairedProblem:
         reset=Partial(_reset, one),
         limits=Partial(_limits) if limited else None,
         stochastic=True,
+        concave=limited,
     )
     value, moves = _best_moves()
     return PairedProblem(simulator, value, Partial(_move, jnp.asarray(moves, one.dtype)))

@@ -40,6 +40,7 @@ def hedging(dtype: FloatType = None) -> PairedProblem:
         step=Partial(_step),
         reset=start_at(start),
         stochastic=True,
+        concave=True,
     )
     value, *tables = _no_trade_bands()
     policy = Partial(_trade, *(jnp.asarray(it, start.dtype) for it in tables))

@@ -58,6 +58,7 @@ def noisy_lqr(
         step=Partial(_step, jnp.asarray(A, dtype), jnp.asarray(B, dtype)),
         reset=Partial(_reset, jnp.ones(n, dtype)),
         stochastic=True,
+        concave=True,
     )
     policy = Partial(_act, jnp.asarray(np.stack(gains), dtype), high)
     return PairedProblem(simulator, -float(cost + np.trace(P)), policy)

@@ -70,6 +70,7 @@ def serial_chain(
         reset=start_at(tuple(jnp.full(it, _MEAN, kind) for it in leads)),
         limits=Partial(_limits),
         stochastic=True,
+        concave=not whole,
     )
     cost, levels = _clark_scarf(leads, penalty, costs, whole)
     return PairedProblem(simulator, -cost, Partial(_base_stock, jnp.asarray(levels, kind)))

@@ -20,13 +20,13 @@ def interval(
     actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree
 ) -> tuple[jax.Array, jax.Array]:
     """Return the lowest and the highest action. If there is none, both are the lower limit."""
-    low, high = _ends(actions, limits, h, state)
+    low, high = ends(actions, limits, h, state)
     return low, jnp.maximum(low, high)
 
 
 def is_empty(actions: Box | Integers, limits: Limits, h: jax.Array, state: PyTree) -> jax.Array:
     """Whether the limits are NaN, or leave no action by more than round-off."""
-    low, high = _ends(actions, limits, h, state)
+    low, high = ends(actions, limits, h, state)
     size = jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high))
     # A loose Box says little of the sizes that occur.
     size = jnp.minimum(size, jnp.maximum(jnp.abs(low), 100 + size / 10))
@@ -65,13 +65,14 @@ class Within:
     limits: Limits
 
     def __call__(self, h: jax.Array, state: PyTree) -> jax.Array:
-        (low, high), rows = _ends(self.actions, self.limits, h, state), self.actions.rows()
+        (low, high), rows = ends(self.actions, self.limits, h, state), self.actions.rows()
         return jnp.all((low <= rows) & (rows <= high), axis=1)
 
 
-def _ends(
+def ends(
     actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree
 ) -> tuple[jax.Array, jax.Array]:
+    """Return the limits within the set's own bounds. They may cross."""
     if limits is None:
         return actions.low, actions.high
     low, high = map(jnp.asarray, limits(h, state))

@@ -98,6 +98,9 @@ class Simulator:
             its long-run reward a step. It is for `solve` and `evaluate`.
         limits: (h, state) -> (low, high), bounds within the `Box` or `Integers`. `step` gets no
             action outside them: `evaluate` clips a rule's. It is for `solve` and `evaluate`.
+        concave: On every path of noise, the return is concave in the sequence of actions, and
+            `limits` are affine in earlier actions. With a `Box` or a `Ball` and a `horizon`,
+            `solve` and `certify` test this claim, and use it to bound the optimum.
 
     Examples:
         >>> def step(key, h, place, push):
@@ -129,6 +132,7 @@ class Simulator:
     discount: float = static(default=1.0)
     average: bool = static(default=False)
     limits: Limits | None = None
+    concave: bool = static(default=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -146,7 +150,7 @@ class Simulator:
         for name in ("horizon", "dim", "default_budget"):
             if fields[name] is not None:
                 fields[name] = as_count(name, fields[name])
-        flags = ("affine", "stochastic", "sequential")
+        flags = ("affine", "stochastic", "sequential", "concave")
         fields.update({name: as_flag(name, fields[name]) for name in flags})
         if self.value_range is not None:
             fields["value_range"] = _as_range(self.value_range)

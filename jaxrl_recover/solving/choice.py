@@ -8,7 +8,7 @@ import jax
 from jaxrl_recover.actions import Finite, Integers, Unbounded
 from jaxrl_recover.mdp.simulator import Simulator
 from jaxrl_recover.solving.backward.method import Backward
-from jaxrl_recover.solving.concavity import seems_concave
+from jaxrl_recover.solving.concavity import seems_concave, why_no_concave_bound
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Method
 from jaxrl_recover.solving.pathwise.method import Pathwise
@@ -45,6 +45,8 @@ def choose(key: jax.Array, sim: Simulator, facts: Facts, budget: int | None) -> 
     if facts.on_host:  # Without gradients, `Backward` needs far fewer steps.
         return Choice([Backward(), Pathwise()])
     # Gradient ascent finds the best policy of a concave problem, and may miss any other's.
+    if sim.concave and not why_no_concave_bound(sim, facts):  # `solve` has tested the claim.
+        return Choice(gradients)
     concave, steps = seems_concave(key, sim, facts.signature, budget and budget // 50)
     if concave:
         return Choice(gradients, 1, steps)

@@ -20,6 +20,7 @@ from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.backward.method import Backward
 from jaxrl_recover.solving.checkpointing import identify, inherit
 from jaxrl_recover.solving.choice import Choice, choose
+from jaxrl_recover.solving.concavity import check_concave
 from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
 from jaxrl_recover.solving.judgement import judge
 from jaxrl_recover.solving.method import Method, with_settings
@@ -113,6 +114,7 @@ def solve(
     replay_key, compare_key, search_key, judge_key = split_key(key, 4)
     count = 2 if budget and budget < 10_000 else 8
     facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
+    steps += check_concave(replay_key, sim, facts, budget)
     choice = Choice([given_method]) if given_method else choose(replay_key, sim, facts, budget)
     methods, steps = [with_settings(it, dtype=dtype) for it in choice.methods], steps + choice.steps
 
