@@ -28,8 +28,8 @@ from jaxrl_recover.solving.concavity import ROUND_OFF
 
 STAGES = 8
 # The first stage's step, in widths of the feasible intervals, and each later one's share of it.
-_FIRST_STEP, _DECAY = 0.1, 0.35
-_MOMENTUM, _MEMORY = 0.9, 0.9
+_FIRST_STEP, _DECAY = 0.1, 0.5
+_MOMENTUM = 0.85
 
 
 class Gains(NamedTuple):
@@ -39,7 +39,6 @@ class Gains(NamedTuple):
     reached: jax.Array  # Some sequence gains this.
     contradicted: jax.Array  # A sequence lay above a plane, so the gain is not concave.
     round_off: jax.Array
-    stages: jax.Array
 
 
 class _Plane(NamedTuple):
@@ -64,7 +63,6 @@ class _Point(NamedTuple):
 class _Climb(NamedTuple):
     wanted: jax.Array  # (H, dim). The actions, before they are clipped to their limits.
     velocity: jax.Array
-    square: jax.Array  # The running mean of the slopes' squared norm.
     last: _Point  # The latest that was finite.
     reached: jax.Array
     contradicted: jax.Array
@@ -80,17 +78,15 @@ def bound_gains(
     prices: jax.Array,
     iterations: jax.Array,
     dtype: np.dtype,
-    knobs=(_FIRST_STEP, _DECAY, _MOMENTUM, _MEMORY),
 ) -> Gains:
     """Climb on each path, for so many `iterations` in each of `STAGES` with ever smaller steps."""
     keys = jax.random.split(key, prices.shape[1])
     return jax.vmap(
-        lambda key, own, prices: _climb(key, _Path(sim, own, prices, dtype), iterations, knobs), (0, 1, 1)
+        lambda key, own, prices: _climb(key, _Path(sim, own, prices, dtype), iterations), (0, 1, 1)
     )(keys, own, prices)
 
 
-def _climb(key: jax.Array, path: "_Path", iterations: jax.Array, knobs) -> Gains:
-    _FIRST_STEP, _DECAY, _MOMENTUM, _MEMORY = knobs
+def _climb(key: jax.Array, path: "_Path", iterations: jax.Array) -> Gains:
     dtype, start, units = path.dtype, path.own.actions, path.widths()
     # At a tie, such as a clip's on the boundary, JAX's derivative need not be a supergradient.
     # So the planes touch at random points just inside the limits.
@@ -98,47 +94,48 @@ def _climb(key: jax.Array, path: "_Path", iterations: jax.Array, knobs) -> Gains
     zero, earned = jnp.zeros((), dtype), jnp.abs(path.own.rewards).sum()
     floor = jnp.finfo(dtype).eps * earned + jnp.finfo(dtype).tiny ** 0.25
 
-    def iterate(step: jax.Array, number: jax.Array, climb: _Climb) -> _Climb:
+    def iterate(step: jax.Array, count: jax.Array, number: jax.Array, climb: _Climb) -> _Climb:
         point, last = path.visit(climb.wanted, margins), climb.last
-        norm = jnp.sum((units * point.plane.slopes) ** 2)
+        norm = jnp.linalg.norm(units * point.plane.slopes)
         finite = all_finite((point, norm))
-        point, norm = choose(finite, (point, norm), (last, climb.square))
+        point = choose(finite, point, last)
         excess = jnp.maximum(
             point.gain - last.plane.at(point.departures),
             last.gain - point.plane.at(last.departures),
         )
         tolerance = ROUND_OFF * jnp.finfo(dtype).eps * (point.size + last.size + earned)
 
-        square = _MEMORY * climb.square + (1 - _MEMORY) * norm
-        rate = jnp.where(finite, 1 / (jnp.sqrt(square) + floor), 0)
+        rate = jnp.where(finite, 1 / (norm + floor), 0)
         velocity = _MOMENTUM * climb.velocity + step * rate * units**2 * point.plane.slopes
         wanted = jax.vmap(path.sim.actions.project)(climb.wanted + velocity).astype(dtype)
         # A taper keeps the ends of the stage, where the circling is cut off, out of the mean.
-        weight = rate * jnp.sin(jnp.pi * (number + 0.5) / iterations).astype(dtype) ** 2
+        weight = rate * jnp.sin(jnp.pi * (number + 0.5) / count).astype(dtype) ** 2
         share = weight / nonzero(climb.weight + weight)
+        mean = jax.tree.map(lambda old, new: (1 - share) * old + share * new, climb.mean, point.plane)
         return _Climb(
             jnp.where(finite, wanted, start + last.departures),
             jnp.where(finite, velocity, 0),
-            square,
             point,
             jnp.fmax(climb.reached, point.gain),
             climb.contradicted | (excess > tolerance),
-            jax.tree.map(lambda mean, it: mean + share * (it - mean), climb.mean, point.plane),
+            choose(finite, mean, climb.mean),
             climb.weight + weight,
         )
 
-    def stage(climb: _Climb, step: jax.Array) -> tuple[_Climb, jax.Array]:
+    def stage(climb: _Climb, plan: tuple[jax.Array, jax.Array]) -> tuple[_Climb, jax.Array]:
         climb = climb._replace(mean=_Plane(zero, 0 * start), weight=zero)
-        climb = jax.lax.fori_loop(jnp.int32(0), iterations, partial(iterate, step), climb)
+        climb = jax.lax.fori_loop(jnp.int32(0), plan[1], partial(iterate, *plan), climb)
         most = path.highest(climb.mean, start + climb.last.departures, margins)
         return climb, jnp.where((climb.weight > 0) & jnp.isfinite(most), most, jnp.inf)
 
     blank = _Point(0 * start, zero, _Plane(zero + jnp.inf, 0 * start), zero)
-    first = _Climb(start + margins * units, 0 * start, zero, blank, zero, False, blank.plane, zero)  # type: ignore[arg-type]
-    end, bounds = jax.lax.scan(stage, first, _FIRST_STEP * _DECAY ** jnp.arange(STAGES, dtype=dtype))
+    first = _Climb(start + margins * units, 0 * start, blank, zero, False, blank.plane, zero)  # type: ignore[arg-type]
+    # Before the stages comes the plane at the policy's own actions, which is flat if they are best.
+    steps = jnp.append(zero, _FIRST_STEP * _DECAY ** jnp.arange(STAGES, dtype=dtype))
+    end, bounds = jax.lax.scan(stage, first, (steps, jnp.where(steps > 0, iterations, 1)))
     round_off = jnp.finfo(dtype).eps * (end.last.size + earned)
     contradicted = end.contradicted | (end.reached > bounds.min() + ROUND_OFF * round_off)
-    return Gains(jnp.maximum(bounds.min(), end.reached), end.reached, contradicted, round_off, bounds)
+    return Gains(jnp.maximum(bounds.min(), end.reached), end.reached, contradicted, round_off)
 
 
 class _Path(NamedTuple):

@@ -24,12 +24,14 @@ from jaxrl_recover.bounds.antithetic import mirrored
 from jaxrl_recover.bounds.relaxation import Relaxation
 from jaxrl_recover.mdp.limits import interval
 from jaxrl_recover.mdp.noise import Noise, split_step
-from jaxrl_recover.mdp.rollouts import begin_at_reset, discount_over, permitted
+from jaxrl_recover.mdp.rollouts import begin_at_reset, discount_over
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import nonzero, take
 from jaxrl_recover.solving.importance import Proposal
 
 _RARE_DRAWS = 0.25  # On a path, under importance sampling.
+# Shares of the feasible interval: a nudge, and the distance within which an action is at a limit.
+_NUDGE, _NEAR = 0.01, 0.02
 
 
 class Futures(NamedTuple):
@@ -146,12 +148,13 @@ def branch_gradients(
 
 
 @compiled(level=0)
-def nudged(sim: Simulator, own: Trajectories, gradients: Gradients, nudge) -> Trajectories:
+def nudged(sim: Simulator, own: Trajectories, here: Gradients) -> Trajectories:
     """Move each action a little way up its mean gradient, and leave the states as they are."""
     assert isinstance(sim.actions, Box)
     between = jax.vmap(jax.vmap(partial(interval, sim.actions, sim.limits), (None, 0)))
     low, high = between(_levels(sim), own.states)
-    actions = jnp.clip(own.actions + nudge * (high - low) * jnp.sign(gradients.mean), low, high)
+    moves = _NUDGE * (high - low) * jnp.sign(here.mean)
+    actions = jnp.clip(own.actions + moves, low, high)
     return own._replace(actions=actions.astype(own.actions.dtype))
 
 
@@ -161,8 +164,9 @@ def prices(
 ) -> jax.Array:
     """Return the charge for each unit by which an action exceeds the policy's, (H, n, dim).
 
-    G is a mixture of the gradients `here` and at the nudged actions `there`, whose mean is as near
-    0 as it can be. At a kink, that picks the supergradient which shows the action to be the best.
+    A policy may rightly aim at a kink, such as one of a few demands. The gradient on neither side
+    of it has a mean of 0, but a supergradient between them does. So G mixes the gradients `here`
+    and at the nudged actions `there`, to bring m near 0. That treats all futures alike.
     """
     sim = problem.sim
 
@@ -185,7 +189,15 @@ def _levels(sim: Simulator) -> jax.Array:
 
 
 def _act(problem: Relaxation, h: jax.Array, states: State, dtype: np.dtype) -> jax.Array:
-    return permitted(problem.sim, h, states, problem.policy(h, states).astype(dtype))
+    """Return the policy's actions within their limits. One near a limit has that limit's slope."""
+    sim, actions = problem.sim, problem.policy(h, states).astype(dtype)
+    if not isinstance(sim.actions, Box):
+        return actions
+    low, high = jax.vmap(partial(interval, sim.actions, sim.limits, h))(states)
+    near, fixed = _NEAR * (high - low), jax.lax.stop_gradient
+    followed = jnp.where(actions >= high - near, high, actions)
+    followed = jnp.where(actions <= low + near, low, followed)
+    return (fixed(jnp.clip(actions, low, high)) + (followed - fixed(followed))).astype(dtype)
 
 
 def _step(

@@ -63,7 +63,7 @@ STILL_GROWING = (
     "the discounted rewards have not died out where the endless problem must be cut off. Give a "
     "lower discount, or a horizon"
 )
-FEWEST_PATHS, USUAL_DRAWS = 16, 256
+FEWEST_PATHS, USUAL_PATHS, USUAL_DRAWS = 16, 4096, 256
 _FIRST_DRAWS = 64
 _BATCH_BYTES = 2**27
 _LONGEST_PATH = 8  # Of a batch's endless paths, over their mean length.
@@ -161,7 +161,7 @@ class Relaxer:
     proposal: Proposal | None = None
     noted: list[Situations] = dataclasses.field(default_factory=list)  # By paths with no draws.
 
-    first_draws, usual_draws = _FIRST_DRAWS, USUAL_DRAWS
+    first_draws = _FIRST_DRAWS
 
     @classmethod
     def of(cls, problem: Relaxation, facts: Facts, deviation: float, allowance: int) -> "Relaxer":
@@ -192,6 +192,10 @@ class Relaxer:
         """Return states and actions that paths meet, if there are any."""
         self.paths(key, min(self.batch(0, 0), self.rows), 0)
         return concatenate(self.noted) if self.noted else None
+
+    def usual_look(self) -> tuple[int, int]:
+        """Return the paths and draws of a look that no epsilon asks more of."""
+        return USUAL_PATHS, USUAL_DRAWS if self.noisy else 1
 
     def batch(self, wanted: int, draws: int) -> int:
         """Return enough paths to fill the calls, if memory allows."""

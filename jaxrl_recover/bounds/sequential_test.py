@@ -33,7 +33,7 @@ from jaxrl_recover.solving.importance import REPLICATES, Proposal
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
-_USUAL_PATHS, _MOST_PATHS, _MOST_DRAWS = 4096, 2**22, 2**16
+_MOST_PATHS, _MOST_DRAWS = 2**22, 2**16
 _PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
 _AIM, _SHRINKING = 0.55, 0.6  # The share to shrink it to, and the power of the draws that does.
 # About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
@@ -117,7 +117,7 @@ def measure_gap(
         if epsilon is not None:
             _certify(looker, epsilon, goal.improvable)
         elif facts.noisy or facts.random_start:
-            looker.look(_USUAL_PATHS, relaxer.usual_draws if facts.noisy else 1)
+            looker.look(*relaxer.usual_look())
         else:
             looker.look(FEWEST_PATHS, 1)
     except OutOfStepsError:

@@ -68,10 +68,8 @@ def why_no_concave_bound(sim: Simulator, facts: Facts) -> str | None:
             "continuous actions cannot all be tried. Give concave=True if the return is concave "
             "in them, or a Finite grid"
         )
-    if not isinstance(sim.actions, Box | Ball) or not all(
-        np.isfinite(it).all() for it in jax.tree.leaves(sim.actions)
-    ):
-        return "unbounded actions could gain without limit. Give a finite Box or a Ball"
+    if not isinstance(sim.actions, Box | Ball):
+        return "unbounded actions could gain without limit. Give a Box or a Ball"
     if sim.horizon is None:
         return "continuous actions get one only with a horizon"
     if sim.terminal is not None:

@@ -64,7 +64,7 @@ def _solve_table(seed: int) -> dict[str, float]:
     return {"certified": bool(result.ok), "loss": loss, "below": bool(below), "seconds": seconds}
 
 
-def _kept(name: str, seed: int, measure: Callable[[], dict[str, float] | None]) -> dict[str, float]:
+def kept(name: str, seed: int, measure: Callable[[], dict[str, float] | None]) -> dict[str, float]:
     path = KEPT / f"{name}.{seed}.json"
     if not path.exists() and (record := measure()):
         path.write_text(json.dumps(record))
@@ -88,7 +88,7 @@ def main(
     KEPT.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore", rr.RecoveryWarning)
     if here is not None:
-        _kept(names[0], here, partial(_solve_named, names[0], here))
+        kept(names[0], here, partial(_solve_named, names[0], here))
         return
 
     def afresh(name: str, seed: int) -> None:
@@ -101,7 +101,7 @@ def main(
     )
     for name in names:
         runs = [
-            _kept(name, it, partial(afresh, name, it))
+            kept(name, it, partial(afresh, name, it))
             for it in range(FIRST_SEED, FIRST_SEED + seeds)
         ]
         middle = {it: statistics.median(run[it] for run in runs) for it in runs[0]}
@@ -112,7 +112,7 @@ def main(
             *(f"{sum(run['certified'] for run in runs)}/{seeds}", f"{middle['seconds']:.0f}"),
         )
     runs = [
-        _kept("table", it, partial(_solve_table, it))
+        kept("table", it, partial(_solve_table, it))
         for it in range(FIRST_SEED, FIRST_SEED + tables)
     ]
     if runs:
