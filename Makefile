@@ -3,7 +3,7 @@ VENV ?= .venv
 MARKS ?= not slow
 BENCHMARKS ?= speed scale large batches plan_split accuracy coverage planning noise tensors stress \
 	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
-	networks rehearsal solve certify certify_rare logged waits growth
+	networks rehearsal solve certify certify_concave certify_rare logged waits growth
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
