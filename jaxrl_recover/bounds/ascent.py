@@ -6,7 +6,7 @@ average of such planes, and a plane's maximum is easy to bound. The ascent only 
 planes touch, so the bound holds however early it stops.
 
 The ascent circles a kink. Its steps then add up to nearly nothing, and so do the slopes of the
-planes that it met, weighted as in those steps (Nemirovski, Onn and Rothblum 2010).
+planes that it met, weighted as in those steps.
 """
 
 from functools import partial
@@ -76,17 +76,18 @@ def bound_gains(
     sim: Simulator,
     own: Trajectories,
     prices: jax.Array,
-    iterations: jax.Array,
+    iterations: np.int32,
     dtype: np.dtype,
 ) -> Gains:
     """Climb on each path, for so many `iterations` in each of `STAGES` with ever smaller steps."""
-    keys = jax.random.split(key, prices.shape[1])
-    return jax.vmap(
-        lambda key, own, prices: _climb(key, _Path(sim, own, prices, dtype), iterations), (0, 1, 1)
-    )(keys, own, prices)
+
+    def one(key: jax.Array, own: Trajectories, prices: jax.Array) -> Gains:
+        return _climb(key, _Path(sim, own, prices, dtype), iterations)
+
+    return jax.vmap(one, (0, 1, 1))(jax.random.split(key, prices.shape[1]), own, prices)
 
 
-def _climb(key: jax.Array, path: "_Path", iterations: jax.Array) -> Gains:
+def _climb(key: jax.Array, path: "_Path", iterations: np.int32) -> Gains:
     dtype, start, units = path.dtype, path.own.actions, path.widths()
     # At a tie, such as a clip's on the boundary, JAX's derivative need not be a supergradient.
     # So the planes touch at random points just inside the limits.
@@ -111,7 +112,9 @@ def _climb(key: jax.Array, path: "_Path", iterations: jax.Array) -> Gains:
         # A taper keeps the ends of the stage, where the circling is cut off, out of the mean.
         weight = rate * jnp.sin(jnp.pi * (number + 0.5) / count).astype(dtype) ** 2
         share = weight / nonzero(climb.weight + weight)
-        mean = jax.tree.map(lambda old, new: (1 - share) * old + share * new, climb.mean, point.plane)
+        mean = jax.tree.map(
+            lambda old, new: (1 - share) * old + share * new, climb.mean, point.plane
+        )
         return _Climb(
             jnp.where(finite, wanted, start + last.departures),
             jnp.where(finite, velocity, 0),
@@ -129,7 +132,8 @@ def _climb(key: jax.Array, path: "_Path", iterations: jax.Array) -> Gains:
         return climb, jnp.where((climb.weight > 0) & jnp.isfinite(most), most, jnp.inf)
 
     blank = _Point(0 * start, zero, _Plane(zero + jnp.inf, 0 * start), zero)
-    first = _Climb(start + margins * units, 0 * start, blank, zero, False, blank.plane, zero)  # type: ignore[arg-type]
+    no = jnp.bool_(False)
+    first = _Climb(start + margins * units, 0 * start, blank, zero, no, blank.plane, zero)
     # Before the stages comes the plane at the policy's own actions, which is flat if they are best.
     steps = jnp.append(zero, _FIRST_STEP * _DECAY ** jnp.arange(STAGES, dtype=dtype))
     end, bounds = jax.lax.scan(stage, first, (steps, jnp.where(steps > 0, iterations, 1)))
@@ -152,8 +156,9 @@ class _Path(NamedTuple):
         if isinstance(actions, Ball):
             return jnp.full(actions.dim, 2 * actions.radius, self.dtype)
         levels = jnp.arange(self.sim.horizon, dtype=jnp.int32)
+        assert isinstance(actions, Box)
         low, high = jax.vmap(self._ends)(levels, self.own.states)
-        whole = (actions.high - actions.low).astype(self.dtype)  # type: ignore[union-attr]
+        whole = (actions.high - actions.low).astype(self.dtype)
         return jnp.maximum((high - low).mean(axis=0), whole / 100)
 
     def visit(self, wanted: jax.Array, margins: jax.Array) -> _Point:
@@ -243,7 +248,8 @@ def _between_forward(
 
 def _between_backward(anywhere: bool, kept: PyTree, slope: jax.Array) -> PyTree:
     at_low, at_high, above_low, below_high = kept
-    down, up = jnp.where(at_low, jnp.minimum(slope, 0), 0), jnp.where(at_high, jnp.maximum(slope, 0), 0)
+    down = jnp.where(at_low, jnp.minimum(slope, 0), 0)
+    up = jnp.where(at_high, jnp.maximum(slope, 0), 0)
     return slope - down - up, down, up, None, up * below_high - down * above_low
 
 
@@ -251,7 +257,9 @@ _between.defvjp(_between_forward, _between_backward)
 
 
 @jax.custom_vjp
-def _in_ball(wanted: jax.Array, radius: jax.Array, margin: jax.Array, probe: jax.Array) -> jax.Array:
+def _in_ball(
+    wanted: jax.Array, radius: jax.Array, margin: jax.Array, probe: jax.Array
+) -> jax.Array:
     """Project to just inside the ball. A slope's outward part there is its multiplier."""
     return _in_ball_forward(wanted, radius, margin, probe)[0]
 

@@ -104,7 +104,7 @@ class ConcaveRelaxer:
         return relaxer
 
     def scout(self, key: jax.Array) -> None:
-        """Do without the policy's derivative if it has none, or a NaN one. The bound still holds."""
+        """Do without the policy's derivative if it has none, or a NaN one. The bound holds."""
         if 2 * self.rows * self._cost(1) > self.allowance:
             raise OutOfStepsError
         if not self.noisy:
@@ -148,7 +148,7 @@ class ConcaveRelaxer:
         self.steps += count * self._penalty_cost(draws)
         calls = [(jax.random.fold_in(key, it), it) for it in range(first, first + count, self.rows)]
         try:
-            priced = concurrently(lambda it: self._priced(*it, draws), calls, self.threads)
+            priced = concurrently(lambda it: self._priced(it[0], it[1], draws), calls, self.threads)
             gains = self._climb(jax.random.fold_in(key, first + count), priced)
         except (ValueError, NotImplementedError) as error:
             raise NoBoundError(f"{NO_GRADIENT}, and a policy with no side effects") from error
@@ -166,13 +166,12 @@ class ConcaveRelaxer:
         # The weights have mean 1, and about the centre they add little variance.
         weights = ratios.prod(axis=0)
         own = self.centre + weights * (rewards.sum(axis=0) - self.centre)
-        if DEBUG: print('gaps',count,draws,self.iterations,self.proposal is not None,gains.most.mean()/abs(self.centre)*100,gains.reached.mean()/abs(self.centre)*100,self.steps,time.process_time(),flush=True)
         return Paths(own + weights * gains.most, own)
 
     def _futures(self, key: jax.Array, first: int, call: int) -> Futures:
-        key, numbers = jax.random.fold_in(key, call + 1), np.arange(first, first + self.rows)
-        sim, numbers = self.problem.sim, numbers.astype(np.int32)
-        return draw_futures(key, sim, self.proposal, numbers, _FUTURES, self.dtype)
+        key = jax.random.fold_in(key, call + 1)
+        numbers = np.arange(first, first + self.rows, dtype=np.int32)
+        return draw_futures(key, self.problem.sim, self.proposal, numbers, _FUTURES, self.dtype)
 
     def _follow(self, key: jax.Array, first: int) -> tuple[Trajectories, Futures]:
         """Return one call's paths, and the futures that hold their own noise."""
@@ -221,7 +220,7 @@ class ConcaveRelaxer:
         if dear or longer > _MOST_ITERATIONS or 2 * len(gains.most) * cost > left:
             return False
         unsettled = np.mean(gains.most - gains.reached)
-        loose = unsettled > _UNSETTLED * max(gains.most.mean(), self.epsilon / 2)
+        loose = unsettled > _UNSETTLED * max(float(gains.most.mean()), self.epsilon / 2)
         return bool(loose and not gains.contradicted.any() and time.monotonic() < self.deadline)
 
     def _cost(self, draws: int) -> int:
@@ -235,9 +234,6 @@ class ConcaveRelaxer:
 
     def _ascent_cost(self, iterations: int) -> int:
         return (STAGES * (iterations + 1) + 2) * self.problem.sim.horizon
-
-
-DEBUG = False
 
 
 def _blind(

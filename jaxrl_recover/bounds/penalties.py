@@ -74,7 +74,7 @@ def draw_futures(
     key: jax.Array,
     sim: Simulator,
     proposal: Proposal | None,
-    numbers: jax.Array,
+    numbers: np.ndarray,
     futures: int,
     dtype: np.dtype,
 ) -> Futures:

@@ -198,7 +198,8 @@ def _segments(
     def play(shifts: jax.Array) -> tuple[jax.Array, _Segments]:
         levels = jnp.arange(horizon, dtype=jnp.int32)
         end, seen = jax.lax.scan(jax.checkpoint(partial(level, shifts)), start, levels)
-        (sizes, actions, limits, empty), returns = seen, end.returns.reshape(3, count)
+        sizes, actions, limits, empty = seen
+        returns: PyTree = end.returns.reshape(3, count)
         feasible = ~empty[:, :2].any(axis=(0, 1))
         found = _Segments(returns, sizes.sum(axis=(0, 1)), actions, limits, feasible, None)
         return returns[2].sum(), found

@@ -72,7 +72,9 @@ class Stocks(NamedTuple):
     def optimum(self) -> float:
         """Return the best expected return, from SciPy's LP on the scenario tree."""
         horizon, outcomes, _ = self.demands.shape
-        nodes = [it for h in range(horizon + 1) for it in itertools.product(range(outcomes), repeat=h)]
+        nodes = [
+            it for h in range(horizon + 1) for it in itertools.product(range(outcomes), repeat=h)
+        ]
         # Each node has its order, and what is in stock and owed when it is reached.
         columns = dict(zip(nodes, np.arange(6 * len(nodes)).reshape(-1, 3, 2), strict=True))
         costs, highest = np.zeros(6 * len(nodes)), np.full(6 * len(nodes), np.inf)
@@ -81,7 +83,11 @@ class Stocks(NamedTuple):
         for number, node in enumerate(nodes):
             (order, held, owed), h, rows = columns[node], len(node), [2 * number, 2 * number + 1]
             chance = self.chances[list(node)].prod()
-            flow[rows, held], flow[rows, owed], highest[order] = 1, -1, _LARGEST_ORDER * (h < horizon)
+            flow[rows, held], flow[rows, owed], highest[order] = (
+                1,
+                -1,
+                _LARGEST_ORDER * (h < horizon),
+            )
             if h < horizon:
                 costs[order] = chance * self.prices[h]
                 room[rows, order], room[rows, held], room[rows, owed] = 1, 1, -1
@@ -105,7 +111,9 @@ class Stocks(NamedTuple):
         return -cost
 
 
-def _step(problem: Stocks, key: jax.Array, h: jax.Array, stock: jax.Array, order: jax.Array) -> tuple:
+def _step(
+    problem: Stocks, key: jax.Array, h: jax.Array, stock: jax.Array, order: jax.Array
+) -> tuple:
     outcome = jnp.sum(jax.random.uniform(key) > jnp.cumsum(problem.chances)[:-1])
     left = problem.mixing @ (stock + order) - problem.demands[h][outcome]
     kept = jnp.maximum(problem.holding * left, -problem.backlog * left)

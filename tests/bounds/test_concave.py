@@ -135,7 +135,12 @@ def simple(reward, **changes):
     def step(key, h, total, action):
         return reward(key, total + action, action), total + action
 
-    fields = {"horizon": 2, "actions": rr.Box(0, 1), "step": step, "reset": lambda key: jnp.zeros(1)}
+    fields = {
+        "horizon": 2,
+        "actions": rr.Box(0, 1),
+        "step": step,
+        "reset": lambda key: jnp.zeros(1),
+    }
     return rr.Simulator(**fields | {"concave": True} | changes)
 
 
@@ -245,4 +250,6 @@ def test_antithetic_noise_mirrors_a_draw_unless_a_loop_reads_the_key():
 
     normal = draw_of(jax.random.normal)
     np.testing.assert_allclose(mirrored(normal)(KEY), -np.array(normal(KEY)), atol=1e-9)
-    assert mirrored(draw_of(lambda key: jax.random.normal(key) + jax.random.poisson(key, 3))) is None
+    assert (
+        mirrored(draw_of(lambda key: jax.random.normal(key) + jax.random.poisson(key, 3))) is None
+    )
