@@ -133,7 +133,7 @@ def solve(
         store.claim(identify(key, sim, facts, methods, given, budget))
     if swept and swept.solves is not None:
         identity = identify(key, sim, facts, methods, given, None, _SWEPT_EPISODES)
-        identity.settings.update(epsilon=epsilon, budget=budget)
+        identity.settings.update(epsilon=epsilon, budget=budget, concave=sim.concave)
         if recalled := swept.recall(identity, sim):
             return unpack_result(recalled, referee, given)
     # In a batch, a problem would wait for the others, and a host's steps would mix their draws.
