@@ -87,7 +87,7 @@ def quick_options(level: int | None) -> CompilerOptions:
 
 def compiler_options(level: int | None) -> CompilerOptions:
     """Return the options of an eager call. Those that the user set in XLA_FLAGS are left alone."""
-    if not is_cpu() or not _takes_quick_options():
+    if jax.default_backend() != "cpu" or not _takes_quick_options():
         return {}
     given = {it.lstrip("-").partition("=")[0] for it in os.environ.get("XLA_FLAGS", "").split()}
     return {name: it for name, it in quick_options(level).items() if name not in given}

@@ -54,12 +54,13 @@ def test_a_stage_on_constants_runs_within_a_users_jit():
 @pytest.mark.key
 def test_the_compiler_takes_our_options_and_they_yield_to_the_users_flags(monkeypatch):
     name = "xla_backend_optimization_level"
-    with jax.default_device(jax.devices("cpu")[0]):  # It must start before the flags change.
-        monkeypatch.setenv("XLA_FLAGS", f"--{name}=1")
-        assert name not in compiler_options(0)
-        monkeypatch.delenv("XLA_FLAGS")
-        assert compiler_options(0)[name] == 0
-        assert compiled(level=0)(lambda n: n + 1)(1) == 2
+    if jax.default_backend() != "cpu":  # The backend must also start before the flags change.
+        pytest.skip("only a CPU's compiler is given options")
+    monkeypatch.setenv("XLA_FLAGS", f"--{name}=1")
+    assert name not in compiler_options(0)
+    monkeypatch.delenv("XLA_FLAGS")
+    assert compiler_options(0)[name] == 0
+    assert compiled(level=0)(lambda n: n + 1)(1) == 2
 
 
 def test_options_that_the_compiler_refuses_are_left_out(monkeypatch):
