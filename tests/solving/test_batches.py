@@ -204,8 +204,10 @@ def test_an_adapters_policy_takes_observations_and_states(tmp_path):
     sim = rr.envs.from_gymnasium(env, horizon=2, restore=True)
     result, right = rr.solve(KEY, sim), 2
     rr.save(tmp_path / "file", result)
-    # The goal lies at the horizon, so the table does not know the middle's value on level 0.
-    assert result.table(0).to_numpy().tolist() == [[0, right, 1]]
+    assert result.table(0).value.tolist() == [1, 1]
+    # With no room for the goal, which lies at the horizon, the middle's value is not known yet.
+    cramped = rr.solve(KEY, sim, method=rr.Tabular(states=2))
+    assert cramped.table(0).to_numpy().tolist() == [[0, right, 1]]
     found, paths = result.table(1), rr.simulate(KEY, sim, result, 2)
     assert found.observation.tolist() == [0, 1] and found.value.tolist() == [0, 1]
     for policy in (result.policy, rr.load(tmp_path / "file").policy):

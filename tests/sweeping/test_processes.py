@@ -16,6 +16,7 @@ def test_two_processes_share_what_is_left_and_both_get_all_of_it(tmp_path, monke
 
     solve_chunk, expected = program.solve_chunk, run()
     monkeypatch.setattr(program, "solve_chunk", fragile)
+    monkeypatch.setattr(program, "host_threads", lambda device: 1)  # So that they come in order.
     with pytest.raises(OSError, match="lost"):  # Only the second process will know of these five.
         run(chunk=1, checkpoint=tmp_path / "run.1")
 
