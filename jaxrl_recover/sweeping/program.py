@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxrl_recover._device import Device, free_bytes, host_threads, is_cpu, power_of_two
-from jaxrl_recover._jax import PyTree, UserCode, compiled
+from jaxrl_recover._jax import PyTree, UserCode, compiled, one_blas_thread
 from jaxrl_recover.mdp.outside_randomness import without_draws
 from jaxrl_recover.numerics.arrays import as_plain_array, leaf_shapes
 from jaxrl_recover.planning.result import Plan
@@ -149,7 +149,9 @@ def solve_in_chunks(
     threads = host_threads(devices[0]) // (len(devices) if is_cpu(devices[0]) else 1)
     threads = min(threads, int(_fitting(program, problems, devices) / size))
     alone = program.operations.fingerprint.calls_host or not overlap
-    in_chunks(solve, indices, size, devices * (1 if alone else max(threads, 1)))
+    lanes = devices * (1 if alone else max(threads, 1))
+    with one_blas_thread(1 if len(lanes) > 1 else None):  # JAX's factorisations use that BLAS too.
+        in_chunks(solve, indices, size, lanes)
 
 
 @compiled("operations")
