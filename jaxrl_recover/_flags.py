@@ -54,7 +54,7 @@ def read_flags(tree: _Tree) -> _Tree:
     return jax.tree.unflatten(structure, [next(answers) if _is_flag(it) else it for it in leaves])
 
 
-class _Step(NamedTuple):
+class _PendingStep(NamedTuple):
     number: int
     before: Any
     after: Any
@@ -76,13 +76,13 @@ def run_ahead(
     A step may be run twice, or on a state that is then dropped, so it must have no effects.
     """
     number, pattern, alike, needed = numbers.start, _Pattern(), 0, 1
-    unchecked: _Step | None = None
+    unchecked: _PendingStep | None = None
     while unchecked or number < numbers.stop:
         latest = None
         if number < numbers.stop:
             token = _TAPE.set(tape := _Tape(pattern if alike >= needed else []))
             try:
-                latest = _Step(number, state, step(number, state), tape)
+                latest = _PendingStep(number, state, step(number, state), tape)
             finally:
                 _TAPE.reset(token)
             alike = alike + 1 if tape.answers == pattern else 1

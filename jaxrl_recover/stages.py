@@ -16,9 +16,9 @@ from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.inputs import Numbers, Scalar, as_count, as_flag, as_key, as_real, check_aligned
 from jaxrl_recover.networks import activations, moments, paper, pipeline
 from jaxrl_recover.networks.activations import Activation, ActivationLike, as_activation, as_setting
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import Network, scale_output
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import cast_floats, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.whitening import already_white
@@ -73,7 +73,7 @@ def remove_orders(x: Numbers, y: Numbers, highest: int) -> jax.Array:
 
 
 @compiled("highest")
-def _remove_orders(task: Task, highest: int) -> jax.Array:
+def _remove_orders(task: NetworkData, highest: int) -> jax.Array:
     curved = moments.remove_linear(task, task.y)
     return curved if highest == 1 else moments.remove_quadratic(task.x, curved)
 
@@ -106,7 +106,7 @@ def find_span(
 
 
 @compiled("width")
-def _find_span(key: jax.Array, task: Task, width: int, start: jax.Array | None) -> jax.Array:
+def _find_span(key: jax.Array, task: NetworkData, width: int, start: jax.Array | None) -> jax.Array:
     return moments.find_span(key, task, moments.remove_linear(task, task.y), width, start).T
 
 
@@ -130,7 +130,7 @@ def find_directions(
 
 
 @compiled()
-def _find_directions(task: Task, span: jax.Array) -> jax.Array:
+def _find_directions(task: NetworkData, span: jax.Array) -> jax.Array:
     return moments.find_directions(task, moments.remove_linear(task, task.y), span.T)[0]
 
 
@@ -154,7 +154,7 @@ def signs_and_norms(
 
 
 @compiled()
-def _signs_and_norms(task: Task, directions: jax.Array, scale: jax.Array) -> Network:
+def _signs_and_norms(task: NetworkData, directions: jax.Array, scale: jax.Array) -> Network:
     return scale_output(moments.signs_and_norms(task, unit_rows(directions))[0], scale)
 
 
@@ -246,7 +246,9 @@ def signs_and_norms_by_moments(
 
 
 @compiled()
-def _by_moments(task: Task, span: jax.Array, factors: jax.Array, alpha: jax.Array) -> Network:
+def _by_moments(
+    task: NetworkData, span: jax.Array, factors: jax.Array, alpha: jax.Array
+) -> Network:
     first, second = paper.split_moments(task.x, task.y, 2)
     return paper.solve_signs_and_norms(first, second, span, factors, alpha, task.activation)
 
@@ -271,18 +273,20 @@ def algorithm_8(
     return solution._replace(params=scale_output(solution.params, scale))
 
 
-def _task(x: Numbers, y: Numbers, activation: ActivationLike) -> tuple[Task, jax.Array]:
+def _task(x: Numbers, y: Numbers, activation: ActivationLike) -> tuple[NetworkData, jax.Array]:
     """Return the task on white inputs and labels of unit RMS, and the labels' scale."""
     check_aligned(x=x, y=y)
     x = _shaped("x", x, "n", "d")
     y = _shaped("y", y, len(x), like=x)
     scale = nonzero(rms(y))
-    return Task(x, y / scale, already_white(x.shape[1], x.dtype), as_activation(activation)), scale
+    return NetworkData(
+        x, y / scale, already_white(x.shape[1], x.dtype), as_activation(activation)
+    ), scale
 
 
 def _local_problem(
     network: Network, x: Numbers, y: Numbers, optimizer: object
-) -> tuple[Task, jax.Array, Network, TwoLayer]:
+) -> tuple[NetworkData, jax.Array, Network, TwoLayer]:
     """Return `_task`, the network in its units, and that network's family."""
     if not isinstance(network, Network) or network.v.ndim != 1:
         raise TypeError(f"network must be one Network with one output, got {network!r}")
@@ -314,7 +318,7 @@ def _shaped(
     return array if like is None else jnp.asarray(array, like.dtype)
 
 
-def _as_width(width: int, task: Task) -> int:
+def _as_width(width: int, task: NetworkData) -> int:
     if as_count("width", width) > task.x.shape[1]:
         raise ValueError(f"width must be at most d = {task.x.shape[1]}, got {width}")
     return int(width)

@@ -7,16 +7,23 @@ from hypothesis import settings
 
 from jaxrl_recover._jax import keep_programs_on_disk
 from scripts.compilation import compile_quickly, release_programs_if_many
+from tests import shapes
 
 PROGRAMS = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
 
-compile_quickly(optimize=False)
+# The key tests also pass as users run the library: in float32 and optimised, and here strictly too.
+AS_USERS = bool(os.environ.get("AS_USERS"))
+
+if not AS_USERS:
+    compile_quickly(optimize=False)
 keep_programs_on_disk(PROGRAMS)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", PROGRAMS)  # For child processes.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_x64", not AS_USERS)
+jax.config.update("jax_numpy_dtype_promotion", "strict" if AS_USERS else "standard")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+shapes.install("jaxrl_recover")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -25,5 +32,13 @@ def release_compiled_programs():
     release_programs_if_many()
 
 
+@pytest.fixture
+def unchecked():
+    """For a test of where a warning points."""
+    with shapes.unchecked():
+        yield
+
+
 def pytest_runtest_setup(item):
-    compile_quickly(optimize=item.get_closest_marker("optimized") is not None)
+    if not AS_USERS:
+        compile_quickly(optimize=item.get_closest_marker("optimized") is not None)

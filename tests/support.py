@@ -32,6 +32,11 @@ SMOOTH = {
 }
 
 
+def by_precision(float64, float32):
+    """Choose a key test's tolerance, since it runs in both."""
+    return float64 if jax.config.jax_enable_x64 else float32
+
+
 def predict(network, x):
     if isinstance(network, rr.DeepNetwork):
         sums = np.asarray(x, float) @ np.asarray(network.w, float).T + np.asarray(network.b, float)

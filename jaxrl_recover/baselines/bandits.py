@@ -192,7 +192,7 @@ def zero_order_ascent(
     return warn_unless_ok(answer(ascent, ascent.begin(inputs.as_key(key), start), reward).run)
 
 
-class _Step(NamedTuple):
+class _BanditState(NamedTuple):
     points: jax.Array
     asking: jax.Array
     run: Run
@@ -209,11 +209,11 @@ class _Ascent:
     dtype: DTypeLike = static()
 
     @compiled()
-    def begin(self, key: jax.Array, start: jax.Array | None) -> _Step:
+    def begin(self, key: jax.Array, start: jax.Array | None) -> _BanditState:
         action = region.admit(region.tighten(self.actions, self.dtype), start, self.dtype)
         return self._ask(key, blank_run(action, self.rounds, 2, Status.UNREFINED), action)
 
-    def hear(self, state: _Step, rewards: jax.Array) -> _Step:
+    def hear(self, state: _BanditState, rewards: jax.Array) -> _BanditState:
         action, move = state.points[0], state.points[1] - state.points[0]
         run = record(state.run, action, rewards)
         rate = self.rate / (1 + state.run.rounds.astype(self.dtype) / (self.patience * len(action)))
@@ -223,11 +223,11 @@ class _Ascent:
         run = replace(run, status=jnp.where(lost, jnp.int32(Status.UNBOUNDED), run.status))
         return self._ask(state.key, run, jnp.where(is_sound(run), onward, action))
 
-    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _Step:
+    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _BanditState:
         key, probe_key = jax.random.split(key)
         alpha = jnp.asarray(self.step / len(action) ** 0.5, self.dtype)
         probe = region.probe(probe_key, region.tighten(self.actions, self.dtype), action, alpha)
-        return _Step(jnp.stack([action, probe]), has_rounds_left(run), run, key)
+        return _BanditState(jnp.stack([action, probe]), has_rounds_left(run), run, key)
 
 
 @pytree

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Ball, Box
-from jaxrl_recover.bounds.penalties import Trajectories
+from jaxrl_recover.bounds.penalties import PolicyPaths
 from jaxrl_recover.mdp.limits import ends, is_empty
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.rollouts import discount_over
@@ -51,7 +51,7 @@ class _Plane(NamedTuple):
         return self.offset + jnp.sum(self.slopes * departures)
 
 
-class _Point(NamedTuple):
+class _FeasiblePoint(NamedTuple):
     """A feasible sequence."""
 
     departures: jax.Array  # (H, dim). From the policy's actions.
@@ -63,7 +63,7 @@ class _Point(NamedTuple):
 class _Climb(NamedTuple):
     wanted: jax.Array  # (H, dim). The actions, before they are clipped to their limits.
     velocity: jax.Array
-    last: _Point  # The latest that was finite.
+    last: _FeasiblePoint  # The latest that was finite.
     reached: jax.Array
     contradicted: jax.Array
     mean: _Plane  # Over the stage.
@@ -74,14 +74,14 @@ class _Climb(NamedTuple):
 def bound_gains(
     key: jax.Array,
     sim: Simulator,
-    own: Trajectories,
+    own: PolicyPaths,
     prices: jax.Array,
     iterations: np.int32,
     dtype: np.dtype,
 ) -> Gains:
     """Climb on each path, for so many `iterations` in each of `STAGES` with ever smaller steps."""
 
-    def one(key: jax.Array, own: Trajectories, prices: jax.Array) -> Gains:
+    def one(key: jax.Array, own: PolicyPaths, prices: jax.Array) -> Gains:
         return _climb(key, _Path(sim, own, prices, dtype), iterations)
 
     return jax.vmap(one, (0, 1, 1))(jax.random.split(key, prices.shape[1]), own, prices)
@@ -131,7 +131,7 @@ def _climb(key: jax.Array, path: "_Path", iterations: np.int32) -> Gains:
         most = path.highest(climb.mean, start + climb.last.departures, margins)
         return climb, jnp.where((climb.weight > 0) & jnp.isfinite(most), most, jnp.inf)
 
-    blank = _Point(0 * start, zero, _Plane(zero + jnp.inf, 0 * start), zero)
+    blank = _FeasiblePoint(0 * start, zero, _Plane(zero + jnp.inf, 0 * start), zero)
     no = jnp.bool_(False)
     first = _Climb(start + margins * units, 0 * start, blank, zero, no, blank.plane, zero)
     # Before the stages comes the plane at the policy's own actions, which is flat if they are best.
@@ -146,7 +146,7 @@ class _Path(NamedTuple):
     """One path's inner problem. `own` and `prices` are (H, ...)."""
 
     sim: Simulator
-    own: Trajectories
+    own: PolicyPaths
     prices: jax.Array
     dtype: np.dtype
 
@@ -161,7 +161,7 @@ class _Path(NamedTuple):
         whole = (actions.high - actions.low).astype(self.dtype)
         return jnp.maximum((high - low).mean(axis=0), whole / 100)
 
-    def visit(self, wanted: jax.Array, margins: jax.Array) -> _Point:
+    def visit(self, wanted: jax.Array, margins: jax.Array) -> _FeasiblePoint:
         """Return the feasible sequence that `wanted` is clipped to, with its plane."""
 
         def gain(wanted: jax.Array, probe: jax.Array) -> PyTree:
@@ -174,7 +174,7 @@ class _Path(NamedTuple):
         departures, sizes = actions - self.own.actions, jnp.abs(actions) + jnp.abs(self.own.actions)
         offset = value + slacks.sum() - jnp.sum(slopes * departures)
         size = jnp.abs(rewards).sum() + jnp.sum((jnp.abs(slopes) + jnp.abs(self.prices)) * sizes)
-        return _Point(departures, value, _Plane(offset, slopes), size)
+        return _FeasiblePoint(departures, value, _Plane(offset, slopes), size)
 
     def highest(self, plane: _Plane, near: jax.Array, margins: jax.Array) -> jax.Array:
         """Bound the plane's maximum, with the limits linearised at the feasible sequence `near`."""

@@ -23,7 +23,7 @@ from jaxrl_recover.bounds.estimates import Episodic
 from jaxrl_recover.bounds.penalties import (
     Futures,
     Gradients,
-    Trajectories,
+    PolicyPaths,
     branch_gradients,
     draw_futures,
     follow_policy,
@@ -36,7 +36,7 @@ from jaxrl_recover.bounds.relaxation import (
     USUAL_PATHS,
     NoBoundError,
     OutOfStepsError,
-    Paths,
+    PathSums,
     Relaxation,
 )
 from jaxrl_recover.mdp.rare_outcomes import Situations
@@ -61,7 +61,7 @@ _NOT_CONCAVE = (
 )
 _NOT_FINITE = "the return or its gradient is NaN or infinite near the policy's actions"
 
-_Priced = tuple[Trajectories, jax.Array]
+_Priced = tuple[PolicyPaths, jax.Array]
 
 
 @dataclasses.dataclass
@@ -141,7 +141,7 @@ class ConcaveRelaxer:
         """Return the draws of a step behind so many paths. Futures add nothing to their returns."""
         return count
 
-    def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> Paths:
+    def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> PathSums:
         """Return `count` paths, numbered from `first`. Fewer `draws` only loosen the bound."""
         if self.steps + count * self._cost(draws) > self.allowance:
             raise OutOfStepsError
@@ -166,14 +166,14 @@ class ConcaveRelaxer:
         # The weights have mean 1, and about the centre they add little variance.
         weights = ratios.prod(axis=0)
         own = self.centre + weights * (rewards.sum(axis=0) - self.centre)
-        return Paths(own + weights * gains.most, own)
+        return PathSums(own + weights * gains.most, own)
 
     def _futures(self, key: jax.Array, first: int, call: int) -> Futures:
         key = jax.random.fold_in(key, call + 1)
         numbers = np.arange(first, first + self.rows, dtype=np.int32)
         return draw_futures(key, self.problem.sim, self.proposal, numbers, _FUTURES, self.dtype)
 
-    def _follow(self, key: jax.Array, first: int) -> tuple[Trajectories, Futures]:
+    def _follow(self, key: jax.Array, first: int) -> tuple[PolicyPaths, Futures]:
         """Return one call's paths, and the futures that hold their own noise."""
         futures = self._futures(key, first, 0)
         return follow_policy(jax.random.fold_in(key, 0), self.problem, futures, self.dtype), futures
@@ -182,7 +182,7 @@ class ConcaveRelaxer:
         """Return one call's paths, and their penalties' prices."""
         problem, dtype = self.problem, self.dtype
 
-        def gradients(at: Trajectories) -> Gradients:
+        def gradients(at: PolicyPaths) -> Gradients:
             found = branch_gradients(problem, at, earliest, dtype)
             for call in range(1, -(-draws // _FUTURES)):
                 self._check_time(found)

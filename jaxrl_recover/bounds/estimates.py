@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_recover.bounds.relaxation import Paths
+from jaxrl_recover.bounds.relaxation import PathSums
 from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.mdp.rare_outcomes import fences
 from jaxrl_recover.solving.diagnose import Facts
@@ -43,14 +43,14 @@ class Episodic(NamedTuple):
     def deviation(self) -> float:
         return float(np.nan_to_num(self.value.stderr)) * self.episodes**0.5
 
-    def missed_by(self, paths: Paths) -> float:
+    def missed_by(self, paths: PathSums) -> float:
         """Return about the most that rare returns add to the value, if the paths met none."""
         size = float(np.linalg.norm(self.outliers))
         if not size > _FAR * paths.deviation * self.episodes**0.5:
             return 0.0
         return float(self.outliers.sum() + 2 * size) / self.episodes
 
-    def allowing_for(self, samples: Paths, length: int) -> "Episodic":
+    def allowing_for(self, samples: PathSums, length: int) -> "Episodic":
         """Widen the error if a model's samples vary far more than episodes of this length did."""
         deviation = samples.deviation / length**0.5
         if not (self.episodes and _FAR * self.deviation < deviation < math.inf):
@@ -59,7 +59,7 @@ class Episodic(NamedTuple):
         return self._replace(value=Value(*np.array(moments, self.value.mean.dtype)))
 
 
-def estimates(plain: Episodic, paths: Paths) -> tuple[Value, Value, Value]:
+def estimates(plain: Episodic, paths: PathSums) -> tuple[Value, Value, Value]:
     """Return the policy's value, the bound and their gap.
 
     The paths' own sums are returns less their surprises, a control variate.
@@ -86,7 +86,7 @@ def estimates(plain: Episodic, paths: Paths) -> tuple[Value, Value, Value]:
     return value, bound, with_error(gaps, 0, missed)
 
 
-def smallest_chance(plain: Episodic, paths: Paths | None) -> float:
+def smallest_chance(plain: Episodic, paths: PathSums | None) -> float:
     """Return the chance below which an outcome of a step or a start may well have been missed."""
     if not plain.random:
         return 0.0

@@ -44,7 +44,7 @@ class Futures(NamedTuple):
     ratios: jax.Array
 
 
-class Trajectories(NamedTuple):
+class PolicyPaths(NamedTuple):
     """The policy's own episodes on n paths, (H, n, ...)."""
 
     noise: Noise
@@ -102,7 +102,7 @@ def draw_futures(
 @compiled("dtype", level=0)
 def follow_policy(
     key: jax.Array, problem: Relaxation, futures: Futures, dtype: np.dtype
-) -> Trajectories:
+) -> PolicyPaths:
     """Play the policy from fresh starts, with each path's first future as its own noise."""
     sim, (noise, ratios) = problem.sim, take(futures, np.s_[:, :, 0])
     start = begin_at_reset(key, sim, find_signature(sim, dtype), ratios.shape[1]).states
@@ -113,12 +113,12 @@ def follow_policy(
         rewards, following = _step(sim, noise, h, states, actions, dtype)
         return following, (states, actions, rewards)
 
-    return Trajectories(noise, ratios, *jax.lax.scan(level, start, (_levels(sim), noise))[1])
+    return PolicyPaths(noise, ratios, *jax.lax.scan(level, start, (_levels(sim), noise))[1])
 
 
 @compiled("dtype", level=1)
 def branch_gradients(
-    problem: Relaxation, own: Trajectories, futures: Futures, dtype: np.dtype
+    problem: Relaxation, own: PolicyPaths, futures: Futures, dtype: np.dtype
 ) -> Gradients:
     """Branch from every level's state by its action, and let the policy go on in each future."""
     sim, (_, count, each) = problem.sim, futures.ratios.shape
@@ -148,7 +148,7 @@ def branch_gradients(
 
 
 @compiled(level=0)
-def nudged(sim: Simulator, own: Trajectories, here: Gradients) -> Trajectories:
+def nudged(sim: Simulator, own: PolicyPaths, here: Gradients) -> PolicyPaths:
     """Move each action a little way up its mean gradient, and leave the states as they are."""
     assert isinstance(sim.actions, Box)
     between = jax.vmap(jax.vmap(partial(interval, sim.actions, sim.limits), (None, 0)))
@@ -160,7 +160,7 @@ def nudged(sim: Simulator, own: Trajectories, here: Gradients) -> Trajectories:
 
 @compiled("dtype", level=0)
 def prices(
-    problem: Relaxation, own: Trajectories, here: Gradients, there: Gradients, dtype: np.dtype
+    problem: Relaxation, own: PolicyPaths, here: Gradients, there: Gradients, dtype: np.dtype
 ) -> jax.Array:
     """Return the charge for each unit by which an action exceeds the policy's, (H, n, dim).
 

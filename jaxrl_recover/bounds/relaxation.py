@@ -86,7 +86,7 @@ class Relaxation(NamedTuple):
     policy: Callable[[jax.Array, State], jax.Array]
 
 
-class Paths(NamedTuple):
+class PathSums(NamedTuple):
     """Each path's sum of residuals. Their means bound the optimum, and are the policy's value.
 
     Attributes:
@@ -206,7 +206,7 @@ class Relaxer:
         """Return the independent draws of a step that stand behind so many paths."""
         return count * draws
 
-    def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> Paths:
+    def paths(self, key: jax.Array, count: int, draws: int, first: int = 0) -> PathSums:
         """`draws` keys estimate each expectation. Fewer only loosen the bound.
 
         The paths are numbered from `first` on.
@@ -271,7 +271,7 @@ class Relaxer:
             nodes = _merged(take(children, found.allowed & live))
             self._check_size(h + 1, nodes, gains.shape[1])
         self.round_off = max(self.round_off, float(np.finfo(self.dtype).eps * sizes.mean()))
-        return Paths(best, own)
+        return PathSums(best, own)
 
     def _further(self, stakes: np.ndarray) -> int:
         """Return the levels that lasting paths add, from the discounted residuals so far."""
@@ -383,9 +383,9 @@ def _tails(nodes: _Nodes, found: _Branches, discount: float) -> np.ndarray | Non
     numbers[order] = np.repeat(order[firsts], np.diff(firsts, append=len(order)))
     successors[:-1][live] = numbers[count:]
 
-    def model(rewards: np.ndarray) -> tables.Model:
+    def model(rewards: np.ndarray) -> tables.TableModel:
         rewards = np.pad(np.where(found.allowed, rewards, -np.inf), ((0, 1), (0, 0)))
-        return tables.Model(successors[..., None], np.ones(1), rewards, discount)
+        return tables.TableModel(successors[..., None], np.ones(1), rewards, discount)
 
     optimum = tables.finish(tables.optimise(model(found.gains)))
     policy = optimum._replace(actions=[np.append(found.chosen, 0)])

@@ -19,7 +19,7 @@ from jaxrl_recover.bounds.relaxation import (
     FEWEST_PATHS,
     NoBoundError,
     OutOfStepsError,
-    Paths,
+    PathSums,
     Relaxation,
     Relaxer,
 )
@@ -46,7 +46,7 @@ _TOO_LATE = "the time ran out. Give more seconds"
 _EXCEEDED = "the policy's episodes earn more than its paths allow, so those miss a late reward"
 _SLACK = 1e-2  # Of the value, for the episodes' round-off.
 
-Look = tuple[float, float, float]
+InterimTest = tuple[float, float, float]
 """The steps so far, the value and the bound."""
 
 
@@ -56,8 +56,8 @@ class Findings:
 
     steps: int
     tests: int = 0
-    looks: tuple[Look, ...] = ()
-    paths: Paths | None = None
+    looks: tuple[InterimTest, ...] = ()
+    paths: PathSums | None = None
     no_bound: str | None = None
     certified: bool = False
     wants_better: bool = False  # The policy or its values are at fault, and not the draws.
@@ -133,14 +133,14 @@ def measure_gap(
     return found
 
 
-def _is_exceeded(paths: Paths, plain: Episodic, epsilon: float) -> bool:
+def _is_exceeded(paths: PathSums, plain: Episodic, epsilon: float) -> bool:
     """Whether the episodes beat the bound. Random ones may, by missing a rare loss."""
     value = float(plain.value.mean)
     slack = epsilon + 5 * paths.stderr(paths.best) + _SLACK * max(abs(value), 1)
     return not plain.random and value > paths.best.mean() + slack
 
 
-def judge_samples(paths: Paths, plain: Episodic, goal: Goal, before: Findings) -> Findings:
+def judge_samples(paths: PathSums, plain: Episodic, goal: Goal, before: Findings) -> Findings:
     """One look, at the few independent samples of a bound that a method made itself."""
     value, bound, gap = estimates(plain, paths)
     look = float(before.steps), float(value.mean), float(bound.mean)
@@ -181,9 +181,9 @@ class _Looker:
         if rare.importance.any():
             relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.whole
 
-    def look(self, count: int, draws: int) -> Paths:
+    def look(self, count: int, draws: int) -> PathSums:
         """Return at least `count` paths, or those that the allowance pays for."""
-        relaxer, parts, done, last = self.relaxer, list[Paths](), 0, 0
+        relaxer, parts, done, last = self.relaxer, list[PathSums](), 0, 0
         try:
             while done < count and relaxer.steps + last <= relaxer.allowance:
                 before, batch = relaxer.steps, relaxer.batch(count - done, draws)
@@ -196,7 +196,7 @@ class _Looker:
         starts = done if self.facts.random_start else math.inf
         seen = (self.pooled or relaxer.seen(done, draws)) if self.facts.noisy else starts
         best, own = concatenate([it[:2] for it in parts])
-        paths = self.found.paths = Paths(best, own, seen, starts, relaxer.proposal is not None)
+        paths = self.found.paths = PathSums(best, own, seen, starts, relaxer.proposal is not None)
         value, bound, _ = estimates(self.plain, paths)
         steps = self.found.steps + relaxer.steps
         self.found.looks += ((float(steps), float(value.mean), float(bound.mean)),)
@@ -211,7 +211,7 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
     found, relaxer, noisy = looker.found, looker.relaxer, looker.facts.noisy
     draws = relaxer.first_draws if noisy else 1
 
-    def margin(paths: Paths, gaps: np.ndarray, count: int) -> float:
+    def margin(paths: PathSums, gaps: np.ndarray, count: int) -> float:
         risk, (each, shared) = _RISK / 2 ** (found.tests + 1), paths.variances(gaps)
         # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
         spread = max(float(np.ptp(gaps)), looker.plain.deviation * (not paths.pooled))
@@ -219,7 +219,7 @@ def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
         chance = math.hypot(chance, stdtrit(REPLICATES - 1, 1 - risk) * shared**0.5)
         return chance - math.log(risk) * spread / count + relaxer.round_off
 
-    def paths_needed(paths: Paths, gaps: np.ndarray, share: float) -> int | None:
+    def paths_needed(paths: PathSums, gaps: np.ndarray, share: float) -> int | None:
         if gaps.mean() > share * epsilon:
             return None
         counts = np.geomspace(2 * FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()

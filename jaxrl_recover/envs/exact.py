@@ -19,7 +19,7 @@ _LARGEST_TABLE = 50_000_000  # Numbers, which is 400 MB.
 _TOLERANCE = 1e-11  # Of a Bellman residual, relative to the largest reward.
 
 
-class Table(NamedTuple):
+class ExactModel(NamedTuple):
     """A problem with S states and A actions, the same at every level.
 
     Attributes:
@@ -44,10 +44,10 @@ class TableProblem:
     """
 
     simulator: Simulator
-    tabulate: Callable[[], Table]
+    tabulate: Callable[[], ExactModel]
 
     @functools.cached_property
-    def table(self) -> Table:
+    def table(self) -> ExactModel:
         """It is built when first read. Past 50 million numbers, this raises `ValueError`."""
         return self.tabulate()
 
@@ -116,12 +116,12 @@ def check_table(size: int, remedy: str) -> None:
         )
 
 
-def _backup(table: Table, discount: float, values: np.ndarray) -> np.ndarray:
+def _backup(table: ExactModel, discount: float, values: np.ndarray) -> np.ndarray:
     q = table.rewards + discount * (table.law @ values).reshape(table.rewards.shape)
     return functools.reduce(np.maximum, q.T)  # NumPy is slow to reduce a short last axis.
 
 
-def _endless_optimum(table: Table, discount: float) -> float:
+def _endless_optimum(table: ExactModel, discount: float) -> float:
     """Relative value iteration, until the least and greatest residuals pin the answer down.
 
     With no discount, the best long-run reward must be the same from every state.

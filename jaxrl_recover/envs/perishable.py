@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from scipy import special
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import Table, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -94,7 +94,9 @@ def _step(
     return -cost, jnp.append(kept[1:], jnp.asarray(order, state.dtype))
 
 
-def _tabulate(life: int, lead: int, choices: int, gamma: np.ndarray, costs: np.ndarray) -> Table:
+def _tabulate(
+    life: int, lead: int, choices: int, gamma: np.ndarray, costs: np.ndarray
+) -> ExactModel:
     (shape, scale), size, most = gamma, life + lead - 1, life * (choices - 1)
     check_table(choices ** (size + 1) * (most + 1), "a shorter life or lead, or smaller orders")
     # The chance that demand exceeds 0, 1, 2 and so on, until that is negligible.
@@ -111,4 +113,4 @@ def _tabulate(life: int, lead: int, choices: int, gamma: np.ndarray, costs: np.n
     shifted = left[..., 1:] @ places[: life - 1] + (states[:, life:] @ places[life - 1 :])[:, None]
     orders = np.arange(choices)
     law = sparse_law(shifted[:, None] + orders[:, None], chances)
-    return Table(states, only(0, len(states)), -cost[:, None] - costs[0] * orders, law)
+    return ExactModel(states, only(0, len(states)), -cost[:, None] - costs[0] * orders, law)

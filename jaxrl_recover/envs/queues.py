@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import Table, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -71,7 +71,7 @@ def _step(
     return -jobs.sum().astype(chances.dtype), jnp.where(possible, following, jobs)
 
 
-def _tabulate(cap: int, chances: np.ndarray) -> Table:
+def _tabulate(cap: int, chances: np.ndarray) -> ExactModel:
     check_table((cap + 1) ** 3 * _CHANGES.size, "a lower cap")
     states = grid(*[cap + 1] * 3)
     changed = states[:, None, None] + _CHANGES
@@ -79,4 +79,4 @@ def _tabulate(cap: int, chances: np.ndarray) -> Table:
     shifts = _CHANGES @ (cap + 1) ** np.arange(2, -1, -1)
     following = np.arange(len(states))[:, None, None] + possible * shifts
     rewards = np.tile(-states.sum(axis=1, dtype=float)[:, None], 3)
-    return Table(states, only(0, len(states)), rewards, sparse_law(following, chances))
+    return ExactModel(states, only(0, len(states)), rewards, sparse_law(following, chances))

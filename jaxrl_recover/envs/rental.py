@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from scipy import sparse
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import Table, TableProblem, check_table, grid
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid
 from jaxrl_recover.envs.problem import as_constant, poisson_sales
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -92,7 +92,7 @@ def _step(
 
 def _tabulate(
     capacity: int, moves: np.ndarray, means: np.ndarray, price: float, move_cost: float
-) -> Table:
+) -> ExactModel:
     size = capacity + 1
     check_table(size**4 * len(moves), "a smaller capacity")
     states = grid(size, size)
@@ -102,7 +102,7 @@ def _tabulate(
     rewards = price * (rented_1[first] + rented_2[second]) - move_cost * np.abs(moves)
     rewards[(moved < 0).any(axis=2)] = -np.inf
     law = sparse.csr_array(np.kron(law_1, law_2))[(first * size + second).ravel()]
-    return Table(states, np.full(len(states), 1 / len(states)), rewards, law)
+    return ExactModel(states, np.full(len(states), 1 / len(states)), rewards, law)
 
 
 def _day(size: int, requests: float, returns: float) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.adapters.python_functions import from_python
-from jaxrl_recover.envs.exact import Table, TableProblem, check_table, only, sparse_law
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, only, sparse_law
 from jaxrl_recover.envs.problem import as_constant
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_numbers
 
@@ -73,9 +73,9 @@ def _step(
     return -cost, min(mileage + bisect.bisect(cumulative, rng.random()), last)
 
 
-def _tabulate(last: int, upkeep: float, replacement: float, chances: np.ndarray) -> Table:
+def _tabulate(last: int, upkeep: float, replacement: float, chances: np.ndarray) -> ExactModel:
     check_table(2 * (last + 1) * len(chances), "fewer bins")
     states = np.arange(last + 1, dtype=np.int32)
     costs = np.column_stack([upkeep * states, np.full(len(states), replacement)])
     following = np.minimum(np.outer(states, [1, 0])[..., None] + np.arange(len(chances)), last)
-    return Table(states, only(0, len(states)), -costs, sparse_law(following, chances))
+    return ExactModel(states, only(0, len(states)), -costs, sparse_law(following, chances))

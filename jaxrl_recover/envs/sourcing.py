@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import Table, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -78,7 +78,7 @@ def _step(
     return -cost, jnp.append(jnp.clip(stock + queue[0], limits[0], limits[1]), queue[1:])
 
 
-def _tabulate(lead: int, choices: int, low: int, high: int, costs: np.ndarray) -> Table:
+def _tabulate(lead: int, choices: int, low: int, high: int, costs: np.ndarray) -> ExactModel:
     check_table((high - low + 1) * choices ** (lead + 2), "a shorter lead or a smaller demand")
     states = grid(high - low + 1, *[choices] * (lead - 1))
     states[:, 0] += low
@@ -89,4 +89,4 @@ def _tabulate(lead: int, choices: int, low: int, high: int, costs: np.ndarray) -
     due, later = np.divmod((np.arange(len(states)) % queues)[:, None] * choices + regular, queues)
     following = (np.clip(stock + due[..., None], low, high) - low) * queues + later[..., None]
     law = sparse_law(following, np.full(choices, 1 / choices))
-    return Table(states, only(-low * queues, len(states)), -cost, law)
+    return ExactModel(states, only(-low * queues, len(states)), -cost, law)

@@ -15,7 +15,7 @@ from jaxrl_recover.networks.dense import check_dense_size, fit_dense
 from jaxrl_recover.networks.family import TwoLayer, beside_kinks, keep_activation, refuse_moments
 from jaxrl_recover.networks.model import DeepNetwork, add_offset
 from jaxrl_recover.networks.room import has_spare_unit
-from jaxrl_recover.networks.student import Shape
+from jaxrl_recover.networks.student import Architecture
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.recovery.family import Estimate
@@ -64,8 +64,8 @@ class Deep:
         return TwoLayer(self.widths[1], self.activation, True, self.outputs)
 
     @property
-    def _shape(self) -> Shape:
-        return Shape(tuple(self.widths), self.activation, True)
+    def _shape(self) -> Architecture:
+        return Architecture(tuple(self.widths), self.activation, True)
 
     def add_constant(self, model: DeepNetwork, constant: jax.Array) -> DeepNetwork:
         return replace(model, top=add_offset(model.top, constant))

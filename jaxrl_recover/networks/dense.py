@@ -18,9 +18,9 @@ from jaxrl_recover.networks.student import (
     DECAY_SHARE,
     FIRST_DECAY,
     SETTLING_SHARE,
-    Shape,
+    Architecture,
     Student,
-    Task,
+    StudentData,
     anneal,
     empty_student,
     prune,
@@ -63,7 +63,7 @@ class _Frame(NamedTuple):
 
 def fit_dense(
     key: jax.Array,
-    shape: Shape,
+    shape: Architecture,
     x: jax.Array,
     y: jax.Array,
     noisy: bool,
@@ -87,7 +87,12 @@ def fit_dense(
 
 
 def polish_rows(
-    shape: Shape, w: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array
+    shape: Architecture,
+    w: jax.Array,
+    b: jax.Array,
+    x: jax.Array,
+    y: jax.Array,
+    tolerance: jax.Array,
 ) -> Estimate:
     """The network nearest to these units. It has converged only if it matches the labels."""
     shape, whitening = shape._replace(widened=False), whiten(x, affine=shape.bias)
@@ -97,7 +102,7 @@ def polish_rows(
     return Estimate(found.found.model, found.finished)
 
 
-def check_dense_size(shape: Shape, x: jax.Array, outputs: int) -> None:
+def check_dense_size(shape: Architecture, x: jax.Array, outputs: int) -> None:
     count, dim = x.shape
     weights = shape.hidden_weights(dim)
     if max(shape.widths) > MAX_WIDTH:
@@ -119,13 +124,13 @@ def check_dense_size(shape: Shape, x: jax.Array, outputs: int) -> None:
 
 @compiled("shape", "noisy", level=0)
 def _begin(
-    shape: Shape,
+    shape: Architecture,
     whitening: Whitening,
     x: jax.Array,
     y: jax.Array,
     tolerance: jax.Array,
     noisy: bool,
-) -> tuple[Task, _Frame, Round]:
+) -> tuple[StudentData, _Frame, Round]:
     labels, dtype = y.reshape(len(y), -1), y.dtype
     centre = labels.mean(axis=0) * shape.bias
     spreads, size = rms(labels - centre, axis=0), nonzero(rms(labels))
@@ -135,7 +140,7 @@ def _begin(
     unit = jnp.linalg.norm(rms(labels, axis=0) / scale)
     floor, allowed = round_off(dtype) * unit, tolerance * size / scale.max()
     inputs, ones = whitening.apply(x).T, jnp.ones(len(y), dtype)
-    task = Task(inputs, ((labels - centre) / scale).T, ones, floor, allowed, shape, noisy)
+    task = StudentData(inputs, ((labels - centre) / scale).T, ones, floor, allowed, shape, noisy)
     frame, student = _Frame(whitening, centre, scale), empty_student(task)
     unknown, no = jnp.full_like(size, jnp.inf), jnp.bool_(False)
     constant = Estimate(_as_model(task, frame, student, y.shape[1:]), no, History.blank(dtype))
@@ -144,7 +149,9 @@ def _begin(
 
 
 @compiled(level=0)
-def _widen(key: jax.Array, number: jax.Array, task: Task, base: Student) -> tuple[Task, Student]:
+def _widen(
+    key: jax.Array, number: jax.Array, task: StudentData, base: Student
+) -> tuple[StudentData, Student]:
     """The rows to search on, and `base` with new units in its empty slots."""
     shape, dim, building = task.shape, len(task.x), base.alive[-1].any()
     squares = jnp.sum((task.y - predict(base.layers, task.x, shape.act)) ** 2, axis=0)
@@ -188,13 +195,13 @@ def _widen(key: jax.Array, number: jax.Array, task: Task, base: Student) -> tupl
 
 
 @compiled(level=0)
-def _enough(task: Task, earlier: jax.Array) -> jax.Array:
+def _enough(task: StudentData, earlier: jax.Array) -> jax.Array:
     """An error at which the student is taken to hold every unit."""
     return jnp.maximum(jnp.minimum(1e-7, 1e-3 * earlier), 4 * task.floor)
 
 
 @compiled(level=0)
-def _adopt(task: Task, frame: _Frame, w: jax.Array, b: jax.Array) -> Student:
+def _adopt(task: StudentData, frame: _Frame, w: jax.Array, b: jax.Array) -> Student:
     empty = empty_student(task)
     rows = empty.layers.hidden[0].at[:, : frame.whitening.size].set(frame.whitening.from_raw(w, b))
     layers, alive = empty.layers._replace(hidden=(rows,)), (w.any(axis=1),)
@@ -204,7 +211,7 @@ def _adopt(task: Task, frame: _Frame, w: jax.Array, b: jax.Array) -> Student:
 
 
 def _as_model(
-    task: Task, frame: _Frame, student: Student, outputs: tuple[int, ...]
+    task: StudentData, frame: _Frame, student: Student, outputs: tuple[int, ...]
 ) -> Network | DeepNetwork:
     shape, (hidden, output) = task.shape, student.layers
     layers: list[PyTree] = []
@@ -229,7 +236,7 @@ def _as_model(
 
 @compiled(level=1)
 def _assess(
-    task: Task,
+    task: StudentData,
     frame: _Frame,
     best: Round,
     student: Student,

@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.networks.curvature import Mixing, is_small, span_mixing, whole_mixing
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import Network
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero
+from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.least_squares import Solution
-from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.refine import round_off
 
 _MAX_STEPS, _PATIENCE, _NOISY_PATIENCE, _PROGRESS = 300, 6, 2, 0.9
@@ -27,22 +27,22 @@ _OPTIMIZER_STEPS, _OPTIMIZER_PATIENCE, _OPTIMIZER_PROGRESS = 10_000, 200, 0.999
 _STATIONARY = 1e-3  # The cosine between the errors and the change that the gradient makes in them.
 
 
-class _Progress(NamedTuple):
+class _Convergence(NamedTuple):
     norm: jax.Array
     mark: jax.Array  # The norm when progress was last made.
     idle: jax.Array  # Steps since then.
     steps: jax.Array
-    trail: jax.Array
+    curve: jax.Array
 
     @classmethod
-    def begin(cls, norm: jax.Array) -> "_Progress":
+    def begin(cls, norm: jax.Array) -> "_Convergence":
         zero = jnp.int32(0)
-        return cls(norm, norm, zero, zero, extend_trail(blank_trail(norm.dtype), 0, norm))
+        return cls(norm, norm, zero, zero, extend_curve(blank_curve(norm.dtype), 0, norm))
 
-    def after(self, norm: jax.Array, progress: jax.Array | float) -> "_Progress":
+    def after(self, norm: jax.Array, progress: jax.Array | float) -> "_Convergence":
         gained, steps = norm < progress * self.mark, self.steps + 1
         mark, idle = jnp.where(gained, norm, self.mark), jnp.where(gained, 0, self.idle + 1)
-        return _Progress(norm, mark, idle, steps, extend_trail(self.trail, steps, norm))
+        return _Convergence(norm, mark, idle, steps, extend_curve(self.curve, steps, norm))
 
     def goes_on(self, patience: jax.Array | int, max_steps: jax.Array | int) -> jax.Array:
         unfinished = self.norm > round_off(self.norm.dtype)
@@ -52,18 +52,18 @@ class _Progress(NamedTuple):
         return unfinished & (self.idle < patience) & (self.steps < max_steps)
 
 
-class _Conjugate(NamedTuple):
+class _DescentState(NamedTuple):
     change: jax.Array  # Of the whitened rows.
     z: jax.Array  # The preactivations there.
     errors: jax.Array
     direction: jax.Array
     gradient: jax.Array
     energy: jax.Array  # Of that gradient under the preconditioner. Infinity restarts the momentum.
-    progress: _Progress
+    progress: _Convergence
 
 
 @compiled(level=1)
-def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solution:
+def conjugate_descent(task: NetworkData, network: Network, noisy: ArrayLike) -> Solution:
     """Move the rows by nonlinear conjugate gradients, with v fixed. `norm` is the RMS error.
 
     Preactivations are linear in the rows, so a step reads the inputs twice, as one gradient does,
@@ -80,7 +80,7 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
     def errors_at(z: jax.Array) -> jax.Array:
         return centred(task.activation(z) @ v - task.y)
 
-    def step(mixing: Mixing, state: _Conjugate) -> _Conjugate:
+    def step(mixing: Mixing, state: _DescentState) -> _DescentState:
         z, errors, gains = state.z, state.errors, slopes(task.activation, state.z)
         gradient = v[:, None] * task.whitening.correlate(task.x, gains * errors[:, None])
         descent = mixing(gradient)
@@ -101,7 +101,7 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
             attempt(longest, jnp.int32(0)),
         )
         better = norm < before
-        return _Conjugate(
+        return _DescentState(
             jnp.where(better, state.change + length * direction, state.change),
             jnp.where(better, z + length * moves, z),
             jnp.where(better, found, errors),
@@ -111,7 +111,7 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
             state.progress.after(jnp.where(better, norm, before), least_gain),
         )
 
-    def stretch(state: _Conjugate) -> _Conjugate:
+    def stretch(state: _DescentState) -> _DescentState:
         gains = v * slopes(task.activation, state.z)
         if is_small(task.x, network):
             mixing = whole_mixing(gains, task.x, task.whitening)
@@ -124,20 +124,20 @@ def conjugate_descent(task: Task, network: Network, noisy: ArrayLike) -> Solutio
 
     z, still = network.preactivations(task.x), jnp.zeros_like(start)
     errors = errors_at(z)
-    progress = _Progress.begin(jnp.sqrt(errors @ errors / count))
+    progress = _Convergence.begin(jnp.sqrt(errors @ errors / count))
     final = jax.lax.while_loop(
         lambda it: it.progress.goes_on(patience, _MAX_STEPS),
         stretch,
-        _Conjugate(still, z, errors, still, still, jnp.array(jnp.inf, dtype), progress),
+        _DescentState(still, z, errors, still, still, jnp.array(jnp.inf, dtype), progress),
     )
     network = _moved(task, network, final.change)
     if task.has_bias:
         network = replace(network, c=jnp.mean(task.y - task.activation(final.z) @ v))
-    norm, _, _, steps, trail = final.progress
-    return Solution(network, norm, steps, norm <= round_off(dtype), trail)
+    norm, _, _, steps, curve = final.progress
+    return Solution(network, norm, steps, norm <= round_off(dtype), curve)
 
 
-def _moved(task: Task, network: Network, change: jax.Array) -> Network:
+def _moved(task: NetworkData, network: Network, change: jax.Array) -> Network:
     w, b = jax.tree.map(jnp.add, (network.w, network.b), task.whitening.to_raw(change))
     return replace(network, w=w, b=b)
 
@@ -147,12 +147,12 @@ class _Optimizing(NamedTuple):
     state: optax.OptState
     best: PyTree
     lowest: jax.Array
-    progress: _Progress
+    progress: _Convergence
 
 
 @compiled("optimizer", level=1)
 def optax_descent(
-    task: Task, network: Network, optimizer: optax.GradientTransformation
+    task: NetworkData, network: Network, optimizer: optax.GradientTransformation
 ) -> Solution:
     """Minimise half the mean squared error with an optimiser, and return the best point seen.
 
@@ -185,7 +185,7 @@ def optax_descent(
 
     params = start, None if network.is_signed else network.v, network.c
     unknown = jnp.array(jnp.inf, task.y.dtype)
-    progress = _Progress.begin(unknown)._replace(steps=jnp.int32(-1))
+    progress = _Convergence.begin(unknown)._replace(steps=jnp.int32(-1))
     final = jax.lax.while_loop(
         lambda it: it.progress.goes_on(_OPTIMIZER_PATIENCE, _OPTIMIZER_STEPS),
         step,
@@ -196,5 +196,5 @@ def optax_descent(
     left, image = jax.jvp(errors, (final.best,), (jax.grad(loss)(final.best),))
     stationary = left @ image <= _STATIONARY * final.lowest * jnp.linalg.norm(image)
     converged = stationary | (final.lowest <= round_off(unknown.dtype))
-    steps, trail = final.progress.steps, final.progress.trail
-    return Solution(model(final.best), final.lowest, steps, converged, trail)
+    steps, curve = final.progress.steps, final.progress.curve
+    return Solution(model(final.best), final.lowest, steps, converged, curve)

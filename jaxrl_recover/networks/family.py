@@ -24,6 +24,7 @@ from jaxrl_recover.networks.activations import (
     is_users,
 )
 from jaxrl_recover.networks.curvature import Curvature, Kronecker, Outright
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.dense import MAX_WIDTH, check_dense_size, fit_dense
 from jaxrl_recover.networks.hessians import extract_by_hessians
 from jaxrl_recover.networks.maximize import maximize_network
@@ -38,8 +39,7 @@ from jaxrl_recover.networks.model import (
 )
 from jaxrl_recover.networks.paper import check_moments
 from jaxrl_recover.networks.room import from_kinks, has_room, has_spare_unit
-from jaxrl_recover.networks.student import Shape
-from jaxrl_recover.networks.task import Task
+from jaxrl_recover.networks.student import Architecture
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.linearization import Preconditioner
@@ -189,8 +189,8 @@ class TwoLayer:
         return isinstance(self.act, Activation) and self.outputs is None
 
     @property
-    def _shape(self) -> Shape:
-        return Shape((self.width,), self.activation, self.bias)
+    def _shape(self) -> Architecture:
+        return Architecture((self.width,), self.activation, self.bias)
 
     @property
     def reads_chunks(self) -> bool:
@@ -284,7 +284,7 @@ class TwoLayer:
         else:
             if not isinstance(preconditioner, Curvature) or len(x) <= self.dimension(x.shape[1]):
                 preconditioner = Kronecker(whiten(x, affine=self.bias), x)
-            task = Task(x, y, preconditioner.whitening, self.act)
+            task = NetworkData(x, y, preconditioner.whitening, self.act)
             shared = key, task, self.width, noisy, tolerance, preconditioner, search_rounds, hint
             estimate = (
                 fit_auto(*shared, hurry)

@@ -16,7 +16,7 @@ from jaxrl_recover.extraction.oracle import Oracle, shortened
 from jaxrl_recover.extraction.subspace import split_for_host
 from jaxrl_recover.networks.dense import polish_rows
 from jaxrl_recover.networks.elementwise import slopes
-from jaxrl_recover.networks.student import Shape
+from jaxrl_recover.networks.student import Architecture
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.projection import Activation, Exactness, Penalty, fit_by_projection
 from jaxrl_recover.numerics.rank_ones import find_rank_ones, symmetric_matrices
@@ -27,7 +27,9 @@ _POLISHING_ROWS = 3  # For each hidden weight.
 _LENGTHS, _BIASES = np.geomspace(0.1, 8, 12), np.linspace(-3, 3, 12)
 
 
-def extract_by_hessians(key: jax.Array, shape: Shape, oracle: Oracle, attempt: int) -> Estimate:
+def extract_by_hessians(
+    key: jax.Array, shape: Architecture, oracle: Oracle, attempt: int
+) -> Estimate:
     """For an odd activation. Each attempt takes more Hessians."""
     (width,), dim, (fit_key, rng) = shape.widths, oracle.dim, split_for_host(key)
     count, rows = (5 + 2 * attempt) * width // 4 + 8, _POLISHING_ROWS * width * (dim + 1)
@@ -62,7 +64,7 @@ def _differences(oracle: Oracle, point: np.ndarray, step: float) -> np.ndarray:
 
 @compiled("shape")
 def _read_units(
-    key: jax.Array, shape: Shape, points: jax.Array, hessians: jax.Array
+    key: jax.Array, shape: Architecture, points: jax.Array, hessians: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Rows and biases. Those that the Hessians do not call for are zero."""
     (width,), dim = shape.widths, points.shape[1]

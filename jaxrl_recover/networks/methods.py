@@ -9,6 +9,7 @@ import optax
 from jaxrl_recover._flags import read_flags
 from jaxrl_recover._jax import branch, compiled
 from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.model import Network, scale_output
 from jaxrl_recover.networks.moments import (
     moment_estimate,
@@ -17,9 +18,8 @@ from jaxrl_recover.networks.moments import (
     stage_history,
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, has_moments, split_moments
-from jaxrl_recover.networks.pipeline import Outcome, Pipeline, run_pipeline
+from jaxrl_recover.networks.pipeline import Pipeline, PipelineResult, run_pipeline
 from jaxrl_recover.networks.search import finish, search_network
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import already_white
@@ -47,7 +47,7 @@ def fit_by_moments(
     """The methods "moments" and "paper", which take the inputs to be standard Gaussian."""
     scale, dim = nonzero(rms(y)), x.shape[1]
     task, descends = (
-        Task(x, y / scale, already_white(dim, x.dtype), activation),
+        NetworkData(x, y / scale, already_white(dim, x.dtype), activation),
         method == "paper" and not noisy,
     )
     if method == "moments":
@@ -71,7 +71,7 @@ def fit_by_moments(
 
 def fit_tensor(
     key: jax.Array,
-    task: Task,
+    task: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
@@ -101,7 +101,7 @@ def fit_tensor(
 
 def fit_auto(
     key: jax.Array,
-    task: Task,
+    task: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
@@ -136,8 +136,8 @@ def fit_auto(
 
 
 def _or_else(
-    task: Task,
-    first: Outcome,
+    task: NetworkData,
+    first: PipelineResult,
     enough: jax.Array,
     fallback: Callable[[], Estimate],
     tolerance: jax.Array,
@@ -151,7 +151,7 @@ def _or_else(
 
 @compiled(level=0)
 def _better(
-    task: Task, first: Outcome, second: Estimate, tolerance: jax.Array, noisy: bool
+    task: NetworkData, first: PipelineResult, second: Estimate, tolerance: jax.Array, noisy: bool
 ) -> Estimate:
     error = jnp.linalg.norm(relative_residual(task.x, task.y, second.model))
     ours, theirs = (it.model.w.any(axis=1).sum(dtype=error.dtype) for it in (first, second))

@@ -16,12 +16,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.networks.activations import Activation, hermite_constants
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.model import Network, signed_rows
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, fixed_probes, nonzero, regress, sign, unit_rows
+from jaxrl_recover.numerics.curve import extend_curve
 from jaxrl_recover.numerics.moments import hermite_moment
 from jaxrl_recover.numerics.tensor import joint_diagonalize
-from jaxrl_recover.numerics.trail import extend_trail
 from jaxrl_recover.recovery.history import STAGES, History
 
 _SQUASH = 1.5  # In deviations.
@@ -34,7 +34,7 @@ _SCALES, _SHIFTS = np.geomspace(0.3, 3, 11), np.linspace(-1.5, 1.5, 7)
 
 def moment_estimate(
     key: jax.Array,
-    task: Task,
+    task: NetworkData,
     width: int,
     start: Network | None = None,
     hint: Network | None = None,
@@ -61,10 +61,10 @@ def stage_history(curved: jax.Array, rest: jax.Array, error: jax.Array) -> Histo
     """Return the history of the first three stages, from what each leaves of the labels."""
     left = jnp.stack([jnp.std(curved), jnp.std(rest), error])
     left = jnp.pad(left, (0, len(STAGES) - len(left)), constant_values=jnp.nan)
-    return History(extend_trail(History.blank(error.dtype).residuals, 0, left[:, None]))
+    return History(extend_curve(History.blank(error.dtype).residuals, 0, left[:, None]))
 
 
-def remove_linear(task: Task, y: jax.Array) -> jax.Array:
+def remove_linear(task: NetworkData, y: jax.Array) -> jax.Array:
     """Return `y` less its mean and its trend along its first moment."""
     y = y - y.mean()
     return _subtract(y, task.project(task.whitening.correlate(task.x, y[:, None]))[:, 0])
@@ -89,7 +89,7 @@ def _subtract(y: jax.Array, part: jax.Array) -> jax.Array:
 
 
 def find_span(
-    key: jax.Array, task: Task, curved: jax.Array, rank: int, start: jax.Array | None = None
+    key: jax.Array, task: NetworkData, curved: jax.Array, rank: int, start: jax.Array | None = None
 ) -> jax.Array:
     """Return the `rank` leading eigenvectors of the second moment, by block power iteration.
 
@@ -122,7 +122,7 @@ def find_span(
     return jax.lax.fori_loop(0, _POWER_STEPS, lambda _, it: _third_step(task, curved, it), span)
 
 
-def _third_step(task: Task, curved: jax.Array, span: jax.Array) -> jax.Array:
+def _third_step(task: NetworkData, curved: jax.Array, span: jax.Array) -> jax.Array:
     """Return the span after a power step on the third moment, M_3(I, V, V) times its own core."""
     inner = task.project(span)
     core = hermite_moment(inner, curved, None, None, None)
@@ -130,7 +130,9 @@ def _third_step(task: Task, curved: jax.Array, span: jax.Array) -> jax.Array:
     return jnp.linalg.qr(task.whitening.correlate(task.x, curved[:, None] * forms).T)[0].T
 
 
-def find_directions(task: Task, curved: jax.Array, span: jax.Array) -> tuple[jax.Array, jax.Array]:
+def find_directions(
+    task: NetworkData, curved: jax.Array, span: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Return unit rows that diagonalise the moments in the span, and `curved` less its second.
 
     The second moment has the least noise, and the higher ones fix the rotation that it leaves free.
@@ -151,7 +153,7 @@ def find_directions(task: Task, curved: jax.Array, span: jax.Array) -> tuple[jax
     return jnp.where(jnp.isfinite(factors).all(), factors, identity) @ span, rest
 
 
-def signs_and_norms(task: Task, directions: jax.Array) -> tuple[Network, jax.Array]:
+def signs_and_norms(task: NetworkData, directions: jax.Array) -> tuple[Network, jax.Array]:
     """Return the best network whose rows lie along these directions, and its RMS error."""
     activation, z = task.activation, task.project(directions)
     scales, shifts = jnp.ones_like(z[0]), jnp.zeros_like(z[0])
@@ -181,7 +183,7 @@ def _regress_freely(features: jax.Array, y: jax.Array) -> jax.Array:
     return regress(features - features.mean(axis=0), y)
 
 
-def _match_constants(task: Task, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _match_constants(task: NetworkData, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return for each unit the scale and shift whose Hermite constants match the labels' best."""
     polynomials = jnp.hstack([z, z**2 - 1, z**3 - 3 * z, z**4 - 6 * z**2 + 3])
     norms = jnp.array([math.factorial(order) ** 0.5 for order in range(1, 5)], z.dtype)

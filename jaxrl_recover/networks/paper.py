@@ -9,9 +9,9 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.networks.activations import Activation, Smooth
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.descent import optax_descent
 from jaxrl_recover.networks.model import Network, signed_rows
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import sign, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import hermite_moment, iterate_from
@@ -84,7 +84,7 @@ def algorithm_7(
 
 
 def algorithm_8(
-    task: Task, start: Network, optimizer: optax.GradientTransformation | None = None
+    task: NetworkData, start: Network, optimizer: optax.GradientTransformation | None = None
 ) -> Solution:
     """Gradient descent on w (Equation 17), with v held fixed. The step is Polyak's by default."""
     if optimizer is not None:

@@ -14,6 +14,7 @@ import optax
 
 from jaxrl_recover._jax import branch, compiled, replace
 from jaxrl_recover.networks.activations import Activation
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.descent import conjugate_descent, optax_descent
 from jaxrl_recover.networks.model import Network, scale_output
 from jaxrl_recover.networks.moments import (
@@ -22,7 +23,6 @@ from jaxrl_recover.networks.moments import (
     remove_linear,
     signs_and_norms,
 )
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.linearization import Preconditioner
@@ -59,7 +59,7 @@ class Pipeline(NamedTuple):
     optimizer: optax.GradientTransformation | None = None
 
 
-class Outcome(NamedTuple):
+class PipelineResult(NamedTuple):
     """An estimate's fields, in the labels' own units, and its relative `error`.
 
     It is `settled` if it has no redundant unit and matches the labels, or under noise if every
@@ -87,13 +87,13 @@ class _Base(NamedTuple):
 
 def run_pipeline(
     key: jax.Array,
-    task: Task,
+    task: NetworkData,
     settings: Pipeline,
     tolerance: jax.Array,
     preconditioner: Preconditioner,
     hint: Network | None = None,
     start: Network | None = None,
-) -> Outcome:
+) -> PipelineResult:
     """Return the best of the rounds.
 
     The first refines `start`, or else the moment estimate, with the rows of `hint` if they fit.
@@ -115,7 +115,7 @@ def run_pipeline(
 
 
 def local_step(
-    task: Task,
+    task: NetworkData,
     network: Network,
     noisy: bool,
     optimizer: optax.GradientTransformation | None,
@@ -131,7 +131,7 @@ def local_step(
 
 @compiled("width", level=1)
 def _first_estimate(
-    key: jax.Array, task: Task, width: int, hint: Network | None, start: Network | None
+    key: jax.Array, task: NetworkData, width: int, hint: Network | None, start: Network | None
 ) -> tuple[jax.Array, jax.Array, Round]:
     """Return the labels at unit RMS, their scale, and the first network to refine as a round."""
     scale = nonzero(rms(task.y))
@@ -141,13 +141,13 @@ def _first_estimate(
     else:
         network, history = scale_output(start, 1 / scale), History.blank(scale.dtype)
     unknown, no = jnp.full_like(scale, jnp.inf), jnp.bool_(False)
-    found = Outcome(network, no, history, unknown, no)
+    found = PipelineResult(network, no, history, unknown, no)
     base = _Base(network, jnp.zeros(width, bool), no)
     return task.y, scale, Round(found, unknown, unknown, no, no, jnp.int32(1), base)
 
 
 @compiled(level=1)
-def _deflate(key: jax.Array, number: jax.Array, task: Task, base: _Base) -> Network:
+def _deflate(key: jax.Array, number: jax.Array, task: NetworkData, base: _Base) -> Network:
     """Return the next round's start. Some rounds turn units round, if the residual calls for it."""
     network, directions = base.network, task.directions(base.network)
     errors, key = task.y - network(task.x), jax.random.fold_in(key, number)
@@ -175,7 +175,7 @@ def _deflate(key: jax.Array, number: jax.Array, task: Task, base: _Base) -> Netw
 
 @compiled(level=1)
 def _assess_units(
-    task: Task,
+    task: NetworkData,
     number: jax.Array,
     history: History,
     solution: Solution,
@@ -209,10 +209,10 @@ def _assess_units(
     # A charge for each unit, so that none is kept to fit noise or round-off.
     spare = (width - used.sum()).astype(error.dtype)
     score = jnp.where(matched, tolerance / 2**spare, error / jnp.where(noisy, chance**spare, 1))
-    history = history.with_stage("refinement", solution.trail)
+    history = history.with_stage("refinement", solution.curve)
     history = choose(number > 0, history.with_step("deflation", error), history)
     return Round(
-        Outcome(
+        PipelineResult(
             scale_output(network, scale), solution.converged | matched, history, error, settled
         ),
         score,
@@ -224,7 +224,9 @@ def _assess_units(
     )
 
 
-def _own_variances(task: Task, z: jax.Array, units: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _own_variances(
+    task: NetworkData, z: jax.Array, units: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Return each unit's variance, and the part that the others cannot explain, facing any way."""
     activation, width = task.activation, z.shape[1]
     sided = isinstance(activation, Activation) and not activation.parity

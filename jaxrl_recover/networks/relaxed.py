@@ -17,11 +17,11 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import compiled, loop, pytree
 from jaxrl_recover.networks.curvature import mean_gram_inverse
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.elementwise import slopes
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
+from jaxrl_recover.numerics.curve import blank_curve
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
-from jaxrl_recover.numerics.trail import blank_trail
 
 # Units this well aligned are copies of one true unit, whose row lies between theirs.
 _COPY_COSINE = 0.7
@@ -29,17 +29,17 @@ _COPY_COSINE = 0.7
 _SUSPECT_SHARE = 0.03
 
 
-def has_linear_term(task: Task) -> bool:
+def has_linear_term(task: NetworkData) -> bool:
     return task.activation.degree == 1 and task.activation.smooth_part != 0
 
 
-def shape_scale(task: Task) -> float:
+def shape_scale(task: NetworkData) -> float:
     """Gives every shape a slope of unit RMS on a standard Gaussian."""
     degree = task.activation.degree
     return 1 / (degree * math.sqrt(math.prod(range(2 * degree - 3, 0, -2))))
 
 
-def shapes_of(task: Task, z: jax.Array, blur: jax.Array | None = None) -> list[jax.Array]:
+def shapes_of(task: NetworkData, z: jax.Array, blur: jax.Array | None = None) -> list[jax.Array]:
     """The kinked shape, then the smooth one, as far as units have them."""
     activation = task.activation
     shapes = []
@@ -67,7 +67,7 @@ class Relaxed:
         return jnp.any(self.amplitudes != 0, axis=0)
 
 
-def empty_relaxed(task: Task, width: int) -> Relaxed:
+def empty_relaxed(task: NetworkData, width: int) -> Relaxed:
     size, dtype = task.whitening.size, task.y.dtype
     return Relaxed(
         jnp.zeros((width, size), dtype),
@@ -76,21 +76,23 @@ def empty_relaxed(task: Task, width: int) -> Relaxed:
     )
 
 
-def normalized(task: Task, model: Relaxed) -> Relaxed:
+def normalized(task: NetworkData, model: Relaxed) -> Relaxed:
     """The same function, with rows of unit length."""
     lengths = jnp.linalg.norm(model.rows, axis=1)
     amplitudes = model.amplitudes * lengths**task.activation.degree
     return Relaxed(model.rows / nonzero(lengths)[:, None], amplitudes, model.linear)
 
 
-def relaxed_errors(task: Task, model: Relaxed, blur: jax.Array | None = None) -> jax.Array:
+def relaxed_errors(task: NetworkData, model: Relaxed, blur: jax.Array | None = None) -> jax.Array:
     """Predictions less labels, centred."""
     terms = _terms(task, model, _preactivations(task, model), blur)
     errors = sum(columns @ weights for columns, weights in terms) - task.y
     return errors - errors.mean()
 
 
-def refine_relaxed(task: Task, model: Relaxed, target: jax.Array, stall: jax.Array) -> Solution:
+def refine_relaxed(
+    task: NetworkData, model: Relaxed, target: jax.Array, stall: jax.Array
+) -> Solution:
     """The nearest least-squares fit, with empty slots kept empty. `norm` is the RMS error."""
     solution = least_squares(
         Partial(_scaled_errors, task),
@@ -104,13 +106,13 @@ def refine_relaxed(task: Task, model: Relaxed, target: jax.Array, stall: jax.Arr
     return solution._replace(params=normalized(task, solution.params))
 
 
-def _preactivations(task: Task, model: Relaxed) -> jax.Array:
+def _preactivations(task: NetworkData, model: Relaxed) -> jax.Array:
     # The linear term rides along as one more row, so that the data are read once.
     return task.project(jnp.vstack([model.rows, model.linear]))
 
 
 def _terms(
-    task: Task, model: Relaxed, z: jax.Array, blur: jax.Array | None = None
+    task: NetworkData, model: Relaxed, z: jax.Array, blur: jax.Array | None = None
 ) -> list[tuple[jax.Array, jax.Array]]:
     """For each shape, its columns, (n, m) or (n, m + 1), and their weights in the prediction."""
     weights = jnp.pad(model.amplitudes, ((0, 0), (0, len(model.linear))), constant_values=1)
@@ -119,11 +121,11 @@ def _terms(
     return list(zip(shapes, weights, strict=True))
 
 
-def _scaled_errors(task: Task, model: Relaxed) -> jax.Array:
+def _scaled_errors(task: NetworkData, model: Relaxed) -> jax.Array:
     return relaxed_errors(task, model) / len(task.y) ** 0.5
 
 
-def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
+def _precondition(task: NetworkData, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
     width = len(model.rows)
     z = _preactivations(task, model)
 
@@ -142,7 +144,7 @@ def _precondition(task: Task, model: Relaxed) -> Callable[[Relaxed], Relaxed]:
     return apply
 
 
-class _Fold(NamedTuple):
+class _UnitMerge(NamedTuple):
     model: Relaxed
     unit: jax.Array  # The one that is gone.
     cost: jax.Array  # The squared error that this adds.
@@ -150,14 +152,14 @@ class _Fold(NamedTuple):
 
 
 class _Attempt(NamedTuple):
-    fold: _Fold
+    fold: _UnitMerge
     accepted: Solution
     needed: jax.Array  # The units whose removal has been tried and undone.
     go_on: jax.Array
 
 
 def prune(
-    task: Task, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array
+    task: NetworkData, model: Relaxed, width: int, tolerance: jax.Array, hurry: jax.Array
 ) -> Solution:
     """Narrow to `width`, refine, and empty the slots of units that the fit turns out not to need.
 
@@ -169,7 +171,7 @@ def prune(
 
 
 @compiled("width", level=0)
-def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attempt:
+def _narrow(task: NetworkData, model: Relaxed, width: int, hurry: jax.Array) -> _Attempt:
     """Fold away the cheapest units until `width` remain. Rows must have unit length."""
     gram = _feature_gram(task, model)
     model = jax.lax.while_loop(
@@ -180,15 +182,15 @@ def _narrow(task: Task, model: Relaxed, width: int, hurry: jax.Array) -> _Attemp
     keep = jnp.argsort(~model.active)[:width]
     model = Relaxed(model.rows[keep], model.amplitudes[:, keep], model.linear)
     unrefined = Solution(
-        model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False), blank_trail(task.y.dtype)
+        model, jnp.std(task.y), jnp.int32(0), jnp.bool_(False), blank_curve(task.y.dtype)
     )
-    whole = _Fold(model, jnp.int32(-1), *jnp.zeros(2, task.y.dtype))
+    whole = _UnitMerge(model, jnp.int32(-1), *jnp.zeros(2, task.y.dtype))
     go_on = ~hurry | has_suspect(task, model)
     return _Attempt(whole, unrefined, jnp.zeros(width, bool), go_on)
 
 
 @compiled(level=1)
-def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
+def _simplify(task: NetworkData, tolerance: jax.Array, state: _Attempt) -> _Attempt:
     """Refine the latest fold, keep it if it is no worse, and choose the next."""
     width, target = len(state.needed), tolerance / 4
     allowance = task.chance_gain(width)
@@ -205,12 +207,12 @@ def _simplify(task: Task, tolerance: jax.Array, state: _Attempt) -> _Attempt:
 
 
 @compiled()
-def has_suspect(task: Task, model: Relaxed) -> jax.Array:
+def has_suspect(task: NetworkData, model: Relaxed) -> jax.Array:
     """Whether some unit is so faint, or so like another, that it may be surplus."""
     return _fold_cheapest(model, _feature_gram(task, model), model.active).share < _SUSPECT_SHARE
 
 
-def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
+def _feature_gram(task: NetworkData, model: Relaxed) -> jax.Array:
     """Covariances of the units' shapes, (shapes, m, m), less what the free terms can absorb."""
     z = task.project(model.rows)
     features = jnp.stack(shapes_of(task, z))
@@ -222,7 +224,7 @@ def _feature_gram(task: Task, model: Relaxed) -> jax.Array:
     return jnp.einsum("sni,snj->sij", features, features) / len(z)
 
 
-def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _Fold:
+def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _UnitMerge:
     """Remove the candidate that costs least. With no candidate, the share is infinite."""
     rows, amplitudes, active = model.rows, model.amplitudes, model.active
     energy = jnp.diagonal(gram, axis1=1, axis2=2)
@@ -246,4 +248,4 @@ def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _F
     )
     strongest = jnp.max(jnp.sum(amplitudes**2 * energy, axis=0))
     cost = costs[heir, gone]
-    return _Fold(folded, gone.astype(jnp.int32), cost, cost / nonzero(strongest))
+    return _UnitMerge(folded, gone.astype(jnp.int32), cost, cost / nonzero(strongest))

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 
 from jaxrl_recover._jax import PyTree, branch, compiled, replace
 from jaxrl_recover.networks.curvature import Kronecker
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.descent import conjugate_descent
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
 from jaxrl_recover.networks.relaxed import (
@@ -27,11 +28,10 @@ from jaxrl_recover.networks.relaxed import (
     shape_scale,
 )
 from jaxrl_recover.networks.sides import FAR_KINK, best_subset
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
+from jaxrl_recover.numerics.curve import STEPS, join_curves
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import iterate_from
-from jaxrl_recover.numerics.trail import STEPS, join_trails
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
@@ -65,7 +65,7 @@ _MOMENTUM = 0.76
 
 def search_network(
     key: jax.Array,
-    task: Task,
+    task: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
@@ -99,7 +99,7 @@ def _slots(model: Relaxed) -> int:
 
 @compiled("width", level=0)
 def _begin(
-    task: Task, width: int, noisy: bool, history: History | None
+    task: NetworkData, width: int, noisy: bool, history: History | None
 ) -> tuple[jax.Array, jax.Array, Round]:
     """The labels at unit RMS, their scale, and the best network with no units."""
     scale, empty = rms(task.y), empty_relaxed(task, width)
@@ -115,7 +115,7 @@ def _begin(
 
 @compiled("noisy", level=0)
 def _assess(
-    task: Task,
+    task: NetworkData,
     best: Round,
     relaxed: Solution,
     solution: Solution,
@@ -138,14 +138,14 @@ def _assess(
     return outcome._replace(finished=outcome.finished & ~((relaxed.steps == 0) & hurry & suspect))
 
 
-def _units(task: Task, network: Network) -> Relaxed:
+def _units(task: NetworkData, network: Network) -> Relaxed:
     """A network's rows and their sizes, which is all that it takes to compare them."""
     empty = empty_relaxed(task, len(network.v))
     rows = task.rows(network)
     return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
 
 
-class _Descent(NamedTuple):
+class _MomentumState(NamedTuple):
     # Balanced form: a unit's amplitude is its entry of `amplitudes` times its row's length.
     params: Relaxed
     velocity: Relaxed
@@ -156,7 +156,7 @@ class _Descent(NamedTuple):
 
 @compiled(level=0)
 def widen(
-    key: jax.Array, number: jax.Array, task: Task, model: Relaxed
+    key: jax.Array, number: jax.Array, task: NetworkData, model: Relaxed
 ) -> tuple[Relaxed, jax.Array]:
     """`model` with about as many slots again, all aimed at its errors, and those errors' size."""
     width, errors = _slots(model), relaxed_errors(task, model)
@@ -172,7 +172,12 @@ def widen(
 
 
 def _add_units(
-    key: jax.Array, task: Task, model: Relaxed, width: int, unexplained: jax.Array, scale: jax.Array
+    key: jax.Array,
+    task: NetworkData,
+    model: Relaxed,
+    width: int,
+    unexplained: jax.Array,
+    scale: jax.Array,
 ) -> Relaxed:
     """Fill the empty and the new slots with small units along the leading eigenvectors."""
     size, dtype, shapes = task.whitening.size, task.y.dtype, len(model.amplitudes)
@@ -204,7 +209,7 @@ def _add_units(
 
 
 @compiled(level=1)
-def descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
+def descend(task: NetworkData, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
     """Heavy-ball descent with falling decay and blur. Long steps help it out of shallow minima."""
     steps = jnp.minimum(steps, _MAX_STEPS)
 
@@ -218,7 +223,7 @@ def descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> R
     # Blur distorts the units that are already fitted, which must not drown what they missed.
     first_blur = _FIRST_BLUR * scale / jnp.maximum(scale, jnp.abs(model.amplitudes).max())
 
-    def step(index: jax.Array, state: _Descent) -> _Descent:
+    def step(index: jax.Array, state: _MomentumState) -> _MomentumState:
         params = state.params
         progress = (index / steps).astype(scale.dtype)
         decay = scale * _FIRST_DECAY * (_LAST_DECAY / _FIRST_DECAY) ** progress
@@ -234,21 +239,21 @@ def descend(task: Task, model: Relaxed, scale: jax.Array, steps: jax.Array) -> R
         best, best_loss = choose(
             value < state.best_loss, (params, value), (state.best, state.best_loss)
         )
-        onward = _Descent(
+        onward = _MomentumState(
             jax.tree.map(jnp.add, params, velocity), velocity, state.pace, best, best_loss
         )
-        retreat = _Descent(best, rest, state.pace / 2, best, best_loss)
+        retreat = _MomentumState(best, rest, state.pace / 2, best, best_loss)
         return choose(value < 2 * jnp.maximum(scale**2, best_loss), onward, retreat)
 
     lengths = jnp.sqrt(rms(model.amplitudes, axis=0))
     start = Relaxed(model.rows * lengths[:, None], model.amplitudes / lengths, model.linear)
     rest = jax.tree.map(jnp.zeros_like, start)
-    first = _Descent(start, rest, jnp.ones_like(scale), start, jnp.full_like(scale, jnp.inf))
+    first = _MomentumState(start, rest, jnp.ones_like(scale), start, jnp.full_like(scale, jnp.inf))
     return unbalanced(jax.lax.fori_loop(0, steps, step, first).params)
 
 
 @compiled(level=0)
-def orient(task: Task, relaxed: Solution, tolerance: jax.Array) -> Network:
+def orient(task: NetworkData, relaxed: Solution, tolerance: jax.Array) -> Network:
     """The network of the same width that is closest to a relaxed fit with rows of unit length.
 
     Empty slots take up any smooth part that the units leave over, unless it is negligible.
@@ -267,7 +272,9 @@ def orient(task: Task, relaxed: Solution, tolerance: jax.Array) -> Network:
     return replace(network, c=jnp.mean(task.y - network(task.x))) if task.has_bias else network
 
 
-def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _choose_sides(
+    task: NetworkData, model: Relaxed, negligible: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Amplitudes and rows. Turning a unit round changes the relative sign of its two parts."""
     activation, rows = task.activation, model.rows
     z = task.project(jnp.vstack([rows, model.linear]))
@@ -316,7 +323,7 @@ def _choose_sides(task: Task, model: Relaxed, negligible: jax.Array) -> tuple[ja
     )
 
 
-def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+def _linear_units(task: NetworkData, line: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """A linear function as one unit that is always on or, without biases, as an opposite pair."""
     if task.has_bias:
         line = line.at[-1].set(0)
@@ -332,7 +339,7 @@ def _linear_units(task: Task, line: jax.Array, width: int) -> tuple[jax.Array, j
     )
 
 
-def polish(task: Task, network: Network, noisy: bool) -> Solution:
+def polish(task: NetworkData, network: Network, noisy: bool) -> Solution:
     """Conjugate gradients while they are quick, then Levenberg-Marquardt for what is left.
 
     A Gauss-Newton step gains only about one digit when samples cross kinks, and starts its
@@ -343,29 +350,29 @@ def polish(task: Task, network: Network, noisy: bool) -> Solution:
         return refine(network, samples, stall=1e-4, max_steps=60)
     quick = conjugate_descent(task, network, np.False_)
     return branch(
-        quick.converged, lambda: quick, lambda: _go_on(quick.params, quick.trail, samples)
+        quick.converged, lambda: quick, lambda: _go_on(quick.params, quick.curve, samples)
     )
 
 
-def _go_on(network: Network, trail: jax.Array | None, samples: Samples) -> Solution:
+def _go_on(network: Network, curve: jax.Array | None, samples: Samples) -> Solution:
     last = refine(network, samples, stall=1e-4, max_steps=60)
-    return last._replace(trail=_joined(trail, last.trail))
+    return last._replace(curve=_joined(curve, last.curve))
 
 
 def finish(estimate: Estimate, samples: Samples) -> Estimate:
     """Return the estimate after Levenberg-Marquardt has gone on from its refinement."""
     assert estimate.history is not None
-    trail = estimate.history.trail("refinement")
-    return refined(_go_on(estimate.model, trail, samples), estimate.history)
+    curve = estimate.history.curve("refinement")
+    return refined(_go_on(estimate.model, curve, samples), estimate.history)
 
 
 @compiled(level=0)
 def _joined(first: PyTree, second: PyTree) -> jax.Array:
-    return join_trails(first, jnp.max(STEPS.astype(np.int32) * ~jnp.isnan(first)), second)
+    return join_curves(first, jnp.max(STEPS.astype(np.int32) * ~jnp.isnan(first)), second)
 
 
 @compiled(level=0)
-def tidy(task: Task, network: Network, tolerance: jax.Array, scale: jax.Array) -> Network:
+def tidy(task: NetworkData, network: Network, tolerance: jax.Array, scale: jax.Array) -> Network:
     """Clear away what polishing can leave of a surplus unit, if the labels stay matched.
 
     Units that add less than `tolerance` are zeroed. At degree 1, units that are on for the same

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.networks.student import Student, Task
+from jaxrl_recover.networks.student import Student, StudentData
 from jaxrl_recover.numerics.arrays import bits
 from jaxrl_recover.numerics.projection import Layers
 
@@ -21,7 +21,7 @@ FAR_KINK = 10.0
 
 
 @compiled(level=0)
-def orient(task: Task, student: Student) -> Student:
+def orient(task: StudentData, student: Student) -> Student:
     """Turn the units that leave no free term over. Empty slots take up what is left of a line."""
     student, mirror = student._replace(relaxed=jnp.bool_(False)), task.shape.act.mirror
     ((rows,), output), (alive,), line = student.layers, student.alive, task.line

@@ -33,7 +33,7 @@ _STALL, _TWIN_DISCOUNT = 3e-3, 1e-4
 _CLOSE_SOLVES = 1e-4, 150  # For a start that is nearly right, where restarting them would be slow.
 
 
-class Shape(NamedTuple):
+class Architecture(NamedTuple):
     widths: tuple[int, ...]
     activation: ActivationLike
     bias: bool
@@ -58,13 +58,13 @@ class Shape(NamedTuple):
 
 
 @pytree
-class Task:
+class StudentData:
     x: jax.Array  # (d, n)
     y: jax.Array  # (m, n)
     weights: jax.Array
     floor: jax.Array  # The error that round-off leaves.
     tolerance: jax.Array
-    shape: Shape = static()
+    shape: Architecture = static()
     noisy: bool = static()
 
     @property
@@ -99,7 +99,7 @@ class Student(NamedTuple):
     error: jax.Array
 
 
-def empty_student(task: Task) -> Student:
+def empty_student(task: StudentData) -> Student:
     slots, dtype = task.shape.slots, task.y.dtype
     sizes = zip(slots, (len(task.x), *slots), strict=False)
     hidden = tuple(jnp.zeros((units, inputs + 1), dtype) for units, inputs in sizes)
@@ -108,7 +108,7 @@ def empty_student(task: Task) -> Student:
     return Student(layers, alive, jnp.bool_(True), *jnp.array([FIRST_DECAY, 0.1, 1], dtype))
 
 
-def _fit(task: Task, student: Student, steps: PyTree, enough: jax.Array) -> Student:
+def _fit(task: StudentData, student: Student, steps: PyTree, enough: jax.Array) -> Student:
     found = fit_by_projection(
         student.layers.hidden,
         task.x,
@@ -126,7 +126,7 @@ def _fit(task: Task, student: Student, steps: PyTree, enough: jax.Array) -> Stud
 
 
 @compiled(level=0)
-def _penalty(task: Task, student: Student) -> Penalty:
+def _penalty(task: StudentData, student: Student) -> Penalty:
     """Empty slots, and whatever the family lacks, are held at zero."""
     dtype, size = task.y.dtype, task.shape.hidden_weights(len(task.x))
     below = (jnp.ones(len(task.x), bool), *student.alive)
@@ -150,7 +150,7 @@ class _Annealing(NamedTuple):
     finished: jax.Array
 
 
-def anneal(task: Task, student: Student, share: float, enough: jax.Array) -> Student:
+def anneal(task: StudentData, student: Student, share: float, enough: jax.Array) -> Student:
     """Fit in stages, each under less decay, until the error is small `enough` or stays put."""
 
     def stage(state: _Annealing) -> _Annealing:
@@ -164,7 +164,7 @@ def anneal(task: Task, student: Student, share: float, enough: jax.Array) -> Stu
 
 
 @compiled(level=0)
-def _review(task: Task, state: _Annealing, share: float, enough: jax.Array) -> _Annealing:
+def _review(task: StudentData, state: _Annealing, share: float, enough: jax.Array) -> _Annealing:
     student, error = state.student, state.student.error
     gained = error < 0.8 * state.mark
     idle, stages = jnp.where(gained, 0, state.idle + 1), state.stages + 1
@@ -176,7 +176,7 @@ def _review(task: Task, state: _Annealing, share: float, enough: jax.Array) -> _
     return _Annealing(student, jnp.where(gained, error, state.mark), idle, stages, finished)
 
 
-def settle(task: Task, student: Student) -> Student:
+def settle(task: StudentData, student: Student) -> Student:
     return anneal(task, _unburdened(student), SETTLING_SHARE, task.floor)
 
 
@@ -185,13 +185,13 @@ def _unburdened(student: Student) -> Student:
     return student._replace(decay=student.decay * SETTLING_SHARE / DECAY_SHARE)
 
 
-class _Fold(NamedTuple):
+class _Pruning(NamedTuple):
     student: Student  # Without its cheapest unit.
     cost: jax.Array  # About the error that this adds. It is infinite if no unit could go.
 
 
 @compiled(level=0)
-def _fold(task: Task, student: Student, surplus_only: bool) -> _Fold:
+def _fold(task: StudentData, student: Student, surplus_only: bool) -> _Pruning:
     """A unit's outgoing weights pass to the regression of its values on those of the others."""
     (hidden, output), act, costs, folded = student.layers, task.shape.act, [], []
     penalty, root = _penalty(task, student), task.x.shape[1] ** 0.5
@@ -224,13 +224,13 @@ def _fold(task: Task, student: Student, surplus_only: bool) -> _Fold:
         left = (*student.alive[:layer], alive.at[unit].set(False), *student.alive[layer + 1 :])
         folded.append(student._replace(layers=Layers(tuple(stack[:-1]), stack[-1].T), alive=left))
         costs.append(cost[unit])
-    best = _Fold(folded[0], costs[0])
-    for other in map(_Fold, folded[1:], costs[1:]):
+    best = _Pruning(folded[0], costs[0])
+    for other in map(_Pruning, folded[1:], costs[1:]):
         best = choose(~(other.cost >= best.cost), other, best)
     return best
 
 
-def prune(task: Task, student: Student) -> Student:
+def prune(task: StudentData, student: Student) -> Student:
     """Down to the family's widths."""
 
     def step(state: tuple[Student, jax.Array]) -> tuple[Student, jax.Array]:
@@ -242,14 +242,14 @@ def prune(task: Task, student: Student) -> Student:
 
 
 @compiled(level=0)
-def _fold_surplus(task: Task, student: Student) -> tuple[Student, jax.Array]:
+def _fold_surplus(task: StudentData, student: Student) -> tuple[Student, jax.Array]:
     """And the steps that it takes to make up for that unit."""
     folded, cost = _fold(task, student, True)
     free = cost < jnp.maximum(student.error * (task.chance_cost if task.noisy else 1), 1e-6)
     return folded, jnp.where(free, 0, _REFIT_STEPS).astype(jnp.int32)
 
 
-def trim(task: Task, student: Student) -> Student:
+def trim(task: StudentData, student: Student) -> Student:
     """Empty the slots of units that the fit turns out not to need."""
 
     def attempt(
@@ -261,7 +261,7 @@ def trim(task: Task, student: Student) -> Student:
 
 
 @compiled(level=0)
-def _try_fewer(task: Task, old: Student, new: Student) -> tuple[Student, Student, jax.Array]:
+def _try_fewer(task: StudentData, old: Student, new: Student) -> tuple[Student, Student, jax.Array]:
     """The student to keep, the next to try, and whether to try it."""
     allowed = jnp.maximum(task.chance_gain * old.error, task.tolerance / 4)
     kept = choose(new.error <= allowed, new, old)

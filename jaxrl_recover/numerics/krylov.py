@@ -17,7 +17,7 @@ def _tolerance(like: jax.Array) -> float:
     return float(jnp.finfo(like.dtype).eps) ** 0.8
 
 
-class _Conjugate(NamedTuple):
+class _ConjugateGradientState(NamedTuple):
     solution: jax.Array
     remainder: jax.Array
     direction: jax.Array
@@ -44,7 +44,7 @@ def conjugate_gradients(
     energy = jnp.vdot(target, descent)
     tolerance, reference = _tolerance(target), jnp.maximum(energy, scale**2)
 
-    def step(state: _Conjugate) -> _Conjugate:
+    def step(state: _ConjugateGradientState) -> _ConjugateGradientState:
         image = matrix(state.direction)
         curvature = jnp.vdot(state.direction, image)
         curved = flat is None or curvature > flat * jnp.vdot(state.direction, state.direction)
@@ -55,15 +55,17 @@ def conjugate_gradients(
         energy = jnp.abs(jnp.vdot(remainder, descent))
         best = choose(energy < state.best[1], (solution, energy), state.best)
         direction = descent + energy / state.energy * state.direction
-        return _Conjugate(solution, remainder, direction, energy, best, state.steps + 1)
+        return _ConjugateGradientState(
+            solution, remainder, direction, energy, best, state.steps + 1
+        )
 
-    def unfinished(state: _Conjugate) -> jax.Array:
+    def unfinished(state: _ConjugateGradientState) -> jax.Array:
         # Once only round-off outside the range is left, the iterates run away.
         diverged = (state.best[1] <= tolerance * reference) & (state.energy > 1e6 * state.best[1])
         return (state.energy > tolerance**2 * reference) & ~diverged & (state.steps < _MOST_STEPS)
 
     zero = jnp.zeros_like(target)
-    first = _Conjugate(zero, target, descent, energy, (zero, energy), jnp.int32(0))
+    first = _ConjugateGradientState(zero, target, descent, energy, (zero, energy), jnp.int32(0))
     solution, energy = jax.lax.while_loop(unfinished, step, first).best
     return jnp.where(energy <= tolerance * reference, solution, jnp.nan)
 

@@ -21,6 +21,7 @@ from jaxrl_recover.numerics.arrays import (
     rms,
     zeros_like_result,
 )
+from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.implicit import (
     closure_converted,
     differentiable,
@@ -37,7 +38,6 @@ from jaxrl_recover.numerics.linearization import (
     solve_at_fit,
     solve_linear,
 )
-from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 
 _LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
 _ROUND_OFF_ZONE = 4
@@ -54,7 +54,7 @@ Residual = Callable[[PyTree], jax.Array]
 class Solution(NamedTuple):
     """The best `params` found and their residual's `norm`. `converged`: it stopped by itself.
 
-    `trail` has the norm after each step, in the slots of `rr.History`.
+    `curve` has the norm after each step, in the slots of `rr.History`.
 
     Examples:
         >>> solution = rr.numerics.least_squares(lambda p: p**2 - 4, jnp.ones(1))
@@ -66,7 +66,7 @@ class Solution(NamedTuple):
     norm: jax.Array
     steps: jax.Array
     converged: jax.Array
-    trail: jax.Array | None = None
+    curve: jax.Array | None = None
 
 
 class Iterate(NamedTuple):
@@ -137,7 +137,7 @@ class _Control(NamedTuple):
     accuracy: jax.Array  # Asked of the next linear solve.
     stalled: jax.Array
     blind: jax.Array  # The gradient is not finite, so no step can be found.
-    trail: jax.Array
+    curve: jax.Array
 
 
 def least_squares(
@@ -238,7 +238,7 @@ def minimise(
             accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
             stalled=exhausted | at_round_off | (state.damping > 1e12),
             blind=promised == -jnp.inf,
-            trail=extend_trail(state.notes.trail, state.steps, state.loss),
+            curve=extend_curve(state.notes.curve, state.steps, state.loss),
         )
 
     def settled(state: Iterate) -> jax.Array:
@@ -247,7 +247,7 @@ def minimise(
     damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
     norm, control = (
         jnp.linalg.norm(flat_residual(start)),
-        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False), blank_trail(vector.dtype)),
+        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False), blank_curve(vector.dtype)),
     )
     final = levenberg_marquardt(
         approximate,
@@ -257,8 +257,8 @@ def minimise(
         stop=lambda state: settled(state) | state.notes.blind | ~jnp.isfinite(state.loss),
     )
     converged = settled(final) & ~final.notes.blind
-    steps, trail = jnp.int32(final.steps), extend_trail(final.notes.trail, final.steps, final.loss)
-    return Solution(rebuild(final.point), unit * final.loss, steps, converged, unit * trail)
+    steps, curve = jnp.int32(final.steps), extend_curve(final.notes.curve, final.steps, final.loss)
+    return Solution(rebuild(final.point), unit * final.loss, steps, converged, unit * curve)
 
 
 def _converted(preconditioner: Preconditioner, start: PyTree) -> Preconditioner:
@@ -317,9 +317,9 @@ def _follow(
     params = follow_minimum(residual, carried, preconditioner)
     terms = jax.jvp(lambda it: residual(rebuild(it)), (vector,), (vector,))[1]
     round_off = jnp.finfo(vector.dtype).eps ** 0.7 * jnp.linalg.norm(terms.ravel())
-    trail = undefined(solution.trail, params)
+    curve = undefined(solution.curve, params)
     return solution._replace(
-        params=params, norm=kinked_norm(residual(params), round_off), trail=trail
+        params=params, norm=kinked_norm(residual(params), round_off), curve=curve
     )
 
 

@@ -65,7 +65,7 @@ def linearize(
     )
 
 
-class _Conjugate(NamedTuple):
+class _NormalEquationsState(NamedTuple):
     solution: jax.Array
     remainder: jax.Array
     direction: jax.Array
@@ -93,7 +93,7 @@ def solve_linear(
     energy = gradient @ direction
     goal = tolerance**2 * energy
 
-    def step(state: _Conjugate) -> _Conjugate:
+    def step(state: _NormalEquationsState) -> _NormalEquationsState:
         image = jacobian.forward(state.direction)
         curvature = image @ image + damping * (state.direction @ state.metric_direction)
         length = state.gradient_energy / nonzero(curvature)
@@ -103,7 +103,7 @@ def solve_linear(
         descent = jacobian.precondition(gradient)
         energy = gradient @ descent
         momentum = energy / state.gradient_energy
-        return _Conjugate(
+        return _NormalEquationsState(
             solution=state.solution + length * state.direction,
             remainder=remainder,
             direction=descent + momentum * state.direction,
@@ -117,7 +117,7 @@ def solve_linear(
     final = jax.lax.while_loop(
         lambda state: (state.gradient_energy > goal) & (state.steps < max_steps),
         step,
-        _Conjugate(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
+        _NormalEquationsState(zero, target, direction, zero, gradient, energy, jnp.int32(0)),
     )
     return LinearFit(final.solution, final.remainder)
 

@@ -8,18 +8,18 @@ import optax
 
 from jaxrl_recover._jax import PyTree, as_pytree, branch, compiled
 from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, rms
+from jaxrl_recover.numerics.curve import blank_curve, extend_curve, join_curves
 from jaxrl_recover.numerics.least_squares import Residual, Solution, at_minimum, minimise
-from jaxrl_recover.numerics.trail import blank_trail, extend_trail, join_trails
 
 _FINISHING_STEPS = 200
 
 
-class _Descent(NamedTuple):
+class _PolyakState(NamedTuple):
     params: PyTree
     best: Solution
     idle: jax.Array  # Steps since the best.
     steps: jax.Array
-    trail: jax.Array
+    curve: jax.Array
 
 
 def gradient_descent(
@@ -63,10 +63,10 @@ def _descend_and_finish(
         steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
         stall = float(jnp.finfo(found.norm.dtype).eps)
         last = minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
-        assert found.trail is not None and last.trail is not None
-        norm, trail = (it.astype(found.norm.dtype) for it in (last.norm, last.trail))
-        trail = join_trails(found.trail, found.steps - 1, trail)
-        return last._replace(norm=norm, steps=found.steps + last.steps, trail=trail)
+        assert found.curve is not None and last.curve is not None
+        norm, curve = (it.astype(found.norm.dtype) for it in (last.norm, last.curve))
+        curve = join_curves(found.curve, found.steps - 1, curve)
+        return last._replace(norm=norm, steps=found.steps + last.steps, curve=curve)
 
     return branch(stalled, finish, lambda: found)
 
@@ -105,19 +105,19 @@ def _descend(
 ) -> Solution:
     unknown = jnp.full((), jnp.inf, jax.eval_shape(lambda it: residual(it) / 2, start).dtype)
 
-    def step(state: _Descent) -> _Descent:
+    def step(state: _PolyakState) -> _PolyakState:
         norm, updates = _polyak_step(residual, state.params)
         here = state.best._replace(params=state.params, norm=norm)
         gained = norm < state.best.norm
-        return _Descent(
+        return _PolyakState(
             params=optax.apply_updates(state.params, updates),
             best=choose(gained, here, state.best),
             idle=jnp.where(gained, 0, state.idle + 1),
             steps=state.steps + 1,
-            trail=extend_trail(state.trail, state.steps, norm),
+            curve=extend_curve(state.curve, state.steps, norm),
         )
 
-    def settled(state: _Descent) -> jax.Array:
+    def settled(state: _PolyakState) -> jax.Array:
         return (state.best.norm <= target) | (state.idle >= patience)
 
     zero = jnp.int32(0)
@@ -125,7 +125,7 @@ def _descend(
     final = jax.lax.while_loop(
         lambda state: ~settled(state) & (state.steps < max_steps),
         step,
-        _Descent(start, nothing, zero, zero, blank_trail(unknown.dtype)),
+        _PolyakState(start, nothing, zero, zero, blank_curve(unknown.dtype)),
     )
     converged = settled(final) & jnp.isfinite(final.best.norm)
-    return final.best._replace(steps=final.steps, converged=converged, trail=final.trail)
+    return final.best._replace(steps=final.steps, converged=converged, curve=final.curve)

@@ -79,7 +79,7 @@ class _Regression(NamedTuple):
         return y - self.coefficients(y, pull).T @ self.features
 
 
-class _Point(NamedTuple):
+class _ProjectedPoint(NamedTuple):
     """Hidden weights, and the regression on the features that they give."""
 
     vector: jax.Array
@@ -170,7 +170,7 @@ def fit_by_projection(
             output += fitted.coefficients(errors, ridge * output)
             errors = y * roots - output.T @ fitted.features
         loss = jnp.sum(errors**2) + jnp.sum(ridge * output**2) + decay @ (vector - anchor) ** 2
-        return Trial(_Point(vector, output, errors, fitted if exact else None), loss)
+        return Trial(_ProjectedPoint(vector, output, errors, fitted if exact else None), loss)
 
     def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
         point, phase = state.point, jnp.asarray(state.steps + 1) * _GOLDEN % 1
@@ -196,7 +196,7 @@ def fit_by_projection(
         def propose(damping: jax.Array) -> Trial:
             solve = solver(damping)
 
-            def step_from(at: _Point) -> Trial:
+            def step_from(at: _ProjectedPoint) -> Trial:
                 errors = at.errors
                 if exact:
                     errors = point.regression.remainder(errors, ridge * at.output)
@@ -228,7 +228,7 @@ def fit_by_projection(
 
 
 def _corrected(
-    step_from: Callable[[_Point], Trial], start: Trial, enough: jax.Array | float
+    step_from: Callable[[_ProjectedPoint], Trial], start: Trial, enough: jax.Array | float
 ) -> Trial:
     """A step, and more with the same Jacobian while they pay. They act as geodesic acceleration."""
 

@@ -15,7 +15,7 @@ _ENOUGH = 3  # Transitions that support an action.
 _BLOCK = 2**14  # Rows whose distances are held at once.
 
 
-class Coverage(NamedTuple):
+class LogCoverage(NamedTuple):
     """A state is judged by the nearest of some logged ones, the anchors."""
 
     anchors: jax.Array  # (cells, inputs)
@@ -46,7 +46,7 @@ def is_thin(counts: np.ndarray) -> np.ndarray:
 
 def measure_coverage(
     rng: np.random.Generator, x: np.ndarray, rows: np.ndarray, fitted: np.ndarray, options: int
-) -> Coverage:
+) -> LogCoverage:
     """From inputs (inputs, n), the number of the action at each, and the ones that Q is fitted on.
 
     Those are in random order, and only they are counted.
@@ -63,10 +63,10 @@ def measure_coverage(
         radii.append(np.sort(distances[nearest])[_NEIGHBOURS - 1])
     reach, (cells, distances) = np.array(radii), _nearest(anchors, x)
     np.maximum.at(reach, cells, 2 * distances + 1e-3)
-    return Coverage(*map(jnp.asarray, (anchors, reach, np.array(counts, np.int32))))
+    return LogCoverage(*map(jnp.asarray, (anchors, reach, np.array(counts, np.int32))))
 
 
-def locate(coverage: Coverage, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def locate(coverage: LogCoverage, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return `coverage.cells(x)` for any number of states, with nothing to compile."""
     cells, distances = _nearest(np.asarray(coverage.anchors), x)
     return cells, distances > np.asarray(coverage.reach)[cells]

@@ -17,7 +17,7 @@ from jaxrl_recover.offline.behaviour import clone_behaviour
 from jaxrl_recover.offline.coverage import is_thin, locate, measure_coverage
 from jaxrl_recover.offline.policy import LoggedPolicy, Pessimism, beside
 from jaxrl_recover.offline.transitions import (
-    Starts,
+    LoggedStarts,
     Transitions,
     as_starts,
     episode_starts,
@@ -125,7 +125,7 @@ def solve_logged(
     rewards, weights = earned.astype(dtype), np.where(ended, 0, discount).astype(dtype)
     log = Transitions(x, rows, cells, rewards, weights, following, following_cells, leaving)
     fitted, some = (take(log, (..., it)) for it in (order[held:], order[:_LARGEST_BATCH]))
-    origins = Starts(first_x, first_cells, first_far)
+    origins = LoggedStarts(first_x, first_cells, first_far)
 
     codes, zeros = jnp.asarray(_codes(listed), dtype), jnp.zeros_like(support.reach)
     sizes = len(x) + codes.shape[1], (-(-width // 2),) * 2, 1

@@ -14,7 +14,7 @@ from jaxrl_recover.mdp.layout import action_layout
 from jaxrl_recover.mdp.reading import Batch, as_array, is_series, labels_of, read, read_numbers
 from jaxrl_recover.mdp.simulator import State, as_level, conform
 from jaxrl_recover.offline.behaviour import Behaviour
-from jaxrl_recover.offline.coverage import Coverage, supports
+from jaxrl_recover.offline.coverage import LogCoverage, supports
 from jaxrl_recover.solving.backward import schema
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.values import Regressor
@@ -55,7 +55,7 @@ class LoggedPolicy:
     actions: Finite
     codes: jax.Array  # (K, c). What the network sees of each action.
     network: Regressor
-    support: Coverage
+    support: LogCoverage
     behaviour: Behaviour | None  # None if the log took all actions alike.
     pessimism: Pessimism | None  # None in a file of version 2.
     columns: Columns | None = static()
@@ -185,7 +185,7 @@ def _from_fields(fields: Fields, _: object) -> LoggedPolicy:
         actions=fields["actions"],
         codes=fields["codes"],
         network=schema.network_from_fields(fields["network"]),
-        support=Coverage(fields["anchors"], fields["reach"], fields["counts"]),
+        support=LogCoverage(fields["anchors"], fields["reach"], fields["counts"]),
         behaviour=behaviour
         and Behaviour(**behaviour | {"network": schema.network_from_fields(behaviour["network"])}),
         pessimism=pessimism and Pessimism(**pessimism),

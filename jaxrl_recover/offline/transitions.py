@@ -32,7 +32,7 @@ class Transitions(NamedTuple):
     leaving: Any  # The chance that the log knows nothing of what follows.
 
 
-class Starts(NamedTuple):
+class LoggedStarts(NamedTuple):
     """The states from which a value is wanted."""
 
     x: np.ndarray

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.mdp.evaluate import Value
 from jaxrl_recover.offline.policy import LoggedPolicy, beside
-from jaxrl_recover.offline.transitions import Starts, Transitions
+from jaxrl_recover.offline.transitions import LoggedStarts, Transitions
 
 _FOLDS = 10
 _OFF_POLICY = 1e-3  # The weight of another action's row, for cells that have none of the policy's.
@@ -34,7 +34,9 @@ class Chain(NamedTuple):
     exact: bool
 
 
-def solve_chain(policy: LoggedPolicy, log: Transitions, starts: Starts, lowest: float) -> Chain:
+def solve_chain(
+    policy: LoggedPolicy, log: Transitions, starts: LoggedStarts, lowest: float
+) -> Chain:
     """`lowest` is the lowest possible return."""
     chosen, later = map(np.asarray, _choices(policy, log))
     anchors, shares = (
@@ -70,7 +72,7 @@ def estimate_value(
     policy: LoggedPolicy,
     held: Transitions,
     trust: jax.Array,
-    starts: Starts,
+    starts: LoggedStarts,
     chain: Chain,
     possible: tuple[float, float],
 ) -> tuple[Value, float]:

@@ -21,8 +21,8 @@ from jaxrl_recover.mdp.simulator import Signature, Simulator, find_signature
 from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float, rms, take, zero_stacks
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
+    LevelSamples,
     Record,
-    Samples,
     Trail,
     Witness,
     add_visits,
@@ -133,14 +133,14 @@ def set_level(stacks: Tree, h: jax.Array, level: Tree) -> Tree:
 class _Labelled(NamedTuple):
     """One level's samples, and what else its fit and its store need."""
 
-    samples: Samples
+    samples: LevelSamples
     domain: Domain | None
     visited: Trail | None
     fit_key: jax.Array
     doubt_key: jax.Array
 
 
-class _Fitted(NamedTuple):
+class _LevelFit(NamedTuple):
     fit: Any  # A `Fit`, or online an `Unjudged`.
     steps: jax.Array
 
@@ -156,7 +156,7 @@ def random_stages(
         policy = replace(blank, models=state.models)
         return _label(key, policy, h, state.record, state.visited, sampling)
 
-    def fit(state: Progress, h: jax.Array, data: _Labelled) -> _Fitted:
+    def fit(state: Progress, h: jax.Array, data: _Labelled) -> _LevelFit:
         x, labels, _ = data.samples
         hint = (
             _neighbour(state.fits[index], h) if takes_hint(family) and not sampling.prefix else None
@@ -164,10 +164,10 @@ def random_stages(
         fitting, summed = _fitting(sim, settings, index), np.int32(sim.horizon) - h
         fit_on = partial(_fit, fitting, data.fit_key, x, labels.values, hint, summed=summed)
         if data.domain is None:
-            return _Fitted(fit_on(None), labels.steps)
+            return _LevelFit(fit_on(None), labels.steps)
         return _fit_where_needed(fit_on, blank, h, data, fit_at(state.fits[index], h))
 
-    def store(state: Progress, h: jax.Array, data: _Labelled, fitted: _Fitted) -> Progress:
+    def store(state: Progress, h: jax.Array, data: _Labelled, fitted: _LevelFit) -> Progress:
         (x, labels, witness), (fit, steps) = data.samples, fitted
         if labels.successors is not None and fit.uncertainty is not None:
             fit = _inherit_errors(blank.outline(), state.fits, h, index, fit, data.samples)
@@ -236,7 +236,7 @@ def level_samples(
     record: Record,
     settings: Settings,
     index: int,
-) -> Samples:
+) -> LevelSamples:
     """Return the samples that `random_stages` fits level h to, under the family at `index`."""
     sampling = _sampling(policy.sim, settings, index)
     return _sample(_level_keys(key, h)[0], policy, h, record, sampling)
@@ -248,7 +248,7 @@ def _level_keys(key: jax.Array, h: jax.Array) -> jax.Array:
 
 def _sample(
     key: jax.Array, policy: GreedyPolicy, h: jax.Array, record: Record, sampling: _Sampling
-) -> Samples:
+) -> LevelSamples:
     where = key, policy, find_signature(policy.sim, policy.dtype), h, sampling.size
     if sampling.prefix is not None:
         return sample_by_episodes(*where, sampling.prefix == "random", record)
@@ -321,7 +321,7 @@ def _fit_where_needed(
     h: jax.Array,
     data: _Labelled,
     blank: Fit,
-) -> _Fitted:
+) -> _LevelFit:
     """If the samples leave Q open at some inputs, see whether the simulator can produce any."""
     (x, labels, _), broad = data.samples, cast(Domain, data.domain)
 
@@ -329,17 +329,17 @@ def _fit_where_needed(
         domain, steps = producible_domain(data.doubt_key, policy, h, x, len(broad.inputs))
         return domain, labels.steps + steps
 
-    def attempt(carry: tuple[_Fitted, jax.Array]) -> tuple[_Fitted, jax.Array]:
+    def attempt(carry: tuple[_LevelFit, jax.Array]) -> tuple[_LevelFit, jax.Array]:
         domain, steps = branch(carry[1] == 0, lambda: (broad, labels.steps), narrow)
-        return _Fitted(fit_on(domain), steps), carry[1] + 1
+        return _LevelFit(fit_on(domain), steps), carry[1] + 1
 
-    def unfinished(carry: tuple[_Fitted, jax.Array]) -> jax.Array:
+    def unfinished(carry: tuple[_LevelFit, jax.Array]) -> jax.Array:
         return _needs_attempt(carry[1], carry[0].fit.status, labels.record.sampled, h)
 
     # One loop for both attempts, so that under `jit` the fit is compiled once.
-    return loop(unfinished, attempt, (_Fitted(blank, labels.steps), cast(jax.Array, np.int32(0))))[
-        0
-    ]
+    return loop(
+        unfinished, attempt, (_LevelFit(blank, labels.steps), cast(jax.Array, np.int32(0)))
+    )[0]
 
 
 @compiled(level=0)
@@ -384,7 +384,7 @@ def _inherit_errors(
     h: jax.Array,
     index: int,
     fit: Fit,
-    data: Samples,
+    data: LevelSamples,
 ) -> Fit:
     """Backup labels carry the next level's error, and so must this level's standard errors."""
     assert fit.uncertainty is not None

@@ -63,7 +63,7 @@ class Witness(NamedTuple):
     x: jax.Array
 
 
-class Samples(NamedTuple):
+class LevelSamples(NamedTuple):
     x: jax.Array
     labels: Labels
     witness: Witness

@@ -27,8 +27,8 @@ from jaxrl_recover.numerics.arrays import Tree, choose, nonzero, rms, take, zero
 from jaxrl_recover.planning.labels import (
     TRAIL_EPISODES,
     Labels,
+    LevelSamples,
     Record,
-    Samples,
     Witness,
     features_of,
     first_witness,
@@ -68,7 +68,7 @@ def sample_by_probes(
     kind: str,
     record: Record,
     every_action: bool,
-) -> Samples:
+) -> LevelSamples:
     """Level h's labelled queries. `degree` is the family's homogeneity, if it has one."""
     sim = policy.sim
     query_key, step_key = jax.random.split(key)
@@ -89,7 +89,7 @@ def sample_by_probes(
     # The features that were reached, so that round-off in `locate` does not spoil the labels.
     x = features_of(policy, h, queries.state, queries.action)
     witness = first_witness(queries.state, queries.action, x)
-    return Samples(x * queries.stretch[:, None], labels, witness)
+    return LevelSamples(x * queries.stretch[:, None], labels, witness)
 
 
 def _label_queries(
@@ -279,7 +279,7 @@ def sample_by_episodes(
     count: int,
     explore: bool,
     record: Record,
-) -> Samples:
+) -> LevelSamples:
     """Level h's samples in Algorithm 5."""
     sim = policy.sim
     prefix_key, action_key, episode_key = jax.random.split(key, 3)
@@ -302,7 +302,7 @@ def sample_by_episodes(
     record = record._replace(sampled=record.sampled.at[h].set(live.any()))
     labels = Labels(values, batches.steps.sum(dtype=jnp.int32), record, trail)
     x = features_of(policy, h, states, actions)
-    return Samples(x, labels, first_witness(states, actions, x))
+    return LevelSamples(x, labels, first_witness(states, actions, x))
 
 
 def _merge(batches: jax.Array) -> jax.Array:

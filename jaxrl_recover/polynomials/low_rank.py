@@ -29,7 +29,7 @@ from jaxrl_recover.polynomials.models import (
     precondition_power_sum,
     slots_of,
 )
-from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
+from jaxrl_recover.polynomials.wide import ScaledData, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import refined
 from jaxrl_recover.recovery.search import check_search_size
@@ -75,7 +75,7 @@ class WidePowers:
         turns = jnp.cumsum(~self.active, dtype=jnp.int32) % 2
         return replace(self, rows=rows, signs=jnp.where(self.active, self.signs, 2 * turns - 1))
 
-    def narrowed(self, task: Task) -> tuple["WidePowers", jax.Array]:
+    def narrowed(self, task: ScaledData) -> tuple["WidePowers", jax.Array]:
         """Drop the term that the others can best stand in for, and let them."""
         weights, directions = self._terms()
         z = task.project(directions)
@@ -100,7 +100,7 @@ class WidePowers:
         return self._crowded().any()
 
     @compiled(level=1)
-    def to_model(self, task: Task) -> PowerSum:
+    def to_model(self, task: ScaledData) -> PowerSum:
         """The terms in use, strongest first within each degree, with unit directions."""
         weights, rows = self._terms()
         directions, _ = task.whitening.to_raw(rows)
@@ -135,7 +135,7 @@ class WidePowers:
 
 
 @compiled("wanted", "constant", level=0)
-def empty_powers(task: Task, wanted: Degrees, constant: bool) -> WidePowers:
+def empty_powers(task: ScaledData, wanted: Degrees, constant: bool) -> WidePowers:
     """No terms in use, and room for all of `wanted` to have either sign. Linear terms add up."""
     degrees: Degrees = ()
     for degree in sorted(set(wanted)):

@@ -27,7 +27,7 @@ from jaxrl_recover.polynomials.forms import (
     substituted,
 )
 from jaxrl_recover.polynomials.models import RidgePolynomial, enlarged, precondition_ridge
-from jaxrl_recover.polynomials.wide import Task, centred, make_task, search, thin_direction
+from jaxrl_recover.polynomials.wide import ScaledData, centred, make_task, search, thin_direction
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import refined
 from jaxrl_recover.storage.files import register
@@ -68,7 +68,7 @@ class WideRidge:
         rows = jnp.where(self.active[:, None], self.rows, level**0.25 * fresh)
         return replace(self, rows=rows, active=jnp.ones_like(self.active))
 
-    def narrowed(self, task: Task) -> tuple["WideRidge", jax.Array]:
+    def narrowed(self, task: ScaledData) -> tuple["WideRidge", jax.Array]:
         """Drop the direction in which the function varies least, and refit q."""
         basis, coordinates = jnp.linalg.qr(self.rows.T)
         gradients = task.weights[:, None] * self.slopes(task.project(self.rows)) @ coordinates.T
@@ -87,7 +87,7 @@ class WideRidge:
         return self.active.sum() > self.rank
 
     @compiled(level=1)
-    def to_model(self, task: Task, mean: jax.Array) -> RidgePolynomial:
+    def to_model(self, task: ScaledData, mean: jax.Array) -> RidgePolynomial:
         """As a function of the inputs before their `mean` was taken off."""
         rank = min(self.rank, len(self.rows))
         powers = exponents(len(self.rows), self.degree)
@@ -103,7 +103,7 @@ class WideRidge:
 
 
 @compiled("rank", "degree", level=0)
-def empty_ridge(task: Task, rank: int, degree: int) -> WideRidge:
+def empty_ridge(task: ScaledData, rank: int, degree: int) -> WideRidge:
     dim, dtype = task.x.shape[1], task.x.dtype
     width = min(rank + _SPARE_ROWS, dim)
     coefficients = jnp.zeros(monomial_count(width, degree), dtype)
@@ -210,7 +210,7 @@ class Ridge:
     ) -> Maximum | None:
         return maximize_polynomial(model, self.top_degree, offset, slope, actions)
 
-    def _task(self, x: jax.Array, y: jax.Array) -> tuple[Task, jax.Array]:
+    def _task(self, x: jax.Array, y: jax.Array) -> tuple[ScaledData, jax.Array]:
         """The samples with the inputs' mean taken off, and that mean."""
         if (count := monomial_count(self.rank, self.degree)) > MAX_LINK_COEFFICIENTS:
             raise ValueError(

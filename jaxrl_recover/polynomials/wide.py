@@ -16,9 +16,9 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.curve import blank_curve
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
 from jaxrl_recover.numerics.linearization import linearize, solve_linear
-from jaxrl_recover.numerics.trail import blank_trail
 from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_moments, whiten
 from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
@@ -54,7 +54,7 @@ _NOISY_PATIENCE = 3
 _SUSPECT_SHARE = 0.01
 
 
-class Task(NamedTuple):
+class ScaledData(NamedTuple):
     """The labels given are `centre + scale * y`.
 
     Attributes:
@@ -78,9 +78,9 @@ class Task(NamedTuple):
         return self.whitening.correlate(self.x, noise) * (samples / dim) ** 0.5
 
 
-def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> Task:
+def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> ScaledData:
     """The labels are centred only for a family that has a constant."""
-    return Task(x, *_standardize(x, y, has_constant))
+    return ScaledData(x, *_standardize(x, y, has_constant))
 
 
 @compiled("has_constant", level=1)
@@ -155,19 +155,19 @@ class Wide(Protocol):
     def widened(self, fresh: jax.Array, level: jax.Array) -> Self:
         """With every row in use, the new ones taken from `fresh`."""
 
-    def narrowed(self, task: Task) -> tuple[Self, jax.Array]:
+    def narrowed(self, task: ScaledData) -> tuple[Self, jax.Array]:
         """With one row fewer, and about the squared error that this adds."""
 
     def too_wide(self) -> jax.Array:
         """Whether it has more rows in use than the family allows."""
 
 
-def errors(task: Task, model: Wide) -> jax.Array:
+def errors(task: ScaledData, model: Wide) -> jax.Array:
     return model.output(task.project(model.rows)) - task.y
 
 
 def solve(
-    task: Task, start: Wide, decay: jax.Array, level: jax.Array, effort: jax.Array
+    task: ScaledData, start: Wide, decay: jax.Array, level: jax.Array, effort: jax.Array
 ) -> Solution:
     """Weighted least squares under weight decay. Its `norm` is the plain RMS error."""
     weights = task.weights[:, None]
@@ -213,7 +213,7 @@ class _Limits(NamedTuple):
     noisy: jax.Array
 
 
-class _Stage(NamedTuple):
+class _Restart(NamedTuple):
     start: Wide
     accepted: Solution
     number: jax.Array
@@ -222,7 +222,7 @@ class _Stage(NamedTuple):
 
 def search(
     key: jax.Array,
-    task: Task,
+    task: ScaledData,
     empty: Wide,
     parameters: int,
     noisy: bool,
@@ -244,17 +244,22 @@ def search(
 
 @compiled(level=0)
 def _begin(
-    task: Task, empty: Wide, tolerance: jax.Array, chance: float, noisy: bool, patience: int
+    task: ScaledData, empty: Wide, tolerance: jax.Array, chance: float, noisy: bool, patience: int
 ) -> tuple[_Limits, Round]:
     goal, error = tolerance * rms(task.y + task.centre / task.scale), rms(task.y)
-    constant = Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_trail(error.dtype))
+    constant = Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_curve(error.dtype))
     nothing = before_rounds(constant, error, empty, ~(error > goal), patience)
     return _Limits(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), nothing
 
 
 @compiled(level=1)
 def _one_round(
-    key: jax.Array, task: Task, limits: _Limits, nothing: Round, number: jax.Array, best: Round
+    key: jax.Array,
+    task: ScaledData,
+    limits: _Limits,
+    nothing: Round,
+    number: jax.Array,
+    best: Round,
 ) -> Round:
     solution = _anneal(key, task, best.carried.model, number, limits)
     model, error = solution.params, solution.norm
@@ -264,7 +269,9 @@ def _one_round(
     return after_round(rules, best, solution, error, model.active.sum(), Base(model, error), empty)
 
 
-def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _Limits) -> Solution:
+def _anneal(
+    key: jax.Array, task: ScaledData, base: Wide, number: jax.Array, limits: _Limits
+) -> Solution:
     row_key, decay_key = jax.random.split(jax.random.fold_in(key, number))
     dtype = task.y.dtype
     spread = _DECAY_SPREAD ** jax.random.uniform(decay_key, (), dtype, -1, 1)
@@ -275,7 +282,7 @@ def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _
     # The weights bias a fit that cannot match the labels, so some rounds finish without them.
     unweighted = limits.noisy | (number % 3 == 2)
 
-    def stage(state: _Stage) -> _Stage:
+    def stage(state: _Restart) -> _Restart:
         finishing = (state.number >= len(_DECAYS)) & ~state.start.too_wide()
         decay = jnp.where(finishing, 0, decays[jnp.minimum(state.number, len(_DECAYS) - 1)])
         weights = jnp.where(finishing & unweighted, 1, task.weights)
@@ -287,7 +294,7 @@ def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _
         narrower, cost = _prune(task, model, energy / 10)
         suspect = model.active.any() & (cost < _SUSPECT_SHARE + limits.chance**2 * energy)
         keep_rows = (state.number + 1 < len(_DECAYS)) | ~finishing & ~model.too_wide()
-        return _Stage(
+        return _Restart(
             start=choose(keep_rows, model, narrower),
             accepted=choose(no_worse, solution, state.accepted),
             number=state.number + 1,
@@ -296,13 +303,13 @@ def _anneal(key: jax.Array, task: Task, base: Wide, number: jax.Array, limits: _
 
     start = base.widened(task.random_rows(row_key, len(base.rows)), level)
     nothing = Solution(
-        base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False), blank_trail(dtype)
+        base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False), blank_curve(dtype)
     )
-    first = _Stage(start, nothing, jnp.int32(0), jnp.bool_(True))
+    first = _Restart(start, nothing, jnp.int32(0), jnp.bool_(True))
     return jax.lax.while_loop(lambda state: state.go_on, stage, first).accepted
 
 
-def _prune(task: Task, model: _Wide, slight: jax.Array) -> tuple[_Wide, jax.Array]:
+def _prune(task: ScaledData, model: _Wide, slight: jax.Array) -> tuple[_Wide, jax.Array]:
     """Drop one row, and go on while the model is too wide and the last cost was `slight`."""
 
     def drop(state: tuple[_Wide, jax.Array, jax.Array]) -> tuple[_Wide, jax.Array, jax.Array]:

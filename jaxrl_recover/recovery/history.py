@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import compiled, pytree, static
-from jaxrl_recover.numerics.trail import STEPS, blank_trail, extend_trail
+from jaxrl_recover.numerics.curve import STEPS, blank_curve, extend_curve
 from jaxrl_recover.storage.files import register
 
 STAGES = (
@@ -51,25 +51,25 @@ class History:
     @classmethod
     def blank(cls, dtype: DTypeLike) -> "History":
         """Return a history in which no stage ran."""
-        return cls(cast(jax.Array, np.stack([blank_trail(dtype)] * len(STAGES))))
+        return cls(cast(jax.Array, np.stack([blank_curve(dtype)] * len(STAGES))))
 
     @compiled("stage", level=0)
-    def with_stage(self, stage: str, trail: jax.Array | None) -> "History":
-        """Return a copy with the `trail` of one more stage, if it has one."""
-        if trail is None:
+    def with_stage(self, stage: str, curve: jax.Array | None) -> "History":
+        """Return a copy with the `curve` of one more stage, if it has one."""
+        if curve is None:
             return self
         return History(
-            self.residuals.at[self.stages.index(stage)].set(trail.astype(self.residuals.dtype)),
+            self.residuals.at[self.stages.index(stage)].set(curve.astype(self.residuals.dtype)),
             self.stages,
         )
 
     def with_step(self, stage: str, residual: ArrayLike) -> "History":
         """Return a copy with one more step of a stage that takes at most 64."""
-        trail = self.trail(stage)
-        steps = jnp.sum(~jnp.isnan(trail), dtype=jnp.int32)
-        return self.with_stage(stage, extend_trail(trail, steps, residual))
+        curve = self.curve(stage)
+        steps = jnp.sum(~jnp.isnan(curve), dtype=jnp.int32)
+        return self.with_stage(stage, extend_curve(curve, steps, residual))
 
-    def trail(self, stage: str) -> jax.Array:
+    def curve(self, stage: str) -> jax.Array:
         """Return the slots of one stage."""
         return self.residuals[self.stages.index(stage)]
 

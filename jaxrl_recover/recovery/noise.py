@@ -13,12 +13,12 @@ from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
+from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
-from jaxrl_recover.numerics.trail import blank_trail, extend_trail
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off
 from jaxrl_recover.recovery.residual_tests import Strata, Views, make_views, noise_variances
-from jaxrl_recover.recovery.weights import Weights
+from jaxrl_recover.recovery.weights import Multiplicities
 from jaxrl_recover.storage.files import register
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
@@ -64,7 +64,7 @@ class _Pass(NamedTuple):
     noise: Noise
     change: jax.Array  # How far the last pass moved the predictions, in noise deviations.
     passes: jax.Array
-    trail: jax.Array
+    curve: jax.Array
 
 
 def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -100,9 +100,9 @@ def reweight(
         solution = refine(state.estimate.model, samples, noise.weights, stall=stall, max_steps=50)
         moved = scaled_residuals(solution.params, x, y) - before
         change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
-        trail = extend_trail(state.trail, state.passes, rms(before + moved))
+        curve = extend_curve(state.curve, state.passes, rms(before + moved))
         found = Estimate(solution.params, solution.converged)
-        return _Pass(found, noise, change, state.passes + 1, trail)
+        return _Pass(found, noise, change, state.passes + 1, curve)
 
     def unfinished(state: _Pass) -> jax.Array:
         standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
@@ -114,9 +114,9 @@ def reweight(
     if given is not None:
         noise = noise._replace(variances=1 / given.precisions, original=given.original)
     unfitted = Estimate(model, jnp.bool_(False))
-    first = _Pass(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_trail(y.dtype))
+    first = _Pass(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_curve(y.dtype))
     final = jax.lax.while_loop(unfinished, one_pass, first)
-    history = None if history is None else history.with_stage("reweighting", final.trail)
+    history = None if history is None else history.with_stage("reweighting", final.curve)
     return final.estimate._replace(history=history), final.noise
 
 
@@ -126,7 +126,7 @@ def _estimate_noise(
     residuals: jax.Array,
     previous: Noise,
     robust: bool,
-    given: Weights | None,
+    given: Multiplicities | None,
 ) -> Noise:
     # Labels can be exact in places, which must not get infinite weight.
     floor = round_off(residuals.dtype) ** 2

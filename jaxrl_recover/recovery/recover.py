@@ -35,7 +35,7 @@ from jaxrl_recover.recovery.fit import Fit, describe_failure, published, with_ca
 from jaxrl_recover.recovery.modules import held, released
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
-from jaxrl_recover.recovery.weights import Weights, as_weights, refill
+from jaxrl_recover.recovery.weights import Multiplicities, as_weights, refill
 from jaxrl_recover.status import RecoveryWarning, Status
 
 METHODS = ("auto", "tensor", "paper", "moments")
@@ -305,7 +305,7 @@ def _fit_on_any_mesh(
     tolerance: jax.Array,
     options: Options,
     start: Model,
-    weights: Weights | None,
+    weights: Multiplicities | None,
 ) -> Fit:
     """`fit_outputs`, whether or not the samples lie on a mesh with explicit axes."""
     fit = fit_outputs if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
@@ -333,7 +333,7 @@ def _fit_on_explicit_mesh(
     tolerance: jax.Array,
     options: Options,
     start: Model,
-    weights: Weights | None,
+    weights: Multiplicities | None,
 ) -> Fit:
     def fit(key: jax.Array, x: jax.Array, y: jax.Array, tolerance: jax.Array, *rest: PyTree) -> Fit:
         return fit_outputs(key, family, x, y, tolerance, options, *rest)

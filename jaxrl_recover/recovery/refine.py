@@ -15,7 +15,7 @@ from jaxrl_recover.numerics.linearization import Linearization, Preconditioner, 
 from jaxrl_recover.numerics.whitening import Moments, Whitening, column_moments
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.history import History
-from jaxrl_recover.recovery.weights import Weights
+from jaxrl_recover.recovery.weights import Multiplicities
 
 
 class Samples(NamedTuple):
@@ -24,7 +24,7 @@ class Samples(NamedTuple):
     x: jax.Array
     y: jax.Array
     preconditioner: Preconditioner | None
-    weights: Weights | None = None
+    weights: Multiplicities | None = None
 
     def column_moments(self) -> Moments:
         """Those of `x`, which a preconditioner that whitens has found already."""
@@ -102,7 +102,7 @@ def refined(solution: Solution, before: History | None = None) -> Estimate:
     """Return a solver's model, with its steps as the refinement that follows `before`."""
     before = History.blank(solution.norm.dtype) if before is None else before
     return Estimate(
-        solution.params, solution.converged, before.with_stage("refinement", solution.trail)
+        solution.params, solution.converged, before.with_stage("refinement", solution.curve)
     )
 
 

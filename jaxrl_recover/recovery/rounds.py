@@ -42,7 +42,7 @@ class Round(NamedTuple):
     carried: PyTree = None
 
 
-class _Progress(NamedTuple):
+class _RoundsState(NamedTuple):
     best: Round  # With the latest round's `finished` and `carried`.
     idle: jax.Array
     number: jax.Array
@@ -63,19 +63,19 @@ def run_rounds(
         news: The factor by which a round must lower the best error, not to be idle.
     """
 
-    def step(state: _Progress) -> _Progress:
+    def step(state: _RoundsState) -> _RoundsState:
         latest = one_round(state.number, state.best)
         if is_eager():
             latest = read_flags(latest)
             if state.best.found is None or (latest.prevails and latest.finished):
-                return _Progress(latest, state.idle, state.number + 1)
-        return _Progress(*_record(state.best, latest, state.idle, news), state.number + 1)
+                return _RoundsState(latest, state.idle, state.number + 1)
+        return _RoundsState(*_record(state.best, latest, state.idle, news), state.number + 1)
 
-    def unfinished(state: _Progress) -> jax.Array:
+    def unfinished(state: _RoundsState) -> jax.Array:
         return ~read_flags(state.best.finished) & (state.number < limit)
 
     zero: PyTree = np.int32(0)  # On the host, NumPy counts with nothing to compile.
-    return loop(unfinished, step, _Progress(nothing, zero, zero)).best.found
+    return loop(unfinished, step, _RoundsState(nothing, zero, zero)).best.found
 
 
 @compiled(level=0)
@@ -85,7 +85,7 @@ def _record(best: Round, latest: Round, idle: jax.Array, news: float) -> tuple[R
     found: PyTree = kept.found
     if hasattr(found, "_replace") and getattr(found, "history", None) is not None:
         # Rounds that were not kept are part of the history too.
-        steps = found.history.trail("refinement")
+        steps = found.history.curve("refinement")
         history = latest.found.history.with_stage("refinement", steps)
         kept = kept._replace(found=found._replace(history=history))
     finished = latest.finished | (kept.patience is not None and idle >= kept.patience)

@@ -39,7 +39,7 @@ from jaxrl_recover.recovery.refine import (
 )
 from jaxrl_recover.recovery.rounds import Round, run_rounds
 from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, judge_samples
-from jaxrl_recover.recovery.weights import Weights
+from jaxrl_recover.recovery.weights import Multiplicities
 from jaxrl_recover.status import Status
 
 MAX_UNITS = 4096
@@ -90,7 +90,7 @@ def fit_and_judge(
     domain: Domain | None = None,
     hint: Model | None = None,
     summed: ArrayLike = NOT_SUMMED,
-    weights: Weights | None = None,
+    weights: Multiplicities | None = None,
 ) -> Fit:
     """`recover`, on checked arguments. In a plan, each label is a sum of `summed` rewards."""
     y, origin = centre_labels(family, y, summed)
@@ -171,7 +171,7 @@ def fit_outputs(
     tolerance: jax.Array,
     options: Options,
     start: Model | None = None,
-    weights: Weights | None = None,
+    weights: Multiplicities | None = None,
 ) -> Fit:
     """`fit_and_judge`, for a family with one output or several."""
     if (outputs := Hooks(family).outputs) is None:

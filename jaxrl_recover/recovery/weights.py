@@ -15,7 +15,7 @@ from jaxrl_recover.inputs import as_numbers, check_finite
 from jaxrl_recover.numerics.arrays import nonzero
 
 
-class Weights(NamedTuple):
+class Multiplicities(NamedTuple):
     """Of rows among which some are copies.
 
     Attributes:
@@ -34,10 +34,10 @@ class Weights(NamedTuple):
         weights = self.precisions * self.original
         return weights / nonzero(weights.mean())
 
-    def repeated(self, times: int) -> "Weights":
+    def repeated(self, times: int) -> "Multiplicities":
         """Return those of samples in which each row has this many labels in turn."""
         precisions, original = (jnp.repeat(it, times) for it in self[:2])
-        return Weights(precisions, original, self.copies)
+        return Multiplicities(precisions, original, self.copies)
 
 
 def as_weights(weights: Any, count: int) -> np.ndarray | jax.Array:
@@ -63,7 +63,9 @@ def kept_first(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @compiled(level=1)
-def refill(x: jax.Array, y: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
+def refill(
+    x: jax.Array, y: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array, Multiplicities]:
     """Return the rows of positive weight, over and over. Unusable weights give NaN labels."""
     weights = weights.astype(y.dtype)
     places, (order, kept) = jnp.arange(len(weights)), kept_first(weights)
@@ -71,5 +73,5 @@ def refill(x: jax.Array, y: jax.Array, weights: jax.Array) -> tuple[jax.Array, j
     usable = jnp.all((weights >= 0) & jnp.isfinite(weights)) & weights.any()
     precisions = weights[rows] / nonzero(weights.max())
     copies = jnp.mean((len(weights) - 1 - places % kept) // kept + 1, dtype=y.dtype)
-    counted = Weights(precisions / nonzero(precisions.mean()), places < kept, copies)
+    counted = Multiplicities(precisions / nonzero(precisions.mean()), places < kept, copies)
     return x[rows], y[rows] + jnp.where(usable, 0, jnp.nan), counted

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxrl_recover.bounds.estimates import Episodic
-from jaxrl_recover.bounds.relaxation import STILL_GROWING, Paths, Relaxation
+from jaxrl_recover.bounds.relaxation import STILL_GROWING, PathSums, Relaxation
 from jaxrl_recover.bounds.sequential_test import (
     Findings,
     Goal,
@@ -46,7 +46,7 @@ def judge(key: jax.Array, search: Search, facts: Facts, goal: Goal) -> tuple[Sol
     batches = _batches(search, best, goal.budget)
     measured = referee.measure(value_key, best.policy, batches, goal.deadline + _GRACE)
     plain = Episodic.of(measured.returns, facts)
-    samples = Paths(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
+    samples = PathSums(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
     plain = plain.allowing_for(samples, steps_an_episode(search.sim)) if samples else plain
     predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
     value, stderr = float(plain.value.mean), float(plain.value.stderr)
@@ -112,7 +112,7 @@ def _batches(search: Search, best: Best, budget: int | None) -> int:
     )
 
 
-def _model_fits(samples: Paths, value: float, stderr: float, slack: float) -> bool:
+def _model_fits(samples: PathSums, value: float, stderr: float, slack: float) -> bool:
     """Whether the model that gave the samples values the policy as its episodes do, if any ran."""
     chance = 5 * math.hypot(stderr, samples.own.std(ddof=1))
     return not abs(samples.own.mean() - value) > chance + slack

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxrl_recover._jax import replace
-from jaxrl_recover.bounds.sequential_test import Look
+from jaxrl_recover.bounds.sequential_test import InterimTest
 from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.solving.checkpointing import pack, unpack
 from jaxrl_recover.solving.doubts import Doubt, is_improving, scale_of
@@ -45,7 +45,7 @@ class Position(NamedTuple):
     spent: int = 0  # Before the round.
     values: tuple[float, ...] = ()  # Of each policy that was compared.
     tests: int = 0  # Of the gap, in earlier rounds.
-    looks: tuple[Look, ...] = ()
+    looks: tuple[InterimTest, ...] = ()
 
 
 @dataclasses.dataclass

@@ -49,7 +49,7 @@ def steps_an_episode(sim: Simulator) -> int:
     return episode_length(sim) if sim.horizon or sim.average else steps_until(sim, WEIGHT_LEFT)
 
 
-class Sizes(NamedTuple):
+class EpisodeCounts(NamedTuple):
     """Episodes run in batches of one size, so that they share one program."""
 
     batch: int
@@ -58,7 +58,7 @@ class Sizes(NamedTuple):
     least: int = 0  # Steps of an endless episode.
 
     @classmethod
-    def of(cls, sim: Simulator, facts: Facts, budget: int | None) -> "Sizes":
+    def of(cls, sim: Simulator, facts: Facts, budget: int | None) -> "EpisodeCounts":
         if not (facts.noisy or facts.random_start):
             return cls(2, 1, 1, min(deep_length(sim), (budget or 2**30) // _BATCHES_A_BUDGET // 2))
         length = steps_an_episode(sim)
@@ -100,7 +100,7 @@ class Referee:
     key: jax.Array
     sim: Simulator
     signature: Signature
-    sizes: Sizes
+    sizes: EpisodeCounts
     steps: int = 0
 
     def cost(self, batches: int) -> int:

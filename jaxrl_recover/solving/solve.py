@@ -28,8 +28,8 @@ from jaxrl_recover.solving.pathwise.method import Pathwise
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Position, Search
-from jaxrl_recover.solving.selection import Best, Referee, Sizes, split_key
-from jaxrl_recover.solving.swept import Problem, Reached, swept_problem, within
+from jaxrl_recover.solving.selection import Best, EpisodeCounts, Referee, split_key
+from jaxrl_recover.solving.swept import Reached, SweptProblem, swept_problem, within
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
@@ -127,7 +127,7 @@ def solve(
         limit = done + max(rate * (deadline - time.monotonic()), least)
         affordable, steps = int(limit) if limit < (budget or math.inf) else budget, steps + timed
     position = position or _first_position(sim, facts, affordable, epsilon, spent, steps)
-    referee = Referee(compare_key, sim, facts.signature, Sizes(*position.sizes))
+    referee = Referee(compare_key, sim, facts.signature, EpisodeCounts(*position.sizes))
     given = None if start is None else _as_best(start, referee)
     if store.path is not None:
         store.claim(identify(key, sim, facts, methods, given, budget))
@@ -137,7 +137,7 @@ def solve(
         if recalled := swept.recall(identity, sim):
             return unpack_result(recalled, referee, given)
     # In a batch, a problem would wait for the others, and a host's steps would mix their draws.
-    company = Problem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
+    company = SweptProblem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
     best = referee.best_of([given, inherited]) if given and inherited else given or inherited
     searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
     threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
@@ -177,7 +177,7 @@ def _first_position(
     # With an epsilon, half of the budget is kept for the bound.
     allowance = left if epsilon is None or left is None else left // 2
     # Episodes take about a tenth of what they are sized for, and more of a small remainder.
-    sizes = Sizes.of(
+    sizes = EpisodeCounts.of(
         sim, facts, allowance and budget and min(allowance * (4 if spent else 1), budget)
     )
     return Position(

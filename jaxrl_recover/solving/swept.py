@@ -35,7 +35,7 @@ class Changed(BaseException):
 
 
 @dataclasses.dataclass
-class Problem:
+class SweptProblem:
     """One problem of a sweep, while its function runs.
 
     Attributes:
@@ -65,15 +65,15 @@ class Problem:
         self.solves.append({"identity": identity._asdict(), "result": to_bytes(result)})
 
 
-_PROBLEM: ContextVar[Problem | None] = ContextVar("problem", default=None)
+_PROBLEM: ContextVar[SweptProblem | None] = ContextVar("problem", default=None)
 
 
-def swept_problem() -> Problem | None:
+def swept_problem() -> SweptProblem | None:
     return _PROBLEM.get()
 
 
 @contextlib.contextmanager
-def within(problem: Problem | None) -> Iterator[None]:
+def within(problem: SweptProblem | None) -> Iterator[None]:
     token = _PROBLEM.set(problem)
     try:
         yield

@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.solving.stacked import is_policy, of_one_shape, stack_outputs
-from jaxrl_recover.solving.swept import Call, Changed, Problem, Reached, within
+from jaxrl_recover.solving.swept import Call, Changed, Reached, SweptProblem, within
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.files import Fields
 from jaxrl_recover.storage.identity import software
@@ -28,7 +28,7 @@ from jaxrl_recover.sweeping.program import is_solved
 def first_solve(function: Callable[..., PyTree], problems: Problems, index: int) -> Reached | None:
     """Run one problem as far as its first `solve`, if it has one."""
     try:
-        with within(Problem(trial=True)):
+        with within(SweptProblem(trial=True)):
             function(*problems.arguments_of(index))
     except Reached as reached:
         return reached
@@ -54,7 +54,7 @@ class Journal:
             self._outputs = old_outputs(
                 store,
                 old,
-                lambda index: self._call(index, Problem()),
+                lambda index: self._call(index, SweptProblem()),
                 lambda index: first_solve(function, problems, index),
             )
         elif not finished:
@@ -63,7 +63,7 @@ class Journal:
         self.write()  # A path that cannot be written fails before the work.
 
     def solve(self, index: int, batch: Callable[[Call], PyTree]) -> None:
-        problem = Problem([] if self._remembers else None, batch=batch)
+        problem = SweptProblem([] if self._remembers else None, batch=batch)
         output = self._call(index, problem)
         with self._lock:
             self._keep(index, output)
@@ -92,13 +92,13 @@ class Journal:
     def _recall(self) -> None:
         for index in sorted(set(map(int, self._solves)) - set(self._outputs)):
             try:
-                output = self._call(index, Problem(self._solves[str(index)], finished=True))
+                output = self._call(index, SweptProblem(self._solves[str(index)], finished=True))
             except Changed as change:
                 self._store.refuse(f"was made with another function, whose solve had {change}")
             self._keep(index, output)
             self.stages[index] = Stage.SOLVED if is_solved(output) else Stage.FAILED
 
-    def _call(self, index: int, problem: Problem) -> PyTree:
+    def _call(self, index: int, problem: SweptProblem) -> PyTree:
         try:
             with within(problem):
                 return of_one_shape(self._function(*self._problems.arguments_of(index)))

@@ -69,7 +69,7 @@ class Probes(Feedback):
 
 
 @pytree
-class Transitions(Feedback):
+class Episode(Feedback):
     """An episode, with one row a level. `live` is False after a terminal state."""
 
     states: State

@@ -29,7 +29,7 @@ from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.mdp.traced import traced
 from jaxrl_recover.numerics.arrays import all_finite, choose, is_float, take
 from jaxrl_recover.status import Status, first_status
-from jaxrl_recover.viol.feedback import Transitions, predict
+from jaxrl_recover.viol.feedback import Episode, predict
 from jaxrl_recover.viol.learners import (
     Belief,
     Learner,
@@ -122,7 +122,7 @@ def _snapshot_task(
 ) -> tuple[Learner, GaussianPolicy, KnownReward]:
     """Return them with each of the user's functions as it is now."""
     state, action = _state_and_action(sim, dtype)
-    step = Transitions(state, action, state, cast(jax.Array, jax.ShapeDtypeStruct((), bool)))
+    step = Episode(state, action, state, cast(jax.Array, jax.ShapeDtypeStruct((), bool)))
     example = jax.tree.map(
         lambda it: jax.ShapeDtypeStruct((sim.horizon, *it.shape), it.dtype), step
     )
@@ -144,7 +144,7 @@ def _state_and_action(sim: Simulator, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), (state, action))
 
 
-class _Progress(NamedTuple):
+class _LoopState(NamedTuple):
     run: PolicyRun
     belief: Belief
     settled: jax.Array  # The last ascent found nothing that matters.
@@ -167,12 +167,12 @@ def _learn(
     policy = replace(policy, psi=jax.tree.map(lambda leaf: leaf.astype(dtype), psi))
     example_key, init_key, loop_key = jax.random.split(key, 3)
 
-    def play(key: jax.Array, move: _Move, policy: GaussianPolicy) -> tuple[jax.Array, Transitions]:
+    def play(key: jax.Array, move: _Move, policy: GaussianPolicy) -> tuple[jax.Array, Episode]:
         reset_key, noise_key = jax.random.split(key)
         draws = jax.random.normal(noise_key, (sim.horizon, stage.actions.dim), dtype)
         return stage.play(move, policy, stage.reset(reset_key), draws)
 
-    def run_episode(progress: _Progress) -> _Progress:
+    def run_episode(progress: _LoopState) -> _LoopState:
         run, belief, _ = progress
         keys = jax.random.split(jax.random.fold_in(loop_key, run.episodes), 5)
         rewards, seen = play(keys[0], Partial(stage.real_move, keys[1]), run.policy)
@@ -194,9 +194,9 @@ def _learn(
         psis, returns, errors = choose(finite, logged, logs)
         done, steps = run.episodes + finite, run.steps + seen.live.sum(dtype=jnp.int32)
         run = PolicyRun(replace(policy, psi=psi), psis, returns, errors, done, steps, status)
-        return _Progress(run, belief, after - before <= tolerance * jnp.abs(after - first))
+        return _LoopState(run, belief, after - before <= tolerance * jnp.abs(after - first))
 
-    def goes_on(progress: _Progress) -> jax.Array:
+    def goes_on(progress: _LoopState) -> jax.Array:
         run = progress.run
         return (run.status == int(Status.BUDGET_SPENT)) & (run.episodes < episodes)
 
@@ -206,7 +206,7 @@ def _learn(
     )
     zero = jnp.int32(0)
     blank = PolicyRun(policy, psis, unknown, unknown, zero, zero, jnp.int32(Status.BUDGET_SPENT))
-    start = _Progress(blank, learner.init(init_key, example, episodes), jnp.bool_(False))
+    start = _LoopState(blank, learner.init(init_key, example, episodes), jnp.bool_(False))
     run, belief, settled = jax.lax.while_loop(goes_on, run_episode, start)
     status = first_status(
         (~(run.errors[-_CONFIRMATIONS:] <= tolerance).all(), Status.MISFIT),
@@ -218,7 +218,7 @@ def _learn(
     return replace(run, status=status, weights=weights, theta=theta)
 
 
-class _Stage(NamedTuple):
+class _EpisodeSetting(NamedTuple):
     """What real and virtual episodes share. Of `sim`, a virtual one never calls `step`."""
 
     sim: Simulator
@@ -240,7 +240,7 @@ class _Stage(NamedTuple):
 
     def play(
         self, move: _Move, policy: GaussianPolicy, start: State, draws: jax.Array
-    ) -> tuple[jax.Array, Transitions]:
+    ) -> tuple[jax.Array, Episode]:
         """The rewards (H,) and transitions of one episode. `draws` is standard noise, (H, d)."""
 
         def step(carried: tuple[State, jax.Array], h: jax.Array) -> PyTree:
@@ -253,22 +253,24 @@ class _Stage(NamedTuple):
             reward, following = move(h, state, action)
             following = choose(live, conform("next state", following, self.state), state)
             reward = jnp.where(live, jnp.where(valid, reward, jnp.nan), 0).astype(draws.dtype)
-            return (following, live), (reward, Transitions(state, action, following, live))
+            return (following, live), (reward, Episode(state, action, following, live))
 
         levels = jnp.arange(len(draws), dtype=jnp.int32)
         return jax.lax.scan(step, (start, jnp.bool_(True)), levels)[1]
 
 
-def _set_stage(sim: Simulator, learner: Learner, reward: KnownReward, dtype: DTypeLike) -> _Stage:
+def _set_stage(
+    sim: Simulator, learner: Learner, reward: KnownReward, dtype: DTypeLike
+) -> _EpisodeSetting:
     """Raises an error that names the function, if one returns the wrong thing."""
     state, action = _state_and_action(sim, dtype)
     expect_shape("reward", "a scalar", result_of("reward", reward, LEVEL, state, action, state), ())
     actions = tighten(as_region("sim.actions", sim.actions), dtype)
-    return _Stage(sim, learner, reward, actions, state, dtype)
+    return _EpisodeSetting(sim, learner, reward, actions, state, dtype)
 
 
 def _virtual_return(
-    key: jax.Array, stage: _Stage, belief: Belief, samples: int
+    key: jax.Array, stage: _EpisodeSetting, belief: Belief, samples: int
 ) -> Callable[[GaussianPolicy], jax.Array]:
     """policy -> its mean return over `samples` draws of a model, a start and the noise.
 
@@ -295,7 +297,11 @@ def _virtual_return(
 
 
 def _surprise(
-    stage: _Stage, belief: Belief, policy: GaussianPolicy, rewards: jax.Array, seen: Transitions
+    stage: _EpisodeSetting,
+    belief: Belief,
+    policy: GaussianPolicy,
+    rewards: jax.Array,
+    seen: Episode,
 ) -> jax.Array:
     """The mixture's RMS error on a real episode, relative to the effect of the policy's noise.
 
@@ -304,7 +310,7 @@ def _surprise(
     """
     weights, thetas = stage.learner.mixture(belief)
 
-    def squares(theta: Theta, h: jax.Array, earned: jax.Array, step: Transitions) -> jax.Array:
+    def squares(theta: Theta, h: jax.Array, earned: jax.Array, step: Episode) -> jax.Array:
         move = Partial(stage.virtual_move, theta, h, step.states)
         mean = conform("policy's action", policy.mean(policy.psi, h, step.states), step.actions)
         noisy, calm = move(step.actions), move(stage.actions.project(mean))

@@ -12,8 +12,8 @@ import tyro
 
 import jaxrl_recover as rr
 from jaxrl_recover._jax import replace
+from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.descent import conjugate_descent
-from jaxrl_recover.networks.task import Task
 from jaxrl_recover.numerics.whitening import whiten
 from scripts.bench import common, speed
 from scripts.bench.solve_peers import Basis, least_squares_monte_carlo
@@ -43,7 +43,7 @@ def bandwidth(dim: int, width: int) -> None:
     teacher, x = rr.envs.teacher(teacher_key, dim, width), _inputs(input_key, 3 * dim * width, dim)
     y, read = teacher(x), warm(jax.jit(jnp.sum), x)[1]
     fit, seconds = warm(rr.recover, key, rr.TwoLayer(width), x, y)
-    task = Task(x, y, whiten(x, affine=False), teacher.act)
+    task = NetworkData(x, y, whiten(x, affine=False), teacher.act)
     descent, descending = warm(conjugate_descent, task, replace(teacher, w=1.2 * teacher.w), False)
     share = (2 * int(descent.steps) + 1) * read / descending
     dataclasses.replace(adam, window=0, starts=1)(key, teacher.v, x, y)  # It compiles.

@@ -20,7 +20,7 @@ import numpy as np
 from scipy import sparse
 
 import jaxrl_recover as rr
-from jaxrl_recover.envs.exact import Table, TableProblem, only
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, only
 from jaxrl_recover.envs.options import Option
 from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, as_policy, is_terminal
@@ -141,7 +141,7 @@ def shop() -> TableProblem:
         sold = jnp.minimum(stock, jax.random.poisson(key, 3.0))
         return 4 * sold - order - 0.5 * (stock - sold), stock - sold + order
 
-    def tabulate() -> Table:
+    def tabulate() -> ExactModel:
         stock, orders = np.arange(2 + 10 * 6 + 1, dtype=np.int32), np.arange(7)
         left = poisson_sales(3, len(stock))
         kept = left @ stock
@@ -149,7 +149,7 @@ def shop() -> TableProblem:
         # What passes the last row is dropped, since ten days cannot reach it.
         law = np.stack([left @ np.eye(len(stock), k=order) for order in orders], axis=1)
         law = sparse.csr_array(law.reshape(-1, len(stock)))
-        return Table(stock, only(2, len(stock)), rewards, law)
+        return ExactModel(stock, only(2, len(stock)), rewards, law)
 
     sim = rr.Simulator(horizon=10, actions=rr.Finite(range(7)), step=step, reset=lambda key: 2)
     return TableProblem(sim, tabulate)
@@ -161,7 +161,7 @@ def toy_text(name: str, horizon: int) -> TableProblem:
 
     env = gymnasium.make(name).unwrapped
 
-    def tabulate() -> Table:
+    def tabulate() -> ExactModel:
         count, choices = len(env.P), int(env.action_space.n)
         rewards, law = np.zeros((count, choices)), np.zeros((count, choices, count))
         for pair in np.ndindex(count, choices):
@@ -171,7 +171,7 @@ def toy_text(name: str, horizon: int) -> TableProblem:
         vectors = np.arange(count, dtype=float)[:, None]
         states = rr.envs.GymState(vectors, np.zeros(count, bool), np.zeros(count, np.int32))
         law = sparse.csr_array(law.reshape(-1, count))
-        return Table(states, env.initial_state_distrib, rewards, law)
+        return ExactModel(states, env.initial_state_distrib, rewards, law)
 
     sim = rr.envs.from_gymnasium(gymnasium.make(name), horizon=horizon, restore=True)
     return TableProblem(sim, tabulate)

@@ -27,7 +27,7 @@ import numpy as np
 import tyro
 from scipy import sparse
 
-from jaxrl_recover.envs.exact import Table, grid, only
+from jaxrl_recover.envs.exact import ExactModel, grid, only
 from jaxrl_recover.envs.inventory import LostSales
 from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, State
@@ -40,7 +40,7 @@ _FINITE = ("backward_induction",)
 _ENDLESS = "modified_policy_iteration", "policy_iteration", "value_iteration"
 
 
-def _lost_sales_table(problem: LostSales) -> Table:
+def _lost_sales_table(problem: LostSales) -> ExactModel:
     """With no capacity, stock is cut where a modeller would: 3 deviations above what is needed."""
     start, choices = np.asarray(problem.start), len(problem.simulator.actions.array)
     mean = float(problem.demand)
@@ -56,10 +56,10 @@ def _lost_sales_table(problem: LostSales) -> Table:
     sizes = len(stock), *[choices] * (len(start) - 1)
     rewards = np.repeat(-costs, queues * choices).reshape(-1, choices)
     first = only(np.ravel_multi_index(tuple(start), sizes), len(rewards))
-    return Table(grid(*sizes), first, rewards, law)
+    return ExactModel(grid(*sizes), first, rewards, law)
 
 
-def _solve(peer: Any, table: Table, discount: float, horizon: int | None, method: str) -> Any:
+def _solve(peer: Any, table: ExactModel, discount: float, horizon: int | None, method: str) -> Any:
     """The number of each state's action, (levels, S)."""
     allowed = np.isfinite(table.rewards)
     law = table.law if allowed.all() else table.law[np.flatnonzero(allowed)]
@@ -70,7 +70,7 @@ def _solve(peer: Any, table: Table, discount: float, horizon: int | None, method
     return model.solve(method, max_iter=10**7).sigma[None]
 
 
-def _as_policy(table: Table, actions: jax.Array, choices: np.ndarray) -> Policy:
+def _as_policy(table: ExactModel, actions: jax.Array, choices: np.ndarray) -> Policy:
     """Every table's states are a grid. A state beyond it acts as the nearest within."""
     states = jax.tree.leaves(table.states)[0].reshape(len(table.start), -1).astype(int)
     low, sizes = states.min(axis=0), tuple(np.ptp(states, axis=0) + 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
-from jaxrl_recover.bounds.relaxation import Paths
+from jaxrl_recover.bounds.relaxation import PathSums
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.importance import REPLICATES
 
@@ -19,7 +19,7 @@ def sample(count, noise, losses=0):
 
 
 def paths_of(own, draws=64):
-    return Paths(own, own, draws * len(own))
+    return PathSums(own, own, draws * len(own))
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.1])
@@ -49,7 +49,7 @@ def test_episodes_that_missed_a_models_rare_outcome_are_not_precise():
     """One step in 10,000 loses 10,000, so an episode's deviation is 100."""
     own = -np.random.default_rng(0).binomial(10**6, 1e-4, 64) / 100
     plain = Episodic.of(sample(2500, 0.1), NOISY)
-    widened = plain.allowing_for(Paths(own, own, np.full(64, 10**6)), 1)
+    widened = plain.allowing_for(PathSums(own, own, np.full(64, 10**6)), 1)
     assert widened.value.stderr == pytest.approx(2, rel=0.2)
 
 
@@ -57,4 +57,4 @@ def test_the_error_of_shared_pools_does_not_shrink_with_the_paths():
     errors = np.random.default_rng(0).normal(size=REPLICATES)
     own = np.tile(errors, 1000) + sample(1000 * REPLICATES, 1)
     expected = errors.std(ddof=1) / REPLICATES**0.5
-    assert Paths(own, own, pooled=True).stderr(own) == pytest.approx(expected, rel=0.05)
+    assert PathSums(own, own, pooled=True).stderr(own) == pytest.approx(expected, rel=0.05)

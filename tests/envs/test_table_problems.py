@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import jaxrl_recover as rr
-from jaxrl_recover.envs.exact import Table, TableProblem
+from jaxrl_recover.envs.exact import ExactModel, TableProblem
 from tests.support import KEY
 
 
@@ -85,7 +85,7 @@ def random_problem(seed, **kind):
     for row in law.reshape(8, 4):
         np.add.at(row, rng.integers(4, size=(count := rng.integers(1, 3))), 1 / count)
     rewards, start = rng.normal(size=(4, 2)), rng.dirichlet(np.ones(4))
-    table = Table(np.arange(4), start, rewards, sparse.csr_array(law.reshape(8, 4)))
+    table = ExactModel(np.arange(4), start, rewards, sparse.csr_array(law.reshape(8, 4)))
     sim = rr.Simulator(actions=rr.Finite([0, 1]), step=print, reset=print, **kind)
     return TableProblem(sim, lambda: table), start, rewards, law
 

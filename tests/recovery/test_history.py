@@ -4,23 +4,23 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.numerics.trail import STEPS, blank_trail, extend_trail, join_trails
+from jaxrl_recover.numerics.curve import STEPS, blank_curve, extend_curve, join_curves
 from tests.support import KEY, Linear, gaussian
 
 
-def trail_of(residuals):
-    def record(step, trail):
-        return extend_trail(trail, step, jnp.asarray(residuals)[step])
+def curve_of(residuals):
+    def record(step, curve):
+        return extend_curve(curve, step, jnp.asarray(residuals)[step])
 
-    return jax.lax.fori_loop(0, len(residuals), record, blank_trail(float))
+    return jax.lax.fori_loop(0, len(residuals), record, blank_curve(float))
 
 
 def test_each_slot_holds_the_last_of_its_steps():
-    trail = trail_of(np.arange(1000.0))
-    assert np.array_equal(trail[STEPS < 1000], np.minimum(STEPS[1:], 1000)[STEPS[:-1] < 1000] - 1)
-    assert np.isnan(trail[STEPS >= 1000]).all()
-    joined = join_trails(trail_of([9.0, 8.0]), 1, trail_of([8.0, 7.0, 6.0]))
-    np.testing.assert_array_equal(joined, trail_of([9.0, 8.0, 7.0, 6.0]))
+    curve = curve_of(np.arange(1000.0))
+    assert np.array_equal(curve[STEPS < 1000], np.minimum(STEPS[1:], 1000)[STEPS[:-1] < 1000] - 1)
+    assert np.isnan(curve[STEPS >= 1000]).all()
+    joined = join_curves(curve_of([9.0, 8.0]), 1, curve_of([8.0, 7.0, 6.0]))
+    np.testing.assert_array_equal(joined, curve_of([9.0, 8.0, 7.0, 6.0]))
 
 
 def test_a_history_runs_from_the_start_to_the_fit_and_is_drawn_and_saved(tmp_path):

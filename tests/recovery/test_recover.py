@@ -71,6 +71,7 @@ def test_old_style_keys_work():
     assert rr.recover(jax.random.PRNGKey(0), Linear(), X, Y).ok
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_float64_without_x64_warns_once_and_works_in_float32():
     with jax.enable_x64(False), pytest.warns(UserWarning, match="jax_enable_x64") as caught:
         fit = rr.recover(KEY, Linear(), X.astype(float), Y.astype(float))

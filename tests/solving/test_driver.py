@@ -120,6 +120,7 @@ def test_the_answer_is_never_worse_than_start(gain, winner):
 @pytest.mark.parametrize(
     ("gains", "doubt"), [((0.2, 0.8), "still improving"), ((0.0, 0.0), "constant or random")]
 )
+@pytest.mark.usefixtures("unchecked")
 def test_a_doubt_is_listed_printed_and_warned(gains, doubt):
     with pytest.warns(rr.RecoveryWarning, match=doubt) as caught:
         result = solve(*gains)

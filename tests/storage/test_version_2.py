@@ -124,6 +124,7 @@ def test_a_half_finished_sweep_of_solve_resumes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
 def test_a_sweep_of_solve_that_cannot_be_repeated_resumes_with_a_warning(tmp_path, monkeypatch):
     def summarise(key, goal):  # As if this release took other steps, whether or not it does.
         summary = calls.summarise_walk(key, goal)

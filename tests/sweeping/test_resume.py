@@ -242,6 +242,7 @@ def test_a_version_1_sweep_of_each_algorithm_resumes_and_keeps_its_results(name,
         np.testing.assert_array_equal(after["results"][leaf][:2], values[:2])
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_a_version_1_sweep_whose_problems_shared_their_draws_resumes(tmp_path):
     path = released_file("host", tmp_path)
     before = rr.load(path)["results"]["['return']"]

@@ -66,6 +66,7 @@ def test_plans_come_back_as_a_batch_of_plans(tmp_path):
     assert rr.evaluate(KEY, sims[2], last.policy, episodes=1).mean == pytest.approx(drift.OPTIMUM)
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_bad_problems_spoil_no_others_and_give_one_warning():
     y = Y.copy()
     y[2, 0], y[7] = np.nan, gaussian(2, 20)
@@ -122,6 +123,7 @@ def test_no_problem_or_one(count, tmp_path):
         np.testing.assert_allclose(fits.model.weights, WEIGHTS[:count], strict=True)
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_float64_without_x64_warns_once():
     with jax.enable_x64(False), pytest.warns(UserWarning, match="float64 was asked") as caught:
         assert rr.sweep(KEY, echo, WEIGHTS)["value"].dtype == np.float32

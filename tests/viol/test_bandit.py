@@ -53,6 +53,7 @@ def test_float32_queries_lie_exactly_in_the_set(curvature, seed, size, step):
 @pytest.mark.parametrize(
     ("fails_at", "failure"), [(1, np.nan), (7, np.inf), (12, np.nan), (63, -np.inf)]
 )
+@pytest.mark.usefixtures("unchecked")
 def test_a_bad_reward_stops_the_run_and_keeps_the_history(fails_at, failure):
     reward = Watched(lambda a: THETA @ a, fails_at, failure)
     with pytest.warns(rr.RecoveryWarning, match="NON_FINITE") as caught:

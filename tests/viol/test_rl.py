@@ -67,6 +67,7 @@ def cost(h, state, action, following):
     return -(following["x"] ** 2) - action[0] ** 2
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_a_feedback_policy_on_a_numpy_like_simulator_matches_riccati():
     truth, seen = {}, []
 

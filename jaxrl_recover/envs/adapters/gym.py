@@ -24,7 +24,7 @@ from jaxrl_recover.envs.adapters.gym_restore import (
     restoring_driver,
     state_of,
 )
-from jaxrl_recover.envs.adapters.gym_toy_text import Outcomes
+from jaxrl_recover.envs.adapters.gym_toy_text import TransitionTable
 from jaxrl_recover.inputs import (
     FloatType,
     Numbers,
@@ -168,7 +168,7 @@ def from_gymnasium(
         actions = cast_inwards(actions, dtype)
     stochastic, table = as_flag("stochastic", stochastic), None
     if toy_text:
-        table = Outcomes.of(env.unwrapped, transitions, dtype)
+        table = TransitionTable.of(env.unwrapped, transitions, dtype)
         stochastic |= table.random
     episodes = _Episodes(driver, size, reward, stochastic, dtype)
     step: Step = episodes.step
@@ -224,12 +224,12 @@ def _is_hidden(driver: Driver, actions: np.ndarray, horizon: int, seen: list[Tra
     return hides_state(states[:, : driver.entries], shown, levels)
 
 
-def _reset_by_table(table: Outcomes, key: jax.Array) -> GymState:
+def _reset_by_table(table: TransitionTable, key: jax.Array) -> GymState:
     return _numbered(table, table.first(key), jnp.bool_(False))
 
 
 def _step_by_table(
-    table: Outcomes, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array
+    table: TransitionTable, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array
 ) -> tuple[jax.Array, GymState]:
     """The time limit is left to the horizon, so that every level is the same."""
     number, done = jnp.asarray(state.vector).reshape(()), jnp.asarray(state.done)
@@ -238,7 +238,7 @@ def _step_by_table(
     return jnp.where(done, 0, reward), choose(done, kept, _numbered(table, *following))
 
 
-def _numbered(table: Outcomes, number: jax.Array, done: jax.Array) -> GymState:
+def _numbered(table: TransitionTable, number: jax.Array, done: jax.Array) -> GymState:
     return GymState(number.astype(table.rewards.dtype)[None], done, jnp.int32(0))
 
 

@@ -22,7 +22,7 @@ _KEEPERS_OF_STATE = (
 )
 
 
-class Outcome(NamedTuple):
+class GymStep(NamedTuple):
     state: np.ndarray
     observation: PyTree
     reward: float
@@ -107,14 +107,14 @@ class Driver:
         for timer in self.timers:
             timer._elapsed_steps = h
 
-    def step(self, rng: np.random.Generator, action: np.ndarray) -> Outcome:
+    def step(self, rng: np.random.Generator, action: np.ndarray) -> GymStep:
         self.moves += 1
         self.env.unwrapped.np_random = rng
         space = self.env.action_space
         action = np.array(action, space.dtype).reshape(space.shape)[()]
         observation, reward, terminated, truncated, _ = self.env.step(action)
         flags = bool(terminated), bool(truncated)
-        return Outcome(self._state(observation), observation, np.asarray(reward).item(), *flags)
+        return GymStep(self._state(observation), observation, np.asarray(reward).item(), *flags)
 
     def step_from(
         self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
@@ -159,7 +159,7 @@ class Transition(NamedTuple):
     state: np.ndarray
     action: np.ndarray
     seed: int
-    outcome: Outcome
+    outcome: GymStep
     shown: np.ndarray  # The numbers in the observation of `state`.
 
 
@@ -192,7 +192,7 @@ def check_replay(driver: Driver, transitions: list[Transition]) -> None:
     for h, state, action, seed, recorded, _ in reversed(transitions):
         driver.restore(h, state)
         replayed = driver.step(np.random.default_rng(seed), action)
-        for name, *pair in zip(Outcome._fields, recorded, replayed, strict=True):
+        for name, *pair in zip(GymStep._fields, recorded, replayed, strict=True):
             first, second = map(driver.flat, pair) if name == "observation" else pair
             if not _alike(np.asarray(first, float), np.asarray(second, float)):
                 found = f"step {h} gave the {name} {first}, and then {second} from the same state"

@@ -14,7 +14,7 @@ TOY_TEXT = "TaxiEnv", "FrozenLakeEnv", "CliffWalkingEnv"
 
 
 @pytree
-class Outcomes:
+class TransitionTable:
     """An environment's `P`, with up to K outcomes of each of S states and A actions."""
 
     start: jax.Array  # (S,), cumulative chances.
@@ -24,7 +24,7 @@ class Outcomes:
     ended: jax.Array
 
     @classmethod
-    def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "Outcomes":
+    def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "TransitionTable":
         """Of an unwrapped environment. The table must explain the steps that were `seen`."""
         for _, state, action, _, found, _ in seen:
             outcome = int(found.state[0]), found.reward, found.terminated

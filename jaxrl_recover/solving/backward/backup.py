@@ -16,10 +16,16 @@ from jaxrl_recover.mdp.rollouts import Episodes, permitted, stuck
 from jaxrl_recover.mdp.simulator import Simulator, State, count_threads, find_signature, not_finite
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.model import Model, advance_with, begin_at, join, to_host
+from jaxrl_recover.solving.backward.model import (
+    BatchedSimulator,
+    advance_with,
+    begin_at,
+    join,
+    to_host,
+)
 from jaxrl_recover.solving.backward.noise import Draws, NoiseSource, Scenario
-from jaxrl_recover.solving.backward.regression import Fit, Labels
-from jaxrl_recover.solving.backward.sizes import Shape, Sizes
+from jaxrl_recover.solving.backward.regression import FittedLevel, Targets
+from jaxrl_recover.solving.backward.sizes import ProblemSize, Sizes
 from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.policy import observation
 
@@ -34,14 +40,14 @@ class Outcomes(NamedTuple):
     running: Any  # (K, n)
 
 
-class Transitions(NamedTuple):
+class ActionTransitions(NamedTuple):
     """Some states' features, and the outcomes of taking each action once, and perhaps twice."""
 
     x: Any  # (inputs, n)
     weights: Any  # (n,). Zero if the state is terminal.
     outcomes: tuple[Outcomes, ...]
 
-    def draw(self, rng: np.random.Generator, count: int) -> "Transitions":
+    def draw(self, rng: np.random.Generator, count: int) -> "ActionTransitions":
         """Return those of `count` random states."""
         rows = np.sort(rng.choice(len(self.weights), count, replace=False))
         return jax.tree.map(lambda it: it.take(rows, axis=-1), self)
@@ -66,7 +72,7 @@ class Backup:
         if self.draws is not None:
             vars(self)["draws"] = as_count("draws", self.draws, 2)
 
-    def wanted_draws(self, shape: Shape, samples: int, noise: NoiseSource) -> int:
+    def wanted_draws(self, shape: ProblemSize, samples: int, noise: NoiseSource) -> int:
         """Return the scenarios that a noisy problem calls for."""
         horizon, actions, state_size = shape
         # The more actions there are, and the more levels share the return, the closer the best two.
@@ -78,7 +84,7 @@ class Backup:
         most = _STEPS_A_PASS / (horizon * samples * actions * (1 + state_size / 8))
         return self.draws or int(max(min(enough, max(most, 4)), 2))
 
-    def steps(self, shape: Shape, sizes: Sizes, unusual: int) -> int:
+    def steps(self, shape: ProblemSize, sizes: Sizes, unusual: int) -> int:
         """Return the most simulator steps of all passes, given the number of unusual levels."""
         if sizes.shared:
             states = sizes.pool * sizes.spans + unusual * sizes.samples
@@ -89,13 +95,13 @@ class Backup:
     def by_scenarios(
         self,
         rng: np.random.Generator,
-        model: Model,
+        model: BatchedSimulator,
         features: Features,
         h: int,
         states: State,
         draws: int,
-        later: Fit,
-    ) -> Labels:
+        later: FittedLevel,
+    ) -> Targets:
         """Return the labels of a noisy step: means over at most `draws` scenarios."""
         scenarios = model.noise.scenarios(rng, len(jax.tree.leaves(states)[0]), draws)
 
@@ -118,11 +124,17 @@ class Backup:
         returns = np.array(means, float)[:, None]
         model.steps += int(steps) * len(scenarios)
         _check(model, h, returns)
-        return Labels(np.asarray(x), returns, np.asarray(weights, float))
+        return Targets(np.asarray(x), returns, np.asarray(weights, float))
 
     def transitions(
-        self, model: Model, features: Features, h: int, states: State, sizes: Sizes, repeat: bool
-    ) -> Transitions:
+        self,
+        model: BatchedSimulator,
+        features: Features,
+        h: int,
+        states: State,
+        sizes: Sizes,
+        repeat: bool,
+    ) -> ActionTransitions:
         """Return those of a step without noise. Actions are repeated only with `repeat`."""
         noise, parts = model.noise.draw(np.random.default_rng(0), sizes.samples), []
         for start in range(0, len(jax.tree.leaves(states)[0]), sizes.samples):
@@ -130,13 +142,18 @@ class Backup:
             found, steps = _try_sharded(model, features, noise, h, some, sizes.spans, repeat)
             model.steps += int(steps)
             parts.append(to_host(found))
-        whole: Transitions = join(parts, np.concatenate, -1)
+        whole: ActionTransitions = join(parts, np.concatenate, -1)
         _check(model, h, np.stack([it.rewards for it in whole.outcomes])[None])
         return whole
 
     def by_transitions(
-        self, transitions: Transitions, discount: float, later: list[Fit], repeat: bool, slips: bool
-    ) -> Labels:
+        self,
+        transitions: ActionTransitions,
+        discount: float,
+        later: list[FittedLevel],
+        repeat: bool,
+        slips: bool,
+    ) -> Targets:
         """Return the labels of a step without noise.
 
         Args:
@@ -149,7 +166,7 @@ class Backup:
         held = [_back_up(later[1].guide, it, discount**2) if repeat else returns for it in twice]
         actual = _back_up(later[0].level, once, discount) if slips else None
         weights = transitions.weights.astype(float)
-        return Labels(transitions.x, np.stack([returns, *held])[None], weights, actual)
+        return Targets(transitions.x, np.stack([returns, *held])[None], weights, actual)
 
 
 def label_devices(sim: Simulator) -> list[Any]:
@@ -160,8 +177,14 @@ def label_devices(sim: Simulator) -> list[Any]:
 
 
 def _try_sharded(
-    model: Model, features: Features, noise: Draws, h: int, states: State, spans: int, repeat: bool
-) -> tuple[Transitions, jax.Array]:
+    model: BatchedSimulator,
+    features: Features,
+    noise: Draws,
+    h: int,
+    states: State,
+    spans: int,
+    repeat: bool,
+) -> tuple[ActionTransitions, jax.Array]:
     devices, rows = label_devices(model.sim), (noise, states)
     if len(devices) > 1 and not len(jax.tree.leaves(states)[0]) % len(devices):
         mesh = jax.sharding.Mesh(np.array(devices), ("states",))
@@ -180,7 +203,7 @@ def try_actions(
     states: State,
     steps: Any,
     spans: int,
-) -> tuple[Transitions, jax.Array]:
+) -> tuple[ActionTransitions, jax.Array]:
     """Take each action `steps` times, of at most `spans`. Also return the simulator steps taken.
 
     An action that is not allowed gives way to the nearest that is.
@@ -213,7 +236,7 @@ def try_actions(
         return tuple(take(outcomes, span) for span in range(spans)), end.steps
 
     outcomes, taken = jax.lax.map(hold, tried)
-    return Transitions(inputs(h, start.states), start.running, outcomes), taken.sum()
+    return ActionTransitions(inputs(h, start.states), start.running, outcomes), taken.sum()
 
 
 @compiled(level=1)
@@ -237,6 +260,6 @@ def _returns(level: Level, outcomes: Outcomes, discount: float) -> jax.Array:
     return jax.lax.map(one, outcomes)
 
 
-def _check(model: Model, h: int, returns: np.ndarray) -> None:
+def _check(model: BatchedSimulator, h: int, returns: np.ndarray) -> None:
     if not (finite := np.isfinite(returns).all(axis=(0, 1, 3))).all():
         raise not_finite(f"near level {h}, for the action {model.choices.tried[finite.argmin()]}")

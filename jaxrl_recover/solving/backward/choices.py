@@ -28,7 +28,7 @@ class Choices(NamedTuple):
     interpolation: jax.Array | None = None  # From the K scores to the basis's coefficients.
 
 
-class Best(NamedTuple):
+class GreedyChoice(NamedTuple):
     """For each of n states."""
 
     action: jax.Array  # (n, ...)
@@ -61,7 +61,7 @@ def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
 
 def best_of(
     choices: Choices, scores: jax.Array, allowed: jax.Array | bool = True, precise: bool = True
-) -> Best:
+) -> GreedyChoice:
     """Return the allowed action of the highest score at each state. `scores` is (K, n).
 
     A search that is not `precise` is enough for the score, which is flat around its peak.
@@ -69,7 +69,7 @@ def best_of(
     index = jnp.argmax(jnp.where(allowed, scores, -jnp.inf), axis=0)
     if choices.points is None or choices.interpolation is None:
         mix = jax.nn.one_hot(index, len(scores), dtype=scores.dtype, axis=0)
-        return Best(choices.tried[index], mix)
+        return GreedyChoice(choices.tried[index], mix)
     points, dim = choices.points, choices.points.shape[1]
     coefficients = choices.interpolation @ (scores - scores.max(axis=0))
     # Axes that interact need several sweeps at each reach.
@@ -86,7 +86,9 @@ def best_of(
         return jax.lax.scan(attempt, (jnp.full_like(at[0], -jnp.inf), at), line)[0][1], None
 
     at = jax.lax.scan(search, points[index].T, moves)[0]
-    return Best(_to_actions(choices.actions, at), choices.interpolation.T @ _basis(points, at))
+    return GreedyChoice(
+        _to_actions(choices.actions, at), choices.interpolation.T @ _basis(points, at)
+    )
 
 
 def mix_at(choices: Choices, action: jax.Array) -> jax.Array:

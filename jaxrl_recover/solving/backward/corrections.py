@@ -8,12 +8,12 @@ import numpy as np
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.regression import Fit, Labels
+from jaxrl_recover.solving.backward.regression import FittedLevel, Targets
 from jaxrl_recover.solving.backward.states import Trajectories
 from jaxrl_recover.solving.backward.values import Level
 
 
-def add_tail(labels: Labels, later: Fit, stride: int, discount: float) -> Labels:
+def add_tail(labels: Targets, later: FittedLevel, stride: int, discount: float) -> Targets:
     """Add to each state's labels what endlessly many further backups would add to its value.
 
     `later` holds the next levels, from the nearest on. The backups that follow this one repair the

@@ -18,7 +18,7 @@ from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.backward.backup import Backup
 from jaxrl_recover.solving.backward.choices import MAX_ACTIONS, make_choices
 from jaxrl_recover.solving.backward.features import Features, FeatureSearch
-from jaxrl_recover.solving.backward.model import Model, join
+from jaxrl_recover.solving.backward.model import BatchedSimulator, join
 from jaxrl_recover.solving.backward.noise import NoiseSource
 from jaxrl_recover.solving.backward.passes import Pass, Passes
 from jaxrl_recover.solving.backward.pilot import Pilot, clocks, examine, is_periodic, is_symmetric
@@ -28,7 +28,7 @@ from jaxrl_recover.solving.backward.sizes import (
     MAX_WIDTH,
     PILOT_BATCHES,
     Effort,
-    Shape,
+    ProblemSize,
     Sizes,
     batch_size,
     economies,
@@ -131,11 +131,13 @@ class Backward:
             sim = with_horizon(sim, int(np.clip(steps_until(sim, _TAIL), 16, _DEEPEST)))
         choices = make_choices(sim.actions, signature.dtype)
         size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
-        shape = Shape(sim.horizon, len(choices.tried), max(size, count_entries(sim, signature)))
+        shape = ProblemSize(
+            sim.horizon, len(choices.tried), max(size, count_entries(sim, signature))
+        )
         batch = batch_size(shape, self.samples, self.budget)
 
         noise = NoiseSource(rng, sim, signature, self.backup.scenarios)
-        model = Model(sim, signature, choices, noise, batch, endless)
+        model = BatchedSimulator(sim, signature, choices, noise, batch, endless)
         if endless and (depth := self._depth(rng, model)) > sim.horizon:
             shape, model.sim = shape._replace(horizon=depth), replace(sim, horizon=depth)
             model.batch = batch_size(shape, self.samples, self.budget)
@@ -192,14 +194,14 @@ class Backward:
         passes, present = state.work
         return passes.policies(present) if present.fitted or state.best is None else []
 
-    def _depth(self, rng: np.random.Generator, model: Model) -> int:
+    def _depth(self, rng: np.random.Generator, model: BatchedSimulator) -> int:
         """Return an endless problem's levels. No extrapolation foresees a late prize or loss."""
         horizon, length = model.sim.horizon, min(steps_until(model.sim, WEIGHT_LEFT), _DEEPEST)
         late = self.states.last_surprise(rng, model, length) if horizon < length else 0
         return min(horizon + late * (2 * late > horizon), _DEEPEST)
 
     def _choose_features(
-        self, rng: np.random.Generator, model: Model, random: Trajectories
+        self, rng: np.random.Generator, model: BatchedSimulator, random: Trajectories
     ) -> Features:
         seen, running = random.observations, random.running
         varying = (np.ptp(seen[running], axis=0) > 0) & (~clocks(seen, running) | model.endless)
@@ -213,7 +215,12 @@ class Backward:
             raise
 
     def _choose_sizes(
-        self, model: Model, shape: Shape, pilot: Pilot, features: Features, guided: bool
+        self,
+        model: BatchedSimulator,
+        shape: ProblemSize,
+        pilot: Pilot,
+        features: Features,
+        guided: bool,
     ) -> Sizes:
         """Return the sizes that the problem calls for, cut down until they fit the budget."""
         samples = 8192 if shape.horizon <= 32 else 4096

@@ -51,7 +51,7 @@ class Step(NamedTuple):
 
 
 @dataclasses.dataclass
-class Model:
+class BatchedSimulator:
     """A simulator with a finite horizon, stepped in batches of one size.
 
     Attributes:

@@ -12,13 +12,13 @@ import numpy as np
 from jaxrl_recover._jax import meanwhile
 from jaxrl_recover.mdp.simulator import Policy, as_policy
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.backward.backup import Backup, Transitions
+from jaxrl_recover.solving.backward.backup import ActionTransitions, Backup
 from jaxrl_recover.solving.backward.corrections import add_tail, remove_drift
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.model import Model, join, to_host
+from jaxrl_recover.solving.backward.model import BatchedSimulator, join, to_host
 from jaxrl_recover.solving.backward.pilot import Pilot
 from jaxrl_recover.solving.backward.policy import NetworkPolicy
-from jaxrl_recover.solving.backward.regression import Fit, Labels, Regression, Style
+from jaxrl_recover.solving.backward.regression import FittedLevel, Regression, Style, Targets
 from jaxrl_recover.solving.backward.sizes import Sizes
 from jaxrl_recover.solving.backward.states import Sample, StateSampler, Trajectories
 from jaxrl_recover.solving.backward.values import Level
@@ -30,7 +30,7 @@ class Pass(NamedTuple):
 
     number: int
     sample: Sample
-    fits: Fit  # Its levels so far, from the earliest on, and then two blank ones.
+    fits: FittedLevel  # Its levels so far, from the earliest on, and then two blank ones.
 
     @property
     def fitted(self) -> int:
@@ -43,7 +43,7 @@ class Passes:
     """All that the passes of a run share. It has no leaves, so a checkpoint leaves it out."""
 
     seed: int
-    model: Model
+    model: BatchedSimulator
     reader: Reader
     pilot: Pilot
     random: Trajectories  # The pilot rollouts.
@@ -53,7 +53,9 @@ class Passes:
     states: StateSampler
     backup: Backup
     regression: Regression
-    stored: tuple[int, Transitions] | None = None  # A pass's number, and its pool's transitions.
+    stored: tuple[int, ActionTransitions] | None = (
+        None  # A pass's number, and its pool's transitions.
+    )
 
     @property
     def horizon(self) -> int:
@@ -76,7 +78,7 @@ class Passes:
             rollouts = join([rollouts, take(self.random, np.s_[:, ::2])], np.concatenate, 1)
         sample = self.states.select(rng, rollouts, self.features, sizes, guided)
         blank = self.blank(rng)
-        return Pass(number, sample, join([Fit(blank, blank)] * 2))
+        return Pass(number, sample, join([FittedLevel(blank, blank)] * 2))
 
     def advance(self, present: Pass, style: Style, share: float) -> Pass:
         """Label and fit about a second's worth of levels, with `share` of the solver's steps."""
@@ -129,7 +131,7 @@ class Passes:
             for blend in np.array(blends, model.signature.dtype)
         ]
 
-    def _label(self, present: Pass, h: int, later: list[Fit], style: Style) -> Labels:
+    def _label(self, present: Pass, h: int, later: list[FittedLevel], style: Style) -> Targets:
         (number, sample, _), model, sizes = present, self.model, self.sizes
         rng, usual = self.generator(number, h + 1), self.pilot.usual
         repeat = h + 2 < self.horizon and (not sizes.shared or all(usual[h : h + 2]))
@@ -144,7 +146,7 @@ class Passes:
         discount = model.sim.discount
         return self.backup.by_transitions(transitions, discount, later, repeat, style.slip > 0)
 
-    def _stored(self, present: Pass, h: int) -> Transitions:
+    def _stored(self, present: Pass, h: int) -> ActionTransitions:
         """Return the pool's transitions. A resumed run takes them again, and counts them once."""
         (number, sample, _), model, usual = present, self.model, self.pilot.usual
         is_new = not usual[h + 1 :].any()

@@ -12,7 +12,7 @@ from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.numerics.scenarios import merge_equal
-from jaxrl_recover.solving.backward.model import Model, Step, join
+from jaxrl_recover.solving.backward.model import BatchedSimulator, Step, join
 from jaxrl_recover.solving.backward.states import Trajectories, thin
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import nothing_to_solve
@@ -32,7 +32,7 @@ class Pilot(NamedTuple):
 
 
 def examine(
-    rng: np.random.Generator, model: Model, facts: Facts, trajectories: Trajectories
+    rng: np.random.Generator, model: BatchedSimulator, facts: Facts, trajectories: Trajectories
 ) -> Pilot:
     """Find the facts. A host's simulator is replayed, for two batches of steps a level."""
     sim, running = model.sim, trajectories.running
@@ -89,7 +89,7 @@ def _from_the_level(sim: Simulator, dtype: np.dtype) -> list[jax.Array]:
 
 
 def _replay(
-    rng: np.random.Generator, model: Model, trajectories: Trajectories
+    rng: np.random.Generator, model: BatchedSimulator, trajectories: Trajectories
 ) -> tuple[bool, np.ndarray]:
     """Step one varied batch on every level. Return whether it is noisy, and the levels' kinds."""
     live = np.nonzero(trajectories.running)
@@ -111,7 +111,10 @@ def _replay(
 
 
 def is_periodic(
-    rng: np.random.Generator, model: Model, trajectories: Trajectories, entries: tuple[int, ...]
+    rng: np.random.Generator,
+    model: BatchedSimulator,
+    trajectories: Trajectories,
+    entries: tuple[int, ...],
 ) -> bool:
     """Return whether adding whole turns to these entries of the observation changes nothing."""
     turns = 2 * np.pi * rng.choice([-1, 0, 1], (model.batch, len(entries)))
@@ -124,7 +127,10 @@ def is_periodic(
 
 
 def is_symmetric(
-    rng: np.random.Generator, model: Model, trajectories: Trajectories, entries: tuple[int, ...]
+    rng: np.random.Generator,
+    model: BatchedSimulator,
+    trajectories: Trajectories,
+    entries: tuple[int, ...],
 ) -> bool:
     """Return whether the order of these entries of the observation does not matter.
 
@@ -149,7 +155,7 @@ def is_symmetric(
 
 def _commutes(
     rng: np.random.Generator,
-    model: Model,
+    model: BatchedSimulator,
     trajectories: Trajectories,
     entries: tuple[int, ...],
     move: Callable[[np.ndarray], np.ndarray],

@@ -18,7 +18,7 @@ _RUIN = 10  # An action that loses this many times the range of the values is ru
 _FIRST_STEPS = 12  # The last level starts from random weights, and the others from their successor.
 
 
-class Labels(NamedTuple):
+class Targets(NamedTuple):
     """What a level is fitted to.
 
     Attributes:
@@ -35,7 +35,7 @@ class Labels(NamedTuple):
     actual: np.ndarray | None = None
 
 
-class Fit(NamedTuple):
+class FittedLevel(NamedTuple):
     """One fitted level, twice. The two differ only in the last layer of their values.
 
     Attributes:
@@ -85,13 +85,13 @@ class Regression:
 
     def fit(
         self,
-        start: Fit,
+        start: FittedLevel,
         blank: Level,
         choices: Choices,
-        labels: Labels,
+        labels: Targets,
         steps: int,
         style: Style,
-    ) -> Fit:
+    ) -> FittedLevel:
         """Fit a level from `start`, the next one."""
         x, dtype = labels.x, labels.x.dtype
         weights = labels.weights / (labels.weights.sum() or 1)
@@ -125,10 +125,10 @@ class Regression:
         y += style.slip * (first.mean(axis=1) - y)
         guide = with_value(start.guide.value, y, steps)
         if labels.actual is None:
-            return Fit(guide, guide)
+            return FittedLevel(guide, guide)
         actual = labels.actual[None, None]
         actual = soften_ruin(actual) if self.soften_ruin else actual
-        return Fit(with_value(guide.value, _follow(choices, fitted, actual[0]), 0), guide)
+        return FittedLevel(with_value(guide.value, _follow(choices, fitted, actual[0]), 0), guide)
 
     def compilers(self, blank: Level, samples: int) -> list[Callable[[], object]]:
         """Return calls that compile the programs of `fit` for so many states."""

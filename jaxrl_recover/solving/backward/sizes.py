@@ -20,7 +20,7 @@ _ECONOMIES = (
 )
 
 
-class Shape(NamedTuple):
+class ProblemSize(NamedTuple):
     """The size of a problem."""
 
     horizon: int
@@ -64,7 +64,7 @@ class Sizes(NamedTuple):
         return self.batches <= 2 * PILOT_BATCHES
 
 
-def batch_size(shape: Shape, samples: int | None, budget: int | None) -> int:
+def batch_size(shape: ProblemSize, samples: int | None, budget: int | None) -> int:
     """Return the episodes that run at once, or refuse a request that cannot be met."""
     horizon, actions, state_size = shape
     if horizon * state_size > (limit := _NUMBERS // (128 * PILOT_BATCHES)):

@@ -13,7 +13,7 @@ from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.mdp.simulator import Policy, Simulator, State, not_finite, nothing_allowed
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.model import Model, Step, join
+from jaxrl_recover.solving.backward.model import BatchedSimulator, Step, join
 from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.sizes import Sizes
 
@@ -82,14 +82,14 @@ class StateSampler:
         check_share("exploration", self.exploration)
         check_share("thinning", self.thinning)
 
-    def steps(self, model: Model, batches: int) -> int:
+    def steps(self, model: BatchedSimulator, batches: int) -> int:
         """Return the most simulator steps that `explore` takes."""
         return batches * model.batch * model.sim.horizon
 
     def explore(
         self,
         rng: np.random.Generator,
-        model: Model,
+        model: BatchedSimulator,
         batches: int,
         policy: Policy | None = None,
         noisy: bool = False,
@@ -104,11 +104,13 @@ class StateSampler:
         parts = [self._batch(rng, model, options, policy, rate, refill) for _ in range(batches)]
         return join(parts, np.concatenate, 1)
 
-    def follow(self, rng: np.random.Generator, model: Model, policy: Policy) -> Trajectories:
+    def follow(
+        self, rng: np.random.Generator, model: BatchedSimulator, policy: Policy
+    ) -> Trajectories:
         """Run one batch of the policy's own episodes."""
         return self._batch(rng, model, np.asarray(model.choices.tried), policy, 0.0, False)
 
-    def last_surprise(self, rng: np.random.Generator, model: Model, length: int) -> int:
+    def last_surprise(self, rng: np.random.Generator, model: BatchedSimulator, length: int) -> int:
         """Return the last of `length` steps with a sudden reward that outweighs its discount, or 0.
 
         It runs one batch of random episodes of an endless problem.
@@ -145,7 +147,7 @@ class StateSampler:
     def _batch(
         self,
         rng: np.random.Generator,
-        model: Model,
+        model: BatchedSimulator,
         options: np.ndarray,
         policy: Policy | None,
         rate: float,
@@ -208,7 +210,7 @@ def _where(condition: np.ndarray, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, if_true, if_false)
 
 
-def _random_actions(rng: np.random.Generator, model: Model) -> np.ndarray:
+def _random_actions(rng: np.random.Generator, model: BatchedSimulator) -> np.ndarray:
     """Return actions to draw from. Half of a continuous set's are the tried ones."""
     tried, actions = np.asarray(model.choices.tried), model.sim.actions
     if isinstance(actions, Finite):

@@ -15,7 +15,14 @@ import jax.numpy as jnp
 from jaxrl_recover._jax import compiled, loop
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.numerics.arrays import choose, is_float
-from jaxrl_recover.solving.pathwise.episodes import BLOCK, Batch, Steps, Task, is_shifted, play
+from jaxrl_recover.solving.pathwise.episodes import (
+    BLOCK,
+    EpisodeDraws,
+    TrainingProblem,
+    Window,
+    is_shifted,
+    play,
+)
 from jaxrl_recover.solving.pathwise.gradients import Pulls
 from jaxrl_recover.solving.pathwise.networks import Actor
 
@@ -28,13 +35,13 @@ _NEAR_BOUND, _ON_BOUND = 1e4, 1e25
 WINDOWS = _HALVINGS + 4
 
 
-class Findings(NamedTuple):
+class GradientCheck(NamedTuple):
     jumps: jax.Array  # The return is not continuous in the actions.
     wrong: jax.Array  # The gradient is of no use.
     steps: jax.Array
 
 
-class _Point(NamedTuple):
+class _LinePoint(NamedTuple):
     """Each episode at one place on its line. All are (n,)."""
 
     place: jax.Array
@@ -44,18 +51,21 @@ class _Point(NamedTuple):
 
 
 class _Bisection(NamedTuple):
-    batch: Batch  # The next to play.
+    batch: EpisodeDraws  # The next to play.
     places: jax.Array  # Its places.
     lines: jax.Array  # (n, dim)
-    low: _Point
-    high: _Point
+    low: _LinePoint
+    high: _LinePoint
     steepest: jax.Array  # (n,). Of the slopes, and of the rates over long intervals.
-    findings: Findings
+    findings: GradientCheck
 
 
 def examine(
-    task: Task, actor: Actor, batch: Batch, pull: Callable[[Task, Actor, Batch, Steps], Pulls]
-) -> Findings:
+    task: TrainingProblem,
+    actor: Actor,
+    batch: EpisodeDraws,
+    pull: Callable[[TrainingProblem, Actor, EpisodeDraws, Window], Pulls],
+) -> GradientCheck:
     """Test the gradient that `pull` gives, around the actor."""
 
     def evaluate(carry: tuple[int, _Bisection]) -> tuple[int, _Bisection]:
@@ -68,7 +78,7 @@ def examine(
 
 
 @compiled(level=0)
-def _begin(task: Task, actor: Actor, batch: Batch) -> _Bisection:
+def _begin(task: TrainingProblem, actor: Actor, batch: EpisodeDraws) -> _Bisection:
     """Half of the lines move one entry, and half move all. Half last one step, and half all."""
     (count, dim), numbers = batch.shifts.shape, jnp.arange(task.batch, dtype=jnp.int32)
     drawn = jax.random.uniform(jax.random.wrap_key_data(batch.key), (count, dim + 1), task.dtype)
@@ -90,15 +100,15 @@ def _begin(task: Task, actor: Actor, batch: Batch) -> _Bisection:
         rounded=jnp.bool_(False),
     )
     zero, no = jnp.zeros(count, task.dtype), jnp.bool_(False)
-    blank = _Point(zero, zero, zero, zero)
+    blank = _LinePoint(zero, zero, zero, zero)
     return _Bisection(
-        batch, zero - _REACH, lines, blank, blank, zero, Findings(no, no, jnp.int32(0))
+        batch, zero - _REACH, lines, blank, blank, zero, GradientCheck(no, no, jnp.int32(0))
     )
 
 
 @compiled(level=0)
 def _advance(
-    task: Task, number: int, search: _Bisection, steps: Steps, pulls: jax.Array
+    task: TrainingProblem, number: int, search: _Bisection, steps: Window, pulls: jax.Array
 ) -> _Bisection:
     """Take in one evaluation: of the two ends, then of middles, and then beside and on a bound."""
     batch, places, lines, low, high, steepest, (jumps, wrong, taken) = search
@@ -107,7 +117,7 @@ def _advance(
     slopes = jnp.sum(weights * is_shifted(batch, times) * jnp.sum(pulls * lines, axis=2), axis=0)
     rewards, slack = weights * steps.rewards, 64 * jnp.finfo(task.dtype).eps
     round_off = slack * _at_least_usual(jnp.abs(rewards).sum(axis=0))
-    point = _Point(places, rewards.sum(axis=0), slopes, round_off)
+    point = _LinePoint(places, rewards.sum(axis=0), slopes, round_off)
 
     left = jnp.abs(_residual(low, point)) > jnp.abs(_residual(point, high))
     first, second = (number == 0) | (number == _HALVINGS + 2), number == 1
@@ -138,13 +148,13 @@ def _advance(
         [_REACH, _NEAR_BOUND, _ON_BOUND],
         (low.place + high.place) / 2,
     )
-    findings = Findings(jumps, wrong, taken + steps.running.sum(dtype=jnp.int32))
+    findings = GradientCheck(jumps, wrong, taken + steps.running.sum(dtype=jnp.int32))
     batch = batch._replace(shifts=places[:, None] * lines)
     return _Bisection(batch, places, lines, low, high, steepest, findings)
 
 
 @compiled(level=0)
-def jumps_at_whole_numbers(task: Task, steps: Steps) -> jax.Array:
+def jumps_at_whole_numbers(task: TrainingProblem, steps: Window) -> jax.Array:
     """Whether a step treats whole actions apart, as `order == 3` does. No fraction shows that."""
     whole = jnp.round(steps.actions)
     # Nudges stay within the limits, since they lead towards the action that was taken.
@@ -169,6 +179,6 @@ def _at_least_usual(sizes: jax.Array) -> jax.Array:
     return jnp.maximum(sizes, jnp.median(jnp.nan_to_num(sizes)))
 
 
-def _residual(low: _Point, high: _Point) -> jax.Array:
+def _residual(low: _LinePoint, high: _LinePoint) -> jax.Array:
     """Return the rise that the trapezoid rule does not explain."""
     return high.value - low.value - (high.place - low.place) * (low.slope + high.slope) / 2

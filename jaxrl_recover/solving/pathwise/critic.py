@@ -13,7 +13,7 @@ import optax
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.rollouts import returns_to_go
 from jaxrl_recover.numerics.arrays import choose, nonzero, take
-from jaxrl_recover.solving.pathwise.episodes import BLOCK, Batch, Steps, Task
+from jaxrl_recover.solving.pathwise.episodes import BLOCK, EpisodeDraws, TrainingProblem, Window
 from jaxrl_recover.solving.pathwise.networks import Actor, Scaling, Weights, clock_of
 from jaxrl_recover.solving.pathwise.policy import Critic, excess_of
 from jaxrl_recover.solving.pathwise.training import Schedule, Trainee, rate_share
@@ -24,7 +24,7 @@ _RATE, _FITS, _ROWS, _RANK = 0.03, 8, 128, 4
 _FORGOTTEN = 0.01  # Of a shift's largest effect on the state, at the end of the lookahead.
 
 
-class Student(NamedTuple):
+class CriticState(NamedTuple):
     critic: Critic
     moments: PyTree  # The optimiser's.
     gain: jax.Array  # The long-run reward a step.
@@ -32,7 +32,7 @@ class Student(NamedTuple):
     steps: jax.Array  # Of the simulator.
 
 
-def first_student(key: jax.Array, task: Task, actor: Actor) -> Student:
+def first_student(key: jax.Array, task: TrainingProblem, actor: Actor) -> CriticState:
     weights_key, coupling_key = jax.random.split(key)
     (dim, clock), width = actor.weights.gains.shape, len(actor.weights.first)
     zero, entries = jnp.zeros((), task.dtype), 2 * len(actor.inputs.centre)
@@ -43,11 +43,11 @@ def first_student(key: jax.Array, task: Task, actor: Actor) -> Student:
         Scaling(zero, zero),
         zero,
     )
-    return Student(critic, _OPTIMISER.init(critic[:3]), zero, zero, jnp.int32(0))
+    return CriticState(critic, _OPTIMISER.init(critic[:3]), zero, zero, jnp.int32(0))
 
 
 @compiled(level=0)
-def probe_of(task: Task, batch: Batch) -> Batch:
+def probe_of(task: TrainingProblem, batch: EpisodeDraws) -> EpisodeDraws:
     """Return a batch of trios. An endless problem's are shifted on their first step."""
     key = jax.random.fold_in(jax.random.wrap_key_data(batch.key), 2**30)
     numbers, (count, dim) = jnp.arange(task.batch, dtype=jnp.int32), batch.shifts.shape
@@ -69,8 +69,13 @@ def probe_of(task: Task, batch: Batch) -> Batch:
 
 @compiled(level=1)
 def study(
-    task: Task, schedule: Schedule, trainee: Trainee, student: Student, probe: Batch, steps: Steps
-) -> tuple[Student, jax.Array]:
+    task: TrainingProblem,
+    schedule: Schedule,
+    trainee: Trainee,
+    student: CriticState,
+    probe: EpisodeDraws,
+    steps: Window,
+) -> tuple[CriticState, jax.Array]:
     """Take a few steps of the critic on one probe. Also return the next lookahead.
 
     That grows while a shift's effects outlast it, and shrinks once they are long gone.
@@ -125,10 +130,14 @@ def study(
     taken = student.steps + steps.running.sum(dtype=jnp.int32)
     change = (memory > _FORGOTTEN).astype(jnp.int32) - (memory < _FORGOTTEN / 3)
     lookahead = jnp.clip(probe.lookahead + change, min(2, task.blocks), schedule.longest)
-    return Student(Critic._make((*trained, *critic[3:])), moments, gain, memory, taken), lookahead
+    return CriticState(
+        Critic._make((*trained, *critic[3:])), moments, gain, memory, taken
+    ), lookahead
 
 
-def _returns(task: Task, probe: Batch, steps: Steps) -> tuple[jax.Array, jax.Array]:
+def _returns(
+    task: TrainingProblem, probe: EpisodeDraws, steps: Window
+) -> tuple[jax.Array, jax.Array]:
     """Return each step's return, (T, n), and the mean reward of a late step.
 
     After an endless problem's window, episodes are taken to earn that mean for as long as they
@@ -170,7 +179,7 @@ def _in_units(
     return critic._replace(values=values, unit=unit)
 
 
-def _memory(task: Task, actor: Actor, probe: Batch, steps: Steps) -> jax.Array:
+def _memory(task: TrainingProblem, actor: Actor, probe: EpisodeDraws, steps: Window) -> jax.Array:
     times = jnp.maximum(jnp.arange(0, task.length, BLOCK), 1)
     x = jax.vmap(task.observe)(task.restored(take(steps.states, times)))
     apart = jnp.abs(x[:, 1::TRIO] - x[:, 2::TRIO]) / actor.inputs.scale
@@ -180,7 +189,7 @@ def _memory(task: Task, actor: Actor, probe: Batch, steps: Steps) -> jax.Array:
 
 
 @compiled(level=0)
-def finished_critic(task: Task, actor: Actor, student: Student) -> Critic:
+def finished_critic(task: TrainingProblem, actor: Actor, student: CriticState) -> Critic:
     """With `average` values are relative, and the starts' is made the long-run reward a step."""
     critic = student.critic
     if not task.sim.average:

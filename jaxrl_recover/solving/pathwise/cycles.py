@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_recover.mdp.simulator import Simulator, steps_until
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.pathwise.continuity import WINDOWS
-from jaxrl_recover.solving.pathwise.episodes import BLOCK, Shapes, Task
+from jaxrl_recover.solving.pathwise.episodes import BLOCK, Shapes, TrainingProblem
 from jaxrl_recover.solving.pathwise.training import Schedule
 
 ROUND = 8  # Updates for each probe.
@@ -76,7 +76,7 @@ def sized(
 
 
 def schedule_of(
-    task: Task,
+    task: TrainingProblem,
     allowance: Allowance,
     cycle: jax.Array,
     by_differences: jax.Array,
@@ -117,7 +117,9 @@ def schedule_of(
     return Schedule._make((updates, *floats, longest, by_differences, jnp.bool_(True), cycle > 0))
 
 
-def preparation(task: Task, updates: int, rate: float, jitter: float, pace: float) -> Schedule:
+def preparation(
+    task: TrainingProblem, updates: int, rate: float, jitter: float, pace: float
+) -> Schedule:
     """Return the schedule of updates that come before the first cycle, and do not seek reward."""
     numbers = np.array([rate, jitter, jitter, 1, pace], task.dtype)
     fields = np.int32(2 * updates), *numbers, np.int32(2), *[np.False_] * 3

@@ -86,7 +86,7 @@ class Shapes:
 
 
 @pytree
-class Task:
+class TrainingProblem:
     """A problem as it is trained on.
 
     Attributes:
@@ -101,7 +101,9 @@ class Task:
     proposal: Proposal | None
 
     @classmethod
-    def of(cls, sim: Simulator, shapes: Shapes, proposal: Proposal | None = None) -> "Task":
+    def of(
+        cls, sim: Simulator, shapes: Shapes, proposal: Proposal | None = None
+    ) -> "TrainingProblem":
         integers = sim.actions if isinstance(sim.actions, Integers) else None
         return cls(relaxations(sim, shapes.dtype)[shapes.relaxation], integers, shapes, proposal)
 
@@ -190,7 +192,7 @@ def _with_floats(like: jax.Array, reset: Reset, key: jax.Array) -> State:
     return jax.tree.map(lambda leaf: cast(jnp.asarray(leaf)), reset(key))
 
 
-class Batch(NamedTuple):
+class EpisodeDraws(NamedTuple):
     """All that decides n episodes, but for the actor. Proposals are moved in standard units."""
 
     starts: State
@@ -205,7 +207,7 @@ class Batch(NamedTuple):
     rounded: jax.Array  # Integers are rounded, as they are when the policy acts.
 
 
-class Steps(NamedTuple):
+class Window(NamedTuple):
     """A window of episodes, (T, n, ...). Steps beyond the window hold zeros."""
 
     states: State
@@ -217,7 +219,7 @@ class Steps(NamedTuple):
     weights: jax.Array  # Of importance sampling, for the episode up to and with this step.
 
 
-def stepper(task: Task, batch: Batch) -> Callable[..., PyTree]:
+def stepper(task: TrainingProblem, batch: EpisodeDraws) -> Callable[..., PyTree]:
     """Return the function (actor, t, states, noise, jitters) -> (rewards, next states), actions."""
     sim, signature = task.sim, task.signature
     transition = jax.vmap(split_step(sim, signature).transition, (0, None, 0, 0))
@@ -240,17 +242,17 @@ def stepper(task: Task, batch: Batch) -> Callable[..., PyTree]:
     return step
 
 
-def moves_at(batch: Batch, t: jax.Array, jitters: jax.Array) -> jax.Array:
+def moves_at(batch: EpisodeDraws, t: jax.Array, jitters: jax.Array) -> jax.Array:
     """Return what is added to the proposals of step t."""
     return batch.jitter * jitters + jnp.where(is_shifted(batch, t)[:, None], batch.shifts, 0)
 
 
-def is_shifted(batch: Batch, t: jax.Array) -> jax.Array:
+def is_shifted(batch: EpisodeDraws, t: jax.Array) -> jax.Array:
     return (batch.first <= t) & (t <= batch.last)
 
 
 def _proposed(
-    task: Task, batch: Batch, keys: jax.Array, weights: jax.Array
+    task: TrainingProblem, batch: EpisodeDraws, keys: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Return the keys to step with, (T, n), and the episodes' weights after each."""
     if task.proposal is None:
@@ -264,7 +266,7 @@ def _proposed(
 
 
 @compiled(level=1)
-def play(task: Task, actor: Actor, batch: Batch) -> Steps:
+def play(task: TrainingProblem, actor: Actor, batch: EpisodeDraws) -> Window:
     """Play one window."""
     sim, count, step = task.sim, task.batch, stepper(task, batch)
     draw, key = split_step(sim, task.signature).draw, jax.random.wrap_key_data(batch.key)
@@ -278,7 +280,7 @@ def play(task: Task, actor: Actor, batch: Batch) -> Steps:
             running &= ~task.ended(following, jnp.minimum(t + 1, task.length - 1))
         return (following, running & (t + 1 < batch.reach)), found
 
-    def run(carry: PyTree, times: jax.Array) -> tuple[PyTree, Steps]:
+    def run(carry: PyTree, times: jax.Array) -> tuple[PyTree, Window]:
         # Drawing for all steps at once is several times faster than drawing at each.
         noise_key, jitter_key = jax.random.split(jax.random.fold_in(key, times[0]))
         keys = jax.random.split(noise_key, (len(times), count))[:, batch.twins]
@@ -293,7 +295,9 @@ def play(task: Task, actor: Actor, batch: Batch) -> Steps:
             advance, carry[0], (times, noise, jitters)
         )
         rewards = jnp.where(running, weights * rewards, 0)
-        return (end, weights[-1]), Steps(states, running, noise, jitters, actions, rewards, weights)
+        return (end, weights[-1]), Window(
+            states, running, noise, jitters, actions, rewards, weights
+        )
 
     def block(number: jax.Array, carry: PyTree) -> PyTree:
         times = number * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)

@@ -10,7 +10,13 @@ from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.rollouts import returns_to_go
 from jaxrl_recover.mdp.simulator import Policy
 from jaxrl_recover.numerics.arrays import is_float, take
-from jaxrl_recover.solving.pathwise.episodes import Batch, Steps, Task, moves_at, stepper
+from jaxrl_recover.solving.pathwise.episodes import (
+    EpisodeDraws,
+    TrainingProblem,
+    Window,
+    moves_at,
+    stepper,
+)
 from jaxrl_recover.solving.pathwise.networks import Actor
 
 GROUP = 4  # Episodes that share their noise, and differ by their jitter alone.
@@ -25,7 +31,9 @@ class Pulls(NamedTuple):
 
 
 @compiled(level=1)
-def through_simulator(task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pulls:
+def through_simulator(
+    task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
+) -> Pulls:
     """Carry the return's gradient in the state, the costate, from the last step to the first.
 
     Each step is computed again from its stored state, which is faster than keeping all that
@@ -72,7 +80,9 @@ def through_simulator(task: Task, actor: Actor, batch: Batch, steps: Steps) -> P
 
 
 @compiled(level=1)
-def by_differences(task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pulls:
+def by_differences(
+    task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
+) -> Pulls:
     """Pull each proposal towards its jitter, as far as that did better than the rest of its group.
 
     It is unbiased for the return under jitter, whatever the simulator does with an action.
@@ -87,7 +97,9 @@ def by_differences(task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pull
 
 
 @compiled(level=1)
-def towards(guide: Policy, task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pulls:
+def towards(
+    guide: Policy, task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
+) -> Pulls:
     """Pull each proposal towards the action of `guide`, which takes the problem's own states."""
 
     def act(t: jax.Array, states: PyTree) -> jax.Array:
@@ -99,5 +111,5 @@ def towards(guide: Policy, task: Task, actor: Actor, batch: Batch, steps: Steps)
 
 
 @compiled(level=0)
-def no_pulls(task: Task, actor: Actor, batch: Batch, steps: Steps) -> Pulls:
+def no_pulls(task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window) -> Pulls:
     return jax.tree.map(jnp.zeros_like, Pulls(steps.jitters, actor.softness))

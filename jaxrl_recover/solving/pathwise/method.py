@@ -18,14 +18,20 @@ from jaxrl_recover.numerics.arrays import cast_floats, is_float, same_shapes
 from jaxrl_recover.solving.method import MethodState, Score, Unsuitable, nothing_to_solve
 from jaxrl_recover.solving.pathwise.continuity import examine, jumps_at_whole_numbers
 from jaxrl_recover.solving.pathwise.critic import (
-    Student,
+    CriticState,
     finished_critic,
     first_student,
     probe_of,
     study,
 )
 from jaxrl_recover.solving.pathwise.cycles import ROUND, preparation, sized
-from jaxrl_recover.solving.pathwise.episodes import Batch, Shapes, Steps, Task, play
+from jaxrl_recover.solving.pathwise.episodes import (
+    EpisodeDraws,
+    Shapes,
+    TrainingProblem,
+    Window,
+    play,
+)
 from jaxrl_recover.solving.pathwise.gradients import (
     Pulls,
     by_differences,
@@ -46,7 +52,7 @@ from jaxrl_recover.solving.pathwise.training import (
 from jaxrl_recover.solving.policy import Reader, count_entries
 from jaxrl_recover.solving.swept import Call, batched
 
-_Pull = Callable[[Task, Actor, Batch, Steps], Pulls]
+_Pull = Callable[[TrainingProblem, Actor, EpisodeDraws, Window], Pulls]
 _SEARCH_SHARE = 0.05  # Of a budget, for the search for rare outcomes.
 _IMITATION = 128  # Updates towards a policy that was given.
 
@@ -112,7 +118,7 @@ class Pathwise:
             sim, Shapes.of(sim, dtype), weights, self.batch, self.budget, self.patience
         )
         task, allowance = (
-            Task.of(sim, shapes),
+            TrainingProblem.of(sim, shapes),
             allowance._replace(rate=self.rate, cycles=self.cycles),
         )
         trainee, student = _first(key, task, self.width)
@@ -164,7 +170,7 @@ class Pathwise:
     def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
         """Take up to 128 updates. At the end of a cycle, test the gradient again."""
         task, verdict = (
-            Task.of(sim, state.work.shapes, state.work.proposal),
+            TrainingProblem.of(sim, state.work.shapes, state.work.proposal),
             self._verdict(state.scores),
         )
         begin = partial(next_cycle, task, state.work, verdict)
@@ -184,7 +190,9 @@ class Pathwise:
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
         """Return the present actor, with its critic."""
         work, reader = state.work, Reader.of(sim, find_signature(sim, as_dtype(self.dtype)))
-        critic = finished_critic(Task.of(sim, work.shapes), work.trainee.actor, work.student)
+        critic = finished_critic(
+            TrainingProblem.of(sim, work.shapes), work.trainee.actor, work.student
+        )
         return [ActorPolicy(reader, sim.actions, sim.horizon, work.trainee.actor, critic)]
 
     def _verdict(self, scores: Sequence[Score]) -> Verdict:
@@ -198,15 +206,17 @@ class Pathwise:
 
 
 @compiled("width", level=0)
-def _first(key: jax.Array, task: Task, width: int) -> tuple[Trainee, Student]:
+def _first(key: jax.Array, task: TrainingProblem, width: int) -> tuple[Trainee, CriticState]:
     actor_key, critic_key = jax.random.split(key)
     trainee = first_trainee(actor_key, task, width)
     return trainee, first_student(critic_key, task, trainee.actor)
 
 
-def _train_rounds(differences: bool | None, sim: Simulator, work: Work) -> tuple[Trainee, Student]:
+def _train_rounds(
+    differences: bool | None, sim: Simulator, work: Work
+) -> tuple[Trainee, CriticState]:
     """Train the actor, with a probe for the critic after each round. `differences` may be known."""
-    task = Task.of(sim, work.shapes, work.proposal)
+    task = TrainingProblem.of(sim, work.shapes, work.proposal)
     slopes = through_simulator if work.differentiable else no_pulls
 
     def pull(*arguments: PyTree) -> Pulls:
@@ -215,7 +225,7 @@ def _train_rounds(differences: bool | None, sim: Simulator, work: Work) -> tuple
             return branch(work.schedule.by_differences, *estimates)
         return estimates[not differences]()
 
-    def train(carry: tuple[int, Trainee, Student]) -> tuple[int, Trainee, Student]:
+    def train(carry: tuple[int, Trainee, CriticState]) -> tuple[int, Trainee, CriticState]:
         rounds, trainee, student = carry
         trainee = _train(task, work.schedule, trainee, pull, ROUND)
         probe = probe_of(task, trainee.batch)
@@ -239,7 +249,9 @@ def _rounds_left(work: Work) -> jax.Array:
     return jnp.minimum(left, work.allowance.rounds)
 
 
-def _train(task: Task, schedule: Schedule, trainee: Trainee, pull: _Pull, updates: int) -> Trainee:
+def _train(
+    task: TrainingProblem, schedule: Schedule, trainee: Trainee, pull: _Pull, updates: int
+) -> Trainee:
     def once(carry: tuple[int, Trainee]) -> tuple[int, Trainee]:
         number, trainee = carry
         steps = play(task, trainee.actor, trainee.batch)

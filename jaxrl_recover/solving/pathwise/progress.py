@@ -9,10 +9,10 @@ from jaxrl_recover._jax import compiled, pytree, replace, static
 from jaxrl_recover.numerics.arrays import choose
 from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.solving.importance import Proposal
-from jaxrl_recover.solving.pathwise.continuity import Findings
-from jaxrl_recover.solving.pathwise.critic import Student
+from jaxrl_recover.solving.pathwise.continuity import GradientCheck
+from jaxrl_recover.solving.pathwise.critic import CriticState
 from jaxrl_recover.solving.pathwise.cycles import Allowance, schedule_of
-from jaxrl_recover.solving.pathwise.episodes import Shapes, Task
+from jaxrl_recover.solving.pathwise.episodes import Shapes, TrainingProblem
 from jaxrl_recover.solving.pathwise.networks import HARD, Actor
 from jaxrl_recover.solving.pathwise.training import Schedule, Trainee, grouped, restarted
 
@@ -27,10 +27,10 @@ class Work:
     differentiable: bool = static()
     searched: jax.Array  # Steps that sought rare outcomes. They come on top of the allowance's.
     trainee: Trainee
-    student: Student
+    student: CriticState
     schedule: Schedule
     cycle: jax.Array
-    findings: Findings
+    findings: GradientCheck
     jumped: jax.Array  # In the first test of the gradient.
     origin: Actor  # Where training began.
     fallback: Actor  # Where this cycle began.
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
     trailing: jax.Array | bool = False  # It is further behind the best policy than it gained.
 
 
-class Status(NamedTuple):
+class CycleStatus(NamedTuple):
     ready: jax.Array  # The cycle has ended.
     done: jax.Array  # There is no further cycle.
     share: jax.Array
@@ -58,7 +58,7 @@ class Status(NamedTuple):
 
 
 @compiled(level=0)
-def next_cycle(task: Task, work: Work, verdict: Verdict) -> Work:
+def next_cycle(task: TrainingProblem, work: Work, verdict: Verdict) -> Work:
     """Begin the next cycle. One with no updates is the end.
 
     A gradient that leaves out jumps gets up to three cycles, since the jumps may not matter.
@@ -92,7 +92,7 @@ def next_cycle(task: Task, work: Work, verdict: Verdict) -> Work:
 
 
 @compiled(level=0)
-def with_findings(work: Work, new: Findings) -> Work:
+def with_findings(work: Work, new: GradientCheck) -> Work:
     """Take in a later test of the gradient.
 
     A trained actor may sit where every slope is zero, so only its jumps count. One that is
@@ -100,15 +100,15 @@ def with_findings(work: Work, new: Findings) -> Work:
     """
     old = work.findings
     jumps = work.jumped | new.jumps | (old.jumps & work.schedule.by_differences)
-    return replace(work, findings=Findings(jumps, old.wrong, old.steps + new.steps))
+    return replace(work, findings=GradientCheck(jumps, old.wrong, old.steps + new.steps))
 
 
 @compiled(level=0)
-def status(work: Work) -> Status:
+def status(work: Work) -> CycleStatus:
     schedule, trainee = work.schedule, work.trainee
     training, done = trainee.updates < schedule.updates, schedule.updates == 0
     length = 2.0**work.cycle * (1 + trainee.updates / jnp.maximum(schedule.updates, 1)) - 1
     short = (work.student.memory > _REMEMBERED) & (trainee.batch.lookahead >= schedule.longest)
     doubts = int(Doubt.JUMPS) * work.findings.jumps + int(Doubt.SHORT_SIGHTED) * short
     share = length / (2**work.allowance.cycles - 1)
-    return Status(~training & ~done, done, share, work.steps, doubts)
+    return CycleStatus(~training & ~done, done, share, work.steps, doubts)

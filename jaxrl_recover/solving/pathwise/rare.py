@@ -7,13 +7,15 @@ from jaxrl_recover.mdp.rare_outcomes import Situations, search_rare
 from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.importance import Proposal
-from jaxrl_recover.solving.pathwise.episodes import Steps, Task
+from jaxrl_recover.solving.pathwise.episodes import TrainingProblem, Window
 
 _SEARCH_STEPS, _KEYS = 2**21, 2**12
 _OFTEN = 8  # Outcomes in a batch, from which plain draws serve as well.
 
 
-def propose(key: jax.Array, task: Task, steps: Steps, most: float) -> tuple[Proposal | None, int]:
+def propose(
+    key: jax.Array, task: TrainingProblem, steps: Window, most: float
+) -> tuple[Proposal | None, int]:
     """Search at the states and actions of `steps`. Also return the steps taken, at most `most`."""
     facts = diagnose(task.sim, task.dtype)
     if facts.on_host or not facts.noisy:  # An adapter's key may not fix its outcome.

@@ -10,7 +10,7 @@ import optax
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Ball, Box, Integers
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, zeros_like_result
-from jaxrl_recover.solving.pathwise.episodes import BLOCK, Batch, Steps, Task
+from jaxrl_recover.solving.pathwise.episodes import BLOCK, EpisodeDraws, TrainingProblem, Window
 from jaxrl_recover.solving.pathwise.gradients import GROUP, Pulls
 from jaxrl_recover.solving.pathwise.networks import HARD, Actor, Scaling, Weights, clock_of
 from jaxrl_recover.solving.pathwise.soap import scale_by_soap
@@ -64,7 +64,7 @@ class Trainee(NamedTuple):
     moments: PyTree  # The optimiser's.
     norm: Norm
     guard: Guard
-    batch: Batch  # The next one.
+    batch: EpisodeDraws  # The next one.
     updates: jax.Array  # In this cycle.
     steps: jax.Array  # Of the simulator.
 
@@ -78,7 +78,7 @@ class _Visits(NamedTuple):
     spread: jax.Array  # (dim,). The gain from spreading each entry, in standard errors.
 
 
-def first_trainee(key: jax.Array, task: Task, width: int) -> Trainee:
+def first_trainee(key: jax.Array, task: TrainingProblem, width: int) -> Trainee:
     """Return an actor that proposes the middle of the actions, and a batch that jitters them."""
     weights_key, start_key, batch_key = jax.random.split(key, 3)
     dtype, count, (dim,) = task.dtype, task.batch, task.signature.action.shape
@@ -88,7 +88,7 @@ def first_trainee(key: jax.Array, task: Task, width: int) -> Trainee:
     inputs = Scaling(centre, jnp.where(centre == 0, 1, jnp.abs(centre)))
     actor = Actor(weights, jnp.zeros((dim, 1), dtype), inputs, _frame(task))
     zero, none = jnp.zeros((), dtype), jnp.int32(0)
-    batch = Batch(
+    batch = EpisodeDraws(
         starts=starts,
         key=jax.random.key_data(batch_key),
         twins=jnp.arange(count, dtype=jnp.int32),
@@ -114,7 +114,7 @@ def restarted(trainee: Trainee, actor: Actor) -> Trainee:
     )
 
 
-def _frame(task: Task) -> Scaling:
+def _frame(task: TrainingProblem) -> Scaling:
     """Return the middle of the actions and a quarter of their range, or 0 and 1 without one."""
     actions, zero = task.sim.actions, jnp.zeros(task.signature.action.shape, task.dtype)
     if isinstance(actions, Box | Integers):
@@ -131,7 +131,9 @@ def rate_share(schedule: Schedule, updates: jax.Array) -> jax.Array:
 
 
 @compiled(level=1)
-def update(task: Task, schedule: Schedule, trainee: Trainee, steps: Steps, pulls: Pulls) -> Trainee:
+def update(
+    task: TrainingProblem, schedule: Schedule, trainee: Trainee, steps: Window, pulls: Pulls
+) -> Trainee:
     """Take one step along `pulls`, which come from `steps`, and draw the next batch."""
     actor, moments, norm, guard, batch, updates, taken = trainee
     restraint = _RESTRAINT * (batch.jitter - schedule.last_jitter)
@@ -165,7 +167,12 @@ def update(task: Task, schedule: Schedule, trainee: Trainee, steps: Steps, pulls
 
 
 def _gather(
-    task: Task, actor: Actor, batch: Batch, steps: Steps, pulls: jax.Array, restraint: jax.Array
+    task: TrainingProblem,
+    actor: Actor,
+    batch: EpisodeDraws,
+    steps: Window,
+    pulls: jax.Array,
+    restraint: jax.Array,
 ) -> tuple[Weights, _Visits]:
     """Return the gradient of `sum(pulls * proposals)` in the weights, and where episodes went."""
     length = task.sim.horizon or BLOCK
@@ -221,7 +228,7 @@ def _normalised(gradient: PyTree, norm: Norm) -> tuple[PyTree, Norm]:
     return jax.tree.map(lambda it: it / unit, gradient), Norm(usual * following, clip)
 
 
-def _rescaled(task: Task, actor: Actor, visits: _Visits, schedule: Schedule) -> Actor:
+def _rescaled(task: TrainingProblem, actor: Actor, visits: _Visits, schedule: Schedule) -> Actor:
     """Let the scales follow the episodes, so that a step's size suits any units and any bounds.
 
     The weights stay, so the network sharpens as its episodes narrow.
@@ -241,7 +248,7 @@ def _rescaled(task: Task, actor: Actor, visits: _Visits, schedule: Schedule) -> 
     return Actor(actor.weights.rescaled(kept, outputs), actor.softness, inputs, outputs)
 
 
-def _watched(task: Task, trainee: Trainee, steps: Steps) -> Guard:
+def _watched(task: TrainingProblem, trainee: Trainee, steps: Window) -> Guard:
     """Return the guard, after it has seen the rewards of one more batch."""
     guard, batch, times = trainee.guard, trainee.batch, jnp.arange(task.length)
     weights = task.sim.discount ** times.astype(task.dtype) * (times < task.window(batch.lookahead))
@@ -256,8 +263,8 @@ def _watched(task: Task, trainee: Trainee, steps: Steps) -> Guard:
 
 
 def _next_batch(
-    task: Task, schedule: Schedule, trainee: Trainee, steps: Steps, restart: jax.Array
-) -> Batch:
+    task: TrainingProblem, schedule: Schedule, trainee: Trainee, steps: Window, restart: jax.Array
+) -> EpisodeDraws:
     """An endless problem goes on from the middle of the last window, or now and then restarts."""
     batch = trainee.batch
     key, start_key, restart_key = jax.random.split(jax.random.wrap_key_data(batch.key), 3)
@@ -279,7 +286,9 @@ def _next_batch(
     return grouped(schedule, batch, jitter)
 
 
-def _next_reach(task: Task, schedule: Schedule, trainee: Trainee, steps: Steps) -> jax.Array:
+def _next_reach(
+    task: TrainingProblem, schedule: Schedule, trainee: Trainee, steps: Window
+) -> jax.Array:
     """Return where the next episodes end. Those of an unstable system are cut short at first.
 
     Until the actor steadies it, its late steps would drown the early ones, or overflow.
@@ -292,7 +301,7 @@ def _next_reach(task: Task, schedule: Schedule, trainee: Trainee, steps: Steps) 
     return jnp.minimum(jnp.maximum(reach, jnp.maximum(least, 4)), task.length).astype(jnp.int32)
 
 
-def grouped(schedule: Schedule, batch: Batch, jitter: jax.Array) -> Batch:
+def grouped(schedule: Schedule, batch: EpisodeDraws, jitter: jax.Array) -> EpisodeDraws:
     """Return the batch as the schedule's estimate of the gradient needs it."""
     numbers = jnp.arange(len(batch.twins), dtype=jnp.int32)
     twins = jnp.where(schedule.by_differences, numbers // GROUP * GROUP, numbers)

@@ -27,7 +27,7 @@ _FIRST_SWEEPS, _MOST_ITERATIONS = 32, 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class TableModel:
     """A Markov decision process of S states, A actions and K scenarios.
 
     Attributes:
@@ -105,7 +105,7 @@ def _in_threads(function: Callable[[Any], Any], pieces: Iterable[Any], entries: 
         return list(pool.map(function, pieces))
 
 
-class Solution(NamedTuple):
+class OptimalValues(NamedTuple):
     """The values (S,) from the first level, and the best action's number on each level."""
 
     values: np.ndarray
@@ -118,8 +118,8 @@ Visit = Callable[[int, range, np.ndarray], None]
 
 
 def optimise(
-    model: Model, visit: Visit = lambda *_: None, start: Solution | None = None
-) -> Generator[None, None, Solution]:
+    model: TableModel, visit: Visit = lambda *_: None, start: OptimalValues | None = None
+) -> Generator[None, None, OptimalValues]:
     """Solve the model, and yield after each piece of work. `start` may speed an endless one."""
     if model.levels:
         return (yield from _induct_backward(model, visit))
@@ -135,7 +135,7 @@ def finish(work: Generator[None, None, _Result]) -> _Result:
         return stop.value
 
 
-def evaluate(model: Model, solution: Solution) -> np.ndarray:
+def evaluate(model: TableModel, solution: OptimalValues) -> np.ndarray:
     """Return the values (S,) of a solution's actions, which may come from another model."""
     if not model.levels:
         return _solve_linear(model, solution.actions[0], solution.values)
@@ -154,7 +154,7 @@ def _greedy(q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return best, actions
 
 
-def _induct_backward(model: Model, visit: Visit) -> Generator[None, None, Solution]:
+def _induct_backward(model: TableModel, visit: Visit) -> Generator[None, None, OptimalValues]:
     values, chosen, backup = np.zeros(len(model.rewards)), [], functools.lru_cache(1)(model.backup)
     for h, states in reversed(list(enumerate(model.levels))):
         q = backup(states)(values)
@@ -162,12 +162,12 @@ def _induct_backward(model: Model, visit: Visit) -> Generator[None, None, Soluti
         chosen.append(actions)
         visit(h, states, q)
         yield
-    return Solution(values, chosen[::-1])
+    return OptimalValues(values, chosen[::-1])
 
 
 def _iterate_policies(
-    model: Model, visit: Visit, start: Solution | None
-) -> Generator[None, None, Solution]:
+    model: TableModel, visit: Visit, start: OptimalValues | None
+) -> Generator[None, None, OptimalValues]:
     """Policy iteration. Sweeps of value iteration between its steps carry news further."""
     states = range(len(model.rewards))
     q_of, values = model.backup(states), np.zeros(len(states)) if start is None else start.values
@@ -194,14 +194,14 @@ def _iterate_policies(
     visit(0, states, q)
     best, actions = _greedy(q)
     residual = _beyond_round_off(np.maximum(best - values, 0), values).max()
-    return Solution(values, [actions], residual / (1 - model.discount))
+    return OptimalValues(values, [actions], residual / (1 - model.discount))
 
 
 def _beyond_round_off(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(errors) > _ROUND_OFF * np.abs(values), np.abs(errors), 0)
 
 
-def _solve_linear(model: Model, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
+def _solve_linear(model: TableModel, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """Return a stationary policy's values.
 
     Chains that mix quickly suit BiCGSTAB. Those that do not have few dimensions or little

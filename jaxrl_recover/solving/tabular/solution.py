@@ -16,7 +16,12 @@ from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.method import Unsuitable, nothing_to_solve
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.tabular.classes import REPLICATES
-from jaxrl_recover.solving.tabular.dynamic_programming import Model, Solution, evaluate, optimise
+from jaxrl_recover.solving.tabular.dynamic_programming import (
+    OptimalValues,
+    TableModel,
+    evaluate,
+    optimise,
+)
 from jaxrl_recover.solving.tabular.lookup import Lookup
 from jaxrl_recover.solving.tabular.policy import TablePolicy
 from jaxrl_recover.solving.tabular.table import Table
@@ -28,7 +33,7 @@ _LEAST_FILLED = 256
 _NEGLIGIBLE = 1e-6  # Visits, in a whole episode or in each step of a long run.
 
 
-def model_of(table: Table, size: int) -> Model:
+def model_of(table: Table, size: int) -> TableModel:
     """Return the model of the first `size` states, with the weights that choose the policy.
 
     A step to any other state leads nowhere: the state stays as it is.
@@ -42,7 +47,7 @@ def model_of(table: Table, size: int) -> Model:
         ends = np.searchsorted(table.levels[:size], np.arange(table.levels[size - 1] + 2))
         levels = tuple(map(range, ends[:-1], ends[1:]))
     discount = _NEAR_ONE if sim.average else sim.discount
-    return Model(
+    return TableModel(
         successors,
         table.scenarios.weights[0],
         np.ascontiguousarray(table.rewards[:size, :, 0]),
@@ -61,7 +66,7 @@ def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> 
     return float(values[draws].mean()) * (1 - _NEAR_ONE)
 
 
-def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> bool:
+def keeps_within(table: Table, model: TableModel, solution: OptimalValues, count: int) -> bool:
     """Whether the solution's policy all but never goes beyond the first `count` states."""
     beyond = np.arange(len(model.rewards))[:, None] >= np.full(model.rewards.shape[1], count)
     blank = solution._replace(values=0 * solution.values)
@@ -69,7 +74,7 @@ def keeps_within(table: Table, model: Model, solution: Solution, count: int) -> 
     return start_value(table, visits) <= _NEGLIGIBLE
 
 
-def is_cut_short(table: Table, solution: Solution) -> bool:
+def is_cut_short(table: Table, solution: OptimalValues) -> bool:
     """Whether the deepest states, beyond which there were more, are still worth much."""
     if not table.cut or table.stepper.sim.horizon:
         return False
@@ -79,8 +84,8 @@ def is_cut_short(table: Table, solution: Solution) -> bool:
 
 
 def solve_table(
-    table: Table, model: Model, listed: int
-) -> Generator[None, None, tuple[TablePolicy, Solution]]:
+    table: Table, model: TableModel, listed: int
+) -> Generator[None, None, tuple[TablePolicy, OptimalValues]]:
     """Return the model's optimal policy, which lists its first `listed` states."""
     sim, facts, size = table.stepper.sim, table.stepper.facts, len(model.rewards)
     assert isinstance(sim.actions, Finite)
@@ -133,7 +138,7 @@ def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def replicate(
-    table: Table, first: Model, solution: Solution, count: int
+    table: Table, first: TableModel, solution: OptimalValues, count: int
 ) -> Generator[None, None, np.ndarray]:
     """Return (count, 3): each fresh model's optimum, the policy's value there, and its keys.
 

@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
     actions: np.ndarray
 
 
-class Outcomes(NamedTuple):
+class ScenarioOutcomes(NamedTuple):
     """Of n pairs under K scenarios. Every array starts with the axes (n, K)."""
 
     rewards: np.ndarray
@@ -100,7 +100,7 @@ class Stepper:
         flat = [it.reshape(len(it), -1) for it in plain] or [np.zeros((len(states[0]), 1))]
         return np.concatenate(flat, axis=1, dtype=dtype)
 
-    def step(self, pairs: Pairs, noise: Leaves, alike: bool = False) -> Outcomes:
+    def step(self, pairs: Pairs, noise: Leaves, alike: bool = False) -> ScenarioOutcomes:
         """Step every pair under every scenario. Pairs that are `alike` differ only in state."""
         count = len(noise[0]) if noise else 1
         cost = (
@@ -122,7 +122,7 @@ class Stepper:
                 f"at level {level}, for the action {self.actions[action]} in the state "
                 f"{self.describe(state)}"
             )
-        return Outcomes(rewards, _as_codes(codes), states)
+        return ScenarioOutcomes(rewards, _as_codes(codes), states)
 
     def situations(self, pairs: Pairs) -> Situations:
         """Return the pairs as the simulator is given them."""

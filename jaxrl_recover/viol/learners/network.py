@@ -43,7 +43,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class _Fitted(NamedTuple):
+class _NetworkBelief(NamedTuple):
     theta: Weights
     replay: Replay
 
@@ -97,12 +97,12 @@ class L1Network:
     def eta(self, theta: Weights, action: jax.Array) -> jax.Array:
         return self._act(action @ theta["w"].T + theta["b"]) @ theta["v"] + theta["c"]
 
-    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _NetworkBelief:
         probes = as_probes(example, self, self.dim)
         theta = self._constrain(_fresh_units(key, jnp.zeros_like(probes.points[0]), self.width))
-        return _Fitted(theta, Replay.empty(probes, min(rounds, self.memory)))
+        return _NetworkBelief(theta, Replay.empty(probes, min(rounds, self.memory)))
 
-    def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
+    def update(self, key: jax.Array, state: _NetworkBelief, feedback: Feedback) -> _NetworkBelief:
         replay = state.replay.add(feedback)
         units, probes = _find_units(replay), replay.stack
         scaled = replace(
@@ -118,9 +118,9 @@ class L1Network:
         # The first parameters were drawn before any scale was known.
         start = choose(replay.added == 1, constrain(state.theta), units.to_fit(state.theta))
         theta = _refit(key, _Task(self, constrain, Replay(scaled, replay.added)), start)
-        return _Fitted(units.from_fit(theta), replay)
+        return _NetworkBelief(units.from_fit(theta), replay)
 
-    def mixture(self, state: _Fitted) -> tuple[jax.Array, Weights]:
+    def mixture(self, state: _NetworkBelief) -> tuple[jax.Array, Weights]:
         return certain(state.theta)
 
     @property

@@ -26,7 +26,7 @@ class _Equations(NamedTuple):
     limits: jax.Array | None
 
 
-class _Fitted(NamedTuple):
+class _SparseBelief(NamedTuple):
     theta: dict[str, jax.Array]
     support: jax.Array
     replay: Replay
@@ -59,15 +59,15 @@ class SparseLinear:
     def eta(self, theta: dict[str, jax.Array], action: jax.Array) -> jax.Array:
         return jnp.sum(theta["w"] * action, axis=-1) + theta["c"]
 
-    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Fitted:
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _SparseBelief:
         equations = _equations(as_probes(example, self, self.dim))
         memory = 16 + math.ceil(4 * self.sparsity * math.log(2 * self.dim / self.sparsity))
         zeros = jnp.zeros_like(equations.design[0])
         support = jnp.arange(self.sparsity, dtype=jnp.int32)
         replay = Replay.empty(equations, min(rounds, memory))
-        return _Fitted({"w": zeros, "c": zeros[0]}, support, replay)
+        return _SparseBelief({"w": zeros, "c": zeros[0]}, support, replay)
 
-    def update(self, key: jax.Array, state: _Fitted, feedback: Feedback) -> _Fitted:
+    def update(self, key: jax.Array, state: _SparseBelief, feedback: Feedback) -> _SparseBelief:
         replay = state.replay.add(_equations(as_probes(feedback, self, self.dim)))
         rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), replay.stack)
         used = jnp.repeat(replay.filled, len(rows.target) // len(replay.filled))
@@ -76,12 +76,12 @@ class SparseLinear:
             # A clipped term is constant, so the fit is repeated without it.
             errors = rows.design @ theta["w"] + rows.constant * theta["c"] - rows.target
             theta, support = _fit(rows, used & (jnp.abs(errors) <= rows.limits), support)
-        return _Fitted(theta, support, replay)
+        return _SparseBelief(theta, support, replay)
 
-    def mixture(self, state: _Fitted) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def mixture(self, state: _SparseBelief) -> tuple[jax.Array, dict[str, jax.Array]]:
         return certain(state.theta)
 
-    def maximize(self, state: _Fitted, actions: Ball | Box) -> jax.Array:
+    def maximize(self, state: _SparseBelief, actions: Ball | Box) -> jax.Array:
         w = state.theta["w"]
         if isinstance(actions, Ball):
             return actions.radius * unit_rows(w / nonzero(jnp.abs(w).max()))

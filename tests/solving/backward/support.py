@@ -6,7 +6,7 @@ import numpy as np
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.simulator import find_signature
 from jaxrl_recover.solving.backward.choices import make_choices
-from jaxrl_recover.solving.backward.model import Model
+from jaxrl_recover.solving.backward.model import BatchedSimulator
 from jaxrl_recover.solving.backward.noise import NoiseSource
 
 FLOAT = np.dtype(float)
@@ -23,4 +23,4 @@ def simulator(step, reset=lambda key: jnp.zeros(()), actions=(-1.0, 0.0, 1.0), h
 def model_of(sim, batch=64, weighted=True):
     signature = find_signature(sim, FLOAT)
     noise = NoiseSource(rng(), sim, signature, weighted)
-    return Model(sim, signature, make_choices(sim.actions, FLOAT), noise, batch)
+    return BatchedSimulator(sim, signature, make_choices(sim.actions, FLOAT), noise, batch)

@@ -9,8 +9,8 @@ import pytest
 
 from jaxrl_recover.solving.backward.backup import Backup
 from jaxrl_recover.solving.backward.features import unscaled_view
-from jaxrl_recover.solving.backward.regression import Fit
-from jaxrl_recover.solving.backward.sizes import Shape, Sizes
+from jaxrl_recover.solving.backward.regression import FittedLevel
+from jaxrl_recover.solving.backward.sizes import ProblemSize, Sizes
 from jaxrl_recover.solving.backward.values import blank_level
 from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
@@ -28,14 +28,14 @@ def sinh_of(slope):
     return level._replace(bounds=np.array([-99.0, 99.0]))
 
 
-LATER = [Fit(sinh_of(0.5), sinh_of(1.0)), Fit(sinh_of(0.0), sinh_of(0.25))]
+LATER = [FittedLevel(sinh_of(0.5), sinh_of(1.0)), FittedLevel(sinh_of(0.0), sinh_of(0.25))]
 
 
 @pytest.fixture(scope="module")
 def transitions():
     model = model_of(simulator(lambda key, h, x, a: (x * a + h, x + a), discount=0.5))
     found = Backup().transitions(model, RAW, 2, STATES, SIZES, repeat=True)
-    assert model.steps == Backup().steps(Shape(8, 3, 1), SIZES, 0) == 64 * 3 * 2
+    assert model.steps == Backup().steps(ProblemSize(8, 3, 1), SIZES, 0) == 64 * 3 * 2
     return found
 
 

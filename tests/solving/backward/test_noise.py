@@ -6,7 +6,7 @@ import pytest
 from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.solving.backward.backup import Backup
 from jaxrl_recover.solving.backward.features import unscaled_view
-from jaxrl_recover.solving.backward.regression import Fit
+from jaxrl_recover.solving.backward.regression import FittedLevel
 from jaxrl_recover.solving.backward.values import blank_level
 from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
@@ -64,7 +64,7 @@ def test_a_loss_whose_chance_depends_on_the_action_is_in_every_states_label(late
     at = Situations(np.zeros(2, np.int32), np.zeros(2), np.array([0.0, 1.0]))
     assert model.noise.seek_rare_outcomes(rng(), at, 2**20) <= 2**20
     states = np.zeros(64)
-    later = Fit(*[blank_level(rng(), 1, 2, 2, FLOAT, FLOAT)] * 2)
+    later = FittedLevel(*[blank_level(rng(), 1, 2, 2, FLOAT, FLOAT)] * 2)
     features = unscaled_view((0,), states[:, None])
     labels = Backup().by_scenarios(rng(), model, features, 0, states, 4, later)
     np.testing.assert_allclose(labels.returns[:, 0, 1], -5, rtol=0.3)

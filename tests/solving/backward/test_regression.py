@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 import jaxrl_recover as rr
 from jaxrl_recover.solving.backward.choices import make_choices
 from jaxrl_recover.solving.backward.regression import (
-    Fit,
-    Labels,
+    FittedLevel,
     Regression,
     Style,
+    Targets,
     compress,
     soften_ruin,
 )
@@ -23,7 +23,7 @@ CHOICES = make_choices(rr.Finite([0, 1]), FLOAT)
 
 def fitted(labels, style):
     blank = blank_level(rng(), 1, 2, 8, FLOAT, FLOAT)
-    return Regression().fit(Fit(blank, blank), blank, CHOICES, labels, 20, style)
+    return Regression().fit(FittedLevel(blank, blank), blank, CHOICES, labels, 20, style)
 
 
 def gamble(seed, chance, size, sure):
@@ -61,7 +61,7 @@ def test_a_certain_ruin_is_capped_and_stays_the_worst(replicates):
 
 def test_only_the_guide_allows_for_slips():
     returns = np.vstack([np.sin(X), np.sin(X) - 1])
-    level, guide = fitted(Labels(X, returns[None, None], EVEN, returns), Style(slip=0.3))
+    level, guide = fitted(Targets(X, returns[None, None], EVEN, returns), Style(slip=0.3))
     np.testing.assert_allclose(level.worth_on_host(X), returns[0], atol=0.05)
     np.testing.assert_allclose(guide.worth_on_host(X), returns[0] - 0.15, atol=0.05)
     np.testing.assert_allclose(level.advantages(level.scores(X))[0], 0.5, atol=0.01)
@@ -69,7 +69,10 @@ def test_only_the_guide_allows_for_slips():
 
 def test_rare_prizes_count_in_full_in_the_value_and_the_advantages():
     returns = gamble(0, 0.02, 250.0, 1.0)
-    level, mean = fitted(Labels(X, returns, EVEN), Style(noisy=True)).level, returns[:, 0, 0].mean()
+    level, mean = (
+        fitted(Targets(X, returns, EVEN), Style(noisy=True)).level,
+        returns[:, 0, 0].mean(),
+    )
     assert level.worth_on_host(X).mean() == pytest.approx(mean, rel=0.03)
     lead = -np.diff(level.advantages(level.scores(X)), axis=0).mean()
     assert lead == pytest.approx(mean - 1, rel=0.2)

@@ -4,13 +4,19 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover.solving.backward.backup import Backup
-from jaxrl_recover.solving.backward.sizes import Effort, Shape, batch_size, economies, sizes_for
+from jaxrl_recover.solving.backward.sizes import (
+    Effort,
+    ProblemSize,
+    batch_size,
+    economies,
+    sizes_for,
+)
 
 
 @settings(max_examples=200)
 @given(st.integers(8, 2000), st.integers(1, 300), st.floats(0, 6), st.booleans(), st.booleans())
 def test_any_budget_from_the_stated_least_is_enough(horizon, actions, exponent, noisy, shared):
-    shape = Shape(horizon, actions, 2)
+    shape = ProblemSize(horizon, actions, 2)
     budget = int(shape.least_budget * 10**exponent)
     batch = batch_size(shape, None, budget)
     *_, least = economies(Effort(4096, 50 if noisy else 1, 5, not noisy), False)
@@ -21,7 +27,7 @@ def test_any_budget_from_the_stated_least_is_enough(horizon, actions, exponent, 
 
 
 def test_too_small_a_budget_is_refused_with_the_least():
-    shape = Shape(10, 2, 1)
+    shape = ProblemSize(10, 2, 1)
     with pytest.raises(rr.Unsuitable, match="budget must be at least") as refusal:
         batch_size(shape, None, shape.least_budget - 1)
     assert refusal.value.least_budget == shape.least_budget

@@ -15,7 +15,7 @@ import jaxrl_recover as rr
 from jaxrl_recover.solving.choice import choose
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.pathwise.continuity import examine, jumps_at_whole_numbers
-from jaxrl_recover.solving.pathwise.episodes import Shapes, Task, play
+from jaxrl_recover.solving.pathwise.episodes import Shapes, TrainingProblem, play
 from jaxrl_recover.solving.pathwise.gradients import by_differences, through_simulator, towards
 from jaxrl_recover.solving.pathwise.networks import HARD, Actor, Scaling
 from jaxrl_recover.solving.pathwise.soap import scale_by_soap
@@ -54,7 +54,9 @@ def start(key):
 
 
 def untrained(sim, batch=48, seed=0):
-    task = Task.of(sim, dataclasses.replace(Shapes.of(sim, FLOAT), batch=batch, blocks=3))
+    task = TrainingProblem.of(
+        sim, dataclasses.replace(Shapes.of(sim, FLOAT), batch=batch, blocks=3)
+    )
     trainee = jax.jit(first_trainee, static_argnums=2)(jax.random.key(seed), task, 4)
     return task, trainee.actor, trainee.batch
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_recover.solving.tabular import dynamic_programming
-from jaxrl_recover.solving.tabular.dynamic_programming import Model, evaluate, finish, optimise
+from jaxrl_recover.solving.tabular.dynamic_programming import TableModel, evaluate, finish, optimise
 from jaxrl_recover.solving.tabular.index import StateIndex
 from jaxrl_recover.solving.tabular.lookup import Lookup
 
@@ -52,7 +52,7 @@ def random_model(seed, states, scenarios, discount, levels=0):
     successors = rng.integers(states, size=(states, 2, scenarios), dtype=np.int32)
     weights, rewards = rng.dirichlet(np.ones(scenarios)), rng.normal(size=(states, 2))
     moves = np.einsum("sakt,k->sat", np.eye(states)[successors], weights)
-    return Model(successors, weights, rewards, discount, (range(states),) * levels), moves
+    return TableModel(successors, weights, rewards, discount, (range(states),) * levels), moves
 
 
 @given(SEEDS, st.sampled_from([1, 3, 100]), st.sampled_from([0.5, 0.99, 1 - 1e-7]), st.booleans())

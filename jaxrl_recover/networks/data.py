@@ -14,7 +14,7 @@ from jaxrl_recover.recovery.rounds import chance_gain
 
 
 @pytree
-class Task:
+class NetworkData:
     """Inputs (n, d), labels (n,), and the activation. The stages take labels of unit RMS."""
 
     x: jax.Array
