@@ -94,7 +94,7 @@ def _fixed_rates(dtype: DTypeLike) -> _Rates:
 def _random_rates(key: jax.Array, width: int, horizon: int, dtype: DTypeLike) -> _Rates:
     def draw(key: jax.Array) -> _Rates:
         size_key, sign_key, budget_key, share_key = jax.random.split(key, 4)
-        signs = jax.random.permutation(sign_key, jnp.where(jnp.arange(width) % 2, -1, 1))
+        signs = jax.random.permutation(sign_key, jnp.resize(jnp.array([1, -1], dtype), (width,)))
         reward = signs * jax.random.uniform(size_key, (width,), dtype, 0.3, 1)
         # Dividing by the width keeps the growth from level to level like that of width 3.
         budget = jax.random.uniform(budget_key, (width,), dtype, 0.3, 2.7) / width

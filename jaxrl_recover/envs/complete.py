@@ -248,7 +248,8 @@ def best_in_ball(weights: jax.Array, offsets: jax.Array, slopes: jax.Array) -> j
         total = pulling + jnp.sum(raised**2)
         # |b|^2 is the least of these rows' lines in the squared multiple, so it is 1 at the
         # largest of their roots. If no unit is left to pull, the last threshold is enough.
-        roots = jnp.where(total > 0, room / nonzero(total), thresholds.max() ** 2 * (room >= 0))
+        last = jnp.where(room >= 0, thresholds.max() ** 2, 0)
+        roots = jnp.where(total > 0, room / nonzero(total), last)
         multiple = jnp.sqrt(roots.max())
         return multiple * raised - jnp.minimum(multiple * pulls, caps)
 

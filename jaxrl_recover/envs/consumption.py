@@ -64,7 +64,7 @@ def _limits(h: jax.Array, state: jax.Array) -> tuple[float, jax.Array]:
 
 
 def _consume(cash: jax.Array, consumed: jax.Array, h: jax.Array, state: jax.Array) -> jax.Array:
-    row = (state[1] > np.mean(_INCOMES)).astype(int)
+    row = (state[1] > sum(_INCOMES) / 2).astype(int)
     return jnp.minimum(jnp.interp(state[:1], cash[row], consumed[row]), state[0])
 
 

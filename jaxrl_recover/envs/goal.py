@@ -72,7 +72,7 @@ def _value(start: jax.Array, policy: Policy) -> jax.Array:
 
 def _share(wealths: jax.Array, shares: jax.Array, h: jax.Array, wealth: jax.Array) -> jax.Array:
     """The share at the level's node of the nearest wealth."""
-    levels = np.log2(np.arange(len(wealths)) + 1).astype(int)
+    levels = np.log2(np.arange(len(wealths)) + 1).astype(np.int32)
     return shares[jnp.where(levels == h, jnp.abs(wealths - wealth), jnp.inf).argmin()][None]
 
 

@@ -89,9 +89,10 @@ def _step(
     for stock in jnp.where(on_shelf, state, 0):
         left.append(jnp.maximum(stock - unmet, 0))
         unmet = jnp.maximum(unmet - stock, 0)
-    cost = costs[0] * order + costs[1] * unmet + costs[2] * left[0] + costs[3] * sum(left[1:])
+    order = jnp.asarray(order, state.dtype)
+    cost = jnp.sum(costs * jnp.array([order, unmet, left[0], sum(left[1:])], costs.dtype))
     kept = jnp.where(on_shelf, jnp.stack(left), state)
-    return -cost, jnp.append(kept[1:], jnp.asarray(order, state.dtype))
+    return -cost, jnp.append(kept[1:], order)
 
 
 def _tabulate(

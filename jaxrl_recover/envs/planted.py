@@ -312,7 +312,8 @@ def _policy_return(world: _GapWorld, policy: Policy) -> jax.Array:
 def _gap_features(table: jax.Array, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
     # What is not an action has NaN features, where indexing would take the nearest one's.
     listed = table[h, state.decision, jnp.asarray(action, jnp.int32)]
-    listed = jnp.where(jnp.any(action == jnp.arange(_ACTIONS)), listed, jnp.nan)
+    valid = jnp.any(action == jnp.arange(_ACTIONS, dtype=jnp.result_type(action)))
+    listed = jnp.where(valid, listed, jnp.nan)
     return jnp.where(state.decision < 0, state.point, listed)
 
 

@@ -94,7 +94,9 @@ def _build_online(
             _online_act, world, jnp.broadcast_to(world.reward, coefficients.shape)
         ),
         optimal_return=optimal,
-        myopic_return=jnp.sum(world.reward[0] * world.growth[0] ** jnp.arange(horizon)),
+        myopic_return=jnp.sum(
+            world.reward[0] * world.growth[0] ** jnp.arange(horizon, dtype=dtype)
+        ),
     )
 
 
@@ -224,4 +226,5 @@ def _hard_probe(vertex: jax.Array, key: jax.Array, h: ArrayLike) -> tuple[HardSt
 
 
 def _hard_q(hidden: jax.Array, h: ArrayLike, state: HardState, action: jax.Array) -> jax.Array:
-    return _hard_step(hidden, None, h, state, action)[0] + (len(hidden) - 1 - h)
+    reward = _hard_step(hidden, None, h, state, action)[0]
+    return reward + jnp.asarray(len(hidden) - 1 - h, reward.dtype)

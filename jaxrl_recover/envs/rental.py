@@ -86,7 +86,7 @@ def _step(
     requested, returned = jax.random.poisson(key, means, dtype=jnp.int32)
     cars = jnp.minimum(cars + jnp.array([-move, move], jnp.int32), capacity)
     rented = jnp.minimum(cars, requested)
-    reward = prices[0] * rented.sum() - prices[1] * jnp.abs(move)
+    reward = jnp.sum(prices * jnp.array([rented.sum(), -jnp.abs(move)], prices.dtype))
     return reward, jnp.minimum(cars - rented + returned, capacity)
 
 

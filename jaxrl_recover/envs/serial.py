@@ -81,7 +81,8 @@ def _normal(key: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _poisson(key: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.sum(jax.random.uniform(key, dtype=dtype) > np.cumsum(poisson_chances(_MEAN, 32)))
+    cumulative = np.cumsum(poisson_chances(_MEAN, 32)).astype(dtype)
+    return jnp.sum(jax.random.uniform(key, dtype=dtype) > cumulative)
 
 
 def _step(
@@ -94,7 +95,8 @@ def _step(
 ) -> tuple[jax.Array, Pipelines]:
     leaving = jnp.append(draw(key, costs.dtype), orders[:-1])
     left = jnp.stack([it[0] for it in state]) - leaving
-    cost = costs[1:] @ left + (costs[0] + costs[1]) * jnp.maximum(-left[0], 0)
+    stocks = left.astype(costs.dtype)
+    cost = costs[1:] @ stocks + (costs[0] + costs[1]) * jnp.maximum(-stocks[0], 0)
     queues = (jnp.append(it[1:], order) for it, order in zip(state, orders, strict=True))
     return -cost, tuple(it.at[0].add(rest) for it, rest in zip(queues, left, strict=True))
 

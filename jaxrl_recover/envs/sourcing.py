@@ -73,7 +73,8 @@ def _step(
 ) -> tuple[jax.Array, jax.Array]:
     regular, express = jnp.asarray(orders, state.dtype)
     stock = state[0] + express - jax.random.randint(key, (), 0, largest + 1, state.dtype)
-    cost = costs[0] * express + jnp.maximum(costs[1] * stock, -costs[2] * stock)
+    bought, held, owed = costs * jnp.array([express, stock, -stock], costs.dtype)
+    cost = bought + jnp.maximum(held, owed)
     queue = jnp.append(state[1:], regular)
     return -cost, jnp.append(jnp.clip(stock + queue[0], limits[0], limits[1]), queue[1:])
 
