@@ -18,6 +18,8 @@ from jaxrl_recover.inputs import (
     check_finite,
     check_no_wrapping,
     check_positive,
+    common_dtype,
+    promoted,
 )
 from jaxrl_recover.numerics.arrays import Tree, cast_floats, is_float, nonzero, unit_rows
 
@@ -54,16 +56,19 @@ class Finite:
         return jnp.argmin(jnp.where(among, self._distances(action), jnp.inf))
 
     def contains(self, action: jax.Array) -> jax.Array:
-        slack = _slack(action) * jnp.max(jnp.abs(self.array))
+        slack = _slack(action) * jnp.max(jnp.abs(self.array.astype(float)))
         # However large whole numbers are, the next one is no round-off.
-        slack = jnp.where(jnp.all(self.array % 1 == 0), jnp.minimum(slack, 0.25), slack)
+        slack = jnp.where(
+            jnp.all(self.array.astype(float) % 1 == 0), jnp.minimum(slack, 0.25), slack
+        )
         return jnp.min(self._distances(action)) <= slack
 
     def _distances(self, action: jax.Array) -> jax.Array:
         action = jnp.asarray(action)
-        differences = self.array.astype(float) - action
+        differences = self.array.astype(float) - action.astype(float)
         if not (is_float(self.array) or is_float(action)):  # Large integers may round to one float.
-            differences = jnp.maximum(jnp.abs(differences), self.array != action)
+            unequal = jnp.not_equal(*promoted(self.array, action))
+            differences = jnp.maximum(jnp.abs(differences), unequal.astype(float))
         return jnp.linalg.norm(differences.reshape(len(self.array), -1), axis=1)
 
 
@@ -86,14 +91,15 @@ class Ball:
     def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A uniform point: a uniform point on a sphere, less two of its coordinates."""
         on_sphere = unit_rows(jax.random.normal(key, (self.dim + 2,), dtype))
-        return (self.radius * on_sphere[2:]).astype(on_sphere.dtype)
+        return jnp.multiply(*promoted(self.radius, on_sphere[2:])).astype(on_sphere.dtype)
 
     def project(self, action: jax.Array) -> jax.Array:
-        action = jnp.asarray(action)
-        return action * jnp.minimum(1, self.radius / nonzero(jnp.linalg.norm(action)))
+        action, radius, _ = promoted(action, self.radius, 1.0)
+        return action * jnp.minimum(1, radius / nonzero(jnp.linalg.norm(action)))
 
     def contains(self, action: jax.Array) -> jax.Array:
-        return jnp.linalg.norm(jnp.asarray(action)) <= self.radius * (1 + _slack(action))
+        point, radius, _ = promoted(action, self.radius, 1.0)
+        return jnp.linalg.norm(point) <= radius * (1 + _slack(action))
 
 
 @pytree
@@ -120,11 +126,12 @@ class Box:
         return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
 
     def project(self, action: jax.Array) -> jax.Array:
-        return jnp.clip(jnp.asarray(action), self.low, self.high)
+        return jnp.clip(*promoted(action, self.low, self.high))
 
     def contains(self, action: jax.Array) -> jax.Array:
-        margin = _slack(action) * jnp.maximum(jnp.abs(self.low), jnp.abs(self.high))
-        return jnp.all(jnp.abs(jnp.asarray(action) - self.project(action)) <= margin)
+        point, low, high = promoted(action, self.low, self.high)
+        margin = _slack(action) * jnp.maximum(jnp.abs(low), jnp.abs(high))
+        return jnp.all(jnp.abs(point - self.project(action)) <= margin)
 
 
 @pytree
@@ -143,7 +150,8 @@ class Integers:
     counts: tuple[int, ...] = static(init=False)  # Of each entry's values.
 
     def __post_init__(self) -> None:
-        bounds = _as_bounds(self.low, self.high, _as_whole_numbers)
+        with jax.ensure_compile_time_eval():  # The set may be made inside `jit`.
+            bounds = _as_bounds(self.low, self.high, _as_whole_numbers)
         low, high = (np.asarray(it, np.int64) for it in bounds.values())
         vars(self).update(bounds, counts=tuple((high - low + 1).tolist()))
 
@@ -158,18 +166,18 @@ class Integers:
 
     def rows(self) -> jax.Array:
         """All members, (size, dim)."""
-        return self.low + np.indices(self.counts, np.int32).reshape(self.dim, -1).T
+        return self.low + np.indices(self.counts, self.low.dtype).reshape(self.dim, -1).T
 
     def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
         """A uniformly chosen member, as integers."""
         return jax.random.randint(key, (self.dim,), self.low, self.high + 1, self.low.dtype)
 
     def project(self, action: jax.Array) -> jax.Array:
-        nearest = jnp.clip(jnp.round(jnp.asarray(action)), self.low, self.high)
+        nearest = jnp.clip(*promoted(jnp.round(jnp.asarray(action)), self.low, self.high))
         return nearest.astype(self.low.dtype)
 
     def contains(self, action: jax.Array) -> jax.Array:
-        return jnp.all(jnp.asarray(action) == self.project(action))
+        return jnp.all(jnp.equal(*promoted(action, self.project(action))))
 
 
 @pytree
@@ -260,4 +268,4 @@ def round_inwards(
 
 def _slack(action: jax.Array) -> float:
     """Membership is tested up to this relative round-off."""
-    return 16 * float(jnp.finfo(jnp.result_type(jnp.asarray(action), 1.0)).eps)
+    return 16 * float(jnp.finfo(common_dtype(jnp.asarray(action), 1.0)).eps)

@@ -1,5 +1,6 @@
 """Turning what users pass into arrays and settings, or into an error that names the argument."""
 
+import functools
 import numbers
 import operator
 import os
@@ -301,6 +302,28 @@ def as_dtype(dtype: FloatType, *seen: np.dtype) -> np.dtype:
     if not any(dtype == allowed for allowed in (np.dtype("float32"), np.dtype("float64"))):
         raise ValueError(f"dtype must be float32, float64 or None, got {dtype!r}")
     return working_dtype(np.dtype(dtype), stacklevel=4)
+
+
+def common_dtype(*values: Any) -> np.dtype:
+    """Return the type that holds all these arrays, numbers or shape structs.
+
+    It is the one that JAX promotes them to, but is also found under strict promotion. Users choose
+    the types of their states, actions and limits, and may mix integers with floats.
+    """
+    types = [it if isinstance(it, jax.ShapeDtypeStruct) else jax.typeof(it) for it in values]
+    for kind in (jnp.complexfloating, jnp.floating, jnp.integer):
+        if matching := [it for it in types if jnp.issubdtype(it.dtype, kind)]:
+            deciding = [it for it in matching if not it.weak_type] or matching
+            widest = functools.reduce(np.promote_types, (it.dtype for it in deciding))
+            return jax.dtypes.canonicalize_dtype(widest)
+    return types[0].dtype
+
+
+def promoted(*values: Any) -> list[jax.Array]:
+    """Return the values as arrays of their `common_dtype`."""
+    arrays = [jnp.asarray(value) for value in values]
+    dtype = common_dtype(*arrays)
+    return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
 
 
 def dtypes_in(*trees: PyTree) -> list[np.dtype]:

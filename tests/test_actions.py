@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import kstest
 
 import jaxrl_recover as rr
+from jaxrl_recover.mdp import limits
 from tests.support import KEY
 
 SETS = [rr.Finite([[0, 1], [2, 2], [-1, 0]]), rr.Ball(2, 1.5), rr.Box([-1, 0], 2), rr.Unbounded(2)]
@@ -52,3 +54,17 @@ def test_ball_samples_are_uniform():
 def test_impossible_sets_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64])
+def test_an_action_of_any_type_is_taken_under_strict_promotion(dtype):
+    action, box = np.array([3, 0], dtype), rr.Box([-1, 0], 2)
+
+    def calls(action):
+        sets = [*SETS, rr.Integers([0, 0], 2)]
+        within = limits.clip(box, lambda h, state: (0, state), 0, np.int32(1), action)
+        return [(it.project(action), it.contains(action)) for it in sets], within
+
+    expected = jax.eval_shape(calls, action)
+    with jax.numpy_dtype_promotion("strict"):
+        chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(calls, action), expected)

@@ -159,7 +159,7 @@ def longest_length(sim: Simulator, dtype: np.dtype) -> int:
 def late_share(sizes: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
     """The last eighth's share of the sizes of each level's discounted rewards."""
     total = sizes.sum()
-    return sizes[-len(sizes) // 8 :].sum() / (total + (total == 0))
+    return sizes[-len(sizes) // 8 :].sum() / (total + (total == 0).astype(total.dtype))
 
 
 class Played(NamedTuple):
@@ -303,7 +303,7 @@ def _play(
 
     def run(key: jax.Array, numbers: jax.Array) -> PyTree:
         reset_key, step_key = jax.random.split(key)
-        levels = (numbers * (sim.horizon / count)).astype(jnp.int32)
+        levels = (numbers.astype(float) * (sim.horizon / count)).astype(jnp.int32)
 
         def follow(carry: PyTree, h: jax.Array) -> tuple[PyTree, PyTree]:
             episodes, visited, (found, culprit), recorded = carry
@@ -348,7 +348,7 @@ def _play(
         )
 
     returns, going, culprits, sizes, steps, faults, *kept = in_batches(key, sim, count, run)
-    late = jnp.asarray(late_share(sizes.mean(axis=0)) * going.any() if endless else 0.0)
+    late = jnp.where(going.any(), late_share(sizes.mean(axis=0)), 0) if endless else jnp.zeros(())
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
     suspects, visits, recorded = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
     returns = jnp.where(faults.any(), jnp.nan, returns)

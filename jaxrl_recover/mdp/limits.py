@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import PyTree, pytree
 from jaxrl_recover.actions import Box, Integers
-from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.inputs import promoted
+from jaxrl_recover.numerics.arrays import is_float, nonzero
 
 Limits = Callable[[jax.Array, PyTree], tuple[Any, Any]]
 """(h, state) -> (low, high), each a number or (dim,)"""
@@ -27,24 +28,27 @@ def interval(
 def is_empty(actions: Box | Integers, limits: Limits, h: jax.Array, state: PyTree) -> jax.Array:
     """Whether the limits are NaN, or leave no action by more than round-off."""
     low, high = ends(actions, limits, h, state)
-    size = jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high))
+    if isinstance(actions, Integers):
+        return ~jnp.all(low <= high)
+    size = jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high)).astype(low.dtype)
     # A loose Box says little of the sizes that occur.
     size = jnp.minimum(size, jnp.maximum(jnp.abs(low), 100 + size / 10))
-    slack = 0 if isinstance(actions, Integers) else _ROUND_OFF * size
-    return ~jnp.all(low <= high + slack)
+    return ~jnp.all(low <= high + _ROUND_OFF * size)
 
 
 def clip(
     actions: Box | Integers, limits: Limits | None, h: jax.Array, state: PyTree, action: jax.Array
 ) -> jax.Array:
     """Return the nearest action within the limits, in the type of `action`."""
-    return jnp.clip(action, *interval(actions, limits, h, state)).astype(action.dtype)
+    return jnp.clip(*promoted(action, *interval(actions, limits, h, state))).astype(action.dtype)
 
 
 def stretch(box: Box, limits: Limits, h: jax.Array, state: PyTree, point: jax.Array) -> jax.Array:
     """Return the action that lies within the limits as `point` lies within the box."""
-    low, high = interval(box, limits, h, state)
-    share = (point - box.low) / nonzero(box.high - box.low)
+    given, floor, ceiling, low, high = promoted(
+        point, box.low, box.high, *interval(box, limits, h, state)
+    )
+    share = (given - floor) / nonzero(ceiling - floor)
     return jnp.clip(low + share * (high - low), low, high).astype(point.dtype)
 
 
@@ -52,9 +56,11 @@ def unstretch(
     box: Box, limits: Limits, h: jax.Array, state: PyTree, action: jax.Array
 ) -> jax.Array:
     """Undo `stretch`."""
-    low, high = interval(box, limits, h, state)
-    share = (action - low) / nonzero(high - low)
-    return box.project(box.low + share * (box.high - box.low)).astype(action.dtype)
+    given, floor, ceiling, low, high = promoted(
+        action, box.low, box.high, *interval(box, limits, h, state)
+    )
+    share = (given - low) / nonzero(high - low)
+    return box.project(floor + share * (ceiling - floor)).astype(action.dtype)
 
 
 @pytree
@@ -65,7 +71,7 @@ class Within:
     limits: Limits
 
     def __call__(self, h: jax.Array, state: PyTree) -> jax.Array:
-        (low, high), rows = ends(self.actions, self.limits, h, state), self.actions.rows()
+        rows, low, high = promoted(self.actions.rows(), *ends(self.actions, self.limits, h, state))
         return jnp.all((low <= rows) & (rows <= high), axis=1)
 
 
@@ -78,7 +84,8 @@ def ends(
     low, high = map(jnp.asarray, limits(h, state))
     if isinstance(actions, Integers):
         low, high = (
-            it if jnp.issubdtype(it.dtype, jnp.integer) else whole(it + slack)
+            whole(it + slack) if is_float(it) else it
             for it, whole, slack in ((low, jnp.ceil, -_ROUND_OFF), (high, jnp.floor, _ROUND_OFF))
         )
-    return jnp.maximum(low, actions.low), jnp.minimum(high, actions.high)
+    low, high, floor, ceiling = promoted(low, high, actions.low, actions.high)
+    return jnp.maximum(low, floor), jnp.minimum(high, ceiling)

@@ -117,6 +117,7 @@ def advance_with_rewards(
 
     def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> PyTree:
         reward, following = sim.step(key, h, state, action)
+        reward = jnp.asarray(reward, signature.dtype)
         following = conform("state", following, signature.state)
         ended = is_terminal(sim, jnp.minimum(h + 1, sim.horizon - 1), following)
         return choose(running, following, state), jnp.where(running, reward, 0), running & ~ended
@@ -124,7 +125,7 @@ def advance_with_rewards(
     keys = key if key.ndim else jax.random.split(jax.random.fold_in(key, h), len(actions))
     states, rewards, running = jax.vmap(one)(keys, episodes.states, actions, episodes.running)
     weight = 1 if since is None else discount_over(sim, h - since, signature.dtype)
-    returns = episodes.returns + weight * rewards.astype(signature.dtype)
+    returns = episodes.returns + weight * rewards
     steps = episodes.steps + episodes.running.sum(dtype=jnp.int32)
     return Episodes(states, returns, running, steps), rewards
 

@@ -22,6 +22,7 @@ from jaxrl_recover.inputs import (
     as_pair,
     check_function,
     check_positive,
+    common_dtype,
     working_dtype,
 )
 from jaxrl_recover.mdp.limits import Limits, Within
@@ -449,5 +450,5 @@ def _common_state(name: str, known: State, found: State) -> State:
             f"got {leaf_shapes(found)}"
         )
     return jax.tree.map(
-        lambda a, b: jax.ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), known, found
+        lambda a, b: jax.ShapeDtypeStruct(a.shape, common_dtype(a, b)), known, found
     )

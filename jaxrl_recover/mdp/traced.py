@@ -19,6 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxrl_recover._jax import Anew, PyTree, UserCode, is_traced
+from jaxrl_recover.inputs import common_dtype
 from jaxrl_recover.mdp.outside_randomness import Generators, outside_randomness, takes_entropy
 from jaxrl_recover.mdp.reads import reads_have_changed
 from jaxrl_recover.mdp.trace_errors import explained
@@ -248,7 +249,7 @@ def _fits(leaf: Any, like: jax.ShapeDtypeStruct) -> bool:
     if any(jnp.issubdtype(it.dtype, jax.dtypes.prng_key) for it in (found, like)):
         return False
     adapts = found.weak_type or not jnp.issubdtype(found.dtype, jnp.inexact)
-    return adapts and jnp.result_type(leaf, like.dtype) == like.dtype
+    return adapts and common_dtype(leaf, jax.ShapeDtypeStruct((), like.dtype)) == like.dtype
 
 
 def _as_type(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

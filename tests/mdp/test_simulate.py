@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.support import KEY
+from tests.support import KEY, by_precision
 
 
 def trade(key, h, state, order):
     demand = jax.random.uniform(key, maxval=2)
     following = {"stock": state["stock"] + order[0] - demand, "demand": demand}
-    return 3 * demand - order[0] + h, following
+    return 3 * demand - order[0] + h.astype(float), following
 
 
 SHOP = rr.Simulator(
@@ -66,9 +66,9 @@ def test_the_frame_and_the_returns_are_those_of_a_plain_loop(paths):
     frame = paths.frame()
     assert list(frame) == ["episode", "h", "demand", "stock", "action", "reward"]
     assert 40 < len(frame) < 200
-    np.testing.assert_allclose(frame, rows, atol=1e-12)
-    np.testing.assert_allclose(paths.returns, returns)
-    np.testing.assert_allclose(paths.states["stock"][:, -1], ends)
+    np.testing.assert_allclose(frame, rows, atol=by_precision(1e-12, 1e-5))
+    np.testing.assert_allclose(paths.returns, returns, by_precision(1e-7, 1e-5))
+    np.testing.assert_allclose(paths.states["stock"][:, -1], ends, atol=by_precision(1e-12, 1e-5))
     assert not paths.actions[~paths.running].any() and not paths.rewards[~paths.running].any()
 
 
@@ -161,7 +161,7 @@ def test_luck_cancels_in_a_paired_difference(tmp_path):
     policies = {"much": Partial(constant, 1.0), "little": Partial(constant, 0.25)}
     found = rr.compare(KEY, sim, policies)
     lead, value = found.difference("little", "much"), found.values["much"]
-    assert lead.mean == pytest.approx(3.75) and lead.stderr < 1e-12
+    assert lead.mean == pytest.approx(3.75) and lead.stderr < by_precision(1e-12, 1e-6)
     assert value.stderr == pytest.approx((15 / 1000) ** 0.5, rel=0.1)
     assert value.mean == rr.evaluate(KEY, sim, policies["much"]).mean
     assert abs(value.mean - 20) < 4 * value.stderr
