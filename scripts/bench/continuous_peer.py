@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-import rejax
 import tyro
 from gymnax.environments import spaces
 from jax.flatten_util import ravel_pytree
@@ -77,6 +76,8 @@ class Environment:
 
 def train(sim: rr.Simulator, seed: int, seconds: float, settings: dict) -> tuple[Policy, int]:
     """Return the policy and its steps, after so many CPU seconds. The rate falls linearly."""
+    import rejax
+
     env = Environment(sim)
     ppo = rejax.PPO.create(
         **dict(env=env, env_params=None, num_envs=128, num_steps=48, num_minibatches=8),
