@@ -27,7 +27,7 @@ from jaxrl_recover.networks.student import (
     settle,
     trim,
 )
-from jaxrl_recover.numerics.arrays import draw_evenly, nonzero, rms, unit_rows
+from jaxrl_recover.numerics.arrays import draw_evenly, masked, nonzero, rms, unit_rows
 from jaxrl_recover.numerics.projection import (
     is_iterative,
     predict,
@@ -132,7 +132,7 @@ def _begin(
     noisy: bool,
 ) -> tuple[StudentData, _Frame, Round]:
     labels, dtype = y.reshape(len(y), -1), y.dtype
-    centre = labels.mean(axis=0) * shape.bias
+    centre = masked(labels.mean(axis=0), shape.bias)
     spreads, size = rms(labels - centre, axis=0), nonzero(rms(labels))
     # A faint output is magnified only so far, since its round-off is too.
     least = jnp.maximum(0.05 * rms(spreads), jnp.finfo(dtype).eps ** 0.5 * size)
@@ -190,7 +190,7 @@ def _widen(
     # apart best, and none is taken for that more than once.
     outlying = jnp.minimum(jnp.mean(task.x**2, axis=0) ** _TAIL, 1e6)
     odds = jnp.minimum((0.2 + outlying) / jnp.sum(0.2 + outlying), 1 / count)
-    rows = draw_evenly(odds / odds.sum() + building * 0.2 * misses, count, phase)
+    rows = draw_evenly(odds / odds.sum() + masked(0.2 * misses, building), count, phase)
     return replace(task, x=task.x[:, rows], y=task.y[:, rows], weights=task.weights[rows]), student
 
 
@@ -219,10 +219,10 @@ def _as_model(
     kept_inputs: PyTree = True
     for weights, alive, width in zip(hidden, student.alive, shape.widths, strict=True):
         units = jnp.argsort(~alive)[:width]
-        weights = weights[units] * alive[units, None]
-        layers.append((weights[:, inputs] * kept_inputs, weights[:, -1]))
+        weights = masked(weights[units], alive[units, None])
+        layers.append((masked(weights[:, inputs], kept_inputs), weights[:, -1]))
         inputs, kept_inputs = units, alive[units]
-    v = output[task.line + inputs] * kept_inputs[:, None] * frame.scale
+    v = masked(output[task.line + inputs], kept_inputs[:, None]) * frame.scale
     c = (frame.centre + output[-1] * frame.scale).reshape(outputs) if shape.bias else None
     first = jnp.column_stack(layers[0]) if shape.bias else layers[0][0]
     layers[0] = frame.whitening.to_raw(first)

@@ -17,7 +17,7 @@ from jaxrl_recover.extraction.subspace import split_for_host
 from jaxrl_recover.networks.dense import polish_rows
 from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.student import Architecture
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import masked, nonzero, rms
 from jaxrl_recover.numerics.projection import Activation, Exactness, Penalty, fit_by_projection
 from jaxrl_recover.numerics.rank_ones import find_rank_ones, symmetric_matrices
 from jaxrl_recover.recovery.family import Estimate
@@ -70,12 +70,12 @@ def _read_units(
     (width,), dim = shape.widths, points.shape[1]
     _, sizes, span = jnp.linalg.svd(hessians, full_matrices=False)
     real = sizes[:width] > 0.3 * jnp.finfo(sizes.dtype).eps ** (1 / 3) * sizes[0]
-    directions = find_rank_ones(key, symmetric_matrices(real[:, None] * span[:width], dim))
+    directions = find_rank_ones(key, symmetric_matrices(masked(span[:width], real[:, None]), dim))
     seen = jnp.einsum("nab,ka,kb->kn", symmetric_matrices(hessians, dim), directions, directions)
     curvatures = jnp.linalg.pinv((directions @ directions.T) ** 2, hermitian=True) @ seen
     bend = partial(slopes, partial(slopes, shape.act))
     fits = jax.vmap(partial(_fit_unit, bend, shape.bias))(directions @ points.T, curvatures)
-    return fits[:, :1] * directions, fits[:, 1] * directions.any(axis=1)
+    return fits[:, :1] * directions, masked(fits[:, 1], directions.any(axis=1))
 
 
 def _fit_unit(bend: Activation, bias: bool, along: jax.Array, curvature: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxrl_recover.networks.activations import (
     as_setting,
     monomial,
 )
-from jaxrl_recover.numerics.arrays import nonzero, rms, sign
+from jaxrl_recover.numerics.arrays import masked, nonzero, rms, sign
 from jaxrl_recover.numerics.chunks import Chunks, by_rows
 from jaxrl_recover.recovery.columns import HasColumns, by_position
 from jaxrl_recover.storage.files import register
@@ -265,7 +265,7 @@ def _matched_squares(model: Network, reference: Network) -> tuple[jax.Array, jax
         v, rows, c = padded_parts(replace(network, v=network.v.reshape(len(network.w), -1)), width)
         # The offset takes the units' values at 0, which turning one round then leaves alone.
         c = c + act(jnp.zeros((), v.dtype)) * v.sum(axis=0)
-        v, rows = v * rows.any(axis=1)[:, None], rows * v.any(axis=1)[:, None]
+        v, rows = masked(v, rows.any(axis=1)[:, None]), masked(rows, v.any(axis=1)[:, None])
         if isinstance(act, Activation):
             v *= jnp.linalg.norm(rows, axis=1, keepdims=True)
         return v, rows, c
@@ -304,12 +304,12 @@ def _deep_error(model: DeepNetwork, reference: DeepNetwork) -> jax.Array:
         if isinstance(act, Activation):  # Rows of unit length do not depend on the later layers.
             lengths = jnp.linalg.norm(rows, axis=1, keepdims=True)
             v, rows = v * lengths**act.degree, rows / nonzero(lengths)
-        return rows * v.any(axis=1)[:, None], replace(top, w=v.T)
+        return masked(rows, v.any(axis=1)[:, None]), replace(top, w=v.T)
 
     (rows, top), (true_rows, true_top) = parts(model), parts(reference)
     order, turned, squares = _match(rows, -rows if _turning_sign(act) else rows, true_rows)
     w = top.w[:, order]
-    shift = (act.mirror.offset if act.mirror else 0) * jnp.sum(w * turned, axis=1)
+    shift = (act.mirror.offset if act.mirror else 0) * jnp.sum(masked(w, turned), axis=1)
     b = shift if top.b is None else top.b + shift
     top = replace(top, w=jnp.where(turned, _turning_sign(act) * w, w), b=b)
     above, size = _matched_squares(top, true_top)

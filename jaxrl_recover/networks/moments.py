@@ -18,7 +18,15 @@ from jax.tree_util import Partial
 from jaxrl_recover.networks.activations import Activation, hermite_constants
 from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.model import Network, signed_rows
-from jaxrl_recover.numerics.arrays import choose, fixed_probes, nonzero, regress, sign, unit_rows
+from jaxrl_recover.numerics.arrays import (
+    choose,
+    fixed_probes,
+    masked,
+    nonzero,
+    regress,
+    sign,
+    unit_rows,
+)
 from jaxrl_recover.numerics.curve import extend_curve
 from jaxrl_recover.numerics.moments import hermite_moment
 from jaxrl_recover.numerics.tensor import joint_diagonalize
@@ -167,7 +175,7 @@ def signs_and_norms(task: NetworkData, directions: jax.Array) -> tuple[Network, 
     rows = scales[:, None] * directions
     if task.has_bias:
         rows = rows.at[:, -1].add(shifts)
-    units = activation(scales * z + shifts) * directions.any(axis=1)
+    units = masked(activation(scales * z + shifts), directions.any(axis=1))
     v = (_regress_freely if task.has_bias else regress)(units, task.y)
     errors = task.y - units @ v
     c = errors.mean() if task.has_bias else None

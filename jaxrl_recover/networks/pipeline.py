@@ -23,7 +23,15 @@ from jaxrl_recover.networks.moments import (
     remove_linear,
     signs_and_norms,
 )
-from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, regress, rms, unit_rows
+from jaxrl_recover.numerics.arrays import (
+    choose,
+    gram_inverse,
+    masked,
+    nonzero,
+    regress,
+    rms,
+    unit_rows,
+)
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.family import Estimate
@@ -164,7 +172,7 @@ def _deflate(key: jax.Array, number: jax.Array, task: NetworkData, base: _Base) 
     against = -regress(ramps.T, trend)
     pulls = against * jnp.linalg.norm(ramps, axis=1)
     turned = (pulls > _TURNED * pulls.max()) & (against > 0)
-    cosine = -unit_rows((turned * against) @ ramps) @ unit_rows(trend)
+    cosine = -unit_rows(masked(against, turned) @ ramps) @ unit_rows(trend)
     sides = jnp.where(turned, -1, 1)
     w, b = sides[:, None] * network.w, None if network.b is None else sides * network.b
     turn = jnp.where(

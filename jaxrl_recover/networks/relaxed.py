@@ -19,7 +19,7 @@ from jaxrl_recover._jax import compiled, loop, pytree
 from jaxrl_recover.networks.curvature import mean_gram_inverse
 from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.elementwise import slopes
-from jaxrl_recover.numerics.arrays import choose, nonzero, sign, unit_rows
+from jaxrl_recover.numerics.arrays import choose, masked, nonzero, sign, unit_rows
 from jaxrl_recover.numerics.curve import blank_curve
 from jaxrl_recover.numerics.least_squares import Solution, least_squares
 
@@ -133,12 +133,12 @@ def _precondition(task: NetworkData, model: Relaxed) -> Callable[[Relaxed], Rela
         return sum((columns * weights for columns, weights in _terms(task, model, z)), 0 * z)
 
     row_mixing = mean_gram_inverse(slopes(outputs, z))
-    features = jnp.hstack([shape * model.active for shape in shapes_of(task, z[:, :width])])
+    features = jnp.hstack([masked(shape, model.active) for shape in shapes_of(task, z[:, :width])])
     amplitude_mixing = mean_gram_inverse(features - features.mean(axis=0))
 
     def apply(gradient: Relaxed) -> Relaxed:
         rows = row_mixing @ jnp.vstack([gradient.rows, gradient.linear])
-        amplitudes = amplitude_mixing @ (gradient.amplitudes * model.active).ravel()
+        amplitudes = amplitude_mixing @ masked(gradient.amplitudes, model.active).ravel()
         return Relaxed(rows[:width], amplitudes.reshape(-1, width), rows[width:])
 
     return apply
@@ -199,7 +199,7 @@ def _simplify(task: NetworkData, tolerance: jax.Array, state: _Attempt) -> _Atte
     solution = refine_relaxed(task, state.fold.model, target, stall)
     no_worse = solution.norm <= jnp.maximum(allowance * state.accepted.norm, target)
     accepted = choose(no_worse, solution, state.accepted)
-    needed = state.needed | ~no_worse & (jnp.arange(width) == state.fold.unit)
+    needed = state.needed | ~no_worse & (jnp.arange(width, dtype=jnp.int32) == state.fold.unit)
     kept = accepted.params
     fold = _fold_cheapest(kept, _feature_gram(task, kept), kept.active & ~needed)
     noise_like = fold.share * jnp.var(task.y) < accepted.norm**2 * (allowance**2 - 1)
@@ -238,7 +238,7 @@ def _fold_cheapest(model: Relaxed, gram: jax.Array, candidates: jax.Array) -> _U
 
     inherited = transfer[:, heir, gone] * amplitudes[:, gone]
     cosine = rows[heir] @ rows[gone]
-    pull = jnp.maximum(inherited @ amplitudes[:, heir], 0) * (jnp.abs(cosine) > _COPY_COSINE)
+    pull = masked(jnp.maximum(inherited @ amplitudes[:, heir], 0), jnp.abs(cosine) > _COPY_COSINE)
     weight = amplitudes[:, heir] @ amplitudes[:, heir]
     merged = unit_rows(rows[heir] + pull / nonzero(weight) * sign(cosine) * rows[gone])
     folded = Relaxed(

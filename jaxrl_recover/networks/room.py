@@ -57,7 +57,9 @@ def has_room(
         return count + jnp.sum(unseen.any(axis=0) & ~harmless.any(axis=0), dtype=jnp.int32)
 
     hidden = jax.lax.fori_loop(0, jnp.where(needed, _BLOCKS, 0), add_hidden, jnp.int32(0))
-    return needed & ((hidden > _TOLERATED * _BLOCK * _BLOCKS) | _has_loose_kink(model, x, fresh))
+    return needed & (
+        (hidden > int(_TOLERATED * _BLOCK * _BLOCKS)) | _has_loose_kink(model, x, fresh)
+    )
 
 
 def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array:
@@ -67,7 +69,7 @@ def _has_loose_kink(model: Network, x: jax.Array, fresh: jax.Array) -> jax.Array
     above = seen.min(axis=0, where=seen > 0, initial=jnp.inf)
     inside = jnp.sum((below < wanted) & (wanted < above), axis=0)
     slides = model.act.degree is None or (model.b is not None and model.act.degree == 1)
-    wide = inside > _WIDE_GAP * (len(fresh) / len(x) + 0.5)
+    wide = inside > int(_WIDE_GAP * (len(fresh) / len(x) + 0.5))
     return jnp.any(wide | slides & jnp.isinf(above - below) & (inside > 0))
 
 
@@ -78,7 +80,7 @@ def _sides(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
     """
     z = from_kinks(model, x)
     margin = _ON_KINK * jnp.finfo(z.dtype).eps * jnp.abs(z).max(axis=0)
-    sides = jnp.where(jnp.abs(z) > margin, jnp.sign(z), margin == 0)
+    sides = jnp.where(jnp.abs(z) > margin, jnp.sign(z), (margin == 0).astype(z.dtype))
     return jnp.pad(sides, ((0, 0), (1, 0)), constant_values=1)
 
 

@@ -28,7 +28,7 @@ from jaxrl_recover.networks.relaxed import (
     shape_scale,
 )
 from jaxrl_recover.networks.sides import FAR_KINK, best_subset
-from jaxrl_recover.numerics.arrays import choose, nonzero, regress, rms, sign, unit_rows
+from jaxrl_recover.numerics.arrays import choose, masked, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.curve import STEPS, join_curves
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.numerics.moments import iterate_from
@@ -280,7 +280,7 @@ def _choose_sides(
     z = task.project(jnp.vstack([rows, model.linear]))
     powers = z**activation.degree
     powers = powers - powers.mean(axis=0)
-    features = activation.smooth_part * powers[:, : len(rows)] * model.active
+    features = masked(activation.smooth_part * powers[:, : len(rows)], model.active)
     kinked = model.amplitudes[0] * shape_scale(task) / activation.kinked_part
     if has_linear_term(task):
         smooth = powers[:, -1]
@@ -305,7 +305,7 @@ def _choose_sides(
     order = jnp.argsort(-strength)
     wanted = strength[order] > negligible
     extra = (
-        jnp.where(wanted, jnp.where(sides > 0, mirror, 1)[order] * opposite[order], 0),
+        jnp.where(wanted, jnp.where(sides > 0, mirror, 1.0)[order] * opposite[order], 0),
         -facing[order],
     )
     if has_linear_term(task):
@@ -318,7 +318,7 @@ def _choose_sides(
 
     turn = jnp.cumsum(~model.active) - 1
     return (
-        jnp.where(model.active, jnp.where(sides > 0, 1, mirror) * main, extra[0][turn]),
+        jnp.where(model.active, jnp.where(sides > 0, 1.0, mirror) * main, extra[0][turn]),
         jnp.where(model.active[:, None], facing, extra[1][turn]),
     )
 
@@ -368,7 +368,9 @@ def finish(estimate: Estimate, samples: Samples) -> Estimate:
 
 @compiled(level=0)
 def _joined(first: PyTree, second: PyTree) -> jax.Array:
-    return join_curves(first, jnp.max(STEPS.astype(np.int32) * ~jnp.isnan(first)), second)
+    return join_curves(
+        first, jnp.max(jnp.where(jnp.isnan(first), 0, STEPS.astype(np.int32))), second
+    )
 
 
 @compiled(level=0)

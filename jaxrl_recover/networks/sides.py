@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.networks.student import Student, StudentData
-from jaxrl_recover.numerics.arrays import bits
+from jaxrl_recover.numerics.arrays import bits, masked
 from jaxrl_recover.numerics.projection import Layers
 
 # Units whose sides are all tried, and further ones that are looked up in a sorted table.
@@ -27,7 +27,7 @@ def orient(task: StudentData, student: Student) -> Student:
     ((rows,), output), (alive,), line = student.layers, student.alive, task.line
     if mirror is None or not (line or mirror.offset):
         return student
-    reads = output[line:-1] * alive[:, None]
+    reads = masked(output[line:-1], alive[:, None])
     order = jnp.argsort(~alive)[: task.shape.widths[0]]
     # What each unit adds to the free terms when it is turned, and what those must lose.
     changes = mirror.slope * rows[:, :line] if line else jnp.full_like(rows[:, :1], mirror.offset)
@@ -38,7 +38,7 @@ def orient(task: StudentData, student: Student) -> Student:
     rows = jnp.where(turned[:, None], -rows, rows)
     if line and task.shape.bias and task.shape.act.kinked_part:
         left, sizes, _ = jnp.linalg.svd(
-            free + jnp.tensordot(turned, changes, 1), full_matrices=False
+            free + jnp.tensordot(turned.astype(free.dtype), changes, 1), full_matrices=False
         )
         chance = 4 * student.error * (free.size / task.y.size) ** 0.5
         wanted = jnp.minimum(

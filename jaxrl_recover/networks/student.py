@@ -135,9 +135,9 @@ def _penalty(task: StudentData, student: Student) -> Penalty:
         * size
         for alive, inputs in zip(student.alive, below, strict=False)
     )
-    line = jnp.full(task.line, jnp.where(student.relaxed, 0, _HELD), dtype)
+    line = jnp.full(task.line, jnp.where(student.relaxed, 0.0, _HELD), dtype)
     units = jnp.where(student.alive[-1], student.decay, _HELD)
-    constant = jnp.where(student.relaxed | task.shape.bias, 0, _HELD).astype(dtype)
+    constant = jnp.where(student.relaxed | task.shape.bias, 0.0, _HELD).astype(dtype)
     zeros = jax.tree.map(jnp.zeros_like, decays)
     return Penalty(jnp.concatenate([line, units, constant[None]]), decays, zeros)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import PyTree, is_eager
 
@@ -18,6 +18,11 @@ Tree = TypeVar("Tree")
 def nonzero(value: jax.Array) -> jax.Array:
     """`value` with 1 in place of 0: a divisor under which 0/0 is 0."""
     return jnp.where(value == 0, 1, value)
+
+
+def masked(values: jax.Array, mask: ArrayLike) -> jax.Array:
+    """Return the values times a boolean mask. Unlike `jnp.where`, it does not hide a NaN."""
+    return values * jnp.asarray(mask, values.dtype)
 
 
 def rms(values: jax.Array, axis: int | None = None) -> jax.Array:
@@ -79,7 +84,8 @@ def _in_order(codes: jax.Array) -> jax.Array:
 def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
     """`count` indices in proportion to `odds`, by systematic sampling. `phase` is in [0, 1)."""
     totals = jnp.cumsum(odds)
-    places = ((jnp.arange(count) + phase) / count).astype(odds.dtype) * totals[-1]
+    steps = jnp.arange(count, dtype=jnp.result_type(phase))
+    places = ((steps + phase) / count).astype(odds.dtype) * totals[-1]
     return jnp.searchsorted(totals, places).clip(max=len(odds) - 1)
 
 

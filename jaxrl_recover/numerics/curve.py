@@ -23,11 +23,12 @@ def blank_curve(dtype: DTypeLike) -> Any:
 
 
 def extend_curve(
-    curve: Float[Array, " slots"], step: ArrayLike, residual: ArrayLike
-) -> Float[Array, " slots"]:
+    curve: Float[Array, "*stages slots"], step: ArrayLike, residual: ArrayLike
+) -> Float[Array, "*stages slots"]:
     """Return the curve with the residual after `step` steps."""
     slot = jnp.sum(STEPS.astype(np.int32) <= step, dtype=jnp.int32) - 1
-    return jnp.where(jnp.arange(_SLOTS) == slot, jnp.asarray(residual, curve.dtype), curve)
+    current = jnp.arange(_SLOTS, dtype=jnp.int32) == slot
+    return jnp.where(current, jnp.asarray(residual, curve.dtype), curve)
 
 
 def join_curves(

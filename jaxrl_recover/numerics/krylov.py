@@ -113,7 +113,7 @@ def solve_newton(
         found = gauss_newton(jnp.where(begun, hessian(move) - gram(move), target))
         latest = jnp.stack([move, move + found, gram(move + found)])
         latest -= jnp.einsum("i,aij->aj", state.past[2] @ latest[1], state.past)
-        latest *= begun / nonzero(jnp.sqrt(jnp.abs(latest[1] @ latest[2])))
+        latest *= begun.astype(latest.dtype) / nonzero(jnp.sqrt(jnp.abs(latest[1] @ latest[2])))
         stride = state.error @ latest[2]
         error = jnp.where(begun, state.error - stride * latest[1], found)
         return _Corrected(

@@ -60,7 +60,7 @@ def _descend_and_finish(
     stalled = found.converged & (found.norm > target)
 
     def finish() -> Solution:
-        steps = stalled * jnp.minimum(max_steps - found.steps, _FINISHING_STEPS)
+        steps = jnp.where(stalled, jnp.minimum(max_steps - found.steps, _FINISHING_STEPS), 0)
         stall = float(jnp.finfo(found.norm.dtype).eps)
         last = minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
         assert found.curve is not None and last.curve is not None

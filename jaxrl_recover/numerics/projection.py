@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import choose, draw_evenly, nonzero
+from jaxrl_recover.numerics.arrays import choose, draw_evenly, masked, nonzero
 from jaxrl_recover.numerics.implicit import VectorMap
 from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
 
@@ -173,7 +173,7 @@ def fit_by_projection(
         return Trial(_ProjectedPoint(vector, output, errors, fitted if exact else None), loss)
 
     def approximate(state: Iterate) -> Callable[[jax.Array], Trial]:
-        point, phase = state.point, jnp.asarray(state.steps + 1) * _GOLDEN % 1
+        point, phase = state.point, jnp.asarray(state.steps + 1, float) * _GOLDEN % 1
         layers = Layers(unravel(point.vector), point.output)
 
         def fitted(vector: jax.Array) -> jax.Array:
@@ -272,13 +272,13 @@ def _iterative_solver(
         inverse = vectors / (jnp.abs(values) + decay.min() + shift) @ vectors.T
 
         def precondition(gradient: jax.Array) -> jax.Array:
-            return free * (inverse @ (free * gradient).reshape(hidden.shape)).ravel()
+            return masked((inverse @ masked(gradient, free).reshape(hidden.shape)).ravel(), free)
 
         def damped(change: jax.Array) -> jax.Array:
             return normal_times(change) + (decay + shift) * change
 
         return lambda slope: cg(
-            damped, free * slope, tol=accuracy, maxiter=iterations, M=precondition
+            damped, masked(slope, free), tol=accuracy, maxiter=iterations, M=precondition
         )[0]
 
     return at

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero, unit_rows
+from jaxrl_recover.numerics.arrays import masked, nonzero, unit_rows
 
 _MAX_ROUNDS, _AIMING_STEPS, _STEPS = 24, 10, 40
 _SHIFT = 0.1  # It keeps the iteration from swinging between two points.
@@ -50,7 +50,7 @@ def find_rank_ones(key: jax.Array, basis: jax.Array) -> jax.Array:
     def one_round(state: _Found) -> _Found:
         # Starts first climb in the part of the space that the surest vectors leave unexplained.
         sure = state.misses <= 4 * jnp.sort(state.misses)[rank // 2] + resolution
-        known = _coordinates(basis, state.vectors) * sure[:, None]
+        known = masked(_coordinates(basis, state.vectors), sure[:, None])
         rest = flat - jnp.linalg.pinv(known, rtol=_NEW / 100) @ known @ flat
         starts = jax.random.normal(jax.random.fold_in(key, state.rounds), (count, dim), flat.dtype)
         starts = _climb(rest.reshape(basis.shape), unit_rows(starts), _AIMING_STEPS, 0.0)
@@ -118,8 +118,9 @@ def _independent(basis: jax.Array, pool: jax.Array, rank: jax.Array) -> tuple[ja
         # A vector that is nearer the space is also told from its copies more finely.
         new = lengths > jnp.minimum(_NEW, 30 * jnp.sqrt(misses + jnp.finfo(rest.dtype).eps))
         best, any_new = jnp.argmin(jnp.where(new, misses, 2)), new.any() & (slot < rank)
-        direction = any_new * rest[best] / nonzero(lengths[best])
-        chosen = any_new * pool[best], jnp.where(any_new, misses[best], slot < rank)
+        direction = masked(rest[best], any_new) / nonzero(lengths[best])
+        unfilled = (slot < rank).astype(misses.dtype)
+        chosen = masked(pool[best], any_new), jnp.where(any_new, misses[best], unfilled)
         return rest - jnp.outer(rest @ direction, direction), chosen
 
     return jax.lax.scan(choose, jnp.nan_to_num(coordinates), jnp.arange(len(basis)))[1]

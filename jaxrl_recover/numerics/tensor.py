@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import choose, gram_inverse, nonzero, rms, take, unit_rows
+from jaxrl_recover.numerics.arrays import (
+    choose,
+    gram_inverse,
+    masked,
+    nonzero,
+    rms,
+    take,
+    unit_rows,
+)
 from jaxrl_recover.numerics.rank_ones import find_rank_ones, most_rank_ones, symmetric_matrices
 
 _MAX_SWEEPS = 100
@@ -130,7 +138,7 @@ def _overcomplete_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.A
     )
     kept = jnp.argsort(-jnp.abs(values))[:rank]
     real = jnp.abs(values[kept]) > 8 * dim * jnp.finfo(tensor.dtype).eps * jnp.abs(values).max()
-    return find_rank_ones(key, symmetric_matrices(real[:, None] * vectors.T[kept], dim))
+    return find_rank_ones(key, symmetric_matrices(masked(vectors.T[kept], real[:, None]), dim))
 
 
 def check_tensor(tensor: jax.Array, rank: int) -> None:

@@ -23,6 +23,7 @@ from jaxrl_recover.numerics.arrays import (
     all_finite,
     choose,
     gram_inverse,
+    masked,
     nonzero,
     rms,
     sign,
@@ -202,14 +203,14 @@ def _follow(parts: Decomposition, given: jax.Array) -> Decomposition:
     rows = follow_minimum(errors, rows, Partial(_precondition, tensor, signs))
     residual = kinked_norm(errors(rows), default_tolerance(given.dtype)) / jnp.linalg.norm(tensor)
     rows = jnp.where(used, rows, 1)
-    weights = used[:, 0] * scale * signs * jnp.linalg.norm(rows, axis=1) ** order
+    weights = masked(scale, used[:, 0]) * signs * jnp.linalg.norm(rows, axis=1) ** order
     return Decomposition(weights, unit_rows(rows), parts.status, residual)
 
 
 def _clarity(terms: _Terms) -> jax.Array:
     """At least 1 for a term that stands clear of the residual and the others, or is unused."""
     used, dtype = terms.weights != 0, terms.weights.dtype
-    clearance = _clearance(terms.factors * used[:, None], used)
+    clearance = _clearance(masked(terms.factors, used[:, None]), used)
     clarity = jnp.abs(terms.weights) * clearance / (_CLEAR_TERM * _noise_level(terms))
     independence = clearance / default_tolerance(dtype) ** 0.5
     return jnp.where(used, jnp.minimum(clarity, independence), jnp.inf)
@@ -218,7 +219,8 @@ def _clarity(terms: _Terms) -> jax.Array:
 def _clearance(factors: jax.Array, used: jax.Array) -> jax.Array:
     """Each factor's distance from the span of the others. With more than d, that of its square."""
     rank, dim = factors.shape
-    overlaps = (factors @ factors.T) ** (1 if rank <= dim else 2) + jnp.diag(~used)
+    overlaps = (factors @ factors.T) ** (1 if rank <= dim else 2)
+    overlaps += jnp.diag(~used).astype(overlaps.dtype)
     apart = jnp.diag(gram_inverse(overlaps)) ** -0.5
     if rank <= dim:
         return apart

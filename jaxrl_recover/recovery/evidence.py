@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, rms, sort_floats, unit_rows
+from jaxrl_recover.numerics.arrays import fixed_probes, masked, nonzero, rms, sort_floats, unit_rows
 from jaxrl_recover.numerics.chunks import by_bands, by_rows
 from jaxrl_recover.numerics.linearization import solve_linear
 from jaxrl_recover.numerics.whitening import Moments, column_moments, whiten
@@ -163,7 +163,7 @@ def _solve(
             tolerance=jnp.maximum(tolerance, questions.floor),
             max_steps=_MAX_SOLVE_STEPS,
         )
-        response = jnp.where(arbitrary, fit.solution * (state.solves == 0), state.change)
+        response = jnp.where(arbitrary, masked(fit.solution, state.solves == 0), state.change)
         gain = jnp.linalg.norm(on_fresh(response)) / jnp.where(arbitrary, 1, nonzero(size))
         change = jnp.where(arbitrary, state.change, state.change - size * fit.solution)
         return _Answers(

@@ -29,7 +29,7 @@ class Headed:
         outputs = self.whole(x[..., :-1])
         count = outputs.shape[-1]
         # Any number names a head, since the verdict tries Gaussian inputs.
-        chosen = jnp.round(x[..., -1:]) % count == jnp.arange(count)
+        chosen = jnp.round(x[..., -1:]) % count == jnp.arange(count, dtype=x.dtype)
         return jnp.sum(jnp.where(chosen, outputs, 0), axis=-1)
 
 

@@ -4,12 +4,14 @@ The residuals are larger where its factors are, and that singles out a few colum
 The samples are sorted into cells by those jointly, and each cell's mean is tested.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import masked, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
 from jaxrl_recover.recovery.residual_tests import Views, bin_scores, curved_directions, standardized
 
@@ -45,10 +47,10 @@ def has_interaction(
     coordinates = [leading_columns(_size_scores(views, sizes)), whitening.project(x, directions)]
     # A choice by the residuals' size suits their sign too, as far as the noise is skewed.
     skew = jnp.mean(sizes * residuals) ** 2
-    choices = [skew * 6 * np.log(dim), skew * 3 * (2.5 * dim + 4 * dim**0.5)]
+    choices = [skew * 6 * math.log(dim), skew * 3 * (2.5 * dim + 4 * dim**0.5)]
     if 1 < dim <= _SCANNED_COLUMNS and not isinstance(x, Chunks):
         coordinates.append(leading_columns(_scanned_scores(views, residuals)))
-        choices.append(12 * np.log(dim))
+        choices.append(12 * math.log(dim))
     cells = jax.vmap(_cells)(jnp.stack(coordinates))
     scores = bin_scores(cells.reshape(-1, len(x)), residuals, _CELLS).reshape(len(choices), -1)
     return jnp.any(scores.max(axis=1) > copies * (_CHANCE + jnp.array(choices, scores.dtype)))
@@ -75,7 +77,7 @@ def _scanned_scores(views: Views, residuals: jax.Array) -> jax.Array:
     sides, signs = jnp.sign(z) - jnp.sign(z).mean(axis=0), signs - signs.mean()
     moments = jax.lax.map(lambda column: (sides.T * (signs * column)) @ sides, sides.T)
     i, j, k = np.indices(moments.shape, sparse=True)
-    triples = jnp.max(moments**2 * ((i != j) & (j != k) & (i != k)), axis=(1, 2)) / len(z)
+    triples = jnp.max(masked(moments**2, (i != j) & (j != k) & (i != k)), axis=(1, 2)) / len(z)
     alone = bin_scores(_places(z, np.int32(_SCANNED_BINS)).T, signs, _SCANNED_BINS)
     return jnp.maximum(triples, alone - 1.5 * _SCANNED_BINS)
 
@@ -83,11 +85,12 @@ def _scanned_scores(views: Views, residuals: jax.Array) -> jax.Array:
 def _cells(z: jax.Array) -> jax.Array:
     """Return each sample's cell in each grid, (grids, n), from its coordinates (n, at most 6)."""
     bins = _GRIDS[:, None, : z.shape[1]].astype(np.int32)
-    return jnp.sum(_places(z, bins) * (np.cumprod(bins, axis=-1) // bins), axis=-1, dtype=jnp.int32)
+    strides = np.cumprod(bins, axis=-1, dtype=np.int32) // bins
+    return jnp.sum(_places(z, bins) * strides, axis=-1, dtype=jnp.int32)
 
 
 def _places(z: jax.Array, bins: np.ndarray | np.int32) -> jax.Array:
     """Return each entry's bin along its column. Normal draws fill the bins about evenly."""
     z = z - z.mean(axis=0)
     ranks = jax.nn.sigmoid(1.7 * z / nonzero(rms(z, axis=0)))
-    return jnp.minimum((ranks * bins).astype(jnp.int32), bins - 1)
+    return jnp.minimum((ranks * bins.astype(ranks.dtype)).astype(jnp.int32), bins - 1)

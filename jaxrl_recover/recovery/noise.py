@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, pytree
-from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, nonzero, rms
+from jaxrl_recover.numerics.arrays import bits, draw_evenly, flatten_floats, masked, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
@@ -55,7 +55,7 @@ class Noise(NamedTuple):
     def weights(self) -> jax.Array:
         """Of mean 1."""
         weights = self.trust * (self.variances.min() / self.variances)
-        weights = weights if self.original is None else weights * self.original
+        weights = weights if self.original is None else masked(weights, self.original)
         return weights / nonzero(weights.mean())
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import nonzero, rms
+from jaxrl_recover.numerics.arrays import masked, nonzero, rms
 from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.heads import Heads
@@ -59,7 +59,7 @@ def _centre(
     y: jax.Array, summed: ArrayLike, outputs: int, movable: bool
 ) -> tuple[jax.Array, Origin]:
     table = y[: len(y) // outputs * outputs].reshape(-1, outputs)
-    (mean, spread), offsets = column_moments(table), movable * far_mean(table)
+    (mean, spread), offsets = column_moments(table), masked(far_mean(table), movable)
     centred = y - jnp.resize(offsets, y.shape)
     unit = nonzero(rms(centred))
     roundings = _ROUND_OFF * (1 if movable else 2) + jnp.sqrt(jnp.asarray(summed, y.dtype))

@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms, select_float, unit_rows
+from jaxrl_recover.numerics.arrays import (
+    flatten_floats,
+    masked,
+    nonzero,
+    rms,
+    select_float,
+    unit_rows,
+)
 from jaxrl_recover.numerics.linearization import linearize, solve_linear
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.noise import MAD_TO_DEVIATION, Noise, scaled_residuals
@@ -32,16 +39,17 @@ def has_outliers(model: Model, samples: Samples, noise: Noise, parameters: int) 
     # Outliers drag the fit, which blurs the gap between them and the other residuals.
     residuals = scaled_residuals(model, samples.x, y)
     far = _distances(residuals / deviations) > _GROSS / 2
-    roots = jnp.sqrt(noise.weights * ~far / len(y))
-    heavy = jnp.sum(far * residuals**2) > _HEAVY * jnp.sum(residuals**2)
+    roots = jnp.sqrt(masked(noise.weights, ~far) / len(y))
+    heavy = jnp.sum(masked(residuals**2, far)) > _HEAVY * jnp.sum(residuals**2)
     refitted = _after_refit(model, samples, residuals, roots, heavy)
 
     distances = _distances(refitted / deviations)
     gross = distances > _GROSS
-    count, between = gross.sum(), jnp.sum(~gross & (distances > _GROSS / 2))
+    count = gross.sum(dtype=y.dtype)
+    between = jnp.sum(~gross & (distances > _GROSS / 2), dtype=y.dtype)
     apart = count > between + 2 * jnp.sqrt(samples.copies * (count + between))
     # A few huge ones pass for a high variance around them, so their size is taken as it is.
-    energy = jnp.sum(gross * refitted**2)
+    energy = jnp.sum(masked(refitted**2, gross))
     dominant = energy > _DOMINANT * jnp.sum(refitted**2)
     # Where most labels are equal, as with clicks or claims, the rare ones are the whole signal.
     events = jnp.mean(y == _median(y)) >= 0.5
@@ -65,7 +73,8 @@ def _after_refit(
     """All the residuals, after a linearised fit with the weights `roots**2`, if that is wanted."""
     size = nonzero(jnp.linalg.norm(roots * residuals))
     weighted = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
-    step = solve_linear(weighted, roots * residuals / size, tolerance=1e-4, max_steps=100 * wanted)
+    max_steps = jnp.where(wanted, 100, 0)
+    step = solve_linear(weighted, roots * residuals / size, tolerance=1e-4, max_steps=max_steps)
     vector, rebuild = flatten_floats(model)
     _, change = jax.jvp(lambda it: rebuild(it)(samples.x), (vector,), (step.solution,))
     return residuals - size * change

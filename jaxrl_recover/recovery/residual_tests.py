@@ -11,6 +11,7 @@ for uneven noise. They are tested as further features.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxrl_recover.numerics.arrays import draw_evenly, gram_inverse, nonzero, rms, select_float
+from jaxrl_recover.numerics.arrays import (
+    draw_evenly,
+    gram_inverse,
+    masked,
+    nonzero,
+    rms,
+    select_float,
+)
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
 from jaxrl_recover.numerics.least_squares import least_squares
 from jaxrl_recover.numerics.linearization import solve_linear
@@ -186,7 +194,7 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
     # Choosing a column or a direction to suit the residuals raises what chance can reach.
     choice = (
         [0] * len(fixed)
-        + [2 * jnp.log(dim)]
+        + [2 * math.log(dim)]
         + [2.5 * (dim - 1) + 4 * (dim - 1) ** 0.5] * len(directions)
     )
     return bins, 2.8 * _BINS + jnp.array(choice, x.dtype)
@@ -258,7 +266,9 @@ def _rises_along_hinge(
     on, left = whitening.project(x, row)[:, 0] > 0, _errors(x, whitening, residuals, row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
     spare = on.sum(dtype=left.dtype) / copies - size
-    scatter = jnp.maximum(jnp.sum(on * left**2) / copies / jnp.maximum(spare, 1), jnp.mean(left**2))
+    scatter = jnp.maximum(
+        jnp.sum(masked(left**2, on)) / copies / jnp.maximum(spare, 1), jnp.mean(left**2)
+    )
     explained = (residuals @ residuals - left @ left) / copies
     return (spare >= max(5, size / 2)) & (explained > (6 * size + 40) * scatter)
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._jax import branch, compiled, is_traced, replace
 from jaxrl_recover.inputs import check_positive
-from jaxrl_recover.numerics.arrays import all_finite
+from jaxrl_recover.numerics.arrays import all_finite, masked
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import Moments, column_moments
 from jaxrl_recover.recovery.evidence import (
@@ -282,11 +282,11 @@ def _find_structure(
     views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
     # An outlier counts with its sign: a model that disowns a whole region is a misfit.
     # The signs are centred, since outliers may all lie on one side.
-    trusted, signs = noise.trust >= 0.5, jnp.sign(residuals) * (noise.trust < 0.5)
+    trusted, signs = noise.trust >= 0.5, masked(jnp.sign(residuals), noise.trust < 0.5)
     standard = jnp.where(trusted, residuals / noise.variances**0.5, 0) + signs - signs.mean()
     outputs = family.count if isinstance(family, Heads) else 1
     trend = has_trend(key, views, standard, copies)
     trend |= has_interaction(key, views, standard, jnp.abs(residuals), outputs * copies)
     term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0), copies)
-    centred = residuals - jnp.mean(~trusted * residuals)
+    centred = residuals - jnp.mean(masked(residuals, ~trusted))
     return trend, has_hinge(x, views.whitening, centred, copies) | term

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.inputs import as_numbers, check_finite
-from jaxrl_recover.numerics.arrays import nonzero
+from jaxrl_recover.numerics.arrays import masked, nonzero
 
 
 class Multiplicities(NamedTuple):
@@ -31,7 +31,7 @@ class Multiplicities(NamedTuple):
     @property
     def of_originals(self) -> jax.Array:
         """The weights with 0 for each copy, of mean 1."""
-        weights = self.precisions * self.original
+        weights = masked(self.precisions, self.original)
         return weights / nonzero(weights.mean())
 
     def repeated(self, times: int) -> "Multiplicities":
