@@ -246,7 +246,7 @@ def _summary(
     reader, first = policy.reader, jnp.int32(0)
     values = jnp.where(reader.ended(first, starts), 0, policy.values(first, starts))
     see = jax.vmap(partial(observation, reader.observe, dtype=reader.dtype))
-    return values, see(levels * (policy.horizon is not None), visited)
+    return values, see(jnp.zeros_like(levels) if policy.horizon is None else levels, visited)
 
 
 @compiled("dtype", level=0)
@@ -273,4 +273,5 @@ class _Baselines(BatchPolicy):
         key, dtype = jax.random.fold_in(self.key, h), self.constants.dtype
         drawn = sample_many(key, self.sim.actions, len(self.random), dtype)
         actions = jax.vmap(choose)(self.random, drawn, self.constants)
-        return permitted(self.sim, h * (self.sim.horizon is not None), states, actions)
+        level = jnp.zeros_like(h) if self.sim.horizon is None else h
+        return permitted(self.sim, level, states, actions)

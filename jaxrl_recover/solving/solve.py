@@ -5,13 +5,13 @@ import math
 import os
 import sys
 import time
-import warnings
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
 from jaxrl_recover._jax import is_eager, one_blas_thread, raises_host_errors
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.bounds.sequential_test import Findings, Goal, as_epsilon, warn_if_uncertified
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key, check_positive
@@ -165,7 +165,7 @@ def solve(
         swept.remember(identity, pack_result(result))
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
     if result.doubts and (epsilon is None or found.certified):
-        warnings.warn(f"The result is in doubt.\n{result}", RecoveryWarning, stacklevel=3)
+        warn(f"The result is in doubt.\n{result}", RecoveryWarning)
     return result
 
 

@@ -8,7 +8,6 @@ import os
 import secrets
 import shutil
 import types
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -19,6 +18,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import as_path, would_wrap
 from jaxrl_recover.storage.migrations import Arrays, Json, migrate
 
@@ -195,10 +195,9 @@ def load(
     if not jax.config.read("jax_enable_x64") and any(
         a.dtype == np.float64 for a in arrays.values()
     ):
-        warnings.warn(
+        warn(
             f"{path} holds float64, which is loaded as float32. To keep every digit, call "
-            'jax.config.update("jax_enable_x64", True) first.',
-            stacklevel=2,
+            'jax.config.update("jax_enable_x64", True) first.'
         )
     tree = migrate(json.loads(metadata["tree"]), arrays, int(metadata["version"]))
     return _decode(tree, arrays, simulator)
