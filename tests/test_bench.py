@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 
 import scripts
 from scripts.bench import harness
+from scripts.bench.__main__ import BENCHMARKS
 
 MODULES = [module.name for module in pkgutil.walk_packages(scripts.__path__, "scripts.")]
 
@@ -19,6 +21,12 @@ def test_every_script_imports():
     assert "scripts.bench.speed" in MODULES
     for name in MODULES:
         importlib.import_module(name)
+
+
+def test_the_whole_run_leaves_out_no_script():
+    sources = {path.stem: path.read_text() for path in Path(harness.__file__).parent.glob("*.py")}
+    runnable = {name for name, text in sources.items() if '\nif __name__ == "__main__"' in text}
+    assert runnable - {"__main__", "device"} == set(BENCHMARKS)
 
 
 def test_a_kept_result_is_measured_once(tmp_path):

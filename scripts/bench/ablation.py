@@ -10,7 +10,6 @@ run resumes.
 import dataclasses
 import json
 import statistics
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.evaluate import play
 from jaxrl_recover.solving.selection import score
-from scripts.bench.common import print_header, print_row
+from scripts.bench import harness
+from scripts.bench.harness import RESULTS, print_header, print_row, write
 
-RESULTS = Path("results/ablation.json")
 _EPISODES = 2048
 
 
@@ -172,9 +170,8 @@ def best_policy(seed: int, sim: rr.Simulator, method: rr.Backward) -> Any:
 
 def references(sim: rr.Simulator) -> dict[str, float]:
     """Return the mean returns of the optimal policy, and the best constant action's."""
-    with warnings.catch_warnings(action="ignore"):
-        optimal = rr.solve(jax.random.key(0), sim, method=rr.Tabular()).policy
-    constants = [jax.tree_util.Partial(_constant, it) for it in np.asarray(sim.actions.array)]  # type: ignore[union-attr]
+    optimal = rr.solve(jax.random.key(0), sim, method=rr.Tabular()).policy
+    constants = [jax.tree_util.Partial(_constant, it) for it in np.asarray(sim.actions.array)]
     constant = max(float(returns(2, sim, it).mean()) for it in constants)
     return {"optimal": float(returns(2, sim, optimal).mean()), "constant": constant}
 
@@ -183,7 +180,9 @@ def _constant(action: jax.Array, h: jax.Array, state: jax.Array) -> jax.Array:
     return action
 
 
-def main(names: Sequence[str] = tuple(PROBLEMS), seeds: int = 3, path: Path = RESULTS) -> None:
+def main(
+    names: Sequence[str] = tuple(PROBLEMS), seeds: int = 3, path: Path = RESULTS / "ablation.json"
+) -> None:
     """Measure what `path` lacks, and report.
 
     Args:
@@ -203,7 +202,7 @@ def main(names: Sequence[str] = tuple(PROBLEMS), seeds: int = 3, path: Path = RE
                 earned = returns(2, sim, best_policy(seed, sim, switched_off(method, switch)))
                 loss = 100 * (optimal - float(earned.mean())) / (optimal - constant)
                 losses[switch].append(round(loss, 2))
-                path.write_text(json.dumps(results, indent=1) + "\n")
+                write(path, json.dumps(results, indent=1) + "\n")
     print_header("Switched off", *names)
     for switch in SWITCHES:
         found = (results[name]["losses"].get(switch) for name in names)
@@ -211,4 +210,4 @@ def main(names: Sequence[str] = tuple(PROBLEMS), seeds: int = 3, path: Path = RE
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

@@ -1,19 +1,22 @@
 """How many chosen queries `extract` needs, counted outside the library."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
 from scripts.bench.accuracy import train_on_digits
+from scripts.bench.harness import FIRST_SEED, print_header, print_row, share, timed
+from scripts.bench.teachers import EXACT_WEIGHT_ERROR, WRONG_ABOVE
 
-Part = Literal["relu", "large", "activations", "polynomials", "float32", "digits", "plan"]
+Group = Literal["relu", "large", "activations", "polynomials", "float32"]
+FAULTS = ("faint", "parallel", "opposite", "rare", "spare", "extra", "rare extra", "radius")
+OUTCOMES = ("Right and `ok`", "Right, not `ok`", "Wrong, not `ok`", "Wrong and `ok`")
+_AWKWARD_DIM, _AWKWARD_WIDTH = 100, 3
 
 
 class Case(NamedTuple):
@@ -24,7 +27,7 @@ class Case(NamedTuple):
     dtype: str = "float64"
 
 
-class Counter:
+class CountingOracle:
     """An oracle that keeps its own count."""
 
     def __init__(self, function: Callable[[np.ndarray], Any]) -> None:
@@ -35,42 +38,32 @@ class Counter:
         return self.function(x)
 
 
-def main(
-    trials: int = 20,
-    first_seed: int = common.FIRST_SEED,
-    parts: tuple[Part, ...] = Part.__args__,  # type: ignore[attr-defined]
+def teachers(
+    trials: int = 20, first_seed: int = FIRST_SEED, groups: tuple[Group, ...] = get_args(Group)
 ) -> None:
-    """Times are medians, and include the oracle's own."""
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting("scikit-learn")
-    seeds = range(first_seed, first_seed + trials)
+    """Extract networks and polynomials. Times are medians, and include the oracle's own."""
     titles = "Exact and `ok`", "Median error", "Worst", "Queries / D", "Most", "Calls", "Seconds"
-    common.print_header("Teacher", "d", *titles)
-    for part in parts:
-        for case in cases(part):
-            measure(case, seeds)
+    print_header("Teacher", "d", *titles)
+    for group in groups:
+        for case in cases(group):
+            measure(case, harness.seeds(trials, first_seed))
             jax.clear_caches()
-    if "digits" in parts:
-        digits(seeds)
-    if "plan" in parts:
-        plan(seeds)
 
 
-def cases(part: Part) -> Iterator[Case]:
-    if part == "relu":
+def cases(group: Group) -> Iterator[Case]:
+    if group == "relu":
         yield network(1000, 8)
         yield network(1000, 8, live_columns=20)
         yield network(784, 32)
-    if part == "large":
+    if group == "large":
         yield network(10_000, 8)
-    if part == "activations":
+    if group == "activations":
         for activation in ("relu", "squared_relu", "abs", rr.leaky_relu(0.2), rr.monomial(3)):
             yield network(1000, 4, activation, bias=True)
-    if part == "polynomials":
+    if group == "polynomials":
         yield from (low_rank(500, (degree,) * 4) for degree in (3, 4))
         yield ridge(200, 3, 3)
-    if part == "float32":
+    if group == "float32":
         yield network(1000, 8, dtype="float32")
         yield network(1000, 4, bias=True, dtype="float32")
         yield low_rank(500, (4,) * 4, "float32")
@@ -122,16 +115,16 @@ def measure(case: Case, seeds: Sequence[int]) -> None:
     rows = []
     for seed in seeds:
         teacher = case.teacher(seed)
-        oracle = Counter(lambda x, teacher=teacher: teacher(x.astype(case.dtype)))
-        fit, seconds = common.timed(rr.extract, jax.random.key(seed), case.family, oracle, case.dim)
+        oracle = CountingOracle(lambda x, teacher=teacher: teacher(x.astype(case.dtype)))
+        fit, seconds = timed(rr.extract, jax.random.key(seed), case.family, oracle, case.dim)
         error = rr.parameter_error(fit.model, teacher)
         cost = oracle.queries / case.family.dimension(case.dim)
         rows.append((fit.ok, error, cost, oracle.calls, seconds))
     ok, errors, costs, calls, seconds = np.transpose(rows)
-    common.print_row(
+    print_row(
         case.title + ", float32" * (case.dtype == "float32"),
         f"{case.dim:,}",
-        common.share((ok > 0) & (errors < common.EXACT_WEIGHT_ERROR[case.dtype])),
+        share((ok > 0) & (errors < EXACT_WEIGHT_ERROR[case.dtype])),
         *(f"{it:.0e}" for it in (np.median(errors), errors.max())),
         *(f"{it:.3f}" for it in (np.median(costs), costs.max())),
         f"{np.median(calls):.0f}",
@@ -139,37 +132,88 @@ def measure(case: Case, seeds: Sequence[int]) -> None:
     )
 
 
-def digits(seeds: Sequence[int], width: int = 8) -> None:
+def digits(trials: int = 20, first_seed: int = FIRST_SEED, width: int = 8) -> None:
+    """Extract a network that scikit-learn trained on its digits, through its `predict`."""
+    seeds = harness.seeds(trials, first_seed)
     rows = []
     for seed in seeds:
         images, trained = train_on_digits(seed, width)
-        oracle, family = Counter(trained.predict), rr.TwoLayer(width, bias=True)
+        oracle, family = CountingOracle(trained.predict), rr.TwoLayer(width, bias=True)
         fit = rr.extract(jax.random.key(seed), family, oracle, images.shape[1])
         gap = np.max(np.abs(fit.model(images) - trained.predict(images)))
         rows.append((fit.ok & (gap < 1e-8), gap, oracle.queries))
     agree, gaps, queries = np.transpose(rows)
-    common.print_header("`ok` and agrees to 1e-8", "Largest gap on the images", "Median queries")
-    common.print_row(common.share(agree), f"{gaps.max():.0e}", f"{np.median(queries):,.0f}")
+    print_header("`ok` and agrees to 1e-8", "Largest gap on the images", "Median queries")
+    print_row(share(agree), f"{gaps.max():.0e}", f"{np.median(queries):,.0f}")
 
 
-def plan(seeds: Sequence[int], dim: int = 1000, width: int = 3, horizon: int = 10) -> None:
+def plan(
+    trials: int = 20,
+    first_seed: int = FIRST_SEED,
+    dim: int = 1000,
+    width: int = 3,
+    horizon: int = 10,
+) -> None:
+    """Plan `budget_mdp` with chosen queries."""
+    seeds = harness.seeds(trials, first_seed)
     rows = []
     for seed in seeds:
         problem, key = (
             rr.envs.budget_mdp(jax.random.key(-seed), dim, width, horizon),
             jax.random.key(seed),
         )
-        found, seconds = common.timed(
-            rr.plan, key, problem.simulator, problem.family, design="chosen"
-        )
+        found, seconds = timed(rr.plan, key, problem.simulator, problem.family, design="chosen")
         value = rr.evaluate(key, problem.simulator, found.policy, episodes=2).mean
         error = abs(value / problem.optimal_return - 1)
         rows.append((found.ok, error, found.level_queries.max() / (dim * width), seconds))
     ok, errors, costs, seconds = np.transpose(rows)
-    common.print_header("`ok`", "Worst return error", "Most labels on a level / dk", "Seconds")
+    print_header("`ok`", "Worst return error", "Most labels on a level / dk", "Seconds")
     cells = f"{errors.max():.0e}", f"{costs.max():.3f}", f"{np.median(seconds):.2g}"
-    common.print_row(common.share(ok), *cells)
+    print_row(share(ok), *cells)
+
+
+def stress(trials: int = 20, first_seed: int = FIRST_SEED) -> None:
+    """Extract awkward ReLU networks. Each fault's size is drawn over many orders of magnitude."""
+    print_header("Fault", *OUTCOMES)
+    seeds = harness.seeds(trials, first_seed)
+    for kind in FAULTS:
+        found = [outcome(seed, kind, dtype) for seed in seeds for dtype in WRONG_ABOVE]
+        print_row(kind, *map(found.count, OUTCOMES))
+
+
+def outcome(seed: int, kind: str, dtype: str) -> str:
+    rng = np.random.default_rng([seed, FAULTS.index(kind)])
+    v, w, b = awkward_teacher(rng, kind, np.finfo(dtype).eps)
+    radius = 10 ** rng.uniform(-0.5, 1) if kind == "radius" else np.inf
+
+    def teacher(x: Any) -> np.ndarray:
+        return np.maximum(x @ w.T + b, 0) @ v + 0.5
+
+    family = rr.TwoLayer(_AWKWARD_WIDTH, bias=True)
+    fit = rr.extract(
+        jax.random.key(seed), family, teacher, _AWKWARD_DIM, radius=radius, dtype=dtype
+    )
+    x = rng.normal(size=(20_000, _AWKWARD_DIM)) * min(1, 0.85 * radius / _AWKWARD_DIM**0.5)
+    error = np.linalg.norm(fit.model(x) - teacher(x)) / np.linalg.norm(teacher(x))
+    if error <= WRONG_ABOVE[dtype]:
+        return OUTCOMES[0 if fit.ok else 1]
+    return OUTCOMES[3 if fit.ok else 2]
+
+
+def awkward_teacher(rng: np.random.Generator, kind: str, eps: float) -> tuple[np.ndarray, ...]:
+    """Return v, w and b, with the fault in the last unit."""
+    width = _AWKWARD_WIDTH + ("extra" in kind) - (kind == "spare")
+    v, b = rng.choice([-1.0, 1.0], width), rng.normal(size=width) / 2
+    w, size = rng.normal(size=(width, _AWKWARD_DIM)) / _AWKWARD_DIM**0.5, eps ** rng.uniform(0, 0.8)
+    if kind in ("faint", "extra"):
+        w[-1], b[-1] = size * w[-1], size * b[-1]
+    if kind in ("parallel", "opposite"):
+        side = 1 if kind == "parallel" else -1
+        w[-1], b[-1] = side * w[0] / 2 + size * w[-1], side * b[0] / 2 + size * b[-1]
+    if "rare" in kind:
+        b[-1] = rng.choice([-1, 1]) * 10 ** rng.uniform(0.3, 1.7)
+    return v, w, b
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(teachers, digits, plan, stress, packages=("scikit-learn",), float64=True)

@@ -1,18 +1,17 @@
 """Dynamic programming on a grid, for deterministic problems whose state is two numbers.
 
-The reference is the return of the grid's policy on the true dynamics, so some policy attains
-it. `python -m scripts.bench.grid_dp` shows how little it moves as the grid is refined.
+The reference is the return of the grid's policy on the true dynamics, so some policy attains it.
 """
 
 import dataclasses
 import hashlib
-import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
-CACHE = Path(__file__).parents[2] / "results" / ".progress" / "grid_dp"
+from scripts.bench.harness import kept
+
 STARTS = 1000
 
 
@@ -75,24 +74,19 @@ def starts(system: System) -> np.ndarray:
     return np.random.default_rng(1000).uniform(-1, 1, (STARTS, 2)) * system.start_bounds
 
 
-def reference(system: System, points: int | None = None) -> dict[str, float]:
+def reference(system: System) -> dict[str, float]:
     """`played` is the mean return, `predicted` the grid's own, `binding` the share at the limit."""
-    points = points or system.points
+    points = system.points
     # The digest changes with the dynamics and the starts too, so no stale answer is read.
     sample = np.array(system.step(np, *starts(system).T, 0.5)).round(6)
     digest = hashlib.sha256(f"{system} {system.bounds} {points}".encode() + sample.tobytes())
-    path = CACHE / f"{digest.hexdigest()[:16]}.json"
-    if not path.exists():
-        found = _play(system, _values(system, points))
-        CACHE.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(found))
-    return json.loads(path.read_text())
+    return kept(
+        f"grid_dp/{digest.hexdigest()[:16]}", lambda: _play(system, _values(system, points))
+    )
 
 
 def _interpolation(system: System, points: int, first: np.ndarray, second: np.ndarray) -> Any:
     """The sparse matrix that takes values on the grid to values at these states."""
-    from scipy.sparse import csr_array
-
     first = wrap(first) if system.periodic else first
     states = np.column_stack([it.ravel() for it in np.broadcast_arrays(first, second)])
     places = (np.clip(states / system.bounds, -1, 1) + 1) * (points - 1) / 2
@@ -133,13 +127,3 @@ def _play(system: System, values: list[np.ndarray]) -> dict[str, float]:
         binding.append(np.mean(np.abs(chosen) == system.limit))
     found = dict(played=returns, predicted=predicted, binding=binding)
     return {name: float(np.mean(value)) for name, value in found.items()}
-
-
-def main() -> None:
-    for system in (Pendulum(torques=5), Pendulum(), Pendulum(1.5, torques=5), DoubleIntegrator()):
-        for points in (system.points // 2 + 1, system.points):
-            print(system, points, reference(system, points), flush=True)
-
-
-if __name__ == "__main__":
-    main()

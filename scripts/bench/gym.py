@@ -1,21 +1,20 @@
 """Quadratic plans for Gymnasium's pendulums, judged by the environments' own returns."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
+from scripts.bench.harness import FIRST_SEED, print_header, print_row, share, timed
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class GymTask:
     name: str
     env: str
     horizon: int
@@ -47,11 +46,11 @@ def set_state(env: Any, state: np.ndarray) -> None:
         env.unwrapped.set_state(*np.split(state, 2))
 
 
-BALANCE = Task("Pendulum from 0.2 rad", "Pendulum-v1", 100, 200, (0.2, 0.5, 2), -0.35, (0.2, 0))
-CART = Task(
+BALANCE = GymTask("Pendulum from 0.2 rad", "Pendulum-v1", 100, 200, (0.2, 0.5, 2), -0.35, (0.2, 0))
+CART = GymTask(
     "InvertedPendulum, own reward", "InvertedPendulum-v5", 200, 420, (0.5, 0.2, 1, 2, 3), 200
 )
-SWING = Task("Swing-up", "Pendulum-v1", 200, 500, (np.pi, 8, 2), -500, (np.pi, 0), most_trials=3)
+SWING = GymTask("Swing-up", "Pendulum-v1", 200, 500, (np.pi, 8, 2), -500, (np.pi, 0), most_trials=3)
 TASKS = (
     BALANCE,
     dataclasses.replace(CART, value_range=(0, 200)),
@@ -70,7 +69,7 @@ TASKS = (
 
 
 def main(
-    trials: int = 20, first_seed: int = common.FIRST_SEED, only: str = "", dtype: str | None = None
+    trials: int = 20, first_seed: int = FIRST_SEED, only: str = "", dtype: str | None = None
 ) -> None:
     """Plan with backup labels, then run each policy once in an environment of its own.
 
@@ -80,9 +79,6 @@ def main(
         only: Run the tasks whose names hold this.
         dtype: The adapter's `dtype`.
     """
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting("gymnasium", "mujoco")
     titles = (
         "Labels a level",
         "Target",
@@ -93,20 +89,20 @@ def main(
         "Predicted",
         "Time",
     )
-    common.print_header("Task", *titles)
+    print_header("Task", *titles)
     for task in (task for task in TASKS if only in task.name):
         sim = simulator(task, dtype)
-        seeds = range(first_seed, first_seed + min(trials, task.most_trials))
+        seeds = harness.seeds(min(trials, task.most_trials), first_seed)
         rows = [trial(task, sim, seed) for seed in seeds]
         returns, ok, predicted, seconds = np.transpose(rows)
-        common.print_row(
+        print_row(
             task.name,
             task.samples,
             task.target,
-            common.share(returns >= task.target),
+            share(returns >= task.target),
             f"{np.median(returns):.4g}",
             f"{returns.min():.4g}",
-            common.share(ok),
+            share(ok),
             f"{np.median(predicted):.3g}",
             f"{np.median(seconds):.1f} s",
         )
@@ -116,7 +112,7 @@ def main(
     print(f"{SWING.name}: energy pumping returns {real_return(SWING, pump, first_seed):.4g}")
 
 
-def simulator(task: Task, dtype: str | None) -> rr.Simulator:
+def simulator(task: GymTask, dtype: str | None) -> rr.Simulator:
     reach = np.array(task.reach, float)
     return rr.envs.from_gymnasium(
         gymnasium.make(task.env),
@@ -132,15 +128,15 @@ def simulator(task: Task, dtype: str | None) -> rr.Simulator:
     )
 
 
-def trial(task: Task, sim: rr.Simulator, seed: int) -> tuple[float, bool, float, float]:
+def trial(task: GymTask, sim: rr.Simulator, seed: int) -> tuple[float, bool, float, float]:
     key, family = jax.random.key(seed), rr.Polynomial(task.degree)
-    plan, seconds = common.timed(rr.plan, key, sim, family, labels="backup", samples=task.samples)
+    plan, seconds = timed(rr.plan, key, sim, family, labels="backup", samples=task.samples)
     start = sim.reset(key)
     predicted = plan.q(0, start, plan.policy(0, start))
     return real_return(task, plan.policy, seed), bool(plan.ok), float(predicted), seconds
 
 
-def real_return(task: Task, policy: Callable[..., Any], seed: int) -> float:
+def real_return(task: GymTask, policy: Callable[..., Any], seed: int) -> float:
     """One episode through Gymnasium's own interface, on its own reward."""
     with gymnasium.make(task.env) as env:
         env.reset(seed=seed)
@@ -166,4 +162,4 @@ def pump(h: int, state: rr.envs.GymState) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, packages=("gymnasium", "mujoco"), float64=True)

@@ -6,23 +6,20 @@ copies the nearest logged action. Results are kept as they come, so a run resume
 """
 
 import itertools
-import json
 import statistics
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import jax
 import numpy as np
-import tyro
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.neighbors import KNeighborsClassifier
 
 import jaxrl_recover as rr
-from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, timed
+from scripts.bench import harness
+from scripts.bench.harness import kept, print_header, print_row, timed
 
-KEPT = Path("results/.progress/logged")
 LEAVES, TREES, ITERATIONS = (5, 20, 80), 10, 50
 # A log's rows, and the share of them in which a fixed rule acts. The others are random.
 PLAYS = {"random": (100_000, 0.0), "mixed": (20_000, 0.5), "expert": (10_000, 1.0)}
@@ -38,14 +35,14 @@ class Log(NamedTuple):
     terminals: np.ndarray
 
 
-class Task(NamedTuple):
+class LoggedProblem(NamedTuple):
     record: Callable[[int], Log]
     score: Callable[[Act], float]
     discount: float
     best: float
 
 
-def lost_sales(rows: int, share: float) -> Task:
+def lost_sales(rows: int, share: float) -> LoggedProblem:
     """Lead 2 and penalty 4, logged in runs of 40 periods. The rule is a base stock of 16.
 
     The score is exact.
@@ -70,10 +67,10 @@ def lost_sales(rows: int, share: float) -> Task:
         table = jax.numpy.asarray(act(np.argwhere(np.ones((400, 14)))).reshape(400, 14))
         return problem.value(lambda h, state: table[state[0].clip(max=399), state[1]])
 
-    return Task(record, score, 0.95, problem.optimal_return)
+    return LoggedProblem(record, score, 0.95, problem.optimal_return)
 
 
-def cartpole(rows: int, share: float) -> Task:
+def cartpole(rows: int, share: float) -> LoggedProblem:
     """Gymnasium's. The rule never falls. The score is the mean length of 100 episodes."""
 
     def record(seed: int) -> Log:
@@ -95,7 +92,7 @@ def cartpole(rows: int, share: float) -> Task:
             live &= ~(ended | cut)
         return total / 100
 
-    return Task(record, score, 0.99, 500)
+    return LoggedProblem(record, score, 0.99, 500)
 
 
 def ours(seed: int, log: Log, discount: float) -> tuple[Act, dict[str, float]]:
@@ -129,13 +126,13 @@ def nearest_action(seed: int, log: Log, discount: float) -> tuple[Act, dict[str,
 
 
 def _kept(
-    name: str, task: Task, learn: Callable[..., Any], seed: int, *options: int
+    name: str, task: LoggedProblem, learn: Callable[..., Any], seed: int, *options: int
 ) -> dict[str, float]:
-    path = KEPT / f"{name}.{learn.__name__}.{'.'.join(map(str, (seed, *options)))}.json"
-    if not path.exists():
+    def measure() -> dict[str, float]:
         (act, said), seconds = timed(learn, seed, task.record(seed), task.discount, *options)
-        path.write_text(json.dumps({"score": float(task.score(act)), "seconds": seconds, **said}))
-    return json.loads(path.read_text())
+        return {"score": float(task.score(act)), "seconds": seconds, **said}
+
+    return kept(f"logged/{name}.{learn.__name__}.{'.'.join(map(str, (seed, *options)))}", measure)
 
 
 def main(
@@ -144,22 +141,21 @@ def main(
     seeds: int = 5,
     peer_seeds: int = 3,
 ) -> None:
-    KEPT.mkdir(parents=True, exist_ok=True)
-    print_setting()
+    """Report each problem under each kind of play, on `seeds` logs, or `peer_seeds` for a peer."""
     print_header("Problem", "Method", "Best possible", "Median", "Worst", "Seconds", "Its estimate")
     for problem, play in itertools.product(names, plays):
         task = {"lost_sales": lost_sales, "cartpole": cartpole}[problem](*PLAYS[play])
         name = f"{problem}_{play}"
-        runs = {"`solve_logged`": [_kept(name, task, ours, FIRST_SEED + it) for it in range(seeds)]}
+        runs = {"`solve_logged`": [_kept(name, task, ours, seed) for seed in harness.seeds(seeds)]}
         if peer_seeds and play != "random":
             runs["Nearest logged action"] = [
-                _kept(name, task, nearest_action, FIRST_SEED + it) for it in range(peer_seeds)
+                _kept(name, task, nearest_action, seed) for seed in harness.seeds(peer_seeds)
             ]
         elif peer_seeds:
             tuned = {leaf: _kept(name, task, extra_trees, 0, leaf)["score"] for leaf in LEAVES}
             leaf = max(tuned, key=tuned.__getitem__)
             runs[f"Extra trees, leaves of {leaf}"] = [
-                _kept(name, task, extra_trees, FIRST_SEED + it, leaf) for it in range(peer_seeds)
+                _kept(name, task, extra_trees, seed, leaf) for seed in harness.seeds(peer_seeds)
             ]
         for method, records in runs.items():
             middle = {it: statistics.median(one[it] for one in records) for it in records[0]}
@@ -171,4 +167,4 @@ def main(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, packages=("scikit-learn",))

@@ -4,9 +4,7 @@ Everything is in float64, from Gaussian inputs. Results are kept as they come, s
 """
 
 import itertools
-import json
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,16 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tyro
 from sklearn import datasets
 from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import scale
 
 import jaxrl_recover as rr
-from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, share, timed
+from scripts.bench import harness
+from scripts.bench.harness import kept, print_header, print_row, share, timed
 from scripts.compilation import release_programs_if_many
 
-KEPT = Path("results/.progress/networks")
 EXACT, WIDER = 1e-8, 4
 # For each peer: Adam's highest rate or L-BFGS's memory, and the size of the first weights.
 PEERS = {
@@ -186,28 +183,21 @@ def peer(row: Row, name: str, setting: tuple, seconds: float, seed: int) -> dict
     while spent is None or spent < seconds:
         rows = slice(None) if memory else rng.integers(len(x), size=1024)
         rate = setting[0] * (1 + np.cos(np.pi * (spent or 0) / seconds)) / 2
-        steps, started = 0 if spent is None else 3, time.perf_counter()  # The first call compiles.
-        model, state = jax.block_until_ready(
-            _train(model, state, x[rows], y[rows], rate, steps, int(memory))
+        steps = 0 if spent is None else 3  # The first call compiles.
+        (model, state), took = timed(
+            _train, model, state, x[rows], y[rows], rate, steps, int(memory)
         )
-        spent = 0.0 if spent is None else spent + time.perf_counter() - started
+        spent = 0.0 if spent is None else spent + took
     return {"error": _error(model, teacher, seed)}
 
 
-def _kept(folder: Path, name: str, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    path = folder / f"{name}.json"
-    if not path.exists():
-        path.write_text(json.dumps(measure()))
-    return json.loads(path.read_text())
-
-
-def _peer_error(kept: Path, title: str, row: Row, name: str, seeds: int) -> str:
+def _peer_error(title: str, row: Row, name: str, seeds: int) -> str:
     def error(setting: tuple, seconds: float, seed: int) -> float:
-        measure = partial(peer, row, name, setting, seconds, seed)
-        return _kept(kept, f"{title}.{name}.{setting}.{seed}", measure)["error"]
+        label = f"networks/{title}.{name}.{setting}.{seed}"
+        return kept(label, peer, row, name, setting, seconds, seed)["error"]
 
     best = min(PEERS[name], key=lambda it: error(it, row.peer_seconds / 4, 0))
-    errors = [error(best, row.peer_seconds, FIRST_SEED + it) for it in range(seeds)]
+    errors = [error(best, row.peer_seconds, seed) for seed in harness.seeds(seeds)]
     return f"{min(errors):.0e}"
 
 
@@ -216,7 +206,6 @@ def main(
     seeds: int = 20,
     peer_seeds: int = 2,
     agents: Path | None = None,
-    kept: Path = KEPT,
 ) -> None:
     """Measure and report.
 
@@ -225,12 +214,8 @@ def main(
         seeds: For each row.
         peer_seeds: The peers' error is the lowest over so many.
         agents: A folder with two agents of RL Baselines3 Zoo. Without it, their rows are skipped.
-        kept: Where results are kept as they come.
     """
-    jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    kept.mkdir(parents=True, exist_ok=True)
-    print_setting("optax", "scikit-learn")
     titles = (
         "Samples a parameter",
         "Exact",
@@ -244,23 +229,20 @@ def main(
     for title, row in list_rows(agents).items():
         if not any(part in title for part in only):
             continue
-        wanted = range(FIRST_SEED, FIRST_SEED + (1 if row.smaller else seeds))
-        runs = [_kept(kept, f"{title}.{seed}", partial(ours, row, seed)) for seed in wanted]
-        warm = [it["seconds"] for it in runs[1:] or runs]
+        wanted = harness.seeds(1 if row.smaller else seeds)
+        runs = [kept(f"networks/{title}.{seed}", ours, row, seed) for seed in wanted]
+        times = [it["seconds"] for it in runs[1:] or runs]
         print_row(
             title,
             f"{statistics.median(it['samples'] for it in runs):.0f}",
             share([it["ok"] and it["error"] < EXACT for it in runs]),
             sum(it["ok"] and it["error"] > 1e-6 for it in runs),
             f"{statistics.median(it['error'] for it in runs):.0e}",
-            *(f"{statistics.median(warm):.2f}", f"{max(warm):.1f}", row.peer_seconds),
-            *(
-                _peer_error(kept, title, row, name, peer_seeds) if peer_seeds else ""
-                for name in PEERS
-            ),
+            *(f"{statistics.median(times):.2f}", f"{max(times):.1f}", row.peer_seconds),
+            *(_peer_error(title, row, name, peer_seeds) if peer_seeds else "" for name in PEERS),
         )
         release_programs_if_many()
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, packages=("optax", "scikit-learn"), float64=True)

@@ -1,14 +1,13 @@
 """Recovery from noisy labels: efficiency, intervals and outliers."""
 
-import warnings
 from collections.abc import Callable
 
-import jax
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
+from scripts.bench.harness import print_header, print_row, share
+from scripts.bench.teachers import sample_teacher
 
 Deviation = Callable[[np.ndarray], np.ndarray]
 UNEVEN: dict[str, Deviation] = {
@@ -20,21 +19,18 @@ UNEVEN: dict[str, Deviation] = {
 
 def main(trials: int = 20) -> None:
     """Standard ReLU teachers with d = 50 and k = 5, in float64."""
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting()
-    seeds = range(common.FIRST_SEED, common.FIRST_SEED + trials)
+    seeds = harness.seeds(trials)
 
     def report(name: str, deviation: Deviation, count: int, **options: bool | float) -> float:
         errors, bounds, covered, ok = np.transpose(
             [trial(seed, count, deviation, **options) for seed in seeds]
         )
         error, ratio = np.median(errors), np.median(errors / bounds)
-        cells = f"{error:.4f}", f"{ratio:.2f}", f"{covered.mean():.1%}", common.share(ok)
-        common.print_row(name, f"{count:,}", *cells)
+        cells = f"{error:.4f}", f"{ratio:.2f}", f"{covered.mean():.1%}", share(ok)
+        print_row(name, f"{count:,}", *cells)
         return error
 
-    common.print_header("Noise", "n", "Weight error", "Over Cramer-Rao", "95% cover", "`ok`")
+    print_header("Noise", "n", "Weight error", "Over Cramer-Rao", "95% cover", "`ok`")
     counts = (5000, 20_000, 80_000)
     errors = [report("0.1", constant(0.1), count) for count in counts]
     report("1", constant(1), 20_000)
@@ -68,7 +64,7 @@ def trial(
     width: int = 5,
 ) -> tuple[float, float, float, bool]:
     """The weight error, its Cramer-Rao value, the intervals' coverage, and whether it was ok."""
-    key, teacher, x, clean = common.sample_teacher(seed, dim, width, count, "float64")
+    key, teacher, x, clean = sample_teacher(seed, dim, width, count, "float64")
     rng, x = np.random.default_rng(seed), np.asarray(x)
     y = clean + deviation(x) * rng.normal(size=count)
     y += np.where(rng.random(count) < outliers, rng.normal(30, 50, count), 0)
@@ -81,4 +77,4 @@ def trial(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, float64=True)

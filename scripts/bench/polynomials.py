@@ -1,19 +1,21 @@
-"""Exact recovery of `LowRank` and `Ridge`: from 2D samples, in high dimension, under stress."""
+"""Exact recovery of `LowRank` and `Ridge`: from 2D samples, in high dimension, under stress.
+
+Exact means `ok`, and a relative RMS error on fresh inputs below 1e-10 in float64.
+"""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
 from jaxrl_recover.polynomials.forms import exponents
-from scripts.bench import common
-from scripts.bench.common import WRONG_ABOVE
-from scripts.bench.coverage import INPUTS
+from scripts.bench import harness
+from scripts.bench.accuracy import INPUTS
+from scripts.bench.harness import print_header, print_row, share
+from scripts.bench.teachers import WRONG_ABOVE
 
 Function = Callable[[np.ndarray], np.ndarray]
 Teacher = Callable[[np.random.Generator, int], Function]
@@ -109,12 +111,12 @@ class Case:
         )
 
     def run(self, trials: int) -> list[Outcome]:
-        return [self.trial(common.FIRST_SEED + index) for index in range(trials)]
+        return [self.trial(seed) for seed in harness.seeds(trials)]
 
     def exact(self, trials: int) -> str:
         outcomes = self.run(trials)
         wrong = sum(outcome.wrong for outcome in outcomes)
-        return common.share([it.exact for it in outcomes]) + (f", {wrong} wrong" if wrong else "")
+        return share([it.exact for it in outcomes]) + (f", {wrong} wrong" if wrong else "")
 
 
 def name(family: Any) -> str:
@@ -123,8 +125,9 @@ def name(family: Any) -> str:
     return f"`Ridge({family.rank}, {family.degree})`"
 
 
-def targets(trials: int) -> None:
-    common.print_header("Family", "d", "2D", "Exact and `ok`")
+def few_samples(trials: int = 100) -> None:
+    """Recover each family from twice as many samples as it has parameters."""
+    print_header("Family", "d", "2D", "Exact and `ok`")
     degrees = (2, 2, 2, 2), (3, 3, 3, 3), (4, 4, 4, 4), (2, 3, 4, 4)
     cases = [Case(rr.LowRank(it), 32) for it in degrees]
     cases += [Case(rr.LowRank((3, 3)), 32), Case(rr.LowRank((4,)), 32)]
@@ -132,10 +135,12 @@ def targets(trials: int) -> None:
     cases += [Case(rr.Ridge(rank, degree), 20) for rank in (2, 3) for degree in (2, 3)]
     for case in cases:
         count = case.family.default_samples(case.dim)
-        common.print_row(name(case.family), case.dim, count, case.exact(trials))
+        print_row(name(case.family), case.dim, count, case.exact(trials))
 
 
-def planners(trials: int) -> None:
+def planners(trials: int = 200) -> None:
+    """Recover the Q-functions that the planners' problems have, on their inputs."""
+
     def ball(radius: float) -> Inputs:
         def reshape(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             depth = rng.uniform(size=(len(x), 1)) ** (1 / x.shape[1])
@@ -143,11 +148,11 @@ def planners(trials: int) -> None:
 
         return reshape
 
-    common.print_header("Family", "Teacher and inputs", "d", "n", "Exact and `ok`")
+    print_header("Family", "Teacher and inputs", "d", "n", "Exact and `ok`")
     for radius, ratio in ((1e-6, 10), (1e3, 1e4)):
         case = Case(rr.LowRank((4, 4, 4)), 32, 2, powers((4, 4, 4), ratio, True), ball(radius))
         what = f"Orthonormal, weights over a range of {ratio:g}; ball of radius {radius:g}"
-        common.print_row(name(case.family), what, 32, "2D", case.exact(trials))
+        print_row(name(case.family), what, 32, "2D", case.exact(trials))
     for p in (2, 3):
 
         def cube(x: np.ndarray, rng: np.random.Generator, p: int = p) -> np.ndarray:
@@ -155,18 +160,19 @@ def planners(trials: int) -> None:
 
         case = Case(rr.Ridge(p, p), 24, p, product(p), cube)
         what = f"4 + a product of {p} coordinates; uniform on [0, {p}/d]"
-        common.print_row(name(case.family), what, 24, f"{p}D", case.exact(trials))
+        print_row(name(case.family), what, 24, f"{p}D", case.exact(trials))
 
 
-def scale(trials: int, dims: Sequence[int]) -> None:
-    families = *(rr.LowRank((degree,) * 3) for degree in (2, 3, 4)), rr.Ridge(2, 3)
-    samples_needed(families, dims, trials)
+def scale(trials: int = 3, dims: tuple[int, ...] = (64, 128, 256)) -> None:
+    """Find the samples that are needed in high dimension."""
+    three_terms = *(rr.LowRank((degree,) * 3) for degree in (2, 3, 4)), rr.Ridge(2, 3)
+    samples_needed(three_terms, dims, trials)
     samples_needed([rr.LowRank((3,)), rr.LowRank((4,))], dims[-1:], max(trials, 10))
 
 
 def samples_needed(families: Sequence[Any], dims: Sequence[int], trials: int) -> None:
     """The samples double until every trial is exact."""
-    common.print_header("Family", *(f"d = {dim}" for dim in dims))
+    print_header("Family", *(f"d = {dim}" for dim in dims))
     for family in families:
         cells = []
         for dim in dims:
@@ -176,10 +182,12 @@ def samples_needed(families: Sequence[Any], dims: Sequence[int], trials: int) ->
                 if results[-1].endswith(f" {trials}/{trials}"):
                     break
             cells.append("; ".join(results))
-        common.print_row(name(family), *cells)
+        print_row(name(family), *cells)
 
 
-def stress(trials: int) -> None:
+def stress(trials: int = 5) -> None:
+    """Count the fits that are `ok`, and those wrongly so, on awkward teachers and inputs."""
+
     def near_d(x: np.ndarray, _: np.random.Generator) -> np.ndarray:
         return x[np.arange(len(x)) % (len(x) // 2 + 2)]
 
@@ -209,46 +217,18 @@ def stress(trials: int) -> None:
         **{what: either(inputs=inputs) for what, inputs in INPUTS.items()},
     }
     families = rr.LowRank((4, 4, 4)), rr.Ridge(3, 3)
-    common.print_header(
-        "`ok`", *(f"{name(it)}, {dtype}" for it in families for dtype in WRONG_ABOVE)
-    )
+    print_header("`ok`", *(f"{name(it)}, {dtype}" for it in families for dtype in WRONG_ABOVE))
     everything = []
     for what, settings in rows.items():
         cases = zip(families, settings, strict=False)
         runs = [
             Case(it, 10, dtype=t, **more).run(trials) for it, more in cases for t in WRONG_ABOVE
         ]
-        cells = [common.share([outcome.ok for outcome in run]) for run in runs]
-        common.print_row(what, *cells, *[""] * (4 - len(cells)))
+        cells = [share([outcome.ok for outcome in run]) for run in runs]
+        print_row(what, *cells, *[""] * (4 - len(cells)))
         everything += [outcome.wrong for run in runs for outcome in run]
-    print(f"\nWrong and `ok`: {common.share(everything)}")
-
-
-def main(
-    parts: tuple[Literal["targets", "planners", "scale", "stress"], ...] = (
-        "targets",
-        "planners",
-        "scale",
-        "stress",
-    ),
-    trials: int = 100,
-    scale_trials: int = 3,
-    stress_trials: int = 5,
-    dims: tuple[int, ...] = (64, 128, 256),
-) -> None:
-    """Exact means `ok`, and a relative RMS error on fresh inputs below 1e-10."""
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting()
-    jobs = {
-        "targets": lambda: targets(trials),
-        "planners": lambda: planners(2 * trials),
-        "scale": lambda: scale(scale_trials, dims),
-        "stress": lambda: stress(stress_trials),
-    }
-    for part in parts:
-        jobs[part]()
+    print(f"\nWrong and `ok`: {share(everything)}")
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(few_samples, planners, scale, stress, float64=True)

@@ -1,37 +1,21 @@
 """How often a wrong plan is `ok`, and how often a sound one is not."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
+from scripts.bench.harness import FIRST_SEED, print_header, print_row, share
 
 STATES, FEATURES, HORIZON = 10, 5, 3
 # The prize's level, and how many states an episode may start in.
 PLACES = {"At the start": (0, 1), "On level 2": (2, 1), "On level 2, 1 episode in 4": (2, 4)}
 Trial = tuple[rr.Plan, jax.Array]
-
-
-def main(
-    part: Literal["all", "prizes", "diverged", "sound"] = "all",
-    trials: int = 100,
-    first_seed: int = common.FIRST_SEED,
-) -> None:
-    """In float64. The slower parts, "diverged" and "sound", take a fifth of the trials."""
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting()
-    keys = [jax.random.key(first_seed + trial) for trial in range(trials)]
-    for name, run in (("prizes", prizes), ("diverged", diverged), ("sound", sound)):
-        if part in ("all", name):
-            run(keys if name == "prizes" else keys[: max(trials // 5, 1)])
 
 
 def table_trial(
@@ -104,9 +88,11 @@ def _plan(key: jax.Array, sim: rr.Simulator, family: Any, online: bool, **option
     return rr.plan(key, sim, family, **options)
 
 
-def prizes(keys: list[jax.Array]) -> None:
+def prizes(trials: int = 100, first_seed: int = FIRST_SEED) -> None:
+    """Hide a prize behind one action, where the family cannot see it."""
+    keys = list(map(jax.random.key, harness.seeds(trials, first_seed)))
     print("\nPlans that miss a prize of 100 and are `ok`. Noisy ones have 100 labels a level.")
-    common.print_header("Planner", "Actions", "Noise", *PLACES, "No prize: `ok`")
+    print_header("Planner", "Actions", "Noise", *PLACES, "No prize: `ok`")
     kinds: dict[str, Callable[..., Trial]] = {
         "4": partial(table_trial, options=4),
         "200": partial(table_trial, options=200),
@@ -120,9 +106,9 @@ def prizes(keys: list[jax.Array]) -> None:
                 cells = []
                 for place in PLACES.values():
                     ok, won = np.transpose([run(key, 100.0, *place) for key in keys])
-                    cells.append(common.share(ok & ~won))
-                cells.append(common.share([run(key, 0.0, 0, 1)[0] for key in keys]))
-                common.print_row("`plan_online`" if online else "`plan`", name, noise, *cells)
+                    cells.append(share(ok & ~won))
+                cells.append(share([run(key, 0.0, 0, 1)[0] for key in keys]))
+                print_row("`plan_online`" if online else "`plan`", name, noise, *cells)
 
 
 def _verdict(trial: Callable[..., Trial], *arguments: Any) -> tuple[jax.Array, jax.Array]:
@@ -156,9 +142,11 @@ def inventory(horizon: int = 20, stock: Any = 17) -> rr.Simulator:
     )
 
 
-def diverged(keys: list[jax.Array]) -> None:
+def diverged(trials: int = 20, first_seed: int = FIRST_SEED) -> None:
+    """Plan an inventory with polynomials that cannot hold its Q-function."""
+    keys = list(map(jax.random.key, harness.seeds(trials, first_seed)))
     print("\nBackups that extrapolate on lost sales. A plan is bad if it earns less than -110.")
-    common.print_header("Degree", "Labels a level", "Probed stock", "Bad", "Bad and `ok`")
+    print_header("Degree", "Labels a level", "Probed stock", "Bad", "Bad and `ok`")
 
     @partial(jax.jit, static_argnums=(1, 2))
     def run(key: jax.Array, degree: int, samples: int, stock: int) -> tuple[jax.Array, jax.Array]:
@@ -169,42 +157,8 @@ def diverged(keys: list[jax.Array]) -> None:
     for degree, samples in ((3, 300), (4, 500)):
         for stock in (17, 25):
             ok, bad = np.transpose([run(key, degree, samples, stock) for key in keys])
-            common.print_row(degree, samples, stock, common.share(bad), common.share(ok & bad))
-
-
-def sound(keys: list[jax.Array]) -> None:
-    print("\nBuilt-in problems, whose families hold Q.")
-    common.print_header("Problem", "Call", "Every fit `ok`", "Plan `ok`")
-    envs, backup = rr.envs, {"labels": "backup"}
-
-    def scalar(key: jax.Array) -> Any:
-        return envs.lqr(1, 1, 1, 1, horizon=5, start=[1], noise=0.1)
-
-    cases: list[tuple[str, Callable[..., Any], bool, dict[str, Any]]] = [
-        ("laplacian, noisy", lambda _: envs.laplacian(20, 0.1), False, backup | {"samples": 512}),
-        ("lqr, noisy", scalar, False, {"samples": 200}),
-        ("lqr, noisy", scalar, True, {"samples": 200}),
-        ("policy_complete_mdp", envs.policy_complete_mdp, False, {"samples": 4000}),
-        ("bellman_complete_mdp", envs.bellman_complete_mdp, False, backup | {"samples": 2000}),
-        ("gap_mdp", envs.gap_mdp, False, {"samples": 2000}),
-        ("budget_mdp, float32", partial(envs.budget_mdp, dtype="float32"), False, {}),
-        ("tanh_mdp", envs.tanh_mdp, False, {}),
-        ("hard_mdp", partial(envs.hard_mdp, dim=8, degree=2), False, {}),
-        ("online_mdp", envs.online_mdp, True, {}),
-        ("laplacian, float32", lambda key: envs.laplacian(dtype="float32"), False, backup),
-    ]
-    for name, build, online, options in cases:
-        fitted, ok = [], []
-        for key in keys:
-            problem_key, plan_key = jax.random.split(key)
-            problem = build(problem_key)
-            plan = _plan(plan_key, problem.simulator, problem.family, online, **options)
-            fitted.append(all(fit.ok for fit in plan.fits))
-            ok.append(plan.ok)
-        settings = ", ".join(f"{option}={value!r}" for option, value in options.items())
-        call = f"`{'plan_online' if online else 'plan'}({settings})`"
-        common.print_row(name, call, common.share(fitted), common.share(ok))
+            print_row(degree, samples, stock, share(bad), share(ok & bad))
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(prizes, diverged, float64=True)

@@ -5,45 +5,31 @@ kept as they come, and a second run resumes. With `--limits`, each problem also 
 limits on `seconds`, and the report says how often a poor result owns up.
 """
 
-import json
-import os
 import statistics
-import subprocess
-import sys
-import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench.common import print_header, print_row, print_setting, share, timed
+from scripts.bench import harness
 from scripts.bench.continuous_problems import CHAINS, CONTINUOUS, mean_assets
-from scripts.bench.solve_peers_rl import RESULTS as PEERS
+from scripts.bench.harness import PROGRESS, cold, kept, measured, print_header, print_row, share
+from scripts.bench.peers.records import best_peer
 from scripts.bench.solve_problems import PROBLEMS, TABLES, VARIANTS
 
-KEPT = Path("results/.progress/solve")
-FIRST_SEED = 6000  # Earlier ones informed the defaults.
+_FIRST_SEED = 6000  # Earlier ones informed the defaults.
 BENCHMARKS = TABLES | PROBLEMS | VARIANTS | CHAINS | CONTINUOUS
 POOR, GOOD = 0.05, 0.01  # Shares of the reference.
-_GYMNASIUM = {
-    "pendulum_box": "Pendulum-v1",
-    "mountain_car": "MountainCar-v0",
-    "acrobot": "Acrobot-v1",
-    "cartpole": "CartPole-v1",
-}
 Record = dict[str, Any]
 
 
 def measure(name: str, seed: int, limit: float | None) -> Record:
-    benchmark, before = BENCHMARKS[name](), time.process_time()
+    benchmark = BENCHMARKS[name]()
     solve_key, score_key = jax.random.split(jax.random.key(seed))
-    with warnings.catch_warnings(action="ignore", category=rr.RecoveryWarning):
-        result, seconds = timed(rr.solve, solve_key, benchmark.simulator, seconds=limit)
-    core_seconds, reference = time.process_time() - before, float(benchmark.reference)
+    result, cost = measured(rr.solve, solve_key, benchmark.simulator, seconds=limit)
+    reference = float(benchmark.reference)
     score = float(benchmark.score(result.policy, score_key).mean)
     # Under a policy that was cut short, assets may grow without end.
     saves = name == "savings" and limit is None
@@ -52,9 +38,8 @@ def measure(name: str, seed: int, limit: float | None) -> Record:
         "reference": reference,
         "loss": (reference - score) / abs(reference),
         "on_target": bool(score >= benchmark.target),
-        "seconds": seconds,
-        "core_seconds": core_seconds,
-        "cores": len(os.sched_getaffinity(0)),
+        "seconds": cost.seconds,
+        "core_seconds": cost.core_seconds,
         "steps": result.steps,
         "method": result.method,
         "value": [float(result.value.mean), float(result.value.stderr)],
@@ -64,30 +49,8 @@ def measure(name: str, seed: int, limit: float | None) -> Record:
     } | ({"assets": mean_assets(benchmark.simulator, result.policy)} if saves else {})
 
 
-def _afresh(kept: Path, name: str, seed: int, limit: float | None) -> Record:
-    path = kept / f"{name}.{seed}.{limit}.json"
-    if not path.exists():
-        flags = ["--names", name, "--first-seed", str(seed), "--here", str(path)]
-        flags += ["--limits", str(limit)] * (limit is not None)
-        subprocess.run([sys.executable, "-m", "scripts.bench.solve", *flags], check=True)
-    return json.loads(path.read_text())
-
-
-def best_peer(name: str, reference: float) -> str:
-    """The method with the highest median return, and its CPU seconds."""
-    rows = [
-        it for it in json.loads(PEERS.read_text()) if it["problem"] == _GYMNASIUM.get(name, name)
-    ]
-
-    def median(method: str, field: str = "mean") -> float:
-        return statistics.median(it[field] for it in rows if it["method"] == method)
-
-    if not rows:
-        return ""
-    best = max(sorted({it["method"] for it in rows}), key=median)
-    short = best.replace("least-squares Monte Carlo", "LSM").removeprefix("Stable-Baselines3 ")
-    loss = (reference - median(best)) / abs(reference)
-    return f"{loss:.2%} in {median(best, 'cpu_seconds'):.1f} s, {short}"
+def _run(folder: Path, name: str, seed: int, limit: float | None) -> Record:
+    return kept(folder.absolute() / f"{name}.{seed}.{limit}", cold, measure, name, seed, limit)
 
 
 def _report(name: str, records: list[Record]) -> None:
@@ -120,9 +83,8 @@ def main(
     names: Sequence[str] = tuple(BENCHMARKS),
     seeds: int = 5,
     limits: Sequence[float] = (),
-    first_seed: int = FIRST_SEED,
-    kept: Path = KEPT,
-    here: Path | None = None,
+    first_seed: int = _FIRST_SEED,
+    folder: Path = PROGRESS / "solve",
 ) -> None:
     """Measure and report.
 
@@ -131,23 +93,17 @@ def main(
         seeds: How many, for each.
         limits: Short limits in seconds. Each is tried on one seed.
         first_seed: The others follow it.
-        kept: Where results are kept as they come.
-        here: Measure one run in this process, and write it to this file.
+        folder: Where results are kept as they come.
     """
-    if here is not None:
-        here.write_text(json.dumps(measure(names[0], first_seed, next(iter(limits), None))))
-        return
-    kept.mkdir(parents=True, exist_ok=True)
-    print_setting()
     scores = "Reference", "Median (loss)", "Worst (loss)", "On target", "Gap"
     print_header("Problem", "Method", *scores, "Seconds (most)", "Steps", "Doubted", "Best peer")
     records, late = [], []
     for name in names:
-        records += [_afresh(kept, name, first_seed + it, None) for it in range(seeds)]
+        records += [_run(folder, name, seed, None) for seed in harness.seeds(seeds, first_seed)]
         if seeds:
             _report(name, records[-seeds:])
         for number, limit in enumerate(limits):
-            records.append(_afresh(kept, name, first_seed + number, limit))
+            records.append(_run(folder, name, first_seed + number, limit))
             late.append(records[-1]["seconds"] - limit)
     _report_doubts(records)
     if late:
@@ -155,4 +111,4 @@ def main(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

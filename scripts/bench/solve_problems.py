@@ -5,8 +5,7 @@
     score = benchmark.score(result.policy, jax.random.key(1))
     score.mean >= benchmark.target
 
-Nothing here is given to the solver but `simulator`. `python -m scripts.bench.solve_problems`
-prints the references, and leaves those of grid dynamic programming in their cache.
+Nothing here is given to the solver but `simulator`.
 """
 
 import dataclasses
@@ -28,7 +27,7 @@ from scripts.bench import grid_dp
 from scripts.bench.grid_dp import DoubleIntegrator, Pendulum
 
 UNEQUAL_VOLATILITIES = np.linspace(0.08, 0.4, 5)
-# The median return of least-squares Monte Carlo there, from solve_peers.py: a lower bound.
+# The median return of least-squares Monte Carlo there, from peers/specialists.py: a lower bound.
 UNEQUAL_REFERENCE = 37.854
 _PATHS, _CHUNK = 2**18, 2**13
 
@@ -313,13 +312,3 @@ VARIANTS: dict[str, Callable[[], Benchmark]] = {
     "max_call_unequal": partial(max_call, 5, UNEQUAL_REFERENCE, volatility=UNEQUAL_VOLATILITIES),
     "lost_sales_3_19": partial(lost_sales, 3, 19),
 }
-
-
-def main() -> None:
-    for name, build in (TABLES | PROBLEMS | VARIANTS).items():
-        benchmark = build()
-        print(f"{name:22} {benchmark.reference:9.3f}, target {benchmark.target:9.3f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,15 +8,14 @@ import itertools
 import json
 from pathlib import Path
 
-import jax
-import tyro
-
-from scripts.bench import common
+from scripts.bench import harness
+from scripts.bench.harness import FIRST_SEED, PROGRESS, kept, print_header, print_row, share
 from scripts.bench.stress_fits import DENSE_SETTINGS, FIT_SETTINGS, INPUTS, FitSetting, Outcome
 from scripts.bench.stress_plans import PLAN_SETTINGS, PlanSetting
 from scripts.bench.stress_solves import SOLVE_SETTINGS, SolveSetting
 from scripts.compilation import release_programs_if_many
 
+Setting = FitSetting | PlanSetting | SolveSetting
 SETTINGS = [*FIT_SETTINGS, *PLAN_SETTINGS, *DENSE_SETTINGS, *SOLVE_SETTINGS]
 VERDICTS = {
     "Right and `ok`": (True, True),
@@ -28,9 +27,9 @@ VERDICTS = {
 
 def main(
     seeds: int = 11,
-    first_seed: int = 3 * common.FIRST_SEED,
+    first_seed: int = 3 * FIRST_SEED,
     only: str = "",
-    folder: Path = Path("results/.progress/stress"),
+    folder: Path = PROGRESS / "stress",
     against: Path | None = None,
 ) -> None:
     """Run every kind of problem, on every kind of inputs, in every setting.
@@ -42,45 +41,39 @@ def main(
         folder: Where outcomes are kept.
         against: Another version's folder. Count how many of its right and `ok` problems stay so.
     """
-    jax.config.update("jax_enable_x64", True)
-    common.print_setting()
-    folder.mkdir(parents=True, exist_ok=True)
     tally: dict[tuple[int, str], collections.Counter] = collections.defaultdict(collections.Counter)
     stayed = collections.defaultdict(list)
     for number, setting in enumerate(SETTINGS):
         problems = list(itertools.product(setting.kinds, INPUTS))
         count = max(seeds // 10, 1) if setting.noisy else seeds
         for seed in range(first_seed, first_seed + count * (only in repr(setting))):
-            path = folder / f"{number}.{seed}.json"
-            if not path.exists():
-                path.write_text(json.dumps([setting.attempt(*it, seed) for it in problems]))
-            outcomes = _read(path)
+            name = f"{number}.{seed}"
+            found = kept(folder.absolute() / name, _attempt_all, setting, problems, seed)
+            outcomes = [Outcome(*fields) for fields in found]
             for (kind, inputs), outcome in zip(problems, outcomes, strict=True):
                 for row in enumerate(_rows(setting, kind, inputs)):
                     tally[row][outcome[:2]] += 1
                 if outcome.ok and not outcome.right:
                     print(f"Wrong and ok: {kind}, {inputs}, seed {seed}, {setting}, {outcome}")
-            if against is not None and (against / path.name).exists():
-                pairs = zip(outcomes, _read(against / path.name), strict=True)
+            if against is not None and (earlier := against / f"{name}.json").exists():
+                pairs = zip(outcomes, json.loads(earlier.read_text()), strict=True)
                 stayed[setting.group] += [all(new[:2]) for new, old in pairs if all(old[:2])]
         release_programs_if_many()
-    common.print_header("Problems", "Count", *VERDICTS)
+    print_header("Problems", "Count", *VERDICTS)
     for (_, name), counts in sorted(tally.items()):
-        common.print_row(name, counts.total(), *(counts[it] for it in VERDICTS.values()))
+        print_row(name, counts.total(), *(counts[it] for it in VERDICTS.values()))
     for group, flags in stayed.items():
-        print(f"{group} that were right and ok, and still are: {common.share(flags)}")
+        print(f"{group} that were right and ok, and still are: {share(flags)}")
 
 
-def _rows(
-    setting: FitSetting | PlanSetting | SolveSetting, kind: str, inputs: str
-) -> tuple[str, ...]:
+def _rows(setting: Setting, kind: str, inputs: str) -> tuple[str, ...]:
     group = setting.group + ", noisy" * setting.noisy
     return f"{setting.group}: {kind}", f"Inputs: {inputs}", group, "All"
 
 
-def _read(path: Path) -> list[Outcome]:
-    return [Outcome(*it) for it in json.loads(path.read_text())]
+def _attempt_all(setting: Setting, problems: list[tuple[str, str]], seed: int) -> list[Outcome]:
+    return [setting.attempt(kind, inputs, seed) for kind, inputs in problems]
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, float64=True)

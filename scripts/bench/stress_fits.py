@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 import jaxrl_recover as rr
-from scripts.bench.common import WRONG_ABOVE
+from scripts.bench.teachers import WRONG_ABOVE
 
 STANDARD_ERRORS = 5
 INPUTS = ("Gaussian", "clustered", "heavy-tailed", "discrete", "one-hot", "off-centre")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_recover as rr
-from scripts.bench.common import WRONG_ABOVE
 from scripts.bench.stress_fits import STANDARD_ERRORS, Outcome, draw, frame, generator
+from scripts.bench.teachers import WRONG_ABOVE
 
 STATES, OPTIONS, FEATURES, HORIZON = 40, 4, 4, 3
 PLAN_KINDS = ("plain", "prize on the path", "prize anywhere", "slight misfit", "gross misfit")

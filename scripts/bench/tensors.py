@@ -5,11 +5,11 @@ import warnings
 
 import jax
 import numpy as np
-import tyro
 from tensorly.decomposition import parafac
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
+from scripts.bench.harness import print_header, print_row, share, timed
 
 SHAPES = (3, 10, 5), (3, 10, 10), (3, 30, 15), (4, 8, 8), (4, 15, 8), (4, 15, 30), (4, 15, 60)
 # The settings of `parafac` that are tuned over, on seeds that are not reported.
@@ -19,12 +19,12 @@ PEER_SETTINGS = [
 ]
 
 
-def main(trials: int = 20, tuning_trials: int = 5, skip: int = 0) -> None:
-    """Report the worst factor's error, and warm milliseconds, as medians, but for `skip` rows."""
-    jax.config.update("jax_enable_x64", True)
+def main(
+    trials: int = 20, tuning_trials: int = 5, shapes: tuple[tuple[int, int, int], ...] = SHAPES
+) -> None:
+    """Report medians of the worst factor's error and of warm time, for each (order, d, rank)."""
     warnings.simplefilter("ignore")
-    common.print_setting("tensorly")
-    common.print_header(
+    print_header(
         "Order",
         "d",
         "Rank",
@@ -35,7 +35,7 @@ def main(trials: int = 20, tuning_trials: int = 5, skip: int = 0) -> None:
         "`parafac`'s",
         "`ok`",
     )
-    for order, dim, rank in SHAPES[skip:]:
+    for order, dim, rank in shapes:
         shape = dim, rank, order
         tuning = [random_tensor(seed, *shape, noise=1e-3) for seed in range(tuning_trials)]
         scores = [np.median([peer(*case, **it) for case in tuning], axis=0) for it in PEER_SETTINGS]
@@ -44,7 +44,7 @@ def main(trials: int = 20, tuning_trials: int = 5, skip: int = 0) -> None:
         setting = PEER_SETTINGS[np.argmin(np.where(errors < 1.05 * errors.min(), seconds, np.inf))]
         ours(*tuning[0])  # Compiles it.
         rows = []
-        for seed in range(common.FIRST_SEED, common.FIRST_SEED + trials):
+        for seed in harness.seeds(trials):
             case = random_tensor(seed, *shape, noise=1e-3)
             rows.append(
                 [ours(*random_tensor(seed, *shape))[0], *ours(*case), *peer(*case, **setting)]
@@ -53,11 +53,11 @@ def main(trials: int = 20, tuning_trials: int = 5, skip: int = 0) -> None:
         _, error, time, _, peer_error, peer_time = np.median(columns, axis=1)
         accuracy = f"{columns[0].max():.0e}", f"{error:.2e}", f"{peer_error:.2e}"
         speed = f"{1e3 * time:.1f}", f"{1e3 * peer_time:.1f}"
-        common.print_row(order, dim, rank, *accuracy, *speed, common.share(columns[3]))
+        print_row(order, dim, rank, *accuracy, *speed, share(columns[3]))
 
 
 def ours(tensor: np.ndarray, _: np.ndarray, factors: np.ndarray) -> tuple[float, float, bool]:
-    parts, seconds = common.timed(rr.decompose, jax.random.key(0), tensor, len(factors))
+    parts, seconds = timed(rr.decompose, jax.random.key(0), tensor, len(factors))
     return factor_error(parts.factors, factors), seconds, bool(parts.ok)
 
 
@@ -66,7 +66,7 @@ def peer(
 ) -> tuple[float, float]:
     """Its factors of the several modes are averaged, which makes them more accurate."""
     options = {"n_iter_max": 2000, "random_state": 0, **setting}
-    found, seconds = common.timed(lambda: tuple(parafac(tensor, len(factors), **options).factors))
+    found, seconds = timed(lambda: tuple(parafac(tensor, len(factors), **options).factors))
     modes = [mode / np.linalg.norm(mode, axis=0) for mode in found]
     mean = sum(mode * np.sign(np.sum(mode * modes[0], axis=0)) for mode in modes)
     return factor_error((mean / np.linalg.norm(mean, axis=0)).T, factors), seconds
@@ -99,4 +99,4 @@ def factor_error(found: np.ndarray | jax.Array, truth: np.ndarray) -> float:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main, packages=("tensorly",), float64=True)

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import stats
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench.harness import share
+from scripts.bench.teachers import sample_teacher
 from scripts.reproduce import teachers
 from scripts.reproduce.hessian import ACTIVATION, curvatures, loss
 from scripts.reproduce.study import Sizes, Study, command
@@ -57,7 +58,7 @@ def descend(start: rr.Network, teacher: rr.Network, x: jax.Array, y: jax.Array) 
 def histories(method: str, dim: int, width: int, count: int, seeds: range) -> list[jax.Array]:
     family, found = rr.TwoLayer(width, ACTIVATION), []
     for seed in seeds:
-        key, teacher, x, y = common.sample_teacher(
+        key, teacher, x, y = sample_teacher(
             seed, dim, width, count, "float64", activation=ACTIVATION
         )
         if method == "random_start":
@@ -87,7 +88,7 @@ def gradient_descent(study: Study, sizes: DescentSizes) -> None:
             stats.linregress(steps[row > ROUND_OFF], np.log10(row[row > ROUND_OFF]))
             for row in errors[converged]
         ]
-        measured = f"{common.share(converged)} converge"
+        measured = f"{share(converged)} converge"
         if lines:
             digits, straight = (
                 -np.median([it.slope for it in lines]),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench.teachers import sample_teacher
 from scripts.reproduce import scaling
 from scripts.reproduce.study import Sizes, Study, command
 from scripts.reproduce.verdicts import by_trials
@@ -49,7 +49,7 @@ def least_curvatures(dim: int, width: int, count: int, seeds: range) -> np.ndarr
     """At each relative distance from the truth, in a random direction, (distances, seeds)."""
     columns = []
     for seed in seeds:
-        key, teacher, x, y = common.sample_teacher(
+        key, teacher, x, y = sample_teacher(
             seed, dim, width, count, "float64", activation=ACTIVATION
         )
         move = jax.random.normal(key, teacher.w.shape)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
-import os
 import platform
 import sys
 import time
@@ -22,11 +21,10 @@ from matplotlib.figure import Figure
 import jaxrl_recover as rr
 from jaxrl_recover._jax import keep_programs_on_disk
 from jaxrl_recover.inputs import as_count
-from scripts.bench.common import FIRST_SEED
+from scripts.bench.harness import FIRST_SEED, RESULTS, write
 from scripts.compilation import compile_quickly, release_programs_if_many
 from scripts.reproduce.verdicts import Bound, Held, PowerLaw
 
-RESULTS = Path(__file__).parents[2] / "results"
 PACKAGES = ("jaxrl_recover", "jax", "jaxlib", "optax", "numpy")
 _SECONDS = "seconds"  # Spent on measuring, over all the runs that it took.
 
@@ -190,7 +188,7 @@ def command(
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    """Atomically, with one line for each innermost named entry."""
+    """Write JSON with one line for each innermost named entry."""
 
     def text(node: Any, indent: str) -> str:
         if not isinstance(node, dict) or not node:
@@ -199,7 +197,4 @@ def _write(path: Path, content: dict[str, Any]) -> None:
         lines = [f"{inner}{json.dumps(name)}: {text(it, inner)}" for name, it in node.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(text(content, "") + "\n")
-    os.replace(unfinished, path)
+    write(path, text(content, "") + "\n")

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench.teachers import EXACT_WEIGHT_ERROR, sample_teacher
 
-EXACT = common.EXACT_WEIGHT_ERROR["float64"]
+EXACT = EXACT_WEIGHT_ERROR["float64"]
 NAMES = {
     "algorithm_7": "Algorithm 7",
     "algorithm_8": "Algorithm 8",
@@ -29,7 +29,7 @@ def weight_errors(
 ) -> list[jax.Array]:
     family, errors = rr.TwoLayer(width, activation), []
     for seed in seeds:
-        key, teacher, x, y = common.sample_teacher(
+        key, teacher, x, y = sample_teacher(
             seed, dim, width, count, "float64", activation=activation, kappa=kappa
         )
         y += noise * np.random.default_rng(seed).normal(size=count)

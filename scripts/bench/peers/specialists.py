@@ -1,10 +1,9 @@
 """The specialists beside `rr.solve`: least-squares Monte Carlo, and base-stock policies.
 
-    OPENBLAS_NUM_THREADS=1 python -m scripts.bench.solve_peers
+    OPENBLAS_NUM_THREADS=1 python -m scripts.bench.peers.specialists
 
 They are written in NumPy, and judged by the scores of solve_problems.py. Each run is added to
-results/solve_peers.json, and runs that are there already are skipped. Deep RL is in
-solve_peers_rl.py.
+results/solve_peers.json, and runs that are there already are skipped.
 """
 
 import functools
@@ -20,11 +19,12 @@ from jax.tree_util import Partial
 from jaxrl_recover.envs.inventory import LostSales
 from jaxrl_recover.envs.options import Market, Option, Put
 from jaxrl_recover.mdp.simulator import Policy
-from scripts.bench.common import FIRST_SEED
-from scripts.bench.solve_peers_rl import clocked, record
+from scripts.bench import harness
+from scripts.bench.harness import measured
+from scripts.bench.peers.records import outcome, record
 from scripts.bench.solve_problems import PROBLEMS, VARIANTS, Benchmark
 
-SEEDS = range(FIRST_SEED, FIRST_SEED + 5)
+SEEDS = harness.seeds(5)
 PATHS, EPISODES = 200_000, 1000
 
 Trainer = Callable[[int], tuple[Policy, int, str]]
@@ -163,9 +163,8 @@ def measure(name: str, method: str, build: Callable[[], Benchmark]) -> None:
     trainer = functools.cache(lambda: _methods(name)[method](build()))
 
     def run(seed: int) -> dict[str, Any]:
-        (policy, steps, notes), cost = clocked(functools.partial(trainer(), seed))
-        mean, stderr = build().score(policy, jax.random.key(seed))
-        return dict(mean=round(mean, 4), stderr=round(stderr, 4), steps=steps, **cost, notes=notes)
+        (policy, steps, notes), cost = measured(trainer(), seed)
+        return outcome(*build().score(policy, jax.random.key(seed)), steps, cost, notes)
 
     for seed in SEEDS:
         record(name, method, seed, functools.partial(run, seed))
@@ -179,4 +178,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    harness.run(main)

@@ -1,26 +1,24 @@
 """Stable-Baselines3 on the classic-control problems, with the settings of RL Zoo 2.9.2.
 
-It needs neither JAX nor this package, so give it an environment of its own:
+Give it an environment of its own:
 
     python -m venv .venv-peers
-    .venv-peers/bin/pip install torch==2.13.0 stable-baselines3==2.9.2
-    .venv-peers/bin/python -m scripts.bench.solve_peers_rl
+    .venv-peers/bin/pip install --editable . torch==2.13.0 stable-baselines3==2.9.2
+    .venv-peers/bin/python -m scripts.bench.peers.deep_rl
 
 Each run is added to results/solve_peers.json, and runs that are there already are skipped.
 """
 
 import importlib.metadata
-import json
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from scripts.bench import grid_dp
+from scripts.bench import grid_dp, harness
+from scripts.bench.harness import measured
+from scripts.bench.peers.records import outcome, record
 
-RESULTS = Path(__file__).parents[2] / "results" / "solve_peers.json"
 SEED, EPISODES = 1000, 200
 
 # (environment, algorithm) -> the steps, the copies of the environment, and the model's settings.
@@ -56,36 +54,12 @@ RUNS: dict[tuple[str, str], tuple[int, int, dict[str, Any]]] = {
 NORMALIZED = {("Acrobot-v1", "PPO"), ("MountainCar-v0", "PPO")}
 
 
-def record(problem: str, method: str, seed: int, run: Callable[[], dict[str, Any]]) -> None:
-    """Add `run()` to the results, unless it is there."""
-    name = dict(problem=problem, method=method, seed=seed)
-
-    def read() -> list[dict[str, Any]]:
-        return json.loads(RESULTS.read_text()) if RESULTS.exists() else []
-
-    if not any(name.items() <= row.items() for row in read()):
-        row = name | run()
-        print(row, flush=True)
-        rows = sorted([*read(), row], key=lambda row: [row[field] for field in name])
-        draft = RESULTS.with_suffix(".tmp")
-        draft.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-        draft.replace(RESULTS)
-
-
-def clocked(function: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
-    """The result and its cost. On a shared core, only the CPU seconds mean anything."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    result = function()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    return result, dict(wall_seconds=round(wall, 2), cpu_seconds=round(cpu, 2), threads=1)
-
-
 def train(name: str, algorithm: str) -> dict[str, Any]:
     import stable_baselines3 as sb3
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.noise import NormalActionNoise
-    from stable_baselines3.common.vec_env import VecNormalize
+    from stable_baselines3.env_util import make_vec_env
+    from stable_baselines3.noise import NormalActionNoise
+    from stable_baselines3.vec_env import VecNormalize
 
     torch.set_num_threads(1)
     steps, copies, settings = RUNS[name, algorithm]
@@ -96,7 +70,7 @@ def train(name: str, algorithm: str) -> dict[str, Any]:
     if algorithm == "TD3":
         settings = settings | dict(action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)))
     model = getattr(sb3, algorithm)("MlpPolicy", env, seed=SEED, device="cpu", **settings)
-    _, cost = clocked(lambda: model.learn(steps))
+    _, cost = measured(model.learn, steps)
 
     def act(observations: np.ndarray) -> np.ndarray:
         seen = env.normalize_obs(observations) if normalized else observations
@@ -104,13 +78,9 @@ def train(name: str, algorithm: str) -> dict[str, Any]:
 
     returns = play(name, act)
     packages = ("stable-baselines3", "torch", "gymnasium")
-    return dict(
-        mean=round(float(returns.mean()), 3),
-        stderr=round(float(returns.std(ddof=1) / len(returns) ** 0.5), 3),
-        steps=model.num_timesteps,
-        **cost,
-        notes=", ".join(f"{it} {importlib.metadata.version(it)}" for it in packages),
-    )
+    notes = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    stderr = returns.std(ddof=1) / len(returns) ** 0.5
+    return outcome(returns.mean(), stderr, model.num_timesteps, cost, notes)
 
 
 def play(name: str, act: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -138,4 +108,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    harness.run(main)

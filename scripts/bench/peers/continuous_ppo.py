@@ -1,7 +1,7 @@
 """Rejax's PPO on three of `continuous_problems`, with ten times the time that `solve` takes.
 
     pip install rejax
-    python -m scripts.bench.continuous_peer
+    python -m scripts.bench.peers.continuous_ppo
 
 Each of `SETTINGS` gets a tenth of that time on another seed, and the best then runs in full. PPO
 sees the state and the level, both normalised. Its action is a place within the limits, and its
@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-import tyro
 from gymnax.environments import spaces
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
@@ -27,8 +26,10 @@ from jax.tree_util import Partial
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.limits import interval
 from jaxrl_recover.mdp.simulator import Policy
+from scripts.bench import harness
 from scripts.bench.continuous_problems import CHAINS, CONTINUOUS
-from scripts.bench.solve_peers_rl import clocked, record
+from scripts.bench.harness import measured
+from scripts.bench.peers.records import outcome, record
 
 SEED, OUR_SECONDS = 6000, 25
 SETTINGS = [
@@ -123,12 +124,10 @@ def _run(name: str) -> dict[str, Any]:
         return score
 
     best = max(SETTINGS, key=tuned)
-    (policy, steps), cost = clocked(
-        lambda: train(benchmark.simulator, SEED, 10 * OUR_SECONDS, best)
-    )
+    (policy, steps), cost = measured(train, benchmark.simulator, SEED, 10 * OUR_SECONDS, best)
     mean, stderr = benchmark.score(policy, jax.random.key(SEED))
     notes = f"rejax {importlib.metadata.version('rejax')}, {best}"
-    return dict(mean=round(mean, 4), stderr=round(stderr, 4), steps=steps, **cost, notes=notes)
+    return outcome(mean, stderr, steps, cost, notes)
 
 
 def main(names: Sequence[str] = ("chain_4_9", "hedging", "battery")) -> None:
@@ -137,4 +136,4 @@ def main(names: Sequence[str] = ("chain_4_9", "hedging", "battery")) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

@@ -1,7 +1,7 @@
 """QuantEcon's `DiscreteDP` on the `TABLES` of `solve_problems`, scored as `rr.solve` is.
 
-    pip install --target /tmp/peers quantecon
-    python -m scripts.bench.table_peers --packages /tmp/peers
+    pip install quantecon
+    python -m scripts.bench.peers.tables
 
 Each of its methods runs in a fresh process, and the quickest that reaches the target is kept. The
 time covers writing the model out from its known law, numba's compilation and the solution, and
@@ -12,29 +12,26 @@ import json
 import math
 import os
 import signal
-import subprocess
-import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 from scipy import sparse
 
 from jaxrl_recover.envs.exact import ExactModel, grid, only
 from jaxrl_recover.envs.inventory import LostSales
 from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, State
-from scripts.bench.common import print_header, print_row, print_setting
+from scripts.bench import harness
+from scripts.bench.harness import RESULTS, cold, print_header, print_row, timed, write
 from scripts.bench.solve_problems import TABLES
 
-RESULTS = Path("results/table_peers.json")
 LONG_RUN_DISCOUNT = 0.9999
 _FINITE = ("backward_induction",)
 _ENDLESS = "modified_policy_iteration", "policy_iteration", "value_iteration"
@@ -82,18 +79,17 @@ def _as_policy(table: ExactModel, actions: jax.Array, choices: np.ndarray) -> Po
     return jax.tree_util.Partial(act, jnp.asarray(choices))
 
 
-def measure(name: str, method: str, limit: int) -> dict[str, Any]:
+def measure(name: str, method: str, limit: int, numba_cache: str) -> dict[str, Any]:
+    os.environ["NUMBA_CACHE_DIR"] = numba_cache
     from quantecon import markov
 
     benchmark = TABLES[name]()
     sim, problem = benchmark.simulator, benchmark.problem
     discount = LONG_RUN_DISCOUNT if sim.average else sim.discount
     signal.alarm(limit)  # It ends the process, even within compiled code.
-    started = time.perf_counter()
-    table = _lost_sales_table(problem) if isinstance(problem, LostSales) else problem.tabulate()
-    built = time.perf_counter()
-    choices = _solve(markov, table, discount, sim.horizon, method)
-    seconds = time.perf_counter() - started
+    by_hand = isinstance(problem, LostSales)
+    table, building = timed(_lost_sales_table, problem) if by_hand else timed(problem.tabulate)
+    choices, solving = timed(_solve, markov, table, discount, sim.horizon, method)
     signal.alarm(0)
     score = benchmark.score(_as_policy(table, sim.actions.array, choices), jax.random.key(0)).mean
     return {
@@ -103,25 +99,20 @@ def measure(name: str, method: str, limit: int) -> dict[str, Any]:
         "states": len(table.start),
         "loss": (benchmark.reference - score) / abs(benchmark.reference),
         "on_target": bool(score >= benchmark.target),
-        "seconds": seconds,
-        "model_seconds": built - started,
+        "seconds": building + solving,
+        "model_seconds": building,
     }
 
 
-def _best(name: str, packages: Path | None, limit: int) -> dict[str, Any]:
-    """A method is stopped once it is slower than one that has reached the target."""
+def _best(name: str, limit: int) -> dict[str, Any]:
+    """Return the best method's record. One is stopped once it is slower than one on target."""
     records = []
     for method in _ENDLESS if TABLES[name]().simulator.horizon is None else _FINITE:
-        flags = ["--names", name, "--method", method, "--limit", str(limit)]
-        paths = filter(None, [packages and str(packages), os.environ.get("PYTHONPATH")])
         with tempfile.TemporaryDirectory() as empty:
-            settings = {"NUMBA_CACHE_DIR": empty, "PYTHONPATH": os.pathsep.join(paths)}
-            command = [sys.executable, "-m", "scripts.bench.table_peers", *flags]
-            done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE)
-        if done.returncode == -signal.SIGALRM:
-            continue
-        done.check_returncode()
-        records.append(record := json.loads(done.stdout))
+            try:
+                records.append(record := cold(measure, name, method, limit, empty))
+            except BrokenProcessPool:  # Its alarm ended it.
+                continue
         if record["on_target"]:
             limit = min(limit, math.ceil(record["seconds"]))
     if not records:
@@ -131,32 +122,26 @@ def _best(name: str, packages: Path | None, limit: int) -> dict[str, Any]:
 
 def main(
     names: Sequence[str] = tuple(TABLES),
-    packages: Path | None = None,
     limit: int = 120,
-    results: Path = RESULTS,
-    method: str | None = None,
+    results: Path = RESULTS / "table_peers.json",
 ) -> None:
     """Measure and report.
 
     Args:
         names: The problems.
-        packages: A folder that holds quantecon, if this Python lacks it.
         limit: The seconds after which a method is stopped.
         results: The file to write. Other problems that it holds are kept.
-        method: Run this method on the first problem in this process, and print its record.
     """
-    if method is not None:
-        print(json.dumps(measure(names[0], method, limit)))
-        return
-    kept = {it["problem"]: it for it in json.loads(results.read_text())} if results.exists() else {}
-    print_setting()
+    records = (
+        {it["problem"]: it for it in json.loads(results.read_text())} if results.exists() else {}
+    )
     print_header("Problem", "States", "Method", "Loss", "Seconds", "Of which the model")
     for name in names:
-        best = kept[name] = _best(name, packages, limit)
-        results.write_text(json.dumps(list(kept.values()), indent=1) + "\n")
+        best = records[name] = _best(name, limit)
+        write(results, json.dumps(list(records.values()), indent=1) + "\n")
         times = (f"{best[it]:.2f}" for it in ("seconds", "model_seconds"))
         print_row(name, f"{best['states']:,}", best["method"], f"{best['loss']:.4%}", *times)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)
