@@ -47,7 +47,7 @@ class _Face:
     def constraints(self, free: jax.Array) -> jax.Array:
         parts = _kinks(self.model, self.features(self.action(free)))
         if isinstance(self.actions, Ball):
-            parts.append((free @ free - self.actions.radius**2)[None])
+            parts.append((free @ free - jnp.asarray(self.actions.radius, free.dtype) ** 2)[None])
         return self.scales * jnp.concatenate([free[:0], *parts]).astype(free.dtype)
 
     def __call__(self, unknowns: jax.Array) -> jax.Array:
@@ -89,24 +89,26 @@ def _examine(
 ) -> tuple[jax.Array, Partial, PyTree]:
     """Return the action with its multipliers, a solver for its KKT system, and its face."""
     resolution, sides = jnp.finfo(best.dtype).eps, jnp.zeros_like(best)
-    size = jnp.linalg.norm(best) + getattr(actions, "radius", not isinstance(actions, Box))
+    radius = getattr(actions, "radius", 0 if isinstance(actions, Box) else 1)
+    size = jnp.linalg.norm(best) + jnp.asarray(radius, best.dtype)
     one = jnp.ones((), best.dtype)
     if isinstance(actions, Box):
         margins = 8 * resolution * jnp.maximum(jnp.abs(actions.low), jnp.abs(actions.high))
         low, high = best <= actions.low + margins, best >= actions.high - margins
         uphill = jnp.sign(jax.grad(lambda it: model(features(it)))(best))
-        sides = jnp.where(low & high, jnp.where(uphill > 0, 1, -1), one * high - low)
-        size += jnp.linalg.norm(actions.high - actions.low)
+        sides = jnp.where(low & high, uphill > 0, high)
+        sides = jnp.where(low | high, jnp.where(sides, one, -one), 0)
+        size += jnp.linalg.norm((actions.high - actions.low).astype(best.dtype))
     size = nonzero(size).astype(best.dtype)
     near, every = resolution ** (2 / 3) * size, _Face(model, features, actions, sides, one)
     normals = jax.jacrev(every.constraints)(best)
     lengths = jnp.linalg.norm(normals, axis=1)
     active = jnp.abs(every.constraints(best)) < near * lengths
-    scales = active / nonzero(lengths)
+    scales = jnp.where(active, 1 / nonzero(lengths), 0)
     face, normals = _Face(model, features, actions, sides, scales), scales[:, None] * normals
     inverse = jnp.linalg.pinv(normals, rtol=resolution**0.5) if len(normals) else normals.T
     # A little to one side of each kink, so that round-off does not choose between its slopes.
-    point = best + inverse @ (near * active - face.constraints(best))
+    point = best + inverse @ (jnp.where(active, near, 0) - face.constraints(best))
     gradient, curve = jax.linearize(jax.grad(face.value), point)
     multipliers = gradient @ inverse
 

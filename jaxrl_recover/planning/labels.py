@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxrl_recover._jax import PyTree, counted_loop, is_reversible
 from jaxrl_recover.mdp.rollouts import (
@@ -14,7 +15,7 @@ from jaxrl_recover.mdp.rollouts import (
     map_states,
     returns_to_go,
 )
-from jaxrl_recover.mdp.simulator import Signature, State
+from jaxrl_recover.mdp.simulator import Signature, Simulator, State
 from jaxrl_recover.numerics.arrays import rms, take
 from jaxrl_recover.planning.policy import GreedyPolicy
 
@@ -122,7 +123,9 @@ def label_by_backup(
         actions, record = act_greedily(policy, level, episodes, labels.record)
         x = features_of(policy, level, episodes.states, actions)
         estimates = policy.for_level(level, lambda index: policy.model(index, level)(x))
-        values = estimates if sim.value_range is None else jnp.clip(estimates, *sim.value_range)
+        values = estimates
+        if sim.value_range is not None:
+            values = jnp.clip(estimates, *cast_range(sim, estimates.dtype))
         slack = jnp.finfo(x.dtype).eps ** 0.5 * rms(jnp.where(episodes.running, estimates, 0))
         clipped = episodes.running & (jnp.abs(values - estimates) > slack)
         record = record._replace(in_range=record.in_range.at[level].min(~clipped.any()))
@@ -140,6 +143,11 @@ def label_by_backup(
     rewards = Labels(episodes.returns, episodes.steps, record, None, nothing)
     # A loop of one turn, or of none on the last level.
     return counted_loop(h + 1, jnp.minimum(h + 2, sim.horizon), add_value, rewards, 1)
+
+
+def cast_range(sim: Simulator, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    """Return the ends of the simulator's `value_range` as floats."""
+    return tuple(jnp.asarray(end, dtype) for end in sim.value_range or ())
 
 
 def act_greedily(

@@ -227,7 +227,7 @@ def affine_features(
     if isinstance(actions, Box):
         inside = 0.4375 * actions.low + 0.5625 * actions.high
     else:
-        inside = jnp.full(actions.dim, getattr(actions, "radius", 1) / (8 * actions.dim))
+        inside = jnp.full(actions.dim, getattr(actions, "radius", 1), dtype) / (8 * actions.dim)
     inside = inside.astype(dtype)
     try:  # Backwards, the features that no action moves cost nothing.
         slope = (jax.jacfwd if matrix is None else jax.jacrev)(features)(inside)

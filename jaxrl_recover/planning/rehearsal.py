@@ -29,7 +29,7 @@ from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signat
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
 from jaxrl_recover.numerics.implicit import kinked_norm
 from jaxrl_recover.planning.checks import claim_steps
-from jaxrl_recover.planning.labels import Record, act_greedily, features_of, take_step
+from jaxrl_recover.planning.labels import Record, act_greedily, cast_range, features_of, take_step
 from jaxrl_recover.planning.policy import GreedyPolicy
 from jaxrl_recover.planning.rivals import rival_lead
 from jaxrl_recover.planning.samplers import draw_query
@@ -404,7 +404,7 @@ def _object(
 
     backed_up = own.following
     if sim.value_range is not None:
-        low, high = (sim.discount * it for it in sim.value_range)
+        low, high = (sim.discount * it for it in cast_range(sim, backed_up.dtype))
         backed_up = jnp.where(_next_level(own.running), jnp.clip(backed_up, low, high), 0)
     fresh = own.rewards + backed_up.astype(size.dtype) if labels == "backup" else returns
 
@@ -425,14 +425,18 @@ def _object(
     else:
         wrong = ~(_rms_where(errors, live) <= jnp.minimum(excused, limit))
         ahead = trials.following - sim.discount * _next_level(origin)[:, None]
-        sizes = jnp.abs(trials.q - origin[:, None]) + jnp.abs(ahead) * (trials.following != 0)
+        sizes = jnp.abs(trials.q - origin[:, None]) + jnp.where(
+            trials.following != 0, jnp.abs(ahead), 0
+        )
         slack, rival_excuse = promised_error(size.dtype) * sizes, jnp.zeros_like(limit)
         slack += jnp.minimum(round_off + _next_level(round_off), limit)[:, None]
         other = jnp.any(_is_telling(sim, trials) & ~(jnp.abs(trials.errors) <= slack), axis=1)
     # A rival names no level, so it speaks only if no other test does.
     beaten = (lead > round_off.sum() + rival_excuse) & ~other.any() & ~wrong.any()
-    whole = jnp.where(wrong[-1], int(Objection.RETURN), beaten * int(Objection.RIVAL))
-    found = jnp.where(other, int(Objection.OTHER_ACTION), whole * (jnp.arange(sim.horizon) == 0))
+    whole = jnp.where(wrong[-1], int(Objection.RETURN), jnp.where(beaten, int(Objection.RIVAL), 0))
+    found = jnp.where(
+        other, int(Objection.OTHER_ACTION), jnp.where(jnp.arange(sim.horizon) == 0, whole, 0)
+    )
     return jnp.where(wrong[:-1], int(Objection.OWN_ACTION), found).astype(jnp.int32)
 
 

@@ -213,7 +213,7 @@ def producible_domain(
     # Those least like the samples come first: a rare indicator must not be crowded out.
     new = ~are_among(match_key, points, x)
     stirred = jnp.any((points != x[0]) & jnp.all(x == x[0], axis=0), axis=1)
-    order = jnp.argsort(-(new.astype(jnp.int32) + stirred))
+    order = jnp.argsort(-(new.astype(jnp.int32) + stirred.astype(jnp.int32)))
     options = len(sim.actions.array) if isinstance(sim.actions, Finite) else 1
     sampled = ~new.any() & (_SURVEYED_A_FEATURE * options <= count)
     return Domain(points[order[:size]], sampled, jnp.bool_(True)), arrived.steps
