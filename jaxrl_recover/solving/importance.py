@@ -44,3 +44,12 @@ class Proposal(NamedTuple):
         picks %= self.shares.shape[-1]
         at = paths % REPLICATES, rare.astype(jnp.int32), picks.astype(jnp.int32)
         return jax.random.wrap_key_data(self.keys[at]), self.shares[at]
+
+    def draw_mixed(
+        self, keys: jax.Array, paths: jax.Array, chance: jax.Array | float
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return a key for each path, which is rare with this chance, and its importance weight."""
+        coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys)
+        rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
+        drawn, shares = self.draw(picks, paths, rare)
+        return drawn, shares / jnp.where(rare, chance, 1 - chance)

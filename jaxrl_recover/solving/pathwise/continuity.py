@@ -84,13 +84,12 @@ def _begin(task: TrainingProblem, actor: Actor, batch: EpisodeDraws) -> _Bisecti
     drawn = jax.random.uniform(jax.random.wrap_key_data(batch.key), (count, dim + 1), task.dtype)
     lines, brief = 2 * drawn[:, 1:] - 1, numbers // 2 % 2 == 0
     largest = jnp.abs(lines) == jnp.abs(lines).max(axis=1, keepdims=True)
-    lines = jnp.where(
-        numbers[:, None] % 2 == 0, jnp.sign(lines) * largest, (lines + jnp.sign(lines)) / 2
-    )
+    axes = jnp.where(largest, jnp.sign(lines), 0)
+    lines = jnp.where(numbers[:, None] % 2 == 0, axes, (lines + jnp.sign(lines)) / 2)
     # An entry whose scale has shrunk to its round-off would seem to jump.
     grain = jnp.finfo(task.dtype).eps * jnp.abs(actor.outputs.centre) / actor.outputs.scale
     lines *= jnp.maximum(grain / _GRAIN, 1) * jnp.where(numbers % 8 < 2, _WIDE, 1)[:, None]
-    first = (drawn[:, 0] * (task.sim.horizon or BLOCK)).astype(jnp.int32) * brief
+    first = jnp.where(brief, drawn[:, 0] * (task.sim.horizon or BLOCK), 0).astype(jnp.int32)
     batch = batch._replace(
         twins=numbers,
         jitter=jnp.zeros_like(batch.jitter),
@@ -112,9 +111,9 @@ def _advance(
 ) -> _Bisection:
     """Take in one evaluation: of the two ends, then of middles, and then beside and on a bound."""
     batch, places, lines, low, high, steepest, (jumps, wrong, taken) = search
-    times = jnp.arange(task.length)[:, None]
+    times = task.times[:, None]
     weights = task.sim.discount ** times.astype(task.dtype)
-    slopes = jnp.sum(weights * is_shifted(batch, times) * jnp.sum(pulls * lines, axis=2), axis=0)
+    slopes = jnp.sum(weights * jnp.sum(pulls * lines, axis=2), 0, where=is_shifted(batch, times))
     rewards, slack = weights * steps.rewards, 64 * jnp.finfo(task.dtype).eps
     round_off = slack * _at_least_usual(jnp.abs(rewards).sum(axis=0))
     point = _LinePoint(places, rewards.sum(axis=0), slopes, round_off)
@@ -137,8 +136,10 @@ def _advance(
     )
     miss = jnp.abs(rate - jnp.clip(rate, *jnp.sort(jnp.stack([low.slope, high.slope]), 0))) - error
     steepest = jnp.maximum(steepest, jnp.abs(slopes))
-    steepest = jnp.maximum(steepest, jnp.abs(rate) * (number <= _COARSE) * (number > 0))
-    missed = (jnp.sum(miss > steepest / 10) > jnp.sum(steepest > 0) / 3) | ~jnp.any(slopes != 0)
+    steepest = jnp.maximum(
+        steepest, jnp.where((number > 0) & (number <= _COARSE), jnp.abs(rate), 0)
+    )
+    missed = (3 * jnp.sum(miss > steepest / 10) > jnp.sum(steepest > 0)) | ~jnp.any(slopes != 0)
     wrong |= (number == _COARSE + 2) & missed
     jumps |= (number == _HALVINGS + 1) & jnp.any(miss > 8 * _at_least_usual(steepest))
     jumps |= (number == _HALVINGS + 3) & jnp.any(on_bound & jnp.isfinite(point.value + low.value))
@@ -158,20 +159,23 @@ def jumps_at_whole_numbers(task: TrainingProblem, steps: Window) -> jax.Array:
     """Whether a step treats whole actions apart, as `order == 3` does. No fraction shows that."""
     whole = jnp.round(steps.actions)
     # Nudges stay within the limits, since they lead towards the action that was taken.
-    inwards = jnp.sign(steps.actions - whole) * (jnp.abs(steps.actions - whole) > 8 * _NUDGE)
+    inwards = jnp.where(
+        jnp.abs(steps.actions - whole) > 8 * _NUDGE, jnp.sign(steps.actions - whole), 0
+    )
     transition = jax.vmap(split_step(task.sim, task.signature).transition, (0, None, 0, 0))
-    levels = jnp.arange(task.length, dtype=jnp.int32) * (task.sim.horizon is not None)
+    levels = task.times * int(task.sim.horizon is not None)
 
     def outcomes(nudge: jax.Array) -> list[jax.Array]:
         actions = (whole + nudge * inwards).astype(task.signature.action.dtype)
         found = jax.vmap(transition)(steps.noise, levels, task.restored(steps.states), actions)
         leaves = filter(is_float, jax.tree.leaves(found))
-        return [it.reshape(*steps.running.shape, -1) for it in leaves]
+        return [it.reshape(*steps.running.shape, -1).astype(task.dtype) for it in leaves]
 
-    at, near, far = jnp.concatenate(jax.vmap(outcomes)(_NUDGE * jnp.array([0, 1, 8])), axis=3)
+    nudges = _NUDGE * jnp.array([0, 1, 8], task.dtype)
+    at, near, far = jnp.concatenate(jax.vmap(outcomes)(nudges), axis=3)
     round_off = 1e-4 * jnp.abs(at).max(axis=(0, 1))
     sudden = jnp.abs(near - at) > 8 * jnp.abs(far - near) + round_off
-    return jnp.sum(sudden.any(axis=2) & steps.running) > steps.running.sum() / 100
+    return jnp.sum(sudden.any(axis=2) & steps.running) > steps.running.sum() // 100
 
 
 def _at_least_usual(sizes: jax.Array) -> jax.Array:

@@ -43,7 +43,9 @@ def first_student(key: jax.Array, task: TrainingProblem, actor: Actor) -> Critic
         Scaling(zero, zero),
         zero,
     )
-    return CriticState(critic, _OPTIMISER.init(critic[:3]), zero, zero, jnp.int32(0))
+    # Optax raises a float to its count, which strict promotion refuses for an integer.
+    moments = _OPTIMISER.init(critic[:3])._replace(count=zero)
+    return CriticState(critic, moments, zero, zero, jnp.int32(0))
 
 
 @compiled(level=0)
@@ -60,7 +62,7 @@ def probe_of(task: TrainingProblem, batch: EpisodeDraws) -> EpisodeDraws:
         key=batch.key ^ jnp.uint32(1),
         twins=twins,
         jitter=jnp.zeros_like(batch.jitter),
-        shifts=signs[:, None] * sizes * (2 * drawn[:, 2:] - 1),
+        shifts=signs[:, None].astype(task.dtype) * sizes * (2 * drawn[:, 2:] - 1),
         first=levels,
         last=levels,
         rounded=jnp.bool_(True),
@@ -94,8 +96,10 @@ def study(
     # One row in eight is a start, whose value is the prediction that users see.
     drawn = jax.random.uniform(jax.random.wrap_key_data(probe.key), (2, _FITS * _ROWS))
     episodes = (drawn[0] * (task.batch // TRIO)).astype(jnp.int32) * TRIO
-    lasted = jnp.minimum(sound.sum(axis=0), task.learned(probe.lookahead))[episodes]
-    times = (drawn[1] * lasted).astype(jnp.int32) * (jnp.arange(len(lasted)) % 8 > 0)
+    lasted = jnp.minimum(sound.sum(axis=0, dtype=jnp.int32), task.learned(probe.lookahead))[
+        episodes
+    ]
+    times = (drawn[1] * lasted.astype(drawn.dtype)).astype(jnp.int32).at[::8].set(0)
     targets, counted = returns[times, episodes], sound[times, episodes]
 
     own = jnp.arange(0, task.batch, TRIO)
@@ -104,7 +108,7 @@ def study(
     distances = jnp.nan_to_num(steps.actions[levels, others] - actions) / actor.outputs.scale
     excess = excess_of(actor, actor.weights(*at), actions)
     paired = sound[levels, own] & sound[levels, others].all(axis=0)
-    costs = paired * jnp.sum(returns[levels, own] - returns[levels, others], axis=0)
+    costs = jnp.where(paired, jnp.sum(returns[levels, own] - returns[levels, others], axis=0), 0)
     critic = _in_units(student.critic, targets, counted, costs, share)
 
     def loss(trained: PyTree, rows: PyTree) -> jax.Array:
@@ -112,8 +116,8 @@ def study(
         values, sizes = trial.outputs(*map(jnp.vstack, zip((x, clock), at, strict=True)))
         errors = values[:_ROWS] - (wanted - critic.values.centre) / critic.values.scale
         found = sizes[_ROWS:] * trial.cost(distances, excess).sum(axis=0)
-        misses = optax.huber_loss(paired * found, costs / critic.unit, delta=10)
-        return jnp.mean(kept * errors**2) + 0.01 * misses.mean()
+        misses = optax.huber_loss(jnp.where(paired, found, 0), costs / critic.unit, delta=10)
+        return jnp.mean(jnp.where(kept, errors**2, 0)) + 0.01 * misses.mean()
 
     def fit(carry: PyTree, rows: PyTree) -> PyTree:
         gradient = jax.tree.map(jnp.nan_to_num, jax.grad(loss)(carry[0], rows))
@@ -128,7 +132,7 @@ def study(
     )
     memory = student.memory if task.sim.horizon else _memory(task, actor, probe, steps)
     taken = student.steps + steps.running.sum(dtype=jnp.int32)
-    change = (memory > _FORGOTTEN).astype(jnp.int32) - (memory < _FORGOTTEN / 3)
+    change = jnp.select([memory > _FORGOTTEN, memory < _FORGOTTEN / 3], [1, -1]).astype(jnp.int32)
     lookahead = jnp.clip(probe.lookahead + change, min(2, task.blocks), schedule.longest)
     return CriticState(
         Critic._make((*trained, *critic[3:])), moments, gain, memory, taken
@@ -143,7 +147,7 @@ def _returns(
     After an endless problem's window, episodes are taken to earn that mean for as long as they
     last. With `average` a return is relative to it.
     """
-    sim, window, times = task.sim, task.window(probe.lookahead), jnp.arange(task.length)[:, None]
+    sim, window, times = task.sim, task.window(probe.lookahead), task.times[:, None]
     late = steps.running & (times >= window // 2) & (jnp.arange(task.batch) % TRIO == 0)
     gain = jnp.nan_to_num(
         jnp.sum(steps.rewards, where=late) / nonzero(steps.weights.sum(where=late))
@@ -153,10 +157,11 @@ def _returns(
     lasting = steps.running[window - 1]
     if sim.average:
         return returns_to_go(1.0, steps.rewards - gain * steps.weights), gain
-    ends = jnp.sum(steps.running[window // 2] & ~lasting) / jnp.maximum(TRIO * late.sum(), 1)
-    kept = sim.discount * (1 - ends.astype(task.dtype))
-    tail = lasting * steps.weights[window - 1] * gain * kept
-    tail /= 1 - sim.discount + sim.discount * ends.astype(task.dtype)
+    ended = jnp.sum(steps.running[window // 2] & ~lasting, dtype=task.dtype)
+    ends = ended / nonzero(TRIO * late.sum(dtype=task.dtype))
+    kept = sim.discount * (1 - ends)
+    tail = jnp.where(lasting, steps.weights[window - 1] * gain * kept, 0)
+    tail /= 1 - sim.discount + sim.discount * ends
     return returns_to_go(sim.discount, steps.rewards.at[window - 1].add(tail)), gain
 
 
@@ -164,9 +169,9 @@ def _in_units(
     critic: Critic, targets: jax.Array, counted: jax.Array, costs: jax.Array, share: jax.Array
 ) -> Critic:
     """Let the critic's units follow its targets, which change much as the actor learns."""
-    old, count = critic.values, jnp.maximum(counted.sum(), 1)
-    mean = jnp.sum(counted * targets) / count
-    spread = jnp.sum(counted * jnp.abs(targets - mean)) / count + 1e-3 * jnp.abs(mean)
+    old, count = critic.values, nonzero(counted.sum(dtype=targets.dtype))
+    mean = jnp.sum(targets, where=counted) / count
+    spread = jnp.sum(jnp.abs(targets - mean), where=counted) / count + 1e-3 * jnp.abs(mean)
     found = Scaling(mean, nonzero(spread)), nonzero(jnp.abs(costs).mean() + 1e-4 * spread)
     # If the returns have changed tenfold, what was learned is of no use in its old units.
     distance = jnp.abs(mean - old.centre) / found[0].scale
@@ -183,7 +188,7 @@ def _memory(task: TrainingProblem, actor: Actor, probe: EpisodeDraws, steps: Win
     times = jnp.maximum(jnp.arange(0, task.length, BLOCK), 1)
     x = jax.vmap(task.observe)(task.restored(take(steps.states, times)))
     apart = jnp.abs(x[:, 1::TRIO] - x[:, 2::TRIO]) / actor.inputs.scale
-    apart = apart.sum(axis=2) * steps.running[times, ::TRIO]
+    apart = jnp.where(steps.running[times, ::TRIO], apart.sum(axis=2), 0)
     effects = jnp.nan_to_num(apart).mean(axis=1) * task.sim.discount ** times.astype(task.dtype)
     return effects[probe.lookahead] / nonzero(effects.max())
 

@@ -89,28 +89,30 @@ def schedule_of(
     The jitter smooths kinks and dead zones at first, and again if the last cycle `stalled`.
     Differences need it throughout.
     """
-    longest, growth = jnp.minimum(2 << 2 * cycle, task.blocks).astype(jnp.int32), 2.0**cycle
+    longest, number = jnp.minimum(2 << 2 * cycle, task.blocks), cycle.astype(float)
+    growth, stretch = 2**number, jnp.where(by_differences, 2.0, 1.0)
 
     def updates_within(steps: float | jax.Array, lookahead: jax.Array) -> jax.Array:
-        windows = (steps - taken) / (task.batch * task.window(lookahead)) - WINDOWS
+        windows = (steps - taken.astype(float)) / jnp.asarray(
+            task.batch * task.window(lookahead), float
+        ) - WINDOWS
         return windows * ROUND / (ROUND + 1)
 
     left = jnp.minimum(
         updates_within(allowance.steps, lookahead), updates_within(allowance.budget, longest)
     )
-    wanted = allowance.first * growth * (1 + by_differences)
+    wanted = allowance.first * growth * stretch
     # A cycle takes what would be too little for the next, and none is run in part.
-    updates = jnp.where(left < 2 * wanted, left, wanted) * (
-        left >= jnp.minimum(wanted / 2, _SHORTEST_CYCLE * growth)
-    )
+    too_few = left < jnp.minimum(wanted / 2, _SHORTEST_CYCLE * growth)
+    updates = jnp.select([too_few, left < 2 * wanted], [0, left], wanted)
     jitter = jnp.where((cycle == 0) | stalled, 0.5, 0.2 / growth)
-    jitter = jnp.where(by_differences, 0.7 * 0.6**cycle, jitter)
+    jitter = jnp.where(by_differences, 0.7 * 0.6**number, jitter)
     numbers = (
-        allowance.rate * 0.7**cycle / (1 + by_differences),
+        allowance.rate * 0.7**number / stretch,
         jitter,
-        0.5 * jitter * by_differences,
+        jnp.where(by_differences, 0.5 * jitter, 0),
         jnp.select([cycle == 0, cycle == 1], [0.7, 0.4], 0.0),
-        0.05 / (1 + 4 * by_differences),
+        jnp.where(by_differences, 0.01, 0.05),
     )
     updates = ROUND * (updates // ROUND).astype(jnp.int32)
     floats = (jnp.asarray(it, task.dtype) for it in numbers)

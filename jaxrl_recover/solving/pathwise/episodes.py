@@ -129,6 +129,10 @@ class TrainingProblem:
         """The steps in the longest window."""
         return self.sim.horizon or 2 * self.blocks * BLOCK
 
+    @property
+    def times(self) -> jax.Array:
+        return jnp.arange(self.length, dtype=jnp.int32)
+
     def window(self, lookahead: jax.Array) -> jax.Array | int:
         return self.sim.horizon or 2 * BLOCK * lookahead
 
@@ -142,9 +146,8 @@ class TrainingProblem:
         One policy is best in all states at once, so late steps may count for more than their
         discount, and are then not simulated in vain.
         """
-        return self.sim.discount ** (_PATIENCE * t.astype(self.dtype)) * (
-            t < self.learned(lookahead)
-        )
+        discounts = self.sim.discount ** (_PATIENCE * t.astype(self.dtype))
+        return jnp.where(t < self.learned(lookahead), discounts, 0)
 
     def reset(self, key: jax.Array) -> State:
         """Return a batch of starts."""
@@ -229,14 +232,15 @@ def stepper(task: TrainingProblem, batch: EpisodeDraws) -> Callable[..., PyTree]
         x = actor.standardise(task.observe(states, t))
         proposals = actor.weights(x, clock_of(h, sim.horizon, task.dtype)) + moves
         # A clip that is sharper than the jitter would let proposals hide from it beyond a limit.
-        softness = jnp.logaddexp(actor.softness, jnp.log(batch.jitter * ~batch.rounded))
+        softness = jnp.logaddexp(actor.softness, jnp.log(jnp.where(batch.rounded, 0, batch.jitter)))
         actor = actor._replace(softness=softness)
         actions = to_actions(actor, sim.actions, sim.limits, h, states, proposals)
         if task.integers is not None:
             whole = jax.vmap(partial(clip, task.integers, sim.limits, h))(
                 states, jnp.round(actions)
             )
-            actions = jnp.where(batch.rounded | (not is_float(signature.action)), whole, actions)
+            rounded = batch.rounded | (not is_float(signature.action))
+            actions = jnp.where(rounded, whole.astype(actions.dtype), actions)
         return transition(noise, h, states, actions.astype(signature.action.dtype)), actions
 
     return step
@@ -257,12 +261,9 @@ def _proposed(
     """Return the keys to step with, (T, n), and the episodes' weights after each."""
     if task.proposal is None:
         return keys, jnp.ones(keys.shape, task.dtype)
-    chance = jnp.asarray(_RARE_DRAWS / task.window(batch.lookahead), task.dtype)
-    coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys.ravel())
-    rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
-    drawn, shares = task.proposal.draw(picks, jnp.tile(batch.twins, len(keys)), rare)
-    ratios = (shares / jnp.where(rare, chance, 1 - chance)).reshape(keys.shape)
-    return drawn.reshape(keys.shape), weights * jnp.cumprod(ratios, axis=0)
+    chance = _RARE_DRAWS / jnp.asarray(task.window(batch.lookahead), task.dtype)
+    drawn, ratios = task.proposal.draw_mixed(keys.ravel(), jnp.tile(batch.twins, len(keys)), chance)
+    return drawn.reshape(keys.shape), weights * jnp.cumprod(ratios.reshape(keys.shape), axis=0)
 
 
 @compiled(level=1)
@@ -307,8 +308,7 @@ def play(task: TrainingProblem, actor: Actor, batch: EpisodeDraws) -> Window:
 
     start = task.restored(batch.starts)
     start = (start, ~task.ended(start)), jnp.ones(count, task.dtype)
-    times = jnp.arange(task.length, dtype=jnp.int32)
     if sim.horizon is not None:
-        return run(start, times)[1]
-    blank = zeros_like_result(lambda: run(start, times)[1])
+        return run(start, task.times)[1]
+    blank = zeros_like_result(lambda: run(start, task.times)[1])
     return jax.lax.fori_loop(jnp.int32(0), 2 * batch.lookahead, block, (start, blank))[1]

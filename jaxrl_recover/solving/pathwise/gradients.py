@@ -92,7 +92,7 @@ def by_differences(
     worst = jnp.min(returns, axis=2, keepdims=True, where=finite, initial=jnp.inf)
     returns = jnp.where(finite, returns, jnp.where(finite.any(2, keepdims=True), worst, 0))
     leads = (returns - returns.mean(axis=2, keepdims=True)).reshape(task.length, -1)
-    pulls = (leads * steps.running)[..., None] * steps.jitters / batch.jitter
+    pulls = jnp.where(steps.running, leads, 0)[..., None] * steps.jitters / batch.jitter
     return Pulls(pulls, jnp.zeros_like(actor.softness))
 
 
@@ -105,8 +105,8 @@ def towards(
     def act(t: jax.Array, states: PyTree) -> jax.Array:
         return jax.vmap(partial(guide, task.level(t)))(task.restored(task.rounded(states, int)))
 
-    wanted = jax.vmap(act)(jnp.arange(task.length, dtype=jnp.int32), steps.states)
-    pulls = jnp.clip((wanted - steps.actions) / actor.outputs.scale, -3, 3).astype(task.dtype)
+    wanted = jax.vmap(act)(task.times, steps.states).astype(task.dtype)
+    pulls = jnp.clip((wanted - steps.actions) / actor.outputs.scale, -3, 3)
     return Pulls(jnp.nan_to_num(pulls), jnp.zeros_like(actor.softness))
 
 

@@ -92,6 +92,7 @@ class ActorPolicy(LearnedPolicy):
 
     def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
         (proposals, own), critic = self._propose(h, states), self.critic
+        own, action = own.astype(proposals.dtype), action.astype(proposals.dtype)
         distances = (action - own) / self.actor.outputs.scale
         cost = critic.cost(distances, excess_of(self.actor, proposals, own))
         size = critic.outputs(*self._inputs(h, states))[1]

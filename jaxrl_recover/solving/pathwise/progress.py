@@ -65,17 +65,17 @@ def next_cycle(task: TrainingProblem, work: Work, verdict: Verdict) -> Work:
     Differences then start afresh.
     """
     (first, stalled, worse, trailing), (jumps, wrong, _) = map(jnp.asarray, verdict), work.findings
-    trainee, allowance, cycle = work.trainee, work.allowance, work.cycle + ~first
-    allowance = allowance._replace(steps=float(allowance.steps) + work.searched)
+    trainee, allowance, cycle = work.trainee, work.allowance, work.cycle + jnp.where(first, 0, 1)
+    allowance = allowance._replace(steps=float(allowance.steps) + work.searched.astype(float))
     differing = work.schedule.by_differences  # Its cycles are twice as long, and one fewer.
-    settled = (stalled | trailing & differing) & (cycle >= 3 - (jumps | differing))
-    settled |= cycle >= allowance.cycles - differing
-    spent = work.steps > jnp.minimum(allowance.steps, float(allowance.budget)) / 3
+    settled = (stalled | trailing & differing) & (cycle >= jnp.where(jumps | differing, 2, 3))
+    settled |= cycle >= allowance.cycles - differing.astype(jnp.int32)
+    spent = work.steps.astype(float) > jnp.minimum(allowance.steps, float(allowance.budget)) / 3
     switch = (wrong | jumps & (settled | spent | (cycle >= 3))) & ~differing
     cycle, differences = jnp.where(switch & ~first, 0, cycle), switch | differing
 
     # Differences learn no softness, and a jump may lie on the very bound.
-    softness = jnp.full_like(work.origin.softness, jnp.where(jumps, HARD, -1))
+    softness = jnp.full_like(work.origin.softness, jnp.where(jumps, HARD, -1.0))
     actor = choose(switch, work.origin._replace(softness=softness), work.origin)
     trainee = choose(switch | first, restarted(trainee, actor), trainee)
     back = worse & (cycle >= 2)
@@ -83,11 +83,11 @@ def next_cycle(task: TrainingProblem, work: Work, verdict: Verdict) -> Work:
     schedule = schedule_of(task, allowance, *arguments)
     trainee = trainee._replace(
         actor=choose(back, work.fallback, trainee.actor),
-        guard=trainee.guard._replace(caution=trainee.guard.caution**0.5 / (1 + back)),
+        guard=trainee.guard._replace(caution=trainee.guard.caution**0.5 / jnp.where(back, 2, 1)),
         batch=grouped(schedule, trainee.batch, schedule.jitter),
         updates=jnp.int32(0),
     )
-    schedule = schedule._replace(updates=schedule.updates * (switch | first | ~settled))
+    schedule = schedule._replace(updates=jnp.where(switch | first | ~settled, schedule.updates, 0))
     return replace(work, trainee=trainee, schedule=schedule, cycle=cycle, fallback=trainee.actor)
 
 
@@ -107,8 +107,13 @@ def with_findings(work: Work, new: GradientCheck) -> Work:
 def status(work: Work) -> CycleStatus:
     schedule, trainee = work.schedule, work.trainee
     training, done = trainee.updates < schedule.updates, schedule.updates == 0
-    length = 2.0**work.cycle * (1 + trainee.updates / jnp.maximum(schedule.updates, 1)) - 1
+    length = (
+        2 ** work.cycle.astype(jnp.float32)
+        * (1 + trainee.updates / jnp.maximum(schedule.updates, 1))
+        - 1
+    )
     short = (work.student.memory > _REMEMBERED) & (trainee.batch.lookahead >= schedule.longest)
-    doubts = int(Doubt.JUMPS) * work.findings.jumps + int(Doubt.SHORT_SIGHTED) * short
+    doubts = jnp.where(work.findings.jumps, int(Doubt.JUMPS), 0)
+    doubts |= jnp.where(short, int(Doubt.SHORT_SIGHTED), 0)
     share = length / (2**work.allowance.cycles - 1)
     return CycleStatus(~training & ~done, done, share, work.steps, doubts)

@@ -52,8 +52,9 @@ def scale_by_soap(b1: float = 0.9, b2: float = 0.99) -> optax.GradientTransforma
         for gradient, old in zip(leaves, structure.flatten_up_to(state[1]), strict=True):
             first = optax.tree.update_moment(gradient, old.first, b1, 1)
             second = optax.tree.update_moment(_rotate(old, gradient), old.second, b2, 2)
-            size = jnp.sqrt(optax.tree.bias_correction(second, b2, count)) + _EPSILON
-            step = _rotate(old, optax.tree.bias_correction(first, b1, count)) / size
+            age = count.astype(gradient.dtype)
+            size = jnp.sqrt(optax.tree.bias_correction(second, b2, age)) + _EPSILON
+            step = _rotate(old, optax.tree.bias_correction(first, b1, age)) / size
             # Just after the bases have turned, the second moments may be far too small.
             steps.append(_rotate(old, jnp.clip(step, -1, 1), back=True))
             rows, columns = (

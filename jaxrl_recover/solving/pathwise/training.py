@@ -124,6 +124,11 @@ def _frame(task: TrainingProblem) -> Scaling:
     return Scaling(zero, (zero + scale).astype(task.dtype))
 
 
+def _elapsed(schedule: Schedule, trainee: Trainee) -> jax.Array:
+    """Return the share of the cycle that has passed."""
+    return (trainee.updates / schedule.updates).astype(schedule.rate.dtype)
+
+
 def rate_share(schedule: Schedule, updates: jax.Array) -> jax.Array:
     """Return the share of its peak that the rate has, after so many updates of a cycle."""
     share = jnp.minimum((updates + 1) / _WARM_UP, 1 - updates / schedule.updates)
@@ -148,7 +153,7 @@ def update(
         weights=weights,
         softness=jnp.where(actor.softness > HARD, jnp.clip(softness, HARD + 1, 1), HARD),
     )
-    following = (updates < schedule.following * schedule.updates) & (visits.weight > 0)
+    following = (_elapsed(schedule, trainee) < schedule.following) & (visits.weight > 0)
     moved = choose(following, _rescaled(task, moved, visits, schedule), moved)
 
     guard = _watched(task, trainee, steps)
@@ -161,7 +166,9 @@ def update(
     floor = jnp.where(
         back, 2 * guard.floor - guard.best, guard.floor
     )  # The best may have been luck.
-    guard = guard._replace(relapses=guard.relapses * ~back, caution=caution, floor=floor)
+    guard = guard._replace(
+        relapses=jnp.where(back, 0, guard.relapses), caution=caution, floor=floor
+    )
     taken += steps.running.sum(dtype=jnp.int32)
     return Trainee(moved, moments, norm, guard, later, updates + 1, taken)
 
@@ -188,7 +195,7 @@ def _gather(
             jax.lax.collapse(jnp.where(counted[..., None], it, 0), 0, 2)
             for it in (x, actions, pulled)
         )
-        weights = jnp.ravel(counted * task.weights(batch.lookahead, times)[:, None])
+        weights = jnp.where(counted, task.weights(batch.lookahead, times)[:, None], 0).ravel()
         clock = clock_of(times.repeat(task.batch), task.sim.horizon, task.dtype)
         proposals, pull_back = jax.vjp(lambda it: it(x, clock), actor.weights)
         spread = weights[:, None] * pulled * actions
@@ -224,7 +231,7 @@ def _normalised(gradient: PyTree, norm: Norm) -> tuple[PyTree, Norm]:
     usual, clip = jnp.where(norm.usual > 0, norm.usual, size), jnp.clip(norm.clip, *_CLIPS)
     unit = nonzero(jnp.maximum(usual, size / clip))
     following = jnp.where(size > 0, jnp.clip(size / unit, 0.01, _CLIPS[0]) ** 0.05, 1)
-    clip *= jnp.where(size > clip * usual, 2, 0.998).astype(clip.dtype)
+    clip *= jnp.where(size > clip * usual, 2.0, 0.998).astype(clip.dtype)
     return jax.tree.map(lambda it: it / unit, gradient), Norm(usual * following, clip)
 
 
@@ -250,8 +257,10 @@ def _rescaled(task: TrainingProblem, actor: Actor, visits: _Visits, schedule: Sc
 
 def _watched(task: TrainingProblem, trainee: Trainee, steps: Window) -> Guard:
     """Return the guard, after it has seen the rewards of one more batch."""
-    guard, batch, times = trainee.guard, trainee.batch, jnp.arange(task.length)
-    weights = task.sim.discount ** times.astype(task.dtype) * (times < task.window(batch.lookahead))
+    guard, batch, times = trainee.guard, trainee.batch, task.times
+    weights = jnp.where(
+        times < task.window(batch.lookahead), task.sim.discount ** times.astype(task.dtype), 0
+    )
     rewards = weights @ steps.rewards / weights.sum()
     mean = jnp.nan_to_num(rewards.mean(), nan=-jnp.inf)
     first = (trainee.updates < _WARM_UP // 2) | (batch.reach < task.window(batch.lookahead))
@@ -259,7 +268,9 @@ def _watched(task: TrainingProblem, trainee: Trainee, steps: Window) -> Guard:
     floor = jnp.nan_to_num(recent - 2 * rewards.std() - jnp.abs(recent) / 10, nan=-jnp.inf)
     record = guard._replace(best=recent, floor=floor, saved=trainee.actor)
     guard = choose(first | (recent > guard.best), record, guard)
-    return guard._replace(recent=recent, relapses=(guard.relapses + 1) * (mean < guard.floor))
+    return guard._replace(
+        recent=recent, relapses=jnp.where(mean < guard.floor, guard.relapses + 1, 0)
+    )
 
 
 def _next_batch(
@@ -273,13 +284,12 @@ def _next_batch(
         middle, running = take((steps.states, steps.running), half := task.learned(batch.lookahead))
         lasting = jnp.minimum(task.weights(batch.lookahead, half - 1), 1 - _RESTARTS)
         # An untrained actor drifts ever further, to states that say nothing about good ones.
-        lasting *= ~restart * jnp.clip(
-            2 * trainee.updates / schedule.updates - 1, schedule.trained, 1
-        )
+        trust = jnp.where(schedule.trained, 1, jnp.clip(2 * _elapsed(schedule, trainee) - 1, 0, 1))
+        lasting = jnp.where(restart, 0, lasting * trust)
         x = trainee.actor.standardise(task.observe(task.restored(middle)))
         going = jax.random.bernoulli(restart_key, lasting, running.shape) & running
         starts = jax.vmap(choose)(going & jnp.all(jnp.abs(x) < _LOST, axis=1), middle, starts)
-    fading = jnp.maximum(1 - trainee.updates / (_FADED * schedule.updates), 0).astype(task.dtype)
+    fading = jnp.maximum(1 - _elapsed(schedule, trainee) / _FADED, 0)
     jitter = schedule.last_jitter + (schedule.jitter - schedule.last_jitter) * fading
     reach = _next_reach(task, schedule, trainee, steps)
     batch = batch._replace(starts=starts, key=jax.random.key_data(key), reach=reach)
@@ -293,11 +303,12 @@ def _next_reach(
 
     Until the actor steadies it, its late steps would drown the early ones, or overflow.
     """
-    sizes, times = jnp.abs(steps.rewards).mean(axis=1), jnp.arange(task.length)
+    sizes, times = jnp.abs(steps.rewards).mean(axis=1), task.times
     earlier = jax.lax.cummax(sizes)[times // 2]
     exploding = (sizes > _EXPLOSION * earlier) & (sizes < 10 * jnp.roll(sizes, 1)) & (earlier > 0)
-    reach = jnp.where(exploding.any(), exploding.argmax() // 2, trainee.batch.reach * 1.02 + 1)
-    least = jnp.maximum(4 * trainee.updates / schedule.updates - 2, schedule.trained) * task.length
+    longer = trainee.batch.reach.astype(task.dtype) * 1.02 + 1
+    reach = jnp.where(exploding.any(), (exploding.argmax() // 2).astype(task.dtype), longer)
+    least = jnp.where(schedule.trained, 1, 4 * _elapsed(schedule, trainee) - 2) * task.length
     return jnp.minimum(jnp.maximum(reach, jnp.maximum(least, 4)), task.length).astype(jnp.int32)
 
 
