@@ -20,16 +20,19 @@ GOALS = jnp.array([-2.0, 0.0, 2.0])
 def walk(goal):
     """Four steps of -1, 0 or 1 from 0, each paid by its distance from the goal."""
 
+    def distance(place, target):
+        return jnp.abs(jnp.asarray(place, float) - target)
+
     def step(key, h, place, move):
-        return -jnp.abs(place + move - goal), place + move
+        return -distance(place + move, goal), place + move
 
     return rr.Simulator(
         horizon=4,
         actions=rr.Finite([-1, 0, 1]),
         step=step,
         reset=lambda key: 0,
-        terminal=lambda h, place: jnp.abs(place - goal) > 3,
-        allowed=lambda h, place: jnp.abs(place + jnp.array([-1, 0, 1])) <= jnp.abs(goal) + 1,
+        terminal=lambda h, place: distance(place, goal) > 3,
+        allowed=lambda h, place: distance(place + jnp.array([-1, 0, 1]), 0) <= jnp.abs(goal) + 1,
     )
 
 

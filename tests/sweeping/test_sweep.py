@@ -17,7 +17,7 @@ from jaxrl_recover.sweeping import program
 from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import solve_chunk
 from tests.planning import drift
-from tests.support import KEY, Line, Linear, compilations, gaussian
+from tests.support import KEY, Line, Linear, by_precision, compilations, gaussian
 from tests.sweeping.spread import run
 
 X, WEIGHTS = gaussian(0, 11, 20, 3), gaussian(1, 11, 3)
@@ -47,12 +47,11 @@ def calls(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("chunk", [None, 4])
-@pytest.mark.key
+@pytest.mark.parametrize("chunk", [None, pytest.param(4, marks=pytest.mark.key)])
 def test_recovers_every_problem_in_order(chunk):
-    fits = rr.sweep(KEY, rr.recover, Linear(), X, Y, chunk=chunk)
+    fits = rr.sweep(KEY, rr.recover, Linear(), jnp.asarray(X), jnp.asarray(Y), chunk=chunk)
     assert fits.status.tolist() == [rr.Status.EXACT] * 11
-    np.testing.assert_allclose(fits.model.weights, WEIGHTS, atol=1e-12)
+    np.testing.assert_allclose(fits.model.weights, WEIGHTS, atol=by_precision(1e-12, 1e-5))
 
 
 def test_plans_come_back_as_a_batch_of_plans(tmp_path):

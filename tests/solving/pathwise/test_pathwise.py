@@ -21,7 +21,7 @@ QUICK = rr.Pathwise(width=8, batch=48, cycles=2)
 
 def steer(fee, key, h, state, push):
     x = state["x"]
-    cost = x @ x + push @ push + fee * jnp.sum(push > 0)
+    cost = x @ x + push @ push + fee * jnp.sum(push > 0, dtype=push.dtype)
     later = x + push + NOISE * jax.random.normal(key, (DIM,))
     return -cost, {"x": later, "count": state["count"] + 1}
 
