@@ -22,6 +22,7 @@ from jaxrl_recover.mdp.rollouts import (
     permitted,
     stuck,
 )
+from jaxrl_recover.mdp.sensitivity import refuse_wrong_derivatives
 from jaxrl_recover.mdp.simulator import (
     LEVEL,
     BatchPolicy,
@@ -88,8 +89,11 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy | Any, episodes: int
     The error is the sample's own, so it leaves out outcomes whose chance in an episode is below
     about 3 / `episodes`. `certify` searches for those.
 
-    `jax.grad` of the mean is the value's sensitivity to a number in `step` or `reset`, under this
-    policy. It misses what the number does to a discrete draw's chances, a jump or a limit.
+    `jax.grad` of the mean is the value's sensitivity to a number in the simulator or the policy.
+    If random episodes' returns jump as the number moves by up to a tenth, as with a Poisson rate or
+    a threshold, the derivative would be wrong. It then raises `ValueError`, or under `jit` and
+    `vmap` is NaN. A solved policy's own switches of action do not count, since at the optimum
+    they are worth nothing.
 
     Examples:
         >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
@@ -115,9 +119,16 @@ def play_as_given(
         )
     policy = as_policy(policy)
     sim = snapshot(sim, as_dtype(None))
-    policy = snapshot_rule("policy", policy, find_signature(sim, as_dtype(None)))
+    signature = find_signature(sim, as_dtype(None))
+    policy = snapshot_rule("policy", policy, signature)
     least = max(deep_length(sim) if is_eager() else 0, record)
-    return play(key, sim, policy, count, least=least, record=(record, count) if record else None)
+    played = play(key, sim, policy, count, least=least, record=(record, count) if record else None)
+    if is_eager():
+        return played
+    cut = sim if sim.horizon else with_horizon(sim, episode_length(sim))
+    results = played.returns, played.recorded
+    returns, recorded = refuse_wrong_derivatives(results, cut, signature, policy, count)
+    return played._replace(returns=returns, recorded=recorded)
 
 
 @compiled(level=0)

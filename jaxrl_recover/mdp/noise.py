@@ -40,7 +40,7 @@ def split_step(sim: Simulator, signature: Signature) -> SplitStep:
         reward, following = sim.step(key, h, state, action)
         return jnp.asarray(reward, signature.dtype), conform("state", following, signature.state)
 
-    jaxpr, constants = _trace_flat(step, key, LEVEL, signature.state, signature.action)
+    jaxpr, constants = trace_flat(step, key, LEVEL, signature.state, signature.action)
     key_input, *inputs = jaxpr.invars
     situated = _downstream(jaxpr, inputs)
     random = _downstream(jaxpr, [key_input]) - situated
@@ -68,7 +68,7 @@ def split_step(sim: Simulator, signature: Signature) -> SplitStep:
 
 def reads_first(function: Callable[..., PyTree], *arguments: PyTree) -> bool:
     """Whether the result may depend on the first argument, which is one array."""
-    jaxpr = _trace_flat(function, *arguments)[0]
+    jaxpr = trace_flat(function, *arguments)[0]
     return not _downstream(jaxpr, jaxpr.invars[:1]).isdisjoint(_variables(jaxpr.outvars))
 
 
@@ -87,7 +87,7 @@ class _HostDraws:
 HOST_DRAWS = _HostDraws()
 
 
-def _trace_flat(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, list[Any]]:
+def trace_flat(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, list[Any]]:
     """Return the operations that the result needs, with inner `jit`s opened, and the constants."""
     nested = jax.make_jaxpr(lambda *it: function(*it))(*arguments)
     flat = jax.make_jaxpr(lambda *it: _inline(nested, it))(*jax.tree.leaves(arguments))

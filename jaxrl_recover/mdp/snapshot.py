@@ -44,10 +44,15 @@ def snapshot(
 
 def snapshot_rule(name: str, rule: Function, signature: Signature, kept: bool = False) -> Function:
     """Likewise for a function (h, state) -> array, such as a policy. Ours are fixed already."""
-    module = type(rule).__module__  # ViOL's policies are built by the user, around a function.
-    if module.startswith("jaxrl_recover.") and not module.startswith("jaxrl_recover.viol."):
+    if is_solved_policy(rule):
         return rule
     return traced(name, rule, LEVEL, signature.state, lift=Lift.NOTHING if kept else Lift.NUMBERS)
+
+
+def is_solved_policy(rule: Function) -> bool:
+    """Return whether a solver made it. ViOL's policies are built around a user's function."""
+    module = type(rule).__module__
+    return module.startswith("jaxrl_recover.") and not module.startswith("jaxrl_recover.viol.")
 
 
 def operations(sim: Simulator, dtype: DTypeLike, unused: Collection[str] = ()) -> list[str]:

@@ -184,7 +184,8 @@ def traced(
     known_by = callbacks, first.derivative_digest() if differentiated else None
     enclosed = is_traced(first.constants)  # It reads values of an enclosing `jit` or `vmap`.
     if lift:
-        constants = jax.device_put(first.constants)
+        # In one call with a value that is being differentiated, all would seem to be.
+        constants = [it if is_traced(it) else jax.device_put(it) for it in first.constants]
         first = first._replace(constants=[]) if enclosed else first
         return Partial(Traced(first, None if enclosed else plain, lift, known_by), constants)
     code = Anew(plain) if enclosed else Traced(first, plain, lift, known_by)
