@@ -85,10 +85,7 @@ class Activation:
 
     def hermite(self, order: int) -> float:
         """c_j = E[act(z) He_j(z)] for a standard Gaussian z."""
-        coefficients = hermite_e.herme2poly([0] * order + [1])
-        right = sum(c * _half_moment(self.degree + power) for power, c in enumerate(coefficients))
-        value = float(right * (1 + self.leak * (-1) ** (self.degree + order)))
-        return 0.0 if abs(value) < 1e-12 * _half_moment(self.degree + order) else value
+        return _power_constant(self.degree, self.leak, order)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -265,6 +262,15 @@ def _mirror(values: np.ndarray) -> Mirror | None:
 def is_users(activation: ActivationLike) -> bool:
     """Whether it is a function that may read a constant, which may change."""
     return callable(activation) and not isinstance(activation, Activation | Smooth)
+
+
+@functools.lru_cache(maxsize=256)
+def _power_constant(degree: int, leak: float, order: int) -> float:
+    """Return a Hermite constant of a homogeneous activation, in closed form."""
+    coefficients = hermite_e.herme2poly([0] * order + [1])
+    right = sum(c * _half_moment(degree + power) for power, c in enumerate(coefficients))
+    value = float(right * (1 + leak * (-1) ** (degree + order)))
+    return 0.0 if abs(value) < 1e-12 * _half_moment(degree + order) else value
 
 
 def _half_moment(power: int) -> float:

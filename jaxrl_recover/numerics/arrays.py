@@ -235,21 +235,23 @@ def stack_trees(trees: Sequence[Tree]) -> Tree:
 
 def gram_inverse(gram: jax.Array, ridge: jax.Array | float = 0.0) -> jax.Array:
     """Inverse of a semidefinite matrix, with a ridge of at least round-off on its unit diagonal."""
-    factor, scale = _scaled_cholesky(gram, ridge)
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    scaled, scale = _unit_diagonal(gram, ridge)
+    factor, identity = jnp.linalg.cholesky(scaled), jnp.eye(len(gram), dtype=gram.dtype)
     return jax.scipy.linalg.cho_solve((factor, True), identity) / scale / scale[:, None]
 
 
 def gram_solver(gram: jax.Array, ridge: float) -> Callable[[jax.Array], jax.Array]:
     """Return the product of a vector with `gram_inverse`, which is not formed."""
-    factor, scale = _scaled_cholesky(gram, ridge)
+    scaled, scale = _unit_diagonal(gram, ridge)
+    # LAPACK reads columns, so the transpose of this symmetric matrix needs no copy.
+    factor = jax.lax.linalg.cholesky(scaled.T, symmetrize_input=False)
     return lambda vector: jax.scipy.linalg.cho_solve((factor, True), vector / scale) / scale
 
 
-def _scaled_cholesky(gram: jax.Array, ridge: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+def _unit_diagonal(gram: jax.Array, ridge: jax.Array | float) -> tuple[jax.Array, jax.Array]:
     scale, identity = nonzero(jnp.sqrt(jnp.diag(gram))), jnp.eye(len(gram), dtype=gram.dtype)
     ridge = ridge + 8 * len(gram) * jnp.finfo(gram.dtype).eps
-    return jnp.linalg.cholesky(gram / scale / scale[:, None] + ridge * identity), scale
+    return gram / scale / scale[:, None] + ridge * identity, scale
 
 
 def regress(features: jax.Array, target: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -92,8 +92,15 @@ class Hooks:
 
     def __init__(self, family: Family | None) -> None:
         self._family = family
-        own = {name: getattr(family, name) for name in _HOOKS if hasattr(family, name)}
-        vars(self).update(own, staged=vars(type(family)).get("staged") is True)
+        self.staged = vars(type(family)).get("staged") is True  # A subclass does not inherit it.
+
+    if not TYPE_CHECKING:  # A checker would take any name for an ability.
+
+        def __getattribute__(self, name: str) -> Any:
+            default = object.__getattribute__(self, name)
+            if name.startswith("_") or name == "staged":
+                return default
+            return getattr(self._family, name, default)
 
     def preconditioner(self, x: jax.Array) -> Preconditioner | None:
         return None
@@ -133,9 +140,6 @@ class Hooks:
         if ours.shape != theirs.shape:
             raise ValueError(f"model has {ours.size} parameters, but reference has {theirs.size}")
         return jnp.linalg.norm(ours - theirs) / nonzero(jnp.linalg.norm(theirs))
-
-
-_HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
 
 
 def in_stages(*static_names: str) -> Callable[[_Function], _Function]:

@@ -1,5 +1,7 @@
 """`recover`: a model from labelled samples. `select`: the smallest family that explains them."""
 
+import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, replace
+from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, one_blas_thread, replace
 from jaxrl_recover.inputs import (
     as_count,
     as_flag,
@@ -40,6 +42,7 @@ from jaxrl_recover.status import RecoveryWarning, Status
 
 METHODS = ("auto", "tensor", "paper", "moments")
 _QUIET = (Status.EXACT, Status.NOISY, Status.UNREFINED)
+_SMALL_FIT = 512  # Parameters.
 _SELECTED = "select has no derivative. Differentiate recover, with the family that select chose."
 
 
@@ -131,9 +134,11 @@ def recover(
     options = Options(method, noisy or told, robust, rounds, noisy and not told, optimizer)
     # With NumPy, since each loose JAX operation would be compiled.
     limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
-    fit = _differentiable_fit(key, family, x, y, limit, options, start, weights)
-    if not is_traced(fit) and int(fit.status) not in _QUIET:
-        if int(fit.status) == Status.UNDERDETERMINED:
+    with _blas_threads_for(family.dimension(x.shape[1])):
+        fit = _differentiable_fit(key, family, x, y, limit, options, start, weights)
+        status = None if is_traced(fit) else int(fit.status)  # This waits for the fit.
+    if status is not None and status not in _QUIET:
+        if status == Status.UNDERDETERMINED:
             rows = x if weights is None else refill(x, y, weights)[0][: int(fit.queries)]
             fit = with_cause(fit, why_underdetermined(family, rows, columns, noisy=options.noisy))
         warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
@@ -189,6 +194,15 @@ def select(
     message = f"No family explains the data. The closest is {family}: {describe_failure(fit)}"
     warnings.warn(message, RecoveryWarning, stacklevel=2)
     return family, fit
+
+
+def _blas_threads_for(parameters: int) -> contextlib.AbstractContextManager[object]:
+    """Keep BLAS to one thread for a small fit, in which its other threads would only spin.
+
+    The limit holds for the whole process, so only the main thread sets it.
+    """
+    on_main = is_eager() and threading.current_thread() is threading.main_thread()
+    return one_blas_thread() if on_main and parameters <= _SMALL_FIT else contextlib.nullcontext()
 
 
 def _check_optimizer(optimizer: object, method: str, noisy: bool) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 import jaxrl_recover as rr
-from jaxrl_recover.recovery.family import _HOOKS
+from jaxrl_recover.recovery.family import Hooks
 from tests.planning import drift
 from tests.support import KEY, gaussian
 
@@ -79,4 +79,4 @@ def test_a_flax_module_is_fitted():
 def test_each_hook_belongs_to_one_exported_ability():
     protocols = [getattr(rr.abilities, name) for name in rr.abilities.__all__]
     members = [name for it in protocols for name in vars(it) if not name.startswith("_")]
-    assert sorted(members) == sorted(_HOOKS)
+    assert sorted(members) == sorted(name for name in vars(Hooks) if not name.startswith("_"))
