@@ -110,7 +110,7 @@ def _climb(key: jax.Array, path: "_Path", iterations: np.int32) -> Gains:
         velocity = _MOMENTUM * climb.velocity + step * rate * units**2 * point.plane.slopes
         wanted = jax.vmap(path.sim.actions.project)(climb.wanted + velocity).astype(dtype)
         # A taper keeps the ends of the stage, where the circling is cut off, out of the mean.
-        weight = rate * jnp.sin(jnp.pi * (number + 0.5) / count).astype(dtype) ** 2
+        weight = rate * jnp.sin(jnp.pi * (number.astype(dtype) + 0.5) / count.astype(dtype)) ** 2
         share = weight / nonzero(climb.weight + weight)
         mean = jax.tree.map(
             lambda old, new: (1 - share) * old + share * new, climb.mean, point.plane
@@ -154,7 +154,7 @@ class _Path(NamedTuple):
         """Return the usual width of each entry's feasible interval, (dim,)."""
         actions = self.sim.actions
         if isinstance(actions, Ball):
-            return jnp.full(actions.dim, 2 * actions.radius, self.dtype)
+            return jnp.full(actions.dim, 2 * jnp.asarray(actions.radius, self.dtype))
         levels = jnp.arange(self.sim.horizon, dtype=jnp.int32)
         assert isinstance(actions, Box)
         low, high = jax.vmap(self._ends)(levels, self.own.states)
@@ -267,7 +267,8 @@ def _in_ball(
 def _in_ball_forward(wanted: jax.Array, radius: jax.Array, margin: jax.Array, _: object) -> PyTree:
     reach, normal = radius * (1 - margin), unit_rows(wanted)
     binding = jnp.linalg.norm(wanted) >= reach
-    return jnp.where(binding, reach * normal, wanted), (binding * normal, radius - reach)
+    kept = jnp.where(binding, normal, 0), radius - reach
+    return jnp.where(binding, reach * normal, wanted), kept
 
 
 def _in_ball_backward(kept: PyTree, slope: jax.Array) -> PyTree:

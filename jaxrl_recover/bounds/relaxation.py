@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import power_of_two
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.evaluate import (
@@ -170,7 +171,7 @@ class Relaxer:
         assert isinstance(sim.actions, Finite)
         options, levels = len(sim.actions.array), sim.horizon or _LONGEST_PATH / (1 - sim.discount)
         rows = min(allowance / (4 * USUAL_DRAWS * levels), 8192) / options
-        rows = 2 ** int(math.log2(min(max(rows, FEWEST_PATHS), 1024)))
+        rows = power_of_two(min(max(rows, FEWEST_PATHS), 1024))
         # A return's variance is the sum of its surprises'.
         counted = levels if sim.discount == 1 else min(levels, 1 / (1 - sim.discount**2))
         kind = signature.dtype, facts.noisy, facts.noisy or facts.random_start
@@ -454,7 +455,7 @@ def _branch(
     def add_draw(draw: jax.Array, total: jax.Array) -> jax.Array:
         after, share = step(draw + 1, is_rare := draw % PERIOD == 0)
         if proposal is not None:
-            share *= jnp.where(is_rare, PERIOD, PERIOD / (PERIOD - 1))
+            share *= jnp.where(is_rare, float(PERIOD), PERIOD / (PERIOD - 1))
         live = after.running & (h + 1 < sim.horizon)
         if sim.terminal is None:
             later = following(jax.tree.map(lambda it: jax.lax.collapse(it, 0, 2), after.states))
@@ -469,7 +470,7 @@ def _branch(
     total = jax.lax.fori_loop(jnp.int32(0), draws, add_draw, jnp.zeros((len(tried), count), dtype))
     (after, share), own = step(0, rare), policy(h, states)
     inside = jax.vmap(sim.actions.contains)(own.astype(jnp.float32))
-    by_action = total / jnp.maximum(draws, 1), after.running, after.states
+    by_action = total / jnp.maximum(draws, 1).astype(dtype), after.running, after.states
     gains, running, states = jax.tree.map(lambda it: as_plain_array(it).swapaxes(0, 1), by_action)
     chosen = jnp.where(inside, jax.vmap(sim.actions.nearest)(own), -1)
     allowed = jax.vmap(partial(allowed_rows, sim, h))(start.states)

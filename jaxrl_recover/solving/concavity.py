@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_recover._device import power_of_two
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Ball, Box, Integers, sample_many
 from jaxrl_recover.mdp.limits import ends
@@ -95,7 +96,7 @@ def check_concave(key: jax.Array, sim: Simulator, facts: Facts, budget: int | No
     count = np.clip(sized_work(_STEPS, facts.signature) // (3 * sim.horizon), _FEWEST, _SEGMENTS)
     if (count := min(count, (budget or 2**62) // (10 * each))) < _FEWEST:
         return 0
-    count = 2 ** int(np.log2(count))  # Like budgets share a program.
+    count = power_of_two(count)  # Like budgets share a program.
     for number, length in enumerate(_LENGTHS):
         found = _segments(jax.random.fold_in(key, number), sim, length, count, dtype, True)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -168,21 +169,22 @@ def _segments(
     start_key, pool_key, step_key = jax.random.split(key, 3)
     pool = sample_many(pool_key, sim.actions, 2 * count, dtype)
     pool = jax.vmap(sim.actions.project)(1.5 * pool - pool.mean(axis=0) / 2)
-    numbers = jnp.arange(count)
+    numbers = np.arange(count, dtype=np.int32)
     spans, gaps = (horizon ** (it / 8) for it in (numbers % 8, numbers // 8 % 9))
+    spans, phases = (jnp.asarray(it, jnp.float32) for it in (spans, numbers / count))
+    rest = jnp.asarray(1 - length, pool.dtype)
     starts = begin_at_reset(start_key, sim, signature, count).states
     starts = jax.tree.map(lambda it: jnp.concatenate([it] * 3), starts)
     start = begin(sim, signature, jnp.int32(0), starts, 3 * count)
 
     def level(shifts: jax.Array, episodes: PyTree, h: jax.Array) -> PyTree:
-        row = (
-            numbers + 7919 * (h / spans + numbers / count).astype(int) * (2 * numbers + 1)
-        ) % count
-        differs, states = (h + numbers) % gaps.astype(int) == 0, episodes.states
+        changes = (h.astype(jnp.float32) / spans + phases).astype(jnp.int32)
+        row = (numbers + 7919 * changes * (2 * numbers + 1)) % count
+        differs, states = (h + numbers) % gaps.astype(np.int32) == 0, episodes.states
         fixed = jax.lax.stop_gradient(states)
-        wanted = jnp.vstack([pool[row], pool[row + count * differs], pool[row]])
+        wanted = jnp.vstack([pool[row], pool[jnp.where(differs, row + count, row)], pool[row]])
         first, second, _ = permitted(sim, h, fixed, wanted).reshape(3, count, -1)
-        wanted = jnp.vstack([first, second + (1 - length) * (first - second), first])
+        wanted = jnp.vstack([first, second + rest * (first - second), first])
         first, second, _ = permitted(sim, h, fixed, wanted).reshape(3, count, -1)
         actions = permitted(sim, h, fixed, jnp.vstack([first, second, (first + second) / 2]))
         actions = actions.at[2 * count :].add(shifts[:, None] * (second - first) / 2)
