@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real, Shaped
 
 from jaxrl_recover._jax import is_traced, pytree, replace, static
 from jaxrl_recover.inputs import (
@@ -33,7 +34,7 @@ class Finite:
         [0, 1, 2]
     """
 
-    array: jax.Array
+    array: Shaped[Array, " count *action"]
 
     def __post_init__(self) -> None:
         array = as_numbers("array", self.array)
@@ -43,19 +44,22 @@ class Finite:
         check_no_wrapping("array", array)
         object.__setattr__(self, "array", jnp.asarray(array))
 
-    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniformly chosen row, in the array's own type."""
+    def sample(self, key: PRNGKeyArray, dtype: DTypeLike = float) -> Shaped[Array, "*action"]:
+        """Return a uniformly chosen row, in the array's own type."""
         return jax.random.choice(key, self.array)
 
-    def project(self, action: jax.Array) -> jax.Array:
-        """The nearest row."""
+    def project(self, action: jax.Array) -> Shaped[Array, "*action"]:
+        """Return the nearest row."""
         return self.array[self.nearest(action)]
 
-    def nearest(self, action: jax.Array, among: jax.Array | bool = True) -> jax.Array:
-        """The number of the nearest row, of those that the mask `among` holds."""
+    def nearest(
+        self, action: jax.Array, among: Bool[Array, "#count"] | Bool[Array, ""] | bool = True
+    ) -> Int[Array, ""]:
+        """Return the number of the nearest row, of those that the mask `among` holds."""
         return jnp.argmin(jnp.where(among, self._distances(action), jnp.inf))
 
-    def contains(self, action: jax.Array) -> jax.Array:
+    def contains(self, action: jax.Array) -> Bool[Array, ""]:
+        """Return whether the action is a member, up to round-off."""
         slack = _slack(action) * jnp.max(jnp.abs(self.array.astype(float)))
         # However large whole numbers are, the next one is no round-off.
         slack = jnp.where(
@@ -63,7 +67,7 @@ class Finite:
         )
         return jnp.min(self._distances(action)) <= slack
 
-    def _distances(self, action: jax.Array) -> jax.Array:
+    def _distances(self, action: jax.Array) -> Float[Array, " count"]:
         action = jnp.asarray(action)
         differences = self.array.astype(float) - action.astype(float)
         if not (is_float(self.array) or is_float(action)):  # Large integers may round to one float.
@@ -82,22 +86,24 @@ class Ball:
     """
 
     dim: int = static()
-    radius: jax.Array | float = 1.0
+    radius: Real[Array, ""] | float = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", as_count("dim", self.dim))
         check_positive("radius", self.radius, finite=True)
 
-    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniform point: a uniform point on a sphere, less two of its coordinates."""
+    def sample(self, key: PRNGKeyArray, dtype: DTypeLike = float) -> Float[Array, " dim"]:
+        """Return a uniform point: a uniform point on a sphere, less two of its coordinates."""
         on_sphere = unit_rows(jax.random.normal(key, (self.dim + 2,), dtype))
         return jnp.multiply(*promoted(self.radius, on_sphere[2:])).astype(on_sphere.dtype)
 
     def project(self, action: jax.Array) -> jax.Array:
+        """Return the nearest member."""
         action, radius, _ = promoted(action, self.radius, 1.0)
         return action * jnp.minimum(1, radius / nonzero(jnp.linalg.norm(action)))
 
-    def contains(self, action: jax.Array) -> jax.Array:
+    def contains(self, action: jax.Array) -> Bool[Array, ""]:
+        """Return whether the action is a member, up to round-off."""
         point, radius, _ = promoted(action, self.radius, 1.0)
         return jnp.linalg.norm(point) <= radius * (1 + _slack(action))
 
@@ -111,8 +117,8 @@ class Box:
         [2.0, 2.0]
     """
 
-    low: jax.Array
-    high: jax.Array
+    low: Float[Array, " dim"]
+    high: Float[Array, " dim"]
 
     def __post_init__(self) -> None:
         vars(self).update(_as_bounds(self.low, self.high, as_floats))
@@ -121,14 +127,16 @@ class Box:
     def dim(self) -> int:
         return self.low.shape[-1]
 
-    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniform point."""
+    def sample(self, key: PRNGKeyArray, dtype: DTypeLike = float) -> Float[Array, " dim"]:
+        """Return a uniform point."""
         return jax.random.uniform(key, (self.dim,), dtype, self.low, self.high)
 
     def project(self, action: jax.Array) -> jax.Array:
+        """Return the nearest member."""
         return jnp.clip(*promoted(action, self.low, self.high))
 
-    def contains(self, action: jax.Array) -> jax.Array:
+    def contains(self, action: jax.Array) -> Bool[Array, ""]:
+        """Return whether the action is a member, up to round-off."""
         point, low, high = promoted(action, self.low, self.high)
         margin = _slack(action) * jnp.maximum(jnp.abs(low), jnp.abs(high))
         return jnp.all(jnp.abs(point - self.project(action)) <= margin)
@@ -145,14 +153,14 @@ class Integers:
         [[0, -1], [0, 0], [0, 1], [1, -1], [1, 0], [1, 1]]
     """
 
-    low: jax.Array
-    high: jax.Array
+    low: Int[Array, " dim"]
+    high: Int[Array, " dim"]
     counts: tuple[int, ...] = static(init=False)  # Of each entry's values.
 
     def __post_init__(self) -> None:
         with jax.ensure_compile_time_eval():  # The set may be made inside `jit`.
             bounds = _as_bounds(self.low, self.high, _as_whole_numbers)
-        low, high = (np.asarray(it, np.int64) for it in bounds.values())
+        low, high = (np.asarray(bound, np.int64) for bound in bounds.values())
         vars(self).update(bounds, counts=tuple((high - low + 1).tolist()))
 
     @property
@@ -161,22 +169,24 @@ class Integers:
 
     @property
     def size(self) -> int:
-        """The number of members."""
+        """Return the number of members."""
         return math.prod(self.counts)
 
-    def rows(self) -> jax.Array:
-        """All members, (size, dim)."""
+    def rows(self) -> Int[Array, "size dim"]:
+        """Return all members, one a row."""
         return self.low + np.indices(self.counts, self.low.dtype).reshape(self.dim, -1).T
 
-    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A uniformly chosen member, as integers."""
+    def sample(self, key: PRNGKeyArray, dtype: DTypeLike = float) -> Int[Array, " dim"]:
+        """Return a uniformly chosen member, as integers."""
         return jax.random.randint(key, (self.dim,), self.low, self.high + 1, self.low.dtype)
 
     def project(self, action: jax.Array) -> jax.Array:
+        """Return the nearest member."""
         nearest = jnp.clip(*promoted(jnp.round(jnp.asarray(action)), self.low, self.high))
         return nearest.astype(self.low.dtype)
 
-    def contains(self, action: jax.Array) -> jax.Array:
+    def contains(self, action: jax.Array) -> Bool[Array, ""]:
+        """Return whether the action is a member."""
         return jnp.all(jnp.equal(*promoted(action, self.project(action))))
 
 
@@ -194,14 +204,16 @@ class Unbounded:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", as_count("dim", self.dim))
 
-    def sample(self, key: jax.Array, dtype: DTypeLike = float) -> jax.Array:
-        """A standard Gaussian point."""
+    def sample(self, key: PRNGKeyArray, dtype: DTypeLike = float) -> Float[Array, " dim"]:
+        """Return a standard Gaussian point."""
         return jax.random.normal(key, (self.dim,), dtype)
 
     def project(self, action: jax.Array) -> jax.Array:
+        """Return the nearest member."""
         return jnp.asarray(action)
 
-    def contains(self, action: jax.Array) -> jax.Array:
+    def contains(self, action: jax.Array) -> Bool[Array, ""]:
+        """Return whether the action is a member."""
         return jnp.isfinite(jnp.asarray(action)).all()
 
 
@@ -236,14 +248,14 @@ def check_set(name: str, value: object) -> None:
 
 
 def sample_many(
-    key: jax.Array, actions: ActionSet, count: int, dtype: DTypeLike = float
-) -> jax.Array:
-    """`count` independent samples, one a row."""
+    key: PRNGKeyArray, actions: ActionSet, count: int, dtype: DTypeLike = float
+) -> Shaped[Array, "count ..."]:
+    """Return `count` independent samples, one a row."""
     return jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, count))
 
 
 def cast_inwards(tree: Tree, dtype: DTypeLike) -> Tree:
-    """`cast_floats`, but no `Box` grows by rounding: 0.4 in float32 would be 0.40000001."""
+    """Cast a tree's floats, and round each `Box` inwards: 0.4 in float32 would be 0.40000001."""
 
     def cast(node: Tree) -> Tree:
         if not isinstance(node, Box) or node.low.dtype.itemsize <= np.dtype(dtype).itemsize:
@@ -257,7 +269,7 @@ def cast_inwards(tree: Tree, dtype: DTypeLike) -> Tree:
 def round_inwards(
     low: np.ndarray | jax.Array, high: np.ndarray | jax.Array, dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
-    """The widest bounds in `dtype` within these, or the nearest if there are none."""
+    """Return the widest bounds in `dtype` within these, or the nearest if there are none."""
     xp = low.__array_namespace__()  # NumPy can compare in float64 where JAX cannot.
     near_low, near_high = low.astype(dtype), high.astype(dtype)
     return (
@@ -267,5 +279,5 @@ def round_inwards(
 
 
 def _slack(action: jax.Array) -> float:
-    """Membership is tested up to this relative round-off."""
+    """Return the relative round-off up to which membership is tested."""
     return 16 * float(jnp.finfo(common_dtype(jnp.asarray(action), 1.0)).eps)

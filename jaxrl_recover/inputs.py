@@ -30,7 +30,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def as_count(name: str, value: object, minimum: int = 1) -> int:
-    """A Python int of at least `minimum`. Whole floats such as 1e5 count."""
+    """Return a Python int of at least `minimum`. Whole floats such as 1e5 count."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     try:
@@ -45,6 +45,7 @@ def as_count(name: str, value: object, minimum: int = 1) -> int:
 
 
 def as_flag(name: str, value: object) -> bool:
+    """Return a Python bool, and refuse any other value."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
@@ -61,13 +62,13 @@ def check_function(name: str, function: object) -> None:
 
 
 def as_function(name: str, function: _Function) -> _Function:
-    """The user's function, in a form that compiled code can take as an argument."""
+    """Return the user's function, in a form that compiled code can take as an argument."""
     check_function(name, function)
     return as_pytree(function)
 
 
 def as_pair(name: str, what: str, value: object) -> tuple[PyTree, PyTree]:
-    """The two results of the user's function `name`."""
+    """Return the two results of the user's function `name`."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError(f"{name} must return a pair {what}, got {value!r:.200}")
     return value[0], value[1]
@@ -103,7 +104,7 @@ def check_memory(what: str, needed: int, remedy: str, *, devices: int = 1) -> No
 
 
 def as_key(key: object) -> jax.Array:
-    """One typed random key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    """Return one typed random key, given one from `jax.random.key` or `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == jnp.uint32 and key.shape == (2,):
             return jax.random.wrap_key_data(jnp.asarray(key))
@@ -113,7 +114,7 @@ def as_key(key: object) -> jax.Array:
 
 
 def as_path(name: str, value: object) -> Path:
-    """The path of a file, which need not exist."""
+    """Return the path of a file, which need not exist."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, got {value!r:.200}")
     path = Path(value).expanduser()
@@ -123,7 +124,7 @@ def as_path(name: str, value: object) -> Path:
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray | jax.Array:
-    """A real NumPy or JAX array, in the type that it came in."""
+    """Return a real NumPy or JAX array, in the type that the value came in."""
     if not isinstance(value, jax.Array):
         if np.ma.is_masked(value):
             raise ValueError(f"{name} has masked entries; drop or fill them first")
@@ -143,14 +144,14 @@ def as_numbers(name: str, value: Any) -> np.ndarray | jax.Array:
 
 def check_aligned(**pair: Any) -> None:
     """Refuse two pandas objects that would pair up otherwise by index than by position."""
-    first, second = (getattr(it, "index", None) for it in pair.values())
+    first, second = (getattr(value, "index", None) for value in pair.values())
     if first is None or second is None or callable(first) or callable(second):  # A list's method.
         return
     # A MultiIndex compares only with tuples of its own length, unless it is flattened.
     first, second = first.to_flat_index(), second.to_flat_index()
     shared = first[first.isin(second)], second[second.isin(first)]
     # Beside other labels, 0, 1, 2... only count the rows.
-    counts = any(np.array_equal(it, np.arange(len(it))) for it in (first, second))
+    counts = any(np.array_equal(index, np.arange(len(index))) for index in (first, second))
     if shared[0].equals(shared[1]) or (counts and len(shared[0]) < len(first)):
         return
     one, other = pair
@@ -189,7 +190,7 @@ def match_columns(name: str, value: Any, columns: Columns | None) -> Any:
             return value
         raise ValueError(f"{name} lacks the columns {missing!s:.200}; it has {list(names)!s:.200}")
     wanted = set(columns)
-    if len(wanted) < len(columns) or sum(it in wanted for it in names) > len(columns):
+    if len(wanted) < len(columns) or sum(label in wanted for label in names) > len(columns):
         raise ValueError(f"{name} must have exactly the columns {columns!s:.200}, as some repeat")
     source = value._asdict() if hasattr(value, "_asdict") else value
     entries = [source[label_of[column]] for column in columns]
@@ -197,7 +198,8 @@ def match_columns(name: str, value: Any, columns: Columns | None) -> Any:
         for column, entry in zip(columns[1:], entries[1:], strict=True):
             check_aligned(**{f"{name}[{columns[0]!r}]": entries[0], f"{name}[{column!r}]": entry})
     arrays = [
-        as_numbers(f"{name}[{it!r}]", entry) for it, entry in zip(columns, entries, strict=True)
+        as_numbers(f"{name}[{column!r}]", entry)
+        for column, entry in zip(columns, entries, strict=True)
     ]
     xp: Any = jnp if is_traced(arrays) else np
     return xp.stack(xp.broadcast_arrays(*arrays), axis=-1)
@@ -214,7 +216,7 @@ def _labels(value: Any) -> list[Any] | None:
 
 
 def would_wrap(array: object) -> bool:
-    """Whether these are integers that JAX's own type cannot hold, as without `jax_enable_x64`."""
+    """Return whether JAX's type cannot hold these integers, as without `jax_enable_x64`."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.size == 0:
         return False
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
@@ -233,13 +235,13 @@ def check_no_wrapping(name: str, array: object) -> None:
 
 
 def as_real(name: str, value: object, dtype: DTypeLike = float) -> jax.Array:
-    """A JAX array of floats. Integers, whose products would wrap, become `dtype`."""
+    """Return a JAX array of floats. Integers, whose products would wrap, become `dtype`."""
     array = as_numbers(name, value)
     return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else dtype)
 
 
 def as_floats(name: str, value: object) -> jax.Array:
-    """A finite JAX array of floats. Integers take JAX's default float type."""
+    """Return a finite JAX array of floats. Integers take JAX's default float type."""
     array = as_numbers(name, value)
     check_finite(name, array)
     return as_real(name, array)
@@ -251,16 +253,18 @@ def check_finite(name: str, array: Any) -> None:
 
 
 def check_all_finite(**arrays: Any) -> None:
-    """Likewise for several arrays, with one wait for the device."""
+    """Refuse NaN and infinity in any of several arrays, with one wait for the device."""
 
     def stays(array: Any) -> bool:
-        """On one CPU, NumPy reads an array in place, with nothing to compile."""
-        return isinstance(array, jax.Array) and [it.platform for it in array.devices()] != ["cpu"]
+        """Return whether to check it on its device. NumPy reads one CPU's array in place."""
+        return isinstance(array, jax.Array) and [device.platform for device in array.devices()] != [
+            "cpu"
+        ]
 
-    seen = {name: it for name, it in arrays.items() if not is_traced(it)}
+    seen = {name: array for name, array in arrays.items() if not is_traced(array)}
     with jax.ensure_compile_time_eval():
         # A sum needs no mask as large as the array.
-        sums = [_sum_of_zeros(it) if stays(it) else it for it in seen.values()]
+        sums = [_sum_of_zeros(array) if stays(array) else array for array in seen.values()]
     for name, values in zip(seen, sums if is_traced(sums) else jax.device_get(sums), strict=True):
         if is_traced(values) or np.isfinite(values).all():
             continue
@@ -279,7 +283,7 @@ def _sum_of_zeros(array: jax.Array) -> jax.Array:
 
 
 def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
-    """The float type to compute in: the coarsest given, since it limits every digit."""
+    """Return the float type to compute in: the coarsest given, since it limits every digit."""
     floats = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     default = jnp.result_type(float)
     if not floats:
@@ -296,7 +300,7 @@ def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
 
 
 def as_dtype(dtype: FloatType, *seen: np.dtype) -> np.dtype:
-    """The float type that a `dtype` argument names. None is JAX's default, or a coarser `seen`."""
+    """Return the float type that `dtype` names. None is JAX's default, or a coarser `seen`."""
     if dtype is None:
         return working_dtype(*(kind for kind in seen if kind != np.float64))
     if not any(dtype == allowed for allowed in (np.dtype("float32"), np.dtype("float64"))):
@@ -310,11 +314,13 @@ def common_dtype(*values: Any) -> np.dtype:
     It is the one that JAX promotes them to, but is also found under strict promotion. Users choose
     the types of their states, actions and limits, and may mix integers with floats.
     """
-    types = [it if isinstance(it, jax.ShapeDtypeStruct) else jax.typeof(it) for it in values]
+    types = [
+        value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value) for value in values
+    ]
     for kind in (jnp.complexfloating, jnp.floating, jnp.integer):
-        if matching := [it for it in types if jnp.issubdtype(it.dtype, kind)]:
-            deciding = [it for it in matching if not it.weak_type] or matching
-            widest = functools.reduce(np.promote_types, (it.dtype for it in deciding))
+        if matching := [like for like in types if jnp.issubdtype(like.dtype, kind)]:
+            deciding = [like for like in matching if not like.weak_type] or matching
+            widest = functools.reduce(np.promote_types, (like.dtype for like in deciding))
             return jax.dtypes.canonicalize_dtype(widest)
     return types[0].dtype
 

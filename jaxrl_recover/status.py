@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from jaxrl_recover._jax import is_traced
 
@@ -34,7 +35,7 @@ class Status(enum.IntEnum):
 
     @property
     def message(self) -> str:
-        """The cause and the remedy, in words."""
+        """Return the cause and the remedy, in words."""
         return f"{self.name}: {_MESSAGES[self]}"
 
 
@@ -113,8 +114,8 @@ _MESSAGES = {
 }
 
 
-def is_ok(status: jax.Array) -> jax.Array:
-    """Whether each status is one whose result can be trusted."""
+def is_ok(status: Int[Array, "*batch"]) -> Bool[Array, "*batch"]:
+    """Return whether each status is one whose result can be trusted."""
     fitted = (status == int(Status.EXACT)) | (status == int(Status.NOISY))
     return fitted | (status == int(Status.CERTIFIED))
 
@@ -127,7 +128,7 @@ def status_names(status: jax.Array) -> str:
 
 
 def can_be_shown(status: object) -> bool:
-    """Whether a result holds real statuses, and not tracers, shapes or what `tree.map` gave."""
+    """Return whether these are real statuses, and not tracers, shapes or what `tree.map` gave."""
     known = isinstance(status, jax.Array | np.ndarray | np.generic) and not is_traced(status)
     codes = np.asarray(status) if known else np.array(np.nan)
     return codes.dtype.kind == "i" and bool(np.isin(codes, list(Status)).all())
@@ -136,7 +137,7 @@ def can_be_shown(status: object) -> bool:
 def summarize(result: Any, *fields: str, **texts: str) -> str:
     """Return one line with a result's status by name, a few values of each field, and `texts`."""
     title = type(result).__name__
-    if not can_be_shown(result.status) or is_traced([getattr(result, it) for it in fields]):
+    if not can_be_shown(result.status) or is_traced([getattr(result, field) for field in fields]):
         return f"{title}(status={result.status!r})"
     cells = [status_names(result.status)]
     for name in fields:
@@ -147,8 +148,10 @@ def summarize(result: Any, *fields: str, **texts: str) -> str:
     return f"{title}({', '.join([*cells, *map('='.join, texts.items())])})"
 
 
-def first_status(*cases: tuple[jax.Array | bool, Status], otherwise: jax.Array | int) -> jax.Array:
-    """The status of the first case whose condition holds, as an int32 array."""
+def first_status(
+    *cases: tuple[jax.Array | bool, Status], otherwise: jax.Array | int
+) -> Int[Array, "..."]:
+    """Return the status of the first case whose condition holds, as an int32 array."""
     status = jnp.asarray(otherwise, jnp.int32)
     for condition, candidate in reversed(cases):
         status = jnp.where(condition, jnp.int32(candidate), status)

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import numpy as np
@@ -13,8 +15,9 @@ from tests.support import KEY
 SETS = [rr.Finite([[0, 1], [2, 2], [-1, 0]]), rr.Ball(2, 1.5), rr.Box([-1, 0], 2), rr.Unbounded(2)]
 
 
+@functools.cache
 def draw(actions):
-    return np.asarray(jax.vmap(actions.sample)(jax.random.split(KEY, 2000)))
+    return np.asarray(jax.jit(jax.vmap(actions.sample))(jax.random.split(KEY, 2000)))
 
 
 @pytest.mark.parametrize("actions", SETS)
@@ -30,7 +33,7 @@ def test_projection_is_the_nearest_member(actions, point):
 
 @pytest.mark.parametrize("actions", SETS)
 def test_samples_are_members(actions):
-    assert jax.vmap(actions.contains)(draw(actions)).all()
+    assert jax.jit(jax.vmap(actions.contains))(draw(actions)).all()
 
 
 def test_ball_samples_are_uniform():

@@ -73,6 +73,7 @@ def extremes(dtype):
     return np.array(rows, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 def test_small_integers_and_booleans_never_wrap(name):

@@ -4,14 +4,17 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 PREAMBLE = """
 import dataclasses, resource, jax, jax.numpy as jnp, numpy as np, jaxrl_recover as rr
 jax.config.update("jax_platforms", "cpu")
 resource.setrlimit(resource.RLIMIT_DATA, (8 * 2**30,) * 2)
 key, line, wide = jax.random.key(0), rr.Polynomial(1), rr.TwoLayer(3_000_000)
 sim = rr.Simulator(
-    2, 64, rr.Box(-1, 1), lambda h, s, a: s, lambda key, h, s, a: (s[0], s),
-    lambda key: jnp.zeros(64), locate=lambda h, x: (x, jnp.zeros(1)),
+    horizon=2, actions=rr.Box(-1, 1), features=lambda h, s, a: s,
+    step=lambda key, h, s, a: (s[0], s), reset=lambda key: jnp.zeros(64),
+    locate=lambda h, x: (x, jnp.zeros(1)),
 )
 lasting = lambda horizon: dataclasses.replace(sim, horizon=horizon)
 ones = lambda *shape: np.broadcast_to(np.float32(1), shape)
@@ -46,6 +49,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 def test_work_past_a_limit_is_refused_before_anything_large_is_allocated():
     script = f"{PREAMBLE}for call in {list(REFUSALS)}: print(refusal(call))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=90)

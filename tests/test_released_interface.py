@@ -1,14 +1,13 @@
-"""The interface of version 0.1.0 (commit f870dad) may grow, and may not break.
+"""What the manual of version 0.1.0 shows may grow, and may not break.
 
-data/released_interface.txt is what `python -m tests.test_released_interface` printed with that
-version first on the path. A line is `path`, `path(parameters)`, `path = value` or `path is kind`.
+data/released_interface.txt lists it. A line is `path`, `path(parameters)`, `path = value` or
+`path is kind`. A class that only the library constructs has no parameters there.
 In a path, `f()` is the class that `f` returns, and a default of `...` is one with no literal.
 """
 
 import ast
 import contextlib
 import dataclasses
-import enum
 import functools
 import importlib
 import inspect
@@ -35,17 +34,6 @@ KINDS = {
     "int": lambda cls: issubclass(cls, int),
     "RuntimeError": lambda cls: issubclass(cls, RuntimeError),
     "UserWarning": lambda cls: issubclass(cls, UserWarning),
-}
-PROBLEM = "simulator family q optimal_policy myopic_policy optimal_return myopic_return value"
-# Classes that are not exported, and their documented members.
-UNEXPORTED = {
-    "policy": "__call__",
-    "oracle": "__call__ dim dtype scale radius remaining",
-    "rr.envs.bellman_complete_mdp()": PROBLEM,
-    "rr.envs.gap_mdp()": PROBLEM,
-    "rr.envs.policy_complete_mdp()": PROBLEM,
-    "rr.envs.laplacian()": f"{PROBLEM} gains gains_of",
-    "rr.envs.lqr()": f"{PROBLEM} gains gains_of",
 }
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -181,34 +169,6 @@ def check(line):
     assert kind is None or KINDS[kind](found), f"it is no {kind}"
 
 
-def describe(path):
-    found = find(path)
-    if isinstance(found, enum.Enum):
-        yield f"{path} = {found.value}"
-    elif not callable(found) or (
-        inspect.isclass(found)
-        and (issubclass(found, Exception | enum.Enum) or found in (rr.Family, rr.viol.Learner))
-    ):
-        yield path
-    else:
-        yield f"{path}{inspect.Signature(parameters(found))}".replace("Ellipsis", "...")
-    if inspect.isclass(found):
-        yield from (f"{path} is {kind}" for kind, holds in KINDS.items() if holds(found))
-        inherited = {*dir(tuple), *dir(int), *dir(Exception)}
-        for name in dict.fromkeys([*fields(found), *dir(found)]):
-            if name == "__call__" or not (name.startswith("_") or name in inherited):
-                yield from describe(f"{path}.{name}")
-
-
-def record():
-    yield "rr.__version__"
-    for owner, names in ({it: find(it).__all__ for it in MODULES} | UNEXPORTED).items():
-        for name in names.split() if isinstance(names, str) else names:
-            yield from describe(f"{owner}.{name}")
-    for flag, (choices, default) in flags("demo").items():
-        yield f"$ demo {flag} {'|'.join(choices)} = {default}"
-
-
 def test_the_released_interface_is_kept():
     lines, broken = RECORD.read_text().splitlines(), []
     for line in lines:
@@ -256,8 +216,3 @@ def test_growth_is_told_from_a_break(new, compatible):
 def test_a_line_that_does_not_hold_is_noticed(line):
     with pytest.raises(AssertionError):
         check(line)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    print(*record(), sep="\n")

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import importlib
 import json
 import math
@@ -157,13 +158,15 @@ def test_the_report_says_which_claims_failed(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_suboptimality_is_the_distance_from_the_known_optimum():
+    build_once = functools.cache(lambda build: build(KEY, dim=6, horizon=3))
     for build, many_starts in (
         (rr.envs.gap_mdp, False),
         (rr.envs.tanh_mdp, False),
         (rr.envs.tanh_mdp, True),
     ):
-        problem = build(KEY, dim=6, horizon=3)
+        problem = build_once(build)
         best, myopic = (
             plans.suboptimality(problem, it, many_starts)
             for it in (problem.optimal_policy, problem.myopic_policy)
@@ -175,6 +178,7 @@ def test_suboptimality_is_the_distance_from_the_known_optimum():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["Adam", "L-BFGS"])
 def test_the_peers_learn_a_teacher(optimizer):
     truth, x, y = samples(0, 5, 2, 300)

@@ -1,4 +1,4 @@
-"""A user's call of a policy or its `q`, on one state or on a batch."""
+"""Answering a user's call of a policy or of its `q`, on one state or on a batch."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.mdp.faults import Faults
 from jaxrl_recover.mdp.layout import is_key
-from jaxrl_recover.mdp.reading import Batch, common_shape, spread
+from jaxrl_recover.mdp.reading import Batch, common_shape, repeat_over
 from jaxrl_recover.mdp.rollouts import CHUNK_STATES
 from jaxrl_recover.numerics.arrays import concatenate, take
 
@@ -34,22 +34,24 @@ def answer(
 
     `given` is the states, and for `q` the actions. `holder` is as for `Faults.check`.
     """
-    shape = common_shape(dict(zip(("state", "action"), (it.shape for it in given), strict=False)))
+    shape = common_shape(
+        dict(zip(("state", "action"), (batch.shape for batch in given), strict=False))
+    )
     if not shape:
-        arguments = [it.tree for it in given]
+        arguments = [batch.tree for batch in given]
         found, faults = function(policy, h, *arguments)
         partial(faults.check, holder=holder)(h, *arguments)
         return found
     count, chunk = math.prod(shape), chunk or at_once(CHUNK_STATES)
-    rows = [_as_rows(it, shape) for it in given]
+    rows = [_as_rows(batch, shape) for batch in given]
     if not (is_eager() and count):
         found = _map(function, policy, h, rows, chunk)[0]
         return found.reshape(*shape, *found.shape[1:])
     # Chunks come in two sizes, so that a frame of another length compiles nothing.
     size = min(chunk, _FEW) if count <= _FEW else chunk
     starts = range(0, count, size)
-    chunks = (take(rows, np.minimum(it + np.arange(size), count - 1)) for it in starts)
-    found, faults = concatenate([_map(function, policy, h, it, chunk) for it in chunks])
+    chunks = (take(rows, np.minimum(start + np.arange(size), count - 1)) for start in starts)
+    found, faults = concatenate([_map(function, policy, h, part, chunk) for part in chunks])
     if (faulty := np.any(faults, axis=0)).any():
         row = int(faulty.argmax())
         take(faults, row).check(h, *take(rows, row), holder=holder, row=row)
@@ -58,7 +60,7 @@ def answer(
 
 def _as_rows(batch: Batch, shape: tuple[int, ...]) -> PyTree:
     def flatten(leaf: Any) -> Any:
-        leaf = leaf if batch.shape else spread(leaf, shape)
+        leaf = leaf if batch.shape else repeat_over(leaf, shape)
         leaf = np.asarray(leaf) if is_eager() and not is_key(leaf) else leaf
         return leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :])
 

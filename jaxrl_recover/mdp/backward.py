@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 from tqdm import tqdm
 
 from jaxrl_recover._flags import run_ahead
@@ -18,7 +19,7 @@ _WORTH_GUESSING = 8  # Levels. A wrong guess wastes the work of two.
 
 
 class Stages(NamedTuple, Generic[Levels]):
-    """The three programs of one level. `Levels` is all that the later levels have produced."""
+    """The three programs that solve one level. `Levels` holds all that later levels produced."""
 
     label: Callable[[Levels, jax.Array], Any]  # (levels, h) -> data
     fit: Callable[[Levels, jax.Array, Any], Any]  # (levels, h, data) -> model
@@ -59,8 +60,8 @@ def induct_backward(
 
     if not is_eager():
         return jax.lax.while_loop(
-            lambda it: it[0] < horizon,
-            lambda it: (it[0] + 1, next_level(*it)),
+            lambda carry: carry[0] < horizon,
+            lambda carry: (carry[0] + 1, next_level(*carry)),
             (np.int32(done), levels),
         )[1]
     ahead = pure and horizon - done >= _WORTH_GUESSING
@@ -72,8 +73,8 @@ def induct_backward(
     return levels
 
 
-def for_level(schedule: Sequence[int], h: jax.Array, function: Callable[[int], Tree]) -> Tree:
-    """`function(schedule[h])`, where `h` may be traced."""
+def for_level(schedule: Sequence[int], h: Int[Array, ""], function: Callable[[int], Tree]) -> Tree:
+    """Return `function(schedule[h])`, where `h` may be traced."""
     if not any(schedule):
         return function(0)
     if is_eager():

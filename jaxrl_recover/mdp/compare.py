@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrl_recover._jax import is_traced, pytree, raises_host_errors, static
 from jaxrl_recover.actions import ActionSet, Finite, Integers
-from jaxrl_recover.inputs import as_count, as_key
-from jaxrl_recover.mdp.evaluate import Value, play_as_given, shown, value_of, whole_returns
+from jaxrl_recover.inputs import as_count, as_key, common_dtype
+from jaxrl_recover.mdp.evaluate import Value, check_and_play, shown, value_of, whole_returns
 from jaxrl_recover.mdp.frames import data_frame
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator
 from jaxrl_recover.storage.files import register
@@ -29,8 +30,8 @@ class Comparison:
     """The returns of several policies on the same episodes. Print it for a summary.
 
     Attributes:
-        names: The policies', in the order given.
-        returns: (policies, episodes).
+        names: The policies' names, in the order given.
+        returns: Each policy's return in each episode.
 
     Examples:
         >>> found = rr.Comparison(("ours", "rule"), jnp.array([[1.0, 5, 9], [0, 3, 9]]))
@@ -44,11 +45,11 @@ class Comparison:
     """
 
     names: tuple[str, ...] = static()
-    returns: jax.Array
+    returns: Float[Array, "*batch policies episodes"]
 
     @property
     def values(self) -> dict[str, Value]:
-        """Each policy's mean return and standard error, as `evaluate` gives them."""
+        """Return each policy's mean return and standard error, as `evaluate` gives them."""
         return {name: value_of(self._returns_of(name)) for name in self.names}
 
     def difference(self, first: str, second: str) -> Value:
@@ -59,7 +60,7 @@ class Comparison:
         """Return these quantiles of each policy's returns. The shares are from 0 to 1."""
         if not is_traced(shares) and not np.all(np.abs(np.asarray(shares) - 0.5) <= 0.5):
             raise ValueError(f"shares must be from 0 to 1, got {shares}")
-        at = jnp.asarray(shares, self.returns.dtype)
+        at = jnp.asarray(shares, common_dtype(self.returns, 1.0))
         return {name: jnp.quantile(self._returns_of(name), at, axis=-1) for name in self.names}
 
     def frame(self) -> "DataFrame":
@@ -80,21 +81,21 @@ class Comparison:
         returns, values = dict(zip(self.names, np.asarray(self.returns), strict=True)), self.values
         rows = [[f"{self.returns.shape[1]:,} episodes", "value", *map("{:.0%}".format, _QUANTILES)]]
         for name, own in returns.items():
-            quantiles = (f"{it:.5g}" for it in np.quantile(own, _QUANTILES))
+            quantiles = (f"{value:.5g}" for value in np.quantile(own, _QUANTILES))
             rows.append([name, shown(values[name]), *quantiles])
-        ranked = sorted(self.names, key=lambda it: -np.nan_to_num(values[it].mean, nan=-np.inf))
+        ranked = sorted(self.names, key=lambda name: -np.nan_to_num(values[name].mean, nan=-np.inf))
         most = None if len(ranked) <= _ALL_PAIRS else len(ranked) - 1
         pairs = [["paired", "difference", "better", "worse"]]
         for first, second in itertools.islice(itertools.combinations(ranked, 2), most):
             wins = returns[first] > returns[second], returns[first] < returns[second]
-            shares = (f"{it.mean():.0%}" for it in wins)
+            shares = (f"{won.mean():.0%}" for won in wins)
             pairs.append([f"{first} - {second}", shown(self.difference(first, second), 4), *shares])
-        return "\n\n".join(_aligned(it) for it in (rows, pairs) if len(it) > 1)
+        return "\n\n".join(_aligned(table) for table in (rows, pairs) if len(table) > 1)
 
 
 @raises_host_errors
 def compare(
-    key: jax.Array, sim: Simulator, policies: Mapping[str, Policy | Any], episodes: int = 1000
+    key: PRNGKeyArray, sim: Simulator, policies: Mapping[str, Policy | Any], episodes: int = 1000
 ) -> Comparison:
     """Run several policies on the same starts and noise, so that luck cancels in a difference.
 
@@ -121,7 +122,7 @@ def compare(
             'policies must be a dict by name, such as {"ours": result.policy, "rule": rule}; '
             f"got {policies!r:.200}"
         )
-    named = {str(name): it for name, it in policies.items()}
+    named = {str(name): policy for name, policy in policies.items()}
     if len(named) < len(policies):
         raise ValueError(f"the policies' names must differ as text, got {list(policies)}")
     for name, policy in named.items():
@@ -130,7 +131,7 @@ def compare(
     returns = []
     for name, policy in named.items():
         try:
-            returns.append(whole_returns(play_as_given(key, sim, policy, episodes)))
+            returns.append(whole_returns(check_and_play(key, sim, policy, episodes)))
         except (TypeError, ValueError) as error:
             error.add_note(f"Raised while compare played {name!r}.")
             raise
@@ -148,7 +149,7 @@ def _check_actions(name: str, own: ActionSet | None, actions: ActionSet) -> None
 
 
 def _are_same(first: ActionSet, second: ActionSet) -> bool:
-    """Up to float32's round-off, the order of rows, and `Integers` that were enumerated."""
+    """Return whether two sets are equal, up to round-off, order and enumerated `Integers`."""
 
     def numbers(actions: ActionSet, other: ActionSet) -> tuple[type, list[Any]]:
         listed = isinstance(other, Finite) and len(other.array)
@@ -168,16 +169,20 @@ def _are_same(first: ActionSet, second: ActionSet) -> bool:
 
 
 def _fields(actions: Any) -> list[np.ndarray]:
-    return [np.asarray(getattr(actions, it.name)) for it in dataclasses.fields(actions) if it.init]
+    return [
+        np.asarray(getattr(actions, field.name))
+        for field in dataclasses.fields(actions)
+        if field.init
+    ]
 
 
 def _described(actions: ActionSet) -> str:
-    texts = (np.array2string(it, separator=", ", threshold=12) for it in _fields(actions))
+    texts = (np.array2string(array, separator=", ", threshold=12) for array in _fields(actions))
     return " ".join(f"{type(actions).__name__}({', '.join(texts)})".split())
 
 
 def _aligned(rows: list[list[str]]) -> str:
-    """Names and values go to the left, and plain numbers to the right."""
+    """Return a table as text, with its first two columns to the left and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = itertools.chain("<<", itertools.repeat(">"))
     pattern = "  ".join(f"{{:{side}{width}}}" for width, side in zip(widths, sides, strict=False))

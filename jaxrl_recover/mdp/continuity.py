@@ -48,7 +48,11 @@ def _through(equation: JaxprEqn, strongest: Dependence) -> list[Dependence]:
     # Within a loop or a branch, any float may be the one that depends on the arguments.
     inner = (propagate(body, _floats_only(body.invars)) for body in bodies)
     sorts_others = name == "sort" and len(results) > 1
-    if name in _DISCONTINUOUS or sorts_others or any(Dependence.MAY_JUMP in it for it in inner):
+    if (
+        name in _DISCONTINUOUS
+        or sorts_others
+        or any(Dependence.MAY_JUMP in outputs for outputs in inner)
+    ):
         return [Dependence.MAY_JUMP] * len(results)
     return _floats_only(results, Dependence.NONE if bodies else Dependence.MAY_JUMP)
 
@@ -58,4 +62,6 @@ def _floats_only(
 ) -> list[Dependence]:
     """Return CONTINUOUS for each variable that holds floats, and `others` for the rest."""
     dtypes = (getattr(variable.aval, "dtype", bool) for variable in variables)
-    return [Dependence.CONTINUOUS if jnp.issubdtype(it, jnp.inexact) else others for it in dtypes]
+    return [
+        Dependence.CONTINUOUS if jnp.issubdtype(dtype, jnp.inexact) else others for dtype in dtypes
+    ]

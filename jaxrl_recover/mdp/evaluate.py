@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, pytree, raises_host_errors
@@ -63,12 +64,12 @@ class Value:
         (-1.5, 0.0)
     """
 
-    mean: jax.Array
-    stderr: jax.Array
+    mean: Float[Array, "*batch"]
+    stderr: Float[Array, "*batch"]
 
     @classmethod
-    def of(cls, returns: jax.Array) -> "Value":
-        """From each episode's return, (episodes,)."""
+    def of(cls, returns: Float[Array, " episodes"]) -> "Value":
+        """Return the value that the returns of these episodes estimate."""
         # Measured from one episode, equal returns have a mean and an error free of round-off.
         offsets = returns - returns[0]
         shift = jnp.sum(offsets / len(returns))  # Neither this nor `rms` overflows on the way.
@@ -76,7 +77,9 @@ class Value:
 
 
 @raises_host_errors
-def evaluate(key: jax.Array, sim: Simulator, policy: Policy | Any, episodes: int = 1000) -> Value:
+def evaluate(
+    key: PRNGKeyArray, sim: Simulator, policy: Policy | Any, episodes: int = 1000
+) -> Value:
     """Run `policy(h, state)` from `sim.reset`, all episodes at once unless it is sequential.
 
     `policy` may be a result that has one.
@@ -100,13 +103,13 @@ def evaluate(key: jax.Array, sim: Simulator, policy: Policy | Any, episodes: int
         >>> round(float(rr.evaluate(key, problem.simulator, lambda h, state: -state).mean), 3)
         -2.0
     """
-    return value_of(whole_returns(play_as_given(key, sim, policy, episodes)))
+    return value_of(whole_returns(check_and_play(key, sim, policy, episodes)))
 
 
-def play_as_given(
-    key: jax.Array, sim: Simulator, policy: Any, episodes: int, record: int = 0
+def check_and_play(
+    key: PRNGKeyArray, sim: Simulator, policy: Any, episodes: int, record: int = 0
 ) -> "Played":
-    """Check a user's arguments and `play` them, with the first `record` steps of every episode."""
+    """Check a user's arguments and play the episodes, keeping the first `record` steps of each."""
     check_simulator(sim)
     key, count = as_key(key), as_count("episodes", episodes)
     policy = policy if callable(policy) else getattr(policy, "policy", policy)
@@ -132,17 +135,18 @@ def play_as_given(
 
 
 @compiled(level=0)
-def value_of(returns: jax.Array) -> Value:
-    """`Value.of`, for returns (..., episodes)."""
+def value_of(returns: Real[Array, "*batch episodes"]) -> Value:
+    """Return the `Value` of the returns along the last axis."""
     return Value.of(returns) if returns.ndim == 1 else jax.vmap(value_of)(returns)
 
 
 def shown(value: Value, digits: int = 6) -> str:
+    """Return the value as text, with its standard error."""
     return f"{float(value.mean):.{digits}g} ± {float(value.stderr):.2g}"
 
 
 def episode_length(sim: Simulator) -> int:
-    """The most steps that `evaluate` takes in an episode."""
+    """Return the most steps that `evaluate` takes in an episode."""
     if sim.horizon is not None:
         return sim.horizon
     if sim.average:
@@ -156,19 +160,21 @@ def episode_length(sim: Simulator) -> int:
 
 
 def deep_length(sim: Simulator) -> int:
-    """The steps to take, where they are cheap, in case a late prize outweighs its discount."""
+    """Return the steps to take, if they are cheap, in case a late prize outweighs its discount."""
     if sim.horizon is not None or sim.average or sim.sequential:
         return 0
     return min(_DEEP, steps_until(sim, _DEEP_WEIGHT))
 
 
 def longest_length(sim: Simulator, dtype: np.dtype) -> int:
-    """The steps of an endless problem that can be taken before their weight underflows."""
+    """Return the steps that an endless problem can take before their weight underflows."""
     return min(steps_until(sim, float(np.finfo(dtype).tiny)), _LONGEST)
 
 
-def late_share(sizes: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-    """The last eighth's share of the sizes of each level's discounted rewards."""
+def late_share(
+    sizes: Float[Array, " levels"] | Float[np.ndarray, " levels"],
+) -> Float[Array, ""] | Float[np.ndarray, ""]:
+    """Return the share of the sizes of the discounted rewards that the last eighth holds."""
     total = sizes.sum()
     return sizes[-len(sizes) // 8 :].sum() / (total + (total == 0).astype(total.dtype))
 
@@ -177,8 +183,8 @@ class Played(NamedTuple):
     """What n episodes showed.
 
     Attributes:
-        returns: (n,)
-        steps: (H,). The steps that each level took.
+        returns: Each episode's return.
+        steps: The steps that each level took.
         visits: If they were kept: the starts, a level for each episode, and its last live state
             up to that level.
         suspects: With `visits`: for each level, whether a return is NaN or infinite after it, and
@@ -187,21 +193,21 @@ class Played(NamedTuple):
         recorded: The steps that were asked for, with the episodes on the first axis.
     """
 
-    returns: jax.Array
-    steps: jax.Array
-    visits: tuple[State, jax.Array, State] | None
+    returns: Float[Array, " n"]
+    steps: Int[Array, " levels"]
+    visits: tuple[State, Int[Array, " n"], State] | None
     suspects: tuple[jax.Array, jax.Array] | None
-    late: jax.Array
+    late: Float[Array, ""]
     recorded: Steps | None
 
     @property
     def cut_short(self) -> bool:
-        """Whether the returns leave out a tail that matters."""
+        """Return whether the returns leave out a tail that matters."""
         return float(self.late) > _NEARLY_DIED_OUT
 
 
-def whole_returns(played: Played) -> jax.Array:
-    """Return the returns, unless they were cut short."""
+def whole_returns(played: Played) -> Float[Array, " n"]:
+    """Return the episodes' returns. If a missing tail matters, raise, or if traced give NaN."""
     if is_traced(played.returns):
         return jnp.where(played.late > _NEARLY_DIED_OUT, jnp.nan, played.returns)
     if played.cut_short:
@@ -239,15 +245,15 @@ def play(
         spent.append(found[0].steps)
         return found
 
-    played, faults, culprits = attempt(max(length, least * endless))
+    played, faults, stuck_states = attempt(max(length, least * endless))
     if is_traced(faults):
         return played
     deep = len(played.steps) > length and not is_traced(played.returns)
     if deep and not np.isfinite(played.returns).all():
-        played, faults, culprits = attempt(length)
+        played, faults, stuck_states = attempt(max(length, record[0] if record else 0))
     if np.asarray(faults).any():
         h, kind = np.argwhere(np.asarray(faults))[0].tolist()
-        state = jax.tree.map(lambda leaf: str(leaf[0]), culprits)
+        state = jax.tree.map(lambda leaf: str(leaf[0]), stuck_states)
         nothing = nothing_allowed(f"at level {h}, in the state {state!s:.300}", sim)
         raise (nothing, not_an_action(h), not_allowed(h))[kind]
     extend = extend and endless and not is_traced(played.returns)
@@ -266,6 +272,7 @@ def play(
 
 
 def not_an_action(h: int) -> ValueError:
+    """Return the error for a policy whose action is outside the set."""
     return ValueError(
         f"policy returns an action that is not in actions, at level {h}. "
         "For Finite, return the row and not its index. sim.actions.project gives the nearest."
@@ -273,6 +280,7 @@ def not_an_action(h: int) -> ValueError:
 
 
 def not_allowed(h: int) -> ValueError:
+    """Return the error for a policy whose action is masked."""
     return ValueError(f"policy returns an action that allowed masks, at level {h}")
 
 
@@ -285,8 +293,8 @@ def _play(
     keep_visits: bool,
     endless: bool,
     record: tuple[int, int] | None,
-) -> tuple[Played, jax.Array, State]:
-    """Also return, for each level, whether an episode was stuck, left the set or broke a mask.
+) -> tuple[Played, Bool[Array, "levels 3"], State]:
+    """Return the episodes, the faults of each level, and a state in which no action was allowed.
 
     The last result is a batch whose first state is the first in which an episode was stuck.
     """
@@ -310,20 +318,24 @@ def _play(
         if isinstance(policy, BatchPolicy) and count <= at_once(_AT_ONCE):
             return jax.vmap(checked)(episodes.states, policy.actions(h, episodes.states))
         # A user's policy may call out to code that draws its own random numbers.
-        return map_states(sim, lambda it: checked(it, policy(h, it)), episodes, share=False)
+        return map_states(
+            sim, lambda state: checked(state, policy(h, state)), episodes, share=False
+        )
 
     def run(key: jax.Array, numbers: jax.Array) -> PyTree:
         reset_key, step_key = jax.random.split(key)
         levels = (numbers.astype(float) * (sim.horizon / count)).astype(jnp.int32)
 
         def follow(carry: PyTree, h: jax.Array) -> tuple[PyTree, PyTree]:
-            episodes, visited, (found, culprit), recorded = carry
-            actions, strayed = act(h, episodes)
+            episodes, visited, (found, stuck_state), recorded = carry
+            actions, invalid = act(h, episodes)
             faults = (
-                jnp.column_stack([stuck(sim, h, episodes), strayed]) & episodes.running[:, None]
+                jnp.column_stack([stuck(sim, h, episodes), invalid]) & episodes.running[:, None]
             )
             if sim.allowed or sim.limits:
-                culprit = choose(found, culprit, take(episodes.states, faults[:, 0].argmax()))
+                stuck_state = choose(
+                    found, stuck_state, take(episodes.states, faults[:, 0].argmax())
+                )
                 found |= faults[:, 0].any()
             if keep_visits:
                 visited = jax.vmap(choose)(
@@ -341,41 +353,52 @@ def _play(
             suspect = (broken.any(), actions[broken.argmax()]) if keep_visits else None
             size = jnp.abs(after.returns - episodes.returns).mean() if endless else None
             counts = size, running.sum(dtype=jnp.int32), faults.any(axis=0), suspect
-            return (after, visited, (found, culprit), recorded), counts
+            return (after, visited, (found, stuck_state), recorded), counts
 
         start = begin_at_reset(reset_key, sim, signature, len(numbers))
-        room = record and Steps.before(start, signature, record[0], min(record[1], len(numbers)))
-        first = start, start.states if keep_visits else None, (False, take(start.states, 0)), room
-        (end, visited, (_, culprit), recorded), counts = jax.lax.scan(
+        buffers = record and Steps.before(start, signature, record[0], min(record[1], len(numbers)))
+        first = (
+            start,
+            start.states if keep_visits else None,
+            (False, take(start.states, 0)),
+            buffers,
+        )
+        (end, visited, (_, stuck_state), recorded), counts = jax.lax.scan(
             follow, first, jnp.arange(sim.horizon, dtype=jnp.int32)
         )
         return (
             end.returns,
             end.running,
-            culprit,
+            stuck_state,
             *counts,
             (start.states, levels, visited) if keep_visits else None,
             jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), recorded),
         )
 
-    returns, going, culprits, sizes, steps, faults, *kept = in_batches(key, sim, count, run)
-    late = jnp.where(going.any(), late_share(sizes.mean(axis=0)), 0) if endless else jnp.zeros(())
+    returns, unfinished, stuck_states, sizes, steps, faults, *kept = in_batches(
+        key, sim, count, run
+    )
+    late = (
+        jnp.where(unfinished.any(), late_share(sizes.mean(axis=0)), 0) if endless else jnp.zeros(())
+    )
     returns = returns.ravel() / (sim.horizon - _WARM_UP if sim.average else 1)
     suspects, visits, recorded = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), kept)
     returns = jnp.where(faults.any(), jnp.nan, returns)
-    culprits = take(culprits, faults[..., 0].T.argmax()[None] % len(faults))
+    stuck_states = take(stuck_states, faults[..., 0].T.argmax()[None] % len(faults))
     played = Played(returns, steps.sum(axis=0), visits, suspects, late, recorded)
-    return played, faults.any(axis=0), culprits
+    return played, faults.any(axis=0), stuck_states
 
 
-def _is_masked(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
+def _is_masked(
+    sim: Simulator, h: Int[Array, ""], state: State, action: jax.Array
+) -> Bool[Array, ""]:
     if sim.allowed is None or not isinstance(sim.actions, Finite):
         return jnp.bool_(False)
     return ~allowed_rows(sim, h, state)[sim.actions.nearest(action)]
 
 
-def _is_outside(sim: Simulator, action: jax.Array) -> jax.Array:
-    """Beyond the round-off of a float32 policy. A failed plan's NaN shows in its return."""
+def _is_outside(sim: Simulator, action: jax.Array) -> Bool[Array, ""]:
+    """Return whether a finite action is outside the set by more than float32's round-off."""
     if isinstance(sim.actions, Unbounded):
         return jnp.bool_(False)
     inside = sim.actions.contains(action.astype(jnp.float32) if is_float(action) else action)

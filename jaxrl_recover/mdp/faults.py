@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Shaped
 
 from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.actions import ActionSet, Finite
@@ -13,14 +14,16 @@ from jaxrl_recover.numerics.arrays import is_float
 
 
 class Faults(NamedTuple):
-    """What is wrong with one call. Each is a scalar bool."""
+    """What is wrong with one call of a policy or of its `q`. Each field is a scalar bool."""
 
     level: Any = False  # It is outside the horizon.
     state: Any = False  # It holds NaN, or what the policy sees of it is not finite.
     stuck: Any = False  # The state is live, and no action is allowed.
     action: Any = False  # It is outside the set.
 
-    def mark(self, answer: jax.Array, actions: ActionSet | None = None) -> jax.Array:
+    def mark(
+        self, answer: Shaped[Array, "*shape"], actions: ActionSet | None = None
+    ) -> Shaped[Array, "*shape"]:
         """Return the answer, or after a fault NaN, or an integer that is not one of `actions`."""
         blank: Any = np.nan
         if answer.dtype == bool:  # It has no value to spare.
@@ -40,7 +43,7 @@ class Faults(NamedTuple):
         holder: object = None,
         row: int | None = None,
     ) -> None:
-        """Raise, unless traced. A known level was checked by `as_level` before the call.
+        """Raise `ValueError` for a known fault. `as_level` has already checked a known level.
 
         `holder` has the `allowed` or `limits` that left no action. `row` is the place in a batch.
         """
@@ -60,20 +63,20 @@ class Faults(NamedTuple):
 
 
 def is_past(h: jax.Array, horizon: int | None) -> jax.Array | bool:
-    """Whether a level is outside the horizon, on either side."""
+    """Return whether a level is outside the horizon, on either side."""
     return horizon is not None and (h < 0) | (h >= horizon)
 
 
-def is_broken(state: State, seen: PyTree = ()) -> jax.Array:
-    """Whether a state holds NaN, or what is seen of it is not finite."""
-    flags = [jnp.isnan(it).any() for it in jax.tree.leaves(state) if is_float(it)]
+def is_broken(state: State, seen: PyTree = ()) -> Bool[Array, ""]:
+    """Return whether a state holds NaN, or what the policy sees of it is not finite."""
+    flags = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(state) if is_float(leaf)]
     return jnp.array(
-        [*flags, *(~jnp.isfinite(it).all() for it in jax.tree.leaves(seen))], bool
+        [*flags, *(~jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(seen))], bool
     ).any()
 
 
-def is_outside(actions: ActionSet, action: jax.Array) -> jax.Array:
-    """Whether an action is not in the set, beyond the round-off of float32. NaN is not in it."""
+def is_outside(actions: ActionSet, action: jax.Array) -> Bool[Array, ""]:
+    """Return whether an action is NaN, or outside the set by more than float32's round-off."""
     coarse = action.astype(jnp.float32) if is_float(action) else action
     return ~(actions.contains(action) | actions.contains(coarse))
 

@@ -10,16 +10,19 @@ if TYPE_CHECKING:
 def side_by_side(
     before: Mapping[str, Any], states: Mapping[str, Any], after: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return all the columns. The state's keep their names, so one of ours may gain a `_`."""
+    """Return all the columns in order. A name that the state also has gains a trailing `_`."""
 
     def free(name: str) -> str:
         return free(f"{name}_") if name in states else name
 
-    first, last = ({free(name): it for name, it in ours.items()} for ours in (before, after))
+    first, last = (
+        {free(name): column for name, column in ours.items()} for ours in (before, after)
+    )
     return {**first, **states, **last}
 
 
 def data_frame(columns: Mapping[str, Any], index: Any = None) -> "DataFrame":
+    """Return a pandas data frame, or raise an `ImportError` that says how to get pandas."""
     try:
         import pandas
     except ImportError:

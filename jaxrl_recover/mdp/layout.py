@@ -24,7 +24,9 @@ Outline: TypeAlias = tuple[Any, ...] | None
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Dicts and named tuples name their entries, and an array's are numbered: `pipeline[2]`.
+    """The shapes and names of the leaves of one state or action.
+
+    Dicts and named tuples name their entries, and an array's are numbered, as in `pipeline[2]`.
 
     Random keys have no column. `root` names what has no name of its own.
     """
@@ -37,12 +39,12 @@ class Layout:
     def of(cls, tree: PyTree, root: str = "state", batch_axes: int = 0) -> "Layout":
         """Return the layout of arrays or shape structs, less their first `batch_axes`."""
         leaves, structure = jax.tree.flatten(tree)
-        structs = (jax.ShapeDtypeStruct(it.shape[batch_axes:], it.dtype) for it in leaves)
+        structs = (jax.ShapeDtypeStruct(leaf.shape[batch_axes:], leaf.dtype) for leaf in leaves)
         return cls(tuple(structs), structure, root)
 
     @property
     def like(self) -> PyTree:
-        """The pytree of shape structs."""
+        """Return the pytree of shape structs."""
         return jax.tree.unflatten(self.structure, self.leaves)
 
     @functools.cached_property
@@ -51,12 +53,12 @@ class Layout:
 
     @functools.cached_property
     def names(self) -> Columns:
-        """One for each leaf."""
+        """Return the name of each leaf."""
         return tuple(map(self.name_of, self.paths))
 
     @functools.cached_property
     def leaf_columns(self) -> tuple[Columns, ...]:
-        """For each leaf, the names of its numbers."""
+        """Return, for each leaf, the names of its numbers."""
         return tuple(map(_entry_names, self.names, self.leaves))
 
     @property
@@ -65,45 +67,48 @@ class Layout:
 
     @functools.cached_property
     def labels(self) -> frozenset[str]:
-        """The names of the leaves and of the columns."""
+        """Return the names of the leaves and of the columns."""
         return frozenset((*self.names, *self.columns))
 
     @property
     def size(self) -> int:
-        """The number of columns."""
-        return sum(it.size for it in self.leaves if not is_key(it))
+        """Return the number of columns."""
+        return sum(leaf.size for leaf in self.leaves if not is_key(leaf))
 
     @property
     def is_array(self) -> bool:
+        """Return whether the whole is one array."""
         return self.paths == [()]
 
     @property
     def is_named(self) -> bool:
-        return any(isinstance(_label(it), str) for path in self.paths for it in path)
+        """Return whether any entry has a name, and not only a number."""
+        return any(isinstance(_label(entry), str) for path in self.paths for entry in path)
 
     @property
     def is_ordered(self) -> bool:
-        """Whether the columns are in an order that the user wrote. JAX sorts a dict's keys."""
-        return not any(isinstance(it, DictKey) for path in self.paths for it in path)
+        """Return whether the user wrote the columns' order. JAX sorts a dict's keys."""
+        return not any(isinstance(entry, DictKey) for path in self.paths for entry in path)
 
     def name_of(self, path: KeyPath) -> str:
+        """Return the name of the node at this path, such as `depot.pipeline[2]`."""
         labels = map(_label, path)
-        name = "".join(f".{it}" if isinstance(it, str) else f"[{it}]" for it in labels)
+        name = "".join(f".{label}" if isinstance(label, str) else f"[{label}]" for label in labels)
         return name[1:] if name.startswith(".") else self.root + name
 
     def with_keys(self, numbers: Sequence[Any]) -> list[Any]:
         """Return all leaves, given those that hold numbers. Each random key is a fixed one."""
         given = iter(numbers)
-        return [_fixed_key(it) if is_key(it) else next(given) for it in self.leaves]
+        return [_fixed_key(like) if is_key(like) else next(given) for like in self.leaves]
 
     def split(self, rows: Any) -> list[Any]:
         """Return the leaves of rows (..., size), still in the rows' type."""
-        likes, batch = [it for it in self.leaves if not is_key(it)], rows.shape[:-1]
-        ends = itertools.accumulate(it.size for it in likes)
+        likes, batch = [like for like in self.leaves if not is_key(like)], rows.shape[:-1]
+        ends = itertools.accumulate(like.size for like in likes)
         return self.with_keys(
             [
-                rows[..., end - it.size : end].reshape(batch + it.shape)
-                for it, end in zip(likes, ends, strict=True)
+                rows[..., end - like.size : end].reshape(batch + like.shape)
+                for like, end in zip(likes, ends, strict=True)
             ]
         )
 
@@ -118,7 +123,7 @@ class Layout:
         return found
 
     def outline(self) -> Outline:
-        """Return what a file can hold of it, or None if its labels are no strings or integers."""
+        """Return the layout as plain data for a file, or None if its labels cannot be saved."""
         try:
             outline = _outline(self.like)
             return outline if Layout.from_outline(outline).names == self.names else None
@@ -127,12 +132,12 @@ class Layout:
 
     @classmethod
     def from_outline(cls, outline: Outline) -> "Layout":
-        """A file holds no class, so a named tuple with the same fields stands in for one."""
+        """Return the layout that was saved. Named tuples stand in for the user's classes."""
         return cls.of(_rebuilt(outline))
 
 
 def action_layout(actions: ActionSet, dtype: DTypeLike) -> Layout:
-    """Return that of `actions.sample`, with nothing traced."""
+    """Return the layout of one member of the set, without tracing anything."""
     if isinstance(actions, Finite):
         return Layout.of(actions.array, "action", batch_axes=1)
     kind = actions.low.dtype if isinstance(actions, Integers) else dtype
@@ -140,12 +145,13 @@ def action_layout(actions: ActionSet, dtype: DTypeLike) -> Layout:
 
 
 def is_key(leaf: Any) -> bool:
+    """Return whether an array or a shape struct holds typed random keys."""
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def numbers_in(tree: PyTree) -> list[Any]:
     """Return the leaves that are not random keys."""
-    return [it for it in jax.tree.leaves(tree) if not is_key(it)]
+    return [leaf for leaf in jax.tree.leaves(tree) if not is_key(leaf)]
 
 
 def _fixed_key(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -153,7 +159,9 @@ def _fixed_key(like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _label(key: Any) -> Any:
-    return next((getattr(key, it) for it in ("name", "key", "idx") if hasattr(key, it)), key)
+    return next(
+        (getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), key
+    )
 
 
 def _entry_names(name: str, like: jax.ShapeDtypeStruct) -> Columns:
@@ -161,7 +169,9 @@ def _entry_names(name: str, like: jax.ShapeDtypeStruct) -> Columns:
         return ()
     if like.size == 1:
         return (name,)
-    return tuple(name + "".join(f"[{it}]" for it in index) for index in np.ndindex(like.shape))
+    return tuple(
+        name + "".join(f"[{place}]" for place in index) for index in np.ndindex(like.shape)
+    )
 
 
 def _outline(node: PyTree) -> Outline:
@@ -169,9 +179,9 @@ def _outline(node: PyTree) -> Outline:
         return None
     if isinstance(node, jax.ShapeDtypeStruct):
         return "array", node.shape, "key" if is_key(node) else node.dtype.name
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda it: it is not node)
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     labels = tuple(_label(path[0]) for path, _ in children)
-    if not {type(it) for it in labels} <= {str, int}:
+    if not {type(label) for label in labels} <= {str, int}:
         raise TypeError("a label is neither a string nor an integer")
     kind = "list" if isinstance(node, list) else "dict" if isinstance(node, Mapping) else "tuple"
     if children and all(isinstance(path[0], GetAttrKey) for path, _ in children):

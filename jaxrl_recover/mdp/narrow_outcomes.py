@@ -8,30 +8,31 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
-
-_MOST_CHANGES = 64  # Along a draw, of an outcome that the draw alone decides.
+from jaxtyping import Float, Int
 
 
 def narrow_ranges(
-    values: np.ndarray,
-    tried: np.ndarray,
-    outcomes: np.ndarray,
+    values: Float[np.ndarray, " n"],
+    tried: Int[np.ndarray, " m"],
+    outcomes: Float[np.ndarray, "pairs columns m"],
     step: Callable[[np.ndarray, np.ndarray], np.ndarray],
     most: int,
+    most_changes: int,
 ) -> list[np.ndarray]:
     """Return the draws of each range that has an outcome of its own, and none of those `tried`.
 
     Args:
-        values: (n,). One random number of each draw.
-        tried: (m,). The draws at which every pair has been stepped.
-        outcomes: (pairs, columns, m). What those gave.
+        values: One random number of each draw.
+        tried: The draws at which every pair has been stepped.
+        outcomes: What those gave.
         step: Maps g pairs and g draws to their outcomes, (g, columns).
         most: The search is given up if it needs more steps.
+        most_changes: An outcome that changes more often along the draws is not searched.
     """
     along = np.argsort(values[tried])
     outcomes = outcomes[..., along]
     changes = outcomes[..., 1:] != outcomes[..., :-1]
-    decided = changes.sum(axis=2) <= _MOST_CHANGES
+    decided = changes.sum(axis=2) <= most_changes
     pairs, gaps = np.nonzero((changes & decided[..., None]).any(axis=1))
     if not len(pairs):
         return []

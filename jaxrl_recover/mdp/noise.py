@@ -25,7 +25,7 @@ _MAY_DRAW = ("random_bits", "random_gamma", "while", "scan", "cond")
 
 
 class SplitStep(NamedTuple):
-    """Both functions are for one state. Make them inside the program that calls them."""
+    """A step's two parts, for one state. Make them inside the program that calls them."""
 
     draw: Callable[[jax.Array], Noise]
     transition: Callable[[Noise, jax.Array, State, jax.Array], tuple[jax.Array, State]]
@@ -44,9 +44,9 @@ def split_step(sim: Simulator, signature: Signature) -> SplitStep:
     key_input, *inputs = jaxpr.invars
     situated = _downstream(jaxpr, inputs)
     random = _downstream(jaxpr, [key_input]) - situated
-    early = [it for it in jaxpr.eqns if situated.isdisjoint(it.outvars)]
-    late = [it for it in jaxpr.eqns if random.isdisjoint(it.outvars)]
-    used = _variables([*(var for it in late for var in it.invars), *jaxpr.outvars])
+    early = [equation for equation in jaxpr.eqns if situated.isdisjoint(equation.outvars)]
+    late = [equation for equation in jaxpr.eqns if random.isdisjoint(equation.outvars)]
+    used = _variables([*(var for equation in late for var in equation.invars), *jaxpr.outvars])
     crossing = [var for var in used if var in random]
     shapes: list[Any] = [var.aval for var in crossing]
     first = jaxpr.replace(invars=[key_input], eqns=early, outvars=crossing)
@@ -62,12 +62,14 @@ def split_step(sim: Simulator, signature: Signature) -> SplitStep:
         return reward, jax.tree.unflatten(jax.tree.structure(signature.state), leaves)
 
     stateful = _downstream(jaxpr, inputs[1:-1])
-    drawing = (it for it in late if it.primitive.name in _MAY_DRAW)
-    return SplitStep(draw, transition, any(not stateful.isdisjoint(it.outvars) for it in drawing))
+    drawing = (equation for equation in late if equation.primitive.name in _MAY_DRAW)
+    return SplitStep(
+        draw, transition, any(not stateful.isdisjoint(equation.outvars) for equation in drawing)
+    )
 
 
 def reads_first(function: Callable[..., PyTree], *arguments: PyTree) -> bool:
-    """Whether the result may depend on the first argument, which is one array."""
+    """Return whether the function's result may depend on its first argument, which is one array."""
     jaxpr = trace_flat(function, *arguments)[0]
     return not _downstream(jaxpr, jaxpr.invars[:1]).isdisjoint(_variables(jaxpr.outvars))
 
@@ -89,8 +91,8 @@ HOST_DRAWS = _HostDraws()
 
 def trace_flat(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Jaxpr, list[Any]]:
     """Return the operations that the result needs, with inner `jit`s opened, and the constants."""
-    nested = jax.make_jaxpr(lambda *it: function(*it))(*arguments)
-    flat = jax.make_jaxpr(lambda *it: _inline(nested, it))(*jax.tree.leaves(arguments))
+    nested = jax.make_jaxpr(lambda *given: function(*given))(*arguments)
+    flat = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*jax.tree.leaves(arguments))
     needed, kept = set(_variables(flat.jaxpr.outvars)), []
     for equation in reversed(flat.jaxpr.eqns):
         if not needed.isdisjoint(equation.outvars):
@@ -104,7 +106,7 @@ def _inline(closed: Any, arguments: Sequence[Any]) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
     def read(atoms: Sequence[Var | Literal]) -> list[Any]:
-        return [it.val if isinstance(it, Literal) else values[it] for it in atoms]
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in jaxpr.eqns:
         if equation.primitive.name == "jit":
@@ -127,7 +129,7 @@ def _downstream(jaxpr: Jaxpr, sources: Sequence[Var]) -> set[Var]:
 
 
 def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
-    return list(dict.fromkeys(it for it in atoms if isinstance(it, Var)))
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
 
 
 def _as_type_of(leaf: jax.Array, variable: Any) -> jax.Array:

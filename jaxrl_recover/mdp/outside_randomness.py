@@ -20,6 +20,7 @@ _MAKERS = np.random, np.random.default_rng, np.random.RandomState
 
 
 def outside_randomness(name: str) -> ValueError:
+    """Return the error for a function whose randomness does not come from its key."""
     return ValueError(
         f"{name} gives different results for the same arguments, so its randomness does not come "
         "from its key. Draw from the key alone, by jax.random, or in an adapter from its rng. A "
@@ -36,12 +37,12 @@ class Generators:
 
     def __init__(self, function: object) -> None:
         objects = list(reachable(function))
-        self._found = [it for it in objects if type(it) in _GENERATORS]
-        self.may_be_made = any(it is maker for it in objects for maker in _MAKERS)
+        self._found = [node for node in objects if type(node) in _GENERATORS]
+        self.may_be_made = any(node is maker for node in objects for maker in _MAKERS)
         self._before = self._states()
 
     def are_used_by(self, call: Callable[[], object]) -> bool:
-        """Whether they have moved so far, and move again in `call`, but not by themselves."""
+        """Return whether the generators have moved, and move in `call` but not by themselves."""
         if self._states() == self._before:
             return False
         pause = partial(time.sleep, 0.02)  # Another thread may be drawing.
@@ -66,7 +67,7 @@ def without_draws(name: str, function: object, call: Callable[[], _Result]) -> _
 
 
 def takes_entropy(call: Callable[[], object]) -> bool:
-    """Whether it asks the system for random bytes, as a new generator with no seed does."""
+    """Return whether `call` asks the system for random bytes, as an unseeded generator does."""
     if sys.getprofile() is not None:  # The user's profiler could not be put back.
         return False
     asked: list[bool] = []

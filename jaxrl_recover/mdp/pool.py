@@ -10,18 +10,36 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, Real, Shaped
 
 from jaxrl_recover._jax import compiled, concurrently
 from jaxrl_recover.mdp.noise import Noise, split_step
 from jaxrl_recover.mdp.simulator import LEVEL, Signature, Simulator, count_threads, find_signature
+from jaxrl_recover.mdp.traced import has_loop
 from jaxrl_recover.numerics.arrays import concatenate, take
 
 DRAWS_A_CALL = 2**13
 _BINS, _FEW_VALUES = 4096, 256
-_EACH_KIND = 2048  # About the draws that are kept of each rare value, or each octave of a tail,
-_USUAL_NUMBERS = 2**22  # out of so many random numbers. Out of more, more are kept in proportion.
-_SIFTED_COLUMNS = 16  # With more, most draws are unusual in one of them.
-_NEARLY_ALWAYS = 0.98
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSettings:
+    """How a pool looks for unusual draws.
+
+    Attributes:
+        each_kind: About how many draws are kept of each rare value, or of each octave of a tail.
+        usual_numbers: Out of more random numbers than these, more are kept in proportion.
+        most_columns: Noise with more entries is not searched, since most draws are unusual in one.
+        nearly_always: A value with a larger share than this is a sign of a rare event.
+    """
+
+    each_kind: int = 2048
+    usual_numbers: int = 2**22
+    most_columns: int = 16
+    nearly_always: float = 0.98
+
+
+_DEFAULTS = PoolSettings()
 
 
 class Rarity(NamedTuple):
@@ -30,24 +48,28 @@ class Rarity(NamedTuple):
     That is the share of the sample beyond it, or in a column of few values, the share equal to it.
     """
 
-    low: np.ndarray
-    scale: np.ndarray
-    shares: np.ndarray  # (columns, bins). The first and the last bin are outside the sample.
-    discrete: np.ndarray
+    low: Float[np.ndarray, " columns"]
+    scale: Float[np.ndarray, " columns"]
+    shares: Float[np.ndarray, "columns bins"]  # The first and the last bin are outside the sample.
+    discrete: Bool[np.ndarray, " columns"]
 
     @classmethod
-    def of(cls, columns: np.ndarray) -> "Rarity":
-        """From a sample, (columns, n)."""
+    def of(cls, columns: Float[np.ndarray, "columns n"]) -> "Rarity":
+        """Return the rarities that a sample shows, given a row for each of its columns."""
         low, span = columns.min(axis=1), np.ptp(columns, axis=1)
         span = np.where(span > 0, span, np.maximum(1e-6 * np.abs(low), 1e-30))
-        discrete = np.array([len(np.unique(it)) <= min(_FEW_VALUES, len(it) / 8) for it in columns])
+        discrete = np.array(
+            [len(np.unique(column)) <= min(_FEW_VALUES, len(column) / 8) for column in columns]
+        )
         blank = cls(low, (_BINS - 3) / span, low, discrete)
-        bins = (blank._bins(number, it) for number, it in enumerate(columns))
-        counts = np.array([np.bincount(it, minlength=_BINS) for it in bins])
+        bins = (blank._bins(number, column) for number, column in enumerate(columns))
+        counts = np.array([np.bincount(places, minlength=_BINS) for places in bins])
         tails = np.minimum(counts.cumsum(axis=1), counts[:, ::-1].cumsum(axis=1)[:, ::-1])
         return blank._replace(shares=np.where(discrete[:, None], counts, tails) / columns.shape[1])
 
-    def __call__(self, number: int, values: np.ndarray) -> np.ndarray:
+    def __call__(
+        self, number: int, values: Real[np.ndarray, "*shape"]
+    ) -> Float[np.ndarray, "*shape"]:
         """Return the shares of some values in the column of this number."""
         return self.shares[number].take(self._bins(number, values))
 
@@ -62,18 +84,18 @@ class Pool:
     """n draws, in the order in which they were made.
 
     Attributes:
-        keys: (n, 2). The bits of each draw's key.
+        keys: The bits of each draw's key.
         noise: What `step` computes from those alone.
-        numbers: (n,). Each one's place among all the draws.
-        reach: (n,). A draw as rare as this one is kept if its place is below this.
+        numbers: Each one's place among all the draws.
+        reach: A draw as rare as this one is kept if its place is below this.
         whole: Every draw is kept up to this place.
         draws: How many were made.
     """
 
-    keys: np.ndarray
+    keys: Shaped[np.ndarray, "n 2"]
     noise: list[np.ndarray]
-    numbers: np.ndarray
-    reach: np.ndarray
+    numbers: Int[np.ndarray, " n"]
+    reach: Float[np.ndarray, " n"]
     whole: int
     draws: int
 
@@ -81,19 +103,19 @@ class Pool:
         return len(self.numbers)
 
     @property
-    def weights(self) -> np.ndarray:
-        """(n,). They add up to 1, and give an unbiased mean."""
+    def weights(self) -> Float[np.ndarray, " n"]:
+        """Return the draws' weights, which add up to 1 and give an unbiased mean."""
         weights = 1 / np.clip(self.reach, self.whole, self.draws)
         return weights / weights.sum()
 
     def parts(self, count: int) -> list[np.ndarray]:
         """Return the rows of `count` independent samples."""
-        return [np.flatnonzero(self.numbers % count == it) for it in range(count)]
+        return [np.flatnonzero(self.numbers % count == part) for part in range(count)]
 
     def thinned(self, most: int, spared: Sequence[np.ndarray] = ()) -> "Pool":
         """Return a pool of at most `most` draws. Up to an eighth of them are unusual.
 
-        Half of that room is shared among the `spared` sets of rows.
+        Half of those places are shared among the `spared` sets of rows.
         """
         least = np.zeros(len(self))
         for rows in spared:
@@ -111,28 +133,34 @@ class Pool:
 def draw_noise(key: jax.Array, sim: Simulator, dtype: np.dtype, count: int) -> list[np.ndarray]:
     """Return `count` independent draws of a step's noise, on the first axis of each array."""
     size = min(count, DRAWS_A_CALL)
-    pieces = [_piece(key, it, sim, dtype, size)[1] for it in range(-(-count // size))]
-    return [it[:count] for it in concatenate(pieces)]
+    pieces = [_piece(key, number, sim, dtype, size)[1] for number in range(-(-count // size))]
+    return [array[:count] for array in concatenate(pieces)]
 
 
 def draw_pool(
-    key: jax.Array, sim: Simulator, signature: Signature, count: int, numbers: int = 0
+    key: jax.Array,
+    sim: Simulator,
+    signature: Signature,
+    count: int,
+    numbers: int = 0,
+    settings: PoolSettings = _DEFAULTS,
 ) -> Pool:
     """Keep `count` draws, and the unusual among as many as hold `numbers` random numbers."""
     size, dtype = min(count, DRAWS_A_CALL), signature.dtype
     first = _piece(key, 0, sim, dtype, size)  # It compiles, which two threads would both do.
     sample, draws = as_columns(first[1], size), count
-    rarity = Rarity.of(sample) if 0 < len(sample) <= _SIFTED_COLUMNS else None
+    rarity = Rarity.of(sample) if 0 < len(sample) <= settings.most_columns else None
     # A draw by rejection is too dear to make millions of, unless it shows signs of a rare event.
-    if rarity and (rarity.shares.max() > _NEARLY_ALWAYS or not _has_loop(sim, signature)):
+    has_rare_event = rarity and rarity.shares.max() > settings.nearly_always
+    if rarity and (has_rare_event or not _step_has_loop(sim, signature)):
         draws = max(numbers // len(sample) // size * size, count)
-    each_kind = _EACH_KIND * max(numbers / _USUAL_NUMBERS, 1)
+    each_kind = settings.each_kind * max(numbers / settings.usual_numbers, 1)
 
     def sifted(number: int) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, np.ndarray]:
         keys, noise = _piece(key, number, sim, dtype, size) if number else first
         places, reach = number * size + np.arange(size), np.zeros(size)
         if rarity:
-            shares = [rarity(*it) for it in enumerate(as_columns(noise, size))]
+            shares = [rarity(*pair) for pair in enumerate(as_columns(noise, size))]
             reach = each_kind / len(shares) / np.maximum(np.min(shares, axis=0), 0.1 / size)
         kept = np.flatnonzero(places < np.clip(reach, count, draws))
         return take((keys, noise, places, reach), kept)
@@ -142,9 +170,9 @@ def draw_pool(
     return Pool(keys, noise, places, reach, count, draws)
 
 
-def as_columns(arrays: list[np.ndarray], rows: int) -> np.ndarray:
-    """Return (columns, rows) of finite floats. Raw random bits say nothing, and are left out."""
-    parts = [it.reshape(rows, -1).T for it in arrays if not holds_key([it])]
+def as_columns(arrays: list[np.ndarray], rows: int) -> Float[np.ndarray, "columns rows"]:
+    """Return the arrays' entries as finite floats, a row for each column. Raw bits are left out."""
+    parts = [array.reshape(rows, -1).T for array in arrays if not holds_key([array])]
     columns = np.concatenate([np.zeros((0, rows)), *parts], dtype=float)
     return (
         columns if np.isfinite(columns.sum()) else np.nan_to_num(columns, False, 0, 1e100, -1e100)
@@ -152,13 +180,14 @@ def as_columns(arrays: list[np.ndarray], rows: int) -> np.ndarray:
 
 
 def holds_key(noise: list[np.ndarray]) -> bool:
-    """Whether some draws are made from raw bits, after the state is known."""
-    return any(it.dtype in (np.uint32, np.uint64) for it in noise)
+    """Return whether the noise holds raw bits, which become draws once the state is known."""
+    return any(array.dtype in (np.uint32, np.uint64) for array in noise)
 
 
-def _has_loop(sim: Simulator, signature: Signature) -> bool:
+def _step_has_loop(sim: Simulator, signature: Signature) -> bool:
     arguments = jax.eval_shape(jax.random.key, 0), LEVEL, signature.state, signature.action
-    return "while[" in str(jax.make_jaxpr(lambda *it: sim.step(*it))(*arguments))
+    jaxpr = jax.make_jaxpr(lambda *given: sim.step(*given))(*arguments).jaxpr
+    return any(map(has_loop, jaxpr.eqns))
 
 
 def _piece(

@@ -5,10 +5,12 @@ and extreme draws are tried at many pairs, and then the whole pool at the most t
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int, Real, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.narrow_outcomes import narrow_ranges
@@ -19,19 +21,42 @@ from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signat
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
 from jaxrl_recover.numerics.scenarios import merge_equal
 
-_PROBES, _DRAWS = 8, 1024  # Of one call. The screening's draws are half usual and half extreme.
-_MOST_PAIRS, _MOST_ENTRIES = 512, 64
-_BISECTED, _PAIRED = 4, 256  # The most random numbers to bisect along, and the steps of a call.
 _RARE = 0.03  # Outcomes of a larger chance show in any sample.
 _SPANS = 2  # An outlier is this many times their own range away from the usual values.
+
+
+@dataclasses.dataclass(frozen=True)
+class RareSearch:
+    """The settings of the search for rare outcomes.
+
+    Attributes:
+        probes: The pairs of a state and an action that one call steps.
+        draws: The draws that one call tries at each. In the screening, half are extreme.
+        most_pairs: The most pairs that are screened.
+        most_entries: The first so many entries of the next state are examined.
+        most_bisected: Noise with more random numbers than this is not bisected. 0 is never.
+        paired_draws: The steps of one call of the bisection.
+        most_changes: An outcome that changes more often along a draw is not decided by it alone.
+    """
+
+    probes: int = 8
+    draws: int = 1024
+    most_pairs: int = 512
+    most_entries: int = 64
+    most_bisected: int = 4
+    paired_draws: int = 256
+    most_changes: int = 64
+
+
+_DEFAULTS = RareSearch()
 
 
 class Situations(NamedTuple):
     """n states as plain arrays, each with a level and an action that is allowed there."""
 
-    levels: np.ndarray
+    levels: Int[np.ndarray, " n"]
     states: State
-    actions: np.ndarray
+    actions: Shaped[np.ndarray, " n *action"]
 
 
 class RareDraws(NamedTuple):
@@ -42,12 +67,14 @@ class RareDraws(NamedTuple):
     """
 
     pool: Pool
-    importance: np.ndarray
+    importance: Float[np.ndarray, " draws"]
     steps: int
     kinds: tuple[tuple[float, float], ...] = ()
 
 
-def fences(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fences(
+    sample: Real[np.ndarray, "*batch n"],
+) -> tuple[Real[np.ndarray, "*batch 1"], Real[np.ndarray, "*batch 1"]]:
     """Return the limits of all but the far outliers, along the last axis. A normal's are 9 sd."""
     low, high = np.quantile(sample, [_RARE, 1 - _RARE], axis=-1, keepdims=True, method="nearest")
     return low - _SPANS * (high - low), high + _SPANS * (high - low)
@@ -65,13 +92,17 @@ def search_rare(
     situations: Situations,
     work: int,
     most: float,
+    settings: RareSearch = _DEFAULTS,
 ) -> RareDraws:
-    """`find_rare` in a fresh pool. `work` counts steps of a small state, and `most` any steps."""
+    """Draw a pool and search it for rare outcomes.
+
+    `work` counts the steps of a simulator with a small state, and `most` counts any steps.
+    """
     work, key = sized_work(work, signature), jax.random.key(int(rng.integers(2**31)))
     shapes = jax.eval_shape(split_step(sim, signature).draw, key)
-    count = min(work, most) / max(_PROBES, sum(it.size for it in shapes))
+    count = min(work, most) / max(settings.probes, sum(like.size for like in shapes))
     pool = draw_pool(key, sim, signature, max(int(count), DRAWS_A_CALL), 2 * work)
-    return find_rare(rng, sim, signature, pool, situations, int(min(work, most)))
+    return find_rare(rng, sim, signature, pool, situations, int(min(work, most)), settings)
 
 
 def find_rare(
@@ -81,52 +112,54 @@ def find_rare(
     pool: Pool,
     situations: Situations,
     work: int,
+    settings: RareSearch = _DEFAULTS,
 ) -> RareDraws:
-    """Take at most `work` steps. If they do not pay for the whole pool, it is thinned."""
-    calls, count = work // (_PROBES * _DRAWS), len(situations.levels)
-    if calls < 4 or not count or len(pool) < _DRAWS:
+    """Search a pool for rare outcomes in at most `work` steps, and thin it if they are too few."""
+    width, draws = settings.probes, settings.draws
+    calls, count = work // (width * draws), len(situations.levels)
+    if calls < 4 or not count or len(pool) < draws:
         return RareDraws(pool, np.zeros(len(pool)), 0)
-    screenings = min(calls // 4, _MOST_PAIRS // _PROBES, -(-count // _PROBES))
-    situations = take(situations, np.resize(rng.permutation(count), screenings * _PROBES))
-    prober = _Prober(sim, signature)
-    extreme = np.lexsort((rng.random(len(pool)), -pool.reach))[: _DRAWS // 2]
-    tried = take(pool.noise, rows := np.r_[: _DRAWS // 2, extreme])
-    groups = np.arange(len(situations.levels)).reshape(-1, _PROBES)
-    screened = np.concatenate([prober(take(situations, it), tried) for it in groups])
-    usual = _Usual.of(screened[..., : _DRAWS // 2])
+    screenings = min(calls // 4, settings.most_pairs // width, -(-count // width))
+    situations = take(situations, np.resize(rng.permutation(count), screenings * width))
+    sampler = _OutcomeSampler(sim, signature, settings)
+    extreme = np.lexsort((rng.random(len(pool)), -pool.reach))[: draws // 2]
+    tried = take(pool.noise, rows := np.r_[: draws // 2, extreme])
+    groups = np.arange(len(situations.levels)).reshape(-1, width)
+    screened = np.concatenate([sampler(take(situations, group), tried) for group in groups])
+    usual = _TypicalOutcomes.of(screened[..., : draws // 2])
     # A rare reward comes before a rare state, which comes before neither.
     found = usual.distances(screened)
     ranks = np.lexsort((-found[1].max(axis=1), -found[0].max(axis=1)))
-    chosen = np.r_[ranks[: _PROBES // 2], rng.choice(ranks[_PROBES // 2 :], _PROBES // 2, False)]
+    chosen = np.r_[ranks[: width // 2], rng.choice(ranks[width // 2 :], width // 2, False)]
     probes, usual = take(situations, chosen), usual.at(chosen)
 
-    ranges = _narrow_ranges(prober, pool, situations, rows, screened, usual.rarity, work // 4)
-    narrow = [pool.numbers[it] for it in ranges]
+    ranges = _narrow_ranges(sampler, pool, situations, rows, screened, usual.rarity, work // 4)
+    narrow = [pool.numbers[members] for members in ranges]
 
-    room = max((work - prober.steps) // (_PROBES * _DRAWS), 1) * _DRAWS
-    few = merge_equal(tried).max() < _DRAWS // 4
+    affordable = max((work - sampler.steps) // (width * draws), 1) * draws
+    few = merge_equal(tried).max() < draws // 4
     labels = merge_equal(pool.noise) if few else np.arange(len(pool))
-    if labels.max() >= room:
-        pool = pool.thinned(room, ranges)
+    if labels.max() >= affordable:
+        pool = pool.thinned(affordable, ranges)
         labels = np.arange(len(pool))
     members = np.zeros(labels.max() + 1, int)
     members[labels] = np.arange(len(pool))
-    pieces = np.resize(members, (-(-len(members) // _DRAWS), _DRAWS))
-    distances = [usual.distances(prober(probes, take(pool.noise, it))) for it in pieces]
+    pieces = np.resize(members, (-(-len(members) // draws), draws))
+    distances = [usual.distances(sampler(probes, take(pool.noise, piece))) for piece in pieces]
     importance, weights, kinds = np.zeros(len(pool)), pool.weights, []
-    for number, kind in enumerate(np.concatenate(distances, axis=2).reshape(2 * _PROBES, -1)):
+    for number, kind in enumerate(np.concatenate(distances, axis=2).reshape(2 * width, -1)):
         if kind.any() and weights @ ((kind := kind[labels]) > 0) < 2 * _RARE:
             importance += kind / (weights @ kind)  # Each kind gets the same attention in all.
             stake = float(weights @ kind)  # By size, the largest outliers set the chance.
-            kinds.append((stake**2 / (weights @ kind**2), stake if number < _PROBES else np.inf))
+            kinds.append((stake**2 / (weights @ kind**2), stake if number < width else np.inf))
     for numbers in narrow:
         if (chance := weights @ (members := np.isin(pool.numbers, numbers))) > 0:
             importance += members / chance
-    return RareDraws(pool, importance, prober.steps, tuple(kinds))
+    return RareDraws(pool, importance, sampler.steps, tuple(kinds))
 
 
 def _narrow_ranges(
-    prober: "_Prober",
+    sampler: "_OutcomeSampler",
     pool: Pool,
     situations: Situations,
     tried: np.ndarray,
@@ -137,32 +170,42 @@ def _narrow_ranges(
     """Search along each of a few random numbers, in the outcomes that take few values."""
 
     def step(pairs: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        return prober.paired(take(situations, pairs), take(pool.noise, draws))[:, rarity.discrete]
+        return sampler.paired(take(situations, pairs), take(pool.noise, draws))[:, rarity.discrete]
 
-    floats = [it.reshape(len(it), -1).T for it in pool.noise if it.dtype.kind == "f"]
-    if not 0 < (count := sum(map(len, floats))) <= _BISECTED or not rarity.discrete.any():
+    floats = [array.reshape(len(array), -1).T for array in pool.noise if array.dtype.kind == "f"]
+    if (
+        not 0 < (count := sum(map(len, floats))) <= sampler.settings.most_bisected
+        or not rarity.discrete.any()
+    ):
         return []
-    search = tried, screened[:, rarity.discrete], step, work // count
-    return [found for it in floats for values in it for found in narrow_ranges(values, *search)]
+    search = tried, screened[:, rarity.discrete], step, work // count, sampler.settings.most_changes
+    return [
+        found
+        for columns in floats
+        for values in columns
+        for found in narrow_ranges(values, *search)
+    ]
 
 
-class _Usual(NamedTuple):
+class _TypicalOutcomes(NamedTuple):
     """What the usual draws gave at each pair: a reward, and then the next state's entries."""
 
-    low: np.ndarray  # (pairs, columns, 1)
-    high: np.ndarray
+    low: Float[np.ndarray, "pairs columns 1"]
+    high: Float[np.ndarray, "pairs columns 1"]
     rarity: Rarity  # Over all pairs.
 
     @classmethod
-    def of(cls, outcomes: np.ndarray) -> "_Usual":
+    def of(cls, outcomes: Float[np.ndarray, "pairs columns draws"]) -> "_TypicalOutcomes":
         by_column = outcomes.swapaxes(0, 1).reshape(outcomes.shape[1], -1)
         return cls(*fences(outcomes), Rarity.of(by_column[:, :: len(outcomes) // 32 + 1]))
 
-    def at(self, pairs: np.ndarray) -> "_Usual":
+    def at(self, pairs: np.ndarray) -> "_TypicalOutcomes":
         return self._replace(low=self.low[pairs], high=self.high[pairs])
 
-    def distances(self, outcomes: np.ndarray) -> np.ndarray:
-        """(2, pairs, draws): an outlying reward's distance, and whether the state is rare."""
+    def distances(
+        self, outcomes: Float[np.ndarray, "pairs columns draws"]
+    ) -> Float[np.ndarray, "2 pairs draws"]:
+        """Return an outlying reward's distance from the usual, and whether the state is rare."""
         outside = (outcomes < self.low) | (outcomes > self.high)
         rewards = np.abs(outcomes[:, 0] - (self.low + self.high)[:, 0] / 2) * outside[:, 0]
         states = np.zeros(rewards.shape, bool)
@@ -175,30 +218,36 @@ class _Usual(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Prober:
+class _OutcomeSampler:
     sim: Simulator
     signature: Signature
+    settings: RareSearch
     steps: int = 0
 
-    def __call__(self, probes: Situations, noise: list[np.ndarray]) -> np.ndarray:
-        """Return (probes, columns, draws): the reward, and the next state's first entries."""
-        self.steps += _PROBES * _DRAWS
-        leaves = jax.device_get(_outcomes(self.sim, probes, noise, self.signature.dtype))
-        return _columns(leaves, _PROBES * _DRAWS).reshape(-1, _PROBES, _DRAWS).swapaxes(0, 1)
+    def __call__(
+        self, probes: Situations, noise: list[np.ndarray]
+    ) -> Float[np.ndarray, "probes columns draws"]:
+        """Return the reward and the next state's first entries, for each probe and each draw."""
+        shape = self.settings.probes, self.settings.draws
+        self.steps += (count := math.prod(shape))
+        leaves = _outcomes(self.sim, probes, noise, self.signature.dtype)
+        return self._columns(leaves, count).reshape(-1, *shape).swapaxes(0, 1)
 
-    def paired(self, probes: Situations, noise: list[np.ndarray]) -> np.ndarray:
-        """Likewise (probes, columns), with one draw for each probe."""
-        count, found = len(probes.levels), []
-        for rows in np.resize(np.arange(count), (-(-count // _PAIRED), _PAIRED)):
-            self.steps += _PAIRED
+    def paired(
+        self, probes: Situations, noise: list[np.ndarray]
+    ) -> Float[np.ndarray, "probes columns"]:
+        """Return the reward and the next state's first entries, with one draw for each probe."""
+        count, size, found = len(probes.levels), self.settings.paired_draws, []
+        for rows in np.resize(np.arange(count), (-(-count // size), size)):
+            self.steps += size
             leaves = _outcomes(self.sim, *take((probes, noise), rows), self.signature.dtype, True)
-            found.append(_columns(jax.device_get(leaves), _PAIRED).T)
+            found.append(self._columns(leaves, size).T)
         return np.concatenate(found)[:count]
 
-
-def _columns(leaves: list[np.ndarray], count: int) -> np.ndarray:
-    rows = [it.reshape(count, -1)[:, :_MOST_ENTRIES] for it in leaves]
-    return as_columns(rows, count)[: 1 + _MOST_ENTRIES]
+    def _columns(self, leaves: list[jax.Array], count: int) -> np.ndarray:
+        most = self.settings.most_entries
+        rows = [leaf.reshape(count, -1)[:, :most] for leaf in jax.device_get(leaves)]
+        return as_columns(rows, count)[: 1 + most]
 
 
 @compiled("dtype", "paired", level=0)

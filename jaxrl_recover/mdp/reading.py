@@ -41,24 +41,24 @@ def read(layout: Layout, value: Any) -> Batch:
     if (own := _with_own_classes(layout, value)) is not None:
         return own
     if type(value) in (list, tuple) and value and _is_container(value[0]):
-        return _stacked(layout, [read(layout, it) for it in value])
+        return _stacked(layout, [read(layout, item) for item in value])
     if not _is_container(value):
         return _gathered(layout, _from_rows(layout, as_array(layout.root, value)))
-    named = {layout.name_of(path): it for path, it in _entries(layout, value)[0]}
+    named = {layout.name_of(path): entry for path, entry in _entries(layout, value)[0]}
     return _gathered(layout, _picked(layout, named, tuple(named), flat=False))
 
 
 def read_numbers(name: str, value: Any, count: int) -> Batch:
-    """Likewise, where all that is known of one is how many numbers it holds."""
+    """Return the observations in a user's value, given only how many numbers one holds."""
     if column_names(value) is not None:
         return read(Layout.of(jax.ShapeDtypeStruct((count,), float), name), value)
     tree = as_arrays(name, value)
-    shapes = [it.shape for it in jax.tree.leaves(tree)]
+    shapes = [leaf.shape for leaf in jax.tree.leaves(tree)]
     if len(shapes) == 1 and shapes[0][-1:] == (count,):
         return Batch(tree, shapes[0][:-1])
     for axes in range(min(map(len, shapes), default=0) + 1):
-        sizes = (math.prod(it.shape[axes:]) for it in numbers_in(tree))
-        if len({it[:axes] for it in shapes}) == 1 and sum(sizes) == count:
+        sizes = (math.prod(leaf.shape[axes:]) for leaf in numbers_in(tree))
+        if len({shape[:axes] for shape in shapes}) == 1 and sum(sizes) == count:
             return Batch(tree, shapes[0][:axes])
     raise ValueError(
         f"{name} must have {count} number(s), or a row of them for each of a batch, got shape "
@@ -81,10 +81,13 @@ def as_array(name: str, value: Any) -> Any:
 
 def as_arrays(name: str, value: Any) -> PyTree:
     """Return a pytree of arrays, in which each list has become one."""
-    return jax.tree.map(lambda it: as_array(name, it), value, is_leaf=lambda it: type(it) is list)
+    return jax.tree.map(
+        lambda node: as_array(name, node), value, is_leaf=lambda node: type(node) is list
+    )
 
 
 def is_series(value: Any) -> bool:
+    """Return whether the value is a column or a row of a data frame."""
     return hasattr(value, "to_numpy") and not hasattr(value, "columns")
 
 
@@ -94,37 +97,37 @@ def labels_of(value: Any) -> list[str]:
         return labels_of(value[0])
     labels = value.keys() if hasattr(value, "keys") else getattr(value, "_fields", None)
     return [
-        it
-        for it in column_names(value) or (() if labels is None else labels)
-        if isinstance(it, str)
+        label
+        for label in column_names(value) or (() if labels is None else labels)
+        if isinstance(label, str)
     ]
 
 
 def _is_container(value: Any) -> bool:
-    """Whether it is a pytree that does not stand for an array, as a list does."""
+    """Return whether the value is a pytree that does not stand for an array, as a list does."""
     return type(value) is not list and not jax.tree_util.all_leaves([value])
 
 
 def _from_series(layout: Layout, series: Any) -> Batch:
-    """A series is one row, unless one number is all that a row holds."""
+    """Read a series as one row, or as a column if a row holds only one number."""
     labels = getattr(series, "index", ())
-    if any(it in labels for it in layout.labels):
+    if any(label in labels for label in layout.labels):
         return read(layout, series.to_dict())
     if layout.size == 1 and (series.name in layout.labels or not layout.is_named):
         return _gathered(layout, layout.split(as_array(layout.root, series)[:, None]))
-    has_others = layout.is_named and any(isinstance(it, str) for it in labels)
+    has_others = layout.is_named and any(isinstance(label, str) for label in labels)
     return read(layout, series.to_dict() if has_others else series.to_numpy())
 
 
 def _from_table(layout: Layout, table: Any) -> list[Any]:
-    """Columns are read by position only if none has one of our names, and one side has none."""
+    """Return a table's leaves, by position only if no name matches and one side has none."""
     given = column_names(table) or ()
     unnamed = not layout.is_named or given == tuple(map(str, range(len(given))))
     if unnamed and len(given) == layout.size and layout.labels.isdisjoint(given):
         return _from_rows(layout, as_array(layout.root, match_columns(layout.root, table, given)))
     labels = getattr(table, "columns", given)
-    named = {str(it): table[it] for it in labels if str(it) in layout.labels}
-    if repeated := [it for it in named if given.count(it) > 1]:
+    named = {str(label): table[label] for label in labels if str(label) in layout.labels}
+    if repeated := [name for name in named if given.count(name) > 1]:
         raise ValueError(f"{layout.root} has more than one column named {repeated[0]!r}")
     for name, column in named.items():
         if np.asarray(column).dtype == object and np.ndim(column) == 1:  # A cell may hold a vector.
@@ -146,12 +149,12 @@ def _from_rows(layout: Layout, rows: Any) -> list[Any]:
 
 
 def _with_own_classes(layout: Layout, value: PyTree) -> Batch | None:
-    """A loaded layout has stand-ins for the user's classes, whose methods their code may need."""
+    """Read a value that has the layout's paths, and keep its classes, which a file lacks."""
     if type(value) is list and not isinstance(layout.like, list):
         return None
     pairs, structure = _entries(layout, value)
     same = [path for path, _ in pairs] == layout.paths
-    return _gathered(layout, [it for _, it in pairs], structure) if same else None
+    return _gathered(layout, [leaf for _, leaf in pairs], structure) if same else None
 
 
 def _entries(layout: Layout, value: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
@@ -174,10 +177,12 @@ def _picked(layout: Layout, named: dict[str, Any], given: tuple[str, ...], flat:
             leaves.append(whole.reshape(whole.shape[:1] + like.shape))
         elif whole is not None:
             leaves.append(whole)
-        elif lacking := [it for it in columns if it not in named]:
+        elif lacking := [column for column in columns if column not in named]:
             missing += lacking
         else:
-            entries = match_columns(layout.root, {it: named[it] for it in columns}, columns)
+            entries = match_columns(
+                layout.root, {column: named[column] for column in columns}, columns
+            )
             leaves.append(entries.reshape(entries.shape[:-1] + like.shape))
     if missing:
         raise ValueError(
@@ -185,7 +190,7 @@ def _picked(layout: Layout, named: dict[str, Any], given: tuple[str, ...], flat:
         )
     _check_aligned(named)
     found = zip(layout.names, layout.with_keys(leaves), strict=True)
-    return [named.get(name, it) if is_key(it) else it for name, it in found]
+    return [named.get(name, leaf) if is_key(leaf) else leaf for name, leaf in found]
 
 
 def _leaves_in_place(layout: Layout, value: Any) -> list[Any] | None:
@@ -200,11 +205,11 @@ def _leaves_in_place(layout: Layout, value: Any) -> list[Any] | None:
 
 
 def _check_not_rows(layout: Layout, value: Any) -> None:
-    """((1, 2), (3, 4)) could be two pairs, or the first entries and then the second."""
-    if type(value) not in (tuple, list) or not all(isinstance(it, type(value)) for it in value):
+    """Refuse a value such as ((1, 2), (3, 4)), which could be two rows or two columns."""
+    if type(value) not in (tuple, list) or not all(isinstance(item, type(value)) for item in value):
         return
     try:
-        each_is_one = bool(value) and all(read(layout, it).shape == () for it in value)
+        each_is_one = bool(value) and all(read(layout, item).shape == () for item in value)
     except ValueError:
         return
     if each_is_one:
@@ -216,13 +221,13 @@ def _check_not_rows(layout: Layout, value: Any) -> None:
 
 
 def _stacked(layout: Layout, items: list[Batch]) -> Batch:
-    if any(it.shape for it in items):
+    if any(item.shape for item in items):
         raise ValueError(f"each item of a list must be one {layout.root}, and not a batch")
 
     def stack(*leaves: Any) -> Any:
         return (jnp if is_traced(leaves) or is_key(leaves[0]) else np).stack(leaves)
 
-    return Batch(jax.tree.map(stack, *(it.tree for it in items)), (len(items),))
+    return Batch(jax.tree.map(stack, *(item.tree for item in items)), (len(items),))
 
 
 def _gathered(layout: Layout, leaves: list[Any], structure: Any = None) -> Batch:
@@ -238,15 +243,15 @@ def _gathered(layout: Layout, leaves: list[Any], structure: Any = None) -> Batch
         shapes.append(array.shape[:axes])
     shape = common_shape(dict(zip(layout.names, shapes, strict=True)))
     arrays = [
-        as_whole(it, like) if own == shape else spread(as_whole(it, like), shape)
-        for it, like, own in zip(arrays, layout.leaves, shapes, strict=True)
+        as_whole(array, like) if own == shape else repeat_over(as_whole(array, like), shape)
+        for array, like, own in zip(arrays, layout.leaves, shapes, strict=True)
     ]
     return Batch(structure.unflatten(arrays), shape)
 
 
 def common_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     """Return the batches' one shape. Broadcasting would turn (n, 1) and (n,) into (n, n)."""
-    batches = {name: it for name, it in shapes.items() if it}
+    batches = {name: shape for name, shape in shapes.items() if shape}
     if len(set(batches.values())) > 1:
         raise ValueError(
             f"the batches must have one shape, got {batches!s:.300}. What all states share is "
@@ -255,7 +260,7 @@ def common_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     return next(iter(batches.values()), ())
 
 
-def spread(leaf: Any, shape: tuple[int, ...]) -> Any:
+def repeat_over(leaf: Any, shape: tuple[int, ...]) -> Any:
     """Return the leaf of one state, repeated over a batch."""
     xp = jnp if is_traced(leaf) or is_key(leaf) else np
     return xp.broadcast_to(leaf, (*shape, *leaf.shape))
@@ -271,10 +276,10 @@ def as_whole(array: Any, like: jax.ShapeDtypeStruct) -> Any:
 
 
 def _check_aligned(named: dict[str, Any]) -> None:
-    series = [it for it in named if is_series(named[it])]
+    series = [name for name in named if is_series(named[name])]
     for other in series[1:]:
         if getattr(named[other], "index", None) is not getattr(named[series[0]], "index", None):
-            check_aligned(**{it: named[it] for it in (series[0], other)})
+            check_aligned(**{name: named[name] for name in (series[0], other)})
 
 
 def _misshapen(layout: Layout, value: PyTree, remedy: str) -> ValueError:

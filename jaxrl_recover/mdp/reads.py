@@ -19,27 +19,29 @@ _LAST_READ: weakref.WeakKeyDictionary[types.FunctionType, str] = weakref.WeakKey
 
 
 def reachable(root: object) -> Iterator[object]:
-    """Yield what it holds or names, and in turn what those do. An object may come twice."""
+    """Yield the objects that `root` holds or names, and theirs in turn. One may come twice."""
     seen, layer = {id(root): root}, [root]
     yield root
     for _ in range(_DEPTH):
-        parts = [it for node in layer for it in itertools.islice(_parts(node), _WIDTH)]
+        parts = [part for node in layer for part in itertools.islice(_parts(node), _WIDTH)]
         yield from parts
-        new = {id(it): it for it in parts if id(it) not in seen and not _is_end(it)}
+        new = {id(part): part for part in parts if id(part) not in seen and not _is_end(part)}
         seen |= new
         layer = list(new.values())[: 4 * _WIDTH]
 
 
 def reads_have_changed(root: object, places: Collection[tuple[object, object]]) -> bool:
-    """Whether a function within reach reads other numbers than when this was last asked.
+    """Return whether a function within reach reads other numbers than when last asked.
 
     Only those count that are defined at one of `places`, each a file's name and a line.
     """
     changed = False
-    for function in {it for it in reachable(root) if type(it) is types.FunctionType}:
+    for function in {node for node in reachable(root) if type(node) is types.FunctionType}:
         if (function.__code__.co_filename, function.__code__.co_firstlineno) in places:
-            numbers: list = [it for it in reachable(function) if issubclass(type(it), _NUMBERS)]
-            digest = digest_arrays(it for it in numbers if not is_traced(it))
+            numbers: list = [
+                node for node in reachable(function) if issubclass(type(node), _NUMBERS)
+            ]
+            digest = digest_arrays(number for number in numbers if not is_traced(number))
             changed |= _LAST_READ.get(function, digest) != digest
             _LAST_READ[function] = digest
     return changed
@@ -54,10 +56,10 @@ def _parts(node: object) -> Iterator[object]:
         yield from gc.get_referents(node)
     elif str(node.__module__).partition(".")[0] not in _LIBRARIES:
         names = sorted(set(_names(node.__code__)))
-        named = [node.__globals__[it] for it in names if it in node.__globals__]
+        named = [node.__globals__[name] for name in names if name in node.__globals__]
         yield from (*named, *(node.__closure__ or ()), node.__defaults__, node.__kwdefaults__)
-        for module in filter(lambda it: isinstance(it, types.ModuleType), named):
-            yield from (vars(module)[it] for it in names if it in vars(module))
+        for module in filter(lambda value: isinstance(value, types.ModuleType), named):
+            yield from (vars(module)[name] for name in names if name in vars(module))
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

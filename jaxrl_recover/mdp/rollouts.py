@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree
@@ -37,34 +38,39 @@ CHUNK_STATES, _CHUNK_ENTRIES = 512, 2**25
 
 
 class Episodes(NamedTuple):
+    """A batch of n episodes at one level."""
+
     states: State
-    returns: jax.Array
-    running: jax.Array  # False from the first terminal state on.
-    steps: jax.Array  # Simulator steps so far, over the whole batch.
+    returns: Float[Array, " n"]
+    running: Bool[Array, " n"]  # False from the first terminal state on.
+    steps: Int[Array, ""]  # Simulator steps so far, over the whole batch.
 
 
 class Steps(NamedTuple):
     """The first T steps of k episodes."""
 
-    states: State  # (T + 1, k, ...). An episode that has ended keeps its last.
-    actions: jax.Array  # (T, k, ...)
-    rewards: jax.Array  # (T, k). They are not discounted.
-    running: jax.Array  # (T, k). Where it is false, the action and the reward are 0.
+    states: State  # Each leaf is (T + 1, k, ...). An episode that has ended keeps its last.
+    actions: Shaped[Array, "T k *action"]
+    rewards: Float[Array, "T k"]  # They are not discounted.
+    running: Bool[Array, "T k"]  # Where it is false, the action and the reward are 0.
 
     @classmethod
     def before(cls, start: Episodes, signature: Signature, length: int, count: int) -> "Steps":
-        """Return room for so many steps of the first `count` episodes."""
+        """Return empty buffers for so many steps of the first `count` episodes."""
         states = jax.tree.map(
-            lambda it: jnp.broadcast_to(it[:count], (length + 1, count, *it.shape[1:])),
+            lambda leaf: jnp.broadcast_to(leaf[:count], (length + 1, count, *leaf.shape[1:])),
             start.states,
         )
-        likes = signature.action, *(jax.ShapeDtypeStruct((), it) for it in (signature.dtype, bool))
+        likes = (
+            signature.action,
+            *(jax.ShapeDtypeStruct((), dtype) for dtype in (signature.dtype, bool)),
+        )
         return cls(states, *zero_stacks(likes, length, count))
 
     def record(
         self, h: jax.Array, before: Episodes, actions: jax.Array, rewards: jax.Array, after: State
     ) -> "Steps":
-        """Add level h's step, unless there is no room for it."""
+        """Add level h's step, unless the buffers end before it."""
 
         def put(at: jax.Array, stack: jax.Array, leaf: jax.Array) -> jax.Array:
             leaf = leaf[: stack.shape[1]]
@@ -76,13 +82,15 @@ class Steps(NamedTuple):
 
 
 def begin(
-    sim: Simulator, signature: Signature, h: jax.Array, states: State, count: int
+    sim: Simulator, signature: Signature, h: Int[Array, ""], states: State, count: int
 ) -> Episodes:
+    """Return `count` episodes that start from these states on level h."""
     running = ~jax.vmap(partial(is_terminal, sim, h), axis_size=count)(states)
     return Episodes(states, jnp.zeros(count, signature.dtype), running, jnp.int32(0))
 
 
 def begin_at_reset(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> Episodes:
+    """Return `count` episodes that start from the simulator's `reset`."""
     keys = jax.random.split(key, count)
     states = jax.vmap(lambda key: conform("state", sim.reset(key), signature.state))(keys)
     return begin(sim, signature, jnp.int32(0), states, count)
@@ -92,9 +100,9 @@ def advance(
     key: jax.Array,
     sim: Simulator,
     signature: Signature,
-    h: jax.Array,
+    h: Int[Array, ""],
     episodes: Episodes,
-    actions: jax.Array,
+    actions: Shaped[Array, " n *action"],
     since: jax.Array | int | None = None,
 ) -> Episodes:
     """Take level h's step. An episode that has ended keeps its state and earns nothing.
@@ -108,12 +116,12 @@ def advance_with_rewards(
     key: jax.Array,
     sim: Simulator,
     signature: Signature,
-    h: jax.Array,
+    h: Int[Array, ""],
     episodes: Episodes,
-    actions: jax.Array,
+    actions: Shaped[Array, " n *action"],
     since: jax.Array | int | None = None,
-) -> tuple[Episodes, jax.Array]:
-    """`advance`, and each episode's reward before any discount."""
+) -> tuple[Episodes, Float[Array, " n"]]:
+    """Take a step as `advance` does, and also return each episode's reward before any discount."""
 
     def one(key: jax.Array, state: State, action: jax.Array, running: jax.Array) -> PyTree:
         reward, following = sim.step(key, h, state, action)
@@ -131,11 +139,14 @@ def advance_with_rewards(
 
 
 def discount_over(sim: Simulator, steps: jax.Array, dtype: DTypeLike) -> jax.Array | int:
+    """Return the weight of a reward that comes so many steps later."""
     return 1 if sim.discount == 1 else sim.discount ** steps.astype(dtype)
 
 
-def returns_to_go(discount: float, rewards: jax.Array) -> jax.Array:
-    """From each level of rewards (H, ...) on, discounted to that level."""
+def returns_to_go(
+    discount: float, rewards: Float[Array, " levels *batch"]
+) -> Float[Array, " levels *batch"]:
+    """Return the sum of the rewards from each level on, discounted to that level."""
 
     def add(later: jax.Array, reward: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (reward + discount * later,) * 2
@@ -143,8 +154,10 @@ def returns_to_go(discount: float, rewards: jax.Array) -> jax.Array:
     return jax.lax.scan(add, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1]
 
 
-def permitted(sim: Simulator, h: jax.Array, states: State, actions: jax.Array) -> jax.Array:
-    """For each episode, the allowed action that is nearest to its own."""
+def permitted(
+    sim: Simulator, h: Int[Array, ""], states: State, actions: Shaped[Array, " n *action"]
+) -> Shaped[Array, " n *action"]:
+    """Return, for each episode, the allowed action that is nearest to the given one."""
     if sim.limits is not None and isinstance(sim.actions, Box | Integers):
         return jax.vmap(partial(clip, sim.actions, sim.limits, h))(states, actions)
     if sim.allowed is None or not isinstance(sim.actions, Finite):
@@ -153,8 +166,8 @@ def permitted(sim: Simulator, h: jax.Array, states: State, actions: jax.Array) -
     return sim.actions.array[jax.vmap(sim.actions.nearest)(actions, masks)]
 
 
-def stuck(sim: Simulator, h: jax.Array, episodes: Episodes) -> jax.Array:
-    """Which episodes are running with no action allowed."""
+def stuck(sim: Simulator, h: Int[Array, ""], episodes: Episodes) -> Bool[Array, " n"]:
+    """Return which episodes are running with no action allowed."""
     if sim.limits is not None and isinstance(sim.actions, Box | Integers):
         empty = jax.vmap(partial(is_empty, sim.actions, sim.limits, h))(episodes.states)
         return episodes.running & empty
@@ -166,7 +179,7 @@ def stuck(sim: Simulator, h: jax.Array, episodes: Episodes) -> jax.Array:
 def in_batches(
     key: jax.Array, sim: Simulator, count: int, run: Callable[[jax.Array, jax.Array], Tree]
 ) -> Tree:
-    """`run(key, episode numbers)`, on all episodes at once or, if sequential, on each in turn.
+    """Call `run(key, episode numbers)` on all episodes at once or, if sequential, one by one.
 
     The result has a new first axis over those batches.
     """
@@ -175,20 +188,25 @@ def in_batches(
     return jax.lax.map(lambda at: run(jax.random.fold_in(key, at), at[None]), jnp.arange(count))
 
 
-def live_rows(live: jax.Array) -> jax.Array:
-    """Row numbers that repeat live rows in place of the others, if there are any."""
+def live_rows(live: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """Return row numbers that repeat live rows in place of the others, if any is live."""
     rows = jnp.arange(len(live))
     substitutes = jnp.argsort(~live)[rows % jnp.maximum(live.sum(), 1)]
     return jnp.where(live | ~live.any(), rows, substitutes)
 
 
-def random_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
+def random_actions(
+    key: jax.Array, sim: Simulator, signature: Signature, count: int
+) -> Shaped[Array, " n *action"]:
+    """Return `count` independent samples of the action set."""
     keys = jax.random.split(key, count)
     return jax.vmap(lambda key: sim.actions.sample(key, signature.dtype))(keys)
 
 
-def spread_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
-    """Random actions. From a finite set, none is drawn again until all have been."""
+def spread_actions(
+    key: jax.Array, sim: Simulator, signature: Signature, count: int
+) -> Shaped[Array, " n *action"]:
+    """Return random actions. From a finite set, none is drawn again until all have been."""
     if not isinstance(sim.actions, Finite):
         return random_actions(key, sim, signature, count)
     order = jax.random.permutation(key, len(sim.actions.array))
@@ -205,7 +223,7 @@ def largest_chunk(sim: Simulator) -> int:
 def map_states(
     sim: Simulator, function: Callable[[State], Tree], episodes: Episodes, share: bool = True
 ) -> Tree:
-    """`vmap` over the episodes' states, in equal chunks of bounded memory.
+    """Map a function over the episodes' states, in equal chunks of bounded memory.
 
     With `share`, equal states get one result, so a simulator with few states costs few calls.
     """
@@ -229,8 +247,8 @@ def map_states(
     return take(results, divmod(groups, size))
 
 
-def _group_equal(states: State, count: int) -> jax.Array:
-    """Numbers from 0 up, which two states share only if they are equal."""
+def _group_equal(states: State, count: int) -> Int[Array, " n"]:
+    """Return group numbers from 0 up, which two states share only if they are equal."""
     leaves = [jax.vmap(jnp.ravel)(as_plain_array(leaf)) for leaf in jax.tree.leaves(states)]
     # Sorting by any mix of the entries brings equal states together.
     mix = jnp.zeros(count, jnp.float32)

@@ -78,7 +78,7 @@ class _ClosedLoop:
 
     @classmethod
     def of(cls, sim: Simulator, signature: Signature, policy: Policy) -> "_ClosedLoop":
-        def start(key: jax.Array) -> Episodes:
+        def start(key: Key[Array, ""]) -> Episodes:
             return begin_at_reset(key, sim, signature, 1)
 
         def act(at: tuple[jax.Array, Episodes]) -> jax.Array:
@@ -111,15 +111,17 @@ class _ClosedLoop:
         """Return a copy with other values of the leaves that are being differentiated."""
         (leaves, structure), given = jax.tree.flatten(self), iter(parameters)
         pairs = zip(leaves, moving, strict=True)
-        return jax.tree.unflatten(structure, [next(given) if moves else it for it, moves in pairs])
+        return jax.tree.unflatten(
+            structure, [next(given) if moves else leaf for leaf, moves in pairs]
+        )
 
-    def begin(self, moved: "_ClosedLoop", key: jax.Array) -> _Progress:
+    def begin(self, moved: "_ClosedLoop", key: Key[Array, ""]) -> _Progress:
         """Start an episode of `moved`, which is this loop at other parameters."""
         episode = moved.start(key)
         return _Progress(episode, self.start(key) if self.linearised else None, episode.returns[0])
 
     def proceed(
-        self, moved: "_ClosedLoop", key: jax.Array, h: jax.Array, progress: _Progress
+        self, moved: "_ClosedLoop", key: Key[Array, ""], h: Int[Array, ""], progress: _Progress
     ) -> _Progress:
         """Take level h's step in an episode of `moved`."""
         episode, unmoved, magnitude = progress
@@ -133,7 +135,7 @@ class _ClosedLoop:
         after = moved.step((key, h, episode, action))
         return _Progress(after, unmoved, magnitude + jnp.abs(after.returns - episode.returns)[0])
 
-    def _change_of_action(self, h: jax.Array, unmoved: Episodes, moved: Episodes) -> jax.Array:
+    def _change_of_action(self, h: Int[Array, ""], unmoved: Episodes, moved: Episodes) -> jax.Array:
         origin, rebuild = flatten_floats(unmoved.states)
 
         def act(floats: jax.Array) -> jax.Array:
@@ -152,7 +154,9 @@ def refuse_wrong_derivatives(
 
     def follow(_: Tree, results: Tree, loop: _ClosedLoop) -> Tree:
         # A NaN must also reach a parameter on which the results have no derivative at all.
-        zero = 0 * sum(jnp.sum(it).astype(float) for it in jax.tree.leaves(loop) if is_float(it))
+        zero = 0 * sum(
+            jnp.sum(leaf).astype(float) for leaf in jax.tree.leaves(loop) if is_float(leaf)
+        )
         return jax.tree.map(
             lambda leaf: leaf + jnp.asarray(zero, leaf.dtype) if is_float(leaf) else leaf, results
         )
@@ -180,7 +184,7 @@ def refuse_wrong_derivatives(
 def _is_random(loop: _ClosedLoop) -> bool:
     """Return whether the key matters. If not, the one episode's derivative is the value's."""
 
-    def first_step(key: jax.Array) -> _Progress:
+    def first_step(key: Key[Array, ""]) -> _Progress:
         return loop.proceed(loop, key, jnp.int32(0), loop.begin(loop, key))
 
     return reads_first(first_step, jax.eval_shape(jax.random.key, 0))
@@ -189,10 +193,10 @@ def _is_random(loop: _ClosedLoop) -> bool:
 def _may_jump(loop: _ClosedLoop, moving: tuple[bool, ...]) -> bool:
     """Return whether a parameter reaches the return through an operation that can jump."""
 
-    def begin(parameters: list[jax.Array], key: jax.Array) -> _Progress:
+    def begin(parameters: list[jax.Array], key: Key[Array, ""]) -> _Progress:
         return loop.begin(loop.at(moving, parameters), key)
 
-    def proceed(parameters: list[jax.Array], key: jax.Array, *at: Any) -> _Progress:
+    def proceed(parameters: list[jax.Array], key: Key[Array, ""], *at: Any) -> _Progress:
         return loop.proceed(loop.at(moving, parameters), key, *at)
 
     fixed = loop.parameters(moving), jax.eval_shape(jax.random.key, 0)
@@ -234,7 +238,9 @@ def _finds_jump(
     def zoom(numbers: Int[Array, " n"], low: Float[Array, " n"], width: Any) -> PyTree:
         """Return each episode's roughest cell and its roughness, and what all places gave."""
         offsets = width * jnp.linspace(0, 1, 2 * settings.cells + 1, dtype=origin.dtype)
-        returns, magnitudes = jax.lax.map(lambda it: jax.vmap(play)(numbers, low + it), offsets)
+        returns, magnitudes = jax.lax.map(
+            lambda offset: jax.vmap(play)(numbers, low + offset), offsets
+        )
         roughness = jnp.abs(returns[1::2] - (returns[:-1:2] + returns[2::2]) / 2)
         roughness = jnp.where(jnp.isfinite(roughness), roughness, 0)
         roughest = low + offsets[2 * roughness.argmax(axis=0)]
@@ -250,7 +256,7 @@ def _finds_jump(
         (low[suspects], roughness),
         jnp.asarray(widths, origin.dtype),
     )
-    eps = max(float(jnp.finfo(it.dtype).eps) for it in (returns, *loop.parameters(moving)))
+    eps = max(float(jnp.finfo(array.dtype).eps) for array in (returns, *loop.parameters(moving)))
     noticeable = settings.smallest_jump * _spread(returns) / max(loop.horizon, 10)
     least = noticeable + 100 * eps * jnp.where(jnp.isfinite(magnitudes), magnitudes, 0).max(axis=0)
     # An episode's own scale may be small by chance, and the simulator's round-off is not.

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxrl_recover._jax import is_traced, pytree, raises_host_errors
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.mdp.evaluate import (
     Value,
+    check_and_play,
     episode_length,
-    play_as_given,
     shown,
     value_of,
     whole_returns,
@@ -31,10 +31,10 @@ class Paths:
     Attributes:
         states: Each leaf is (n, T + 1, ...): the start, and the state after each step. An episode
             that has ended keeps its last state.
-        actions: (n, T, ...). They are those that `step` got, so they are within any `limits`.
-        rewards: (n, T), not discounted.
-        running: (n, T). It is false from a terminal state on, where actions and rewards are 0.
-        returns: (n,). Each whole episode's return as `evaluate` counts it, however few steps
+        actions: Those that `step` got, so they are within any `limits`.
+        rewards: They are not discounted.
+        running: It is false from a terminal state on, where actions and rewards are 0.
+        returns: Each whole episode's return as `evaluate` counts it, however few steps
             are kept. With `average`, that is the long-run reward a step.
 
     Examples:
@@ -49,14 +49,14 @@ class Paths:
     """
 
     states: State
-    actions: jax.Array
-    rewards: jax.Array
-    running: jax.Array
-    returns: jax.Array
+    actions: Shaped[Array, "n T *action"]
+    rewards: Float[Array, "n T"]
+    running: Bool[Array, "n T"]
+    returns: Float[Array, " n"]
 
     @property
     def value(self) -> Value:
-        """The mean return and its standard error, which `evaluate` gives for the same arguments."""
+        """Return the mean return and its standard error, as `evaluate` gives them."""
         return value_of(self.returns)
 
     def frame(self) -> "DataFrame":
@@ -66,7 +66,9 @@ class Paths:
         """
         states, others = self.columns()
         episode, h = taken = np.nonzero(np.asarray(self.running))
-        columns = ({name: it[taken] for name, it in part.items()} for part in (states, others))
+        columns = (
+            {name: column[taken] for name, column in part.items()} for part in (states, others)
+        )
         return data_frame(side_by_side({"episode": episode, "h": h}, *columns))
 
     def columns(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -89,7 +91,7 @@ class Paths:
 
 @raises_host_errors
 def simulate(
-    key: jax.Array,
+    key: PRNGKeyArray,
     sim: Simulator,
     policy: Policy | Any,
     episodes: int = 100,
@@ -121,7 +123,7 @@ def simulate(
     steps = length if steps is None else as_count("steps", steps)
     if steps > length and (sim.horizon or sim.average):
         raise ValueError(f"steps must be at most {length:,}, an episode's length; got {steps:,}")
-    played = play_as_given(key, sim, policy, episodes, steps)
+    played = check_and_play(key, sim, policy, episodes, steps)
     assert played.recorded is not None
     return Paths(*played.recorded, whole_returns(played))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real, Shaped
 
 from jaxrl_recover._device import host_threads
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced, pytree, replace, static
@@ -25,6 +26,7 @@ from jaxrl_recover.inputs import (
     common_dtype,
     working_dtype,
 )
+from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.limits import Limits, Within
 from jaxrl_recover.mdp.trace_errors import explained
 from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
@@ -36,23 +38,26 @@ LEVEL = jax.ShapeDtypeStruct((), jnp.int32)
 State: TypeAlias = PyTree
 """Any pytree of arrays, with the same shapes at every level."""
 
-Features = Callable[[jax.Array, State, jax.Array], jax.Array]
-"""(h, state, action) -> (d,)"""
-Step = Callable[[jax.Array, jax.Array, State, jax.Array], tuple[jax.Array, State]]
-"""(key, h, state, action) -> (scalar reward, next state)"""
-Reset = Callable[[jax.Array], State]
+Level: TypeAlias = Int[Array, ""]
+Action: TypeAlias = Shaped[Array, "*action"]
+
+Features = Callable[[Level, State, Action], Float[Array, " d"]]
+"""(h, state, action) -> the input of the Q-function"""
+Step = Callable[[PRNGKeyArray, Level, State, Action], tuple[Float[Array, ""], State]]
+"""(key, h, state, action) -> (reward, next state)"""
+Reset = Callable[[PRNGKeyArray], State]
 """key -> a start state"""
-Locate = Callable[[jax.Array, jax.Array], tuple[State, jax.Array]]
+Locate = Callable[[Level, Float[Array, " d"]], tuple[State, Action]]
 """(h, x) -> a (state, action) whose features are x"""
-Probe = Callable[[jax.Array, jax.Array], tuple[State, jax.Array]]
+Probe = Callable[[PRNGKeyArray, Level], tuple[State, Action]]
 """(key, h) -> a random (state, action)"""
-Terminal = Callable[[jax.Array, State], jax.Array]
-"""(h, state) -> scalar bool"""
-Observe = Callable[[jax.Array, State], jax.Array]
-"""(h, state) -> (m,)"""
-Allowed = Callable[[jax.Array, State], jax.Array]
-"""(h, state) -> (A,) of bool"""
-Policy = Callable[[jax.Array, State], jax.Array]
+Terminal = Callable[[Level, State], Bool[Array, ""]]
+"""(h, state) -> whether the episode has ended"""
+Observe = Callable[[Level, State], Real[Array, " m"]]
+"""(h, state) -> what a network sees"""
+Allowed = Callable[[Level, State], Bool[Array, " actions"]]
+"""(h, state) -> which rows of the `Finite` actions may be taken"""
+Policy = Callable[[Level, State], Action]
 """(h, state) -> action"""
 
 _ABSENT: Any = None
@@ -183,8 +188,8 @@ class BatchPolicy(abc.ABC):
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array: ...
 
     @abc.abstractmethod
-    def actions(self, h: jax.Array, states: State) -> jax.Array:
-        """Return the action at each of n states, (n, ...)."""
+    def actions(self, h: Int[Array, ""], states: State) -> Shaped[Array, " n *action"]:
+        """Return the action at each of n states."""
 
 
 @pytree
@@ -198,6 +203,7 @@ class Shown:
 
 
 def as_discount(value: object) -> float:
+    """Return a user's discount as a Python float in (0, 1]."""
     if is_traced(value):
         raise TypeError("discount must be known: it cannot be traced by jit or vmap")
     discount = as_numbers("discount", [value] if isinstance(value, np.generic) else value)
@@ -207,7 +213,7 @@ def as_discount(value: object) -> float:
 
 
 def with_horizon(sim: Simulator, horizon: int) -> Simulator:
-    """The first steps of an endless problem."""
+    """Return the problem that consists of the first steps of an endless one."""
     places = {"step": 1, "probe": 1, "terminal": 0, "observe": 0, "allowed": 0, "limits": 0}
     functions = {
         name: Partial(_AT_LEVEL_ZERO[place], getattr(sim, name))
@@ -233,7 +239,7 @@ _AT_LEVEL_ZERO: tuple[Callable[..., PyTree], ...] = (
 
 
 def steps_until(sim: Simulator, weight: float) -> int:
-    """After these, an endless problem's remaining rewards have this share of the weight."""
+    """Return the steps after which an endless problem has this share of its weight left."""
     return math.ceil(math.log(weight) / math.log(sim.discount))
 
 
@@ -255,6 +261,7 @@ def check_simulator(sim: object, name: str = "sim") -> None:
 
 
 def check_finite_and_unmasked(sim: Simulator, caller: str) -> None:
+    """Refuse a problem that is endless, or whose actions are masked, limited or `Integers`."""
     if sim.horizon is None:
         raise ValueError(f"{caller} needs a horizon. rr.solve takes endless problems.")
     if sim.allowed is not None:
@@ -266,6 +273,7 @@ def check_finite_and_unmasked(sim: Simulator, caller: str) -> None:
 
 
 def check_features(sim: Simulator, caller: str) -> None:
+    """Refuse a problem that the planners cannot take."""
     check_finite_and_unmasked(sim, caller)
     if sim.features is None:
         raise ValueError(
@@ -275,6 +283,7 @@ def check_features(sim: Simulator, caller: str) -> None:
 
 
 def as_policy(policy: object) -> Policy:
+    """Return a user's policy in a form that compiled code can take as an argument."""
     if not callable(policy):
         raise TypeError(
             "policy must be a function (h, state) -> action, such as plan.policy; "
@@ -284,21 +293,22 @@ def as_policy(policy: object) -> Policy:
 
 
 def outline(sim: Simulator) -> Simulator:
-    """It has none of the user's code, so a program that takes it serves every such simulator."""
+    """Return the simulator without its functions, so that one program serves all like it."""
     return replace(sim, **dict.fromkeys(("step", "reset", *_OPTIONAL_FUNCTIONS)))
 
 
 def count_threads(sim: Simulator) -> int:
-    """One for the adapters, which set a budget: their steps on the host take turns anyway."""
+    """Return how many threads may step it. An adapter, which sets a budget, gets only one."""
     return 1 if sim.default_budget else host_threads()
 
 
-def is_terminal(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
+def is_terminal(sim: Simulator, h: Int[Array, ""], state: State) -> Bool[Array, ""]:
+    """Return whether one state is terminal."""
     return jnp.asarray(False if sim.terminal is None else sim.terminal(h, state), bool)
 
 
-def allowed_rows(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
-    """(A,) of bool, for `Finite` actions."""
+def allowed_rows(sim: Simulator, h: Int[Array, ""], state: State) -> Bool[Array, "..."]:
+    """Return the mask of the `Finite` actions that are allowed in one state."""
     assert isinstance(sim.actions, Finite)
     if sim.allowed is None:
         return jnp.ones(len(sim.actions.array), bool)
@@ -306,7 +316,7 @@ def allowed_rows(sim: Simulator, h: jax.Array, state: State) -> jax.Array:
 
 
 def nothing_allowed(where: str, holder: Any = None) -> ValueError:
-    """`holder` is the simulator or a policy's reader, which shows whether limits are the cause."""
+    """Return the error for a state with no action. `holder` has the `allowed` or the `limits`."""
     if holder and (holder.limits or isinstance(holder.allowed, Within)):
         return ValueError(
             f"limits are empty or NaN {where}. low must not exceed high, and both must lie within "
@@ -318,6 +328,7 @@ def nothing_allowed(where: str, holder: Any = None) -> ValueError:
 
 
 def not_finite(where: str) -> ValueError:
+    """Return the error for a reward, a state or an observation that is not finite."""
     return ValueError(
         f"a reward from step, a state or its observation is NaN or infinite {where}. "
         "solve tries every action in every state that it can reach: rule the action out with "
@@ -334,12 +345,14 @@ class Signature(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of one state and one action."""
-        return sum(it.size * it.dtype.itemsize for it in jax.tree.leaves((self.state, self.action)))
+        """Return the size of one state and one action."""
+        return sum(
+            like.size * like.dtype.itemsize for like in jax.tree.leaves((self.state, self.action))
+        )
 
 
 def find_signature(sim: Simulator, dtype: DTypeLike) -> Signature:
-    """Raises an error that names the function, if one returns the wrong thing."""
+    """Return the simulator's shapes and types, or raise an error that names the faulty function."""
     check_simulator(sim)
     key = jax.eval_shape(jax.random.key, 0)
     action = jax.eval_shape(lambda key: sim.actions.sample(key, dtype), key)
@@ -391,9 +404,9 @@ def _check_limits(sim: Simulator, state: State, shape: tuple[int, ...]) -> None:
     def shapes(h: jax.Array, state: State) -> PyTree:
         assert sim.limits is not None
         ends = sim.limits(h, state)
-        return [jnp.asarray(it) for it in (ends if isinstance(ends, tuple | list) else [ends])]
+        return [jnp.asarray(end) for end in (ends if isinstance(ends, tuple | list) else [ends])]
 
-    found = [it.shape for it in result_of("limits", shapes, LEVEL, state)]
+    found = [end.shape for end in result_of("limits", shapes, LEVEL, state)]
     if len(found) != 2 or not set(found) <= {(), (1,), shape}:
         start = sim.reset(jax.random.key(0))
         shown = leaf_shapes(state) if is_traced(start) else jax.tree.map(str, start)
@@ -403,7 +416,8 @@ def _check_limits(sim: Simulator, state: State, shape: tuple[int, ...]) -> None:
         )
 
 
-def as_level(h: object, horizon: int | None) -> jax.Array:
+def as_level(h: object, horizon: int | None) -> Int[Array, ""]:
+    """Return a user's level as an int32, which is 0 for an endless problem."""
     if not isinstance(h, int | np.integer | np.ndarray | jax.Array) or (
         np.ndim(h) != 0 or not jnp.issubdtype(jnp.result_type(h), jnp.integer)
     ):
@@ -416,7 +430,7 @@ def as_level(h: object, horizon: int | None) -> jax.Array:
 
 
 def conform(name: str, value: object, like: PyTree) -> PyTree:
-    """`value` as arrays of the shapes in `like`. Its types too, unless that would lose digits."""
+    """Return `value` as arrays with the shapes of `like`, and its types unless digits are lost."""
     structs = jax.tree.leaves(like)
     structure: Any = jax.tree.structure(like)
     try:
@@ -429,11 +443,12 @@ def conform(name: str, value: object, like: PyTree) -> PyTree:
 
 
 def _cast(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return leaf if is_key or (is_float(leaf) and not is_float(like)) else leaf.astype(like.dtype)
+    would_round = is_float(leaf) and not is_float(like)
+    return leaf if is_key(leaf) or would_round else leaf.astype(like.dtype)
 
 
 def result_of(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Return the shape structs of what the user's function `name` returns."""
     with explained(name):
         return jax.eval_shape(lambda *values: function(*values), *arguments)
 

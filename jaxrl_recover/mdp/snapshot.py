@@ -19,7 +19,7 @@ _OF_A_STATE = "terminal", "observe", "allowed", "limits"
 def snapshot(
     sim: Simulator, dtype: DTypeLike, kept: bool = False, swept: bool = False
 ) -> Simulator:
-    """Return it with each function fixed as it is now, and refuse randomness from outside the key.
+    """Return the simulator with its functions fixed as of now, and refuse outside randomness.
 
     Simulators with the same operations then share their compiled programs. So do those that differ
     in the constants of `step` and `reset`, unless the simulator is `kept` in a result, whose
@@ -39,11 +39,11 @@ def snapshot(
         lift = Lift.NUMBERS if name in lifted else Lift.ARRAYS if swept else Lift.NOTHING
         return traced(name, function, *arguments, lift=lift)
 
-    return replace(sim, **{name: fix(name, *it) for name, it in calls(sim, signature).items()})
+    return replace(sim, **{name: fix(name, *call) for name, call in calls(sim, signature).items()})
 
 
 def snapshot_rule(name: str, rule: Function, signature: Signature, kept: bool = False) -> Function:
-    """Likewise for a function (h, state) -> array, such as a policy. Ours are fixed already."""
+    """Return a function of (h, state), such as a policy, fixed as it is now."""
     if is_solved_policy(rule):
         return rule
     return traced(name, rule, LEVEL, signature.state, lift=Lift.NOTHING if kept else Lift.NUMBERS)
@@ -75,10 +75,12 @@ def calls(sim: Simulator, signature: Signature) -> dict[str, tuple[Function, tup
         "probe": (key, LEVEL),
         **dict.fromkeys(_OF_A_STATE, at),
     }
-    return {it: (getattr(sim, it), takes[it]) for it in takes if getattr(sim, it) is not None}
+    return {
+        name: (getattr(sim, name), takes[name]) for name in takes if getattr(sim, name) is not None
+    }
 
 
 def calls_host(sim: Simulator) -> bool:
     """Return whether any function of a snapshot calls out of JAX."""
-    codes = (it for it in user_code(sim) if isinstance(it, Traced))
-    return any(fingerprint(it.trace.jaxpr).calls_host for it in codes)
+    codes = (code for code in user_code(sim) if isinstance(code, Traced))
+    return any(fingerprint(code.trace.jaxpr).calls_host for code in codes)

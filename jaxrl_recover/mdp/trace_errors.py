@@ -10,12 +10,16 @@ import numpy as np
 from jax import errors
 
 _LIBRARIES = tuple(
-    str(Path(it).parent) for it in (jax.__file__, np.__file__, Path(__file__).parent)
+    str(Path(file).parent) for file in (jax.__file__, np.__file__, Path(__file__).parent)
 )
-_IN_A_SIMULATOR = "step", "reset", "terminal", "allowed", "observe", "features", "locate", "probe"
+_IN_A_SIMULATOR = (
+    "step", "reset", "terminal", "allowed", "limits", "observe", "features", "locate", "probe",
+)  # fmt: skip
 
-# JAX's class of error or Python's words for it, with the cause and the remedy. The first applies.
-_CAUSES: tuple[tuple[type[Exception] | str, str, str], ...] = (
+_NO_DICT_KEYS = " It cannot be a key of a dict: put the entries in an array, and index that."
+
+# Each class of error that JAX raises, with the cause and the remedy. The first that fits applies.
+_CAUSES: tuple[tuple[type[Exception], str, str], ...] = (
     (
         errors.TracerBoolConversionError,
         "has a Python `if`, `while`, `and`, `or`, `not`, `min` or `max` on a traced value",
@@ -41,16 +45,6 @@ _CAUSES: tuple[tuple[type[Exception] | str, str, str], ...] = (
         "needs a traced value as a Python number, as `int`, `float`, `math` and shapes do",
         "Use .astype and jax.numpy, and keep every shape fixed",
     ),
-    (
-        "unhashable type",
-        "looks a traced value up in a dict or set",
-        "Put the entries in an array, and write jnp.asarray(table)[index]",
-    ),
-    (
-        "JAX arrays are immutable",
-        "assigns to an entry of a JAX array",
-        "Write array = array.at[index].set(value)",
-    ),
 )
 
 
@@ -64,6 +58,8 @@ def explained(name: str) -> Iterator[None]:
             error.add_note(
                 f"Raised while tracing `{name}`. It must be a JAX function of one state, "
                 "and every argument, the level h included, is a traced array."
+                + _NO_DICT_KEYS
+                * isinstance(error, TypeError)
             )
             raise
         adapters = ", or keep the code as it is and use rr.envs.from_python or from_numpy"
@@ -74,10 +70,10 @@ def explained(name: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException | None) -> tuple[str, str] | None:
-    """NumPy may raise an error of its own from that of JAX."""
+    """Return the cause and the remedy. NumPy may raise an error of its own from that of JAX."""
     while error is not None:
-        for sign, cause, remedy in _CAUSES:
-            if sign in str(error) if isinstance(sign, str) else isinstance(error, sign):
+        for kind, cause, remedy in _CAUSES:
+            if isinstance(error, kind):
                 return cause, remedy
         error = error.__cause__
     return None
@@ -85,5 +81,7 @@ def _cause(error: BaseException | None) -> tuple[str, str] | None:
 
 def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [it for it in frames[1:] if it.line and not it.filename.startswith(_LIBRARIES)]
+    own = [
+        frame for frame in frames[1:] if frame.line and not frame.filename.startswith(_LIBRARIES)
+    ]
     return f", in `{own[-1].line}` ({Path(own[-1].filename).name}:{own[-1].lineno})" if own else ""

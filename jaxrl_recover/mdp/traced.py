@@ -20,6 +20,7 @@ from jax.tree_util import Partial, PyTreeDef
 
 from jaxrl_recover._jax import Anew, PyTree, UserCode, is_traced
 from jaxrl_recover.inputs import common_dtype
+from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.outside_randomness import Generators, outside_randomness, takes_entropy
 from jaxrl_recover.mdp.reads import reads_have_changed
 from jaxrl_recover.mdp.trace_errors import explained
@@ -32,7 +33,7 @@ _JITTED: Any = type(jax.jit(abs))
 _JAX_FOLDER = jax.__path__[0] + os.sep
 # JAX remembers the trace of a helper that is jitted, or is a branch or a loop's body. It does so
 # for each value of this context, and for ever, so the value changes only when it must.
-_ERA, _ERAS = jax.make_user_context(), [0]
+_VERSION, _VERSIONS = jax.make_user_context(), [0]
 
 
 class Lift(enum.IntEnum):
@@ -44,6 +45,8 @@ class Lift(enum.IntEnum):
 
 
 class Trace(NamedTuple):
+    """The operations of one call of a function, and the constants that they read."""
+
     jaxpr: Jaxpr  # Its inputs are the constants, and then the arguments' leaves.
     constants: list[Any]
     takes: PyTreeDef
@@ -52,12 +55,14 @@ class Trace(NamedTuple):
     @classmethod
     def of(cls, function: Function, arguments: PyTree, lift: Lift = Lift.NOTHING) -> "Trace":
         """Trace `function(*positional, **named)`, where `arguments` is the pair of those."""
-        with jax.default_matmul_precision("highest"), _ERA(_ERAS[0]):
-            call = jax.make_jaxpr(lambda it: function(*it[0], **it[1]), return_shape=True)
+        with jax.default_matmul_precision("highest"), _VERSION(_VERSIONS[0]):
+            call = jax.make_jaxpr(lambda given: function(*given[0], **given[1]), return_shape=True)
             closed, result = call(arguments)
         jaxpr, inputs = closed.jaxpr, list(closed.jaxpr.constvars)
         # The user may change a NumPy array in place later.
-        constants = [it if isinstance(it, jax.Array) else np.array(it) for it in closed.consts]
+        constants = [
+            value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts
+        ]
 
         def lifted(atom: Var | Literal) -> Var:
             if isinstance(atom, Var):
@@ -68,25 +73,30 @@ class Trace(NamedTuple):
 
         if lift == Lift.NUMBERS:
             equations = [
-                it if feeds else it.replace(invars=list(map(lifted, it.invars)))
-                for it, feeds in zip(jaxpr.eqns, _feed_loops(jaxpr), strict=True)
+                equation if feeds else equation.replace(invars=list(map(lifted, equation.invars)))
+                for equation, feeds in zip(jaxpr.eqns, _feed_loops(jaxpr), strict=True)
             ]
             jaxpr = jaxpr.replace(eqns=equations, outvars=list(map(lifted, jaxpr.outvars)))
         jaxpr = jaxpr.replace(constvars=[], invars=[*inputs, *jaxpr.invars])
         return cls(jaxpr, constants, *map(jax.tree.structure, (arguments, result)))
 
     def digest(self) -> str:
-        """Of the operations and of the constants that are known. It is the same in any process."""
-        known = [it for it in self.constants if not is_traced(it)]
+        """Return a digest of the operations and the known constants, the same in any process."""
+        known = [value for value in self.constants if not is_traced(value)]
         return fingerprint(self.jaxpr).digest + digest_arrays(known)
 
     def derivative_digest(self) -> str | None:
-        """Of the user's own rules for derivatives, which the operations do not show."""
+        """Return a digest of the user's own rules for derivatives, or None if there are none."""
 
         def pull_back(*inputs: jax.Array) -> PyTree:
-            outputs, back = jax.vjp(lambda *it: jax.core.eval_jaxpr(self.jaxpr, [], *it), *inputs)
+            outputs, back = jax.vjp(
+                lambda *values: jax.core.eval_jaxpr(self.jaxpr, [], *values), *inputs
+            )
             return back(
-                [it if is_float(it) else np.zeros(np.shape(it), jax.float0) for it in outputs]
+                [
+                    output if is_float(output) else np.zeros(np.shape(output), jax.float0)
+                    for output in outputs
+                ]
             )
 
         found = fingerprint(self.jaxpr)
@@ -96,14 +106,16 @@ class Trace(NamedTuple):
         return None
 
     def types(self) -> list[jax.ShapeDtypeStruct]:
-        avals: list[Any] = [it.aval for it in self.jaxpr.invars]
-        return [jax.ShapeDtypeStruct(it.shape, it.dtype, weak_type=it.weak_type) for it in avals]
+        avals: list[Any] = [variable.aval for variable in self.jaxpr.invars]
+        return [
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals
+        ]
 
 
 class Traced(UserCode):
-    """It equals any other with the same operations, and the same constants unless they are lifted.
+    """A traced function, equal to any other with the same operations and built-in constants.
 
-    If they are, they come as its first argument.
+    Constants that were lifted to leaves come as its first argument.
     """
 
     def __init__(
@@ -137,7 +149,7 @@ class Traced(UserCode):
         return trace.gives.unflatten(map(jnp.asarray, found))
 
     def _is_unchanged(self, types: list[jax.ShapeDtypeStruct]) -> bool:
-        """Whether the function can stand in for its trace, at arguments of other types."""
+        """Return whether the function can stand in for its trace, at arguments of other types."""
         assert self._function is not None
         with jax.enable_x64(self._x64):
             again = Trace.of(self._function, self.trace.takes.unflatten(types), self._lift)
@@ -166,7 +178,7 @@ def traced(
     generators = Generators((plain, given, named))
 
     def afresh() -> Trace:
-        _ERAS[0] += 1
+        _VERSIONS[0] += 1
         return trace()
 
     with explained(name):
@@ -176,7 +188,7 @@ def traced(
         second = trace()
     unseeded = generators.may_be_made and takes_entropy(trace)
     if unseeded or first.digest() != second.digest() or generators.are_used_by(afresh):
-        _ERAS[0] += 1  # So that the next call draws again, and is refused too.
+        _VERSIONS[0] += 1  # So that the next call draws again, and is refused too.
         raise outside_randomness(name)
     # A callback that each trace makes anew is known by the function that makes it.
     opaque = fingerprint(first.jaxpr).opaque
@@ -185,7 +197,9 @@ def traced(
     enclosed = is_traced(first.constants)  # It reads values of an enclosing `jit` or `vmap`.
     if lift:
         # In one call with a value that is being differentiated, all would seem to be.
-        constants = [it if is_traced(it) else jax.device_put(it) for it in first.constants]
+        constants = [
+            value if is_traced(value) else jax.device_put(value) for value in first.constants
+        ]
         first = first._replace(constants=[]) if enclosed else first
         return Partial(Traced(first, None if enclosed else plain, lift, known_by), constants)
     code = Anew(plain) if enclosed else Traced(first, plain, lift, known_by)
@@ -223,18 +237,19 @@ def _feed_loops(jaxpr: Jaxpr) -> list[bool]:
     needed: set[Var] = set()
     flags = []
     for equation in reversed(jaxpr.eqns):
-        flags.append(_loops(equation) or not needed.isdisjoint(equation.outvars))
-        needed.update(it for it in equation.invars if flags[-1] and isinstance(it, Var))
+        flags.append(has_loop(equation) or not needed.isdisjoint(equation.outvars))
+        needed.update(atom for atom in equation.invars if flags[-1] and isinstance(atom, Var))
     return flags[::-1]
 
 
-def _loops(equation: JaxprEqn) -> bool:
-    inner = (it for jaxpr in jaxprs_in_params(equation.params) for it in jaxpr.eqns)
-    return equation.primitive.name == "while" or any(map(_loops, inner))
+def has_loop(equation: JaxprEqn) -> bool:
+    """Return whether an operation is a `while` loop, or holds one."""
+    inner = (body for jaxpr in jaxprs_in_params(equation.params) for body in jaxpr.eqns)
+    return equation.primitive.name == "while" or any(map(has_loop, inner))
 
 
 def _as_constant(literal: Any) -> Any:
-    """A Python number stays one, since it adapts to the type of what it meets."""
+    """Return a literal's value. A Python number stays one, so that it adapts to what it meets."""
     if isinstance(literal.val, jax.Array):
         return literal.val
     value = np.array(literal.val, literal.aval.dtype)
@@ -243,11 +258,11 @@ def _as_constant(literal: Any) -> Any:
 
 
 def _fits(leaf: Any, like: jax.ShapeDtypeStruct) -> bool:
-    """Whether it has that type, or is a Python or whole number that the type holds."""
+    """Return whether a leaf has that type, or is a Python or whole number that the type holds."""
     found = jax.typeof(leaf)
     if found.shape != like.shape or found.dtype == like.dtype:
         return found.shape == like.shape
-    if any(jnp.issubdtype(it.dtype, jax.dtypes.prng_key) for it in (found, like)):
+    if is_key(found) or is_key(like):
         return False
     adapts = found.weak_type or not jnp.issubdtype(found.dtype, jnp.inexact)
     return adapts and common_dtype(leaf, jax.ShapeDtypeStruct((), like.dtype)) == like.dtype

@@ -41,7 +41,7 @@ def lander() -> rr.Simulator:
 
     actions = rr.Finite(jnp.array([0, 1, 2]))
     return rr.Simulator(
-        40, actions=actions, step=step, reset=reset, terminal=lambda h, s: s[0] <= 0
+        horizon=40, actions=actions, step=step, reset=reset, terminal=lambda h, s: s[0] <= 0
     )
 
 
@@ -59,7 +59,9 @@ def orbit() -> rr.Simulator:
         place = jax.random.randint(key, (2,), jnp.array([0, -20]), jnp.array([256, 21]))
         return place * jnp.array([unit, 1])
 
-    return rr.Simulator(100, actions=rr.Finite(jnp.array([-1.0, 0.0, 1.0])), step=step, reset=reset)
+    return rr.Simulator(
+        horizon=100, actions=rr.Finite(jnp.array([-1.0, 0.0, 1.0])), step=step, reset=reset
+    )
 
 
 def rooms() -> rr.Simulator:
@@ -74,7 +76,7 @@ def rooms() -> rr.Simulator:
     def reset(key: jax.Array) -> jax.Array:
         return jax.random.randint(key, (2,), 0, jnp.array([12, 24]))
 
-    return rr.Simulator(64, actions=rr.Finite(jnp.arange(4)), step=step, reset=reset)
+    return rr.Simulator(horizon=64, actions=rr.Finite(jnp.arange(4)), step=step, reset=reset)
 
 
 def machines() -> rr.Simulator:
@@ -88,7 +90,7 @@ def machines() -> rr.Simulator:
     def reset(key: jax.Array) -> jax.Array:
         return jax.random.randint(key, (4,), 0, 10)
 
-    return rr.Simulator(20, actions=rr.Finite(jnp.arange(5)), step=step, reset=reset)
+    return rr.Simulator(horizon=20, actions=rr.Finite(jnp.arange(5)), step=step, reset=reset)
 
 
 def reservoir() -> rr.Simulator:
@@ -103,7 +105,9 @@ def reservoir() -> rr.Simulator:
         return earned, jnp.stack([jnp.minimum(water, 100), jnp.clip(price + change, 0, 10)])
 
     actions = rr.Finite(jnp.array([0, 4, 8, 16, 24]))
-    return rr.Simulator(16, actions=actions, step=step, reset=lambda key: jnp.array([30, 5]))
+    return rr.Simulator(
+        horizon=16, actions=actions, step=step, reset=lambda key: jnp.array([30, 5])
+    )
 
 
 def jumble() -> rr.Simulator:
@@ -114,7 +118,9 @@ def jumble() -> rr.Simulator:
     def step(key: jax.Array, h: jax.Array, state: jax.Array, action: jax.Array) -> Any:
         return rewards[state, action], successors[state, action, 1 * jax.random.bernoulli(key, 0.3)]
 
-    return rr.Simulator(12, actions=rr.Finite(jnp.arange(3)), step=step, reset=lambda key: 0)
+    return rr.Simulator(
+        horizon=12, actions=rr.Finite(jnp.arange(3)), step=step, reset=lambda key: 0
+    )
 
 
 SURE: dict[str, Callable[[], rr.Simulator]] = {it.__name__: it for it in (lander, orbit, rooms)}

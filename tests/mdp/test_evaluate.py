@@ -58,6 +58,7 @@ def test_no_action_is_too_large_for_an_unbounded_set():
     assert jnp.isfinite(rr.evaluate(KEY, sim, lambda h, state: jnp.full(1, 1e50), 2).mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jax", "numpy", "python"])
 def test_floats_pass_down_a_pipeline_that_starts_as_integers(kind):
     def step(key, h, pipeline, order):

@@ -1,5 +1,7 @@
 """A policy and its `q` give no plausible answer to a call that has none."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.faults import Faults
 from tests.planning.drift import drift
-from tests.planning.test_backward import START, Cornered
 from tests.support import KEY
+
+DATA = Path(__file__).parents[1] / "data"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -65,12 +69,12 @@ def test_a_loaded_q_knows_the_terminal_states(walk, tmp_path):
 
 
 def test_a_plan_gives_no_answer_either():
-    policy = rr.plan(KEY, drift(), Cornered(), samples=10).policy
+    policy = rr.load(DATA / "plan_1.safetensors", simulator=drift()).policy
     lost = {"position": np.nan, "budget": 1.0}
     with pytest.raises(ValueError, match="NaN or infinite"):
         policy(0, lost)
     with pytest.raises(ValueError, match="must be one of actions"):
-        policy.q(0, START, [1.5])
+        policy.q(0, {"position": 0.0, "budget": 1.0}, [1.5])
     for h, state in ((0, lost), (4, lost | {"position": 0.0})):
         assert np.isnan(np.hstack(both(policy, h, state, np.ones(1)))).all()
 

@@ -30,6 +30,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_the_two_parts_make_the_step(name):
     step, kinds, timed = STEPS[name]

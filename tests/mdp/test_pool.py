@@ -7,11 +7,11 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.mdp.pool import Rarity, draw_pool
-from jaxrl_recover.mdp.rare_outcomes import Situations, find_rare
+from jaxrl_recover.mdp.rare_outcomes import RareSearch, Situations, find_rare
 from jaxrl_recover.mdp.simulator import find_signature
 from tests.support import KEY
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.optimized, pytest.mark.slow]
 
 
 def step(key, h, place, action):
@@ -65,6 +65,9 @@ def test_a_rare_state_in_the_middle_of_a_choice_is_found_with_few_steps():
     np.testing.assert_array_equal(found.importance > 0, narrow.any(axis=0))
     np.testing.assert_allclose(narrow @ weights, 2e-4, rtol=0.6)
     assert found.steps <= 2**17
+    arguments = np.random.default_rng(0), sim, signature, pool, at, 2**17
+    without_bisection = find_rare(*arguments, RareSearch(most_bisected=0))
+    assert np.count_nonzero(without_bisection.importance) < np.count_nonzero(found.importance)
 
 
 def test_a_rare_value_between_common_ones_is_rare():

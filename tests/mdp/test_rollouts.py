@@ -10,6 +10,7 @@ from tests.support import KEY
 COUNT = 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("distinct", "most_calls"), [(1, 500), (30, 500), (COUNT, COUNT)])
 def test_equal_states_share_a_call_and_others_do_not(distinct, most_calls):
     # These differ below float32's resolution, in which states are sorted.

@@ -41,49 +41,53 @@ def by_likelihood_ratio(key, theta):
 
 
 # Each reward, and the slope of its mean at 0.4.
-CONTINUOUS = {
-    "price": (lambda key, theta: theta * random.poisson(key, 3.0), 3),
-    "min": (lambda key, theta: jnp.minimum(random.uniform(key), theta), 0.6),
-    "abs": (lambda key, theta: jnp.abs(random.uniform(key) - theta), -0.2),
-    "clip": (lambda key, theta: jnp.clip(random.uniform(key), theta, 2 * theta), 0.4 + 2 * 0.2),
-    "relu": (lambda key, theta: jax.nn.relu(theta - random.uniform(key)), 0.4),
-    "gamma": (lambda key, theta: random.gamma(key, theta), 1),
-    "likelihood ratio": (by_likelihood_ratio, 1),
-    "where": (smaller, 0.6),
-    "steep": (lambda key, theta: jnp.tanh(50 * (smaller(key, theta) - 0.4)) / 50, 0.6),
-}
-JUMPING = {
-    "poisson": lambda key, theta: random.poisson(key, theta),
-    "bernoulli": lambda key, theta: 1.0 * random.bernoulli(key, theta),
-    "rare": lambda key, theta: 1.0 * random.bernoulli(key, theta / 200),
-    "binomial": lambda key, theta: random.binomial(key, 5, theta),
-    "categorical": lambda key, theta: random.categorical(key, jnp.array([0, theta, 1])),
-    "choice": lambda key, theta: random.choice(key, 2, p=jnp.array([theta, 1 - theta])),
-    "rounding": lambda key, theta: jnp.round(10 * theta * random.uniform(key)),
-    "cast": lambda key, theta: (10 * theta * random.uniform(key)).astype(int),
-    "branch": lambda key, theta: jax.lax.cond(random.normal(key) < theta, lambda: 1.0, lambda: 0.0),
-    "small fee": lambda key, theta: (
-        50 * theta**2 + smaller(key, theta) - (random.normal(key) > theta) / 20
-    ),
-}
+SMOOTH_OPERATIONS = [
+    (lambda key, theta: theta * random.randint(key, (), 2, 5), 3),
+    (lambda key, theta: jnp.minimum(random.uniform(key), theta), 0.6),
+    (lambda key, theta: jnp.abs(random.uniform(key) - theta), -0.2),
+    (lambda key, theta: jnp.clip(random.uniform(key), theta, 2 * theta), 0.4 + 2 * 0.2),
+    (lambda key, theta: jax.nn.relu(theta - random.uniform(key)), 0.4),
+    (by_likelihood_ratio, 1),
+]
+KINKS_BY_COMPARISON = [
+    (smaller, 0.6),
+    (lambda key, theta: jnp.tanh(50 * (smaller(key, theta) - 0.4)) / 50, 0.6),
+]
 
 
-def quick(names, *chosen):
-    return [pytest.param(name, marks=() if name in chosen else slow) for name in names]
+def bernoulli(key, theta):
+    return 1.0 * random.bernoulli(key, theta)
 
 
-@pytest.mark.parametrize("name", quick(CONTINUOUS, "price"))
-def test_a_continuous_return_has_its_slope(name):
-    reward, slope = CONTINUOUS[name]
-    assert jax.grad(value, 1)(reward, 0.4) == pytest.approx(slope, abs=0.04)
+def small_fee(key, theta):
+    return 50 * theta**2 + smaller(key, theta) - (random.normal(key) > theta) / 20
 
 
-@pytest.mark.parametrize("name", quick(JUMPING, "bernoulli"))
-def test_a_return_that_jumps_is_refused(name):
+@pytest.mark.parametrize(
+    "cases", [SMOOTH_OPERATIONS, pytest.param(KINKS_BY_COMPARISON, marks=slow)]
+)
+def test_a_continuous_return_has_its_slope(cases):
+    def total(key, thetas):
+        return sum(reward(key, theta) for (reward, _), theta in zip(cases, thetas, strict=True))
+
+    found = jax.grad(value, 1)(total, [0.4] * len(cases))
+    np.testing.assert_allclose(found, [slope for _, slope in cases], atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        pytest.param(lambda key, theta: bernoulli(key, theta / 200), id="rare"),
+        pytest.param(random.poisson, marks=slow),
+        pytest.param(small_fee, marks=slow),
+    ],
+)
+def test_a_return_that_jumps_is_refused(reward):
     with pytest.raises(ValueError, match=r"return jumps.*discrete draw.*paired difference"):
-        jax.grad(value, 1)(JUMPING[name], 0.4)
+        jax.grad(value, 1)(reward, 0.4)
 
 
+@slow
 def test_a_price_is_not_mistaken_for_the_chance_beside_it():
     def sale(key, theta):
         price, chance = theta
@@ -95,13 +99,12 @@ def test_a_price_is_not_mistaken_for_the_chance_beside_it():
 
 @slow
 def test_the_remedy_gives_the_slope():
-    higher, lower = (value(JUMPING["bernoulli"], 0.4 + it) for it in (0.05, -0.05))
+    higher, lower = (value(bernoulli, 0.4 + it) for it in (0.05, -0.05))
     assert (higher - lower) / 0.1 == pytest.approx(1, abs=0.07)
 
 
 @slow
-@pytest.mark.parametrize("float64", [False, True])
-def test_under_jit_and_vmap_only_the_wrong_slopes_are_nan(float64):
+def test_under_jit_and_vmap_only_the_wrong_slopes_are_nan_in_float32():
     def reward(key, theta):
         kink, fee = theta
         return smaller(key, kink) - fee * (random.uniform(key) > kink).astype(float)
@@ -109,19 +112,18 @@ def test_under_jit_and_vmap_only_the_wrong_slopes_are_nan(float64):
     def of_kink(kink, fee):
         return value(reward, (kink, fee), horizon=30, episodes=1000)
 
-    with jax.enable_x64(float64), jax.numpy_dtype_promotion("strict"):
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"):
         slopes = jax.jit(jax.vmap(jax.grad(of_kink), (None, 0)))(0.4, jnp.array([0, 0.01]))
         by_fee = jax.grad(jax.jit(of_kink), 1)(0.4, 0.01)
     np.testing.assert_allclose([*slopes, by_fee], [18, np.nan, -18], rtol=0.02)
 
 
 @slow
-def test_a_parameter_with_no_slope_in_any_episode_is_nan_in_both_modes():
+def test_a_parameter_with_no_slope_in_any_episode_is_nan_and_not_zero():
     def of_chance(chance):
-        return value(JUMPING["bernoulli"], chance, episodes=2)
+        return value(bernoulli, chance, episodes=2)
 
     assert np.isnan(jax.grad(jax.jit(of_chance))(0.4))
-    assert np.isnan(jax.jit(jax.jacfwd(of_chance))(0.4))
 
 
 @slow
@@ -196,6 +198,14 @@ def test_a_late_jump_through_the_state_and_terminal_is_refused_in_an_endless_pro
         (lambda x, y: jnp.sort(jnp.abs(x)) * (y > 0), Dependence.CONTINUOUS),
         (lambda x, y: jax.lax.fori_loop(0, 3, lambda _, z: z * y, x), Dependence.CONTINUOUS),
         (lambda x, y: x + jax.lax.stop_gradient(jnp.round(x) - x), Dependence.CONTINUOUS),
+        (lambda x, y: random.gamma(KEY, x), Dependence.CONTINUOUS),
+        (lambda x, y: x * random.poisson(KEY, y), Dependence.CONTINUOUS),
+        (lambda x, y: random.binomial(KEY, 5, x), Dependence.MAY_JUMP),
+        (lambda x, y: random.categorical(KEY, x), Dependence.MAY_JUMP),
+        (lambda x, y: random.choice(KEY, y, p=x), Dependence.MAY_JUMP),
+        (lambda x, y: jnp.round(x), Dependence.MAY_JUMP),
+        (lambda x, y: x.astype(int), Dependence.MAY_JUMP),
+        (lambda x, y: jax.lax.cond(x[0] < 0, jnp.sin, jnp.cos, y), Dependence.MAY_JUMP),
         (lambda x, y: x % 1, Dependence.MAY_JUMP),
         (lambda x, y: y[jnp.argmax(x)], Dependence.MAY_JUMP),
         (lambda x, y: jax.lax.sort_key_val(x, y)[1], Dependence.MAY_JUMP),

@@ -72,6 +72,7 @@ def test_the_frame_and_the_returns_are_those_of_a_plain_loop(paths):
     assert not paths.actions[~paths.running].any() and not paths.rewards[~paths.running].any()
 
 
+@pytest.mark.slow
 def test_it_plays_the_episodes_of_evaluate_also_under_jit_and_vmap(paths):
     value = rr.evaluate(KEY, SHOP, Partial(constant, 0.8), 40)
     both = jax.jit(jax.vmap(lambda it: rr.simulate(KEY, SHOP, Partial(constant, it), 40)))(
@@ -94,6 +95,18 @@ def test_an_endless_return_is_whole_however_few_steps_are_kept(steps, kept):
     np.testing.assert_allclose(paths.returns, 4)
 
 
+def test_kept_steps_are_the_episodes_own_where_late_rewards_overflow():
+    def step(key, h, count, bonus):
+        return jnp.where(count > 25, jnp.inf, 1.0), count + 1
+
+    paths = rr.simulate(KEY, dataclasses.replace(DECAY, step=step), lambda h, x: 0, 1, steps=22)
+    assert paths.states.tolist() == [list(range(3, 26))] and paths.running.all()
+
+
+def test_quantiles_of_whole_returns_lie_between_them():
+    assert rr.Comparison(("a",), jnp.array([[0, 1]])).quantiles(0.25)["a"] == 0.25
+
+
 def test_a_long_run_returns_its_reward_a_step():
     sim = dataclasses.replace(DECAY, discount=1, average=True)
     paths = rr.simulate(KEY, sim, lambda h, x: 1, 2, steps=2)
@@ -102,6 +115,7 @@ def test_a_long_run_returns_its_reward_a_step():
         rr.simulate(KEY, sim, lambda h, x: 1, steps=10_001)
 
 
+@pytest.mark.slow
 def test_a_masked_action_raises_or_gives_nan_and_compare_names_its_policy():
     sim = dataclasses.replace(DECAY, horizon=3, allowed=lambda h, x: jnp.array([True, x > 1]))
     rules = {"careful": lambda h, x: 1 * (x > 1), "rash": lambda h, x: 1}
@@ -111,6 +125,7 @@ def test_a_masked_action_raises_or_gives_nan_and_compare_names_its_policy():
     assert found[0].actions.tolist() == [[1, 1, 0]] * 2 and np.isnan(found[1].returns).all()
 
 
+@pytest.mark.slow
 def test_a_python_simulator_keeps_its_names_where_ours_would_clash():
     def step(rng, day, state, move):
         gain = int(rng.integers(9))
@@ -126,6 +141,7 @@ def test_a_python_simulator_keeps_its_names_where_ours_would_clash():
     assert paths.value.mean == rr.evaluate(KEY, sim, lambda h, state: 2, 4).mean
 
 
+@pytest.mark.slow
 def test_a_live_environment_gives_the_episodes_that_it_would_alone():
     sim = rr.envs.from_gymnasium(gymnasium.make("CartPole-v1"), horizon=12)
     assert sim.sequential
@@ -189,6 +205,7 @@ def test_compare_names_a_bad_argument(policies, message):
         rr.compare(KEY, SHOP, policies)
 
 
+@pytest.mark.slow
 def test_a_fan_has_the_quantiles_of_each_level(paths):
     ax = rr.plot.fan(paths, y="stock")
     np.testing.assert_allclose(ax.lines[0].get_ydata(), np.median(paths.states["stock"], axis=0))

@@ -200,16 +200,24 @@ def assigning(state, action):
         (lambda s, a: TABLE[s], "NumPy table", "jnp.asarray(table)[index]"),
         (lambda s, a: np.exp(s), "NumPy or SciPy function", "jax.numpy"),
         (lambda s, a: [1.0, 2.0][a], "list or tuple", "jnp.asarray(table)[index]"),
-        (lambda s, a: {0: 1.0}[a], "dict", "jnp.asarray(table)[index]"),
         (lambda s, a: math.exp(s), "`math`", "jax.numpy"),
         (lambda s, a: jnp.ones(2)[jnp.arange(2) > a].sum(), "mask", "jnp.where"),
-        (assigning, "assigns", ".at[index].set"),
     ],
 )
 def test_code_that_cannot_be_traced_gets_the_cause_and_a_remedy(reward, cause, remedy):
     with pytest.raises(TypeError, match=r"^`step` ") as caught:
         earned(shop(reward))
     assert all(it in str(caught.value) for it in (cause, remedy, "from_python", "test_snapshot.py"))
+
+
+@pytest.mark.parametrize(
+    ("reward", "remedy"),
+    [(lambda s, a: {0: 1.0}[a], "a key of a dict: put the entries"), (assigning, r"\.at\[")],
+)
+def test_any_other_error_keeps_its_type_and_names_the_function(reward, remedy):
+    with pytest.raises(TypeError, match=remedy) as caught:
+        earned(shop(reward))
+    assert "Raised while tracing `step`" in caught.value.__notes__[-1]
 
 
 def test_so_does_every_other_function():

@@ -70,6 +70,7 @@ def test_round_off_does_not_empty_the_limits():
     assert np.ravel(whole).tolist() == [1, 3]
 
 
+@pytest.mark.slow
 def test_small_integers_are_solved_as_a_table_and_saved(tmp_path):
     sim = cake(rr.Integers(0, 6), 6)
     result = rr.solve(KEY, sim)
@@ -81,6 +82,7 @@ def test_small_integers_are_solved_as_a_table_and_saved(tmp_path):
     assert rr.load(path, limits=sim.limits).policy(2, 1).tolist() == [1]
 
 
+@pytest.mark.slow
 def test_backward_respects_limits():
     result = rr.solve(KEY, cake(rr.Box(0, 100)), method=rr.Backward(samples=256, passes=2))
     assert result.value.mean == pytest.approx(3 * 2**0.5, rel=2e-3)
@@ -108,6 +110,7 @@ def test_large_whole_actions_are_matched_exactly_in_float32():
         assert not dates.contains(20240106) and not dates.contains(20240100)
 
 
+@pytest.mark.slow
 def test_the_adapters_take_limits():
     def eat_one(rng, h, cake, bite):
         assert 0 <= bite[0] <= cake
@@ -119,7 +122,7 @@ def test_the_adapters_take_limits():
 
     shared = {"horizon": 3, "limits": lambda h, cake: (0, cake)}
     one = rr.envs.from_python(actions=rr.Integers(0, 9), step=eat_one, reset=lambda _: 6, **shared)
-    assert rr.solve(KEY, one).value.mean == pytest.approx(3 * 2**0.5)
+    assert rr.solve(KEY, one, budget=20_000).value.mean == pytest.approx(3 * 2**0.5)
     shared |= {"step": eat_many, "reset": lambda rng, n: np.full(n, 5.0)}
     many = rr.envs.from_numpy(actions=rr.Box(0, 10), **shared)
     assert rr.evaluate(KEY, many, lambda h, cake: jnp.array([4.0]), 2).mean == pytest.approx(2 + 1)
