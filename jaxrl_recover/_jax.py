@@ -15,6 +15,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import GetAttrKey, Partial
+from jaxtyping import Array, Bool, Int
 from threadpoolctl import ThreadpoolController
 
 from jaxrl_recover._device import compiler_options, is_out_of_memory
@@ -32,7 +33,7 @@ with jax.ensure_compile_time_eval():  # The package may be imported while a func
 
 
 def static(**options: Any) -> Any:
-    """A field of a `pytree` class that is part of its structure, not a leaf."""
+    """Declare a field of a `pytree` class that is part of its structure, and not a leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -65,21 +66,23 @@ def pytree(cls: _Class) -> _Class:
 
 
 def replace(node: Any, **changes: Any) -> Any:
-    """A copy of a `pytree` instance with some fields changed, and no checks rerun."""
+    """Return a copy of a `pytree` instance with some fields changed, without rerunning checks."""
     copy = object.__new__(type(node))
     vars(copy).update(vars(node), **changes)
     return copy
 
 
 def is_eager() -> bool:
-    """Whether the caller is outside every `jit`, `vmap` and `grad`."""
+    """Return whether the caller is outside every `jit`, `vmap` and `grad`."""
     return get_opaque_trace_state() == _EAGER
 
 
 def compiled(
     *static_names: str, level: Literal[0, 1] | None = None
 ) -> Callable[[_Function], _Function]:
-    """`jax.jit` with full-precision products: a GPU's default, TF32, cannot be exact.
+    """Return a decorator that is `jax.jit` with full-precision products.
+
+    A GPU's default precision, TF32, could not give exact results.
 
     `level` is how hard an eager call is optimised for a CPU, if less than usual. Level 1 compiles
     in under half the time and runs about as fast. Level 0 compiles in an eighth, and its
@@ -89,7 +92,7 @@ def compiled(
     def decorate(function: _Function) -> _Function:
         @functools.cache
         def jitted() -> Callable[[bool], Callable[..., Any]]:
-            """JAX keeps the programs for as long as `precise` lives."""
+            """Return the jitted function by context. Clearing this cache drops its programs."""
 
             @functools.wraps(function)
             def precise(*args: Any, **kwargs: Any) -> Any:
@@ -99,11 +102,11 @@ def compiled(
 
             # Only an outermost jit may have compiler options. They wait for a backend to be chosen.
             @functools.cache
-            def placed(outermost: bool) -> Callable[..., Any]:
+            def with_options(outermost: bool) -> Callable[..., Any]:
                 options = compiler_options(level) if outermost else None
                 return jax.jit(precise, static_argnames=static_names, compiler_options=options)
 
-            return placed
+            return with_options
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -130,10 +133,10 @@ class Anew(UserCode):
 
 @dataclasses.dataclass
 class _Programs:
-    """Bounds the memory of programs that hold users' code, of which there may be no end.
+    """A limit on the compiled programs that hold users' code, of which there may be no end.
 
-    When there are over `most`, the next new code drops them all. Code among the `recent` drops
-    none, so a loop over the same simulators or policies does not keep compiling.
+    Once there are `most` such programs, the next new code drops them all. Code whose hash is among
+    the `recent` drops none, so a loop over the same simulators or policies does not keep compiling.
     """
 
     most: int = 128
@@ -156,7 +159,8 @@ _PROGRAMS = _Programs()
 
 
 def user_code(tree: PyTree) -> Iterator[UserCode]:
-    for node in jax.tree.leaves(tree, is_leaf=lambda it: isinstance(it, Partial)):
+    """Yield the users' functions in a tree, including those within a `Partial`'s arguments."""
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Partial)):
         if isinstance(node, Partial):
             yield from user_code((node.args, node.keywords))
             node = node.func
@@ -173,11 +177,11 @@ def keep_programs_on_disk(folder: str | None = None) -> None:
 
 
 def loop(
-    unfinished: Callable[[_State], jax.Array | bool],
+    unfinished: Callable[[_State], Bool[Array, ""] | bool],
     step: Callable[[_State], _State],
     state: _State,
 ) -> _State:
-    """`lax.while_loop`, but on the host when eager: a stage then compiles only if it is reached.
+    """Run `lax.while_loop`, or when eager Python's `while`, so that only reached stages compile.
 
     Array work in `unfinished` and `step` belongs in `compiled` stages, since each loose operation
     would be compiled apart.
@@ -193,47 +197,54 @@ _REVERSIBLE = jax.make_user_context(False)
 
 
 def reversible() -> contextlib.AbstractContextManager[object]:
-    """Within it, each `bounded_loop` that is traced has a gradient."""
+    """Return a context in which each `bounded_loop` that is traced has a gradient."""
     return _REVERSIBLE(True)
 
 
 def is_reversible() -> bool:
+    """Return whether the caller is within the context that `reversible` gives."""
     return _REVERSIBLE.value
 
 
 def bounded_loop(
-    unfinished: Callable[[_State], jax.Array],
+    unfinished: Callable[[_State], Bool[Array, ""]],
     step: Callable[[_State], _State],
     state: _State,
     most: int,
 ) -> _State:
-    """`lax.while_loop`, for at most so many steps. If `reversible`, it is a scan of that length."""
+    """Run a `lax.while_loop` that takes at most `most` steps.
+
+    Within the context `reversible`, it is a scan of that length, and so has a gradient.
+    """
     if not is_reversible():
         return jax.lax.while_loop(unfinished, step, state)
 
     def turn(state: _State, _: None) -> tuple[_State, None]:
-        return jax.lax.cond(unfinished(state), step, lambda it: it, state), None
+        return jax.lax.cond(unfinished(state), step, lambda same: same, state), None
 
     return jax.lax.scan(jax.checkpoint(turn), state, length=most)[0]
 
 
 def counted_loop(
-    low: jax.Array,
-    high: jax.Array,
-    step: Callable[[jax.Array, _State], _State],
+    low: Int[Array, ""],
+    high: Int[Array, ""],
+    step: Callable[[Int[Array, ""], _State], _State],
     state: _State,
     most: int,
 ) -> _State:
-    """`lax.fori_loop`, as a `bounded_loop`."""
+    """Run a `lax.fori_loop` of at most `most` steps, which has a gradient within `reversible`."""
     return bounded_loop(
-        lambda it: it[0] < high, lambda it: (it[0] + 1, step(*it)), (low, state), most
+        lambda carry: carry[0] < high,
+        lambda carry: (carry[0] + 1, step(*carry)),
+        (low, state),
+        most,
     )[1]
 
 
 def branch(
-    condition: jax.Array | bool, if_true: Callable[[], _State], if_false: Callable[[], _State]
+    condition: Bool[Array, ""] | bool, if_true: Callable[[], _State], if_false: Callable[[], _State]
 ) -> _State:
-    """`lax.cond`, but on the host when eager, as `loop` is."""
+    """Run `lax.cond`, or when eager Python's `if`, so that only the branch taken compiles."""
     if not is_eager():
         return jax.lax.cond(condition, if_true, if_false)
     return if_true() if read_flags(condition) else if_false()
@@ -242,7 +253,10 @@ def branch(
 def concurrently(
     function: Callable[[PyTree], _State], pieces: Iterable[PyTree], threads: int
 ) -> list[_State]:
-    """`function` on each piece. Within a program of small steps, a CPU's cores help little."""
+    """Apply the function to each piece on a pool of threads, and return the results in order.
+
+    This keeps a CPU's cores busy, which a single program of small steps does not.
+    """
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(for_thread(function), pieces))
 
@@ -256,9 +270,9 @@ def meanwhile(function: Callable[[], object]) -> Iterator[None]:
 
 
 def one_blas_thread(limit: int | None = 1) -> contextlib.AbstractContextManager[object]:
-    """NumPy's BLAS threads spin while they wait, which starves JAX's and slows small products.
+    """Return a context that limits NumPy's BLAS threads, or with no `limit` only restores them.
 
-    With no `limit`, it only restores their number at the end.
+    Those threads spin while they wait, which starves JAX's and slows small products.
     """
     return _blas().limit(limits=limit)
 
@@ -269,8 +283,8 @@ def _blas() -> ThreadpoolController:
 
 
 def for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
-    """With the caller's settings, of which each thread has its own."""
-    x64, device = (getattr(jax.config, it) for it in ("jax_enable_x64", "jax_default_device"))
+    """Wrap a function so that another thread runs it with the caller's float type and device."""
+    x64, device = (getattr(jax.config, name) for name in ("jax_enable_x64", "jax_default_device"))
 
     def run(*arguments: PyTree) -> _State:
         with jax.enable_x64(x64), jax.default_device(device):
@@ -280,7 +294,7 @@ def for_thread(function: Callable[..., _State]) -> Callable[..., _State]:
 
 
 def as_pytree(function: _Function) -> _Function:
-    """A callable that can be an argument of a jitted function.
+    """Return the function in a form that can be an argument of a jitted function.
 
     A plain function gets a new identity, since what it reads may have changed since it was last
     compiled. Callables that are pytrees already, such as a `Partial`, share compilations.
@@ -291,21 +305,18 @@ def as_pytree(function: _Function) -> _Function:
 
 
 def is_traced(tree: Any) -> bool:
-    """Whether any leaf belongs to an enclosing `jit`, `vmap` or `grad`."""
+    """Return whether any leaf belongs to an enclosing `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-# JAX turns a callback's exception into text. The note in that text finds the original here.
-_RAISED: dict[str, BaseException] = {}
-_KEPT = 16
-_SMALLER = (
+# JAX hands on only the text of a callback's exception, but a user's exception must surface as
+# itself. So the latest are kept here, each under a tag that its text carries.
+_HOST_ERRORS: dict[str, BaseException] = {}
+_MAX_HOST_ERRORS = 16
+_OUT_OF_MEMORY_NOTE = (
     "The device ran out of memory, and the message above gives the size of the request. "
     "Use float32, or fewer samples or episodes, or free other arrays."
 )
-
-
-class _CallbackFailed(RuntimeError):
-    pass
 
 
 def callback(
@@ -320,11 +331,11 @@ def callback(
         pure = functools.partial(jax.pure_callback, vmap_method=vmap_method)
         return (io_callback if effects else pure)(_keep_errors(function), result, *arguments)
 
-    # Those two copy large arguments on the pool of threads that runs the program. If it has no
-    # thread to spare, as on one core, they wait for ever. This one lends the program's buffers.
-    def fill(context: object, buffers: PyTree, *given: PyTree) -> None:
-        found = function(*jax.tree.map(lambda it: np.asarray(it).copy(), given))
-        for buffer, leaf in zip(jax.tree.leaves(buffers), jax.tree.leaves(found), strict=True):
+    # On a CPU, `io_callback` and `pure_callback` copy large arguments on the pool of threads that
+    # runs the program, and wait for ever if it has none to spare. `buffer_callback` does not copy.
+    def fill(context: object, buffers: PyTree, *inputs: PyTree) -> None:
+        outputs = function(*jax.tree.map(lambda leaf: np.asarray(leaf).copy(), inputs))
+        for buffer, leaf in zip(jax.tree.leaves(buffers), jax.tree.leaves(outputs), strict=True):
             np.asarray(buffer)[...] = leaf
 
     return buffer_callback(
@@ -340,17 +351,19 @@ def _keep_errors(function: _Function) -> _Function:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            ticket = f"[host error {id(error):x}]"
-            _RAISED[ticket] = error
-            for stale in list(_RAISED)[:-_KEPT]:
-                _RAISED.pop(stale, None)
-            raise _CallbackFailed(f"{error!r} {ticket}") from error
+            _HOST_ERRORS[tag := f"[host error {id(error):x}]"] = error
+            for stale in list(_HOST_ERRORS)[:-_MAX_HOST_ERRORS]:
+                _HOST_ERRORS.pop(stale, None)
+            raise RuntimeError(f"{error!r} {tag}") from error
 
     return cast(_Function, guarded)
 
 
 def raises_host_errors(function: _Function) -> _Function:
-    """Wait for an eager call's result, and raise a callback's exception as it was raised."""
+    """Wrap an entry point so that it waits for its result, and raises callbacks' own exceptions.
+
+    It also adds a remedy to an error that says that the device is out of memory.
+    """
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -358,11 +371,11 @@ def raises_host_errors(function: _Function) -> _Function:
             result = function(*args, **kwargs)
             return result if is_traced(result) else jax.block_until_ready(result)
         except Exception as error:
-            tickets = [ticket for ticket in list(_RAISED) if ticket in str(error)]
-            if is_out_of_memory(error) and _SMALLER not in getattr(error, "__notes__", ()):
-                error.add_note(_SMALLER)
-            if not tickets:
+            notes = getattr(error, "__notes__", ())
+            if is_out_of_memory(error) and _OUT_OF_MEMORY_NOTE not in notes:
+                error.add_note(_OUT_OF_MEMORY_NOTE)
+            if not (tags := [tag for tag in list(_HOST_ERRORS) if tag in str(error)]):
                 raise
-        raise _RAISED.pop(tickets[0])
+        raise _HOST_ERRORS.pop(tags[0])
 
     return cast(_Function, guarded)

@@ -13,7 +13,7 @@ from jaxrl_recover.planning.plan import plan
 from jaxrl_recover.solving.solve import solve
 from jaxrl_recover.status import Status
 
-_ZIPKIN_COST = 4.40  # His optimal long-run cost a period, at a lead of 2 and a penalty of 4.
+_ZIPKIN_COST = 4.40  # Zipkin's optimal long-run cost per period, at lead 2 and penalty 4.
 
 
 def demo_solve(seed: int = 0) -> bool:
@@ -63,7 +63,7 @@ def demo(
         width: The number k of hidden units.
         horizon: The number H of levels.
         seed: Draws the problem and the queries.
-        samples: Labels a level. By default the family chooses.
+        samples: The labels on each level. By default the family chooses.
         problem: "budget" has a box of actions, and "tanh" a finite set.
     """
     with jax.enable_x64(True):

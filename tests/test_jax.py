@@ -6,7 +6,7 @@ import pytest
 import jaxrl_recover as rr
 from jaxrl_recover import _device
 from jaxrl_recover._device import compiler_options
-from jaxrl_recover._jax import branch, compiled, concurrently, loop
+from jaxrl_recover._jax import branch, compiled, concurrently, loop, raises_host_errors
 from tests.support import KEY, compilations, samples
 
 
@@ -70,12 +70,34 @@ def test_options_that_the_compiler_refuses_are_left_out(monkeypatch):
     assert compiled(level=0)(lambda n: n + 1)(1) == 2
 
 
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory allocating 4398046511104 bytes.", True),
+        # This is what a CPU says of a program whose input could not be allocated.
+        ("INTERNAL: Error dispatching computation: Out of memory allocating 4096 bytes.", True),
+        ("INTERNAL: Error when calling buffer callback", False),
+    ],
+)
+def test_running_out_of_memory_is_recognised_and_gets_a_remedy(message, expected):
+    @raises_host_errors
+    @raises_host_errors
+    def fail():
+        raise jax.errors.JaxRuntimeError(message)
+
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        fail()
+    assert _device.is_out_of_memory(caught.value) == expected
+    assert len(getattr(caught.value, "__notes__", ())) == expected
+
+
 def test_threads_keep_the_order_and_the_callers_float_type():
     with jax.enable_x64(False):
         found = concurrently(lambda it: jnp.full((), it, float), range(5), threads=2)
     assert [(it.item(), it.dtype) for it in found] == [(it, "float32") for it in range(5)]
 
 
+@pytest.mark.slow
 def test_the_verdict_that_is_compiled_meanwhile_is_the_one_that_is_used():
     _, x, y = samples(0, 5, 2, 157)
     with compilations() as names:
