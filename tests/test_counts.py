@@ -19,6 +19,7 @@ from tests.counting import host_reads, loop_steps
 from tests.support import KEY, samples
 
 
+@pytest.mark.slow
 def test_a_small_recovery_takes_few_loop_steps_and_few_reads():
     problems = [samples(seed, 32, 3, 4 * 32 * 3)[1:] for seed in range(5)]
     counts = []
@@ -34,6 +35,7 @@ def test_a_small_recovery_takes_few_loop_steps_and_few_reads():
     assert 10 <= steps <= 40 and 1 <= reads <= 4
 
 
+@pytest.mark.slow
 def test_a_plan_is_read_about_once_a_level_and_guesses_change_nothing(monkeypatch):
     problem = rr.envs.budget_mdp(KEY, horizon=10)
     with monkeypatch.context() as patch:

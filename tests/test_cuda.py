@@ -1,5 +1,6 @@
 """Each entry point that runs under `jit` lowers for a GPU, which takes none to check."""
 
+import inspect
 import sys
 from functools import partial
 from types import FunctionType
@@ -13,6 +14,8 @@ from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import solve_chunk, trace
 from tests.storage.released_2 import shelf
 from tests.support import KEY, Linear, gaussian, samples
+
+pytestmark = pytest.mark.slow
 
 TEACHER, X, Y = samples(0, 4, 2, 50)
 
@@ -78,7 +81,6 @@ def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, f
     check_lowering(solve.trace(program.operations, program.constants, problems.arrays))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The result is in doubt")
 @pytest.mark.parametrize(
     ("method", "expected"),
@@ -87,6 +89,9 @@ def test_a_chunk_of_a_sweep_lowers_likewise_with_the_users_own_products(chunk, f
 def test_each_stage_of_solve_lowers_likewise(method, expected, monkeypatch):
     """They are joined on the host, so each is lowered with the arguments of its first call."""
     stages, lowered = compiled()(abs).__code__, {}
+
+    def is_stage(function):
+        return getattr(function, "__code__", None) is stages
 
     def lowering(stage):
         def call(*arguments, **named):
@@ -98,7 +103,8 @@ def test_each_stage_of_solve_lowers_likewise(method, expected, monkeypatch):
 
     for module in [it for name, it in sys.modules.items() if name.startswith("jaxrl_recover.")]:
         for name, it in list(vars(module).items()):
-            if isinstance(it, FunctionType) and it.__code__ is stages:
+            # The check of a stage's shapes may be wrapped around it.
+            if isinstance(it, FunctionType) and is_stage(inspect.unwrap(it, stop=is_stage)):
                 monkeypatch.setattr(module, name, lowering(it))
     rr.solve(KEY, shelf(), method=method, budget=None if method == rr.Tabular() else 100_000)
     assert expected <= {it.__name__ for it in lowered}

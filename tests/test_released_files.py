@@ -17,6 +17,7 @@ import safetensors.numpy
 
 import jaxrl_recover as rr
 from tests.planning.drift import OPTIMUM, drift, step
+from tests.storage.old_files import copy_of, resume
 
 DATA = Path(__file__).parent / "data" / "released"
 KEY = jax.random.key(0)
@@ -115,6 +116,11 @@ def assert_optimal(plan, sim, optimum):
     assert float(value.mean) == pytest.approx(optimum, abs=0.05 if sim.stochastic else 1e-8)
 
 
+@jax.jit
+def predict(model):
+    return model(FRESH)
+
+
 @pytest.mark.parametrize("name", FITS)
 def test_a_fit_of_each_family_opens(name):
     saved = rr.load(DATA / "fits.safetensors")[name]
@@ -122,12 +128,14 @@ def test_a_fit_of_each_family_opens(name):
     assert saved["family"] == family
     assert (rr.Status(int(fit.status)).name, bool(fit.ok)) == (saved["status"], saved["ok"])
     assert fit.queries == len(X)
-    np.testing.assert_allclose(fit.model(FRESH[:8]), saved["predictions"], atol=1e-12)
-    assert np.abs(fit.model(FRESH) - truth(FRESH)).max() < tolerance
+    predictions = np.asarray(predict(fit.model))
+    np.testing.assert_allclose(predictions[:8], saved["predictions"], atol=1e-12)
+    assert np.abs(predictions - truth(FRESH)).max() < tolerance
     if name == "noisy":
         np.testing.assert_allclose(fit.stderr(FRESH[:8]), saved["stderr"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear", "online", "epsilon", "network"])
 def test_a_plan_opens(name):
     _, sim, optimum = run(name)
@@ -139,9 +147,8 @@ def test_a_plan_opens(name):
     assert float(plan.q(0, start, plan.policy(0, start))) == pytest.approx(saved["q"])
 
 
-@pytest.mark.parametrize(
-    "name", ["linear", "online", "epsilon", pytest.param("network", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["linear", "online", "epsilon", "network"])
 def test_a_half_finished_plan_resumes(name, tmp_path):
     planner, sim, optimum = run(name)
     last, mark = sim.horizon - 1, 10**8
@@ -151,16 +158,30 @@ def test_a_half_finished_plan_resumes(name, tmp_path):
     assert np.flatnonzero(plan.level_steps >= mark).tolist() == [last]
 
 
-@pytest.mark.parametrize("name", ["polynomial", pytest.param("two_layer", marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_a_half_finished_plan_of_format_2_resumes(tmp_path):
+    """It is here because it runs the programs that the test above has compiled."""
+    planner, sim, optimum = run("linear")
+    assert_optimal(planner(checkpoint=copy_of("checkpoint_linear", tmp_path)), sim, optimum)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["polynomial", "two_layer"])
 def test_a_half_finished_sweep_of_fits_resumes(name, tmp_path):
     mark = 1.25e-15
     path = marked_copy(f"sweep_{name}", tmp_path, "results", ".residual", slice(2), mark)
     assert rr.load(path)["stages"].tolist() == [2, 2, 0]
     fits = sweep(name, checkpoint=path)
     assert fits.ok.all() and (fits.residual == mark).tolist() == [True, True, False]
-    found = jax.vmap(lambda model: model(FRESH))(fits.model)
+    found = jax.vmap(predict)(fits.model)
     np.testing.assert_allclose(found, np.outer(SCALES, FITS[name][1](FRESH)), atol=1e-8)
     assert rr.load(path)["stages"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.slow
+def test_a_half_finished_sweep_of_fits_of_format_2_resumes(tmp_path):
+    fits = resume("sweep_polynomial", tmp_path, lambda path: sweep("polynomial", checkpoint=path))
+    assert fits.ok.all()
 
 
 def test_a_half_finished_sweep_of_a_users_function_resumes(tmp_path):

@@ -16,12 +16,15 @@ from jaxrl_recover.solving.method import Method, setting_names
 from jaxrl_recover.solving.old_checkpoint import best_old_policy
 from jaxrl_recover.solving.policy import Reader, RulePolicy
 from jaxrl_recover.solving.result import SolveResult
-from jaxrl_recover.solving.selection import Best, Referee
+from jaxrl_recover.solving.selection import PolicyCandidate, PolicyEvaluator
 from jaxrl_recover.storage.checkpoint import Checkpoint
+from jaxrl_recover.storage.files import Fields
 from jaxrl_recover.storage.identity import Identity, software
 
-_FREE = "dtype", "patience"  # One is known from the simulator, and one may follow the budget.
-_PROBED_EPISODES = 256  # By them a checkpoint knows a simulator whose operations cannot tell.
+# A method's `dtype` is known from the simulator, and its `patience` may follow the budget.
+_IGNORED_SETTINGS = "dtype", "patience"
+# Where traced operations cannot identify a simulator, this many short episodes do.
+_PROBE_EPISODES, _SWEPT_PROBE_EPISODES = 256, 16
 
 
 def identify(
@@ -29,65 +32,81 @@ def identify(
     sim: Simulator,
     facts: Facts,
     methods: Sequence[Method],
-    start: Best | None,
+    start: PolicyCandidate | None,
     budget: int | None,
-    episodes: int = _PROBED_EPISODES,
+    swept: bool = False,
 ) -> Identity:
+    """Return what a checkpoint must match for this run to resume from it.
+
+    A sweep's checkpoint holds an identity for each problem, so a `swept` one has fewer probes.
+    """
     dtype = facts.signature.dtype
     settings: dict[str, object] = {"key": as_plain_array(key).tolist(), "dtype": dtype.name}
-    settings |= {it: getattr(sim, it) for it in ("horizon", "discount", "average")}
-    settings |= {"method": [type(it).__name__ for it in methods], "start": start is not None}
+    settings |= {name: getattr(sim, name) for name in ("horizon", "discount", "average")}
+    settings["method"] = [type(method).__name__ for method in methods]
+    settings["start"] = start is not None
     for method in methods:
-        names = [it for it in setting_names(method) if it not in _FREE]
-        settings |= {it: repr(getattr(method, it)) for it in names}
-    count = episodes // (8 if facts.on_host else 1)
+        names = [name for name in setting_names(method) if name not in _IGNORED_SETTINGS]
+        settings |= {name: repr(getattr(method, name)) for name in names}
+    count = (_SWEPT_PROBE_EPISODES if swept else _PROBE_EPISODES) // (8 if facts.on_host else 1)
     answers = [*short_episodes(key, np.int32(0), sim, dtype, count), *jax.tree.leaves(sim.actions)]
     answers += [] if start is None else [start.returns]
     code = operations(sim, dtype, unused=("features", "locate"))
     return Identity(settings, answers, budget, code, software())
 
 
-def pack(best: Best | None) -> dict[str, Any] | None:
-    """Return what can be saved. A rule that was given as `start` is code, and is given again."""
-    if best is None or not isinstance(policy := best.policy, RulePolicy):
-        return None if best is None else best._asdict()
-    rule = None if best.method == "start" else policy.rule
-    return best._asdict() | {"policy": {"rule": rule, "critic": policy.critic}}
+def pack_candidate(candidate: PolicyCandidate | None) -> Fields | None:
+    """Return what can be saved of a candidate. A rule given as `start` is code, and is left out."""
+    if candidate is None:
+        return None
+    if not isinstance(policy := candidate.policy, RulePolicy):
+        return candidate._asdict()
+    rule = None if candidate.method == "start" else policy.rule
+    return candidate._asdict() | {"policy": {"rule": rule, "critic": policy.critic}}
 
 
-def unpack(saved: dict[str, Any] | None, referee: Referee, start: Best | None) -> Best | None:
-    """Undo `pack`, and give the policy the simulator's own layout of a state."""
-    layout = Reader.of(referee.sim, referee.signature).layout
+def unpack_candidate(
+    saved: Fields | None, evaluator: PolicyEvaluator, start: PolicyCandidate | None
+) -> PolicyCandidate | None:
+    """Rebuild a saved candidate, with the rule of `start` and the simulator's layout of a state."""
+    if saved is None:
+        return None
+    layout = Reader.of(evaluator.sim, evaluator.signature).layout
 
-    def attached(policy: Any) -> Any:
+    def rebuild(policy: Any) -> Any:
+        if policy is None:
+            return None
         if isinstance(policy, dict):
             rule = start.policy if policy["rule"] is None and start else policy["rule"]
-            return replace(referee.as_learned(rule), critic=attached(policy["critic"]))
-        return policy and jax.device_put(
-            replace(policy, reader=replace(policy.reader, layout=layout))
-        )
+            return replace(evaluator.as_learned(rule), critic=rebuild(policy["critic"]))
+        return jax.device_put(replace(policy, reader=replace(policy.reader, layout=layout)))
 
-    return None if saved is None else Best(**saved | {"policy": attached(saved["policy"])})
+    return PolicyCandidate(**saved | {"policy": rebuild(saved["policy"])})
 
 
-def pack_result(result: SolveResult) -> dict[str, Any]:
-    return {
-        "result": replace(result, policy=None),
-        "best": pack(Best(result.policy, result.method)),
-    }
+def pack_result(result: SolveResult) -> Fields:
+    """Return what a sweep's checkpoint saves of a result."""
+    best = pack_candidate(PolicyCandidate(result.policy, result.method))
+    return {"result": replace(result, policy=None), "best": best}
 
 
-def unpack_result(saved: dict[str, Any], referee: Referee, start: Best | None) -> SolveResult:
-    best = unpack(saved["best"], referee, start)
+def unpack_result(
+    saved: Fields, evaluator: PolicyEvaluator, start: PolicyCandidate | None
+) -> SolveResult:
+    """Rebuild a result from what `pack_result` returned."""
+    best = unpack_candidate(saved["best"], evaluator, start)
     return replace(saved["result"], policy=best and best.policy)
 
 
-def inherit(
+def take_old_policy(
     store: Checkpoint, sim: Simulator, facts: Facts, key: jax.Array, budget: int | None
-) -> tuple[Best | None, int]:
-    """Return the best policy and the steps of a checkpoint in format 2, which is then set aside."""
+) -> tuple[PolicyCandidate | None, int]:
+    """Return the best policy and the steps of a checkpoint in format 2, and forget the rest."""
     if not store.is_old_solve:
         return None, 0
     found = best_old_policy(store, sim, facts.signature, key, budget)
     store.forget()
-    return (None, 0) if found is None else (Best(found[0], Backward.__name__), found[1])
+    if found is None:
+        return None, 0
+    policy, steps = found
+    return PolicyCandidate(policy, Backward.__name__), steps

@@ -12,42 +12,53 @@ from jaxrl_recover.solving.concavity import seems_concave, why_no_concave_bound
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Method
 from jaxrl_recover.solving.pathwise.method import Pathwise
+from jaxrl_recover.solving.settings import DriverSettings
 from jaxrl_recover.solving.tabular.method import Tabular
 
-# `Backward` tries actions all over their set, which takes seconds only up to these sizes.
-_FEW_ENTRIES, _FEW_INTEGERS = 3, 64
-_TRIAL = 0.3  # The patience of `Pathwise` when `Backward` is sure to follow.
-_TRIED_ENTRIES = 60  # Beyond them, the most entries times levels for which it is a second opinion.
+_DEFAULTS = DriverSettings()
 
 
 class Choice(NamedTuple):
-    """A later method is tried if an earlier one is unsuitable or in doubt, or if both contest."""
+    """The methods to try, in order. A later one runs if an earlier one is unsuitable or in doubt.
+
+    Attributes:
+        contestants: This many of the first methods all run, however well one of them ends.
+        steps: The simulator steps that the choice took.
+    """
 
     methods: Sequence[Method]
     contestants: int = 1
-    steps: int = 0  # That the choice took.
+    steps: int = 0
 
 
-def choose(key: jax.Array, sim: Simulator, facts: Facts, budget: int | None) -> Choice:
+def choose(
+    key: jax.Array,
+    sim: Simulator,
+    facts: Facts,
+    budget: int | None,
+    settings: DriverSettings = _DEFAULTS,
+) -> Choice:
+    """Return the methods that suit the simulator's actions, horizon and concavity."""
     actions = sim.actions
-    gradients: list[Method] = [Pathwise(), Backward()]
     if isinstance(actions, Finite):
         return Choice([Tabular(), Backward()])
     if isinstance(actions, Integers):
-        if actions.size <= _FEW_INTEGERS:
+        if actions.size <= settings.few_integers:
             return Choice([Tabular(), Backward(), Pathwise()])
-        return Choice([Tabular(), *gradients[: 1 + (actions.size <= 4 * _FEW_INTEGERS)]])
+        if actions.size <= 4 * settings.few_integers:
+            return Choice([Tabular(), Pathwise(), Backward()])
+        return Choice([Tabular(), Pathwise()])
     if isinstance(actions, Unbounded):
         return Choice([Pathwise()])
-    if sim.average or actions.dim > _FEW_ENTRIES:
-        short = sim.horizon is not None and actions.dim * sim.horizon <= _TRIED_ENTRIES
-        return Choice(gradients[: 1 + short])
+    if sim.average or actions.dim > settings.few_action_entries:
+        is_small = sim.horizon is not None and actions.dim * sim.horizon <= settings.fallback_size
+        return Choice([Pathwise(), Backward()] if is_small else [Pathwise()])
     if facts.on_host:  # Without gradients, `Backward` needs far fewer steps.
         return Choice([Backward(), Pathwise()])
     # Gradient ascent finds the best policy of a concave problem, and may miss any other's.
     if sim.concave and not why_no_concave_bound(sim, facts):  # `solve` has tested the claim.
-        return Choice(gradients)
+        return Choice([Pathwise(), Backward()])
     concave, steps = seems_concave(key, sim, facts.signature, budget and budget // 50)
     if concave:
-        return Choice(gradients, 1, steps)
-    return Choice([Pathwise(patience=_TRIAL), Backward()], 2, steps)
+        return Choice([Pathwise(), Backward()], 1, steps)
+    return Choice([Pathwise(patience=settings.trial_patience), Backward()], 2, steps)

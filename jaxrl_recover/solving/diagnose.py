@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.noise import HOST_DRAWS, reads_first
@@ -18,31 +18,37 @@ from jaxrl_recover.mdp.traced import Trace
 from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.storage.identity import fingerprint, same_answers
 
-_REPLAYED_LEVELS, _TIMED_SECONDS = 8, 0.01
+_REPLAYED_LEVELS = 8
+_MIN_TIMED_SECONDS = 0.01  # A shorter timing would be mostly overhead.
 
 
 class Facts(NamedTuple):
-    """A function that runs on the host may use all of its arguments, so it counts as doing so."""
+    """What a simulator depends on. A function on the host counts as using all of its arguments.
+
+    Attributes:
+        noisy: `step` uses its key.
+        random_start: `reset` uses its key.
+        timed: `step`, `terminal`, `allowed` or `limits` uses the level.
+        on_host: `step` calls out of JAX.
+    """
 
     signature: Signature
-    noisy: bool  # `step` uses its key.
-    random_start: bool  # `reset` uses its key.
-    timed: bool  # `step`, `terminal`, `allowed` or `limits` uses the level.
-    on_host: bool  # `step` calls out of JAX.
+    noisy: bool
+    random_start: bool
+    timed: bool
+    on_host: bool
 
 
 def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
-    """Read the facts from traced operations."""
+    """Return the facts that the simulator's traced operations show."""
     signature, key = find_signature(sim, dtype), jax.eval_shape(jax.random.key, 0)
     state, action = signature.state, signature.action
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
         raise ValueError("reset must return a state that holds a number. If none is needed, use 0.")
 
-    def at_level(h: jax.Array, key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
-        tests: list[Callable[..., PyTree]] = [
-            it for it in (sim.terminal, sim.allowed, sim.limits) if it
-        ]
-        return sim.step(key, h, state, action), [test(h, state) for test in tests]
+    def at_level(h: Int[Array, ""], key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
+        hooks: tuple[Any, ...] = sim.terminal, sim.allowed, sim.limits
+        return sim.step(key, h, state, action), [hook(h, state) for hook in hooks if hook]
 
     step = Trace.of(sim.step, ((key, LEVEL, state, action), {}))
     return Facts(
@@ -55,22 +61,27 @@ def diagnose(sim: Simulator, dtype: np.dtype) -> Facts:
 
 
 def replay(key: jax.Array, sim: Simulator, facts: Facts, count: int) -> tuple[Facts, int]:
-    """Test a host's `step` on `count` short episodes. Return the facts, and the steps taken."""
+    """Check that a host's `step` is reproducible, and find whether it is noisy.
+
+    Return the corrected facts, and the steps that `count` short episodes took for this.
+    """
     if not facts.on_host:
         return facts, 0
     run = partial(short_episodes, key, sim=sim, dtype=facts.signature.dtype, count=count)
     draws = HOST_DRAWS.count
-    (steps, *first), (_, *again), (more, *other) = (
-        jax.device_get(run(np.int32(it))) for it in (0, 0, 1)
+    (steps, *first), (_, *again), (other_steps, *other) = (
+        jax.device_get(run(np.int32(variant))) for variant in (0, 0, 1)
     )
     if not same_answers(first, again):
         raise outside_randomness("step or reset")
     # A draw that changed nothing here may yet decide a rare outcome.
     noisy = sim.stochastic or HOST_DRAWS.count > draws or not same_answers(first, other)
-    return facts._replace(noisy=noisy), 2 * int(steps) + int(more)
+    return facts._replace(noisy=noisy), 2 * int(steps) + int(other_steps)
 
 
-def steps_a_second(key: jax.Array, sim: Simulator, facts: Facts, most: float) -> tuple[float, int]:
+def steps_per_second(
+    key: jax.Array, sim: Simulator, facts: Facts, max_steps: float
+) -> tuple[float, int]:
     """Time a host's `step` on ever larger batches. Return its rate, and the steps taken."""
     taken = 0
     for count in (4, 64, 1024, 16_384):
@@ -79,9 +90,9 @@ def steps_a_second(key: jax.Array, sim: Simulator, facts: Facts, most: float) ->
         started = time.perf_counter()
         jax.block_until_ready(run())
         seconds, taken = time.perf_counter() - started, taken + 2 * steps
-        if seconds > _TIMED_SECONDS:
+        if seconds > _MIN_TIMED_SECONDS:
             return max(steps, 1) / seconds, taken
-        if 16 * taken > most:
+        if 16 * taken > max_steps:
             break
     return math.inf, taken
 
@@ -95,10 +106,8 @@ def short_episodes(
     `variant` changes the keys of the steps alone. The levels are spread over the horizon.
     """
     sim = with_horizon(sim, _REPLAYED_LEVELS) if sim.horizon is None else sim
-    signature, (start_key, action_key, step_key) = (
-        find_signature(sim, dtype),
-        jax.random.split(key, 3),
-    )
+    signature = find_signature(sim, dtype)
+    start_key, action_key, step_key = jax.random.split(key, 3)
 
     def level(episodes: PyTree, h: PyTree) -> PyTree:
         actions = random_actions(jax.random.fold_in(action_key, h), sim, signature, count)

@@ -5,18 +5,18 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxrl_recover.solving.method import Score
 
-_CONTRADICTION = 0.05  # The share of the value by which a prediction may miss it.
-_GAIN, _GAP = 0.01, 0.02  # The shares of the value from which these matter.
-_OUTDONE = 0.03  # Of the value.
-_FITTED_RETURNS = 10_000  # A prediction is no surer than the mean of about so many.
-_SHARE_OF_SPREAD = 0.25  # A value near zero is judged beside this much of the returns' deviation.
+# The shares of the value from which a difference is reported.
+_PREDICTION_TOLERANCE, _GAIN_TOLERANCE, _GAP_TOLERANCE, _OUTDONE_TOLERANCE = 0.05, 0.01, 0.02, 0.03
+_FITTED_RETURNS = 10_000  # A prediction is no surer than the mean of about this many returns.
+_SHARE_OF_SPREAD = 0.25  # A value near zero is measured against this much of the returns' spread.
 
 
 class Doubt(enum.IntFlag):
-    """The numbers are saved."""
+    """The reasons to distrust a result. Files hold these numbers, so they never change."""
 
     CONTRADICTED = 1
     IMPROVING = 2
@@ -27,6 +27,7 @@ class Doubt(enum.IntFlag):
 
     @property
     def message(self) -> str:
+        """Return what this doubt means, and its remedy."""
         return _MESSAGES[self]
 
 
@@ -60,27 +61,35 @@ _MESSAGES = {
 
 
 def scale_of(value: float, deviation: float) -> float:
-    """Return the size of which losses are shares."""
+    """Return the size that losses are measured against: the value, or part of its spread."""
     return max(abs(value), _SHARE_OF_SPREAD * deviation)
 
 
-def is_contradicted(predicted: float, value: float, stderr: float, returns: np.ndarray) -> bool:
-    """A rare outcome adds to the returns' deviation, and is no excuse for a Q that left it out."""
+def is_contradicted(
+    predicted: float, value: float, stderr: float, returns: Float[np.ndarray, " episodes"]
+) -> bool:
+    """Return whether the measured value is far from what the policy's own Q predicted.
+
+    The spread comes from quantiles, so that a rare outcome does not excuse a Q that left it out.
+    """
     deviation = float(np.ptp(np.quantile(returns, [0.02, 0.98]))) / 4 if len(returns) else 0.0
-    chance = 4 * math.hypot(stderr, deviation / _FITTED_RETURNS**0.5)
-    return abs(predicted - value) > _CONTRADICTION * scale_of(value, deviation) + chance
+    sampling_error = 4 * math.hypot(stderr, deviation / _FITTED_RETURNS**0.5)
+    tolerance = _PREDICTION_TOLERANCE * scale_of(value, deviation)
+    return abs(predicted - value) > tolerance + sampling_error
 
 
-def is_outdone(lead: Score, scale: float) -> bool:
-    return lead.gain - 2 * lead.stderr > _OUTDONE * scale
+def is_outdone(paired: Score, scale: float) -> bool:
+    """Return whether the score of other policies against the best shows a clear gain."""
+    return paired.gain - 2 * paired.stderr > _OUTDONE_TOLERANCE * scale
 
 
 def is_near_optimal(gap: float, stderr: float, scale: float) -> bool:
-    return gap + 2 * stderr <= _GAP * scale
+    """Return whether the gap to the bound is surely a small share of the value."""
+    return gap + 2 * stderr <= _GAP_TOLERANCE * scale
 
 
 def is_improving(scores: Sequence[Score], finished: bool, scale: float) -> bool:
-    """Whether the last policy gained clearly, or work was cut off before any failed to."""
+    """Return whether the last policy gained clearly, or work was cut off before any comparison."""
     if not scores or math.isinf(scores[-1].gain):
         return not finished
-    return scores[-1].gain - 2 * scores[-1].stderr > _GAIN * scale
+    return scores[-1].gain - 2 * scores[-1].stderr > _GAIN_TOLERANCE * scale

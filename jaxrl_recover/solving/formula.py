@@ -1,8 +1,11 @@
 """A simulator's `terminal` as a list of array operations, which a file can hold as plain data.
 
-Only the operations named here can be run, so that a file still brings no code of its own.
+A policy that is loaded with no simulator needs it, since Q is 0 at a terminal state. `jax.export`
+would save a program that can call anything. Only the operations named here can be run, so a file
+still brings no code of its own.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal
+from jaxtyping import Array, Bool, Int
 
 from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.mdp.simulator import LEVEL, State, Terminal
@@ -18,8 +22,8 @@ from jaxrl_recover.mdp.simulator import LEVEL, State, Terminal
 Step: TypeAlias = tuple[str, tuple[int, ...], tuple[Any, ...]]
 """An operation's name, the numbers of the earlier steps that it takes, and its settings."""
 
-_LARGEST_CONSTANT = 2**16
-_PLAIN = (
+_MAX_CONSTANT_SIZE = 2**16
+_ENTRYWISE = (
     *("abs", "add", "atan2", "ceil", "clamp", "cos", "div", "eq", "exp", "floor", "ge", "gt"),
     *("is_finite", "le", "log", "lt", "max", "min", "mul", "ne", "neg", "pow", "rem", "select_n"),
     *("sign", "sin", "sqrt", "square", "sub", "tan", "tanh"),
@@ -33,25 +37,25 @@ def _gather(x: jax.Array, at: jax.Array, axes: Any, sizes: Any, mode: str, fill:
 
 # Each operation's function, and the parameters of its primitive that follow the operands.
 _OPERATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    **{it: (getattr(lax, it), ()) for it in _PLAIN},
-    **{it: (getattr(lax, f"bitwise_{it}"), ()) for it in ("and", "not", "or", "xor")},
-    **{f"reduce_{it}": (getattr(lax, f"reduce_{it}"), ("axes",)) for it in _REDUCTIONS},
+    **{name: (getattr(lax, name), ()) for name in _ENTRYWISE},
+    **{name: (getattr(lax, f"bitwise_{name}"), ()) for name in ("and", "not", "or", "xor")},
+    **{f"reduce_{name}": (getattr(lax, f"reduce_{name}"), ("axes",)) for name in _REDUCTIONS},
     "broadcast_in_dim": (lax.broadcast_in_dim, ("shape", "broadcast_dimensions")),
-    "concatenate": (lambda *it: lax.concatenate(it[:-1], it[-1]), ("dimension",)),
+    "concatenate": (lambda *args: lax.concatenate(args[:-1], args[-1]), ("dimension",)),
     "convert_element_type": (lambda x, name: x.astype(_dtype(name)), ("new_dtype",)),
     "dot_general": (lax.dot_general, ("dimension_numbers",)),
-    "dynamic_slice": (lambda x, *it: lax.dynamic_slice(x, it[:-1], it[-1]), ("slice_sizes",)),
+    "dynamic_slice": (lambda x, *args: lax.dynamic_slice(x, args[:-1], args[-1]), ("slice_sizes",)),
     "gather": (_gather, ("dimension_numbers", "slice_sizes", "mode", "fill_value")),
     "integer_pow": (lax.integer_pow, ("y",)),
     "iota": (
-        lambda name, *it: lax.broadcasted_iota(_dtype(name), *it),
+        lambda name, *args: lax.broadcasted_iota(_dtype(name), *args),
         ("dtype", "shape", "dimension"),
     ),
     "reshape": (lax.reshape, ("new_sizes", "dimensions")),
     "rev": (lax.rev, ("dimensions",)),
     "slice": (lax.slice, ("start_indices", "limit_indices", "strides")),
     "squeeze": (lax.squeeze, ("dimensions",)),
-    "stack": (lambda *it: jnp.stack(it[:-1], it[-1]), ("axis",)),
+    "stack": (lambda *args: jnp.stack(args[:-1], args[-1]), ("axis",)),
     "transpose": (lax.transpose, ("permutation",)),
     "unstack": (lambda x, axis, index: jnp.take(x, index, axis), ("axis",)),
 }
@@ -59,12 +63,13 @@ _OPERATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
 
 @pytree
 class Formula:
-    """(h, state) -> bool. With no steps, it stands for a function that could not be listed.
+    """A function (h, state) -> bool. With no steps, it stands for one that could not be listed.
 
     Attributes:
-        arrays: Those that the function held as a pytree. They stack as a policy's do.
-        shapes: Of the state's leaves.
-        steps: The last gives the result. An "input" is one of h, the state's leaves and `arrays`.
+        arrays: The arrays that the function held as a pytree. They stack as a policy's do.
+        shapes: The shapes of the state's leaves.
+        steps: The operations in order, of which the last gives the result. An "input" is one of
+            h, the state's leaves and `arrays`.
     """
 
     arrays: tuple[jax.Array | None, ...] = ()
@@ -73,48 +78,48 @@ class Formula:
 
     @classmethod
     def of(
-        cls,
-        terminal: Terminal,
-        held: Sequence[jax.ShapeDtypeStruct],
-        state: State,
+        cls, terminal: Terminal, array_shapes: Sequence[jax.ShapeDtypeStruct], state: State
     ) -> "Formula":
-        """Trace `terminal` on a state's shapes. `held` are those of its own leaves, unstacked."""
+        """Trace `terminal`, given the shapes of a state and of its own arrays before stacking."""
         arrays, structure = jax.tree.flatten(terminal)
 
-        def call(h: jax.Array, state: State, arrays: list[jax.Array]) -> jax.Array:
+        def call(h: Int[Array, ""], state: State, arrays: list[jax.Array]) -> Bool[Array, ""]:
             return jnp.asarray(jax.tree.unflatten(structure, arrays)(h, state), bool)
 
-        shapes = tuple(it.shape for it in jax.tree.leaves(state))
-        traced, steps = jax.make_jaxpr(call)(LEVEL, state, held), list[Step]()
-        inputs = [("input", (), (at, str(it.dtype))) for at, it in enumerate(traced.in_avals)]
-        try:
-            _number(_expressions(traced, inputs)[0], steps, {})
-        except (NotImplementedError, RecursionError):
+        traced = jax.make_jaxpr(call)(LEVEL, state, array_shapes)
+        steps: list[Step] = [
+            ("input", (), (number, str(like.dtype))) for number, like in enumerate(traced.in_avals)
+        ]
+        (output,) = _append_jaxpr(traced, range(len(steps)), steps)
+        steps = _needed_steps(steps, output)
+        if not {name for name, _, _ in steps} <= {*_OPERATIONS, "input", "constant"}:
             return cls()
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(state))
         used = {settings[0] - 1 - len(shapes) for name, _, settings in steps if name == "input"}
-        kept = tuple(jnp.asarray(it) if at in used else None for at, it in enumerate(arrays))
-        return cls(kept, shapes, tuple(steps))
+        kept = (jnp.asarray(array) if at in used else None for at, array in enumerate(arrays))
+        return cls(tuple(kept), shapes, tuple(steps))
 
     def reads(self, state: State) -> bool:
-        """Whether it can be applied to this state, or to all of its numbers as one vector."""
-        sizes = [jnp.size(it) for it in jax.tree.leaves(state)]
-        own = [int(np.prod(it)) for it in self.shapes]
-        return bool(self.steps) and sizes in (own, [sum(own)])
+        """Return whether the formula applies to this state, which may be flattened to a vector."""
+        sizes = [jnp.size(leaf) for leaf in jax.tree.leaves(state)]
+        expected = list(map(math.prod, self.shapes))
+        return bool(self.steps) and sizes in (expected, [sum(expected)])
 
-    def __call__(self, h: jax.Array, state: State) -> jax.Array:
+    def __call__(self, h: Int[Array, ""], state: State) -> Bool[Array, ""]:
         leaves = jax.tree.leaves(state)
         if len(leaves) != len(self.shapes):
-            ends = np.cumsum([np.prod(it, dtype=int) for it in self.shapes])
+            ends = np.cumsum(list(map(math.prod, self.shapes)))
             leaves = jnp.split(leaves[0].ravel(), ends[:-1])
-        inputs = [h, *(it.reshape(shape) for it, shape in zip(leaves, self.shapes, strict=True))]
+        leaves = [leaf.reshape(shape) for leaf, shape in zip(leaves, self.shapes, strict=True)]
+        inputs = [h, *leaves, *self.arrays]
         values: list[Any] = []
         for name, operands, settings in self.steps:
             if name in ("input", "constant"):
                 source, dtype = settings
-                found = [*inputs, *self.arrays][source] if name == "input" else source
-                values.append(jnp.asarray(found, _dtype(dtype)))
+                value = jnp.asarray(inputs[source] if name == "input" else source, _dtype(dtype))
             else:
-                values.append(_OPERATIONS[name][0](*(values[it] for it in operands), *settings))
+                value = _OPERATIONS[name][0](*(values[number] for number in operands), *settings)
+            values.append(value)
         return jnp.asarray(values[-1])
 
 
@@ -122,36 +127,55 @@ def _dtype(name: str) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(name))
 
 
-def _expressions(traced: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Return each output of a closed jaxpr as a tree of (name, operands, settings)."""
+def _append_jaxpr(traced: Any, inputs: Sequence[int], steps: list[Step]) -> list[int]:
+    """Append the operations of a closed jaxpr to `steps`, and return the numbers of its outputs."""
+
+    def append(step: Step) -> int:
+        steps.append(step)
+        return len(steps) - 1
+
+    def number_of(variable: Any) -> int:
+        if isinstance(variable, Literal):
+            return append(_constant(variable.val, variable))
+        return numbers[variable]
+
     jaxpr = traced.jaxpr
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known |= {
-        it: _constant(value, it) for it, value in zip(jaxpr.constvars, traced.consts, strict=True)
-    }
-
-    def read(variable: Any) -> Any:
-        return (
-            _constant(variable.val, variable) if isinstance(variable, Literal) else known[variable]
-        )
-
+    numbers = dict(zip(jaxpr.invars, inputs, strict=True))
+    for variable, value in zip(jaxpr.constvars, traced.consts, strict=True):
+        numbers[variable] = append(_constant(value, variable))
     for equation in jaxpr.eqns:
         name, parameters = equation.primitive.name, equation.params
-        operands, count = [read(it) for it in equation.invars], len(equation.outvars)
+        operands = tuple(map(number_of, equation.invars))
         if name in ("jit", "custom_jvp_call"):
-            found = _expressions(parameters.get("jaxpr") or parameters["call_jaxpr"], operands)
+            inner = parameters.get("jaxpr") or parameters["call_jaxpr"]
+            outputs = _append_jaxpr(inner, operands, steps)
         else:
-            settings = _plain([parameters[it] for it in _OPERATIONS.get(name, (None, ()))[1]])
-            found = [
-                (name, operands, settings + (it,) * (name == "unstack")) for it in range(count)
+            settings = _plain([parameters[key] for key in _OPERATIONS.get(name, (None, ()))[1]])
+            outputs = [
+                append((name, operands, (*settings, index) if name == "unstack" else settings))
+                for index in range(len(equation.outvars))
             ]
-        known.update(zip(equation.outvars, found, strict=True))
-    return [read(it) for it in jaxpr.outvars]
+        numbers.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(number_of, jaxpr.outvars))
 
 
-def _constant(value: Any, variable: Any) -> Any:
+def _needed_steps(steps: Sequence[Step], output: int) -> list[Step]:
+    """Return only the steps on which the step numbered `output` depends, numbered anew."""
+    needed = {output}
+    for number in range(output, -1, -1):
+        if number in needed:
+            needed.update(steps[number][1])
+    renumbered = {old: new for new, old in enumerate(sorted(needed))}
+    return [
+        (name, tuple(renumbered[number] for number in operands), settings)
+        for name, operands, settings in (steps[number] for number in renumbered)
+    ]
+
+
+def _constant(value: Any, variable: Any) -> Step:
+    """Return the step that gives a constant, or an unknown step if a file cannot hold it."""
     dtype = variable.aval.dtype
-    if not isinstance(dtype, np.dtype) or np.size(value) > _LARGEST_CONSTANT:
+    if not isinstance(dtype, np.dtype) or np.size(value) > _MAX_CONSTANT_SIZE:
         return "unlisted", (), ()
     return "constant", (), (_plain(np.asarray(value).tolist()), dtype.name)
 
@@ -163,14 +187,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.dtype | lax.GatherScatterMode):
         return value.name.lower()
     return value.item() if isinstance(value, np.generic) else value
-
-
-def _number(expression: Any, steps: list[Step], numbers: dict[int, int]) -> int:
-    """Append the steps that an expression needs, each once, and return the number of its own."""
-    if id(expression) not in numbers:
-        name, operands, settings = expression
-        if name not in (*_OPERATIONS, "input", "constant"):
-            raise NotImplementedError(name)
-        steps.append((name, tuple([_number(it, steps, numbers) for it in operands]), settings))
-        numbers[id(expression)] = len(steps) - 1
-    return numbers[id(expression)]

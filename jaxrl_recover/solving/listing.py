@@ -1,9 +1,11 @@
 """`result.table`: states with their actions and values, as a data frame."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Real, Shaped
 
 from jaxrl_recover.mdp.frames import data_frame, side_by_side
 from jaxrl_recover.mdp.layout import Layout, numbers_in
@@ -17,39 +19,47 @@ from jaxrl_recover.storage.files import register
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_EPISODES, _ENDLESS_STEPS, _BYTES = 100, 128, 2**20  # The most that a result keeps.
+# A result keeps at most this much of the episodes that measured it.
+_MAX_EPISODES, _MAX_ENDLESS_STEPS, _MAX_BYTES = 100, 128, 2**20
 
 
 class Visited(NamedTuple):
-    """The states of k episodes on T levels."""
+    """The states of some episodes, level by level.
 
-    numbers: list[jax.Array]  # The leaves that are not random keys, each (k, T, ...).
-    running: jax.Array  # (k, T)
+    Attributes:
+        numbers: The leaves of the states, except for random keys.
+        running: Whether each episode had not yet ended.
+    """
+
+    numbers: list[Shaped[Array, "episodes levels ..."]]
+    running: Bool[Array, "episodes levels"]
 
     @staticmethod
     def size(sim: Simulator, signature: Signature, episodes: int) -> tuple[int, int] | None:
-        """Return T and k, or None if one episode would be too large to keep."""
-        length = sim.horizon or _ENDLESS_STEPS
-        count = min(episodes, _EPISODES, _BYTES // (length * signature.bytes))
+        """Return how many levels and episodes to keep, or None if one episode is too large."""
+        length = sim.horizon or _MAX_ENDLESS_STEPS
+        count = min(episodes, _MAX_EPISODES, _MAX_BYTES // (length * signature.bytes))
         return (length, count) if count else None
 
     @classmethod
     def of(cls, steps: Steps) -> "Visited":
-        numbers = [np.asarray(it)[:, :-1] for it in numbers_in(steps.states)]
+        """Keep the states from which the recorded steps were taken."""
+        numbers = [np.asarray(leaf)[:, :-1] for leaf in numbers_in(steps.states)]
         return cls(jax.device_put(numbers), steps.running)
 
     @classmethod
-    def among(cls, observations: np.ndarray) -> "Visited":
-        """Keep the first rows of a log, (n, m), as one episode."""
-        rows = observations[
-            None, : min(_EPISODES * _ENDLESS_STEPS, _BYTES // observations[0].nbytes)
-        ]
+    def among(cls, observations: Real[np.ndarray, "n entries"]) -> "Visited":
+        """Keep the first rows of a log, as if they were one episode."""
+        count = min(_MAX_EPISODES * _MAX_ENDLESS_STEPS, _MAX_BYTES // observations[0].nbytes)
+        rows = observations[None, :count]
         return cls(*jax.device_put(([rows], np.ones(rows.shape[:2], bool))))
 
 
 def list_states(policy: Any, visited: Visited | None, h: int, states: Any) -> "DataFrame":
+    """Return a frame of the given states, or else the policy's own, with actions and values."""
     level, index = int(as_level(h, policy.horizon)), getattr(states, "index", None)
     actions: Any
+    values: Any
     if states is None and isinstance(policy, TablePolicy):
         rows, actions, values = policy.listed(level)
         columns = observed_columns(policy, rows)
@@ -58,19 +68,18 @@ def list_states(policy: Any, visited: Visited | None, h: int, states: Any) -> "D
         reading, (states, shape) = policy.read(states)
         if len(shape) > 1:
             raise ValueError(f"states must be one or a batch with one axis, got the axes {shape}")
-        states = jax.tree.map(lambda it: it if shape else it[None], states)
-        actions, values = _answers(reading, level, states)
+        states = jax.tree.map(lambda leaf: leaf if shape else leaf[None], states)
+        actions, values = _actions_and_values(reading, level, states)
         if (layout := reading.reader.layout) is not None:
             columns = layout.by_column(states)
         else:
             rows = reading.reader.observations(np.int32(level), states)
             columns = observed_columns(policy, np.asarray(rows))
         index = index if shape and not callable(index) else None
-    others = Layout.of(actions, "action", batch_axes=1).by_column(actions)
-    others = dict(
-        zip(getattr(policy, "action_columns", None) or others, others.values(), strict=True)
-    )
-    return data_frame(side_by_side({}, columns, others | {"value": np.asarray(values)}), index)
+    by_entry = Layout.of(actions, "action", batch_axes=1).by_column(actions)
+    names = getattr(policy, "action_columns", None) or by_entry
+    answers = dict(zip(names, by_entry.values(), strict=True))
+    return data_frame(side_by_side({}, columns, answers | {"value": np.asarray(values)}), index)
 
 
 def observed_names(policy: Any) -> tuple[str, ...]:
@@ -78,14 +87,19 @@ def observed_names(policy: Any) -> tuple[str, ...]:
     return getattr(policy, "columns", None) or policy.reader.seen.columns
 
 
-def observed_columns(policy: Any, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Return observations (n, m) by name, with integers and booleans in their own types."""
+def observed_columns(
+    policy: Any, rows: Shaped[np.ndarray, "n entries"]
+) -> dict[str, Shaped[np.ndarray, " n"]]:
+    """Return the columns of observations by name, with integers and booleans in their own types."""
     layout = policy.reader.seen
     columns = layout.by_column(list(map(as_whole, layout.split(rows), layout.leaves)))
     return dict(zip(observed_names(policy), columns.values(), strict=True))
 
 
-def _answers(policy: Any, h: int, states: State) -> tuple[jax.Array, Any]:
+def _actions_and_values(
+    policy: Any, h: int, states: State
+) -> tuple[Shaped[Array, "n ..."], Real[Array | np.ndarray, " n"]]:
+    """Return the policy's action at each state, and its Q, which is NaN for a plain rule."""
     actions = policy(h, states)
     if isinstance(policy, RulePolicy) and policy.critic is None:
         return actions, np.full(len(actions), np.nan)
@@ -93,7 +107,7 @@ def _answers(policy: Any, h: int, states: State) -> tuple[jax.Array, Any]:
 
 
 def _visited_states(policy: Any, visited: Visited | None, h: int) -> State:
-    """Return the distinct ones on level h, sorted. An endless problem's levels are all one."""
+    """Return the distinct states visited on level h, sorted. An endless problem has one level."""
     layout = policy.reader.layout
     if visited is None or (layout is None and not hasattr(policy, "columns")):
         raise ValueError(
@@ -103,10 +117,10 @@ def _visited_states(policy: Any, visited: Visited | None, h: int) -> State:
         )
     running = np.asarray(visited.running)
     running = running & (np.arange(running.shape[1]) == h) if policy.horizon else running
-    numbers = [np.asarray(it)[running] for it in visited.numbers]
-    rows = np.hstack([it.reshape(len(it), np.prod(it.shape[1:], dtype=int)) for it in numbers])
+    numbers = [np.asarray(leaf)[running] for leaf in visited.numbers]
+    rows = np.hstack([leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in numbers])
     first = np.unique(rows, axis=0, return_index=True)[1]
-    numbers = [it[first] for it in numbers]
+    numbers = [leaf[first] for leaf in numbers]
     return numbers[0] if layout is None else layout.structure.unflatten(layout.with_keys(numbers))
 
 

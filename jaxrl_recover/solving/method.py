@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.mdp.simulator import Policy, Simulator
@@ -36,15 +37,16 @@ class MethodState(NamedTuple):
         steps: The simulator steps that the method has taken since `init` was called.
         share: About how much of its work is done, from 0 to 1, for the progress bar.
         ready: The last step finished new policies, which `solve` should now compare with the best.
-        preferred: They come from better data than the method's earlier ones, so they replace
-            those unless they are clearly worse.
+        preferred: The new policies come from better data than the method's earlier ones, so they
+            replace those unless they are clearly worse.
         done: The method has nothing more to try.
-        bounds: (n, 2). Independent samples whose means are an upper bound on the optimum, and the
-            value of the policy that is `ready`. With None `solve` looks for a bound itself, and a
-            string says why there can be none. A third column may count each sample's random keys.
+        bounds: Independent samples, one a row. The first column's mean is an upper bound on the
+            optimum, and the second's is the value of the policy that is `ready`. A third may count
+            each sample's random keys. With None `solve` looks for a bound itself, and a string
+            says why there can be none.
         doubt_flags: The method's own doubts, as in a result. With any, `solve` tries the next too.
         best: The best policy so far, from any method, or None. `solve` sets it.
-        scores: One for each time that the method was `ready`. `solve` sets it.
+        scores: A `Score` for each time that the method was `ready`. `solve` sets them.
 
     Examples:
         >>> rr.MethodState(work=jnp.zeros(3))._replace(steps=100, ready=True).done
@@ -57,7 +59,7 @@ class MethodState(NamedTuple):
     ready: bool = False
     preferred: bool = False
     done: bool = False
-    bounds: np.ndarray | str | None = None
+    bounds: Float[np.ndarray, "samples columns"] | str | None = None
     best: Policy | None = None
     scores: tuple[Score, ...] = ()
     doubt_flags: int = 0
@@ -112,17 +114,19 @@ class Unsuitable(ValueError):
 
 
 def nothing_to_solve() -> ValueError:
+    """Return the error for a problem whose start states are all terminal."""
     return ValueError("every state that reset gives is terminal, so there is nothing to solve")
 
 
 def setting_names(method: Any) -> list[str]:
-    return (
-        [it.name for it in dataclasses.fields(method)] if dataclasses.is_dataclass(method) else []
-    )
+    """Return the names of a method's settings, which are its fields if it is a dataclass."""
+    if not dataclasses.is_dataclass(method):
+        return []
+    return [field.name for field in dataclasses.fields(method)]
 
 
 def with_settings(method: Any, **settings: object) -> Method:
     """Return the method with those of the settings that it has, and that are not None."""
     names = setting_names(method)
-    changes = {name: it for name, it in settings.items() if name in names and it is not None}
+    changes = {name: new for name, new in settings.items() if name in names and new is not None}
     return dataclasses.replace(method, **changes) if changes else method

@@ -1,4 +1,8 @@
-"""The best policy of a checkpoint in format 2, once it is shown to be of this problem."""
+"""The best policy of a checkpoint in format 2, once it is shown to be of this problem.
+
+`storage.old_solve` reads the file. This module rebuilds the policy and plays it, which takes
+layers above `storage`.
+"""
 
 import itertools
 import math
@@ -7,6 +11,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin_at_reset, permitted
@@ -20,16 +25,16 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import same_answers
 from jaxrl_recover.storage.old_solve import OldSolve, read_old_solve
 
-_MOST_POLICIES = 4  # Each is compiled.
-_ROUND_OFF = 1e-3  # As a share of the returns. It grows over an episode.
+_MAX_GUESSES = 4  # The most guesses at the policy's features that are tried. Each is compiled.
+_ROUND_OFF = 1e-3  # The share of the returns that round-off may come to over an episode.
 
 
 def best_old_policy(
     store: Checkpoint, sim: Simulator, signature: Signature, key: jax.Array, budget: int | None
 ) -> tuple[NetworkPolicy, int] | None:
-    """Return the best policy of a store that `is_old_solve`, or None if no pass had ended.
+    """Return the best policy of a checkpoint in format 2 and its steps, or None if it has none yet.
 
-    With it come the steps of that run, and those taken here to play its saved episodes again.
+    The steps are those of the old run, and those taken here to play its saved episodes again.
     A file of another key or problem, or of a larger budget, raises `ValueError`.
     """
     old = read_old_solve(store)
@@ -49,11 +54,13 @@ def best_old_policy(
 
     fields = old.learned | choices._asdict() | {"reader": reader}
     fields |= {"discount": sim.discount, "endless": sim.horizon is None}
-    policies = (NetworkPolicy(**policy_arguments(fields | {"features": it})) for it in old.features)
+    policies = (
+        NetworkPolicy(**policy_arguments(fields | {"features": guess})) for guess in old.features
+    )
     saved, steps, trials = old.returns[0].astype(float), old.steps, []
-    for place, policy, returns, taken in _replays(key, sim, signature, old, policies):
+    for rank, policy, returns, taken in _replays(key, sim, signature, old, policies):
         error, steps = np.nan_to_num(np.abs(returns - saved).mean(), nan=np.inf), steps + taken
-        trials.append((place * error, policy, returns))  # A less likely one must be far closer.
+        trials.append((rank * error, policy, returns))  # A less likely one must be far closer.
         if error <= _ROUND_OFF**2 * np.abs(saved).mean():
             break
     if trials:
@@ -69,26 +76,29 @@ def _replays(
     signature: Signature,
     old: OldSolve,
     policies: Iterator[NetworkPolicy],
-) -> Iterator[tuple[int, NetworkPolicy, np.ndarray, int]]:
-    """For each likely policy and key, yield its place, itself, its returns and its steps."""
+) -> Iterator[tuple[int, NetworkPolicy, Float[np.ndarray, " episodes"], int]]:
+    """Play each likely policy on each likely key. Yield its rank, itself, its returns and steps."""
     sim = with_horizon(sim, old.levels) if sim.horizon is None else sim
-    for place, policy in enumerate(map(_on_device, itertools.islice(policies, _MOST_POLICIES)), 1):
+    for rank, policy in enumerate(map(_on_device, itertools.islice(policies, _MAX_GUESSES)), 1):
         for keys in old.episode_keys(key):
             returns, steps = _play(keys, sim, policy, old.returns.shape[1], signature.dtype)
-            yield place, policy, np.asarray(returns, float), int(steps)
+            yield rank, policy, np.asarray(returns, float), int(steps)
 
 
 def _on_device(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda it: jnp.asarray(it) if isinstance(it, np.ndarray) else it, tree)
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, tree
+    )
 
 
 @compiled("count", "dtype", level=1)
 def _play(
     keys: jax.Array, sim: Simulator, policy: NetworkPolicy, count: int, dtype: np.dtype
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Float[Array, " count"], Int[Array, ""]]:
+    """Play episodes, using the keys as format 2 did, and return their returns and steps."""
     signature = find_signature(sim, dtype)
 
-    def level(episodes: Episodes, h: jax.Array) -> tuple[Episodes, None]:
+    def level(episodes: Episodes, h: Int[Array, ""]) -> tuple[Episodes, None]:
         actions = permitted(sim, h, episodes.states, policy.actions(h, episodes.states))
         return advance(keys[1], sim, signature, h, episodes, actions, since=0), None
 
@@ -97,12 +107,17 @@ def _play(
     return end.returns, end.steps
 
 
-def _earns_alike(saved: np.ndarray, found: np.ndarray) -> bool:
-    """Whether the returns have one mean and one spread, within four standard errors.
+def _earns_alike(
+    saved: Float[np.ndarray, " episodes"], replayed: Float[np.ndarray, " episodes"]
+) -> bool:
+    """Return whether two sets of returns have one mean and one spread, within four standard errors.
 
     The test is sharp where the episodes are the same ones, and still holds where they are not:
     round-off may change a few, and another version of JAX may draw them all anew.
     """
-    slack, middle = _ROUND_OFF * np.abs(saved).mean(), np.median(saved)
-    changes = found - saved, np.abs(found - middle) - np.abs(saved - middle)
-    return all(abs(it.mean()) <= slack + 4 * it.std() / len(it) ** 0.5 for it in changes)
+    tolerance, median = _ROUND_OFF * np.abs(saved).mean(), np.median(saved)
+    changes = replayed - saved, np.abs(replayed - median) - np.abs(saved - median)
+    return all(
+        abs(change.mean()) <= tolerance + 4 * change.std() / len(change) ** 0.5
+        for change in changes
+    )

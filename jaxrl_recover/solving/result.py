@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Integer
 
 from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
@@ -29,7 +30,7 @@ class Certificate:
         bound: An upper bound on the optimal return, or None.
         gap: `bound - value`. The two share their episodes, so its error is less than either's.
         no_bound: Why `bound` and `gap` are None, if they are.
-        looks: (looks, 3). The steps so far, the value and the bound, each time they were measured.
+        looks: A row for each measurement of the gap: the steps so far, the value and the bound.
         steps: Simulator steps, all told.
         status: `CERTIFIED` or `APPROXIMATE`.
         smallest_chance: A rarer outcome of a step or a start may have gone unseen, and no figure
@@ -46,14 +47,14 @@ class Certificate:
     bound: Value | None
     gap: Value | None
     no_bound: str | None = static()
-    looks: jax.Array
+    looks: Float[Array, "looks 3"]
     steps: int
-    status: jax.Array
+    status: Int[Array, ""]
     _: dataclasses.KW_ONLY
-    smallest_chance: jax.Array | float = math.nan
+    smallest_chance: Float[Array, ""] | float = math.nan
 
     @property
-    def ok(self) -> jax.Array:
+    def ok(self) -> Bool[Array, "*batch"]:
         """Whether the policy is certified to be near optimal. A measured value is no proof."""
         return is_ok(self.status)
 
@@ -69,6 +70,7 @@ class Certificate:
         return "\n".join([f"{Status(int(self.status)).name} policy", *lines])
 
     def _rows(self) -> dict[str, str]:
+        """Return the lines that printing shows, each under its label."""
         rows = {"value": shown(self.value), "bound": f"none: {self.no_bound}"}
         if self.bound is not None and self.gap is not None:
             size = abs(float(self.value.mean))
@@ -86,9 +88,9 @@ class SolveResult(Certificate):
     Attributes:
         policy: (h, state) -> action. It takes one state, or a batch as an array, a pytree or a
             data frame. It is pure, runs under `jit` and `vmap`, and never steps.
-        predicted: What its own Q expected of the episodes. It is NaN for a rule that you gave.
-        pass_values: (passes,). The return after each pass, on the episodes that chose the best.
-        region: (3, m). A low, the median and a high value of each observed entry, where the
+        predicted: The return that the policy's own Q expected. It is NaN for a rule that you gave.
+        pass_values: The return after each pass, on the episodes that chose the best.
+        region: A low, the median and a high value of each observed entry, where the
             policy goes. `rr.plot` draws that region.
         method: The name of the method that gave the policy, or "start" for a rule that you gave.
         doubt_flags: `doubts` as the bits of an integer, which stack under `sweep`. 0 is none.
@@ -102,12 +104,12 @@ class SolveResult(Certificate):
     """
 
     policy: Any
-    predicted: jax.Array
-    pass_values: jax.Array
-    region: jax.Array
+    predicted: Float[Array, ""]
+    pass_values: Float[Array, " passes"]
+    region: Float[Array, "3 entries"]
     _: dataclasses.KW_ONLY
     method: str = static(default="Backward")
-    doubt_flags: jax.Array | int = 0
+    doubt_flags: Int[Array, ""] | int = 0
     visited: Visited | None = None
 
     __repr__ = Certificate.__repr__  # A dataclass would write its own.
@@ -118,8 +120,10 @@ class SolveResult(Certificate):
         flags = Doubt(int(np.bitwise_or.reduce(np.asarray(self.doubt_flags), axis=None)))
         return tuple(doubt.message for doubt in flags)
 
-    def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
-        """The estimated Q, which the policy's action maximises.
+    def q(
+        self, h: int | Integer[Array, ""], state: State, action: Numbers
+    ) -> Float[Array, "*batch"]:
+        """Return the estimated Q, which the policy's action maximises.
 
         `state` and `action` are each one, or a batch. Two batches are paired row by row.
         """
@@ -159,7 +163,7 @@ class LoggedResult(SolveResult):
     """A `SolveResult` whose value is an estimate from held-out transitions.
 
     Attributes:
-        thin: (n,). The logged rows near which some action was hardly tried, so that the policy
+        thin: Marks the logged rows near which some action was hardly tried, so that the policy
             may miss a better one. `policy.coverage(observation)` gives the counts anywhere.
 
     Examples:
@@ -172,7 +176,7 @@ class LoggedResult(SolveResult):
         ((2000,), False)
     """
 
-    thin: jax.Array
+    thin: Bool[Array, " n"]
 
     __repr__ = Certificate.__repr__
 

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,26 +19,31 @@ from jaxrl_recover.inputs import FloatType, as_count, as_dtype, as_flag, as_key,
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator
 from jaxrl_recover.mdp.snapshot import snapshot, snapshot_rule
 from jaxrl_recover.solving.backward.method import Backward
-from jaxrl_recover.solving.checkpointing import identify, inherit, pack_result, unpack_result
+from jaxrl_recover.solving.checkpointing import (
+    identify,
+    pack_result,
+    take_old_policy,
+    unpack_result,
+)
 from jaxrl_recover.solving.choice import Choice, choose
 from jaxrl_recover.solving.concavity import check_concave
-from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_a_second
-from jaxrl_recover.solving.judgement import judge
+from jaxrl_recover.solving.diagnose import Facts, diagnose, replay, steps_per_second
+from jaxrl_recover.solving.evaluation import evaluate_best
 from jaxrl_recover.solving.method import Method, with_settings
 from jaxrl_recover.solving.pathwise.method import Pathwise
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.result import SolveResult
 from jaxrl_recover.solving.search import Position, Search
-from jaxrl_recover.solving.selection import Best, EpisodeCounts, Referee, split_key
+from jaxrl_recover.solving.selection import (
+    EpisodeCounts,
+    PolicyCandidate,
+    PolicyEvaluator,
+    split_key,
+)
+from jaxrl_recover.solving.settings import DriverSettings, EvaluatorSettings
 from jaxrl_recover.solving.swept import Reached, SweptProblem, swept_problem, within
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
-
-_RETRIES = 3  # Further rounds, each with more effort, while the gap is too wide.
-_SECONDS_TO_JUDGE = 2.0
-_SWEPT_EPISODES = 16  # By them a sweep's checkpoint knows each simulator.
-# Any time limit is taken to pay for so many episodes: with `Backward`, and with gradients alone.
-_LEAST_EPISODES = 100, 4000
 
 
 @raises_host_errors
@@ -60,13 +66,13 @@ def solve(
 
     If the actions are few and the states can be enumerated, `Tabular` solves the problem exactly,
     and otherwise `Backward` fits small networks. `Pathwise` trains a policy for continuous actions.
-    Without `epsilon` the result is
-    `APPROXIMATE`, and if it has `doubts`, it warns. It is driven from the host, so it does not run
-    under `jit` or `vmap`, though its policy does. `sweep` runs it on many problems.
+    Without `epsilon` the result is `APPROXIMATE`, and `solve` warns if it has `doubts`.
+    `solve` is driven from the host, so it does not run under `jit` or `vmap`, though its policy
+    does. `sweep` runs it on many problems.
 
     Args:
         key: A JAX random key.
-        sim: It needs only `horizon`, `actions`, `step` and `reset`.
+        sim: The problem. It needs only `horizon`, `actions`, `step` and `reset`.
         epsilon: Spend more until `bound - value` is at most this at 95% confidence, which is
             `CERTIFIED`. If the budget ends first, or there is no bound, it warns.
         budget: The most simulator steps, all told. None is the simulator's `default_budget`,
@@ -94,126 +100,157 @@ def solve(
         (2010).
     """
     deadline, key, epsilon = _deadline(seconds), as_key(key), as_epsilon(epsilon)
-    swept = swept_problem()
-    progress = (
-        _is_interactive() and not swept if progress is None else as_flag("progress", progress)
-    )
+    swept, settings, evaluator_settings = swept_problem(), DriverSettings(), EvaluatorSettings()
+    if progress is None:
+        progress = _is_interactive() and not swept
+    progress = as_flag("progress", progress)
     check_simulator(sim)
     budget = sim.default_budget if budget is None else as_count("budget", budget)
     if dtype is not None:
         sim = cast_inwards(sim, as_dtype(dtype))
-    given_method = with_settings(_given(method, width, samples), dtype=dtype)
+    requested = with_settings(_requested_method(method, width, samples), dtype=dtype)
     check_solvable(sim, "solve")
     if swept and swept.trial:
         raise Reached(sim, dtype)
+
+    # Examine the simulator, and choose the methods.
     sim = snapshot(sim, as_dtype(dtype), swept=swept is not None)
     store = Checkpoint(checkpoint, "solving checkpoint", sim)
-    replay_key, compare_key, search_key, judge_key = split_key(key, 4)
-    count = 2 if budget and budget < 10_000 else 8
-    facts, steps = replay(replay_key, sim, diagnose(sim, as_dtype(dtype)), count)
-    steps += check_concave(replay_key, sim, facts, budget)
-    choice = Choice([given_method]) if given_method else choose(replay_key, sim, facts, budget)
-    methods, steps = [with_settings(it, dtype=dtype) for it in choice.methods], steps + choice.steps
+    probe_key, selection_key, search_key, evaluation_key = split_key(key, 4)
+    probe_episodes = 2 if budget and budget < 10_000 else 8
+    facts, steps = replay(probe_key, sim, diagnose(sim, as_dtype(dtype)), probe_episodes)
+    steps += check_concave(probe_key, sim, facts, budget)
+    choice = Choice([requested]) if requested else choose(probe_key, sim, facts, budget, settings)
+    methods = [with_settings(chosen, dtype=dtype) for chosen in choice.methods]
+    steps += choice.steps
 
-    inherited, spent = inherit(store, sim, facts, key, budget)
+    # Find where the run begins, and how many steps it can afford.
+    old_best, old_steps = take_old_policy(store, sim, facts, key, budget)
     saved: Any = store.position(None)
     position, affordable = Position(**saved["position"]) if saved else None, budget
     if facts.on_host and math.isfinite(deadline):
         # Slow steps are planned for, since a large batch of them cannot be cut short.
-        rate, timed = steps_a_second(replay_key, sim, facts, (budget or math.inf) / 50)
-        done = position.steps + saved["state"]["steps"] if position else spent
-        kinds = set(map(type, methods))
-        least = _LEAST_EPISODES[Pathwise in kinds and Backward not in kinds] * (sim.horizon or 100)
-        limit = done + max(rate * (deadline - time.monotonic()), least)
-        affordable, steps = int(limit) if limit < (budget or math.inf) else budget, steps + timed
-    position = position or _first_position(sim, facts, affordable, epsilon, spent, steps)
-    referee = Referee(compare_key, sim, facts.signature, EpisodeCounts(*position.sizes))
-    given = None if start is None else _as_best(start, referee)
+        rate, timed_steps = steps_per_second(probe_key, sim, facts, (budget or math.inf) / 50)
+        done = position.steps + saved["state"]["steps"] if position else old_steps
+        in_time = rate * (deadline - time.monotonic())
+        limit = done + max(in_time, _min_steps(sim, methods, settings))
+        affordable = int(limit) if limit < (budget or math.inf) else budget
+        steps += timed_steps
+    position = position or _first_position(
+        sim, facts, affordable, epsilon, old_steps, steps, evaluator_settings
+    )
+    counts = EpisodeCounts(*position.episode_counts)
+    evaluator = PolicyEvaluator(selection_key, sim, facts.signature, counts, evaluator_settings)
+    given = None if start is None else _start_candidate(start, evaluator)
     if store.path is not None:
         store.claim(identify(key, sim, facts, methods, given, budget))
     if swept and swept.solves is not None:
-        identity = identify(key, sim, facts, methods, given, None, _SWEPT_EPISODES)
+        identity = identify(key, sim, facts, methods, given, None, swept=True)
         identity.settings.update(epsilon=epsilon, budget=budget, concave=sim.concave)
         if recalled := swept.recall(identity, sim):
-            return unpack_result(recalled, referee, given)
+            return unpack_result(recalled, evaluator, given)
+    best = evaluator.best_of([given, old_best]) if given and old_best else given or old_best
+
     # In a batch, a problem would wait for the others, and a host's steps would mix their draws.
-    company = SweptProblem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
-    best = referee.best_of([given, inherited]) if given and inherited else given or inherited
-    searching = deadline - min(_SECONDS_TO_JUDGE, (seconds or 0) / 4)
+    batching = SweptProblem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
     threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
     bar = tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}")
-    with threads, bar, within(company):
+    with threads, bar, within(batching):
         search = Search(
-            search_key,
-            sim,
-            methods,
-            choice.contestants,
-            referee,
-            store,
-            position,
-            given,
-            searching,
-            bar,
-            best,
-            best,
+            key=search_key,
+            sim=sim,
+            methods=methods,
+            always_tried=choice.contestants,
+            evaluator=evaluator,
+            store=store,
+            position=position,
+            start=given,
+            deadline=deadline - min(settings.evaluation_seconds, (seconds or 0) / 4),
+            bar=bar,
+            settings=settings,
+            best=best,
+            warm_start=best,
         )
         if saved:
             search.resume(saved)
-        result, found = _rounds(judge_key, search, facts, Goal(epsilon, affordable, True, deadline))
+        goal = Goal(epsilon, affordable, True, deadline)
+        result, findings = _run_rounds(evaluation_key, search, facts, goal)
         bar.update(1 - bar.n)
     if swept and swept.solves is not None:
         swept.remember(identity, pack_result(result))
-    warn_if_uncertified(result, epsilon, found, stacklevel=4)
-    if result.doubts and (epsilon is None or found.certified):
+    warn_if_uncertified(result, epsilon, findings, stacklevel=4)
+    if result.doubts and (epsilon is None or findings.certified):
         warn(f"The result is in doubt.\n{result}", RecoveryWarning)
     return result
 
 
+def _min_steps(sim: Simulator, methods: Sequence[Method], settings: DriverSettings) -> int:
+    """Return the steps that the methods may take, however short the time limit is."""
+    kinds = set(map(type, methods))
+    only_pathwise = Pathwise in kinds and Backward not in kinds
+    episodes = settings.min_pathwise_episodes if only_pathwise else settings.min_episodes
+    return episodes * (sim.horizon or 100)
+
+
 def _first_position(
-    sim: Simulator, facts: Facts, budget: int | None, epsilon: float | None, spent: int, steps: int
+    sim: Simulator,
+    facts: Facts,
+    budget: int | None,
+    epsilon: float | None,
+    old_steps: int,
+    probe_steps: int,
+    settings: EvaluatorSettings,
 ) -> Position:
-    """Steps that an inherited policy has `spent` count as a round, so the next may be skipped."""
-    left = budget and max(budget - spent, 2)
+    """Return the position of a new run, in which the simulator's probes took `probe_steps`.
+
+    The `old_steps` of a checkpoint in format 2 count as a round, so no method need run again.
+    """
+    left = budget and max(budget - old_steps, 2)
     # With an epsilon, half of the budget is kept for the bound.
-    allowance = left if epsilon is None or left is None else left // 2
+    round_budget = left if epsilon is None or left is None else left // 2
     # Episodes take about a tenth of what they are sized for, and more of a small remainder.
-    sizes = EpisodeCounts.of(
-        sim, facts, allowance and budget and min(allowance * (4 if spent else 1), budget)
-    )
+    sized_for = round_budget and budget and min(round_budget * (4 if old_steps else 1), budget)
     return Position(
-        tuple(sizes), budget, allowance, round=int(spent > 0), steps=spent + steps, spent=spent
+        episode_counts=tuple(EpisodeCounts.of(sim, facts, sized_for, settings)),
+        budget=budget,
+        round_budget=round_budget,
+        round=int(old_steps > 0),
+        steps=old_steps + probe_steps,
+        steps_before_round=old_steps,
     )
 
 
-def _rounds(
+def _run_rounds(
     key: jax.Array, search: Search, facts: Facts, goal: Goal
 ) -> tuple[SolveResult, Findings]:
-    """Search and judge. Search again if the budget has grown, or while the gap is too wide."""
+    """Search and evaluate, and search again if the budget has grown or the gap is too wide."""
     search.run()
-    grown = goal.epsilon is None and (goal.budget or math.inf) > (
-        search.position.budget or math.inf
-    )
-    if grown and search.position.ended:
-        search.extend(goal.budget, goal.budget and goal.budget - search.steps)
+    has_grown = (goal.budget or math.inf) > (search.position.budget or math.inf)
+    if has_grown and goal.epsilon is None and search.position.ended:
+        search.begin_round(goal.budget, goal.budget and goal.budget - search.steps)
         search.run()
     while True:
         position = search.position
         search.bar.set_description("Measuring")
-        improvable = position.ended and search.state is not None and position.effort < _RETRIES
-        keys = split_key(key, position.round + 1)
-        result, found = judge(keys[-1], search, facts, goal._replace(improvable=improvable))
-        if not found.wants_better or time.monotonic() > search.deadline:
-            return result, found
-        # The bound's steps are counted with the referee's.
-        search.referee.steps += found.steps - search.steps
-        left = goal.allowance(found.steps, facts.signature) // 2
-        search.extend(
-            goal.budget, left, effort=position.effort + 1, tests=found.tests, looks=found.looks
+        may_retry = position.effort < search.settings.retries
+        goal = goal._replace(improvable=may_retry and position.ended and search.state is not None)
+        round_key = split_key(key, position.round + 1)[-1]
+        result, findings = evaluate_best(round_key, search, facts, goal)
+        if not findings.wants_better or time.monotonic() > search.deadline:
+            return result, findings
+        search.evaluator.steps += findings.steps - search.steps  # It counts the bound's steps too.
+        search.begin_round(
+            goal.budget,
+            goal.allowance(findings.steps, facts.signature) // 2,
+            effort=position.effort + 1,
+            gap_tests=findings.tests,
+            interim_tests=findings.looks,
         )
         search.run()
 
 
 def check_solvable(sim: Simulator, caller: str) -> None:
+    """Raise if the call is traced, or if the simulator cannot be set to a state."""
     if not is_eager():
         raise TypeError(
             f"{caller} is driven from the host, so it cannot run under jit or vmap. "
@@ -227,7 +264,7 @@ def check_solvable(sim: Simulator, caller: str) -> None:
         )
 
 
-def _given(method: object, width: int | None, samples: int | None) -> Method | None:
+def _requested_method(method: object, width: int | None, samples: int | None) -> Method | None:
     """Return the method that the arguments ask for, if any."""
     if method is not None and (isinstance(method, type) or not isinstance(method, Method)):
         raise TypeError(f"method must be one such as rr.Tabular() or rr.Backward(), got {method!r}")
@@ -239,6 +276,7 @@ def _given(method: object, width: int | None, samples: int | None) -> Method | N
 
 
 def _deadline(seconds: float | None) -> float:
+    """Return when the time limit ends, on the monotonic clock."""
     if seconds is None:
         return math.inf
     check_positive("seconds", seconds)
@@ -249,16 +287,17 @@ def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or sys.stderr.isatty()
 
 
-def _as_best(start: Any, referee: Referee) -> Best:
+def _start_candidate(start: Any, evaluator: PolicyEvaluator) -> PolicyCandidate:
+    """Return the user's `start` as a candidate, with its returns on the selection episodes."""
     policy = getattr(start, "policy", start)
     if not callable(policy):
         raise TypeError(
             f"start must be a policy (h, state) -> action or a result, got {start!r:.200}"
         )
-    policy = referee.as_learned(snapshot_rule("start", policy, referee.signature, kept=True))
+    policy = evaluator.as_learned(snapshot_rule("start", policy, evaluator.signature, kept=True))
     name = "start" if isinstance(policy, RulePolicy) else getattr(start, "method", "start")
     try:
-        return Best(policy, name, referee.returns(policy))
+        return PolicyCandidate(policy, name, evaluator.returns(policy))
     except ValueError as error:
         error.add_note("Raised while solve played `start`.")
         raise

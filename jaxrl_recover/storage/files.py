@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import UInt8
 
 from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import as_path, would_wrap
@@ -24,8 +25,8 @@ from jaxrl_recover.storage.migrations import Arrays, Json, migrate
 
 FORMAT_VERSION = 3
 _FORMAT_NAME = "jaxrl_recover"
-_MAX_HEADER = 100_000_000  # Bytes. safetensors reads no more.
-_MAX_DEPTH = 100  # Of containers. Reading them back must stay within Python's stack.
+_MAX_HEADER = 100_000_000  # safetensors writes a header of more bytes, but cannot read it.
+_MAX_DEPTH = 100  # Containers that are nested deeper could overflow Python's stack on loading.
 _Registered = TypeVar("_Registered", bound=Callable[..., Any])
 _REGISTRY: dict[str, type] = {}
 Fields: TypeAlias = dict[str, Any]
@@ -33,7 +34,12 @@ Fields: TypeAlias = dict[str, Any]
 
 
 class Codec(NamedTuple):
-    """For a class with a schema of its own, or that needs the simulator that `load` is given."""
+    """How to save a class that has a schema of its own, or that needs a simulator to be loaded.
+
+    Attributes:
+        to_fields: Takes an instance, and returns what is saved of it.
+        from_fields: Takes those fields and the simulator that `load` was given, and rebuilds it.
+    """
 
     cls: type
     to_fields: Callable[[Any], Fields]
@@ -96,7 +102,7 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     tree = json.dumps(_encode(obj, arrays, "obj"))
     metadata = {"format": _FORMAT_NAME, "version": str(FORMAT_VERSION), "tree": tree}
     # Beside the tree, the header has a line for each array.
-    header = len(json.dumps(tree)) + sum(100 + len(str(it.shape)) for it in arrays.values())
+    header = len(json.dumps(tree)) + sum(100 + len(str(array.shape)) for array in arrays.values())
     if header + 1000 > _MAX_HEADER:
         raise ValueError(
             f"cannot save obj: its containers, numbers and strings take {header:,} bytes, and "
@@ -106,10 +112,11 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {path}: it is not a regular file")
-    _replace(target, safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(tree, arrays)}))
+    metadata["sha256"] = _digest(tree, arrays)
+    _write_atomically(target, safetensors.numpy.save(arrays, metadata))
 
 
-def to_bytes(obj: object) -> np.ndarray:
+def to_bytes(obj: object) -> UInt8[np.ndarray, " bytes"]:
     """Return what `save` would write, as an array of bytes that a file or a process can hold."""
     arrays: Arrays = {}
     header = json.dumps({"version": FORMAT_VERSION, "tree": _encode(obj, arrays, "obj")})
@@ -117,14 +124,17 @@ def to_bytes(obj: object) -> np.ndarray:
     return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
 
 
-def from_bytes(data: np.ndarray, simulator: object = None) -> Any:
+def from_bytes(data: UInt8[np.ndarray, " bytes"], simulator: object = None) -> Any:
+    """Return the object whose bytes `to_bytes` gave."""
     arrays = safetensors.numpy.load(np.asarray(data).tobytes())
     header = json.loads(arrays.pop("header").tobytes())
     return _decode(migrate(header["tree"], arrays, header["version"]), arrays, simulator)
 
 
-def _replace(target: Path, data: bytes) -> None:
-    """After a crash or a power cut at any point, `target` holds its old contents or `data`."""
+def _write_atomically(target: Path, data: bytes) -> None:
+    """Write the file so that, after any crash or power cut, it holds its old contents or `data`."""
+    # safetensors' `save_file` neither syncs nor keeps permissions, and the standard library has no
+    # atomic write. A checkpoint may be the only copy of hours of work.
     scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
     # Nobody may open the copy of a private file before it has that file's permissions.
     mode = 0o600 if (existed := target.exists()) else 0o666
@@ -148,7 +158,7 @@ def _replace(target: Path, data: bytes) -> None:
 
 
 def _copy_permissions(source: Path, copy: Path) -> None:
-    """The group and the owner too, as far as this process and this file system allow."""
+    """Give the copy the source's mode, group and owner, as far as the system allows."""
     old = source.stat()
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
         with contextlib.suppress(OSError):
@@ -192,9 +202,8 @@ def load(
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
     if metadata.get("sha256") != _digest(metadata.get("tree", ""), arrays):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    if not jax.config.read("jax_enable_x64") and any(
-        a.dtype == np.float64 for a in arrays.values()
-    ):
+    has_float64 = any(array.dtype == np.float64 for array in arrays.values())
+    if has_float64 and not jax.config.read("jax_enable_x64"):
         warn(
             f"{path} holds float64, which is loaded as float32. To keep every digit, call "
             'jax.config.update("jax_enable_x64", True) first.'
@@ -204,6 +213,7 @@ def load(
 
 
 def _check_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    """Raise `ValueError` unless this package wrote the file, in a format that it can read."""
     version = metadata.get("version", "")
     if metadata.get("format") != _FORMAT_NAME or not version.isdecimal():
         raise ValueError(f"{path} is a safetensors file, but jaxrl_recover did not write it")
@@ -215,6 +225,7 @@ def _check_header(path: str | os.PathLike[str], metadata: dict[str, str]) -> Non
 
 
 def _digest(tree: str, arrays: Arrays) -> str:
+    """Return the checksum of a file's tree and arrays."""
     digest = hashlib.sha256(tree.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.dtype.name}{array.shape}".encode() + array.tobytes())
@@ -228,12 +239,12 @@ def _field_names(cls: Any) -> list[str]:
 
 
 def plain_fields(value: Any) -> Fields:
-    """Those of a dataclass or named tuple."""
+    """Return the fields of a dataclass or a named tuple, by name."""
     return {field: getattr(value, field) for field in _field_names(type(value))}
 
 
 def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
-    """`value` as JSON, with its arrays moved to `arrays`."""
+    """Return the value as JSON, and add its arrays to `arrays`. `where` names it in errors."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"cannot save obj: it holds itself, or is over {_MAX_DEPTH} levels deep")
 
@@ -250,12 +261,12 @@ def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
         raise TypeError(f"cannot save {where}: it is traced. Call save outside jit and vmap")
     if np.ma.is_masked(value):
         raise ValueError(f"cannot save {where}: it has masked entries. Fill them first")
-    if isinstance(value, np.generic) and _is_plain(value.dtype):  # Hashable, unlike an array.
+    if isinstance(value, np.generic) and _is_savable(value.dtype):  # Hashable, unlike an array.
         return {"scalar": value.item(), "dtype": value.dtype.name}
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         bits = _encode(jax.random.key_data(value), arrays, where)
         return {"key": bits, "impl": str(jax.random.key_impl(value))}
-    if isinstance(value, jax.Array | np.ndarray) and _is_plain(value.dtype):
+    if isinstance(value, jax.Array | np.ndarray) and _is_savable(value.dtype):
         # safetensors scrambles an array that is not in C order, and reads native bytes.
         arrays[str(len(arrays))] = np.array(value, np.dtype(value.dtype.name), order="C")
         return {"array": str(len(arrays) - 1)}
@@ -277,7 +288,8 @@ def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
     )
 
 
-def _is_plain(dtype: object) -> bool:
+def _is_savable(dtype: object) -> bool:
+    """Return whether a file can hold arrays of this type."""
     return (
         isinstance(dtype, np.dtype)
         and dtype.kind in "biuf"
@@ -287,8 +299,13 @@ def _is_plain(dtype: object) -> bool:
 
 
 def _decode(node: Json, arrays: Arrays, simulator: object) -> Any:
+    """Rebuild the value that a node of a file's tree describes."""
+
     def entries(items: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: _decode(item, arrays, _share(simulator, key)) for key, item in items.items()}
+        return {
+            key: _decode(item, arrays, _simulator_for(simulator, key))
+            for key, item in items.items()
+        }
 
     match node:
         case {"array": name}:
@@ -310,8 +327,8 @@ def _decode(node: Json, arrays: Arrays, simulator: object) -> Any:
     return node
 
 
-def _share(simulator: object, key: str | int) -> object:
-    """The part of `simulator` that belongs to one entry of a container."""
+def _simulator_for(simulator: object, key: str | int) -> object:
+    """Return the part of `simulator` that belongs to one entry of a saved container."""
     if isinstance(simulator, list | tuple):
         # A stack of results holds the list of its policies some fields down.
         return dict(enumerate(simulator)).get(key) if isinstance(key, int) else simulator
@@ -319,14 +336,20 @@ def _share(simulator: object, key: str | int) -> object:
 
 
 def _defaults(cls: Any) -> Fields:
+    """Return the default of each field of a dataclass or a named tuple that has one."""
     if not dataclasses.is_dataclass(cls):
         return dict(cls._field_defaults)
     fields, missing = dataclasses.fields(cls), dataclasses.MISSING
-    made = {it.name: it.default_factory() for it in fields if it.default_factory is not missing}
-    return made | {it.name: it.default for it in fields if it.default is not missing}
+    made = {
+        field.name: field.default_factory()
+        for field in fields
+        if field.default_factory is not missing
+    }
+    return made | {field.name: field.default for field in fields if field.default is not missing}
 
 
 def _rebuild(name: str, fields: Fields) -> Any:
+    """Return an instance of the class registered under `name`, with defaults for new fields."""
     if name not in _REGISTRY:
         raise ValueError(f"the file holds a {name!r}: call rr.register(cls, {name!r}) first")
     cls: Any = _REGISTRY[name]

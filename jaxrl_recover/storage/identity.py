@@ -28,13 +28,13 @@ _DIFFERENCES = {
     "keys": "other keys",
     "arguments": "other arguments",
 }
-# Read on import, since the package may be upgraded while a process runs.
+# The package's source is hashed on import, since it may be upgraded while a process runs.
 _SOURCE = hashlib.sha256(
     b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
 ).hexdigest()
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
-# Their other parameters are rules for derivatives, which are made anew by each trace.
+# Beside a jaxpr, these primitives hold rules for derivatives, which each trace makes anew.
 _WITH_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _BLOCK_ENTRIES = 2**22
 # Under `vmap` these keys draw a whole batch from the first of them.
@@ -42,18 +42,25 @@ _COUPLED_KEYS = ("key<rbg>", "key<urbg>")
 
 
 class Identity(NamedTuple):
-    """A run of `plan`, `solve` or `sweep`. The fields are saved under these names."""
+    """What identifies a run of `plan`, `solve` or `sweep`. The fields are saved under these names.
+
+    Attributes:
+        answers: What the simulator answers to fixed probes.
+        budget: The run's budget, which may grow when it resumes. None is no limit.
+        operations: The digests of the simulator's functions, or of a sweep's function.
+        software: The versions of what traced those operations.
+    """
 
     settings: dict[str, object]
-    answers: Sequence[ArrayLike] = ()  # The simulator's, to fixed probes.
-    budget: int | None = None  # It may grow. None is no limit.
-    operations: list[str] | None = None  # Digests of the simulator's functions, or a sweep's.
-    software: str | None = None  # What traced those operations.
+    answers: Sequence[ArrayLike] = ()
+    budget: int | None = None
+    operations: list[str] | None = None
+    software: str | None = None
 
     def difference(self, saved: "Identity", same_results: Callable[[], bool] | None) -> str | None:
-        """What `saved` was made with that this run lacks, or None if this one may carry it on.
+        """Say how the saved run differs from this one, or return None if this one may resume it.
 
-        A sweep has no `answers`, and gives `same_results` to repeat some of those saved.
+        A sweep has no `answers`. It gives `same_results`, which repeats some of the saved results.
         """
         for name, ours in self.settings.items():
             if (theirs := saved.settings.get(name)) != ours:
@@ -69,19 +76,19 @@ class Identity(NamedTuple):
             return "another simulator: this one answers fixed probes differently"
         # The same software traces one function alike, so there a few equal results prove nothing.
         changed = sorted(set(saved.operations or ()) ^ set(self.operations or ()))
-        alike = saved.software == self.software
+        same_software = saved.software == self.software
         if same_results is None:
-            if not (changed and alike):
+            if not (changed and same_software):
                 return None
             name = changed[0].split()[0]
             return f"another simulator: the operations or constants of its {name} differ"
-        if saved.operations != self.operations and (alike or not same_results()):
+        if saved.operations != self.operations and (same_software or not same_results()):
             return "another function or float type"
         return None
 
 
 def software() -> str:
-    """All that decides how a function is traced, but for the user's own code and packages."""
+    """Describe all that decides how a function is traced, except the user's code and packages."""
     python = ".".join(map(str, sys.version_info[:2]))
     return (
         f"jaxrl_recover {_SOURCE}, JAX {jax.__version__} on {jax.default_backend()}, "
@@ -90,17 +97,17 @@ def software() -> str:
 
 
 def same_answers(first: Sequence[ArrayLike], second: Sequence[ArrayLike]) -> bool:
-    """Whether two lists of arrays agree up to the round-off of another machine."""
+    """Return whether two lists of arrays agree up to the round-off of another machine."""
 
     def agree(one: np.ndarray, other: np.ndarray) -> bool:
         if one.shape != other.shape or one.dtype.kind != "f" or other.dtype.kind != "f":
             return np.array_equal(one, other)
-        slack = max(np.finfo(array.dtype).eps for array in (one, other)) ** 0.75
+        precision = max(np.finfo(array.dtype).eps for array in (one, other)) ** 0.75
         sizes = np.where(np.isfinite(one), np.abs(one), 0).astype(float)
         # Round-off would change large entries too, so a penalty that is equal excuses nothing.
         changed, largest = sizes[np.isfinite(one) & (one != other)], sizes.max(initial=0)
         usual = np.clip(16 * np.median(changed) if changed.size else 0, min(largest, 1), largest)
-        tolerance = slack * np.maximum(sizes, usual)
+        tolerance = precision * np.maximum(sizes, usual)
         return bool(np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True).all())
 
     pairs = zip(map(np.asarray, first), map(np.asarray, second), strict=False)
@@ -108,22 +115,33 @@ def same_answers(first: Sequence[ArrayLike], second: Sequence[ArrayLike]) -> boo
 
 
 class Fingerprint(NamedTuple):
-    digest: str  # The same in every process.
-    opaque: tuple[object, ...]  # What no digest can cover, such as host callbacks.
-    largest: int  # The bytes of the largest intermediate value.
+    """What a traced function's operations show about it.
+
+    Attributes:
+        digest: A hash of the operations, which is the same in every process.
+        opaque: The parameters that no digest can cover, such as host callbacks.
+        largest: The bytes of the largest intermediate value.
+        calls_host: Whether the function calls out of JAX.
+        coupled: Whether, under `vmap`, one problem's random draws may depend on another's key.
+        has_rules: Whether it has its own rules for derivatives, which the digest leaves out.
+    """
+
+    digest: str
+    opaque: tuple[object, ...]
+    largest: int
     calls_host: bool
-    coupled: bool  # Under `vmap`, one problem's random draws may depend on another's key.
-    has_rules: bool  # For derivatives, of its own. The digest leaves them out.
+    coupled: bool
+    has_rules: bool
 
 
 # The body of an inner `jit` is the same object in every trace, and it is most of the work.
-_KNOWN: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
+_FINGERPRINTS: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
-    """It covers the shapes of the jaxpr's own constants, and not their values."""
-    if jaxpr in _KNOWN:
-        return _KNOWN[jaxpr]
+    """Return the jaxpr's fingerprint, which covers its constants' shapes but not their values."""
+    if jaxpr in _FINGERPRINTS:
+        return _FINGERPRINTS[jaxpr]
     numbers: dict[Var, int] = {}
     opaque: list[object] = []
     sizes, calls, coupled, rules = [0], [False], [False], [False]
@@ -172,12 +190,11 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
     lines.append(variables(jaxpr.outvars))
     digest = hashlib.sha256(str(lines).encode()).hexdigest()
     flags = any(calls), any(calls + coupled), any(rules)
-    found = Fingerprint(digest, tuple(opaque), max(sizes), *flags)
-    return _KNOWN.setdefault(jaxpr, found)
+    return _FINGERPRINTS.setdefault(jaxpr, Fingerprint(digest, tuple(opaque), max(sizes), *flags))
 
 
 def digest_arrays(arrays: Iterable[ArrayLike]) -> str:
-    """A block at a time, since an array may be mapped from a file that memory cannot hold."""
+    """Return a hash of the arrays. They are read in blocks, since one may be a huge mapped file."""
     digest = hashlib.sha256()
     for array in arrays:
         plain = as_plain_array(array) if isinstance(array, jax.Array) else np.asarray(array)

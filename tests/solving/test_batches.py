@@ -84,6 +84,7 @@ def test_the_table_is_that_of_a_plain_recursion(result):
     np.testing.assert_array_equal(given.action, all_q(1, STATES).argmax(axis=1))
 
 
+@pytest.mark.slow
 def test_a_batch_gets_each_states_answer_also_after_loading(result, tmp_path):
     q, rows = all_q(1, STATES), STATES[["stock", "busy"]].to_numpy(float)
     rr.save(tmp_path / "file", result)
@@ -97,6 +98,7 @@ def test_a_batch_gets_each_states_answer_also_after_loading(result, tmp_path):
     assert bare.table(1).equals(result.table(1))
 
 
+@pytest.mark.slow
 def test_a_large_batch_keeps_its_axes_eagerly_and_under_jit(result):
     picks = np.random.default_rng(0).integers(3, size=(2, 300))
     states = Shop(*(STATES[it].to_numpy()[picks] for it in Shop._fields))
@@ -138,6 +140,7 @@ def test_action_sets_are_the_same_if_their_members_are(first, second, same):
     assert _are_same(first, second) == _are_same(second, first) == same
 
 
+@pytest.mark.slow
 def test_pictures_take_the_states_names(result):
     ax = rr.plot.action(result, x="stock", h=[0, 2], at={"busy": True})
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("stock", "Action")
@@ -150,20 +153,24 @@ def test_pictures_take_the_states_names(result):
         rr.plot.policy(result, x="stok")
 
 
-def test_the_gradient_of_evaluate_is_the_slope_of_the_optimum_but_misses_a_chance(result):
+@pytest.mark.slow
+def test_the_gradient_of_evaluate_is_the_slope_of_the_optimum_and_refuses_a_chance(result):
     def value(price, chance):
         return rr.evaluate(KEY, shop(price, chance), result.policy, 20_000).mean
 
     def optimum(*settings):
         return max(true_q(0, 0, False, it, *settings) for it in range(3))
 
-    by_price, by_chance = jax.grad(value, (0, 1))(3.0, 0.5)
+    by_price = jax.grad(lambda price: value(price, 0.5))(3.0)
     higher = rr.solve(KEY, shop(3.05), method=rr.Tabular())
     assert by_price == pytest.approx(float(higher.predicted - result.predicted) / 0.05, rel=0.01)
     assert by_price == pytest.approx((optimum(3.01, 0.5) - optimum(3.0, 0.5)) / 0.01, rel=0.01)
-    assert by_chance == 0 and optimum(3.0, 0.51) - optimum(3.0, 0.5) > 0.05
+    assert optimum(3.0, 0.51) - optimum(3.0, 0.5) > 0.05  # Fixed draws would give a slope of 0.
+    with pytest.raises(ValueError, match="the derivative would be wrong"):
+        jax.grad(lambda chance: value(3.0, chance))(0.5)
 
 
+@pytest.mark.slow
 def test_the_gradient_follows_the_dynamics_as_riccatis_optimum_does():
     def optimum(decay):
         curvature = 0
@@ -185,6 +192,7 @@ def test_the_gradient_follows_the_dynamics_as_riccatis_optimum_does():
     assert jax.jit(jax.grad(value))(0.9) == pytest.approx(slope, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_an_older_file_learns_its_names_from_the_simulator():
     make, states, _ = PROBLEMS["table"]
     sim, frame = make(), pd.DataFrame(states)
@@ -199,6 +207,7 @@ def test_an_older_file_learns_its_names_from_the_simulator():
 
 
 @pytest.mark.filterwarnings("ignore:.*latest versioned")
+@pytest.mark.slow
 def test_an_adapters_policy_takes_observations_and_states(tmp_path):
     env = gymnasium.make("FrozenLake", desc=["SFG"], is_slippery=False)
     sim = rr.envs.from_gymnasium(env, horizon=2, restore=True)

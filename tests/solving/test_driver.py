@@ -5,8 +5,10 @@ import io
 import re
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,10 @@ from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.solving import search
 from jaxrl_recover.solving.choice import Choice
 from jaxrl_recover.solving.doubts import Doubt
+from jaxrl_recover.solving.settings import DriverSettings, EvaluatorSettings
 from tests.support import KEY
+
+SOLVE = sys.modules["jaxrl_recover.solving.solve"]
 
 
 def step(key, h, state, action):
@@ -110,6 +115,16 @@ def test_it_stops_when_more_work_gains_nothing():
     assert solve(0.9, *[0.8] * 100).policy(0, 1.0) == 0.9 and len(CALLS) == 9
 
 
+def test_the_settings_tune_the_search_and_its_episodes(monkeypatch):
+    monkeypatch.setattr(SOLVE, "DriverSettings", partial(DriverSettings, patience=2))
+    usual = solve(0.9, *[0.8] * 100)
+    assert len(CALLS) == 3
+    fewer = partial(EvaluatorSettings, selection_episodes=EvaluatorSettings.selection_episodes // 4)
+    monkeypatch.setattr(SOLVE, "EvaluatorSettings", fewer)
+    noisier = solve(0.9, *[0.8] * 100)
+    assert float(noisier.value.stderr) == pytest.approx(2 * float(usual.value.stderr), rel=0.05)
+
+
 @pytest.mark.parametrize(("gain", "winner"), [(0.7, "Scripted"), (0.95, "start")])
 def test_the_answer_is_never_worse_than_start(gain, winner):
     result = solve(0.5, 0.9, 0.9, start=Partial(lambda gain, h, state: [gain * state], gain))
@@ -142,13 +157,12 @@ class Second(Scripted):
     pass
 
 
-def offer(monkeypatch, *methods, contestants=1):
-    module = sys.modules["jaxrl_recover.solving.solve"]
-    monkeypatch.setattr(module, "choose", lambda *_: Choice(methods, contestants))
+def offer(monkeypatch, *methods, always_tried=1):
+    monkeypatch.setattr(SOLVE, "choose", lambda *_: Choice(methods, always_tried))
 
 
 @pytest.mark.parametrize(
-    ("doubt", "contestants", "gains", "winner", "calls"),
+    ("doubt", "always_tried", "gains", "winner", "calls"),
     [
         (0, 1, (1.0, 1.0), "Scripted", 2),
         (0, 2, (1.0, 1.0), "Second", 4),
@@ -156,20 +170,21 @@ def offer(monkeypatch, *methods, contestants=1):
         (Doubt.JUMPS, 1, (0.5, 0.5, 1.0), "Scripted", 4),  # It trails, and has stopped gaining.
     ],
 )
-def test_a_second_method_has_a_trial_if_it_contests_or_the_first_is_in_doubt(
-    doubt, contestants, gains, winner, calls, monkeypatch
+def test_a_second_method_has_a_trial_if_it_is_always_tried_or_the_first_is_in_doubt(
+    doubt, always_tried, gains, winner, calls, monkeypatch
 ):
-    offer(monkeypatch, Scripted((0.9, 0.9), int(doubt)), Second(gains), contestants=contestants)
+    offer(monkeypatch, Scripted((0.9, 0.9), int(doubt)), Second(gains), always_tried=always_tried)
     result = rr.solve(KEY, SIM)
     assert (result.method, result.doubts, len(CALLS)) == (winner, (), calls)
 
 
 def test_a_winner_that_was_still_improving_stays_in_doubt_after_a_trial(monkeypatch):
-    offer(monkeypatch, Scripted((0.2, 0.8)), Second((0.5, 0.5)), contestants=2)
+    offer(monkeypatch, Scripted((0.2, 0.8)), Second((0.5, 0.5)), always_tried=2)
     with pytest.warns(rr.RecoveryWarning, match="still improving"):
         rr.solve(KEY, SIM)
 
 
+@pytest.mark.slow
 def test_a_result_given_as_start_keeps_to_new_limits():
     narrow = dataclasses.replace(SIM, limits=lambda h, state: (-0.9, 0.9))
     result = rr.solve(KEY, narrow, method=Scripted((0.5, 0.5)), start=solve(1.0, 1.0))
@@ -178,12 +193,13 @@ def test_a_result_given_as_start_keeps_to_new_limits():
 
 @pytest.mark.usefixtures("clock")
 def test_no_method_begins_after_the_time_limit(monkeypatch):
-    offer(monkeypatch, Scripted((0.9, 0.9)), Second((1.0,)), contestants=2)
+    offer(monkeypatch, Scripted((0.9, 0.9)), Second((1.0,)), always_tried=2)
     monkeypatch.setattr(Second, "init", None)
     with pytest.warns(rr.RecoveryWarning, match="more seconds"):
         assert rr.solve(KEY, SIM, seconds=100).method == "Scripted"
 
 
+@pytest.mark.slow
 def test_a_value_that_contradicts_its_q_is_in_doubt():
     def machine(pay):
         def step(key, h, state, action):
@@ -226,12 +242,12 @@ def test_after_an_interrupt_a_call_gives_the_best_so_far_or_goes_on(tmp_path):
     assert solve(*gains, checkpoint=path, seconds=100).policy(0, 1.0) == 0.9 and len(CALLS) == 4
     resumed = solve(*gains, checkpoint=path)
     assert CALLS == [0, 1, 2, 3, 3, 4] and resumed.steps == whole.steps
-    for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
-        np.testing.assert_array_equal(found, expected)
+    chex.assert_trees_all_equal(jax.tree.leaves(resumed), jax.tree.leaves(whole))
     with pytest.raises(ValueError, match="start was False, and is now True"):
         solve(*gains, checkpoint=path, start=whole)
 
 
+@pytest.mark.slow
 def test_seconds_limit_the_steps_of_a_slow_host(monkeypatch):
     """Each step takes a millisecond on the clock that times them."""
     taken = []

@@ -43,6 +43,20 @@ def test_a_formula_survives_a_file(tmp_path):
     assert 10 < answers(several).sum() < 30
 
 
+def test_a_long_formula_is_kept_and_an_unused_loop_does_no_harm():
+    def terminal(h, state):
+        x = state["x"][0]
+        jax.lax.while_loop(lambda it: it > 1, jax.lax.log, x)
+        for _ in range(1200):
+            x = jax.lax.neg(x)
+        return x > 0
+
+    formula = Formula.of(Partial(terminal), (), LIKE)
+    for sign in (-1, 1):
+        state = {"cell": np.zeros(2, np.int32), "x": np.full(3, sign, np.float32)}
+        assert formula.reads(state) and formula(np.int32(0), state) == (sign > 0)
+
+
 def test_the_arrays_of_a_stack_stay_stacked(tmp_path):
     goals = np.int32([[0, 1], [2, 3]])
     formula = reloaded(Formula.of(Partial(reached, goals), [LIKE["cell"]], LIKE), tmp_path / "file")

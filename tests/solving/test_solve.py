@@ -1,7 +1,13 @@
+import contextlib
+import io
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
+import chex
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -9,8 +15,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.storage import checkpoint
-from tests.planning.stopping import assert_same
+from jaxrl_recover.storage.checkpoint import Checkpoint
 from tests.support import KEY
 
 STATES, ACTIONS, HORIZON = 6, 3, 5
@@ -46,48 +51,54 @@ def table():
     return sim, rr.solve(KEY, sim, samples=512, width=12)
 
 
-def everywhere(function):
-    at = jax.vmap(lambda h, place: function(h, {"place": place, "key": KEY}), (None, 0))
-    return np.asarray(jax.jit(jax.vmap(at, (0, None)))(jnp.arange(HORIZON), jnp.arange(STATES)))
+@pytest.fixture(scope="module")
+def answers(table):
+    """The policy's action, and its Q of every action, on each level and in each state."""
+    _, result = table
+
+    def at(h, place):
+        state = {"place": place, "key": KEY}
+        q = jax.vmap(lambda action: result.q(h, state, action))(jnp.arange(ACTIONS))
+        return result.policy(h, state), q
+
+    everywhere = jax.jit(jax.vmap(jax.vmap(at, (None, 0)), (0, None)))
+    return jax.device_get(everywhere(np.arange(HORIZON), np.arange(STATES)))
 
 
 @pytest.mark.key
-def test_a_noisy_table_is_solved_and_truly_reported(table):
-    _, result = table
-    actions = everywhere(result.policy)
+def test_a_noisy_table_is_solved_and_truly_reported(table, answers):
+    (_, result), (actions, _) = table, answers
     earned = table_q(actions)[0, 0, actions[0, 0]]
     assert earned > table_q()[0, 0].max() - 0.005
-    assert abs(result.value.mean - earned) < 4 * result.value.stderr < 0.01
-    assert result.predicted == pytest.approx(earned, abs=0.05)
+    assert abs(float(result.value.mean) - earned) < 4 * float(result.value.stderr) < 0.01
+    assert float(result.predicted) == pytest.approx(earned, abs=0.05)
 
 
-def test_q_is_near_the_truth_and_the_policy_maximises_it(table):
-    _, result = table
-    q = everywhere(lambda h, s: jax.vmap(lambda a: result.q(h, s, a))(jnp.arange(ACTIONS)))
+def test_q_is_near_the_truth_and_the_policy_maximises_it(answers):
+    actions, q = answers
     assert np.abs(q - table_q())[1:].mean() < 0.03
     np.testing.assert_array_equal(q[:, -1], 0)
-    np.testing.assert_array_equal(q.argmax(axis=2)[:, :-1], everywhere(result.policy)[:, :-1])
+    np.testing.assert_array_equal(q.argmax(axis=2)[:, :-1], actions[:, :-1])
 
 
-def test_a_batch_and_the_visited_states_get_the_answers_of_single_calls(table):
-    _, result = table
-    actions = everywhere(result.policy)
-    values = everywhere(lambda h, s: result.q(h, s, result.policy(h, s)))
+@pytest.mark.slow
+def test_a_batch_and_the_visited_states_get_the_answers_of_single_calls(table, answers):
+    (_, result), (actions, q) = table, answers
     np.testing.assert_array_equal(result.policy(2, {"place": range(STATES)}), actions[2])
     assert result.table(0).place.tolist() == [0]
     found = result.table(2)
     assert list(found) == ["place", "action", "value"] and found.place.tolist() == [0, 1, 2, 3, 4]
     np.testing.assert_array_equal(found.action, actions[2, :-1])
-    np.testing.assert_allclose(found.value, values[2, :-1], rtol=1e-5)
+    np.testing.assert_allclose(found.value, q[2, range(STATES), actions[2]][:-1], rtol=1e-5)
 
 
-def test_the_result_claims_no_more_than_it_measured(table):
-    _, result = table
+def test_the_result_claims_no_more_than_it_measured(table, answers):
+    (_, result), (actions, _) = table, answers
     assert result.status == rr.Status.APPROXIMATE == 10
-    actions = everywhere(result.policy)
+    gap, bound = jax.device_get((result.gap, result.bound))
     loss = table_q()[0, 0].max() - table_q(actions)[0, 0, actions[0, 0]]
-    assert not result.ok and loss - 3 * result.gap.stderr <= result.gap.mean < 0.05
-    assert result.bound.mean + 3 * result.bound.stderr > table_q()[0, 0].max()
+    assert not result.ok and loss - 3 * gap.stderr <= gap.mean < 0.05
+    assert bound.mean + 3 * bound.stderr > table_q()[0, 0].max()
     assert f"{float(result.value.mean):.6g}" in repr(result)
     with pytest.raises(rr.RecoveryError, match="no claim that it is optimal"):
         result.check()
@@ -101,6 +112,7 @@ def test_the_policy_explains_a_bad_level_or_state(table):
         result.policy(0, 0)
 
 
+@pytest.mark.slow
 def test_a_box_in_float32_far_from_the_origin_matches_riccati():
     horizon, origin = 12, 1000.0
 
@@ -123,13 +135,14 @@ def test_a_box_in_float32_far_from_the_origin_matches_riccati():
     np.testing.assert_allclose(pushes, [0.8 * gain, -0.5 * gain], atol=0.06)
 
 
-def test_a_saved_policy_runs_in_a_new_process_with_no_simulator(table, tmp_path):
+@pytest.mark.slow
+def test_a_saved_policy_runs_in_a_new_process_with_no_simulator(table, answers, tmp_path):
     _, result = table
     rr.save(tmp_path / "result", result)
     code = "import jaxrl_recover as rr; policy = rr.load('result').policy; "
     code += "print([int(policy(1, {'place': it})) for it in range(5)])"
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
-    assert shown.strip() == str(everywhere(result.policy)[1, :5].tolist())
+    assert shown.strip() == str(answers[0][1, :5].tolist())
 
 
 class Walk:
@@ -156,27 +169,48 @@ class Walk:
         return rr.solve(KEY, self.sim, **{"budget": 200_000, "width": 8, **options})
 
 
+class Finished(NamedTuple):
+    """A whole run of the walk: its result, its true steps, its checkpoint and what it printed."""
+
+    walk: Walk
+    result: rr.SolveResult
+    steps: int
+    path: Path
+    printed: str
+
+
 @pytest.fixture(scope="module")
-def walk():
-    walk = Walk()
-    return walk, walk.solve(), walk.steps
+def finished(tmp_path_factory):
+    walk, path = Walk(), tmp_path_factory.mktemp("walk") / "run.safetensors"
+    with contextlib.redirect_stderr(io.StringIO()) as screen:
+        result = walk.solve(checkpoint=path, progress=True)
+    return Finished(walk, result, walk.steps, path, screen.getvalue())
 
 
-def test_every_step_is_counted_and_within_the_budget(walk):
-    walk, result, taken = walk
-    assert 100_000 < taken == result.steps <= 200_000
+def assert_same(result, other):
+    chex.assert_trees_all_equal(jax.tree.leaves(result), jax.tree.leaves(other))
+
+
+@pytest.mark.slow
+def test_every_step_is_counted_and_within_the_budget(finished):
+    walk, result = finished.walk, finished.walk.solve()
+    assert 100_000 < walk.steps == result.steps <= 200_000
+    assert_same(result, finished.result)  # A checkpoint changes nothing.
+    assert re.search(r"Solving by Backward: +\d+%", finished.printed)
     walk.steps = 0
     assert [result.policy(0, 0.0), result.policy(1, 1.0), result.policy(2, 2.0)] == [1, 1, 0]
     assert result.q(3, 2.0, -1.0) == pytest.approx(-1, abs=0.1)
     assert walk.steps == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.25, 0.7])
-def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_path, monkeypatch):
-    walk, whole, taken = walk
-    monkeypatch.setattr(checkpoint, "_WORK_A_WRITE", 0)
-    path = tmp_path / "run.safetensors"
-    monkeypatch.setattr(walk, "fails_after", share * taken)
+def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(
+    finished, share, tmp_path, monkeypatch
+):
+    walk, path = finished.walk, tmp_path / "run.safetensors"
+    monkeypatch.setattr(Checkpoint, "work_per_write", 0)
+    monkeypatch.setattr(walk, "fails_after", share * finished.steps)
     with pytest.raises(ValueError, match=r"NaN or infinite (at|near) level \d, for the action"):
         walk.solve(checkpoint=path)
     walk.fails_after = np.inf
@@ -184,18 +218,15 @@ def test_a_nan_is_named_and_the_run_resumes_to_the_same_result(walk, share, tmp_
     for least in (share / 2, 0.5):
         saved = rr.load(path)["position"]
         done = saved["position"]["steps"] + saved["state"]["steps"]
-        resumed = walk.solve(checkpoint=path)
-        assert done > least * taken and walk.steps < 1.15 * taken - done
-        for found, expected in zip(*map(jax.tree.leaves, (resumed, whole)), strict=True):
-            np.testing.assert_array_equal(found, expected)
+        assert_same(walk.solve(checkpoint=path), finished.result)
+        assert done > least * finished.steps and walk.steps < 1.15 * finished.steps - done
 
 
-def test_a_larger_budget_adds_passes_and_loses_no_work(walk, tmp_path, monkeypatch):
-    walk, first, _ = walk
-    paths = tmp_path / "run", tmp_path / "broken"
-    for path in paths:
-        walk.solve(checkpoint=path)
-    more = walk.solve(checkpoint=paths[0], budget=500_000)
+@pytest.mark.slow
+def test_a_larger_budget_adds_passes_and_loses_no_work(finished, tmp_path, monkeypatch):
+    walk, first = finished.walk, finished.result
+    whole, broken = (shutil.copy(finished.path, tmp_path / name) for name in ("whole", "broken"))
+    more = walk.solve(checkpoint=whole, budget=500_000)
     taken, passes = walk.steps, len(first.pass_values)
     assert len(more.pass_values) > passes
     np.testing.assert_array_equal(more.pass_values[:passes], first.pass_values)
@@ -203,18 +234,16 @@ def test_a_larger_budget_adds_passes_and_loses_no_work(walk, tmp_path, monkeypat
     assert more.value.mean > first.value.mean - 4 * first.value.stderr
     monkeypatch.setattr(walk, "fails_after", taken / 2)
     with pytest.raises(ValueError, match="NaN or infinite"):
-        walk.solve(checkpoint=paths[1], budget=500_000)
+        walk.solve(checkpoint=broken, budget=500_000)
     walk.fails_after = np.inf
-    assert_same(walk.solve(checkpoint=paths[1], budget=500_000), more)
+    assert_same(walk.solve(checkpoint=broken, budget=500_000), more)
     with pytest.raises(ValueError, match="budget was 500000, and is now 200000"):
-        walk.solve(checkpoint=paths[0])
+        walk.solve(checkpoint=whole)
 
 
-def test_another_runs_checkpoint_is_refused_and_kept(walk, tmp_path, monkeypatch, capsys):
-    walk, *_ = walk
-    path = tmp_path / "run.safetensors"
-    walk.solve(checkpoint=path, progress=True)
-    assert re.search(r"Solving by Backward: +\d+%", capsys.readouterr().err)
+@pytest.mark.slow
+def test_another_runs_checkpoint_is_refused_and_kept(finished, monkeypatch):
+    walk, path = finished.walk, finished.path
     saved = path.read_bytes()
     with pytest.raises(ValueError, match="width was 8, and is now 9"):
         walk.solve(checkpoint=path, width=9)

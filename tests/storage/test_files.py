@@ -2,9 +2,11 @@ import dataclasses
 import os
 import pickle
 import stat
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -22,12 +24,12 @@ VERSION_1 = Path(__file__).parents[1] / "data" / "version_1.safetensors"
 
 
 def assert_same(first, second):
-    assert jax.tree.structure(first) == jax.tree.structure(second)
-    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+    chex.assert_trees_all_equal_structs(first, second)
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), first, second)
 
 
 @pytest.mark.key
+@pytest.mark.filterwarnings("ignore:.*is loaded as float32")
 def test_a_version_1_file_always_opens():
     saved = rr.load(VERSION_1)
     fit = saved["fit"]

@@ -18,6 +18,7 @@ def machine(cost=1.0, prize=5.0):
     return rr.Simulator(horizon=2, actions=rr.Finite([0, 1]), step=step, reset=lambda key: 0)
 
 
+@pytest.mark.slow
 def test_a_simulator_is_known_by_its_operations_or_else_by_probes(tmp_path, monkeypatch):
     def solve(sim):
         return rr.solve(KEY, sim, checkpoint=tmp_path / "run")

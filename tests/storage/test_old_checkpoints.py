@@ -1,6 +1,7 @@
 """A checkpoint that `solve` wrote in format 2 gives up its best policy, and only to its problem."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -14,8 +15,8 @@ from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.old_features import likely_features
 from jaxrl_recover.storage.old_solve import OldSolve
 from tests.storage import released_2 as calls
+from tests.storage.old_files import assert_acts_alike, copy_of
 from tests.storage.released_2 import DATA, KEY, OPTIONS, PROBLEMS
-from tests.storage.test_version_2 import assert_acts_alike, copy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The result is in doubt")
 
@@ -31,6 +32,7 @@ def best_policy(name, sim, key=KEY):
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.slow
 def test_the_best_policy_acts_as_it_did(name):
     make, states, x64 = PROBLEMS[name]
     with jax.enable_x64(x64):
@@ -47,6 +49,7 @@ def test_there_is_no_policy_until_a_pass_has_ended():
     assert best_policy("first_pass", calls.shelf()) is None
 
 
+@pytest.mark.slow
 def test_other_draws_than_the_saved_ones_still_recognise_the_simulator(monkeypatch):
     monkeypatch.setattr(OldSolve, "episode_keys", lambda old, key: [jax.random.split(key)])
     assert best_policy("table", calls.shelf())[0].view.listed == (1,)
@@ -66,18 +69,23 @@ def test_other_draws_than_the_saved_ones_still_recognise_the_simulator(monkeypat
         (0, {"step": calls.shelf(price=3.02).step}, "another simulator"),
     ],
 )
+@pytest.mark.slow
 def test_another_problem_is_refused(key, changes, cause):
     with pytest.raises(ValueError, match=f"{cause}.*left as it was"):
         best_policy("table", dataclasses.replace(calls.shelf(), **changes), jax.random.key(key))
 
 
+@functools.cache
+def old_value():
+    return rr.evaluate(KEY, calls.shelf(), best_policy("table", calls.shelf())[0], 4000)
+
+
 def assert_at_least_as_good(result, sim):
-    old, new = (
-        rr.evaluate(KEY, sim, it, 4000) for it in (best_policy("table", sim)[0], result.policy)
-    )
+    old, new = old_value(), rr.evaluate(KEY, sim, result.policy, 4000)
     assert new.mean >= old.mean - 2 * old.stderr
 
 
+@pytest.mark.slow
 def test_solve_resumes_from_the_best_policy_and_then_from_its_own_file(tmp_path):
     path, sim = copy_of("checkpoint_table", tmp_path), calls.shelf()
     with pytest.raises(ValueError, match="another simulator"):
@@ -90,8 +98,8 @@ def test_solve_resumes_from_the_best_policy_and_then_from_its_own_file(tmp_path)
     result = rr.solve(KEY, sim, **OPTIONS, checkpoint=path)
     assert spent < result.steps <= OPTIONS["budget"] and result.method == "Backward"
     assert_at_least_as_good(result, sim)
-    origin = rr.load(path, simulator=sim)["position"]["origin"]["policy"]
-    np.testing.assert_array_equal(origin.levels.knee, best_policy("table", sim)[0].levels.knee)
+    first = rr.load(path, simulator=sim)["position"]["warm_start"]["policy"]
+    np.testing.assert_array_equal(first.levels.knee, best_policy("table", sim)[0].levels.knee)
     again = rr.solve(KEY, sim, **OPTIONS, checkpoint=path)
     assert (again.value.mean, again.steps) == (result.value.mean, result.steps)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import pytest
 import safetensors
 
 import jaxrl_recover as rr
@@ -29,6 +30,7 @@ def untrained_actor(reader):
     return ActorPolicy(reader, rr.Box(0, 1), 2, *parts)
 
 
+@pytest.mark.slow
 def test_the_manual_names_every_saved_field_and_a_stack_of_tables_survives(tmp_path):
     table = rr.solve(KEY, walk(2.0), method=rr.Tabular()).policy
     others = (rr.load(DATA / f"{it}.safetensors")["result"].policy for it in ("stacked", "logged"))

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,17 +11,11 @@ import safetensors
 import jaxrl_recover as rr
 from jaxrl_recover.storage import identity
 from tests.storage import released_2 as calls
+from tests.storage.old_files import assert_acts_alike, copy_of, resume
 from tests.storage.released_2 import DATA, GOALS, KEY, PROBLEMS
-from tests.test_released_files import assert_optimal, run, sweep
 
 # These budgets are tiny, and the files are under test, not the new policies.
 pytestmark = pytest.mark.filterwarnings("ignore:The result is in doubt")
-
-
-def assert_acts_alike(found, saved):
-    assert found.keys() == saved.keys()
-    for name, values in saved.items():  # The networks are float32.
-        np.testing.assert_allclose(found[name], values, rtol=1e-5, atol=1e-5, err_msg=name)
 
 
 def assert_survives(result, path, **given):
@@ -45,10 +37,7 @@ def assert_survives(result, path, **given):
     return again
 
 
-def copy_of(name, folder):
-    return Path(shutil.copy(DATA / f"{name}.safetensors", folder))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_result_of_solve_acts_as_it_did(name, tmp_path):
     make, states, x64 = PROBLEMS[name]
@@ -76,6 +65,7 @@ def test_a_logged_result_acts_as_it_did(tmp_path):
         assert_acts_alike(calls.record_logged(it.policy), saved["behaviour"])
 
 
+@pytest.mark.slow
 def test_a_stack_of_results_acts_as_it_did(tmp_path):
     saved = rr.load(DATA / "stacked.safetensors")
     results = saved["result"]
@@ -92,26 +82,7 @@ def test_a_certificate_opens():
     np.testing.assert_allclose(found, [-8, -1, 7], atol=1e-3)
 
 
-def test_a_half_finished_plan_resumes(tmp_path):
-    planner, sim, optimum = run("linear")
-    assert_optimal(planner(checkpoint=copy_of("checkpoint_linear", tmp_path)), sim, optimum)
-
-
-def resume(name, folder, finish):
-    """The results, once the file is seen to have kept its finished ones and gained the last."""
-    path = copy_of(name, folder)
-    before, results, after = rr.load(path), finish(path), rr.load(path)
-    assert (before["stages"].tolist(), after["stages"].tolist()) == ([2, 2, 0], [2, 2, 2])
-    for leaf, values in before["results"].items():
-        np.testing.assert_array_equal(after["results"][leaf][:2], values[:2])
-    return results
-
-
-def test_a_half_finished_sweep_of_fits_resumes(tmp_path):
-    fits = resume("sweep_polynomial", tmp_path, lambda path: sweep("polynomial", checkpoint=path))
-    assert fits.ok.all()
-
-
+@pytest.mark.slow
 def test_a_half_finished_sweep_of_solve_resumes(tmp_path):
     results = resume(
         "sweep_solve",
@@ -156,15 +127,12 @@ def solve_other_walk(**changes):
         (jax.random.key(1), calls.solve_walk, "other keys"),
         (KEY, calls.summarise_walk, "another function"),
         (KEY, solve_other_walk(horizon=5), "another function"),
-        *(
-            pytest.param(KEY, it, "another function", marks=pytest.mark.slow)
-            for it in (
-                lambda key, goal: calls.solve_walk(key, goal + 1),  # It beats the saved bound.
-                solve_other_walk(actions=rr.Finite([1, 0, -1])),
-            )
-        ),
+        # This one beats the saved bound.
+        (KEY, lambda key, goal: calls.solve_walk(key, goal + 1), "another function"),
+        (KEY, solve_other_walk(actions=rr.Finite([1, 0, -1])), "another function"),
     ],
 )
+@pytest.mark.slow
 def test_another_sweep_of_solve_is_refused_and_kept(key, function, cause, tmp_path):
     path = copy_of("sweep_solve", tmp_path)
     with pytest.raises(ValueError, match=cause):
