@@ -1,1 +1,1 @@
-"""Simulators, the backward loop over levels, and the policies that it returns."""
+"""The papers' planners: sampling, labels, the greedy policy, and the checks of a finished plan."""

@@ -9,6 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxrl_recover._jax import Anew, PyTree, compiled, is_eager, replace, reversible
 from jaxrl_recover.mdp.simulator import Simulator, find_signature
@@ -16,12 +17,13 @@ from jaxrl_recover.mdp.snapshot import calls
 from jaxrl_recover.mdp.traced import Lift, traced
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.numerics.implicit import require, undefined
-from jaxrl_recover.planning.backward import Settings, level_samples, set_level
+from jaxrl_recover.planning.backward import level_samples, set_level
 from jaxrl_recover.planning.jumps import dynamics, has_jump
-from jaxrl_recover.planning.labels import Record
+from jaxrl_recover.planning.labels import LevelFlags
 from jaxrl_recover.planning.policy import stack_by_family
-from jaxrl_recover.planning.rehearsal import play_own_episodes
 from jaxrl_recover.planning.result import Plan, describe_failure
+from jaxrl_recover.planning.settings import PlanSettings
+from jaxrl_recover.planning.validation import replay_value
 from jaxrl_recover.recovery.derivatives import follow_fit
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import unheaded
@@ -47,16 +49,16 @@ def with_closures_as_leaves(sim: Simulator, dtype: np.dtype) -> Simulator:
 
 @compiled("settings")
 def follow_plan(
-    plan: Plan, sim: Simulator, level_key: jax.Array, rehearsal_key: jax.Array, settings: Settings
+    plan: Plan, sim: Simulator, level_key: Array, validation_key: Array, settings: PlanSettings
 ) -> Plan:
     """Return the plan, which holds no simulator, as a function of the leaves of `sim`."""
     policy, schedule = replace(plan.policy, sim=sim), settings.schedule
     stacks = stack_by_family([replace(fit, model=None) for fit in plan.fits], schedule)
     known = [replace(it, model=model) for it, model in zip(stacks, policy.models, strict=True)]
-    record = Record(*[jnp.ones(sim.horizon, bool)] * len(Record._fields))
+    record = LevelFlags(*[jnp.ones(sim.horizon, bool)] * len(LevelFlags._fields))
 
     @jax.checkpoint  # Otherwise a gradient would hold every level's episodes at once.
-    def level(models: PyTree, h: jax.Array) -> tuple[PyTree, PyTree]:
+    def level(models: PyTree, h: Array) -> tuple[PyTree, PyTree]:
         def under(index: int) -> tuple[PyTree, PyTree]:
             later = replace(policy, models=models)
             x, labels, witness = level_samples(level_key, later, h, record, settings, index)
@@ -69,8 +71,8 @@ def follow_plan(
     with reversible():
         levels = jnp.arange(sim.horizon, dtype=jnp.int32)
         models, (residuals, witnesses) = jax.lax.scan(level, policy.models, levels, reverse=True)
-        value, predicted = play_own_episodes(
-            rehearsal_key, replace(policy, models=models), record, settings.prefix is not None
+        value, predicted = replay_value(
+            validation_key, replace(policy, models=models), record, settings
         )
     errors = undefined([fit.uncertainty for fit in plan.fits], models)
     fits = tuple(
@@ -83,8 +85,11 @@ def follow_plan(
     )
 
 
-def vet_plan(plan: Plan, sim: Simulator, moving: Simulator) -> jax.Array:
-    """Return whether it has a derivative in the leaves that `moving` marks, or if known, raise."""
+def has_derivative(plan: Plan, sim: Simulator, moving: Simulator) -> Bool[Array, ""]:
+    """Return whether the plan has a derivative in the leaves that `moving` marks.
+
+    If it is known already to have none, this raises `RecoveryError`.
+    """
     if sim.sequential:
         raise TypeError("a sequential simulator's episodes cannot be replayed for a derivative")
     plan = replace(plan, policy=replace(plan.policy, sim=sim))

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
+from jaxrl_recover.numerics.arrays import is_float
 from jaxrl_recover.planning.samplers import draw_query
 from jaxrl_recover.recovery.family import Family, Hooks
 
@@ -17,7 +18,10 @@ _OTHERWISE = "Leave outputs out, and let the features tell the actions apart."
 
 
 def check_heads(sim: Simulator, families: Sequence[Family], probed: bool) -> None:
-    """`probed`: the queries are random, and set the simulator's state."""
+    """Raise `ValueError` unless each family has one output for each finite action.
+
+    `probed` says whether the queries are random and set the simulator's state, as heads need.
+    """
     if not isinstance(sim.actions, Finite):
         raise ValueError(f"a family with outputs needs Finite actions, one a head. {_OTHERWISE}")
     counts = {Hooks(family).outputs for family in families}
@@ -34,7 +38,10 @@ def check_heads(sim: Simulator, families: Sequence[Family], probed: bool) -> Non
 
 
 def with_action_numbers(sim: Simulator, dtype: np.dtype) -> Simulator:
-    """All heads see the features of the state with the first action."""
+    """Return the simulator with each action's number as one more feature.
+
+    The other features are those of the first action, which all the heads share.
+    """
     probe = sim.probe
     if probe is None and sim.locate is not None:
         probe = Partial(_locate_at_random, sim, np.zeros(np.shape(sim.radius), dtype))
@@ -42,13 +49,15 @@ def with_action_numbers(sim: Simulator, dtype: np.dtype) -> Simulator:
     return replace(sim, locate=None, probe=probe, **changes)
 
 
-def _numbered(sim: Simulator, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
+def _numbered(
+    sim: Simulator, h: Int[Array, ""], state: State, action: Shaped[Array, "*action"]
+) -> Float[Array, " d"]:
     assert isinstance(sim.actions, Finite)
     shared = jnp.asarray(sim.features(h, state, sim.actions.array[0].astype(action.dtype)))
-    return jnp.append(shared, sim.actions.nearest(action).astype(jnp.result_type(shared, 0.0)))
+    shared = shared if is_float(shared) else shared.astype(float)
+    return jnp.append(shared, sim.actions.nearest(action).astype(shared.dtype))
 
 
-def _locate_at_random(
-    sim: Simulator, like: jax.Array, key: jax.Array, h: jax.Array
-) -> tuple[State, jax.Array]:
+def _locate_at_random(sim: Simulator, like: Array, key: Array, h: Array) -> tuple[State, Array]:
+    """Serve as the probe of a simulator that has only `locate`. `like` gives the float type."""
     return draw_query(key, sim, find_signature(sim, like.dtype), h, homogeneous=False)[:2]

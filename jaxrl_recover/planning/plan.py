@@ -1,7 +1,6 @@
 """`plan` and `plan_online`: backward passes with ever more labels, until any target is met."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -9,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int
 
-from jaxrl_recover._jax import compiled, is_eager, raises_host_errors, replace
+from jaxrl_recover._jax import PyTree, compiled, is_eager, raises_host_errors, replace
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.actions import cast_inwards
 from jaxrl_recover.inputs import as_count, as_dtype, as_flag, as_key, check_choice, check_memory
 from jaxrl_recover.mdp.backward import induct_backward
@@ -24,27 +25,29 @@ from jaxrl_recover.mdp.snapshot import calls_host, operations, snapshot
 from jaxrl_recover.numerics.arrays import all_finite, as_plain_array
 from jaxrl_recover.numerics.implicit import differentiable
 from jaxrl_recover.planning.accuracy import (
-    Target,
-    assess,
+    AccuracyTarget,
+    estimate_error,
+    find_rare_outcomes,
     first_samples,
     make_target,
     next_samples,
-    seek_rare_outcomes,
 )
 from jaxrl_recover.planning.backward import (
-    Progress,
-    Settings,
+    PlannedLevels,
+    blank_levels,
     chosen_stages,
     fit_at,
-    nothing_planned,
     random_stages,
 )
-from jaxrl_recover.planning.checks import check_claims, fixed_answers, judge_online
-from jaxrl_recover.planning.derivatives import follow_plan, vet_plan, with_closures_as_leaves
+from jaxrl_recover.planning.checks import check_claims, fixed_answers
+from jaxrl_recover.planning.derivatives import follow_plan, has_derivative, with_closures_as_leaves
 from jaxrl_recover.planning.heads import check_heads, with_action_numbers
+from jaxrl_recover.planning.objections import Objection
+from jaxrl_recover.planning.online import judge_online
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families
-from jaxrl_recover.planning.rehearsal import Objection, Rehearsal, rehearsal_bytes, rehearse
 from jaxrl_recover.planning.result import Plan, describe_failure
+from jaxrl_recover.planning.settings import PlanSettings, PlanTuning
+from jaxrl_recover.planning.validation import PlanValidation, validate, validation_bytes
 from jaxrl_recover.recovery.family import Family, Hooks, check_family, snapshot_family
 from jaxrl_recover.recovery.fit import Fit, published
 from jaxrl_recover.recovery.heads import Heads, unheaded
@@ -56,7 +59,7 @@ from jaxrl_recover.storage.identity import Identity, software
 
 @raises_host_errors
 def plan(
-    key: jax.Array,
+    key: Array,
     sim: Simulator,
     family: Family | Sequence[Family],
     *,
@@ -135,17 +138,15 @@ def plan(
         sim = replace(sim, probe=None)
     target = make_target(sim, samples, method, epsilon, gap, budget)
     options = {"method": method, "labels": labels, "design": design}
-    sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, **options)
+    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, **options)
     if target is not None:
         settings = settings.with_samples(first_samples(target, sim, settings))
-    return _differentiable_plan(
-        key, sim, settings, target, as_flag("progress", progress), checkpoint
-    )
+    return run_plan(key, sim, settings, target, as_flag("progress", progress), checkpoint)
 
 
 @raises_host_errors
 def plan_online(
-    key: jax.Array,
+    key: Array,
     sim: Simulator,
     family: Family | Sequence[Family],
     *,
@@ -156,7 +157,7 @@ def plan_online(
     progress: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Plan:
-    """Algorithm 5: plan from whole episodes, with only `reset` and `step`.
+    """Plan from whole episodes, with only `reset` and `step`.
 
     Each label is one episode: some actions that reach the level, a random action there, and
     the planned policy after it. A level is judged on the features that can be reached there.
@@ -167,7 +168,7 @@ def plan_online(
         explore_prefix: Reach the level by fresh random actions in each episode, and not by
             one fixed sequence. It is needed when the features at one state do not determine Q.
 
-    The rest is as in `plan`.
+    The other arguments are those of `plan`.
 
     Examples:
         >>> problem = rr.envs.online_mdp(key, dim=3, horizon=2)
@@ -183,11 +184,12 @@ def plan_online(
     check_features(sim, "plan_online")
     prefix = "random" if as_flag("explore_prefix", explore_prefix) else "fixed"
     sim = replace(sim, locate=None, probe=None)
-    sim, settings = _make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
-    return _differentiable_plan(key, sim, settings, None, as_flag("progress", progress), checkpoint)
+    sim, settings = make_settings(sim, family, samples, dtype, search_rounds, prefix=prefix)
+    return run_plan(key, sim, settings, None, as_flag("progress", progress), checkpoint)
 
 
 def _check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
+    """Raise `ValueError` unless the queries can be chosen."""
     for broken, cause in (
         (
             sim.stochastic,
@@ -201,21 +203,25 @@ def _check_choosable(sim: Simulator, method: str, has_target: bool) -> None:
             raise ValueError(f'design="chosen" needs {cause}. Use design="random".')
 
 
-def _make_settings(
+def make_settings(
     sim: Simulator,
     family: Family | Sequence[Family],
     samples: int | None,
     dtype: DTypeLike | None,
     search_rounds: int | None,
     **options: Any,
-) -> tuple[Simulator, Settings]:
-    """The simulator in the working float type, and the settings."""
+) -> tuple[Simulator, PlanSettings]:
+    """Check the arguments, and return the simulator in the working float type and the settings.
+
+    `options` are further fields of `PlanSettings`.
+    """
     if dtype is not None:
         dtype = as_dtype(dtype)
         sim = cast_inwards(sim, dtype)
     signature = find_signature(sim, dtype or as_dtype(None))
     dtype, remedy = signature.dtype, "Shorten the horizon, or make the state smaller."
-    check_memory(f"a plan of {sim.horizon:,} levels", rehearsal_bytes(sim, signature), remedy)
+    needed = validation_bytes(sim, signature, options.get("tuning", PlanTuning()).validation)
+    check_memory(f"a plan of {sim.horizon:,} levels", needed, remedy)
     sim = with_closures_as_leaves(snapshot(sim, dtype, kept=True), dtype)
     listed = isinstance(family, list | tuple) and not hasattr(family, "dimension")
     by_level = cast(Sequence[Family], family if listed else [family] * sim.horizon)
@@ -233,7 +239,9 @@ def _make_settings(
             as_count("samples", samples, minimum=Heads(by_level[0]).count)
         sim, by_level = with_action_numbers(sim, dtype), list(map(Heads, by_level))
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    settings = Settings(*schedule_families(by_level), (), dtype, search_rounds=rounds, **options)
+    settings = PlanSettings(
+        *schedule_families(by_level), (), dtype, search_rounds=rounds, **options
+    )
     if samples is None and settings.design == "chosen":
         settings = settings.with_samples(settings.max_samples)
     elif samples is None:
@@ -254,6 +262,7 @@ def _make_settings(
 
 
 def _default_samples(family: Family, sim: Simulator, method: str) -> int:
+    """Return the labels a level that suffice for the family."""
     parameters = family.dimension(sim.dim)
     count = 6 * parameters + 200
     if hasattr(family, "default_samples"):
@@ -261,47 +270,47 @@ def _default_samples(family: Family, sim: Simulator, method: str) -> int:
     return max(count, 100 * parameters + 20_000) if sim.stochastic else count
 
 
-class _Position(NamedTuple):
-    """How far a plan has come."""
+class _PlanPosition(NamedTuple):
+    """How far a plan has come. Checkpoints hold these names."""
 
-    rounds: int  # Finished ones.
-    samples: tuple[int, ...]  # Of the present round.
-    done: int  # Its planned levels.
-    queries: jax.Array  # What the finished rounds spent on each level.
-    steps: jax.Array
+    rounds: int  # The finished rounds.
+    samples: tuple[int, ...]  # The present round's labels a level, for each family.
+    done: int  # The present round's planned levels.
+    queries: Int[Array, " horizon"]  # The labels of the finished rounds.
+    steps: Int[Array, " horizon"]  # Their simulator steps.
 
 
-class _Keys(NamedTuple):
-    claims: jax.Array
-    accuracy: jax.Array
-    levels: jax.Array
-    policy: jax.Array
-    rehearsal: jax.Array
-    verdicts: jax.Array
+class _RoundKeys(NamedTuple):
+    claims: Array
+    accuracy: Array
+    levels: Array
+    policy: Array
+    validation: Array
+    verdicts: Array
 
 
 @compiled(level=0)
-def _round_keys(key: jax.Array, number: int) -> _Keys:
+def _round_keys(key: Array, number: int) -> _RoundKeys:
     claims, rounds = jax.random.split(key)
     planning, accuracy = jax.random.split(jax.random.fold_in(rounds, number))
-    keys = _Keys(claims, accuracy, *jax.random.split(planning, 4))
+    keys = _RoundKeys(claims, accuracy, *jax.random.split(planning, 4))
     return keys._replace(policy=jax.random.bits(keys.policy, (2,), jnp.uint32))
 
 
-def _differentiable_plan(
-    key: jax.Array,
+def run_plan(
+    key: Array,
     sim: Simulator,
-    settings: Settings,
-    target: Target | None,
-    progress: bool,
-    path: str | os.PathLike[str] | None,
+    settings: PlanSettings,
+    target: AccuracyTarget | None = None,
+    progress: bool = False,
+    path: str | os.PathLike[str] | None = None,
 ) -> Plan:
-    """`_plan_in_rounds`, with a warning if it is eager, and otherwise with its derivatives."""
+    """Plan on checked settings. An eager call warns of failure. A traced one has derivatives."""
     if is_eager():
         result = _plan_in_rounds(key, sim, settings, target, progress, path)
         quiet = Status.EXACT, Status.NOISY, Status.UNREFINED
         if not np.isin(np.asarray(result.status), quiet).all():
-            warnings.warn(describe_failure(result), RecoveryWarning, stacklevel=4)
+            warn(describe_failure(result), RecoveryWarning)
         return result
     if target is not None or path is not None or settings.design == "chosen":
         name = target.name if target else 'design="chosen"' if path is None else "checkpoint"
@@ -311,55 +320,60 @@ def _differentiable_plan(
         )
     settings = settings._replace(traced=sim.stochastic)
 
-    def solve(key: jax.Array, sim: Simulator) -> Plan:
+    def solve(key: Array, sim: Simulator) -> Plan:
         found = _plan_in_rounds(key, sim, settings, None, progress, None)
         return replace(found, policy=replace(found.policy, sim=None))
 
-    def follow(found: Plan, key: jax.Array, sim: Simulator) -> Plan:
+    def follow(found: Plan, key: Array, sim: Simulator) -> Plan:
         keys = _round_keys(key, 0)
-        return follow_plan(found, sim, keys.levels, keys.rehearsal, settings)
+        return follow_plan(found, sim, keys.levels, keys.validation, settings)
 
-    result = differentiable(
-        solve, follow, key, sim, vet=lambda it, given, moving: vet_plan(it, given[1], moving[1])
-    )
+    def vet(found: Plan, given: PyTree, moving: PyTree) -> Array:
+        return has_derivative(found, given[1], moving[1])
+
+    result = differentiable(solve, follow, key, sim, vet=vet)
     fits = tuple(map(published, result.fits))
     return replace(result, policy=replace(result.policy, sim=sim), fits=fits)
 
 
 def _plan_in_rounds(
-    key: jax.Array,
+    key: Array,
     sim: Simulator,
-    settings: Settings,
-    target: Target | None,
+    settings: PlanSettings,
+    target: AccuracyTarget | None,
     progress: bool,
     path: str | os.PathLike[str] | None,
 ) -> Plan:
-    chosen = settings.design == "chosen"
-    empty = nothing_planned(sim, settings)
+    """Run backward passes until any target is met, and keep their progress in the file `path`."""
+    chosen, tuning = settings.design == "chosen", settings.tuning
+    blank = blank_levels(sim, settings)
     if target is not None and sim.stochastic:
-        for family, fits in zip(settings.families, empty.fits, strict=True):
+        for family, fits in zip(settings.families, blank.fits, strict=True):
             if fits.uncertainty is None:
                 raise ValueError(f"{target.name} needs standard errors, and {family} gives none")
     claim_key = _round_keys(key, 0).claims
-    contradicted = None if settings.prefix else check_claims(claim_key, sim, settings.dtype)
+    contradicted = rare = None
+    if not settings.prefix:
+        contradicted = check_claims(claim_key, sim, settings.dtype, tuning.checks)
 
     store = Checkpoint(path, "planning checkpoint")
     if path is not None:
         store.claim(_identify(key, sim, settings, target))
-    position = store.position(_Position(0, settings.samples, 0, empty.steps, empty.steps))
-    state = store.restore(empty)
+    position = store.position(_PlanPosition(0, settings.samples, 0, blank.steps, blank.steps))
+    state = store.restore(blank)
     if chosen and position.samples != settings.samples:
         position, state = _reopen_spent_levels(position, state, settings)
-    rare = None if target is None else seek_rare_outcomes(claim_key, sim, settings.dtype)
+    if target is not None:
+        rare = find_rare_outcomes(claim_key, sim, settings.dtype, tuning.accuracy)
 
     while True:
         keys, sized = _round_keys(key, position.rounds), settings._replace(samples=position.samples)
         families, schedule = settings.families, settings.schedule
-        policy = GreedyPolicy(sim, empty.models, keys.policy, families, schedule, settings.dtype)
+        policy = GreedyPolicy(sim, blank.models, keys.policy, families, schedule, settings.dtype)
         stages = chosen_stages if chosen else random_stages
         title = "Planning" if chosen else f"Planning, {max(sized.samples):,} labels a level"
 
-        def write(state: Progress, done: int, position: _Position = position) -> None:
+        def write(state: PlannedLevels, done: int, position: _PlanPosition = position) -> None:
             store.write(position._replace(done=done), state)
 
         write(state, position.done)  # A path that cannot be written fails before the work.
@@ -379,19 +393,21 @@ def _plan_in_rounds(
         queries, steps = result.level_queries + position.queries, state.steps + position.steps
         result = replace(result, level_queries=queries, level_steps=steps)
         rounds = position.rounds + 1
-        result = rare.allow_for(assess(keys.accuracy, target, result), min(sized.samples))
+        result = estimate_error(keys.accuracy, target, result, tuning.accuracy)
+        result = rare.allow_for(result, min(sized.samples), tuning.accuracy)
         result, more = next_samples(target, result, sized, rounds)
         if more is None:
             break
         samples = settings.with_samples(more).samples
-        state = empty._replace(fits=state.fits)  # They are hints until they are replaced.
-        position = _Position(rounds, samples, 0, queries, result.level_steps)
+        state = blank._replace(fits=state.fits)  # They are warm starts until they are replaced.
+        position = _PlanPosition(rounds, samples, 0, queries, result.level_steps)
     return result
 
 
 def _identify(
-    key: jax.Array, sim: Simulator, settings: Settings, target: Target | None
+    key: Array, sim: Simulator, settings: PlanSettings, target: AccuracyTarget | None
 ) -> Identity:
+    """Return what a checkpoint must share with this call to be resumed by it."""
     names, chosen = [_name(family) for family in settings.families], settings.design == "chosen"
     plain = "design", "method", "labels", "prefix", "search_rounds"
     described = {
@@ -411,16 +427,16 @@ def _identify(
 
 
 def _name(family: Family) -> str:
-    """The default `repr` holds an address, which differs from one process to the next."""
+    """Return a name that is the same in every process, which the default `repr` is not."""
     if type(family).__repr__ is object.__repr__:
         return f"{type(family).__qualname__}({getattr(family, '__dict__', '')})"
     return repr(family)
 
 
 def _reopen_spent_levels(
-    position: _Position, state: Progress, settings: Settings
-) -> tuple[_Position, Progress]:
-    """Keep the levels after the last one whose chosen queries ran out."""
+    position: _PlanPosition, state: PlannedLevels, settings: PlanSettings
+) -> tuple[_PlanPosition, PlannedLevels]:
+    """Go back to the last level whose chosen queries ran out, and keep the levels after it."""
     statuses = [np.asarray(stack.status) for stack in state.fits]
     spent = [statuses[it][h] == Status.BUDGET_SPENT for h, it in enumerate(settings.schedule)]
     done = min(position.done, [*spent[::-1], True].index(True))
@@ -429,50 +445,56 @@ def _reopen_spent_levels(
 
 
 def _judge_plan(
-    keys: _Keys,
+    keys: _RoundKeys,
     policy: GreedyPolicy,
-    state: Progress,
-    settings: Settings,
-    contradicted: jax.Array | None,
+    state: PlannedLevels,
+    settings: PlanSettings,
+    contradicted: Bool[Array, " horizon"] | None,
 ) -> Plan:
-    """`contradicted` marks the levels on which the simulator was seen to break its claims."""
-    stacks, returns = state.fits, None
+    """Validate the planned levels, and return the plan with its verdicts.
+
+    `contradicted` marks the levels on which the simulator was seen to break its claims.
+    """
+    stacks, online_labels = state.fits, None
     if contradicted is None:  # Online, only the episodes can show that.
-        stacks, contradicted = judge_online(keys.verdicts, policy, state)
-        returns = tuple(stack.y for stack in state.fits)
-    seen = rehearse(keys.rehearsal, policy, stacks, state.record, settings.labels, returns)
-    status, objections, queries = _summarise(policy.outline(), stacks, seen, contradicted)
+        stacks, contradicted = judge_online(keys.verdicts, policy, state, settings.tuning.checks)
+        online_labels = tuple(stack.y for stack in state.fits)
+    validation = validate(keys.validation, policy, stacks, state.record, settings, online_labels)
+    status, objections, queries = _summarise(policy.outline(), stacks, validation, contradicted)
     return Plan(
-        policy,
-        tuple(
+        policy=policy,
+        fits=tuple(
             unheaded(fit_at(stacks[index], np.int32(h)))
             for h, index in enumerate(settings.schedule)
         ),
-        status,
-        exact_argmax=seen.record.exact,
-        finite_rewards=seen.record.finite,
+        status=status,
+        exact_argmax=validation.record.exact,
+        finite_rewards=validation.record.finite,
         level_queries=queries,
         level_steps=state.steps,
         witnesses=state.witnesses,
         prefix=settings.prefix,
-        value=seen.value,
-        predicted=seen.predicted,
+        value=validation.value,
+        predicted=validation.predicted,
         objections=objections,
-        level_check_steps=seen.steps,
+        level_check_steps=validation.steps,
     )
 
 
 @compiled(level=0)
 def _summarise(
-    policy: GreedyPolicy, stacks: tuple[Fit, ...], seen: Rehearsal, contradicted: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Each level's status, the objection to it if that decides the status, and its labels."""
-    record, fitted = seen.record, policy.by_level([stack.status for stack in stacks])
+    policy: GreedyPolicy,
+    stacks: tuple[Fit, ...],
+    validation: PlanValidation,
+    contradicted: Bool[Array, " horizon"],
+) -> tuple[Int[Array, " horizon"], Int[Array, " horizon"], Int[Array, " horizon"]]:
+    """Return each level's status, any objection that decides that status, and its label count."""
+    record, fitted = validation.record, policy.by_level([stack.status for stack in stacks])
     broken = ~record.finite | (fitted == int(Status.NON_FINITE))
-    # One level's NaN spreads through the rehearsal, and says nothing of the other levels.
-    objected = (seen.objections != 0) & is_ok(fitted) & ~broken.any()
+    # One level's NaN spreads through the validation rollouts, and says nothing of other levels.
+    objected = (validation.objections != 0) & is_ok(fitted) & ~broken.any()
     # Other actions and the whole return are judged by the later levels' fits, so those must hold.
-    objected &= (seen.objections == int(Objection.OWN_ACTION)) | _onwards(is_ok(fitted))
+    objected &= (validation.objections == int(Objection.POLICY_ACTION)) | _onwards(is_ok(fitted))
     exact_onwards = _onwards(fitted == int(Status.EXACT))
     status = first_status(
         (contradicted | exact_onwards & ~record.in_range, Status.BAD_SIMULATOR),
@@ -483,13 +505,13 @@ def _summarise(
         otherwise=fitted,
     )
     # Whatever else has passed, a plan is not ok if it holds a number that is not finite.
-    spoilt = ~policy.by_level([jax.vmap(all_finite)(stack) for stack in stacks])
-    spoilt = spoilt.at[0].max(~all_finite((seen.value, seen.predicted)))
-    status = jnp.where(is_ok(status).all() & spoilt, jnp.int32(Status.NON_FINITE), status)
-    objections = jnp.where(objected & (status == int(Status.MISFIT)), seen.objections, 0)
+    not_finite = ~policy.by_level([jax.vmap(all_finite)(stack) for stack in stacks])
+    not_finite = not_finite.at[0].max(~all_finite((validation.value, validation.predicted)))
+    status = jnp.where(is_ok(status).all() & not_finite, jnp.int32(Status.NON_FINITE), status)
+    objections = jnp.where(objected & (status == int(Status.MISFIT)), validation.objections, 0)
     return status, objections, policy.by_level([stack.queries for stack in stacks])
 
 
-def _onwards(flags: jax.Array) -> jax.Array:
-    """Whether the flag holds on each level and on all after it."""
+def _onwards(flags: Bool[Array, " horizon"]) -> Bool[Array, " horizon"]:
+    """Return whether the flag holds on each level and on all after it."""
     return jax.lax.cummin(flags.astype(int), reverse=True) == 1

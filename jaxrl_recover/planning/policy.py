@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
@@ -34,13 +35,12 @@ from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.planning.argmax import follow_maximum
 from jaxrl_recover.recovery.family import Family, Hooks, Maximum, Model
 
-_STARTS = 32
-# By the float type's size: an action that has climbed this far is taken to climb for ever.
-_ESCAPED = {4: 1e4, 8: 1e7}
+# An action that has climbed this far is taken to climb for ever. The keys are bytes of a float.
+_ESCAPE_NORM = {4: 1e4, 8: 1e7}
 
 
 class Families(tuple[Family, ...]):
-    """Compares types too: as tuples, two kinds of named tuple with equal fields are equal."""
+    """A tuple of families that compares their types too, since named tuples compare only fields."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Families) and [*map(_typed, self)] == [*map(_typed, other)]
@@ -53,17 +53,17 @@ def _typed(family: Family) -> tuple[type, Family]:
 
 
 def schedule_families(by_level: Sequence[Family]) -> tuple[Families, tuple[int, ...]]:
-    """The distinct families, and each level's index into them."""
+    """Return the distinct families, and each level's index into them."""
     distinct = list(dict.fromkeys(map(_typed, by_level)))
     schedule = tuple(distinct.index(_typed(family)) for family in by_level)
     return Families(family for _, family in distinct), schedule
 
 
 def stack_by_family(by_level: Sequence[Tree], schedule: tuple[int, ...]) -> tuple[Tree, ...]:
-    """For each family, a stack of H. Levels of another family repeat its first entry."""
+    """Return a stack of H for each family, in which other families' levels repeat its first."""
 
     def stack(index: int) -> Tree:
-        levels = [h if it == index else schedule.index(index) for h, it in enumerate(schedule)]
+        levels = [h if own == index else schedule.index(index) for h, own in enumerate(schedule)]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(by_level[h] for h in levels))
 
     return tuple(map(stack, range(max(schedule) + 1)))
@@ -71,7 +71,7 @@ def stack_by_family(by_level: Sequence[Tree], schedule: tuple[int, ...]) -> tupl
 
 @pytree
 class GreedyPolicy:
-    """(h, state) -> the action that maximises the estimated Q. `h` may be traced.
+    """A policy (h, state) -> the action that maximises the estimated Q. `h` may be traced.
 
     Level h uses `families[schedule[h]]`. Each distinct family has a stack of H models, so
     compile time grows with the number of families and not with the horizon.
@@ -83,19 +83,21 @@ class GreedyPolicy:
 
     sim: Simulator
     models: tuple[Model, ...]
-    key: jax.Array  # Fixes the starts of any ascent, so that the policy is deterministic.
+    key: UInt32[
+        Array, "*batch 2"
+    ]  # It fixes the starts of any ascent, so the policy is repeatable.
     families: Families = static()
     schedule: tuple[int, ...] = static()
     dtype: np.dtype = static()
 
     @raises_host_errors
-    def __call__(self, h: ArrayLike, state: State) -> jax.Array:
+    def __call__(self, h: Int[ArrayLike, ""], state: State) -> Shaped[Array, "..."]:
         level, states = self._level(h), read(_layouts(self.sim, self.dtype)[0], state)
         return answer(_act, self, level, states, chunk=largest_chunk(self.sim))
 
     @raises_host_errors
-    def q(self, h: ArrayLike, state: State, action: ArrayLike) -> jax.Array:
-        """The estimated Q of a state and an action, or of batches."""
+    def q(self, h: Int[ArrayLike, ""], state: State, action: ArrayLike) -> Float[Array, "*batch"]:
+        """Return the estimated Q of a state and an action, or of batches."""
         level, given = self._level(h), map(read, _layouts(self.sim, self.dtype), (state, action))
         return answer(_q, self, level, *given)
 
@@ -104,23 +106,24 @@ class GreedyPolicy:
         return self.sim.actions
 
     def outline(self) -> "GreedyPolicy":
-        """For a program that needs none of the simulator's code."""
+        """Return the policy without its simulator's code, for programs that simulators share."""
         return replace(self, sim=outline(self.sim))
 
-    def model(self, index: int, h: jax.Array) -> Model:
+    def model(self, index: int, h: Int[Array, ""]) -> Model:
+        """Return level h's model from the stack of the family at `index`."""
         return take(self.models[index], h)
 
-    def for_level(self, h: jax.Array, function: Callable[[int], Tree]) -> Tree:
-        """`function(index)`, with the index in `families` of level h's family."""
+    def for_level(self, h: Int[Array, ""], function: Callable[[int], Tree]) -> Tree:
+        """Return `function(index)`, with the index in `families` of level h's family."""
         return for_level(self.schedule, h, function)
 
-    def by_level(self, by_family: Sequence[jax.Array]) -> jax.Array:
-        """Each level's entry from its own family's array, (H,)."""
+    def by_level(self, by_family: Sequence[Array]) -> Shaped[Array, " horizon"]:
+        """Return each level's entry from the array of its own family."""
         return jnp.stack(by_family)[jnp.asarray(self.schedule), jnp.arange(self.sim.horizon)]
 
-    def maximize(self, h: jax.Array, state: State) -> Maximum:
+    def maximize(self, h: Int[Array, ""], state: State) -> Maximum:
+        """Return the greedy action at one state, and whether it is exact and bounded."""
         key = jax.random.wrap_key_data(self.key, impl="threefry2x32")
-
         sim, dtype = self.sim, self.dtype
 
         def under(index: int) -> Maximum:
@@ -135,12 +138,15 @@ class GreedyPolicy:
 
         return self.for_level(h, under)
 
-    def predict(self, h: jax.Array, state: State, action: jax.Array) -> jax.Array:
+    def predict(
+        self, h: Int[Array, ""], state: State, action: Shaped[Array, "*action"]
+    ) -> Float[Array, ""]:
+        """Return the estimated Q of one state and action, with no check of them."""
         x = self.sim.features(h, state, action).astype(self.dtype)
         value = self.for_level(h, lambda index: self.model(index, h)(x))
         return jnp.where(is_terminal(self.sim, h, state), 0, value)
 
-    def _level(self, h: ArrayLike) -> jax.Array:
+    def _level(self, h: ArrayLike) -> Array:
         if self.key.ndim > 1:
             raise ValueError("this is a batch of policies: call it under jax.vmap")
         return as_level(h, self.sim.horizon)
@@ -149,41 +155,40 @@ class GreedyPolicy:
 def _follow(
     dtype: np.dtype,
     found: Maximum,
-    _: jax.Array,
+    _: Array,
     sim: Simulator,
     model: Model,
-    h: jax.Array,
+    h: Array,
     state: State,
 ) -> Maximum:
+    """Return the maximum that was `found`, as a differentiable function of the other arguments."""
     features = Partial(_features, sim.features, np.zeros(0, dtype), h, state)
     return found._replace(action=follow_maximum(found.action, model, features, sim.actions))
 
 
-def _features(features: Features, like: jax.Array, *arguments: State) -> jax.Array:
+def _features(features: Features, like: Array, *arguments: State) -> Array:
     return features(*arguments).astype(like.dtype)
 
 
-def _faults(sim: Simulator, h: jax.Array, state: State) -> Faults:
+def _faults(sim: Simulator, h: Array, state: State) -> Faults:
     return Faults(is_past(h, sim.horizon), is_broken(state))
 
 
-@compiled("dtype", level=0)  # So that a call does not trace the simulator again.
+@compiled("dtype", level=0)  # It is compiled so that a call does not trace the simulator again.
 def _layouts(sim: Simulator, dtype: np.dtype) -> tuple[Layout, Layout]:
     signature = find_signature(sim, dtype)
     return Layout.of(signature.state), Layout.of(signature.action, "action")
 
 
 @compiled()
-def _act(policy: GreedyPolicy, h: jax.Array, state: State) -> tuple[jax.Array, Faults]:
+def _act(policy: GreedyPolicy, h: Array, state: State) -> tuple[Array, Faults]:
     state = conform("state", state, find_signature(policy.sim, policy.dtype).state)
     faults = _faults(policy.sim, h, state)
     return faults.mark(policy.maximize(h, state).action, policy.sim.actions), faults
 
 
 @compiled()
-def _q(
-    policy: GreedyPolicy, h: jax.Array, state: State, action: ArrayLike
-) -> tuple[jax.Array, Faults]:
+def _q(policy: GreedyPolicy, h: Array, state: State, action: ArrayLike) -> tuple[Array, Faults]:
     sim, signature = policy.sim, find_signature(policy.sim, policy.dtype)
     state = conform("state", state, signature.state)
     value = policy.predict(h, state, conform("action", action, signature.action))
@@ -194,36 +199,40 @@ def _q(
 
 
 class AffineFeatures(NamedTuple):
-    """features(action) = offset + slope @ action, after they are multiplied by any `matrix`."""
+    """The expansion `offset + slope @ action` of the features, or of `matrix` times them."""
 
-    offset: jax.Array
-    slope: jax.Array
-    matrix: jax.Array | None = None
+    offset: Float[Array, " k"]
+    slope: Float[Array, "k m"]
+    matrix: Float[Array, "k d"] | None = None
 
-    def matches(self, action: jax.Array, features: jax.Array) -> jax.Array:
-        """Whether `features`, the true ones of `action`, are as predicted up to round-off."""
+    def matches(self, action: Float[Array, " m"], features: Real[Array, " d"]) -> Bool[Array, ""]:
+        """Return whether the action's true `features` are as predicted, up to round-off."""
         size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
         largest = jnp.max(size)
         if self.matrix is not None:  # Its sums may cancel.
             features = features.astype(size.dtype)
             largest += jnp.abs(self.matrix) @ jnp.abs(features)
             features = self.matrix @ features
-        slack = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * largest)
-        return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= slack)
+        round_off = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * largest)
+        return jnp.all(jnp.abs(self.offset + self.slope @ action - features) <= round_off)
 
 
 def affine_features(
-    sim: Simulator, h: jax.Array, state: State, dtype: DTypeLike, matrix: jax.Array | None = None
+    sim: Simulator,
+    h: Int[Array, ""],
+    state: State,
+    dtype: DTypeLike,
+    matrix: Float[Array, "k d"] | None = None,
 ) -> AffineFeatures:
-    """The features' expansion inside a continuous action set."""
+    """Return the features' first-order expansion at a point inside a continuous action set."""
 
-    def features(action: jax.Array) -> jax.Array:
+    def features(action: Array) -> Array:
         x = sim.features(h, state, action).astype(dtype)
         return x if matrix is None else matrix @ x
 
     actions = sim.actions
     assert not isinstance(actions, Finite)
-    # Off the centre, where a norm in the user's features would have no derivative.
+    # The point is off the centre, where a norm in the user's features would have no derivative.
     if isinstance(actions, Box):
         inside = 0.4375 * actions.low + 0.5625 * actions.high
     else:
@@ -237,18 +246,20 @@ def affine_features(
 
 
 def best_action(
-    key: jax.Array,
+    key: Array,
     sim: Simulator,
     family: Family,
     dtype: DTypeLike,
     model: Model,
-    h: jax.Array,
+    h: Int[Array, ""],
     state: State,
 ) -> Maximum:
-    def features(action: jax.Array) -> jax.Array:
+    """Return the action that maximises the model: by listing, the family's method, or ascent."""
+
+    def features(action: Array) -> Array:
         return sim.features(h, state, action).astype(dtype)
 
-    def q(action: jax.Array) -> jax.Array:
+    def q(action: Array) -> Array:
         return model(features(action))
 
     if isinstance(sim.actions, Finite):
@@ -265,8 +276,12 @@ def best_action(
             return Maximum(found.action, found.exact & holds, jnp.asarray(found.bounded))
     # A slope this far below what the features could carry is round-off in the model.
     first, second = (sim.actions.sample(part, dtype) for part in jax.random.split(key))
-    reach = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(first - second)
-    flat = 100 * jnp.finfo(dtype).eps * reach * jnp.linalg.norm(jax.grad(model)(features(first)))
+    sensitivity = jnp.linalg.norm(features(first) - features(second)) / jnp.linalg.norm(
+        first - second
+    )
+    flat = (
+        100 * jnp.finfo(dtype).eps * sensitivity * jnp.linalg.norm(jax.grad(model)(features(first)))
+    )
     return ascend(key, q, sim.actions, dtype, flat=jnp.nan_to_num(flat))
 
 
@@ -278,21 +293,25 @@ def _maximize_affine(
 
 
 def ascend(
-    key: jax.Array,
-    objective: Callable[[jax.Array], jax.Array],
+    key: Array,
+    objective: Callable[[Array], Array],
     actions: ActionSet,
     dtype: DTypeLike,
-    flat: jax.Array | float = 0.0,
+    flat: Float[Array, ""] | float = 0.0,
+    restarts: int = 32,
 ) -> Maximum:
-    """The best of several local maxima. It is never called exact. Slopes up to `flat` are 0."""
-    starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, _STARTS))
+    """Return the best of several local maxima, which is never marked exact.
+
+    Slopes up to `flat` count as 0.
+    """
+    starts = jax.vmap(lambda key: actions.sample(key, dtype))(jax.random.split(key, restarts))
     limit = jnp.inf
     if isinstance(actions, Unbounded):
         # A peak near the origin must not hide a rise further out. Beyond these starts, round-off
         # in a recovered model's top degree could pass for one.
-        scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, _STARTS // 4, dtype=dtype)
+        scales = jnp.geomspace(2, jnp.finfo(dtype).eps ** -0.25, restarts // 4, dtype=dtype)
         far = starts[: len(scales)] * scales[:, None]
-        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPED[starts.dtype.itemsize]
+        starts, limit = jnp.vstack([starts, far, -far]), _ESCAPE_NORM[starts.dtype.itemsize]
     action, escaped = climb_from(
         starts, objective, lambda a: actions.project(a).astype(dtype), flat=flat, limit=limit
     )

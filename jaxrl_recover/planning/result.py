@@ -1,5 +1,6 @@
 """`Plan`, the result of planning: how it explains itself, and how it is saved."""
 
+from dataclasses import KW_ONLY
 from dataclasses import fields as fields_of
 from functools import partial
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import compiled, is_traced, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import cast_inwards
@@ -23,8 +25,8 @@ from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.numerics.arrays import as_plain_array, restore_like
 from jaxrl_recover.planning.heads import with_action_numbers
 from jaxrl_recover.planning.labels import Witness
+from jaxrl_recover.planning.objections import Objection
 from jaxrl_recover.planning.policy import GreedyPolicy, schedule_families, stack_by_family
-from jaxrl_recover.planning.rehearsal import Objection
 from jaxrl_recover.recovery.causes import too_few_samples
 from jaxrl_recover.recovery.fit import Fit, explain
 from jaxrl_recover.recovery.heads import Headed, Heads
@@ -32,11 +34,10 @@ from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, sta
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 from jaxrl_recover.storage.identity import same_answers
 
-Count: TypeAlias = jax.Array | np.ndarray
+Count: TypeAlias = Array | np.ndarray
 """A total over the levels: NumPy's int64 unless it is traced."""
 
 _MOST_ROWS = 8  # Of a printed plan.
-_ABSENT: Any = None  # The planners and `load` give every field. These follow optional ones.
 _NAN_REWARD = (
     "NON_FINITE: step returned a reward that is NaN or infinite at this level. "
     "Correct it, or keep the queries away from there with probe or radius."
@@ -46,12 +47,12 @@ _ALL_TERMINAL = (
     "Keep the queries among live states, with probe or radius."
 )
 _OBJECTIONS = {
-    Objection.OWN_ACTION: "not the states that the policy reaches from reset",
+    Objection.POLICY_ACTION: "not the states that the policy reaches from reset",
     Objection.OTHER_ACTION: (
         "not another action at a state that the policy reaches, so the policy may miss a reward"
     ),
-    Objection.RETURN: "not the policy's return: the levels' errors add up",
-    Objection.RIVAL: (
+    Objection.TOTAL_RETURN: "not the policy's return: the levels' errors add up",
+    Objection.BETTER_SEQUENCE: (
         "a constant, extreme or random sequence of actions earns more, "
         "so the policy misses a reward"
     ),
@@ -62,7 +63,9 @@ _COVER = (
 )
 _COVER_ONLINE = "Give more samples, explore_prefix=True, and a family that holds Q there."
 _OR_SOLVE = "If no family does, use rr.solve, which needs none."
-_BENT = "BAD_SIMULATOR: affine=True, but features are not affine in the action. Pass affine=False."
+_NOT_AFFINE = (
+    "BAD_SIMULATOR: affine=True, but features are not affine in the action. Pass affine=False."
+)
 _OUT_OF_RANGE = (
     "BAD_SIMULATOR: an exactly recovered value lies outside value_range, which must hold them all. "
     "Under jit or vmap, locate, probe, affine or stochastic may be at fault instead."
@@ -88,23 +91,22 @@ class Plan:
     Printing it gives a table of the levels, or of a long plan's first and last.
 
     Attributes:
-        policy: (h, state) -> action.
-        fits: One `Fit` a level.
-        status: (H,). The fit's status, unless the argmax, the simulator or the budget failed,
-            or episodes from `reset` contradict the fit.
-        exact_argmax: (H,). False where actions come from ascent and may not be the best.
-        finite_rewards: (H,). False where `step` returned a reward that is not finite.
-        level_queries: (H,). Labels drawn for each level.
-        level_steps: (H,). Simulator steps spent on each level's labels and error estimate.
+        policy: The greedy policy, (h, state) -> action.
+        fits: One `Fit` for each level.
+        status: Each level's `Status`. It is the fit's, unless the argmax, the simulator or the
+            budget failed, or episodes from `reset` contradict the fit.
+        exact_argmax: False on levels whose actions come from ascent, and may not be the best.
+        finite_rewards: False on levels where `step` returned a reward that is not finite.
+        level_queries: The labels drawn for each level.
+        level_steps: The simulator steps spent on each level's labels and error estimate.
         witnesses: A query from each level, by which `load` recognises the simulator.
-        error_estimate: With `epsilon`, the bound on the suboptimality. With `gap`, on the Q error.
-        prefix: For an online plan, how levels were reached: by "fixed" or "random" actions.
+        error_estimate: The bound on the suboptimality with `epsilon`, or on the Q error with `gap`.
+        prefix: How an online plan reached its levels: by "fixed" or by "random" actions.
         value: The policy's return, on episodes from `reset` that nothing was fitted on.
-        predicted: The return that its own Q expected of those episodes.
-        objections: (H,). Why a level whose fit is `ok` is a `MISFIT`: 1 if the policy's own
-            actions contradict it, 2 if another action does, 3 if the whole return does, 4 if
-            a fixed sequence of actions earns more. Else 0.
-        level_check_steps: (H,). Simulator steps spent on checking the simulator and this policy.
+        predicted: The return that the plan's own Q expected of those episodes.
+        objections: Each level's `Objection`, which explains a `MISFIT` whose fit is `ok`.
+        level_check_steps: The simulator steps spent on each level on checking the simulator and
+            this policy.
 
     Examples:
         >>> problem = rr.envs.lqr(1, 1, 1, 1, horizon=2, start=[1])
@@ -113,46 +115,45 @@ class Plan:
         ([0, 0], -1.5)
     """
 
+    _: KW_ONLY
     policy: GreedyPolicy
     fits: tuple[Fit, ...]
-    status: jax.Array
-    exact_argmax: jax.Array
-    finite_rewards: jax.Array
-    level_queries: jax.Array
-    level_steps: jax.Array
+    status: Int[Array, "*batch horizon"]
+    exact_argmax: Bool[Array, "*batch horizon"]
+    finite_rewards: Bool[Array, "*batch horizon"]
+    level_queries: Int[Array, "*batch horizon"]
+    level_steps: Int[Array, "*batch horizon"]
     witnesses: Witness
-    error_estimate: jax.Array | None = None
+    error_estimate: Float[Array, "*batch"] | None = None
     prefix: str | None = static(default=None)
-    value: Value = _ABSENT
-    predicted: jax.Array = _ABSENT
-    objections: jax.Array = _ABSENT
-    level_check_steps: jax.Array = _ABSENT
+    value: Value
+    predicted: Float[Array, "*batch"]
+    objections: Int[Array, "*batch horizon"]
+    level_check_steps: Int[Array, "*batch horizon"]
 
-    def q(self, h: ArrayLike, state: State, action: ArrayLike) -> jax.Array:
-        """The estimated Q at one level, state and action."""
+    def q(self, h: Int[ArrayLike, ""], state: State, action: ArrayLike) -> Float[Array, "*batch"]:
+        """Return the estimated Q on level h, of a state and an action or of batches."""
         return self.policy.q(h, state, action)
 
     @property
-    def ok(self) -> jax.Array:
+    def ok(self) -> Bool[Array, "*batch"]:
         """Whether every level is `EXACT` or `NOISY`."""
         return is_ok(self.status).all(axis=-1)
 
     @property
     def queries(self) -> Count:
-        """Labels, over all levels."""
+        """The number of labels, over all levels."""
         return _total(self.level_queries)
 
     @property
     def steps(self) -> Count:
-        """Simulator steps behind those labels."""
+        """The simulator steps spent on labels, over all levels."""
         return _total(self.level_steps)
 
     @property
     def check_steps(self) -> Count:
-        """Simulator steps spent on checks, which `steps` leaves out."""
-        return _total(
-            0 * self.level_steps if self.level_check_steps is None else self.level_check_steps
-        )
+        """The simulator steps spent on checks, which `steps` leaves out."""
+        return _total(self.level_check_steps)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the level, cause and remedy, unless the plan is `ok`."""
@@ -165,12 +166,12 @@ class Plan:
         if self.status.ndim > 1:
             levels = status_names(self.status)
             return f"Batch of {self.ok.size} plans, {int(self.ok.sum())} ok. Levels: {levels}"
-        closing = _account(self, ()) if self.ok else describe_failure(self)
+        closing = _describe_value(self, ()) if self.ok else describe_failure(self)
         return "\n".join(filter(None, [_headline(self), *_table(self), closing]))
 
 
 def describe_failure(plan: Plan) -> str:
-    """The last level that failed: it was planned first, and the earlier ones build on it."""
+    """Explain the last level that failed, which was planned first and which the others build on."""
     index = tuple(np.argwhere(~np.asarray(plan.ok))[0].tolist())
     statuses, finite = np.asarray(plan.status[index]), np.asarray(plan.finite_rewards[index])
     spent, parts = statuses == Status.BUDGET_SPENT, []
@@ -188,11 +189,12 @@ def describe_failure(plan: Plan) -> str:
     if plan.error_estimate is not None:
         error, labels = float(plan.error_estimate[index]), plan.queries[index]
         parts.append(f"After {labels:,} labels, the error estimate stands at {error:.3g}.")
-    return " ".join(filter(None, [*parts, _account(plan, index)]))
+    return " ".join(filter(None, [*parts, _describe_value(plan, index)]))
 
 
-def _account(plan: Plan, index: tuple[int, ...]) -> str:
-    if plan.value is None or np.isnan(plan.value.mean[index]):
+def _describe_value(plan: Plan, index: tuple[int, ...]) -> str:
+    """Return a sentence on the return of the plan at `index` of a batch, if it was measured."""
+    if np.isnan(plan.value.mean[index]):
         return ""
     mean, stderr, predicted = (
         float(it[index]) for it in (plan.value.mean, plan.value.stderr, plan.predicted)
@@ -201,13 +203,12 @@ def _account(plan: Plan, index: tuple[int, ...]) -> str:
 
 
 def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
+    """Return the cause and the remedy of level h's failure, in the plan at `index` of a batch."""
     status = Status(int(plan.status[index][h]))
     if not plan.finite_rewards[index][h]:
         return _NAN_REWARD
-    noisy, family = (
-        plan.fits[h].uncertainty is not None,
-        plan.policy.families[plan.policy.schedule[h]],
-    )
+    noisy = plan.fits[h].uncertainty is not None
+    family = plan.policy.families[plan.policy.schedule[h]]
     if status == Status.UNDERDETERMINED:
         dim, count = plan.witnesses.x.shape[-1], int(plan.fits[h].queries[index])
         if cause := too_few_samples(family, dim, count, noisy=noisy):
@@ -217,12 +218,12 @@ def _cause(plan: Plan, index: tuple[int, ...], h: int) -> str:
     if status == Status.UNDERDETERMINED and plan.level_steps[index][h] == 0:
         return _ALL_TERMINAL
     if status == Status.MISFIT and plan.fits[h].ok[index]:
-        number = 0 if plan.objections is None else int(plan.objections[index][h])
-        objection = _OBJECTIONS[Objection(number or Objection.OWN_ACTION)]
+        number = int(plan.objections[index][h])
+        objection = _OBJECTIONS[Objection(number or Objection.POLICY_ACTION)]
         remedy = _COVER if plan.prefix is None else _COVER_ONLINE
         return f"MISFIT: Q fits the queries, but {objection}. {remedy} {_OR_SOLVE}"
     if status == Status.BAD_SIMULATOR and plan.prefix is not None:
-        return _BENT
+        return _NOT_AFFINE
     if status == Status.BAD_SIMULATOR and plan.policy.sim.value_range is not None:
         return _OUT_OF_RANGE
     cause = explain(status, noisy=noisy)
@@ -256,19 +257,19 @@ def _table(plan: Plan) -> list[str]:
     return [titles, *rows]
 
 
-def _total(counts: jax.Array) -> Count:
+def _total(counts: Int[Array, "*batch horizon"]) -> Count:
     # A long run's total can overflow int32, which is all that JAX has by default.
     return counts.sum(axis=-1) if is_traced(counts) else np.sum(np.asarray(counts, np.int64), -1)
 
 
-_AS_THEY_ARE = [it.name for it in fields_of(Plan) if it.name not in ("policy", "witnesses")]
+_PLAIN_FIELDS = [it.name for it in fields_of(Plan) if it.name not in ("policy", "witnesses")]
 
 
 def _to_fields(plan: Plan) -> Fields:
-    """The simulator is code, so only enough is saved to recognise it."""
+    """Return what a file holds of a plan. Of the simulator, it is only enough to recognise it."""
     policy = plan.policy
     return {
-        **{name: getattr(plan, name) for name in _AS_THEY_ARE},
+        **{name: getattr(plan, name) for name in _PLAIN_FIELDS},
         "families": [policy.families[index] for index in policy.schedule],
         "key": policy.key,
         "witnesses": jax.tree.map(as_plain_array, plan.witnesses)._asdict(),
@@ -279,6 +280,7 @@ def _to_fields(plan: Plan) -> Fields:
 
 @raises_host_errors
 def _from_fields(fields: Fields, sim: Any) -> Plan:
+    """Return the saved plan, or raise `ValueError` if `sim` is not the simulator that it had."""
     if sim is None:
         raise ValueError(
             "the file holds a plan, which needs load(path, simulator=sim). For several plans, "
@@ -288,7 +290,7 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
     check_features(sim, "a saved plan")
     witnesses = Witness(**fields["witnesses"])
     *batch, horizon, dim = witnesses.x.shape
-    if "value" not in fields:
+    if fields.get("value") is None:
         fields = _from_version_1(fields, jnp.full(batch, jnp.nan, witnesses.x.dtype))
     headed = isinstance(fields["families"][0], Heads)
     if (sim.horizon, sim.dim) != (horizon, dim - headed):
@@ -319,11 +321,13 @@ def _from_fields(fields: Fields, sim: Any) -> Plan:
     models = stack([Headed(fit.model) if headed else fit.model for fit in fields["fits"]])
     policy = GreedyPolicy(sim, models, fields["key"], families, schedule, witnesses.x.dtype)
     witnesses = replayed._replace(x=witnesses.x)
-    return Plan(policy, witnesses=witnesses, **{name: fields[name] for name in _AS_THEY_ARE})
+    return Plan(
+        policy=policy, witnesses=witnesses, **{name: fields[name] for name in _PLAIN_FIELDS}
+    )
 
 
-def _from_version_1(fields: Fields, unknown: jax.Array) -> Fields:
-    """Its return was not measured. It gets a new plan's shapes, so that the two can be stacked."""
+def _from_version_1(fields: Fields, unknown: Array) -> Fields:
+    """Fill in what format 1 did not measure, in shapes that can be stacked with a new plan's."""
     zeros = jnp.zeros_like(fields["status"])
     measured = {"value": Value(unknown, unknown), "predicted": unknown}
     return fields | measured | {"objections": zeros, "level_check_steps": zeros}
@@ -331,7 +335,7 @@ def _from_version_1(fields: Fields, unknown: jax.Array) -> Fields:
 
 @compiled()
 def _replay(sim: Simulator, saved: Witness) -> Witness:
-    """The saved queries, with the features that this simulator gives them."""
+    """Return the saved queries, with the features that this simulator gives them."""
     signature = find_signature(sim, saved.x.dtype)
     likes, structure = jax.tree.flatten(signature.state)
     state = list(map(restore_like, saved.state, likes))

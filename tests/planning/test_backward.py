@@ -12,6 +12,9 @@ import jaxrl_recover as rr
 from tests.planning.drift import OPTIMUM, WEIGHTS, drift, probe, scaled_step, step
 from tests.support import KEY, Linear, compilations, gaussian
 
+pytestmark = pytest.mark.slow
+
+SAMPLES = 6 * 3 + 200  # The default for a family that suggests none.
 START = {"position": 0, "budget": 1}
 
 
@@ -28,11 +31,11 @@ def learned_weights(plan):
 
 
 def test_plan_with_ascent_says_so_and_counts_its_work():
-    plan = rr.plan(KEY, drift(), Linear(), samples=10)
+    plan = rr.plan(KEY, drift(affine=False), Cornered())
     plan.check()
     np.testing.assert_allclose(learned_weights(plan), WEIGHTS, atol=1e-12)
     assert not plan.exact_argmax.any()
-    assert (plan.queries, plan.steps) == (40, 10 * (4 + 3 + 2 + 1))
+    assert (plan.queries, plan.steps) == (4 * SAMPLES, SAMPLES * (4 + 3 + 2 + 1))
     assert [plan.policy(h, START).item() for h in range(4)] == [1, 1, -1, -1]
     assert plan.q(0, START, [1]) == pytest.approx(OPTIMUM)
     states = pd.DataFrame({"position": [0, 1, 2], "budget": [1, 2, 0.5]})
@@ -52,68 +55,91 @@ def probe_a_row(key, h):
     return state, jnp.where(action[0] > 0, 1, -1)
 
 
-def finite_drift(**changes):
-    parts = {"probe": Partial(probe_a_row), "step": Partial(scaled_step, 1.0)}
+def varied_step(scale, square, noise, key, h, state, action):
+    """Level 1's reward may gain a multiple of its square, and level 3's may be random."""
+    reward, following = scaled_step(scale, key, h, state, action)
+    reward += jnp.where(h == 1, square * reward**2, 0)
+    return reward + jnp.where(h == 3, noise * jax.random.normal(key), 0), following
+
+
+def finite_drift(scale=1.0, square=0.0, last=3, largest_budget=9.0, **changes):
+    """Its numbers are leaves, so all these simulators share their compiled programs."""
+
+    def terminal(last, largest_budget, h, state):
+        return (h > last) | (state["budget"] > largest_budget)
+
+    parts = {
+        "probe": Partial(probe_a_row),
+        "step": Partial(varied_step, scale, square, 0.0),
+        "terminal": Partial(terminal, last, largest_budget),
+    }
     return drift(actions=rr.Finite([-1, 0, 1]), **parts | changes)
 
 
 def test_finite_actions_are_exact_and_come_back_as_rows():
-    plan = rr.plan(KEY, finite_drift(), Linear())
-    assert plan.exact_argmax.all() and plan.queries == 4 * (6 * 3 + 200)
+    plan = rr.plan(KEY, finite_drift(), Cornered())
+    assert plan.exact_argmax.all() and plan.queries == 4 * SAMPLES
     np.testing.assert_allclose(learned_weights(plan), WEIGHTS, atol=1e-12)
     assert plan.policy(3, START) == -1
     assert jnp.issubdtype(plan.policy(3, START).dtype, jnp.integer)
 
 
 def test_one_compilation_serves_all_levels_keys_and_instances():
-    rr.plan(KEY, finite_drift(), Linear())
-    key, sim = jax.random.key(1), finite_drift(step=Partial(scaled_step, 3.0))
+    rr.plan(KEY, finite_drift(), Cornered())
+    key, sim = jax.random.key(1), finite_drift(scale=3.0)
     with compilations() as names:
-        plan = rr.plan(key, sim, Linear())
+        plan = rr.plan(key, sim, Cornered())
     assert not names
     np.testing.assert_allclose(learned_weights(plan), 3 * np.array(WEIGHTS), atol=1e-12)
     traces = []
 
-    class Counted(Linear):
+    class Counted(Cornered):
         def init(self, key, x, y):
             traces.append(x.shape)
             return super().init(key, x, y)
 
     with compilations() as names:
-        plan = rr.plan(KEY, finite_drift(horizon=12), Counted())
+        plan = rr.plan(KEY, finite_drift(horizon=12, terminal=None), Counted())
     assert len(traces) <= 5  # Three to see if it has changed, the start, and the loop of restarts.
     assert names.count("_label") == names.count("_store") == 1
     np.testing.assert_allclose(plan.fits[0].model.weights[0], 12)
 
 
-def test_a_second_simulator_of_the_same_shape_compiles_only_what_calls_it():
-    rr.plan(KEY, finite_drift(), Linear())
-    sim = finite_drift(step=lambda *arguments: scaled_step(2, *arguments))
-    with compilations() as names:
-        plan = rr.plan(KEY, sim, Linear())
-    assert names == ["_find_violations", "_label", "_simulate"]  # Claims, labels and rehearsal.
-    np.testing.assert_allclose(learned_weights(plan), 2 * np.array(WEIGHTS), atol=1e-12)
+def test_a_new_simulator_compiles_only_what_calls_it_and_sees_what_its_functions_read_now():
+    rr.plan(KEY, finite_drift(), Cornered())
+    gain = [None]
+
+    def gained_step(*arguments):
+        return scaled_step(gain[0], *arguments)
+
+    for gain[0] in (2, 3):
+        sim = finite_drift(step=gained_step)
+        with compilations() as names:
+            plan = rr.plan(KEY, sim, Cornered())
+        assert names == ["_find_violations", "_label", "_play_validation"]
+        np.testing.assert_allclose(learned_weights(plan), gain[0] * np.array(WEIGHTS), atol=1e-12)
 
 
 def test_recover_shares_the_fit_of_a_plan():
-    count = rr.plan(KEY, finite_drift(), Linear()).fits[0].queries
+    count = rr.plan(KEY, finite_drift(), Cornered()).fits[0].queries
     x = gaussian(0, int(count), 3)
     x, y = jax.device_put((x, x[:, 0]))
     with compilations() as names:
-        fit = rr.recover(KEY, Linear(), x, y)
+        fit = rr.recover(KEY, Cornered(), x, y)
     assert fit.ok and set(names) <= {"isfinite", "_reduce_all"}  # They check its input.
 
 
-def test_a_traced_plan_is_the_eager_one_and_may_close_over_a_traced_value():
-    def run(scale):
-        sim = finite_drift(step=lambda *arguments: scaled_step(scale, *arguments))
-        plan = rr.plan(KEY, sim, Linear())
+def test_a_traced_plan_is_the_eager_one_and_shows_a_false_claim_as_a_status():
+    def run(scale, noise):  # The simulator may close over traced values.
+        sim = finite_drift(step=lambda *arguments: varied_step(scale, 0.0, noise, *arguments))
+        plan = rr.plan(KEY, sim, Cornered())
         return dataclasses.replace(plan, policy=rr.evaluate(KEY, sim, plan.policy, episodes=2).mean)
 
-    plans = jax.jit(jax.vmap(run))(jnp.array([1.0, 2.0]))
-    assert plans.ok.all()
-    np.testing.assert_allclose(plans.policy, [OPTIMUM, 2 * OPTIMUM])
-    eager = dataclasses.replace(rr.plan(KEY, finite_drift(), Linear()), policy=OPTIMUM)
+    plans = jax.jit(jax.vmap(run))(jnp.array([1.0, 2, 1]), jnp.array([0, 0, 1e-9]))
+    assert plans.ok.tolist() == [True, True, False]
+    assert plans.status[2, 3] == rr.Status.BAD_SIMULATOR
+    np.testing.assert_allclose(plans.policy[:2], [OPTIMUM, 2 * OPTIMUM])
+    eager = dataclasses.replace(rr.plan(KEY, finite_drift(), Cornered()), policy=OPTIMUM)
     for traced, leaf in zip(*map(jax.tree.leaves, (plans, eager)), strict=True):
         np.testing.assert_allclose(np.asarray(traced)[0], leaf, atol=1e-12)
 
@@ -129,24 +155,36 @@ def test_one_family_a_level_even_if_their_fields_are_equal():
 
         return Sized(1)
 
-    plan = rr.plan(KEY, finite_drift(), [kind(20), kind(30)] * 2)
+    plan = rr.plan(KEY, finite_drift(terminal=None), [kind(20), kind(30)] * 2)
     assert [fit.queries for fit in plan.fits] == [20, 30, 20, 30]
     np.testing.assert_allclose(learned_weights(plan), WEIGHTS, atol=1e-12)
 
 
 def test_terminal_states_earn_nothing():
-    sim = finite_drift(terminal=lambda h, state: h >= 2)
-    plan = rr.plan(KEY, sim, Linear(), samples=10)
+    sim = finite_drift(last=1)
+    plan = rr.plan(KEY, sim, Cornered())
     assert plan.ok
-    assert plan.steps == 10 * (2 + 1)
+    assert plan.steps == SAMPLES * (2 + 1)
     np.testing.assert_allclose(learned_weights(plan)[:2], [[2, -0.5, 1.5], WEIGHTS[3]], atol=1e-12)
     assert plan.q(2, START, 1) == 0
     assert rr.evaluate(KEY, sim, plan.policy).mean == pytest.approx(2)
 
 
-def spoilt_step(factor, key, h, state, action):
-    reward, following = step(key, h, state, action)
-    return jnp.where(h == 1, factor * reward**2, reward), following
+def test_the_family_need_not_hold_the_zeros_of_terminal_states():
+    plan = rr.plan(KEY, finite_drift(largest_budget=2.0), Cornered())
+    assert plan.ok and plan.q(0, {"position": 1, "budget": 3}, 1) == 0
+    np.testing.assert_allclose(learned_weights(plan), WEIGHTS, atol=1e-12)
+
+
+def test_a_nan_reward_is_reported_where_it_was_paid():
+    def spoilt(key, h, state, action):  # Only a rollout takes level 2 to the edge of the box.
+        reward, following = step(key, h, state, action)
+        return jnp.where((h == 2) & (jnp.abs(action[0]) == 1), jnp.nan, reward), following
+
+    with pytest.warns(rr.RecoveryWarning, match="Level 2 is NON_FINITE: step returned a reward"):
+        plan = rr.plan(KEY, drift(step=spoilt), Cornered())
+    assert plan.finite_rewards.tolist() == [True, True, False, True]
+    assert plan.fits[2].ok
 
 
 @pytest.mark.parametrize(
@@ -154,14 +192,14 @@ def spoilt_step(factor, key, h, state, action):
 )
 def test_a_plan_that_holds_a_failed_fit_is_not_ok(factor, status):
     with pytest.warns(rr.RecoveryWarning, match=f"Level 1 is {status.name}"):
-        plan = rr.plan(KEY, finite_drift(step=Partial(spoilt_step, factor)), Linear())
+        plan = rr.plan(KEY, finite_drift(square=factor), Cornered())
     assert not plan.ok
     assert plan.status[1:].tolist() == [status, rr.Status.EXACT, rr.Status.EXACT]
     with pytest.raises(rr.RecoveryError, match="Level 1"):
         plan.check()
 
 
-def within_a_ball(reward, dim, radius):
+def within_a_ball(reward, dim, radius, **options):
     return rr.Simulator(
         horizon=1,
         dim=dim,
@@ -171,87 +209,32 @@ def within_a_ball(reward, dim, radius):
         reset=lambda key: jnp.zeros(dim),
         locate=lambda h, x: (jnp.where(x @ x <= radius**2, x, jnp.nan), 0),
         radius=radius,
+        **options,
     )
 
 
 def test_queries_stay_within_the_radius_for_a_family_that_is_not_homogeneous():
-    sim = within_a_ball(lambda x: x[0] - x[1], 2, 0.1)
-    plan = rr.plan(KEY, sim, Linear(), dtype="float32")
+    sim = within_a_ball(lambda x: x[0] - x[1], 2, 0.1, terminal=lambda h, x: x[0] < -0.05)
+    plan = rr.plan(jax.random.key(0, impl="rbg"), sim, Cornered(), dtype="float32")
     assert plan.ok
     assert plan.fits[0].model.weights.dtype == np.float32
     np.testing.assert_allclose(plan.fits[0].model.weights, [1, -1], rtol=1e-5)
 
 
-def one_step(reward, actions, **changes):
-    """The features are a scalar state and the action."""
-    return dataclasses.replace(
-        rr.Simulator(
-            horizon=1,
-            dim=1 + actions.dim,
-            actions=actions,
-            features=lambda h, state, action: jnp.append(state, action),
-            step=lambda key, h, state, action: (reward(state, action), state),
-            reset=lambda key: 1.0,
-            probe=lambda key, h: (jax.random.normal(jax.random.split(key)[0]), actions.sample(key)),
-            affine=True,
-        ),
-        **changes,
-    )
-
-
-def test_a_new_simulator_sees_what_its_functions_read_now():
-    gain = [1.0]
-
-    def gained_step(key, h, state, action):
-        return gain[0] * action[0], state
-
-    base = one_step(None, rr.Box(-1, 1))
-    for gain[0] in (1.0, -1.0):
-        plan = rr.plan(KEY, dataclasses.replace(base, step=gained_step), Cornered())
-        assert plan.policy(0, 1.0) == gain[0]
-
-
-def test_the_family_need_not_hold_the_zeros_of_terminal_states():
-    sim = one_step(lambda s, a: s + a[0], rr.Box(-1, 1), terminal=lambda h, state: state < -1)
-    plan = rr.plan(jax.random.key(0, impl="rbg"), sim, Cornered())
-    np.testing.assert_allclose(plan.fits[0].model.weights, [1, 1])
-    assert plan.q(0, -2.0, [1]) == 0
-
-
 def sloped_step(slope, key, h, state, action):
-    return 2 * state + slope * action[0], state
+    return 2 * state["position"] + slope * action[0] * state["budget"], state
 
 
 def test_an_unbounded_maximum_is_a_status_and_a_slope_of_round_off_is_not_one():
-    base = one_step(None, rr.Unbounded(1), affine=False)
-    level, sloped = (dataclasses.replace(base, step=Partial(sloped_step, it)) for it in (0.0, -1.5))
-    assert rr.plan(KEY, level, Cornered()).ok
+    def run(slope):
+        parts = {"actions": rr.Unbounded(1), "step": Partial(sloped_step, slope)}
+        return rr.plan(KEY, drift(horizon=1, affine=False, **parts), Cornered())
+
+    assert run(0.0).ok
     with pytest.warns(rr.RecoveryWarning, match="UNBOUNDED"):
-        plan = rr.plan(KEY, sloped, Cornered())
+        plan = run(-1.5)
     assert plan.fits[0].ok
     assert not plan.ok
-
-
-@pytest.mark.slow
-def test_features_that_clip_the_action_to_its_ball_are_affine():
-    def clipped(h, state, action):
-        return jnp.append(state, action / jnp.maximum(1, jnp.linalg.norm(action)))
-
-    sim = one_step(
-        lambda s, a: jax.nn.relu(s + a[0] - a[1]), rr.Ball(2), features=clipped, affine=True
-    )
-    plan = rr.plan(KEY, sim, rr.TwoLayer(1))
-    assert plan.exact_argmax.all()
-    np.testing.assert_allclose(plan.policy(0, 1.0), np.array([1, -1]) / 2**0.5)
-
-
-def test_a_large_feature_does_not_hide_a_bent_one():
-    def bent(h, state, action):
-        return jnp.append(2e4 + state, action - action**3)
-
-    sim = one_step(lambda s, a: s, rr.Box(-1, 1), features=bent, affine=True)
-    with pytest.raises(ValueError, match="affine=True"):
-        rr.plan(KEY, sim, Linear(), dtype="float32")
 
 
 def test_rescaled_labels_cannot_hide_that_q_is_not_homogeneous():

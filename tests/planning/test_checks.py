@@ -40,10 +40,13 @@ def test_a_wrong_simulator_is_named(changes, message):
         rr.plan(KEY, drift(**changes), Linear())
 
 
-def test_under_jit_a_false_claim_is_a_status():
-    plan = jax.jit(lambda key: rr.plan(key, drift(features=bent), Linear()))(KEY)
-    assert plan.status[3] == rr.Status.BAD_SIMULATOR
-    assert not plan.ok
+@pytest.mark.slow
+def test_a_large_feature_does_not_hide_a_bent_one():
+    def large(h, state, action):
+        return jnp.array([2e4 + state["position"], action[0] - action[0] ** 3, 0])
+
+    with pytest.raises(ValueError, match="affine=True"):
+        rr.plan(KEY, drift(features=large), Linear(), dtype="float32")
 
 
 def test_the_users_exception_arrives_with_the_functions_name():

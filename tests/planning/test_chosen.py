@@ -5,11 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from tests.planning.drift import drift
 from tests.planning.stopping import assert_same, count_writes
-from tests.support import KEY, Linear, gaussian
+from tests.support import KEY, Linear, by_precision, gaussian
 
 DIM = 200
 
@@ -24,18 +25,24 @@ def plan(problem):
     return rr.plan(KEY, problem.simulator, problem.family, design="chosen")
 
 
+@pytest.mark.slow
 @pytest.mark.key
 def test_the_plan_is_optimal_from_about_one_label_a_parameter(problem, plan):
     sim = problem.simulator
     assert plan.ok
-    assert rr.evaluate(KEY, sim, plan.policy).mean == pytest.approx(float(problem.optimal_return))
+    assert rr.evaluate(KEY, sim, plan.policy).mean == pytest.approx(
+        float(problem.optimal_return), rel=by_precision(1e-6, 1e-4)
+    )
     assert np.all(plan.level_queries < 3 * DIM + 600)
     np.testing.assert_array_equal(plan.level_steps, plan.level_queries * np.array([3, 2, 1]))
     for h, x in enumerate(gaussian(0, 3, DIM)):
         query = h, *sim.locate(h, x)
-        assert plan.q(*query) == pytest.approx(float(problem.q(*query)), abs=1e-10)
+        assert plan.q(*query) == pytest.approx(
+            float(problem.q(*query)), abs=by_precision(1e-10, 1e-3)
+        )
 
 
+@pytest.mark.slow
 def test_it_saves_and_resumes(problem, plan, tmp_path):
     sim, path = problem.simulator, tmp_path / "run"
     for _ in range(2):
@@ -47,6 +54,7 @@ def test_it_saves_and_resumes(problem, plan, tmp_path):
         rr.plan(KEY, sim, problem.family, checkpoint=path)
 
 
+@pytest.mark.slow
 def test_samples_is_a_limit(problem):
     with pytest.warns(rr.RecoveryWarning, match="budget"):
         plan = rr.plan(KEY, problem.simulator, problem.family, design="chosen", samples=100)
@@ -54,6 +62,7 @@ def test_samples_is_a_limit(problem):
     assert np.all(plan.level_queries <= 100)
 
 
+@pytest.mark.slow
 def test_a_larger_limit_resumes_at_the_level_that_ran_out(problem, plan, tmp_path, monkeypatch):
     run = partial(
         rr.plan,
@@ -74,43 +83,52 @@ def test_a_larger_limit_resumes_at_the_level_that_ran_out(problem, plan, tmp_pat
     assert_same(run(checkpoint=tmp_path / "short"), plan)
 
 
-def line(reward, **options):
-    return rr.Simulator(
+REWARDS = (
+    lambda s, a: jnp.where(s**2 + a**2 <= 0.25, -((a - 2 * s) ** 2), jnp.nan),
+    lambda s, a: a + s**2,
+    lambda s, a: -(a**2),
+)
+
+
+def plan_on_a_line(key, kind, radius=np.inf, start=1.0, width=np.inf):
+    """Its numbers are leaves, so all its calls share their programs."""
+
+    def step(kind, key, h, state, action):
+        return jax.lax.switch(kind, REWARDS, state, action[0]), state
+
+    sim = rr.Simulator(
         horizon=1,
         dim=2,
         actions=rr.Unbounded(1),
         features=lambda h, state, action: jnp.append(state, action),
-        step=lambda key, h, state, action: (reward(state, action[0]), state),
-        reset=lambda key: 1.0,
+        step=Partial(step, kind),
+        reset=Partial(lambda start, key: start, start),
+        terminal=Partial(lambda width, h, state: jnp.abs(state - 1) > width, width),
         locate=lambda h, x: (x[0], x[1:]),
+        radius=radius,
         affine=True,
-        **options,
     )
+    return rr.plan(key, sim, rr.Polynomial(2), design="chosen", labels="backup")
 
 
+@pytest.mark.slow
 def test_backup_labels_within_a_radius():
-    def reward(state, action):
-        return jnp.where(state**2 + action**2 <= 0.25, -((action - 2 * state) ** 2), jnp.nan)
-
-    sim = dataclasses.replace(line(reward, radius=0.5), reset=lambda key: 0.1)
-    plan = rr.plan(KEY, sim, rr.Polynomial(2), design="chosen", labels="backup")
+    plan = plan_on_a_line(KEY, 0, radius=0.5, start=0.1)
     assert plan.ok
     np.testing.assert_allclose(plan.policy(0, 0.1), [0.2])
 
 
+@pytest.mark.slow
 def test_a_maximum_that_round_off_made_is_not_ok():
-    sim = line(lambda state, action: action + state**2)
     with pytest.warns(rr.RecoveryWarning):
-        plans = [
-            rr.plan(it, sim, rr.Polynomial(2), design="chosen") for it in jax.random.split(KEY, 6)
-        ]
+        plans = [plan_on_a_line(key, 1) for key in jax.random.split(KEY, 6)]
     assert all(plan.status[0] == rr.Status.UNBOUNDED for plan in plans)
 
 
+@pytest.mark.slow
 def test_queries_that_are_all_terminal_determine_nothing():
-    sim = line(lambda state, action: -(action**2), terminal=lambda h, state: state != 1)
     with pytest.warns(rr.RecoveryWarning, match="every query was a terminal state"):
-        assert not rr.plan(KEY, sim, rr.Polynomial(2), design="chosen").ok
+        assert not plan_on_a_line(KEY, 2, width=0.0).ok
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jaxrl_recover.planning.jumps import has_jump
 from tests.support import KEY
 
 
+@pytest.mark.slow
 def test_q_the_policy_and_the_value_move_as_the_riccati_equation_says():
     def planned(cost):
         sim = rr.Simulator(
@@ -56,6 +57,7 @@ def test_a_maximiser_stays_on_its_kink_and_its_bound(actions, best, slopes):
     assert np.isnan(derivative(0.0, np.zeros(2))).all(), "it is no maximum"
 
 
+@pytest.mark.slow
 def test_a_parameter_that_moves_a_chance_is_told_from_one_that_moves_outcomes_smoothly():
     def step(drift, prize, key, h, state, action):
         return prize * jax.random.bernoulli(key, state), state + drift

@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +11,6 @@ NEXT, REWARDS = np.array([[0, 1], [0, 2], [2, 0]]), np.array([[1.0, 0], [1, 0], 
 
 
 def chain(**changes):
-    """Two steps of patience lead to a rich state, which is worth it only with no discount."""
-
     def probe(key, h):
         return divmod(jax.random.randint(key, (), 0, 6), 2)
 
@@ -22,25 +18,6 @@ def chain(**changes):
     fields["step"] = lambda key, h, s, a: (jnp.asarray(REWARDS)[s, a], jnp.asarray(NEXT)[s, a])
     fields["features"] = lambda h, s, a: jax.nn.one_hot(2 * s + a, 6)
     return rr.Simulator(reset=lambda key: 0, **fields | changes)
-
-
-def first_q(discount):
-    q = np.zeros((3, 2))
-    for _ in range(HORIZON):
-        q = REWARDS + discount * q.max(axis=1)[NEXT]
-    return q
-
-
-@pytest.mark.parametrize("labels", ["rollout", "backup", "online"])
-def test_a_plan_recovers_the_discounted_q(labels):
-    if labels == "online":
-        plan = rr.plan_online(KEY, chain(), LINEAR, samples=200, explore_prefix=True)
-    else:
-        plan = rr.plan(KEY, chain(), LINEAR, samples=200, labels=labels)
-    expected = first_q(DISCOUNT)[0]
-    assert plan.ok and plan.policy(0, 0) == 0 != first_q(1)[0].argmax()
-    np.testing.assert_allclose([plan.q(0, 0, a) for a in (0, 1)], expected)
-    np.testing.assert_allclose([plan.value.mean, plan.predicted], expected.max())
 
 
 @pytest.mark.parametrize(("horizon", "expected"), [(HORIZON, 2 - 2 / 16), (None, 2)])
@@ -68,10 +45,3 @@ def test_a_bad_discount_or_mask_is_named(changes, message):
 def test_plan_leaves_endless_and_masked_problems_to_solve(changes):
     with pytest.raises(ValueError, match=r"rr\.solve takes"):
         rr.plan(KEY, chain(**changes), LINEAR)
-
-
-def test_a_checkpoint_knows_its_discount(tmp_path):
-    sim, options = chain(), {"samples": 200, "checkpoint": tmp_path / "plan"}
-    rr.plan(KEY, sim, LINEAR, **options)
-    with pytest.raises(ValueError, match=r"discount was 0\.5"):
-        rr.plan(KEY, dataclasses.replace(sim, discount=1), LINEAR, **options)

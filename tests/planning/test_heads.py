@@ -30,6 +30,7 @@ SIM = rr.Simulator(
 )
 
 
+@pytest.mark.slow
 def test_the_plan_is_optimal_and_loads(tmp_path):
     plan = rr.plan(KEY, SIM, FAMILY)
     assert plan.ok

@@ -3,12 +3,28 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from scripts.bench.planning import worst_q_error
-from tests.support import KEY
+from tests.support import KEY, by_precision, gaussian
+
+pytestmark = pytest.mark.slow
+
+
+@jax.jit
+def worst_q_error(problem, plan, x):
+    """Return the worst level's relative error, at the features `x` drawn in to the radius."""
+    sim = problem.simulator
+    x /= jnp.maximum(1, jnp.linalg.norm(x, axis=1, keepdims=True) / sim.radius)
+
+    def on_level(h):
+        pairs = jax.vmap(sim.locate, (None, 0))(h, x)
+        found, truth = (jax.vmap(q, (None, 0, 0))(h, *pairs) for q in (plan.q, problem.q))
+        return jnp.linalg.norm(found - truth) / jnp.linalg.norm(truth)
+
+    return jax.lax.map(on_level, jnp.arange(sim.horizon)).max()
 
 
 def assert_optimal(problem, plan, error=1e-7):
@@ -17,27 +33,33 @@ def assert_optimal(problem, plan, error=1e-7):
     value = rr.evaluate(KEY, problem.simulator, plan.policy, episodes=2)
     assert value.mean == pytest.approx(float(problem.optimal_return), rel=error)
     assert value.stderr == 0
-    assert worst_q_error(KEY, problem, plan) < error
+    x = gaussian(0, 1000, problem.simulator.dim).astype(plan.policy.dtype)
+    assert worst_q_error(problem, plan, x) < error
 
 
-@pytest.mark.parametrize("build", [rr.envs.budget_mdp, rr.envs.tanh_mdp])
-@pytest.mark.parametrize("dim", [8, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("build", "dim"),
+    [
+        pytest.param(rr.envs.budget_mdp, 8, marks=pytest.mark.key),
+        (rr.envs.tanh_mdp, 8),
+        (rr.envs.budget_mdp, 128),
+        (rr.envs.tanh_mdp, 128),
+    ],
+)
 def test_return_and_every_q_are_exact(build, dim):
     problem = build(KEY, dim, 3, 10)
-    assert_optimal(problem, rr.plan(KEY, problem.simulator, problem.family))
+    plan = rr.plan(KEY, problem.simulator, problem.family)
+    assert_optimal(problem, plan, by_precision(1e-7, 1e-4))
 
 
-@pytest.mark.slow
 def test_too_few_labels_are_never_ok():
-    problem = rr.envs.tanh_mdp(KEY, 8, 3, 2)
-    with pytest.warns(rr.RecoveryWarning, match="Level 1 is UNDERDETERMINED"):
+    problem = rr.envs.tanh_mdp(KEY, 8, 3, 10)
+    with pytest.warns(rr.RecoveryWarning, match="Level 9 is UNDERDETERMINED"):
         plan = rr.plan(KEY, problem.simulator, problem.family, samples=20)
     assert not plan.ok
     assert np.all(plan.status == rr.Status.UNDERDETERMINED)
 
 
-@pytest.mark.slow
-@pytest.mark.key
 def test_a_batch_of_problems_in_float32():
     def solve(key):
         problem = rr.envs.tanh_mdp(
@@ -56,13 +78,12 @@ def test_a_batch_of_problems_in_float32():
         assert_optimal(problem, plan, error=1e-4)
 
 
-@pytest.mark.slow
 def test_homogeneous_family_within_a_small_radius():
-    problem = rr.envs.budget_mdp(KEY, 6, 3, 3)
+    problem = rr.envs.budget_mdp(KEY, 8, 3, 10)
     locate = problem.simulator.locate
 
     def near_origin_only(h, x):
-        return locate(h, jax.numpy.where(x @ x <= 0.01, x, np.nan))
+        return locate(h, jnp.where(x @ x <= 0.01, x, np.nan))
 
     sim = dataclasses.replace(problem.simulator, locate=near_origin_only, radius=0.1)
     assert_optimal(problem, rr.plan(KEY, sim, problem.family))

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from tests.support import KEY
+from tests.support import KEY, by_precision
+
+pytestmark = pytest.mark.slow
 
 
 def forbidden(*_):
@@ -35,16 +37,15 @@ def test_algorithm_5_runs_2dh_whole_episodes_and_counts_its_checks_apart():
     jax.effects_barrier()
     assert plan.ok
     assert plan.queries == 2 * 21 * 6 and plan.steps == 6 * plan.queries
-    # The policy's episodes, each level's trials, and the rivals, which share the policy's starts.
+    # The policy's episodes, each level's trials, and random shooting from the same starts.
     assert plan.check_steps == 6 * 32 * (1 + 6 + 8)
     assert calls.count("step") == plan.steps + plan.check_steps == 6 * (calls.count("reset") + 256)
-    assert [plan.value.mean, plan.predicted] == pytest.approx([10.23125] * 2, abs=1e-9)
+    error = by_precision(1e-9, 1e-3)
+    assert [plan.value.mean, plan.predicted] == pytest.approx([10.23125] * 2, abs=error)
     value = rr.evaluate(KEY, problem.simulator, plan.policy, episodes=1).mean
-    assert float(value) == pytest.approx(10.23125, abs=1e-9)
+    assert float(value) == pytest.approx(10.23125, abs=error)
 
 
-@pytest.mark.slow
-@pytest.mark.optimized
 def test_degree_4_in_32_dimensions():
     problem = rr.envs.online_mdp(KEY, 32, degree=4)
     plan = rr.plan_online(KEY, problem.simulator, rr.LowRank((4, 4, 4)))
@@ -68,7 +69,6 @@ def test_lqr_needs_an_exploring_prefix():
     assert max(fit.residual for fit in plan.fits) < 1e-10
 
 
-@pytest.mark.slow
 def test_an_exploring_prefix_works_for_every_key():
     problem = chain()
 
@@ -77,17 +77,15 @@ def test_an_exploring_prefix_works_for_every_key():
         value = rr.evaluate(key, problem.simulator, plan.policy, episodes=1).mean
         return plan.ok, value - problem.optimal_return
 
-    ok, errors = jax.jit(jax.vmap(cost_error))(jax.random.split(KEY, 8))
+    ok, errors = np.transpose([cost_error(key) for key in jax.random.split(KEY, 8)])
     assert ok.all()
     np.testing.assert_allclose(errors, 0, atol=1e-9)
 
 
-@pytest.mark.slow
-@pytest.mark.optimized
+@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 def test_noisy_episodes_give_a_policy_near_the_optimum():
     problem = rr.envs.lqr(1, 1, 1, 1, horizon=3, start=[1], noise=0.1)
 
-    @jax.jit
     def run(key):
         sim, family = problem.simulator, problem.family
         plan = rr.plan_online(key, sim, family, samples=2000, explore_prefix=True)
@@ -132,7 +130,7 @@ def test_a_prefix_that_ends_the_episode_is_not_ok():
         plan = rr.plan_online(key, cliff(), rr.Polynomial(1), samples=4)
         return plan.ok, rr.evaluate(key, cliff(), plan.policy, episodes=1).mean
 
-    ok, values = jax.vmap(run)(jax.random.split(KEY, 32))
+    ok, values = jax.jit(jax.vmap(run))(jax.random.split(KEY, 32))
     assert 0 < ok.sum() < 32
     np.testing.assert_allclose(values[ok], 1.6)
 

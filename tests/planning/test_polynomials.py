@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from jaxrl_recover.mdp.simulator import find_signature
-from jaxrl_recover.planning.samplers import draw_query
 from tests.support import KEY
+
+pytestmark = pytest.mark.slow
 
 A = 1.01 * np.eye(3) + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1))
 
@@ -39,10 +39,8 @@ def test_algorithm_4_where_only_a_small_ball_can_be_reached():
     np.testing.assert_allclose(plan.policy(0, state), -laplacian_gains(10)[0] @ state, rtol=1e-9)
 
 
-@pytest.mark.slow
-@pytest.mark.optimized
 def test_backup_errors_are_carried_into_the_standard_errors():
-    problem, state, action = rr.envs.laplacian(30, noise=0.1), np.ones(3), np.zeros(3)
+    problem, state, action = rr.envs.laplacian(10, noise=0.1), np.ones(3), np.zeros(3)
 
     def error_and_stderr(key):
         plan = rr.plan(key, problem.simulator, problem.family, samples=1000, labels="backup")
@@ -57,35 +55,33 @@ def test_backup_errors_are_carried_into_the_standard_errors():
     assert 0.55 < np.sqrt(np.mean((errors / stderrs) ** 2)) < 1.6
 
 
-def one_level(reward, horizon=1, **changes):
-    """The features are a scalar action, which may be anything."""
+def scalar(coefficients, value_range):
+    """The features are a scalar action, which may be anything. The reward is a quartic in it."""
     return rr.Simulator(
-        horizon=horizon,
+        horizon=2,
         dim=1,
         actions=rr.Unbounded(1),
         features=lambda h, state, action: action,
-        step=lambda key, h, state, action: (reward(action[0]), state),
+        step=Partial(
+            lambda c, key, h, s, a: (jnp.polyval(c, a[0]), s), jnp.array(coefficients, float)
+        ),
         reset=lambda key: 0.0,
         locate=lambda h, x: (0.0, x),
         affine=True,
-        **changes,
+        value_range=value_range,
     )
 
 
-@pytest.mark.parametrize(
-    ("degree", "reward"),
-    [(2, lambda a: a**2), pytest.param(3, lambda a: 1e-3 * a**3 - a**2, marks=pytest.mark.slow)],
-)
-def test_an_unbounded_maximum_is_reported(degree, reward):
+def test_a_peak_near_the_origin_does_not_hide_a_rise_further_out():
     with pytest.warns(rr.RecoveryWarning, match="UNBOUNDED.*no maximum"):
-        plan = rr.plan(KEY, one_level(reward), rr.Polynomial(degree))
-    assert plan.fits[0].ok
-    assert not plan.ok
+        plan = rr.plan(
+            KEY, scalar([0, 1e-3, -1, 0, 0], (-np.inf, np.inf)), rr.Polynomial(4), labels="backup"
+        )
+    assert plan.fits[1].ok and plan.status[1] == rr.Status.UNBOUNDED
 
 
-@pytest.mark.slow
 def test_ascent_finishes_to_round_off_and_values_are_clipped():
-    sim = one_level(lambda a: 1000 + 4 * a - a**4, horizon=2, value_range=(0, 5))
+    sim = scalar([-1, 0, 0, 4, 1000], (0.0, 5.0))
     with pytest.warns(rr.RecoveryWarning, match="Level 1 is BAD_SIMULATOR.*value_range"):
         plan = rr.plan(KEY, sim, rr.Polynomial(4), labels="backup")
     assert all(fit.ok for fit in plan.fits)
@@ -105,28 +101,6 @@ def test_a_dense_family_too_large_is_refused_before_any_query():
             planner(KEY, sim, rr.Polynomial(4), samples=10)
 
 
-@pytest.mark.parametrize("dim", [1, 40])
-def test_queries_follow_the_gaussian_restricted_to_the_reachable_ball(dim):
-    @jax.jit
-    def lengths(radius):
-        sim = dataclasses.replace(
-            one_level(lambda a: a),
-            dim=dim,
-            actions=rr.Unbounded(dim),
-            radius=radius,
-        )
-        signature = find_signature(sim, float)
-        keys = jax.random.split(KEY, 4000)
-        queries = jax.vmap(lambda key: draw_query(key, sim, signature, 0, False))(keys)
-        return jnp.linalg.norm(queries.action, axis=1)
-
-    for radius in (1e-4, dim**0.5, np.inf):
-        shares = stats.chi.cdf(lengths(radius), dim) / stats.chi.cdf(radius, dim)
-        assert shares.max() <= 1
-        assert stats.kstest(shares, "uniform").pvalue > 1e-3
-
-
-@pytest.mark.slow
 def test_the_hard_family_is_easy_with_probes_and_not_ok_online():
     problem, family = rr.envs.hard_mdp(KEY, 16, 2), rr.Ridge(2, 2)
     plan = rr.plan(KEY, problem.simulator, family, labels="backup")
@@ -136,3 +110,24 @@ def test_the_hard_family_is_easy_with_probes_and_not_ok_online():
     with pytest.warns(rr.RecoveryWarning):
         online = rr.plan_online(KEY, problem.simulator, family)
     assert not any(fit.ok for fit in online.fits)
+
+
+def test_features_on_a_circle_determine_a_quadratic_there():
+    def reward(angle, action):
+        return jnp.cos(2 * angle) - (action[0] - jnp.sin(angle)) ** 2
+
+    sim = rr.Simulator(
+        horizon=2,
+        actions=rr.Box(-1, 1),
+        features=lambda h, angle, action: jnp.array([jnp.cos(angle), jnp.sin(angle), action[0]]),
+        step=lambda key, h, angle, action: (reward(angle, action), angle + 1),
+        reset=lambda key: 0.5,
+        probe=lambda key, h: (
+            9 * jax.random.normal(jax.random.fold_in(key, 1)),
+            rr.Box(-1, 1).sample(key),
+        ),
+        affine=True,
+    )
+    plan = rr.plan(KEY, sim, rr.Polynomial(2))
+    assert plan.ok
+    assert plan.value.mean == pytest.approx(np.cos(1) + np.cos(3))

@@ -9,9 +9,10 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
+from jaxrl_recover.planning.objections import Objection
 from tests.planning.drift import OPTIMUM, WEIGHTS, drift, features, scaled_step
 from tests.planning.stopping import assert_same, count_writes
-from tests.support import KEY
+from tests.support import KEY, by_precision
 
 DATA = Path(__file__).parents[1] / "data"
 START = {"position": 0, "budget": 1}
@@ -54,7 +55,19 @@ def test_a_saved_plan_comes_back_whole(plan, tmp_path):
     loaded = rr.load(tmp_path / "plan", simulator=SIM)
     assert_same(loaded, plan)
     assert str(loaded) == str(plan)
-    assert float(rr.evaluate(KEY, SIM, loaded.policy).mean) == pytest.approx(OPTIMUM)
+    assert float(rr.evaluate(KEY, SIM, loaded.policy).mean) == pytest.approx(
+        OPTIMUM, rel=by_precision(1e-6, 1e-5)
+    )
+
+
+def test_each_objection_keeps_its_number_and_has_its_own_message(plan):
+    names = ["NONE", "POLICY_ACTION", "OTHER_ACTION", "TOTAL_RETURN", "BETTER_SEQUENCE"]
+    assert [Objection[name] for name in names] == list(range(5))
+    causes = "states that the policy reaches", "another action", "errors add up", "earns more"
+    for number, cause in enumerate(causes, 1):
+        status, objections = np.int32([[rr.Status.MISFIT, 0, 0, 0], [number, 0, 0, 0]])
+        with pytest.raises(rr.RecoveryError, match=f"Level 0 is MISFIT: .*{cause}"):
+            dataclasses.replace(plan, status=status, objections=objections).check()
 
 
 def test_a_batch_of_plans_can_be_saved(plan, tmp_path):
@@ -142,6 +155,14 @@ def test_another_runs_checkpoint_is_refused_and_kept(changes, message, tmp_path)
     assert path.read_bytes() == before
 
 
+def test_a_checkpoint_knows_its_discount(tmp_path, monkeypatch):
+    count_writes(monkeypatch, stop_after=1)
+    with pytest.raises(KeyboardInterrupt):
+        rr.plan(KEY, drift(discount=0.5), FAMILY, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match=r"discount was 0\.5"):
+        rr.plan(KEY, SIM, FAMILY, checkpoint=tmp_path / "run")
+
+
 def test_a_file_that_is_no_checkpoint_is_kept(tmp_path):
     (tmp_path / "notes").write_text("precious")
     rr.save(tmp_path / "family", FAMILY)
@@ -156,11 +177,11 @@ def test_a_file_that_is_no_checkpoint_is_kept(tmp_path):
 
 
 def test_plans_of_different_simulators_share_a_file(plan, tmp_path):
-    shorter = dataclasses.replace(SIM, horizon=2)
-    plans = {"long": plan, "others": [0.5, rr.plan(KEY, shorter, FAMILY)]}
+    wider = drift(actions=rr.Box(-1, 2))
+    plans = {"first": plan, "others": [0.5, rr.plan(KEY, wider, FAMILY)]}
     rr.save(tmp_path / "plans", plans)
-    loaded = rr.load(tmp_path / "plans", simulator={"long": SIM, "others": [None, shorter]})
-    assert_same(loaded["long"], plan)
+    loaded = rr.load(tmp_path / "plans", simulator={"first": SIM, "others": [None, wider]})
+    assert_same(loaded["first"], plan)
     assert_same(loaded["others"][1], plans["others"][1])
     with pytest.raises(ValueError, match="of the same form"):
-        rr.load(tmp_path / "plans", simulator={"long": SIM})
+        rr.load(tmp_path / "plans", simulator={"first": SIM})

@@ -9,6 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Ball, Box, Finite, Integers, Unbounded
@@ -26,80 +27,84 @@ from jaxrl_recover.mdp.rollouts import (
 from jaxrl_recover.mdp.simulator import Signature, Simulator, State
 from jaxrl_recover.numerics.arrays import take, unit_rows
 from jaxrl_recover.planning.policy import GreedyPolicy
+from jaxrl_recover.planning.settings import ValidationTuning
 
-# For each half. Over a long horizon chance earns little, so the steps are capped.
-_MOST_STEPS, _FEWEST_EPISODES = 4096, 16
 _SIGMAS = 5
 
 
-def rival_lead(
-    key: jax.Array,
+def shooting_gain(
+    key: Array,
     policy: GreedyPolicy,
     signature: Signature,
     starts: State,
-    values: jax.Array,
-    count: int,
-) -> tuple[jax.Array, jax.Array]:
-    """Return how far the best of up to 2 `count` rivals is surely ahead, and each level's steps.
+    values: Float[Array, " episodes"],
+    tuning: ValidationTuning,
+) -> tuple[Float[Array, ""], Int[Array, " horizon"]]:
+    """Return how much more than Q the best sequence surely earns, and the steps on each level.
 
-    They set out from the policy's own `starts`, to which its Q gave these `values`. Under noise,
-    the luckiest one's actions are played as many times again.
+    The sequences begin at the policy's own `starts`, to which its Q gave these `values`. Under
+    noise, the luckiest sequence is played again as many times as there are sequences.
     """
     sim, levels = policy.sim, jnp.arange(policy.sim.horizon, dtype=jnp.int32)
-    count = min(count, max(_MOST_STEPS // sim.horizon, _FEWEST_EPISODES))
+    count = len(values) * (1 if sim.sequential else 4)  # A sequential one plays them in turn.
+    count = min(count, max(tuning.shooting_steps // sim.horizon, tuning.min_sequences))
 
-    def value(state: State) -> jax.Array:
+    def value(state: State) -> Array:
         return policy.predict(levels[0], state, policy.maximize(levels[0], state).action)
 
-    def set_out(key: jax.Array, numbers: jax.Array) -> tuple[Episodes, jax.Array]:
+    def start_episodes(key: Array, numbers: Array) -> tuple[Episodes, Array]:
         if sim.sequential:  # Its state cannot be set.
             start = begin_at_reset(key, sim, signature, len(numbers))
             return start, jnp.where(start.running, map_states(sim, value, start), 0)
         states, expected = take((starts, values), numbers % len(values))
         return begin(sim, signature, levels[0], states, len(numbers)), expected
 
-    def play(actions: jax.Array, key: jax.Array, numbers: jax.Array) -> PyTree:
+    def play(actions: Array, key: Array, numbers: Array) -> PyTree:
         reset_key, step_key = jax.random.split(key)
 
-        def step(episodes: Episodes, h: jax.Array) -> tuple[Episodes, jax.Array]:
+        def step(episodes: Episodes, h: Array) -> tuple[Episodes, Array]:
             after = advance(step_key, sim, signature, h, episodes, actions[h][numbers], since=0)
             return after, after.steps - episodes.steps
 
-        start, expected = set_out(reset_key, numbers)
+        start, expected = start_episodes(reset_key, numbers)
         end, steps = jax.lax.scan(step, start, levels)
         return end.returns - expected.astype(signature.dtype), steps
 
-    def play_all(actions: jax.Array, key: jax.Array) -> tuple[jax.Array, PyTree]:
-        leads, steps = in_batches(key, sim, 2 * count, partial(play, actions))
+    def play_all(actions: Array, key: Array) -> tuple[Array, PyTree]:
+        gains, steps = in_batches(key, sim, 2 * count, partial(play, actions))
         # Wild actions can make a sound simulator overflow.
-        leads = jnp.where(jnp.isfinite(leads), leads, -jnp.inf).ravel()
-        return jnp.broadcast_to(actions[:, jnp.argmax(leads), None], actions.shape), (leads, steps)
+        gains = jnp.where(jnp.isfinite(gains), gains, -jnp.inf).ravel()
+        return jnp.broadcast_to(actions[:, jnp.argmax(gains), None], actions.shape), (gains, steps)
 
     action_key, play_key = jax.random.split(key)
-    actions = rival_actions(action_key, sim, signature, count)
+    actions = shooting_sequences(action_key, sim, signature, count)
     keys = jax.random.split(play_key, 1 + sim.stochastic)
-    _, (leads, steps) = jax.lax.scan(play_all, actions, keys)
-    repeated = Value.of(leads[-1])
-    lead = repeated.mean - _SIGMAS * repeated.stderr if sim.stochastic else leads.max()
-    return lead, steps.sum(axis=(0, 1), dtype=jnp.int32)
+    _, (gains, steps) = jax.lax.scan(play_all, actions, keys)
+    repeated = Value.of(gains[-1])
+    gain = repeated.mean - _SIGMAS * repeated.stderr if sim.stochastic else gains.max()
+    return gain, steps.sum(axis=(0, 1), dtype=jnp.int32)
 
 
-def rival_actions(key: jax.Array, sim: Simulator, signature: Signature, count: int) -> jax.Array:
-    """Return sequences (H, 2 count, ...): random, constant, with one switch, and among corners."""
+def shooting_sequences(
+    key: Array, sim: Simulator, signature: Signature, count: int
+) -> Shaped[Array, "horizon sequences *action"]:
+    """Return `count` random sequences, and `count` that are constant, switched or bang-bang."""
     drawn = random_actions(key, sim, signature, (sim.horizon + 1) * count)
     drawn = drawn.reshape(sim.horizon + 1, count, *drawn.shape[1:])
     if isinstance(sim.actions, Finite):
-        held = spread_actions(key, sim, signature, count)
+        constants = spread_actions(key, sim, signature, count)
         corners = np.arange(min(count, len(sim.actions.array)))
     else:
         assert not isinstance(sim.actions, Integers)  # The planners refuse them.
-        extremes = _extremes(sim.actions, count // 4).astype(drawn.dtype)
-        held, corners = jnp.concatenate([extremes, drawn[-1]]), np.arange(len(extremes))
-    return jnp.concatenate([drawn[:-1], held[_patterns(sim.horizon, count, corners)]], axis=1)
+        extremes = _extreme_actions(sim.actions, count // 4).astype(drawn.dtype)
+        constants, corners = jnp.concatenate([extremes, drawn[-1]]), np.arange(len(extremes))
+    return jnp.concatenate([drawn[:-1], constants[_patterns(sim.horizon, count, corners)]], axis=1)
 
 
-def _patterns(horizon: int, count: int, corners: np.ndarray) -> np.ndarray:
-    """Return which of the held actions each sequence takes on each level, (H, count).
+def _patterns(
+    horizon: int, count: int, corners: Int[np.ndarray, " corners"]
+) -> Int[np.ndarray, "horizon count"]:
+    """Return which of the constant actions each sequence takes on each level.
 
     They are always the same, and so compile no code.
     """
@@ -113,7 +118,7 @@ def _patterns(horizon: int, count: int, corners: np.ndarray) -> np.ndarray:
     return np.hstack([constant, np.where(levels < switch, before, after), bang_bang])
 
 
-def _extremes(actions: Box | Ball | Unbounded, most: int) -> jax.Array:
+def _extreme_actions(actions: Box | Ball | Unbounded, most: int) -> Real[Array, "n m"]:
     """Return up to `most` actions: corners, the centre and the middles of faces."""
     dim = actions.dim
     ones, axes = np.ones((1, dim)), np.eye(min(dim, most), dim)
@@ -127,4 +132,6 @@ def _extremes(actions: Box | Ball | Unbounded, most: int) -> jax.Array:
         middle = actions.low / 2 + actions.high / 2
         return jnp.where(signs > 0, actions.high, jnp.where(signs < 0, actions.low, middle))
     points = jnp.asarray(signs)
-    return actions.radius * unit_rows(points) if isinstance(actions, Ball) else points
+    if isinstance(actions, Ball):
+        return jnp.asarray(actions.radius, points.dtype) * unit_rows(points)
+    return points
