@@ -33,9 +33,11 @@ def shop(price=3.0, chance=0.5):
     """A customer comes by chance, and on busy days, which alternate, another surely does."""
 
     def step(key, h, state, order):
-        sold = jnp.minimum(state.stock + order, jax.random.bernoulli(key, chance) + 1 * state.busy)
+        demand = jax.random.bernoulli(key, chance).astype(int) + state.busy.astype(int)
+        sold = jnp.minimum(state.stock + order, demand)
         stock = state.stock + order - sold
-        return price * sold - order - 0.3 * stock, Shop(stock, ~state.busy)
+        reward = price * sold.astype(float) - order.astype(float) - 0.3 * stock.astype(float)
+        return reward, Shop(stock, ~state.busy)
 
     return rr.Simulator(
         horizon=HORIZON,

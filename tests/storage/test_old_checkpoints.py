@@ -116,8 +116,8 @@ class Unaffordable(rr.Backward):
         ("first_pass", OPTIONS),
         ("table", {"budget": 3_000_000}),
         ("table", OPTIONS | {"samples": 4096}),
-        ("table", OPTIONS | {"start": lambda h, state: 0}),
         ("table", {"budget": 100_000, "method": Unaffordable()}),
+        ("table", {"budget": 100_000, "method": Unaffordable(), "start": lambda h, state: 0}),
     ],
 )
 def test_solve_takes_an_old_file_with_other_options(name, options, tmp_path):
