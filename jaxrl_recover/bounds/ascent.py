@@ -9,12 +9,14 @@ The ascent circles a kink. Its steps then add up to nearly nothing, and so do th
 planes that it met, weighted as in those steps.
 """
 
+import dataclasses
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Ball, Box
@@ -26,132 +28,165 @@ from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import all_finite, choose, nonzero, take, unit_rows
 from jaxrl_recover.solving.concavity import ROUND_OFF
 
-STAGES = 8
-# The first stage's step, in widths of the feasible intervals, and each later one's share of it.
-_FIRST_STEP, _DECAY = 0.1, 0.5
-_MOMENTUM = 0.85
+_Sequence = Float[Array, "horizon dim"]
+_Entries = Float[Array, " dim"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AscentSettings:
+    """Tuning of the ascent, which takes normalised supergradient steps with Nesterov's momentum.
+
+    Attributes:
+        first_step: The length of the first step, in widths of the feasible intervals.
+        last_step: The length of the last. Those between fall geometrically.
+        momentum: The share of each step that is carried into the next.
+        adaptivity: An entry's step falls as this power of its slopes' mean square.
+        windows: The planes are averaged over each of these last shares of the iterations.
+    """
+
+    first_step: float = 0.1
+    last_step: float = 5e-4
+    momentum: float = 0.85
+    adaptivity: float = 0.5
+    windows: tuple[float, ...] = (0.85, 0.6, 0.3, 0.1)
 
 
 class Gains(NamedTuple):
-    """For each path."""
+    """What other actions can gain over the policy's, on each path."""
 
-    most: jax.Array  # No sequence gains more. It is infinite if no plane was finite.
-    reached: jax.Array  # Some sequence gains this.
-    contradicted: jax.Array  # A sequence lay above a plane, so the gain is not concave.
-    round_off: jax.Array
+    most: Float[Array, "*paths"]  # No sequence gains more. It is infinite if no plane was finite.
+    reached: Float[Array, "*paths"]  # Some sequence gains this.
+    contradicted: Bool[Array, "*paths"]  # A sequence lay above a plane: the gain is not concave.
+    round_off: Float[Array, "*paths"]
 
 
 class _Plane(NamedTuple):
     """No feasible actions gain more than `offset + slopes . (actions - the policy's)`."""
 
-    offset: jax.Array
-    slopes: jax.Array  # (H, dim)
+    offset: Float[Array, "*planes"]
+    slopes: Float[Array, "*planes horizon dim"]
 
-    def at(self, departures: jax.Array) -> jax.Array:
+    def at(self, departures: _Sequence) -> Float[Array, ""]:
         return self.offset + jnp.sum(self.slopes * departures)
 
 
 class _FeasiblePoint(NamedTuple):
-    """A feasible sequence."""
+    """A feasible sequence of actions, with its gain and its tangent plane."""
 
-    departures: jax.Array  # (H, dim). From the policy's actions.
-    gain: jax.Array
+    departures: _Sequence  # From the policy's actions.
+    gain: Float[Array, ""]
     plane: _Plane
-    size: jax.Array  # Of the terms that the gain and the plane add up.
+    size: Float[Array, ""]  # Of the terms that the gain and the plane add up.
 
 
-class _Climb(NamedTuple):
-    wanted: jax.Array  # (H, dim). The actions, before they are clipped to their limits.
-    velocity: jax.Array
+class _AscentState(NamedTuple):
+    wanted: _Sequence  # The actions, before they are clipped to their limits.
+    velocity: _Sequence
+    squares: _Sequence  # The mean square of each slope so far.
     last: _FeasiblePoint  # The latest that was finite.
-    reached: jax.Array
-    contradicted: jax.Array
-    mean: _Plane  # Over the stage.
-    weight: jax.Array
+    reached: Float[Array, ""]
+    contradicted: Bool[Array, ""]
+    means: _Plane  # The plane at the policy's own actions, and then the mean over each window.
+    weights: Float[Array, " planes"]
 
 
-@compiled("dtype", level=1)
+@compiled("settings", "dtype", level=1)
 def bound_gains(
     key: jax.Array,
     sim: Simulator,
     own: PolicyPaths,
-    prices: jax.Array,
+    prices: Float[Array, "horizon paths dim"],
     iterations: np.int32,
+    settings: AscentSettings,
     dtype: np.dtype,
 ) -> Gains:
-    """Climb on each path, for so many `iterations` in each of `STAGES` with ever smaller steps."""
+    """Bound each path's gain, when a departure from the policy's actions is charged `prices`."""
 
     def one(key: jax.Array, own: PolicyPaths, prices: jax.Array) -> Gains:
-        return _climb(key, _Path(sim, own, prices, dtype), iterations)
+        return _ascend(key, _InnerProblem(sim, own, prices, dtype), iterations, settings)
 
     return jax.vmap(one, (0, 1, 1))(jax.random.split(key, prices.shape[1]), own, prices)
 
 
-def _climb(key: jax.Array, path: "_Path", iterations: np.int32) -> Gains:
-    dtype, start, units = path.dtype, path.own.actions, path.widths()
+def _ascend(
+    key: jax.Array, path: "_InnerProblem", iterations: np.int32, settings: AscentSettings
+) -> Gains:
+    dtype, start, widths = path.dtype, path.own.actions, path.widths()
     # At a tie, such as a clip's on the boundary, JAX's derivative need not be a supergradient.
     # So the planes touch at random points just inside the limits.
     margins = jnp.finfo(dtype).eps ** 0.6 * jax.random.uniform(key, start.shape, dtype, 0.25, 1)
     zero, earned = jnp.zeros((), dtype), jnp.abs(path.own.rewards).sum()
     floor = jnp.finfo(dtype).eps * earned + jnp.finfo(dtype).tiny ** 0.25
+    windows, count = jnp.array(settings.windows, dtype), jnp.asarray(iterations, dtype)
 
-    def iterate(step: jax.Array, count: jax.Array, number: jax.Array, climb: _Climb) -> _Climb:
-        point, last = path.visit(climb.wanted, margins), climb.last
-        norm = jnp.linalg.norm(units * point.plane.slopes)
-        finite = all_finite((point, norm))
-        point = choose(finite, point, last)
+    def iterate(number: Int[Array, ""], state: _AscentState) -> _AscentState:
+        point, last = path.visit(state.wanted + state.velocity, margins), state.last
+        slopes = widths * point.plane.slopes
+        finite = all_finite((point, jnp.linalg.norm(slopes)))
+        point, done = choose(finite, point, last), number.astype(dtype)
         excess = jnp.maximum(
             point.gain - last.plane.at(point.departures),
             last.gain - point.plane.at(last.departures),
         )
         tolerance = ROUND_OFF * jnp.finfo(dtype).eps * (point.size + last.size + earned)
 
-        rate = jnp.where(finite, 1 / (norm + floor), 0)
-        velocity = _MOMENTUM * climb.velocity + step * rate * units**2 * point.plane.slopes
-        wanted = jax.vmap(path.sim.actions.project)(climb.wanted + velocity).astype(dtype)
-        # A taper keeps the ends of the stage, where the circling is cut off, out of the mean.
-        weight = rate * jnp.sin(jnp.pi * (number.astype(dtype) + 0.5) / count.astype(dtype)) ** 2
-        share = weight / nonzero(climb.weight + weight)
-        mean = jax.tree.map(
-            lambda old, new: (1 - share) * old + share * new, climb.mean, point.plane
+        squares = state.squares + (slopes**2 - state.squares) / (done + 1)
+        squares = jnp.where(finite, squares, state.squares)
+        metric = (1e-3 + squares / nonzero(squares.mean())) ** -settings.adaptivity
+        rate = jnp.where(finite, 1 / (jnp.sqrt(jnp.sum(metric * slopes**2)) + floor), 0)
+        progress = (done + 0.5) / count
+        step = settings.first_step * (settings.last_step / settings.first_step) ** progress
+        velocity = settings.momentum * state.velocity + step * rate * widths * metric * slopes
+        wanted = jax.vmap(path.sim.actions.project)(state.wanted + velocity).astype(dtype)
+
+        # A taper keeps a window's ends, where the circling is cut off, out of its mean.
+        tapers = jnp.sin(jnp.pi * (1 - progress) / windows) ** 2
+        tapers = jnp.where(1 - progress < windows, tapers, 0)
+        weights = rate * jnp.append((number == 0).astype(dtype), tapers)
+        means = jax.vmap(_blend, (0, None, 0))(
+            state.means, point.plane, weights / nonzero(state.weights + weights)
         )
-        return _Climb(
+        return _AscentState(
             jnp.where(finite, wanted, start + last.departures),
             jnp.where(finite, velocity, 0),
+            squares,
             point,
-            jnp.fmax(climb.reached, point.gain),
-            climb.contradicted | (excess > tolerance),
-            choose(finite, mean, climb.mean),
-            climb.weight + weight,
+            jnp.fmax(state.reached, point.gain),
+            state.contradicted | (excess > tolerance),
+            choose(finite, means, state.means),
+            state.weights + weights,
         )
 
-    def stage(climb: _Climb, plan: tuple[jax.Array, jax.Array]) -> tuple[_Climb, jax.Array]:
-        climb = climb._replace(mean=_Plane(zero, 0 * start), weight=zero)
-        climb = jax.lax.fori_loop(jnp.int32(0), plan[1], partial(iterate, *plan), climb)
-        most = path.highest(climb.mean, start + climb.last.departures, margins)
-        return climb, jnp.where((climb.weight > 0) & jnp.isfinite(most), most, jnp.inf)
-
-    blank = _FeasiblePoint(0 * start, zero, _Plane(zero + jnp.inf, 0 * start), zero)
-    no = jnp.bool_(False)
-    first = _Climb(start + margins * units, 0 * start, blank, zero, no, blank.plane, zero)
-    # Before the stages comes the plane at the policy's own actions, which is flat if they are best.
-    steps = jnp.append(zero, _FIRST_STEP * _DECAY ** jnp.arange(STAGES, dtype=dtype))
-    end, bounds = jax.lax.scan(stage, first, (steps, jnp.where(steps > 0, iterations, 1)))
+    still, weights = 0 * start, jnp.zeros(1 + len(windows), dtype)
+    blank = _FeasiblePoint(still, zero, _Plane(zero + jnp.inf, still), zero)
+    means = _Plane(weights, weights[:, None, None] * start)
+    first = _AscentState(
+        start + margins * widths, still, still, blank, zero, jnp.bool_(False), means, weights
+    )
+    end = jax.lax.fori_loop(jnp.int32(0), iterations, iterate, first)
+    bounds = jax.vmap(path.highest, (0, None, None))(
+        end.means, start + end.last.departures, margins
+    )
+    bound = jnp.where((end.weights > 0) & jnp.isfinite(bounds), bounds, jnp.inf).min()
     round_off = jnp.finfo(dtype).eps * (end.last.size + earned)
-    contradicted = end.contradicted | (end.reached > bounds.min() + ROUND_OFF * round_off)
-    return Gains(jnp.maximum(bounds.min(), end.reached), end.reached, contradicted, round_off)
+    contradicted = end.contradicted | (end.reached > bound + ROUND_OFF * round_off)
+    return Gains(jnp.maximum(bound, end.reached), end.reached, contradicted, round_off)
 
 
-class _Path(NamedTuple):
-    """One path's inner problem. `own` and `prices` are (H, ...)."""
+def _blend(old: _Plane, new: _Plane, share: Float[Array, ""]) -> _Plane:
+    return jax.tree.map(lambda old, new: (1 - share) * old + share * new, old, new)
+
+
+class _InnerProblem(NamedTuple):
+    """The choice of all actions on one path of noise, which is known in advance."""
 
     sim: Simulator
     own: PolicyPaths
-    prices: jax.Array
+    prices: _Sequence
     dtype: np.dtype
 
-    def widths(self) -> jax.Array:
-        """Return the usual width of each entry's feasible interval, (dim,)."""
+    def widths(self) -> _Entries:
+        """Return the usual width of each entry's feasible interval."""
         actions = self.sim.actions
         if isinstance(actions, Ball):
             return jnp.full(actions.dim, 2 * jnp.asarray(actions.radius, self.dtype))
@@ -161,7 +196,7 @@ class _Path(NamedTuple):
         whole = (actions.high - actions.low).astype(self.dtype)
         return jnp.maximum((high - low).mean(axis=0), whole / 100)
 
-    def visit(self, wanted: jax.Array, margins: jax.Array) -> _FeasiblePoint:
+    def visit(self, wanted: _Sequence, margins: _Sequence) -> _FeasiblePoint:
         """Return the feasible sequence that `wanted` is clipped to, with its plane."""
 
         def gain(wanted: jax.Array, probe: jax.Array) -> PyTree:
@@ -176,7 +211,7 @@ class _Path(NamedTuple):
         size = jnp.abs(rewards).sum() + jnp.sum((jnp.abs(slopes) + jnp.abs(self.prices)) * sizes)
         return _FeasiblePoint(departures, value, _Plane(offset, slopes), size)
 
-    def highest(self, plane: _Plane, near: jax.Array, margins: jax.Array) -> jax.Array:
+    def highest(self, plane: _Plane, near: _Sequence, margins: _Sequence) -> Float[Array, ""]:
         """Bound the plane's maximum, with the limits linearised at the feasible sequence `near`."""
         actions, slopes, origin = self.sim.actions, plane.slopes, self.own.actions
         if isinstance(actions, Ball):
@@ -193,8 +228,8 @@ class _Path(NamedTuple):
         return jnp.fmin(value + slacks.sum(), plane.at(corner - origin))
 
     def _play(
-        self, wanted: jax.Array, margins: jax.Array, probe: jax.Array, anywhere: bool
-    ) -> tuple[jax.Array, jax.Array]:
+        self, wanted: _Sequence, margins: _Sequence, probe: _Sequence, anywhere: bool
+    ) -> tuple[_Sequence, Float[Array, " horizon"]]:
         """Return the clipped actions, and their rewards, which are NaN where limits are empty.
 
         The gradient in `wanted` is the Lagrangian's. That in `probe` is each multiplier times its
@@ -226,12 +261,12 @@ class _Path(NamedTuple):
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _between(
     anywhere: bool,
-    wanted: jax.Array,
-    low: jax.Array,
-    high: jax.Array,
-    margin: jax.Array,
-    probe: jax.Array,
-) -> jax.Array:
+    wanted: _Entries,
+    low: _Entries,
+    high: _Entries,
+    margin: _Entries,
+    probe: _Entries,
+) -> _Entries:
     """Clip to just inside the limits. A slope that pushes against one is its multiplier."""
     return _between_forward(anywhere, wanted, low, high, margin, probe)[0]
 
@@ -258,8 +293,8 @@ _between.defvjp(_between_forward, _between_backward)
 
 @jax.custom_vjp
 def _in_ball(
-    wanted: jax.Array, radius: jax.Array, margin: jax.Array, probe: jax.Array
-) -> jax.Array:
+    wanted: _Entries, radius: Float[Array, ""], margin: Float[Array, ""], probe: _Entries
+) -> _Entries:
     """Project to just inside the ball. A slope's outward part there is its multiplier."""
     return _in_ball_forward(wanted, radius, margin, probe)[0]
 

@@ -62,7 +62,7 @@ def certify(
         key: A JAX random key.
         sim: As for `solve`. A bound needs `Finite` actions, or `concave=True`.
         policy: (h, state) -> action.
-        epsilon: Look until the gap is at most this at 95% confidence, which is `CERTIFIED`.
+        epsilon: Sample until the gap is at most this at 95% confidence, which is `CERTIFIED`.
         values: (h, state) -> about the optimal value, or a result of `solve`. The bound holds
             for any, and is tight for a good one. None learns them by `solve`. The bound of a
             concave problem needs none, and is tight for a good policy.
@@ -91,7 +91,7 @@ def certify(
     if budget is not None and budget < (least := 16 * _FEWEST_EPISODES * length):
         raise ValueError(f"budget must be at least {least:,} steps, got {budget:,}")
     sim, policy = snapshot(sim, as_dtype(None)), snapshot_rule("policy", policy, signature)
-    worth = None if values is None else _as_values(values, signature)
+    value_function = None if values is None else _as_values(values, signature)
     facts, steps = replay(replay_key, sim, diagnose(sim, signature.dtype), _FEWEST_EPISODES)
     steps += check_concave(replay_key, sim, facts, budget)
     work = min(_PLAIN_STEPS, (budget or 2**30) // 8)
@@ -103,11 +103,13 @@ def certify(
     goal = Goal(epsilon, budget, improvable=False)
     if not np.isfinite(plain.value.mean):
         raise ValueError("the policy's return is NaN or infinite: check its actions, and step")
-    if worth is None and isinstance(sim.actions, Finite) and not sim.average:  # Else no bound.
+    if (
+        value_function is None and isinstance(sim.actions, Finite) and not sim.average
+    ):  # Else no bound.
         with warnings.catch_warnings(action="ignore", category=RecoveryWarning):
             solved = solve(solve_key, sim, budget=budget and budget // 2)
-        worth, steps = _as_values(solved, signature), steps + solved.steps
-    problem = Relaxation(sim, cast(Policy, worth), Partial(_each, policy))
+        value_function, steps = _as_values(solved, signature), steps + solved.steps
+    problem = Relaxation(sim, cast(Policy, value_function), Partial(_each, policy))
     found = measure_gap(gap_key, problem, facts, plain, goal, Findings(steps))
     result = Certificate(**certificate_fields(plain, found, signature.dtype))
     warn_if_uncertified(result, epsilon, found, stacklevel=4)
@@ -115,6 +117,7 @@ def certify(
 
 
 def _as_values(values: PyTree, signature: Signature) -> Callable[[jax.Array, State], jax.Array]:
+    """Check the user's values, and return them as a function of a batch of states."""
     if isinstance(values, SolveResult) and isinstance(values.policy, LearnedPolicy):
         return Partial(type(values.policy).values, values.policy)
     values = snapshot_rule("values", as_function("values", values), signature)

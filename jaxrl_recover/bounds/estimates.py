@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxrl_recover.bounds.relaxation import PathSums
 from jaxrl_recover.mdp.evaluate import Value
@@ -25,11 +26,11 @@ class Episodic(NamedTuple):
     value: Value
     episodes: int
     random: bool  # The step or the start is.
-    outliers: np.ndarray  # The distances from the median of the returns that lie far out.
+    outliers: Float[np.ndarray, " outliers"]  # The distances of far returns from the median.
 
     @classmethod
-    def of(cls, returns: np.ndarray, facts: Facts) -> "Episodic":
-        """From each episode's return. With none, the value is NaN."""
+    def of(cls, returns: Float[np.ndarray, " episodes"], facts: Facts) -> "Episodic":
+        """Summarise the episodes' returns. With none, the value is NaN."""
         random = facts.noisy or facts.random_start
         if not len(returns):
             return cls(Value(*np.full(2, np.nan, returns.dtype)), 0, random, returns)
@@ -62,10 +63,10 @@ class Episodic(NamedTuple):
 def estimates(plain: Episodic, paths: PathSums) -> tuple[Value, Value, Value]:
     """Return the policy's value, the bound and their gap.
 
-    The paths' own sums are returns less their surprises, a control variate.
+    The paths' own sums are returns less their martingale penalties, a control variate.
     """
     mean, other = float(plain.value.mean), float(plain.value.stderr)
-    gaps, own, missed = paths.best - paths.own, paths.stderr(paths.own), plain.missed_by(paths)
+    gaps, own, missed = paths.gaps, paths.stderr(paths.own), plain.missed_by(paths)
     if not plain.episodes or (plain.random and other == 0 < own):
         weight = 1.0
     elif missed or other == 0 or len(gaps) < _FEWEST_TO_WEIGH:

@@ -4,69 +4,68 @@ Let G_t be the gradient of a path's return in the action of level t, while the p
 change on later levels. Let m_t be its mean over several futures from the same state, of which the
 path's own is one. Other actions are charged `sum_t (G_t - m_t) . u_t`, where u_t is their departure
 from the policy, linearised along the path. On level t, u_t is known and the futures are
-exchangeable, so the charge has mean zero unless the actions see ahead.
+exchangeable, so the charge has mean zero unless the actions see ahead. The same holds for a charge
+on the departure of that level's state.
 
 The policy's answer damps the noise in m_t. Where the policy is at a limit it follows that limit,
 which puts the limit's price into G_t.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Box
-from jaxrl_recover.bounds.antithetic import mirrored
+from jaxrl_recover.bounds.quasi_random import QuasiRandom, Seed, masks
 from jaxrl_recover.bounds.relaxation import Relaxation
 from jaxrl_recover.mdp.limits import interval
 from jaxrl_recover.mdp.noise import Noise, split_step
 from jaxrl_recover.mdp.rollouts import begin_at_reset, discount_over
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
-from jaxrl_recover.numerics.arrays import nonzero, take
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.importance import Proposal
 
-_RARE_DRAWS = 0.25  # On a path, under importance sampling.
-# Shares of the feasible interval: a nudge, and the distance within which an action is at a limit.
-_NUDGE, _NEAR = 0.01, 0.02
+RARE_DRAWS = 0.25  # On a path, under importance sampling.
+AT_LIMIT = 0.02  # An action within this share of its interval from a limit is taken to follow it.
 
 
 class Futures(NamedTuple):
-    """The noise of several futures for each of n paths, and each draw's likelihood ratio.
+    """The noise of several futures for each path, and each draw's likelihood ratio.
 
-    Both are (H, n, futures, ...). A future keeps its noise whichever level it branches from.
+    A future keeps its noise whichever level it branches from.
     """
 
-    noise: Noise
-    ratios: jax.Array
+    noise: Noise  # Its leading axes are those of `ratios`.
+    ratios: Float[Array, "horizon paths futures"]
 
 
 class PolicyPaths(NamedTuple):
-    """The policy's own episodes on n paths, (H, n, ...)."""
+    """The policy's own episodes. The leading axes of every array are the level and the path."""
 
     noise: Noise
-    ratios: jax.Array
+    ratios: Float[Array, " horizon *paths"]
     states: State
-    actions: jax.Array
-    rewards: jax.Array  # Discounted to level 0.
+    actions: Float[Array, "horizon *paths dim"]
+    rewards: Float[Array, " horizon *paths"]  # Discounted to level 0.
+    limits: Float[Array, "horizon *paths 2 dim"] | None  # The low and the high one, in a `Box`.
 
 
 class Gradients(NamedTuple):
-    """Of some futures, in the action that they branch by. All are (H, n, dim) or (H, n, 1)."""
+    """The gradients of futures' returns on the level that they branch from.
 
-    first: jax.Array  # The first future's.
-    total: jax.Array  # Weighted by the likelihood ratios.
-    weight: jax.Array
+    The entries are the action's, and then the floats of the state.
+    """
 
-    def joined(self, others: "Gradients") -> "Gradients":
-        return Gradients(self.first, self.total + others.total, self.weight + others.weight)
-
-    @property
-    def mean(self) -> jax.Array:
-        return self.total / nonzero(self.weight)
+    each: Float[Array, "horizon paths futures entries"]
+    weights: Float[Array, "horizon paths futures"]  # Likelihood ratios from that level on.
+    totals: Float[Array, "horizon paths dim+1"]  # Weighted sums for the action, and the weight.
 
 
 @compiled("futures", "dtype", level=1)
@@ -74,27 +73,36 @@ def draw_futures(
     key: jax.Array,
     sim: Simulator,
     proposal: Proposal | None,
-    numbers: np.ndarray,
+    numbers: Int[np.ndarray, " paths"],
+    first: np.int32,
     futures: int,
     dtype: np.dtype,
 ) -> Futures:
-    """Draw an even number of futures for each path, whose number chooses the proposal's pool.
+    """Draw each path's futures from number `first` on. A path's number chooses its pool of keys.
 
-    With no proposal, they come in antithetic pairs where that is possible.
+    With no proposal, one key's futures are stratified together where the noise allows it.
     """
     draw = split_step(sim, find_signature(sim, dtype)).draw
     shape = sim.horizon, len(numbers), futures
-    keys, ratios = jax.random.split(key, math.prod(shape)), jnp.ones(shape, dtype)
-    if proposal is not None:
-        chance = _RARE_DRAWS / sim.horizon
-        coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys)
-        rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
-        keys, shares = proposal.draw(picks, jnp.broadcast_to(numbers[:, None], shape).ravel(), rare)
-        ratios = (shares / jnp.where(rare, chance, 1 - chance)).astype(dtype).reshape(shape)
-    if proposal is None and (mirror := mirrored(draw)):
-        pairs = zip(jax.vmap(draw)(keys[::2]), jax.vmap(mirror)(keys[::2]), strict=True)
-        noise = [jax.lax.collapse(jnp.stack(it, axis=1), 0, 2) for it in pairs]
+    ratios = jnp.ones(shape, dtype)
+    if quasi := None if proposal else QuasiRandom.of(draw):
+        seeds = jax.vmap(jax.vmap(quasi.seed))(jax.random.split(key, shape[:2]))
+        wanted = first + jnp.arange(futures, dtype=jnp.int32)
+        table = jax.vmap(partial(masks, columns=sim.horizon * quasi.size))(wanted)
+
+        def masked(seeds: Seed, table: jax.Array) -> jax.Array:
+            return (seeds.words ^ table[:, seeds.columns]).swapaxes(0, 1)
+
+        words = jax.vmap(masked, (0, 1))(seeds, table.reshape(futures, sim.horizon, -1))
+        noise = jax.vmap(quasi.noise)(words.reshape(-1, quasi.size))
     else:
+        keys = jax.random.split(jax.random.fold_in(key, first), math.prod(shape))
+        if proposal is not None:
+            chance, paths = RARE_DRAWS / sim.horizon, jnp.broadcast_to(numbers[:, None], shape)
+            coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys)
+            rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
+            keys, shares = proposal.draw(picks, paths.ravel(), rare)
+            ratios = (shares / jnp.where(rare, chance, 1 - chance)).astype(dtype).reshape(shape)
         noise = jax.vmap(draw)(keys)
     return Futures([it.reshape(*shape, *it.shape[1:]) for it in noise], ratios)
 
@@ -109,100 +117,142 @@ def follow_policy(
 
     def level(states: State, given: PyTree) -> PyTree:
         h, noise = given
-        actions = _act(problem, h, states, dtype)
+        actions, limits = _act(problem, h, states, dtype), _limits(sim, h, states, dtype)
         rewards, following = _step(sim, noise, h, states, actions, dtype)
-        return following, (states, actions, rewards)
+        return following, (states, actions, rewards, limits and jnp.stack(limits, axis=1))
 
     return PolicyPaths(noise, ratios, *jax.lax.scan(level, start, (_levels(sim), noise))[1])
 
 
 @compiled("dtype", level=1)
 def branch_gradients(
-    problem: Relaxation, own: PolicyPaths, futures: Futures, dtype: np.dtype
+    problem: Relaxation,
+    own: PolicyPaths,
+    futures: Futures,
+    nudges: Float[Array, "horizon paths dim"] | None,
+    dtype: np.dtype,
 ) -> Gradients:
-    """Branch from every level's state by its action, and let the policy go on in each future."""
+    """Branch from every level's state, and let the policy go on in each future.
+
+    With `nudges`, the first action is moved by them, and the policy answers by its linearisation
+    along the same future without the nudge. The gradient then changes only as the return's does.
+    """
     sim, (_, count, each) = problem.sim, futures.ratios.shape
     noise = [jax.lax.collapse(it, 1, 3) for it in futures.noise]
 
-    def total(chosen: jax.Array, first: jax.Array, starts: State) -> jax.Array:
+    def total(moves: jax.Array, floats: list[jax.Array], first: jax.Array, starts: State) -> PyTree:
         def advance(carry: PyTree, h: jax.Array, noise: Noise) -> PyTree:
-            states, returns = carry
-            actions = jnp.where(h == first, chosen, _act(problem, h, states, dtype))
+            (states, unnudged, returns), act = carry, partial(_act, problem, h, dtype=dtype)
+            if nudges is None:
+                actions = act(states)
+            else:
+                usual, actions = _linearised(act, unnudged, states)
+                unnudged = _step(sim, noise, h, unnudged, usual, dtype)[1]
+            actions += jnp.where(h == first, moves, 0)
             rewards, states = _step(sim, noise, h, states, actions, dtype)
-            return states, returns + rewards.sum()
+            return states, unnudged, returns + rewards.sum()
 
         @partial(jax.checkpoint, prevent_cse=False)
         def level(carry: PyTree, given: PyTree) -> PyTree:
             return jax.lax.cond(given[0] < first, lambda it, *_: it, advance, carry, *given), None
 
-        return jax.lax.scan(level, (starts, jnp.zeros((), dtype)), (_levels(sim), noise))[0][1]
+        start = _with_floats(starts, floats), None if nudges is None else starts
+        return jax.lax.scan(level, (*start, jnp.zeros((), dtype)), (_levels(sim), noise))[0][2]
 
-    def at_level(given: PyTree) -> Gradients:
-        h, weights, (actions, states) = given
-        actions, states = jax.tree.map(lambda it: jnp.repeat(it, each, axis=0), (actions, states))
-        found = jax.grad(total)(actions, h, states).reshape(count, each, -1)
-        return Gradients(found[:, 0], jnp.sum(weights * found, axis=1), weights.sum(axis=1))
+    def at_level(given: PyTree) -> jax.Array:
+        h, branches = given
+        moves, states = jax.tree.map(lambda it: jnp.repeat(it, each, axis=0), branches)
+        found = jax.grad(total, (0, 1))(moves, _floats(states), h, states)
+        return _side_by_side(found, dtype).reshape(count, each, -1)
 
+    moves = jnp.zeros_like(own.actions) if nudges is None else nudges
+    found = jax.lax.map(at_level, (_levels(sim), (moves, own.states)))
     weights = jax.lax.cumprod(futures.ratios, axis=0, reverse=True)[..., None]
-    return jax.lax.map(at_level, (_levels(sim), weights, (own.actions, own.states)))
-
-
-@compiled(level=0)
-def nudged(sim: Simulator, own: PolicyPaths, here: Gradients) -> PolicyPaths:
-    """Move each action a little way up its mean gradient, and leave the states as they are."""
-    assert isinstance(sim.actions, Box)
-    between = jax.vmap(jax.vmap(partial(interval, sim.actions, sim.limits), (None, 0)))
-    low, high = between(_levels(sim), own.states)
-    moves = _NUDGE * (high - low) * jnp.sign(here.mean)
-    actions = jnp.clip(own.actions + moves, low, high)
-    return own._replace(actions=actions.astype(own.actions.dtype))
+    terms = jnp.concatenate([weights * found[..., : moves.shape[2]], weights], axis=3)
+    return Gradients(found, weights[..., 0], terms.sum(axis=2))
 
 
 @compiled("dtype", level=0)
-def prices(
-    problem: Relaxation, own: PolicyPaths, here: Gradients, there: Gradients, dtype: np.dtype
-) -> jax.Array:
-    """Return the charge for each unit by which an action exceeds the policy's, (H, n, dim).
-
-    A policy may rightly aim at a kink, such as one of a few demands. The gradient on neither side
-    of it has a mean of 0, but a supergradient between them does. So G mixes the gradients `here`
-    and at the nudged actions `there`, to bring m near 0. That treats all futures alike.
-    """
+def action_prices(
+    problem: Relaxation,
+    own: PolicyPaths,
+    charges: Float[Array, "horizon paths entries"],
+    dtype: np.dtype,
+) -> Float[Array, "horizon paths dim"]:
+    """Restate charges on departures from the policy and its states as charges on the actions."""
     sim = problem.sim
 
     def level(states: State, given: PyTree) -> PyTree:
         h, noise, actions = given
-        departures = actions - _act(problem, h, states, dtype)
-        return _step(sim, noise, h, states, actions, dtype)[1], departures
+        departures = actions - _act(problem, h, states, dtype), _floats(states)
+        return _step(sim, noise, h, states, actions, dtype)[1], _side_by_side(departures, dtype)
 
     def departures(actions: jax.Array) -> jax.Array:
         return jax.lax.scan(level, take(own.states, 0), (_levels(sim), own.noise, actions))[1]
 
-    fall = here.mean - there.mean
-    share = jnp.where(fall == 0, 0, jnp.clip(here.mean / nonzero(fall), 0, 1))
-    surprises = (1 - share) * (here.first - here.mean) + share * (there.first - there.mean)
-    return jax.vjp(departures, own.actions)[1](surprises)[0]
+    return jax.vjp(departures, own.actions)[1](charges)[0]
 
 
-def _levels(sim: Simulator) -> jax.Array:
+def _levels(sim: Simulator) -> Int[Array, " horizon"]:
     return jnp.arange(sim.horizon, dtype=jnp.int32)
 
 
-def _act(problem: Relaxation, h: jax.Array, states: State, dtype: np.dtype) -> jax.Array:
-    """Return the policy's actions within their limits. One near a limit has that limit's slope."""
-    sim, actions = problem.sim, problem.policy(h, states).astype(dtype)
+def _floats(states: State) -> list[jax.Array]:
+    return [it for it in jax.tree.leaves(states) if jnp.issubdtype(it.dtype, jnp.floating)]
+
+
+def _with_floats(states: State, floats: list[jax.Array]) -> State:
+    """Return the states with these arrays in place of their floats."""
+    given = iter(floats)
+    return jax.tree.map(
+        lambda it: next(given) if jnp.issubdtype(it.dtype, jnp.floating) else it, states
+    )
+
+
+def _side_by_side(batches: PyTree, dtype: np.dtype) -> Float[Array, "n entries"]:
+    return jnp.hstack([jax.vmap(jnp.ravel)(it).astype(dtype) for it in jax.tree.leaves(batches)])
+
+
+def _linearised(
+    act: Callable[[State], jax.Array], origins: State, states: State
+) -> tuple[Float[Array, "n dim"], Float[Array, "n dim"]]:
+    """Return the actions at `origins`, and what the linearisation there gives at `states`."""
+    floats = _floats(origins)
+    offsets = jax.tree.map(jnp.subtract, _floats(states), floats)
+    actions, changes = jax.jvp(lambda it: act(_with_floats(origins, it)), [floats], [offsets])
+    return actions, actions + changes
+
+
+def _limits(sim: Simulator, h: jax.Array, states: State, dtype: np.dtype) -> list[jax.Array] | None:
+    """Return the lowest and the highest action at each state, or None for a `Ball`."""
     if not isinstance(sim.actions, Box):
+        return None
+    found = jax.vmap(partial(interval, sim.actions, sim.limits, h))(states)
+    return [it.astype(dtype) for it in found]
+
+
+def _act(
+    problem: Relaxation, h: jax.Array, states: State, dtype: np.dtype
+) -> Float[Array, "n dim"]:
+    """Return the policy's actions within their limits. One near a limit has that limit's slope."""
+    actions = problem.policy(h, states).astype(dtype)
+    if (limits := _limits(problem.sim, h, states, dtype)) is None:
         return actions
-    low, high = jax.vmap(partial(interval, sim.actions, sim.limits, h))(states)
-    near, fixed = _NEAR * (high - low), jax.lax.stop_gradient
+    low, high = limits
+    near, fixed = AT_LIMIT * (high - low), jax.lax.stop_gradient
     followed = jnp.where(actions >= high - near, high, actions)
     followed = jnp.where(actions <= low + near, low, followed)
-    return (fixed(jnp.clip(actions, low, high)) + (followed - fixed(followed))).astype(dtype)
+    return fixed(jnp.clip(actions, low, high)) + (followed - fixed(followed))
 
 
 def _step(
-    sim: Simulator, noise: Noise, h: jax.Array, states: State, actions: jax.Array, dtype: np.dtype
-) -> tuple[jax.Array, State]:
+    sim: Simulator,
+    noise: Noise,
+    h: jax.Array,
+    states: State,
+    actions: Float[Array, "n dim"],
+    dtype: np.dtype,
+) -> tuple[Float[Array, " n"], State]:
     """Return the rewards, discounted to level 0, and the next states."""
     transition = split_step(sim, find_signature(sim, dtype)).transition
     rewards, states = jax.vmap(transition, (0, None, 0, 0))(noise, h, states, actions)

@@ -1,5 +1,6 @@
-"""Looks at the gap between a policy and the bound: how large each is, and when one certifies."""
+"""A sequential test of the gap between a policy and the bound, and the sizes of its samples."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -9,19 +10,21 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from scipy.special import stdtrit
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.bounds.concave import ConcaveRelaxer
+from jaxrl_recover.bounds.concave import ConcaveRelaxer, ConcaveSettings
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
+from jaxrl_recover.bounds.finite import FiniteRelaxer, FiniteSettings
+from jaxrl_recover.bounds.quasi_random import MOST_DRAWS
 from jaxrl_recover.bounds.relaxation import (
     FEWEST_PATHS,
     NoBoundError,
     OutOfStepsError,
     PathSums,
     Relaxation,
-    Relaxer,
 )
 from jaxrl_recover.inputs import check_positive
 from jaxrl_recover.mdp.rare_outcomes import search_rare
@@ -32,15 +35,10 @@ from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.importance import REPLICATES, Proposal
 from jaxrl_recover.status import RecoveryWarning, Status
 
-_RISK = 0.05  # Of a wrong certificate. Each test takes half of what is left.
-_MOST_PATHS, _MOST_DRAWS = 2**22, 2**16
-_PROMISING = 0.75  # A gap above this share of epsilon is cheaper to shrink than to pin down.
-_AIM, _SHRINKING = 0.55, 0.6  # The share to shrink it to, and the power of the draws that does.
+_RISK = 0.05  # Of a wrong certificate. Each interim test takes half of what is left.
+_MOST_PATHS = 2**22
 # About the steps of a small simulator that a bound may take: unasked, and for an epsilon.
 _LEAST_WORK, _USUAL_WORK, _CERTIFYING_WORK = 2e7, 1.2e8, 8e9
-# A small sample may look certain. So a test takes this many draws, or paths, or else steps.
-_TEST_DRAWS, _TEST_PATHS, _TEST_STEPS = 2**20, 2**16, 2**24
-_SEARCH_STEPS = 2**20  # For rare outcomes. With an epsilon they are four times as many.
 _TOO_DEAR = "would take more steps than it was allowed"
 _TOO_LATE = "the time ran out. Give more seconds"
 _EXCEEDED = "the policy's episodes earn more than its paths allow, so those miss a late reward"
@@ -50,9 +48,35 @@ InterimTest = tuple[float, float, float]
 """The steps so far, the value and the bound."""
 
 
+@dataclasses.dataclass(frozen=True)
+class SequentialSettings:
+    """Tuning of the sequential test, and of the two bounds that it samples.
+
+    Attributes:
+        promising: A gap above this share of epsilon is cheaper to shrink than to test.
+        testable: A gap that cannot be shrunk is tested if it is within this share of epsilon.
+        aim: More draws are meant to shrink a gap to this share of epsilon.
+        decay: A gap is expected to fall as this power of the draws.
+        test_draws: A test takes at least so many draws of a step, or `test_paths` paths, or
+            `test_steps` steps.
+        search_steps: The steps of the search for rare outcomes. An epsilon makes them fourfold.
+    """
+
+    promising: float = 0.75
+    testable: float = 0.95
+    aim: float = 0.55
+    decay: float = 0.6
+    test_draws: int = 2**20
+    test_paths: int = 2**16
+    test_steps: int = 2**24
+    search_steps: int = 2**20
+    finite: FiniteSettings = dataclasses.field(default_factory=FiniteSettings)
+    concave: ConcaveSettings = dataclasses.field(default_factory=ConcaveSettings)
+
+
 @dataclasses.dataclass
 class Findings:
-    """All that is known of a policy. It carries over to a better one, but for the last four."""
+    """What is known of a policy's gap. Only the first three fields carry over to a better one."""
 
     steps: int
     tests: int = 0
@@ -64,6 +88,7 @@ class Findings:
 
 
 def as_epsilon(epsilon: float | None) -> float | None:
+    """Check that a given epsilon is positive and finite, and return it as a float."""
     if epsilon is None:
         return None
     check_positive("epsilon", epsilon, finite=True)
@@ -71,13 +96,15 @@ def as_epsilon(epsilon: float | None) -> float | None:
 
 
 class Goal(NamedTuple):
+    """The gap to certify, if any, and the steps and the time that it may take."""
+
     epsilon: float | None
     budget: int | None
     improvable: bool  # A better policy can be learned.
     deadline: float = math.inf  # On the monotonic clock.
 
     def allowance(self, steps: int, signature: Signature) -> int:
-        """For looks, after `steps`. With no epsilon, it is at most about as many again."""
+        """Return the steps for a bound, after `steps`. With no epsilon, about as many again."""
         weight = 1 + sum(leaf.size for leaf in jax.tree.leaves(signature.state)) / 8
         left = math.inf if self.budget is None else self.budget - steps
         if self.epsilon is None:
@@ -92,8 +119,10 @@ def measure_gap(
     plain: Episodic,
     goal: Goal,
     before: Findings,
+    settings: SequentialSettings | None = None,
 ) -> Findings:
-    """One look, or with `epsilon` as many as it takes. Each has fresh paths."""
+    """Bound the gap from one sample of paths, or with an epsilon from as many as it takes."""
+    settings = settings or SequentialSettings()
     found, epsilon = Findings(before.steps, before.tests, before.looks), goal.epsilon
     finite = isinstance(problem.sim.actions, Finite)
     if not finite and (cause := why_no_concave_bound(problem.sim, facts)):
@@ -106,20 +135,21 @@ def measure_gap(
         found.no_bound = _TOO_LATE
         return found
     allowance = goal.allowance(found.steps, facts.signature)
-    relaxer: Relaxer | ConcaveRelaxer
+    relaxer: FiniteRelaxer | ConcaveRelaxer
     if finite:
-        relaxer = Relaxer.of(problem, facts, plain.deviation, allowance)
+        relaxer = FiniteRelaxer.of(problem, facts, plain.deviation, allowance, settings.finite)
     else:
-        relaxer = ConcaveRelaxer.of(problem, facts, plain, epsilon, allowance)
-    looker, relaxer.deadline = _Looker(key, relaxer, facts, plain, found), goal.deadline
+        relaxer = ConcaveRelaxer.of(problem, facts, plain, epsilon, allowance, settings.concave)
+    relaxer.deadline = goal.deadline
+    test = _SequentialTest(key, relaxer, facts, plain, found, settings)
     try:
-        looker.prepare(_SEARCH_STEPS * (1 if epsilon is None else 4))
+        test.prepare(settings.search_steps * (1 if epsilon is None else 4))
         if epsilon is not None:
-            _certify(looker, epsilon, goal.improvable)
+            test.certify(epsilon, goal.improvable)
         elif facts.noisy or facts.random_start:
-            looker.look(*relaxer.usual_look())
+            test.sample(*relaxer.default_sample())
         else:
-            looker.look(FEWEST_PATHS, 1)
+            test.sample(FEWEST_PATHS, 1)
     except OutOfStepsError:
         remedy = "Give epsilon, or a larger budget" if epsilon is None else "Give a larger budget"
         dear = f"{'trying every action' if finite else 'its paths'} {_TOO_DEAR}. {remedy}"
@@ -134,17 +164,17 @@ def measure_gap(
 
 
 def _is_exceeded(paths: PathSums, plain: Episodic, epsilon: float) -> bool:
-    """Whether the episodes beat the bound. Random ones may, by missing a rare loss."""
+    """Return whether the episodes beat the bound. Random ones may, by missing a rare loss."""
     value = float(plain.value.mean)
     slack = epsilon + 5 * paths.stderr(paths.best) + _SLACK * max(abs(value), 1)
     return not plain.random and value > paths.best.mean() + slack
 
 
 def judge_samples(paths: PathSums, plain: Episodic, goal: Goal, before: Findings) -> Findings:
-    """One look, at the few independent samples of a bound that a method made itself."""
+    """Make one interim test, of the few independent samples of a bound that a method made."""
     value, bound, gap = estimates(plain, paths)
-    look = float(before.steps), float(value.mean), float(bound.mean)
-    found = Findings(before.steps, before.tests, (*before.looks, look), paths)
+    interim = float(before.steps), float(value.mean), float(bound.mean)
+    found = Findings(before.steps, before.tests, (*before.looks, interim), paths)
     if goal.epsilon is not None:
         found.tests += 1
         deviations = stdtrit(len(paths.best) - 1, 1 - _RISK / 2**found.tests)
@@ -154,115 +184,153 @@ def judge_samples(paths: PathSums, plain: Episodic, goal: Goal, before: Findings
     return found
 
 
-class _Looker:
-    def __init__(
-        self,
-        key: jax.Array,
-        relaxer: Relaxer | ConcaveRelaxer,
-        facts: Facts,
-        plain: Episodic,
-        found: Findings,
-    ) -> None:
-        self.key, self.facts, self.plain, self.found = key, facts, plain, found
-        self.relaxer = relaxer
-        self.pooled = 0  # The keys from which a proposal comes.
+@dataclasses.dataclass
+class _SequentialTest:
+    """Takes samples of fresh paths, and records each in `found`.
+
+    A sample is an interim test, and uses up some of the risk, only if that was decided before it
+    was drawn. The others are pilots, which size the next.
+    """
+
+    key: jax.Array
+    relaxer: FiniteRelaxer | ConcaveRelaxer
+    facts: Facts
+    plain: Episodic
+    found: Findings
+    settings: SequentialSettings
+    pooled: int = 0  # The keys from which a proposal comes.
+
+    @property
+    def left(self) -> int:
+        return self.relaxer.allowance - self.relaxer.steps
 
     def prepare(self, work: int) -> None:
-        """Scout. If about `work` steps find rare outcomes, make the paths meet them often."""
+        """Run a pilot. If about `work` steps find rare outcomes, make the paths meet them often."""
         relaxer, signature = self.relaxer, self.facts.signature
-        relaxer.scout(self._key(0))
+        relaxer.pilot(self._key(0))
         if not self.facts.noisy or self.facts.on_host:  # An adapter's key may not fix its outcome.
             return
         if (situations := relaxer.situations(self._key(-1))) is None:
             return
-        rng, left = host_generator(self._key(-2)), relaxer.allowance - relaxer.steps
-        rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, left // 8)
+        rng = host_generator(self._key(-2))
+        rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, self.left // 8)
         relaxer.steps += rare.steps
         if rare.importance.any():
             relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.whole
 
-    def look(self, count: int, draws: int) -> PathSums:
+    def sample(self, count: int, draws: int) -> PathSums:
         """Return at least `count` paths, or those that the allowance pays for."""
         relaxer, parts, done, last = self.relaxer, list[PathSums](), 0, 0
-        try:
-            while done < count and relaxer.steps + last <= relaxer.allowance:
+        with contextlib.suppress(OutOfStepsError):
+            while done < count and last <= self.left:
                 before, batch = relaxer.steps, relaxer.batch(count - done, draws)
                 parts.append(relaxer.paths(self._key(1 + len(parts)), batch, draws, done))
                 done, last = done + batch, relaxer.steps - before
-        except OutOfStepsError:
-            pass
         if done < FEWEST_PATHS:
             raise OutOfStepsError
         starts = done if self.facts.random_start else math.inf
         seen = (self.pooled or relaxer.seen(done, draws)) if self.facts.noisy else starts
         best, own = concatenate([it[:2] for it in parts])
-        paths = self.found.paths = PathSums(best, own, seen, starts, relaxer.proposal is not None)
+        variance = sum(it.penalty_variance * len(it.own) for it in parts) / done
+        paths = PathSums(best, own, seen, starts, relaxer.proposal is not None, variance)
         value, bound, _ = estimates(self.plain, paths)
-        steps = self.found.steps + relaxer.steps
+        steps, self.found.paths = self.found.steps + relaxer.steps, paths
         self.found.looks += ((float(steps), float(value.mean), float(bound.mean)),)
         return paths
+
+    def certify(self, epsilon: float, improvable: bool) -> None:
+        """Sample until a test passes, the steps run out, or more draws would not close the gap."""
+        found, relaxer, settings = self.found, self.relaxer, self.settings
+        draws = relaxer.settings.first_draws if self.facts.noisy else 1
+        count, coarser, cost = None, None, 0.0  # The cost is the steps of a path.
+        while True:
+            before = relaxer.steps
+            paths = self.sample(
+                self._test_size(count, draws, cost) if count else FEWEST_PATHS, draws
+            )
+            gaps, missed = paths.gaps, self.plain.missed_by(paths)
+            gap, cost = float(gaps.mean()), (relaxer.steps - before) / len(gaps)
+            if isinstance(relaxer, ConcaveRelaxer):  # Its sample's steps include trials.
+                cost = relaxer.path_cost(draws)
+            if count:
+                found.certified = gap + self._margin(paths, gaps, len(gaps)) + missed <= epsilon
+                found.tests += 1
+                if found.certified or len(gaps) < count or count > _MOST_PATHS:
+                    return
+            # Paths that miss what the episodes saw cannot pass, so there must be more of them.
+            least = 4 * len(gaps) * (missed > epsilon / 4)
+            if count := self._paths_needed(paths, gaps, epsilon, settings.promising):
+                count = max(count, least)
+                continue
+            finer = _Refinement(draws, gap, paths.stderr(gaps))
+            limit = _limit(coarser, finer, relaxer.settings.convergence) if coarser else 0
+            final = not self.facts.noisy or draws >= MOST_DRAWS
+            final |= limit > settings.promising * epsilon
+            growth = float(np.clip((gap / (settings.aim * epsilon)) ** (1 / settings.decay), 2, 4))
+            refined = self._paths_needed(
+                paths, gaps / growth**settings.decay, epsilon, settings.promising
+            )
+            # A new policy is no use unless its gap can be measured as well as this one's.
+            retrain = final and improvable and 3 * relaxer.steps <= relaxer.allowance
+            last = final or growth * cost * (refined or FEWEST_PATHS) > self.left
+            count = self._paths_needed(paths, gaps, epsilon, settings.testable) if last else None
+            if count and not (retrain and count * cost > relaxer.steps):
+                count = max(count, least)
+            elif final:
+                found.wants_better = retrain
+                return
+            else:
+                count, coarser, cost = refined, finer, growth * cost
+                draws = min(int(growth * draws), MOST_DRAWS)
+
+    def _test_size(self, count: int, draws: int, cost: float) -> int:
+        """Return the paths of a test that needs `count`. A small sample may look certain."""
+        if not (self.facts.noisy or self.facts.random_start):
+            return count
+        settings = self.settings
+        steps = min(settings.test_steps / (16 if self.pooled else 1), self.left / 2)
+        enough = min(settings.test_draws / draws, settings.test_paths, steps / max(cost, 1))
+        return max(count, int(enough))
+
+    def _margin(self, paths: PathSums, gaps: Float[np.ndarray, " paths"], count: int) -> float:
+        """Return what the next test adds to the mean of `count` gaps like these."""
+        risk, (each, shared) = _RISK / 2 ** (self.found.tests + 1), paths.variances(gaps)
+        # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
+        spread = max(float(np.ptp(gaps)), self.plain.deviation * (not paths.pooled))
+        chance = NormalDist().inv_cdf(1 - risk) * (each / count) ** 0.5
+        chance = math.hypot(chance, stdtrit(REPLICATES - 1, 1 - risk) * shared**0.5)
+        return chance - math.log(risk) * spread / count + self.relaxer.round_off
+
+    def _paths_needed(
+        self, paths: PathSums, gaps: Float[np.ndarray, " paths"], epsilon: float, share: float
+    ) -> int | None:
+        """Return the paths that a test needs, if the gap is within a share of epsilon."""
+        if gaps.mean() > share * epsilon:
+            return None
+        counts = np.geomspace(2 * FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
+        room = 0.75 * (epsilon - gaps.mean())
+        return next((it for it in counts if self._margin(paths, gaps, it) <= room), None)
 
     def _key(self, number: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(self.key, len(self.found.looks)), number + 2)
 
 
-def _certify(looker: _Looker, epsilon: float, improvable: bool) -> None:
-    """A look is a test, and uses up some of the risk, only if the one before it gave hope."""
-    found, relaxer, noisy = looker.found, looker.relaxer, looker.facts.noisy
-    draws = relaxer.first_draws if noisy else 1
+class _Refinement(NamedTuple):
+    """The gap that a sample showed with so many draws of each expectation."""
 
-    def margin(paths: PathSums, gaps: np.ndarray, count: int) -> float:
-        risk, (each, shared) = _RISK / 2 ** (found.tests + 1), paths.variances(gaps)
-        # Gaps are skewed: a rare path that was not drawn may lose as much as returns vary.
-        spread = max(float(np.ptp(gaps)), looker.plain.deviation * (not paths.pooled))
-        chance = NormalDist().inv_cdf(1 - risk) * (each / count) ** 0.5
-        chance = math.hypot(chance, stdtrit(REPLICATES - 1, 1 - risk) * shared**0.5)
-        return chance - math.log(risk) * spread / count + relaxer.round_off
-
-    def paths_needed(paths: PathSums, gaps: np.ndarray, share: float) -> int | None:
-        if gaps.mean() > share * epsilon:
-            return None
-        counts = np.geomspace(2 * FEWEST_PATHS, _MOST_PATHS, 70).astype(int).tolist()
-        room = 0.75 * (epsilon - gaps.mean())
-        return next((it for it in counts if margin(paths, gaps, it) <= room), None)
-
-    count, coarser, cost = None, None, 0.0
-    while True:
-        before, wanted = relaxer.steps, count or FEWEST_PATHS
-        if count and (noisy or looker.facts.random_start):
-            steps = min(
-                _TEST_STEPS / (16 if looker.pooled else 1), (relaxer.allowance - before) / 2
-            )
-            wanted = max(count, int(min(_TEST_DRAWS / draws, _TEST_PATHS, steps / cost / draws)))
-        paths = looker.look(wanted, draws)
-        gaps, missed = paths.best - paths.own, looker.plain.missed_by(paths)
-        gap, cost = float(gaps.mean()), max(relaxer.steps - before, 1) / len(gaps) / draws
-        if count:
-            found.certified = gap + margin(paths, gaps, len(gaps)) + missed <= epsilon
-            found.tests += 1
-            if found.certified or len(gaps) < count or count > _MOST_PATHS:
-                return
-        final = not noisy or draws >= _MOST_DRAWS
-        final |= coarser is not None and _limit(coarser, (draws, gap)) > _PROMISING * epsilon
-        if count := paths_needed(paths, gaps, 0.95 if final and not improvable else _PROMISING):
-            # Paths that miss what the episodes saw cannot pass, so there must be more of them.
-            count = max(count, 4 * len(gaps) * (missed > epsilon / 4))
-            continue
-        if final:
-            # A new policy is no use unless its gap can be measured as well as this one's.
-            found.wants_better = improvable and 3 * relaxer.steps <= relaxer.allowance
-            return
-        growth = float(np.clip((gap / (_AIM * epsilon)) ** (1 / _SHRINKING), 2, 4))
-        count = paths_needed(paths, gaps / growth**_SHRINKING, _PROMISING)
-        coarser, draws = (draws, gap), int(growth * draws)
+    draws: int
+    gap: float
+    stderr: float
 
 
-def _limit(coarser: tuple[int, float], finer: tuple[int, float]) -> float:
-    """The gap that endless draws would leave, from two pairs of draws and gap."""
-    return finer[1] - (coarser[1] - finer[1]) / ((finer[0] / coarser[0]) ** 0.5 - 1)
+def _limit(coarser: _Refinement, finer: _Refinement, convergence: float) -> float:
+    """Return a low estimate of the gap that endless draws would leave."""
+    fall = coarser.gap - finer.gap + math.hypot(coarser.stderr, finer.stderr)
+    return finer.gap - fall / ((finer.draws / coarser.draws) ** convergence - 1)
 
 
 def certificate_fields(plain: Episodic, found: Findings, dtype: np.dtype) -> PyTree:
+    """Return the fields that a `Certificate` and a `SolveResult` share."""
     value, bound, gap = (plain.value, None, None)
     if found.paths is not None:
         value, bound, gap = estimates(plain, found.paths)
@@ -279,6 +347,7 @@ def certificate_fields(plain: Episodic, found: Findings, dtype: np.dtype) -> PyT
 def warn_if_uncertified(
     result: object, epsilon: float | None, found: Findings, stacklevel: int
 ) -> None:
+    """Warn, with the result, if an epsilon was given and no test passed."""
     if epsilon is not None and not found.certified:
         message = f"The policy could not be certified to within {epsilon:g}.\n{result}"
         warnings.warn(message, RecoveryWarning, stacklevel=stacklevel)

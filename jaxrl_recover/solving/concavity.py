@@ -172,7 +172,7 @@ def _segments(
     numbers = np.arange(count, dtype=np.int32)
     spans, gaps = (horizon ** (it / 8) for it in (numbers % 8, numbers // 8 % 9))
     spans, phases = (jnp.asarray(it, jnp.float32) for it in (spans, numbers / count))
-    rest = jnp.asarray(1 - length, pool.dtype)
+    rest = 1 - jnp.asarray(length, pool.dtype)
     starts = begin_at_reset(start_key, sim, signature, count).states
     starts = jax.tree.map(lambda it: jnp.concatenate([it] * 3), starts)
     start = begin(sim, signature, jnp.int32(0), starts, 3 * count)

@@ -12,12 +12,9 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from jaxrl_recover.bounds.antithetic import mirrored
-from jaxrl_recover.bounds.ascent import bound_gains
-from jaxrl_recover.bounds.concave import ConcaveRelaxer
+from jaxrl_recover.bounds.ascent import AscentSettings, bound_gains
+from jaxrl_recover.bounds.concave import ConcaveRelaxer, ConcaveSettings, Variant
 from jaxrl_recover.bounds.relaxation import Relaxation
-from jaxrl_recover.mdp.noise import split_step
-from jaxrl_recover.mdp.simulator import find_signature
 from jaxrl_recover.solving.concavity import check_concave, why_no_concave_bound
 from jaxrl_recover.solving.diagnose import diagnose
 from scripts.bench.concave_problems import Stocks
@@ -31,14 +28,17 @@ def order_up_to(levels, gain, h, stock):
     return gain * (levels[h] - stock)
 
 
-def tree_relaxer(tree, levels, gain):
+def tree_relaxer(tree, levels, gain, iterations=128, **settings):
     rule = Partial(order_up_to, jnp.asarray(levels, float), jnp.asarray(gain, float))
     problem = Relaxation(tree.simulator, None, rule)  # The rule serves a batch as it is.
-    return rule, ConcaveRelaxer(problem, FLOAT, True, 0.0, np.inf, 10**9, ROWS)
+    tuning = ConcaveSettings(**settings), iterations, ROWS
+    return rule, ConcaveRelaxer(problem, FLOAT, True, 0.0, np.inf, 10**9, *tuning)
 
 
 @settings(max_examples=12)
-@given(st.integers(0, 999), st.floats(-1, 2), st.sampled_from([1, 4, 64]), st.sampled_from([1, 64]))
+@given(
+    st.integers(0, 999), st.floats(-1, 2), st.sampled_from([1, 32, 512]), st.sampled_from([1, 64])
+)
 def test_the_bound_holds_however_poor_the_policy_and_short_the_ascent(seed, gain, steps, draws):
     tree = Stocks.random(seed, outcomes=3)
     rule, relaxer = tree_relaxer(tree, np.random.default_rng(seed).uniform(0, 5, (3, 2)), gain)
@@ -54,39 +54,55 @@ def test_each_paths_bound_is_above_its_lp_and_closes_in_on_it(seed):
     certain, rng = Stocks.random(seed, outcomes=1), np.random.default_rng(seed)
     tree = certain._replace(demands=np.tile(certain.demands, (3, 1)), chances=np.full(3, 1 / 3))
     rule, relaxer = tree_relaxer(tree, rng.uniform(0, 5, (3, 2)), 1)
-    own, charges = relaxer._follow(KEY, 0)[0], rng.normal(size=(3, ROWS, 2))
+    own, charges = relaxer.follow(KEY, 0)[0], rng.normal(size=(3, ROWS, 2))
     actions, gains = np.asarray(own.actions), []
     for charge, action in zip(charges.swapaxes(0, 1)[:8], actions.swapaxes(0, 1), strict=False):
         best = certain._replace(prices=certain.prices + charge).optimum()
         gains.append(best + np.sum(charge * action) - certain.value(rule))
-    for steps in (1, 3, 256):
-        found = bound_gains(KEY, tree.simulator, own, charges, np.int32(steps), FLOAT)
+    for steps in (1, 24, 2048):
+        found = bound_gains(
+            KEY, tree.simulator, own, charges, np.int32(steps), AscentSettings(), FLOAT
+        )
         assert np.all(found.most[:8] > np.array(gains) - 1e-7) and not found.contradicted.any()
         assert np.all(found.reached[:8] < np.array(gains) + 1e-7)
     np.testing.assert_allclose(found.most[:8], gains, atol=0.05)
 
 
-def test_the_penalty_is_fair_to_a_policy_that_cannot_see_ahead():
-    """Two calls of futures are few enough that a wrong mean would show."""
+@pytest.mark.parametrize(("nudge", "draws"), [(0.0, 32), (0.12, 64), (0.12, 128)])
+def test_the_penalty_is_fair_to_a_policy_that_cannot_see_ahead(nudge, draws):
+    """The futures are few enough that a wrong mean would show."""
     tree = Stocks.random(0, outcomes=3)
     relaxer, other = (tree_relaxer(tree, np.full((3, 2), it), 0.7)[1] for it in (2.0, 4.0))
-    charges, bold = [], []
+    relaxer.variant, charges, bold = Variant(nudge), [], []
     for key in jax.random.split(KEY, 40):
-        own, prices = relaxer._priced(key, 0, 32)
-        charges.append(np.sum(prices * (other._follow(key, 0)[0].actions - own.actions), (0, 2)))
+        own, prices = relaxer.charged(key, 0, draws)
+        charges.append(np.sum(prices * (other.follow(key, 0)[0].actions - own.actions), (0, 2)))
         bold.append(np.sum(prices * np.sign(prices), (0, 2)))
     stderr = np.std(charges) / np.size(charges) ** 0.5
     assert abs(np.mean(charges)) < 3 * stderr < np.mean(bold) / 20
 
 
-def test_an_order_that_aims_at_a_kink_gets_a_tight_bound():
+def test_an_order_that_aims_at_a_kink_gets_a_tight_bound_from_the_correction():
     """Each order is up to the middle demand, where neither one-sided gradient has a mean of 0."""
     demands, two = np.broadcast_to(np.array([1.0, 2, 3])[:, None], (3, 3, 2)), np.ones(2)
     tree = Stocks(np.eye(2), demands, np.full(3, 1 / 3), np.zeros((3, 2)), two, 1.5 * two, 0 * two)
-    rule, relaxer = tree_relaxer(tree, np.full((3, 2), 2 - 1e-3), 1)
-    relaxer.iterations = 256
-    paths, loss = relaxer.paths(KEY, ROWS, 512), tree.optimum() - tree.value(rule)
-    assert loss == pytest.approx(0.004) and np.mean(paths.best - paths.own) < 0.01 * -tree.optimum()
+    levels = np.full((3, 2), 2 - 1e-3)
+    rule, relaxer = tree_relaxer(tree, levels, 1, 2048)
+    gap, loss = relaxer.paths(KEY, ROWS, 512).gaps.mean(), tree.optimum() - tree.value(rule)
+    assert loss == pytest.approx(0.004) and gap < 0.01 * -tree.optimum() and relaxer.variant.nudge
+    uncorrected = tree_relaxer(tree, levels, 1, 2048, nudges=(0.0,))[1]
+    assert uncorrected.paths(KEY, ROWS, 512).gaps.mean() > 10 * gap
+
+
+@pytest.mark.slow
+def test_a_policy_with_no_forward_derivative_gets_a_bound_with_no_correction():
+    tree, opaque = Stocks.random(0, outcomes=3), jax.custom_vjp(lambda it: it)
+    opaque.defvjp(lambda it: (it, None), lambda _, slope: (slope,))
+    relaxer = tree_relaxer(tree, np.zeros((3, 2)), 1)[1]
+    relaxer.problem = relaxer.problem._replace(policy=Partial(lambda h, stock: opaque(3 - stock)))
+    paths = relaxer.paths(KEY, 4 * ROWS, 64)
+    assert paths.best.mean() + 4 * paths.stderr(paths.best) > tree.optimum()
+    assert relaxer.variant.nudge == 0
 
 
 class Given:
@@ -241,15 +257,3 @@ def test_the_built_in_problems_that_claim_it_pass_the_test_in_float32():
         for sim in (chain, rr.envs.battery().simulator):
             assert check_concave(KEY, sim, diagnose(sim, np.dtype("float32")), BUDGET) > 0
         assert not rr.envs.battery(limits=False).simulator.concave
-
-
-def test_antithetic_noise_mirrors_a_draw_unless_a_loop_reads_the_key():
-    def draw_of(sample):
-        sim = simple(lambda key, total, action: sample(key) * action[0])
-        return split_step(sim, find_signature(sim, FLOAT)).draw
-
-    normal = draw_of(jax.random.normal)
-    np.testing.assert_allclose(mirrored(normal)(KEY), -np.array(normal(KEY)), atol=1e-9)
-    assert (
-        mirrored(draw_of(lambda key: jax.random.normal(key) + jax.random.poisson(key, 3))) is None
-    )
