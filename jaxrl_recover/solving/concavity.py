@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Real
 
 from jaxrl_recover._device import power_of_two
 from jaxrl_recover._jax import PyTree, compiled
@@ -28,17 +29,27 @@ _SHOWN = 200  # Numbers of a sequence, in an error.
 
 
 class _Segments(NamedTuple):
-    """n segments, each on one path of noise. An axis of 3 is the two ends, and then the middle."""
+    """Segments between sequences of actions, each on one path of noise.
 
-    returns: np.ndarray  # (3, n)
-    sizes: np.ndarray  # (n,). The sum of the sizes of all three's rewards.
-    actions: np.ndarray  # (H, 3, n, dim)
-    limits: np.ndarray | None  # (H, 3, n, 2, dim). Minus the low one, and the high one.
-    feasible: np.ndarray  # (n,). Neither end met empty limits.
-    rises: np.ndarray | None  # (n,). From the middle to the second end, by the gradient.
+    An axis of 3 holds the two ends, and then the middle.
+
+    Attributes:
+        sizes: The sum of the sizes of all three sequences' rewards.
+        limits: Minus the low limit, and the high one.
+        feasible: Neither end met empty limits.
+        rises: What the gradient at the middle predicts for the way to the second end.
+    """
+
+    returns: Float[np.ndarray, "3 n"]
+    sizes: Float[np.ndarray, " n"]
+    actions: Float[np.ndarray, "horizon 3 n dim"]
+    limits: Float[np.ndarray, "horizon 3 n 2 dim"] | None
+    feasible: Bool[np.ndarray, " n"]
+    rises: Float[np.ndarray, " n"] | None
 
     @property
-    def sags(self) -> np.ndarray:
+    def convexity(self) -> np.ndarray:
+        """How far the middle's return is below the mean of the ends'."""
         return self.returns[:2].mean(axis=0) - self.returns[2]
 
 
@@ -55,7 +66,7 @@ def seems_concave(
         return False, 0
     found = jax.device_get(_segments(key, sim, 1.0, count, signature.dtype, False))
     with np.errstate(invalid="ignore", over="ignore"):
-        convex = found.sags > ROUND_OFF * np.finfo(signature.dtype).eps * found.sizes
+        convex = found.convexity > ROUND_OFF * np.finfo(signature.dtype).eps * found.sizes
     varies = np.any(found.returns[0] != found.returns[1])
     return bool(varies and not convex.any()), 3 * count * sim.horizon
 
@@ -132,7 +143,7 @@ def _counterexample(found: _Segments, round_off: float) -> str | None:
     sizes = np.where(np.isfinite(found.sizes), found.sizes, 0)
     tolerance = round_off * np.maximum(found.sizes, np.median(sizes))
     first, second, middle = found.returns
-    if at := worst(found.sags / tolerance):
+    if at := worst(found.convexity / tolerance):
         return (
             f"{sequences(*at)}They return {first[at]:.6g} and {second[at]:.6g}, but the sequence "
             f"halfway between returns {middle[at]:.6g}, which is less than their mean. {REMEDY}. "
@@ -150,7 +161,8 @@ def _counterexample(found: _Segments, round_off: float) -> str | None:
     return None
 
 
-def _shown(actions: np.ndarray) -> str:
+def _shown(actions: Real[np.ndarray, "levels dim"]) -> str:
+    """Return a sequence of actions on one line."""
     rows = actions[:, 0] if actions.shape[1] == 1 else actions
     text = np.array2string(rows, precision=6, separator=", ", threshold=_SHOWN)
     return " ".join(text.split())

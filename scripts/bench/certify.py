@@ -4,25 +4,19 @@ Every run is of `rr.solve` with its defaults. A named problem's has a fresh proc
 includes compilation. Results are kept as they come, and a second run resumes.
 """
 
-import json
 import statistics
-import subprocess
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench.common import FIRST_SEED, print_header, print_row, print_setting, timed
+from scripts.bench import harness
 from scripts.bench.decisions import Growth, Table
+from scripts.bench.harness import cold, kept, measured, print_header, print_row, timed
 
-KEPT = Path("results/.progress/certify")
 TABLE_SHARE = 0.02  # Of the range from the worst policy's return to the best one's.
 # Each problem, and the gap to certify as a share of its known value. None asks for no certificate.
 PROBLEMS: dict[str, tuple[Callable[[], Any], float | None]] = {
@@ -46,12 +40,18 @@ def _solve_named(name: str, seed: int) -> dict[str, float]:
     exact = hasattr(problem, "value")
     known = float(problem.optimal_return if exact else problem.lower)
     epsilon = share and share * abs(known)
-    result, seconds = timed(rr.solve, jax.random.key(seed), problem.simulator, epsilon=epsilon)
+    result, cost = measured(rr.solve, jax.random.key(seed), problem.simulator, epsilon=epsilon)
     bound, gap = (np.nan if it is None else float(it.mean) for it in (result.bound, result.gap))
     loss = known - problem.value(result.policy) if exact else np.nan
     shares = {"gap": 100 * gap / abs(known), "loss": 100 * loss / abs(known)}
     found = {"value": float(result.value.mean), "bound": bound, "certified": bool(result.ok)}
-    return {"known": known, **found, **shares, "seconds": seconds}
+    return {
+        "known": known,
+        **found,
+        **shares,
+        "seconds": cost.seconds,
+        "core_seconds": cost.core_seconds,
+    }
 
 
 def _solve_table(seed: int) -> dict[str, float]:
@@ -64,57 +64,30 @@ def _solve_table(seed: int) -> dict[str, float]:
     return {"certified": bool(result.ok), "loss": loss, "below": bool(below), "seconds": seconds}
 
 
-def kept(name: str, seed: int, measure: Callable[[], dict[str, float] | None]) -> dict[str, float]:
-    path = KEPT / f"{name}.{seed}.json"
-    if not path.exists() and (record := measure()):
-        path.write_text(json.dumps(record))
-    return json.loads(path.read_text())
-
-
-def main(
-    names: Sequence[str] = tuple(PROBLEMS),
-    seeds: int = 3,
-    tables: int = 500,
-    here: int | None = None,
-) -> None:
+def main(names: Sequence[str] = tuple(PROBLEMS), seeds: int = 3, tables: int = 500) -> None:
     """Measure and report.
 
     Args:
         names: The named problems.
         seeds: How many, for each.
         tables: Random tables of 20 states, 4 actions and 8 levels.
-        here: Measure only this seed, in this process.
     """
-    KEPT.mkdir(parents=True, exist_ok=True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    if here is not None:
-        kept(names[0], here, partial(_solve_named, names[0], here))
-        return
-
-    def afresh(name: str, seed: int) -> None:
-        flags = ["--names", name, "--here", str(seed)]
-        subprocess.run([sys.executable, "-m", "scripts.bench.certify", *flags], check=True)
-
-    print_setting()
-    print_header(
-        "Problem", "Known", "Value", "Bound", "Gap, %", "Worst true loss, %", "Certified", "Seconds"
-    )
+    titles = "Gap, %", "Worst true loss, %", "Certified", "Seconds", "Core seconds"
+    print_header("Problem", "Known", "Value", "Bound", *titles)
     for name in names:
         runs = [
-            kept(name, it, partial(afresh, name, it))
-            for it in range(FIRST_SEED, FIRST_SEED + seeds)
+            kept(f"certify/{name}.{seed}", cold, _solve_named, name, seed)
+            for seed in harness.seeds(seeds)
         ]
         middle = {it: statistics.median(run[it] for run in runs) for it in runs[0]}
         print_row(
             name,
             *(f"{middle[it]:.5g}" for it in ("known", "value", "bound")),
             *(f"{middle['gap']:.2f}", f"{max(run['loss'] for run in runs):.2f}"),
-            *(f"{sum(run['certified'] for run in runs)}/{seeds}", f"{middle['seconds']:.0f}"),
+            harness.share([run["certified"] for run in runs]),
+            *(f"{middle[it]:.0f}" for it in ("seconds", "core_seconds")),
         )
-    runs = [
-        kept("table", it, partial(_solve_table, it))
-        for it in range(FIRST_SEED, FIRST_SEED + tables)
-    ]
+    runs = [kept(f"certify/table.{seed}", _solve_table, seed) for seed in harness.seeds(tables)]
     if runs:
         certified = [run for run in runs if run["certified"]]
         print(
@@ -127,4 +100,4 @@ def main(
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

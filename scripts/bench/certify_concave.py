@@ -8,20 +8,14 @@ Results are kept as they come, and a second run resumes.
 import dataclasses
 import math
 import statistics
-import subprocess
-import sys
-import time
-import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import jax
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench.certify import KEPT, kept
-from scripts.bench.common import print_header, print_row, print_setting, share, timed
-from scripts.bench.concave_problems import Stocks, box_lqr
+from scripts.bench import harness
+from scripts.bench.concave_problems import Stocks, box_lqr, liquidation, reservoirs
+from scripts.bench.harness import cold, kept, measured, print_header, print_row, share
 
 FIRST_SEED = 7000  # The bound was tuned on seeds below this.
 TREE_SHARE = 0.02  # Of the optimal cost.
@@ -38,17 +32,20 @@ PROBLEMS: dict[str, tuple[Callable[[], rr.Simulator], float, float]] = {
     "hedging": (lambda: rr.envs.hedging().simulator, 11.1, 0.03),
     "battery": (lambda: rr.envs.battery().simulator, 263.7, 0.03),
     "chain": (_chain, 445, 0.05),
+    "reservoirs": (reservoirs, 150, 0.02),
+    "liquidation": (liquidation, 10, 0.02),
 }
 
 
 def _solve(
     seed: int, sim: rr.Simulator, size: float, wanted: float, budget: int
 ) -> tuple[rr.SolveResult, dict[str, float]]:
-    started, key = time.process_time(), jax.random.key(seed)
-    result, seconds = timed(rr.solve, key, sim, epsilon=wanted * size, budget=budget)
+    result, cost = measured(
+        rr.solve, jax.random.key(seed), sim, epsilon=wanted * size, budget=budget
+    )
     gap = math.inf if result.gap is None else 100 * float(result.gap.mean) / size
     found = {"value": float(result.value.mean), "gap": gap, "certified": bool(result.ok)}
-    costs = {"steps": int(result.steps), "seconds": seconds, "cpu": time.process_time() - started}
+    costs = {"steps": int(result.steps), "seconds": cost.seconds, "cpu": cost.core_seconds}
     return result, found | costs
 
 
@@ -69,10 +66,9 @@ def main(
     names: Sequence[str] = tuple(PROBLEMS),
     seeds: int = 3,
     trees: int = 200,
-    budget: int = 10**8,
+    budget: int = 4 * 10**8,
     tree_budget: int = 10**7,
     first_seed: int = FIRST_SEED,
-    here: bool = False,
 ) -> None:
     """Measure and report.
 
@@ -83,26 +79,13 @@ def main(
         budget: Of each named problem.
         tree_budget: Of each tree.
         first_seed: Of the runs, and of the trees.
-        here: Measure only the first name and seed, in this process.
     """
-    KEPT.mkdir(parents=True, exist_ok=True)
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    if here:
-        measure = partial(_solve_named, names[0], first_seed, budget)
-        kept(f"{names[0]}.{budget}", first_seed, measure)
-        return
-
-    def afresh(name: str, seed: int) -> None:
-        flags = ["--names", name, "--first-seed", str(seed), "--budget", str(budget), "--here"]
-        subprocess.run([sys.executable, "-m", "scripts.bench.certify_concave", *flags], check=True)
-
-    print_setting()
-    titles = "Epsilon, %", "Value", "Gap, %", "Certified", "Steps", "Seconds", "CPU seconds"
+    titles = "Epsilon, %", "Value", "Gap, %", "Certified", "Steps", "Seconds", "Core seconds"
     print_header("Problem", *titles)
     for name in names:
         runs = [
-            kept(f"{name}.{budget}", it, partial(afresh, name, it))
-            for it in range(first_seed, first_seed + seeds)
+            kept(f"certify/{name}.{budget}.{seed}", cold, _solve_named, name, seed, budget)
+            for seed in harness.seeds(seeds, first_seed)
         ]
         middle = {it: statistics.median(run[it] for run in runs) for it in runs[0]}
         print_row(
@@ -112,8 +95,8 @@ def main(
             *(f"{middle[it]:,.0f}" for it in ("steps", "seconds", "cpu")),
         )
     runs = [
-        kept(f"tree.{tree_budget}", it, partial(_solve_tree, it, tree_budget))
-        for it in range(first_seed, first_seed + trees)
+        kept(f"certify/tree.{tree_budget}.{seed}", _solve_tree, seed, tree_budget)
+        for seed in harness.seeds(trees, first_seed)
     ]
     if runs:
         certified = [run for run in runs if run["certified"]]
@@ -124,9 +107,9 @@ def main(
             f"median gap was {middle['gap']:.2f}%, and the largest loss "
             f"{max(run['loss'] for run in runs):.2f}%. {sum(run['below'] for run in runs)} bounds "
             "were over two standard errors below the optimum. The median run took "
-            f"{middle['cpu']:.1f} CPU seconds."
+            f"{middle['cpu']:.1f} core seconds."
         )
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

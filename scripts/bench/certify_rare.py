@@ -11,11 +11,10 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench import harness
 
 HORIZON, EPSILON = 3, 0.25
 Caller = Literal["solve", "backward", "certify"]
@@ -102,7 +101,7 @@ def main(
     problems: int = 200,
     caller: Caller = "solve",
     budget: int | None = None,
-    first_seed: int = common.FIRST_SEED,
+    first_seed: int = harness.FIRST_SEED,
 ) -> None:
     """Measure and report.
 
@@ -112,21 +111,20 @@ def main(
         budget: For each call.
         first_seed: The others follow it.
     """
-    common.print_setting()
     rows = collections.defaultdict(list)
-    for seed in range(first_seed, first_seed + problems):
+    for seed in harness.seeds(problems, first_seed):
         risk = Risk.random(seed)
-        (ok, loss), seconds = common.timed(risk.attempt, caller, seed, budget)
+        (ok, loss), seconds = harness.timed(risk.attempt, caller, seed, budget)
         power = int(np.floor(np.log10(risk.chance)))
         for name in (f"1e{power} to 1e{power + 1}", "All"):
             rows[name].append((ok, loss <= EPSILON, seconds))
     titles = "Chance", "Problems", "Within epsilon", "Of those, certified", "Wrongly certified"
-    common.print_header(*titles, "Median seconds")
+    harness.print_header(*titles, "Median seconds")
     for name, runs in sorted(rows.items()):
         ok, right, seconds = map(np.array, zip(*runs, strict=True))
         counts = len(runs), right.sum(), np.sum(ok & right), np.sum(ok & ~right)
-        common.print_row(name, *counts, f"{np.median(seconds):.1f}")
+        harness.print_row(name, *counts, f"{np.median(seconds):.1f}")
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run(main)

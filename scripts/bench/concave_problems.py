@@ -1,4 +1,4 @@
-"""Concave problems for the bound by gradient penalties: a box LQR, and random scenario trees."""
+"""Concave problems for the bound by gradient penalties: a few by name, and scenario trees."""
 
 import itertools
 from collections.abc import Callable
@@ -29,6 +29,45 @@ def box_lqr(horizon: int = 30) -> rr.Simulator:
 
     actions = rr.Box([-0.1, -0.1], 0.1)
     return rr.Simulator(horizon=horizon, actions=actions, step=step, reset=noise, concave=True)
+
+
+def reservoirs() -> rr.Simulator:
+    """Two dams on one river sell power for 12 months, and pay for water above their capacity of 10.
+
+    Rain is seasonal and skewed, and the price falls with what is sold.
+    """
+
+    def step(key: jax.Array, h: jax.Array, water: jax.Array, release: jax.Array) -> tuple:
+        season = jnp.cos(2 * jnp.pi * h.astype(water.dtype) / 12)
+        rain = (1.5 + season) * jnp.array([1, 0.4]) * jax.random.exponential(key, (2,))
+        water += rain - release + jnp.array([0, 1]) * release[0]
+        power = release @ jnp.array([1, 0.6])
+        return (5 - season - 0.3 * power) * power - 4 * jnp.maximum(water - 10, 0).sum(), water
+
+    return rr.Simulator(
+        horizon=12,
+        actions=rr.Box([0, 0], [4, 5]),
+        step=step,
+        reset=lambda key: jnp.array([5.0, 5.0]),
+        limits=lambda h, water: (0, water),
+        concave=True,
+    )
+
+
+def liquidation() -> rr.Simulator:
+    """Sell 10 lots in 15 periods, with a price impact, a spread and a signal that reverts to 0."""
+
+    def step(key: jax.Array, h: jax.Array, state: dict, trade: jax.Array) -> tuple:
+        sold, signal = trade[0], state["signal"]
+        held = state["held"] - sold
+        cost = 0.5 * sold**2 + 0.1 * jnp.abs(sold) + jnp.where(h == 14, 2, 0.02) * held**2
+        later = 0.7 * signal + 0.1 * jax.random.normal(key)
+        return held * signal - cost, {"held": held, "signal": later}
+
+    def reset(key: jax.Array) -> dict:
+        return {"held": 10.0, "signal": 0.0}
+
+    return rr.Simulator(horizon=15, actions=rr.Box(-3, 3), step=step, reset=reset, concave=True)
 
 
 class Stocks(NamedTuple):

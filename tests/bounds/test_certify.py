@@ -40,7 +40,7 @@ def certify(table, values, policy=FIRST_ALLOWED, key=KEY, **options):
     return rr.certify(key, table.simulator, policy, values=values, budget=BUDGET, **options)
 
 
-@pytest.mark.parametrize("endless", [False, True])
+@pytest.mark.parametrize("endless", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_true_values_give_the_optimum_and_the_policys_own_return(endless):
     table = small_table(horizon=None, discount=0.6) if endless else small_table()
     values = table.values()
@@ -63,8 +63,9 @@ def test_the_bound_holds_when_the_values_are_poor_on_purpose(seed, spoil):
     assert abs(found.value.mean - table.values(FIRST_ALLOWED)[0, 0]) < 4 * found.value.stderr
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.key
+@pytest.mark.parametrize(
+    "seed", [pytest.param(it, marks=pytest.mark.slow if it else pytest.mark.key) for it in range(6)]
+)
 def test_a_policy_is_certified_above_its_true_loss_and_not_below(seed):
     table, key = small_table(seed), jax.random.key(seed)
     true = table.values()
@@ -83,6 +84,7 @@ def walk(**changes):
     return rr.Simulator(**fields | {"reset": lambda key: 0} | changes)
 
 
+@pytest.mark.slow
 def test_a_loss_that_round_off_hides_is_not_certified():
     sim = walk(horizon=1, step=lambda key, h, place, move: (1.0 * move, place))
     with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
@@ -109,6 +111,7 @@ def test_without_noise_the_bound_is_the_best_of_all_sequences():
         ({"horizon": 12, "step": lambda k, h, s, a: (0.0, 4 * s + a)}, 0, "too many to try"),
     ],
 )
+@pytest.mark.slow
 def test_with_no_exact_inner_maximum_there_is_no_bound(changes, action, cause):
     with pytest.warns(rr.RecoveryWarning, match=cause):
         found = certify_standing_still(walk(**changes), action, epsilon=100)
@@ -137,6 +140,7 @@ def solved(request):
     )
 
 
+@pytest.mark.slow
 def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
     table, result = solved
     best, earned = table.values()[0, 0], table.values(result.policy)[0, 0]
@@ -151,11 +155,12 @@ def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
 
 
 @pytest.mark.parametrize("method", [rr.Tabular(draws=1024), rr.Backward()], ids=["table", "nets"])
+@pytest.mark.slow
 def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(method, tmp_path):
-    def step(key, h, state, action):  # Only a tie leaves a small problem's gap open.
+    def step(key, h, state, action):  # Only a tie leaves a table's gap open.
         return 1.0 * (jax.random.randint(key, (), -1, 3) == action) - ((action == 0) != h), state
 
-    sim = walk(horizon=2, step=step)
+    sim = walk(horizon=2, step=step) if isinstance(method, rr.Tabular) else small_table().simulator
     options = {"epsilon": 1e-6, "budget": 2 * BUDGET, "method": method}
     with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
         first, again = (rr.solve(KEY, sim, **options, checkpoint=tmp_path / "run") for _ in "12")
@@ -166,6 +171,7 @@ def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(method, t
     assert_same(again, first)
 
 
+@pytest.mark.slow
 def test_a_saved_policy_asks_for_its_mask_by_name(solved, tmp_path):
     (table, result), path = solved, tmp_path / "result"
     rr.save(path, result)
@@ -176,6 +182,7 @@ def test_a_saved_policy_asks_for_its_mask_by_name(solved, tmp_path):
     np.testing.assert_array_equal(table.values(loaded.policy), table.values(result.policy))
 
 
+@pytest.mark.slow
 def test_a_state_with_nothing_allowed_is_named(solved):
     table, result = solved
     stuck = table._replace(allowed=table.allowed & (np.arange(6) != 2)[:, None]).simulator
@@ -190,7 +197,8 @@ def test_a_state_with_nothing_allowed_is_named(solved):
         rr.evaluate(KEY, table.simulator, tabulated(0 * FIRST_ALLOWED.args[0]))
 
 
-def test_pictures_show_the_policy_its_value_and_the_looks(solved):
+@pytest.mark.slow
+def test_pictures_show_the_policy_its_value_and_the_interim_tests(solved):
     table, result = solved
     actions, values = (
         np.asarray(draw(result).collections[0].get_array()).T

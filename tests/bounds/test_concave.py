@@ -35,6 +35,7 @@ def tree_relaxer(tree, levels, gain, iterations=128, **settings):
     return rule, ConcaveRelaxer(problem, FLOAT, True, 0.0, np.inf, 10**9, *tuning)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.integers(0, 999), st.floats(-1, 2), st.sampled_from([1, 32, 512]), st.sampled_from([1, 64])
@@ -69,6 +70,7 @@ def test_each_paths_bound_is_above_its_lp_and_closes_in_on_it(seed):
 
 
 @pytest.mark.parametrize(("nudge", "draws"), [(0.0, 32), (0.12, 64), (0.12, 128)])
+@pytest.mark.slow
 def test_the_penalty_is_fair_to_a_policy_that_cannot_see_ahead(nudge, draws):
     """The futures are few enough that a wrong mean would show."""
     tree = Stocks.random(0, outcomes=3)
@@ -82,6 +84,7 @@ def test_the_penalty_is_fair_to_a_policy_that_cannot_see_ahead(nudge, draws):
     assert abs(np.mean(charges)) < 3 * stderr < np.mean(bold) / 20
 
 
+@pytest.mark.slow
 def test_an_order_that_aims_at_a_kink_gets_a_tight_bound_from_the_correction():
     """Each order is up to the middle demand, where neither one-sided gradient has a mean of 0."""
     demands, two = np.broadcast_to(np.array([1.0, 2, 3])[:, None], (3, 3, 2)), np.ones(2)
@@ -131,7 +134,13 @@ def regulator(share):
     return sim, rule, best, best - float(problem.value(share * problem.gains))
 
 
-@pytest.mark.parametrize("share", [1.0, 0.8, 0.0])
+@pytest.mark.parametrize(
+    "share",
+    [
+        pytest.param(0.8, marks=pytest.mark.key),
+        *(pytest.param(it, marks=pytest.mark.slow) for it in (1.0, 0.0)),
+    ],
+)
 def test_solve_certifies_above_the_loss_by_riccati_and_not_below(share):
     sim, rule, best, loss = regulator(share)
     options = {"method": Given(rule), "budget": BUDGET}
@@ -164,6 +173,7 @@ def idle(h, total):
     return 0 * total
 
 
+@pytest.mark.slow
 def test_a_clip_that_only_guards_the_box_does_not_halve_the_gradient():
     sim = simple(lambda key, total, action: jnp.clip(action[0], 0, 1), discount=0.5)
     found = rr.certify(KEY, sim, idle, epsilon=1.49, budget=BUDGET)
@@ -172,6 +182,7 @@ def test_a_clip_that_only_guards_the_box_does_not_halve_the_gradient():
     assert "larger budget" in rr.certify(KEY, sim, idle, budget=2000).no_bound
 
 
+@pytest.mark.slow
 def test_a_ball_and_a_policy_on_the_host_with_a_rare_prize():
     """An action earns -1 a unit along (0.6, 0.8), but 3,000 with a chance of a thousandth."""
 
@@ -188,6 +199,7 @@ def test_a_ball_and_a_policy_on_the_host_with_a_rare_prize():
     assert abs(found.gap.mean - 8) < 4 * found.gap.stderr < 3
 
 
+@pytest.mark.slow
 def test_a_dip_that_random_segments_miss_is_met_by_the_ascent():
     def reward(key, total, action):  # Only near the policy, in a Box a million times as wide.
         return -jnp.abs(action - 0.3).sum() + jnp.exp(-jnp.sum(action**2) / 1e-4)
@@ -250,6 +262,7 @@ def test_concave_must_be_a_flag():
         simple(looping, concave="yes")
 
 
+@pytest.mark.slow
 def test_the_built_in_problems_that_claim_it_pass_the_test_in_float32():
     with jax.enable_x64(False):
         chain = rr.envs.serial_chain((2, 1), holding=(1, 0.5)).simulator

@@ -10,7 +10,11 @@ import jaxrl_recover as rr
 from scripts.bench.certify_rare import EPSILON, Risk
 from tests.support import KEY
 
-pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:The policy could not")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("ignore:The policy could not"),
+]
 RISKS = [
     Risk(1e-3, -5e3, sure=-1, noise=0.5, delayed=False),
     Risk(1e-4, 4e4, sure=1, noise=0, delayed=True),
@@ -30,11 +34,10 @@ def test_solve_certifies_the_action_with_the_best_mean(risk):
     assert loss < EPSILON and (ok or risk.chance < 1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("caller", ["solve", "backward", "certify"])
 def test_a_slice_of_the_coverage_benchmark(caller):
     risks = list(map(Risk.random, range(4)))
-    runs = [it.attempt(caller, seed, budget=10**7) for seed, it in enumerate(risks)]
+    runs = [it.attempt(caller, seed, budget=4_000_000) for seed, it in enumerate(risks)]
     assert all(loss <= EPSILON for ok, loss in runs if ok) and sum(ok for ok, _ in runs) >= 2
 
 
@@ -79,11 +82,11 @@ def test_the_tail_of_states_that_lead_only_to_one_another_is_summed_exactly():
     assert found.bound.mean == pytest.approx(249) and found.value.mean == found.smallest_chance == 0
 
 
-def asset(growth):
-    """Holding pays a growing dividend, and is worth 1 / (1 - 0.9 growth). Selling pays 85."""
+def asset(growth, price=85.0):
+    """Holding pays a growing dividend, and is worth 1 / (1 - 0.9 growth). Selling pays a price."""
 
     def step(key, h, age, hold):
-        return jnp.where(hold, growth**age, 85.0 * (age == 0)), jnp.where(hold, age + 1, -1)
+        return jnp.where(hold, growth**age, price * (age == 0)), jnp.where(hold, age + 1, -1)
 
     fields = {"actions": rr.Finite([0, 1]), "step": step, "reset": lambda key: 0}
     return rr.Simulator(discount=0.9, terminal=lambda h, age: age < 0, **fields)
@@ -112,15 +115,16 @@ def test_an_endless_return_has_a_gradient():
 
 
 def test_a_bound_follows_growing_rewards():
-    found = rr.certify(KEY, asset(1.1), always(0), values=ZERO, epsilon=1, budget=600_000)
-    assert not found.ok and found.bound.mean == pytest.approx(100, abs=0.01)
+    """Cut off at a millionth of the weight, holding would seem worth 34.9: less than selling."""
+    found = rr.certify(KEY, asset(1.08, 35.2), always(0), values=ZERO, epsilon=0.1, budget=600_000)
+    assert not found.ok and found.bound.mean == pytest.approx(1 / 0.028, abs=0.003)
 
 
 @pytest.mark.filterwarnings("ignore:The result is in doubt")
 def test_a_table_that_cuts_off_growing_rewards_gives_no_bound():
-    found = rr.solve(KEY, asset(1.1), method=rr.Tabular(), epsilon=1, budget=2_000_000)
+    found = rr.solve(KEY, asset(1.08, 35.2), method=rr.Tabular(), epsilon=0.1, budget=2_000_000)
     assert not found.ok and "not died out" in found.no_bound
-    assert found.value.mean == pytest.approx(100, abs=0.01)
+    assert found.value.mean == pytest.approx(1 / 0.028, abs=0.003)
 
 
 def test_short_episodes_go_on_to_a_prize_beyond_a_millionth_of_the_weight():
