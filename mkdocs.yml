@@ -2,23 +2,27 @@ site_name: jaxrl_recover
 site_dir: build/site
 nav:
   - index.md
+  - gallery.md
+  - recover.md
+  - planning.md
   - solve.md
   - policies.md
-  - simulators.md
-  - planning.md
-  - recover.md
+  - environments.md
   - viol.md
-  - problems.md
   - trust.md
   - scale.md
   - saving.md
   - methods.md
-  - architecture.md
   - benchmarks.md
-  - results/tables.md
   - claims.md
-  - results/claims.md
+  - architecture.md
   - reference.md
+  - Full results:
+      - results/recovery.md
+      - results/planning.md
+      - results/solving.md
+      - results/claims.md
+      - results/claims_method.md
 theme: readthedocs
 hooks: [scripts/site_figures.py]
 validation:

@@ -12,12 +12,21 @@ import pytest
 import jaxrl_recover as rr
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(ROOT.glob("results/*.md"))]
 MODULES = [rr, rr.viol, rr.envs, rr.baselines, rr.stages, rr.numerics, rr.convert, rr.plot]
 
 
 def public(module):
-    return {name: it for name in module.__all__ if callable(it := getattr(module, name))}
+    return {name: member for name in module.__all__ if callable(member := getattr(module, name))}
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def path_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def run_python(*arguments, folder):
@@ -80,7 +89,7 @@ def test_status_numbers_are_fixed():
 @pytest.mark.parametrize("module", MODULES)
 def test_the_reference_holds_everything_public(module):
     assert f"::: {module.__name__}\n" in (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name, it in public(module).items() if ">>> " not in it.__doc__] == []
+    assert [name for name, member in public(module).items() if ">>> " not in member.__doc__] == []
 
 
 @pytest.mark.slow
@@ -88,33 +97,30 @@ def test_the_reference_holds_everything_public(module):
 def test_examples_in_the_docstrings_print_what_they_show(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
-    for name, it in public(module).items():
+    for name, member in public(module).items():
         given = {"jax": jax, "jnp": jax.numpy, "np": np, "rr": rr, "key": jax.random.key(0)}
         given["__name__"] = "example"
-        runner.run(doctest.DocTestParser().get_doctest(it.__doc__, given, name, None, None))
+        runner.run(doctest.DocTestParser().get_doctest(member.__doc__, given, name, None, None))
     assert runner.failures == 0
 
 
 def test_the_manual_stays_short():
-    manual = [page.read_text().split() for page in ROOT.glob("docs/**/*.md")]
-    assert len(manual) <= 16
-    assert sum(map(len, manual)) <= 22_000
+    generated = re.compile("<!-- figures -->.*<!-- end -->", re.DOTALL)  # By `make gpu-check`.
+    assert len(MANUAL) <= 16
+    assert sum(len(generated.sub("", page.read_text()).split()) for page in MANUAL) <= 14_000
 
 
-def with_marks(page):
-    solves = "= rr.solve(" in page.read_text()
-    return pytest.param(page, marks=[pytest.mark.optimized] * solves, id=page.name)
-
-
+# Where they can, the pages use the docstrings' shapes and simulators, and so their programs.
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(map(with_marks, PAGES)))
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=path_of)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": page.stem})
+    scope = {"__name__": page.stem}
+    for block in python_blocks(page):
+        exec(block, scope)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_links_in_the_docs_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / name if name else page
