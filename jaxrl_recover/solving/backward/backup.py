@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._device import is_cpu
 from jaxrl_recover._jax import PyTree, compiled, concurrently
@@ -18,39 +19,50 @@ from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import (
     BatchedSimulator,
+    HostArray,
     advance_with,
     begin_at,
     join,
     to_host,
 )
 from jaxrl_recover.solving.backward.noise import Draws, NoiseSource, Scenario
-from jaxrl_recover.solving.backward.regression import FittedLevel, Targets
-from jaxrl_recover.solving.backward.sizes import ProblemSize, Sizes
+from jaxrl_recover.solving.backward.regression import FittedLevel
+from jaxrl_recover.solving.backward.sizes import ProblemSize, Sizes, pieces_at_once
+from jaxrl_recover.solving.backward.targets import LevelLabels
 from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.policy import observation
 
-_STEPS_A_PASS = 2e8  # About the most, for a small noisy simulator.
+_ACTIONS_A_PIECE = 4  # A scenario with so many is as much work as a CPU takes at once.
+_HELD = 32  # The most calls whose labels wait to be added up.
 
 
 class Outcomes(NamedTuple):
     """Where each of K actions leads from each of n states."""
 
-    rewards: Any  # (K, n)
-    x: Any  # (K, inputs, n)
-    running: Any  # (K, n)
+    rewards: Float[HostArray, "K n"]
+    x: Float[HostArray, "K inputs n"]
+    running: Bool[HostArray, "K n"]
+
+
+class StepCount(NamedTuple):
+    """The simulator steps of a level. They stay on the device, so that the host can run ahead."""
+
+    each: Int[Array, ""] | int = 0
+    calls: int = 0
+    most: int = 0  # A bound on their product, which the host knows.
 
 
 class ActionTransitions(NamedTuple):
     """Some states' features, and the outcomes of taking each action once, and perhaps twice."""
 
-    x: Any  # (inputs, n)
-    weights: Any  # (n,). Zero if the state is terminal.
+    x: Float[HostArray, "inputs n"]
+    running: Bool[HostArray, " n"]
     outcomes: tuple[Outcomes, ...]
 
     def draw(self, rng: np.random.Generator, count: int) -> "ActionTransitions":
-        """Return those of `count` random states."""
-        rows = np.sort(rng.choice(len(self.weights), count, replace=False))
-        return jax.tree.map(lambda it: it.take(rows, axis=-1), self)
+        """Return the transitions of `count` random states."""
+        rows = np.sort(rng.choice(len(self.running), count, replace=False))
+        return jax.tree.map(lambda leaf: leaf.take(rows, axis=-1), self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,39 +70,45 @@ class Backup:
     """Labels each action at each state. All actions meet the same noise, so differences are sharp.
 
     Attributes:
-        draws: The scenarios of a noisy step at each state, at least 2. None chooses up to 120.
+        draws: The scenarios of a noisy step at each state, at least 2. None chooses.
+        most_draws: The most that it chooses.
+        work: About the most steps of a pass that it chooses, for a small simulator.
         scenarios: Weigh the distinct draws of the noise, or stratify it. False takes plain draws.
         action_repeat: Without noise, also label each action when it is taken twice in a row,
             which makes a small advantage stand out. Episodes then choose between three blends.
     """
 
     draws: int | None = None
+    most_draws: int = 120
+    work: int = 200_000_000
     scenarios: bool = True
     action_repeat: bool = True
 
     def __post_init__(self) -> None:
+        vars(self)["most_draws"] = as_count("most_draws", self.most_draws, 2)
+        vars(self)["work"] = as_count("work", self.work)
         if self.draws is not None:
             vars(self)["draws"] = as_count("draws", self.draws, 2)
 
-    def wanted_draws(self, shape: ProblemSize, samples: int, noise: NoiseSource) -> int:
+    def wanted_draws(self, problem: ProblemSize, samples: int, noise: NoiseSource) -> int:
         """Return the scenarios that a noisy problem calls for."""
-        horizon, actions, state_size = shape
+        horizon, actions, state_size = problem
         # The more actions there are, and the more levels share the return, the closer the best two.
-        enough = min(32 * math.sqrt(actions * max(horizon / 10, 1)), 120)
+        enough = min(32 * math.sqrt(actions * max(horizon / 10, 1)), self.most_draws)
         if noise.is_exact(int(enough)):
             enough = noise.outcomes or 0
         elif noise.pooled:
             enough = min(enough, 16 * math.sqrt(noise.entries))
-        most = _STEPS_A_PASS / (horizon * samples * actions * (1 + state_size / 8))
+        most = self.work / (horizon * samples * actions * (1 + state_size / 8))
         return self.draws or int(max(min(enough, max(most, 4)), 2))
 
-    def steps(self, shape: ProblemSize, sizes: Sizes, unusual: int) -> int:
+    def steps(self, problem: ProblemSize, sizes: Sizes, unusual: int) -> int:
         """Return the most simulator steps of all passes, given the number of unusual levels."""
         if sizes.shared:
-            states = sizes.pool * sizes.spans + unusual * sizes.samples
+            states = sizes.pool * sizes.repeats + unusual * sizes.samples
         else:
-            states = shape.horizon * sizes.samples * sizes.spans
-        return sum(sizes.draws) * states * shape.actions
+            states = problem.horizon * sizes.samples * sizes.repeats
+        return sum(sizes.draws) * states * problem.actions
 
     def by_scenarios(
         self,
@@ -101,30 +119,39 @@ class Backup:
         states: State,
         draws: int,
         later: FittedLevel,
-    ) -> Targets:
-        """Return the labels of a noisy step: means over at most `draws` scenarios."""
-        scenarios = model.noise.scenarios(rng, len(jax.tree.leaves(states)[0]), draws)
+    ) -> tuple[LevelLabels, StepCount]:
+        """Return the labels of a noisy step, which are means over at most `draws` scenarios."""
+        count, actions = len(jax.tree.leaves(states)[0]), len(model.choices.tried)
+        scenarios, dtype = model.noise.scenarios(rng, count, draws), model.signature.dtype
+        replicates = scenarios[-1].replicate + 1
+        size = pieces_at_once(len(scenarios) // replicates, -(-actions // _ACTIONS_A_PIECE))
+        groups = [scenarios[start : start + size] for start in range(0, len(scenarios), size)]
+        rows = jax.tree.map(lambda leaf: leaf.repeat(size, axis=0), states)
 
-        def label(scenario: Scenario) -> tuple[jax.Array, ...]:
-            found, steps = _try_sharded(model, features, scenario.noise(), h, states, 1, False)
-            returns = _returns(later.guide, found.outcomes[0], model.sim.discount)
-            return returns, steps, found.x, found.weights
+        def label(group: list[Scenario]) -> tuple[jax.Array, ...]:
+            noise = join([scenario.noise() for scenario in group], np.stack, 1)
+            noise = [leaf.reshape(count * size, *leaf.shape[2:]) for leaf in noise]
+            found, steps = _try_sharded(model, features, noise, h, rows, 1, False)
+            returns = _returns(later.planning, found.outcomes[0], model.sim.discount)
+            return returns, steps, found.x, found.running
+
+        def add(totals: Any, group: list[Scenario], returns: jax.Array) -> jax.Array:
+            weights: Any = np.array([scenario.weight for scenario in group], dtype)
+            return _add(totals, group[0].replicate, weights, returns)
 
         # Programs that span devices must start in one order on all of them.
         threaded = is_cpu() and len(label_devices(model.sim)) == 1
         each: Any = partial(concurrently, threads=count_threads(model.sim)) if threaded else map
-        first, *rest = label(scenarios[0])  # It compiles, which two threads would do.
-        means: list[Any] = [np.zeros(first.shape, first.dtype)] * (scenarios[-1].replicate + 1)
-        means[0] = _add(means[0], float(scenarios[0].weight), first)
-        for start in range(1, len(scenarios), 32):  # So many labels are held at a time.
-            some = scenarios[start : start + 32]
-            for (replicate, weight, _), found in zip(some, each(label, some), strict=True):
-                means[replicate] = _add(means[replicate], float(weight), found[0])
-        means, (steps, x, weights) = jax.device_get((means, rest))
-        returns = np.array(means, float)[:, None]
-        model.steps += int(steps) * len(scenarios)
-        _check(model, h, returns)
-        return Targets(np.asarray(x), returns, np.asarray(weights, float))
+        first, steps, x, running = label(groups[0])  # It compiles, which two threads would both do.
+        totals = add(np.zeros((replicates, 1, actions, count), dtype), groups[0], first)
+        for start in range(1, len(groups), _HELD):
+            some = groups[start : start + _HELD]
+            for group, found in zip(some, each(label, some), strict=True):
+                totals = add(totals, group, found[0])
+        if size > 1:
+            x, running = x[:, ::size], running[::size]
+        most = count * actions * len(scenarios)
+        return LevelLabels(x, totals, running), StepCount(steps, len(groups), most)
 
     def transitions(
         self,
@@ -132,19 +159,29 @@ class Backup:
         features: Features,
         h: int,
         states: State,
-        sizes: Sizes,
+        repeats: int,
         repeat: bool,
-    ) -> ActionTransitions:
-        """Return those of a step without noise. Actions are repeated only with `repeat`."""
-        noise, parts = model.noise.draw(np.random.default_rng(0), sizes.samples), []
-        for start in range(0, len(jax.tree.leaves(states)[0]), sizes.samples):
-            some = take(states, slice(start, start + sizes.samples))
-            found, steps = _try_sharded(model, features, noise, h, some, sizes.spans, repeat)
-            model.steps += int(steps)
-            parts.append(to_host(found))
-        whole: ActionTransitions = join(parts, np.concatenate, -1)
-        _check(model, h, np.stack([it.rewards for it in whole.outcomes])[None])
-        return whole
+    ) -> tuple[ActionTransitions, StepCount]:
+        """Return the transitions of a step without noise. Actions repeat only with `repeat`."""
+        count = len(jax.tree.leaves(states)[0])
+        noise = model.noise.draw(np.random.default_rng(0), count)
+        found, steps = _try_sharded(model, features, noise, h, states, repeats, repeat)
+        return found, StepCount(steps, 1, count * len(model.choices.tried) * repeats)
+
+    def stored_transitions(
+        self, model: BatchedSimulator, features: Features, h: int, pool: State, sizes: Sizes
+    ) -> tuple[ActionTransitions, int]:
+        """Return the transitions of a pool of states on the host, and the steps that they took."""
+        pieces = np.arange(len(jax.tree.leaves(pool)[0])).reshape(-1, sizes.samples)
+        found = [
+            self.transitions(model, features, h, take(pool, rows), sizes.repeats, True)
+            for rows in pieces
+        ]
+        parts, counts = zip(*to_host(found), strict=True)
+        whole: ActionTransitions = join(list(parts), np.concatenate, -1)
+        rewards = np.stack([outcome.rewards for outcome in whole.outcomes])
+        check_finite_labels(model, h, np.isfinite(rewards).all(axis=(0, 2)))
+        return whole, sum(int(count.each) for count in counts)
 
     def by_transitions(
         self,
@@ -153,20 +190,22 @@ class Backup:
         later: list[FittedLevel],
         repeat: bool,
         slips: bool,
-    ) -> Targets:
+    ) -> LevelLabels:
         """Return the labels of a step without noise.
 
         Args:
             later: The next two levels.
             repeat: The outcomes of repeated actions hold on this level.
-            slips: The guides allow for slips, so the levels' own values need labels too.
+            slips: The planning values allow for slips, so the levels' own values need labels too.
         """
         once, *twice = transitions.outcomes
-        returns = _back_up(later[0].guide, once, discount)
-        held = [_back_up(later[1].guide, it, discount**2) if repeat else returns for it in twice]
-        actual = _back_up(later[0].level, once, discount) if slips else None
-        weights = transitions.weights.astype(float)
-        return Targets(transitions.x, np.stack([returns, *held])[None], weights, actual)
+        returns = _returns(later[0].planning, once, discount)
+        held = [
+            _returns(later[1].planning, outcomes, discount**2) if repeat else returns
+            for outcomes in twice
+        ]
+        actual = _returns(later[0].level, once, discount) if slips else None
+        return LevelLabels(transitions.x, _stack(returns, *held), transitions.running, actual)
 
 
 def label_devices(sim: Simulator) -> list[Any]:
@@ -182,29 +221,29 @@ def _try_sharded(
     noise: Draws,
     h: int,
     states: State,
-    spans: int,
+    repeats: int,
     repeat: bool,
 ) -> tuple[ActionTransitions, jax.Array]:
     devices, rows = label_devices(model.sim), (noise, states)
     if len(devices) > 1 and not len(jax.tree.leaves(states)[0]) % len(devices):
         mesh = jax.sharding.Mesh(np.array(devices), ("states",))
         rows = jax.device_put(rows, jax.NamedSharding(mesh, jax.P("states")))
-    steps = np.int32(spans if repeat else 1)
-    return try_actions(model.sim, model.choices.tried, features, np.int32(h), *rows, steps, spans)
+    steps = np.int32(repeats if repeat else 1)
+    return try_actions(model.sim, model.choices.tried, features, np.int32(h), *rows, steps, repeats)
 
 
-@compiled("spans", level=1)
+@compiled("repeats", level=1)
 def try_actions(
     sim: Simulator,
-    tried: jax.Array,
+    tried: Shaped[Array, "K ..."],
     features: Features,
     h: Any,
     noise: Draws,
     states: State,
     steps: Any,
-    spans: int,
+    repeats: int,
 ) -> tuple[ActionTransitions, jax.Array]:
-    """Take each action `steps` times, of at most `spans`. Also return the simulator steps taken.
+    """Take each action `steps` times, of at most `repeats`. Also return the simulator steps taken.
 
     An action that is not allowed gives way to the nearest that is.
     """
@@ -214,7 +253,7 @@ def try_actions(
 
     def inputs(level: jax.Array, states: State) -> jax.Array:
         level = jnp.minimum(level, sim.horizon - 1)
-        see = jax.vmap(lambda it: observation(sim.observe, level, it, signature.dtype))
+        see = jax.vmap(lambda one: observation(sim.observe, level, one, signature.dtype))
         return features(see(states))
 
     def hold(action: jax.Array) -> PyTree:
@@ -224,35 +263,44 @@ def try_actions(
             return advance_with(noise, sim, signature, level, episodes, actions, h)
 
         def record(episodes: Episodes, level: jax.Array) -> tuple[Episodes, Outcomes]:
-            taken = True if spans == 1 else level < h + steps
-            after = jax.lax.cond(taken, step, lambda _, it: it, level, episodes)
+            taken = True if repeats == 1 else level < h + steps
+            after = jax.lax.cond(taken, step, lambda _, same: same, level, episodes)
             x = inputs(level + 1, after.states)
             # A state that is not finite shows in its reward, where it is looked for.
             running = after.running & (level + 1 < sim.horizon)
             sound = jnp.isfinite(x).all(axis=0) | ~running
             return after, Outcomes(jnp.where(sound, after.returns, jnp.nan), x, running)
 
-        end, outcomes = jax.lax.scan(record, start, h + jnp.arange(spans, dtype=jnp.int32))
-        return tuple(take(outcomes, span) for span in range(spans)), end.steps
+        end, outcomes = jax.lax.scan(record, start, h + jnp.arange(repeats, dtype=jnp.int32))
+        return tuple(take(outcomes, number) for number in range(repeats)), end.steps
 
     outcomes, taken = jax.lax.map(hold, tried)
     return ActionTransitions(inputs(h, start.states), start.running, outcomes), taken.sum()
 
 
 @compiled(level=1)
-def _add(total: jax.Array, weight: float, returns: jax.Array) -> jax.Array:
-    return total + weight * returns
+def _add(
+    totals: Float[Array, "replicates 1 K n"],
+    replicate: int,
+    weights: Float[Array, " m"],
+    returns: Float[Array, "K n*m"],
+) -> Float[Array, "replicates 1 K n"]:
+    """Add the weighted returns of m scenarios to one replicate."""
+    return totals.at[replicate, 0].add(jnp.sum(returns.reshape(*totals.shape[2:], -1) * weights, 2))
 
 
-def _back_up(level: Level, outcomes: Outcomes, discount: float) -> np.ndarray:
-    return np.asarray(_returns(level, outcomes, discount), float)
+@compiled(level=0)
+def _stack(*returns: jax.Array) -> Float[Array, "1 repeats K n"]:
+    return jnp.stack(returns)[None]
 
 
 @compiled(level=1)
-def _returns(level: Level, outcomes: Outcomes, discount: float) -> jax.Array:
+def _returns(level: Level, outcomes: Outcomes, discount: float) -> Float[Array, "K n"]:
+    """Return each outcome's reward plus the level's discounted value of its state."""
+
     def one(outcome: Outcomes) -> jax.Array:
         def with_value() -> jax.Array:
-            later = jnp.where(outcome.running, level.worth(outcome.x), 0)
+            later = jnp.where(outcome.running, level.state_value(outcome.x), 0)
             return outcome.rewards + discount * later
 
         return jax.lax.cond(outcome.running.any(), with_value, lambda: outcome.rewards)
@@ -260,6 +308,7 @@ def _returns(level: Level, outcomes: Outcomes, discount: float) -> jax.Array:
     return jax.lax.map(one, outcomes)
 
 
-def _check(model: BatchedSimulator, h: int, returns: np.ndarray) -> None:
-    if not (finite := np.isfinite(returns).all(axis=(0, 1, 3))).all():
+def check_finite_labels(model: BatchedSimulator, h: int, finite: Bool[np.ndarray, " K"]) -> None:
+    """Raise unless every tried action's labels on level h were finite."""
+    if not finite.all():
         raise not_finite(f"near level {h}, for the action {model.choices.tried[finite.argmin()]}")

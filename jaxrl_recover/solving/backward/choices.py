@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, Integers, Unbounded
-from jaxrl_recover.numerics.arrays import choose
+from jaxrl_recover.numerics.arrays import choose, nonzero
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_ACTION_DIM, MAX_ACTIONS = 12, 4096
@@ -22,20 +23,23 @@ _REACHES = (1 / 4, 1 / 16, 1 / 64, 1 / 256)
 
 
 class Choices(NamedTuple):
+    """The K actions that are tried. For a continuous set, also how to interpolate their scores."""
+
     actions: ActionSet
-    tried: jax.Array  # (K, ...)
-    points: jax.Array | None = None  # The same within [-1, 1]^dim, for a continuous set.
-    interpolation: jax.Array | None = None  # From the K scores to the basis's coefficients.
+    tried: Shaped[Array, "K ..."]
+    points: Float[Array, "K dim"] | None = None  # The tried actions, scaled to [-1, 1].
+    interpolation: Float[Array, "basis K"] | None = None  # From scores to the basis's coefficients.
 
 
 class GreedyChoice(NamedTuple):
-    """For each of n states."""
+    """The best action at each of n states."""
 
-    action: jax.Array  # (n, ...)
-    mix: jax.Array  # (K, n). Any scores at that action are `sum(mix * scores, axis=0)`.
+    action: Shaped[Array, "n ..."]
+    mix: Float[Array, "K n"]  # Any scores at that action are `sum(mix * scores, axis=0)`.
 
 
 def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
+    """Return the actions to try, or raise `Unsuitable` if the set is too large."""
     if isinstance(actions, Unbounded):
         raise Unsuitable("it tries actions all over their set, so bound them with Box or Ball")
     if isinstance(actions, Finite | Integers):
@@ -59,10 +63,13 @@ def make_choices(actions: ActionSet, dtype: np.dtype) -> Choices:
     )
 
 
-def best_of(
-    choices: Choices, scores: jax.Array, allowed: jax.Array | bool = True, precise: bool = True
+def greedy_choice(
+    choices: Choices,
+    scores: Float[Array, "K n"],
+    allowed: Bool[Array, "..."] | bool = True,
+    precise: bool = True,
 ) -> GreedyChoice:
-    """Return the allowed action of the highest score at each state. `scores` is (K, n).
+    """Return the allowed action of the highest score at each state.
 
     A search that is not `precise` is enough for the score, which is flat around its peak.
     """
@@ -91,19 +98,21 @@ def best_of(
     )
 
 
-def mix_at(choices: Choices, action: jax.Array) -> jax.Array:
-    """(K,), as `Best.mix` is, for any one action. A finite set takes its nearest row."""
+def mix_at(choices: Choices, action: jax.Array) -> Float[Array, " K"]:
+    """Return the weights that interpolate scores at an action. A finite set takes its nearest."""
     actions = choices.actions
     if isinstance(actions, Finite):
         return jax.nn.one_hot(actions.nearest(action), len(actions.array))
     assert choices.points is not None and choices.interpolation is not None
-    centre, reach = _frame(actions)
-    at = _inside(actions, ((action - centre) / jnp.where(reach > 0, reach, 1))[:, None])
+    (centre, reach), action = _frame(actions), jnp.asarray(action, choices.points.dtype)
+    at = _inside(actions, ((action - centre) / nonzero(jnp.asarray(reach)))[:, None])
     return choices.interpolation.T @ _basis(choices.points, at)[:, 0]
 
 
-def value_at(choices: Choices, mix: jax.Array, labels: jax.Array) -> jax.Array:
-    """The labels (K, n) at one action a state, (n,)."""
+def value_at(
+    choices: Choices, mix: Float[Array, "K n"], labels: Float[Array, "K n"]
+) -> Float[Array, " n"]:
+    """Return the labels, interpolated at one action for each state."""
     top = labels.max(axis=0)
     excess = jnp.sum(mix * (labels - top), axis=0)
     if choices.points is None:
@@ -114,15 +123,15 @@ def value_at(choices: Choices, mix: jax.Array, labels: jax.Array) -> jax.Array:
     return top + jnp.minimum(excess, dim * (top - _third_highest(labels)) / 2)
 
 
-def _third_highest(labels: jax.Array) -> jax.Array:
+def _third_highest(labels: Float[Array, "K n"]) -> Float[Array, " n"]:
     rows = jnp.arange(len(labels))[:, None]
     for _ in range(2):
         labels = jnp.where(rows == jnp.argmax(labels, axis=0), -jnp.inf, labels)
     return labels.max(axis=0)
 
 
-def _design(dim: int) -> np.ndarray:
-    """The centre, points along each axis, and corners of each pair of axes, (K, dim)."""
+def _design(dim: int) -> Float[np.ndarray, "K dim"]:
+    """Return the centre, points along each axis, and the corners of each pair of axes."""
     axes = np.eye(dim)
     along = (1, 0.75, 0.5, 0.25) if dim == 1 else (1, 0.5)
     signs = (1, -1) if dim <= 3 else (1,)
@@ -131,8 +140,10 @@ def _design(dim: int) -> np.ndarray:
     return np.vstack([np.zeros(dim), half, np.negative(half)])
 
 
-def _basis(points: jax.Array | np.ndarray, at: jax.Array | np.ndarray) -> jax.Array:
-    """(K, dim), (dim, n) -> (K + trend, n)"""
+def _basis(
+    points: Float[Array | np.ndarray, "K dim"], at: Float[Array | np.ndarray, "dim n"]
+) -> Float[Array, "basis n"]:
+    """Return the K radial functions and the quadratic trend at n places."""
     squares = jnp.sum((points[:, :, None] - at) ** 2, axis=1)
     products = [a * b for a, b in itertools.combinations_with_replacement(at, 2)]
     return jnp.vstack([squares * jnp.sqrt(squares), jnp.ones_like(at[:1]), at, *products])

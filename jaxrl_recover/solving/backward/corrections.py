@@ -2,42 +2,50 @@
 
 from typing import Any
 
-import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
-from jaxrl_recover.solving.backward.regression import FittedLevel, Targets
+from jaxrl_recover.solving.backward.regression import FittedLevel
 from jaxrl_recover.solving.backward.states import Trajectories
+from jaxrl_recover.solving.backward.targets import LevelLabels
 from jaxrl_recover.solving.backward.values import Level
 
 
-def add_tail(labels: Targets, later: FittedLevel, stride: int, discount: float) -> Targets:
+def add_tail(labels: LevelLabels, later: FittedLevel, stride: int, discount: float) -> LevelLabels:
     """Add to each state's labels what endlessly many further backups would add to its value.
 
     `later` holds the next levels, from the nearest on. The backups that follow this one repair the
     errors of the extrapolation, except where states never mix, and there it is exact.
     """
 
-    def tail(levels: Level) -> np.ndarray:
+    def with_tail(returns: Any, levels: Level) -> Any:
         first, second, third = (
-            take(levels, it * stride).worth_on_host(labels.x) for it in (2, 1, 0)
+            take(levels, term * stride).state_value_on_host(labels.x) for term in (2, 1, 0)
         )
-        return extrapolate(first, second, third, labels.weights, discount**stride)
+        tail = extrapolate(
+            first, second, third, np.asarray(labels.running, float), discount**stride
+        )
+        return (returns + tail).astype(returns.dtype)
 
-    actual = None if labels.actual is None else labels.actual + tail(later.level)
-    return labels._replace(returns=labels.returns + tail(later.guide), actual=actual)
+    actual = None if labels.actual is None else with_tail(labels.actual, later.level)
+    return labels._replace(returns=with_tail(labels.returns, later.planning), actual=actual)
 
 
 def extrapolate(
-    first: np.ndarray, second: np.ndarray, third: np.ndarray, weights: np.ndarray, slowest: float
-) -> np.ndarray:
+    first: Float[np.ndarray, " n"],
+    second: Float[np.ndarray, " n"],
+    third: Float[np.ndarray, " n"],
+    weights: Float[np.ndarray, " n"],
+    slowest: float,
+) -> Float[np.ndarray, " n"]:
     """Return the limit of a geometric sequence of vectors, less its third term, by Aitken's method.
 
     Successive differences shrink by one ratio, which is estimated and is at most `slowest`.
     """
-    old, new = (np.sum(np.abs(it) * weights) for it in (second - first, third - second))
+    old, new = (np.sum(np.abs(change) * weights) for change in (second - first, third - second))
     ratio = min(new / old, slowest) if old else 0.0
     return (third - second) * ratio / (1 - ratio)
 
@@ -87,5 +95,5 @@ def remove_drift(
 
 
 @compiled(level=1)
-def _values(level: Level, features: Features, observations: Any) -> jax.Array:
-    return level.worth(features(observations))
+def _values(level: Level, features: Features, observations: Any) -> Float[Array, " n"]:
+    return level.state_value(features(observations))

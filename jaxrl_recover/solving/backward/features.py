@@ -11,14 +11,14 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
+from jaxrl_recover.inputs import as_count
 from jaxrl_recover.numerics.arrays import group_equal
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_INPUTS = 512
-_RANKS = 8  # Order statistics kept.
-_FEW_ENTRIES = 12  # Among more, no angles are looked for.
 _IDLE_ENTRIES, _FEW_ACTIONS = 32, 8
 _KNOTS, _SPARE_ROWS = 6, 30
 _TABLE, _VISITS = 64, 16  # A table has at most so many rows, each seen so often on average.
@@ -36,29 +36,32 @@ class Features:
     ranked: tuple[int, ...] = static()
     ranks: int = static()  # Negative for the smallest.
     labelled: bool = static()  # Each rank also gives its entry's tag, to say which entry it is.
-    tags: jax.Array
-    centre: jax.Array
-    scale: jax.Array
+    tags: Float[Array, " ranked"]
+    centre: Float[Array, " inputs"]
+    scale: Float[Array, " inputs"]
     listed: tuple[int, ...] = static(default=())  # The entries that tell the table's rows apart.
-    table: jax.Array | None = None  # All the observations, if they are few.
-    # Of a policy that was swept in format 2, (2, m): each entry's sign in the ranking or 0, and 1
+    table: Float[Array, "rows listed"] | None = None  # All the observations, if they are few.
+    # Of a policy that was swept in format 2: each entry's sign in the ranking or 0, and 1
     # if the table lists it.
-    roles: jax.Array | None = None
+    roles: Shaped[Array, "2 m"] | None = None
 
-    def __call__(self, observations: jax.Array | np.ndarray) -> jax.Array:
-        """(n, m) -> (inputs, n), of about unit size."""
+    def __call__(self, observations: Float[Array | np.ndarray, "n m"]) -> Float[Array, "inputs n"]:
+        """Return the networks' inputs, which are of about unit size."""
         x = (self.unscaled(observations) - self.centre[:, None]) / self.scale[:, None]
         return _TAIL * _compress(x / _TAIL)
 
-    def unscaled(self, observations: jax.Array | np.ndarray) -> jax.Array:
+    def unscaled(self, observations: Float[Array | np.ndarray, "n m"]) -> Float[Array, "inputs n"]:
+        """Return the inputs before they are centred and scaled."""
+
         def entries(indices: tuple[int, ...]) -> jax.Array:
             return jnp.asarray(observations)[:, np.array(indices, int)].T
 
         parts = [entries(self.plain), jnp.cos(entries(self.angles)), jnp.sin(entries(self.angles))]
         if self.ranks:
             signs = np.sign(self.ranks) if self.roles is None else self.roles[0, :, None]
+            signs = jnp.asarray(signs, observations.dtype)
             signed = jnp.where(signs == 0, -jnp.inf, signs * entries(self.ranked))
-            found = _leaders(signed, self.tags, abs(self.ranks))[: 1 + self.labelled]
+            found = _top_k(signed, self.tags, abs(self.ranks))[: 1 + self.labelled]
             parts += found if self.roles is None else [jnp.nan_to_num(it, neginf=0) for it in found]
         if self.table is not None:
             matches = self.table[..., None] == entries(self.listed)
@@ -66,7 +69,9 @@ class Features:
             parts.append(matches.all(axis=1).astype(observations.dtype))
         return jnp.concatenate(parts)
 
-    def unscaled_on_host(self, observations: np.ndarray) -> np.ndarray:
+    def unscaled_on_host(
+        self, observations: Float[np.ndarray, "n m"]
+    ) -> Float[np.ndarray, "inputs n"]:
         """Return `unscaled` of any number of rows, by a program for one number."""
         count, size = len(observations), 2**12
         pieces = np.resize(observations, (-(-count // size), size, observations.shape[1]))
@@ -79,12 +84,12 @@ class Features:
         spread = np.where(high > low, (high - low) / 2.5, np.ptp(x, axis=1))
         return centre.astype(x.dtype), np.where(spread > 0, spread, 1).astype(x.dtype)
 
-    def scaled_as(self, x: np.ndarray) -> "Features":
-        """Return the features that bring these unscaled ones, (inputs, n), to unit size."""
+    def scaled_as(self, x: Float[np.ndarray, "inputs n"]) -> "Features":
+        """Return the features that bring these unscaled ones to unit size."""
         centre, scale = jax.device_put(self.scaling(x))
         return replace(self, centre=centre, scale=scale)
 
-    def scaled_for(self, observations: np.ndarray) -> "Features":
+    def scaled_for(self, observations: Float[np.ndarray, "n m"]) -> "Features":
         """Return the features that are of unit size on these observations."""
         return self.scaled_as(self.unscaled_on_host(observations))
 
@@ -93,13 +98,15 @@ _unscaled = compiled(level=1)(Features.unscaled)
 
 
 def _compress(x: jax.Array) -> jax.Array:
-    """x up to 1, and from there on growing as a square root."""
+    """Return x up to a size of 1, and beyond that let it grow as a square root."""
     size = jnp.abs(x)
     return jnp.where(size > 1, jnp.sign(x) * (2 * jnp.sqrt(jnp.maximum(size, 1)) - 1), x)
 
 
-def _leaders(entries: jax.Array, tags: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The `count` largest of each column, and their tags. Insertion is quicker than XLA's sort."""
+def _top_k(
+    entries: Float[Array, "m n"], tags: Float[Array, " m"], count: int
+) -> tuple[Float[Array, "count n"], Float[Array, "count n"]]:
+    """Return the largest of each column, and their tags. Insertion is quicker than XLA's sort."""
 
     def insert(top: _Ranking, new: tuple[jax.Array, jax.Array]) -> tuple[_Ranking, None]:
         (value, tag), values, marks = new, [], []
@@ -125,29 +132,35 @@ class FeatureSearch:
     Attributes:
         angles: Give the cosine and sine of an entry that fills one turn, or on which the rewards
             depend as on an angle.
-        ranks: Give up to eight of the largest or smallest entries, if they explain the rewards.
+        angle_entries: Among more entries than this, no angles are looked for.
+        ranks: Give up to so many of the largest or smallest entries, if they explain the rewards.
         indicators: Give an indicator of each observation, if there are at most 64.
     """
 
     angles: bool = True
-    ranks: bool = True
+    angle_entries: int = 12
+    ranks: int = 8
     indicators: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("angle_entries", "ranks"):
+            vars(self)[name] = as_count(name, getattr(self, name), 0)
 
     def choose(
         self,
-        visited: np.ndarray,
-        varying: np.ndarray,
-        final: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray,
+        visited: Float[np.ndarray, "n m"],
+        varying: Bool[np.ndarray, " m"],
+        final: Float[np.ndarray, "last m"],
+        actions: Shaped[np.ndarray, "last ..."],
+        rewards: Float[np.ndarray, " last"],
         is_periodic: Callable[[tuple[int, ...]], bool],
         is_symmetric: Callable[[tuple[int, ...]], bool],
     ) -> Features:
         """Return the features, not yet scaled.
 
         Args:
-            visited: (n, m), observations from all levels.
-            varying: (m,). False for entries that are constants or clocks.
+            visited: Observations from all levels.
+            varying: False for entries that are constants or clocks.
             final: Observations on the last level, where any final payoff falls.
             actions: Those taken there.
             rewards: Those earned there.
@@ -174,7 +187,7 @@ class FeatureSearch:
             return unexplained(others, np.cos(final[:, entry]), np.sin(final[:, entry])) < enough
 
         enough = unexplained(final[:, entries]) / 4
-        few = len(entries) <= _FEW_ENTRIES
+        few = len(entries) <= self.angle_entries
         angles = tuple(filter(is_angle, entries)) if self.angles and few else ()
         plain, ranks = entries, 0
         if angles and is_periodic(angles):
@@ -183,7 +196,7 @@ class FeatureSearch:
             ordered = np.sort(final[:, entries], axis=1)
             errors = {1: unexplained(ordered[:, -2:]), -1: unexplained(ordered[:, :2])}
             if min(errors.values()) < enough:
-                ranks = min(errors, key=errors.__getitem__) * min(_RANKS, len(entries))
+                ranks = min(errors, key=errors.__getitem__) * min(self.ranks, len(entries))
                 plain = () if is_symmetric(entries) else entries
         if len(plain) > MAX_INPUTS:
             raise Unsuitable(
@@ -204,6 +217,7 @@ def unscaled_view(
     listed: tuple[int, ...] = (),
     table: jax.Array | None = None,
 ) -> Features:
+    """Return the features of this layout, with a centre of 0 and a scale of 1."""
     count = len(plain) + 2 * len(angles) + abs(ranks) * (1 + labelled)
     count += 0 if table is None else len(table)
     arrays = visited[:, ranked].std(axis=0), np.zeros(count), np.ones(count)
@@ -212,7 +226,7 @@ def unscaled_view(
 
 
 def list_few(visited: np.ndarray) -> jax.Array | None:
-    """The distinct rows, if they are few. Huge ones fill up, so that tables share programs."""
+    """Return the distinct rows if they are few, padded so that tables share programs."""
     if not visited.size or len(group_equal(list(visited[: 64 * _TABLE].T))[1]) > _TABLE:
         return None
     order, firsts = group_equal(list(visited.T))
@@ -222,8 +236,12 @@ def list_few(visited: np.ndarray) -> jax.Array | None:
     return jnp.asarray(np.pad(visited[order[firsts]], spare, constant_values=huge))
 
 
-def _unexplained(columns: np.ndarray, rewards: np.ndarray, groups: np.ndarray) -> float:
-    """The share of variance left, in each group, by piecewise-linear functions of each column."""
+def _unexplained(
+    columns: Float[np.ndarray, "n m"],
+    rewards: Float[np.ndarray, " n"],
+    groups: Shaped[np.ndarray, " n"],
+) -> float:
+    """Return the share of variance left in the groups by an additive piecewise-linear model."""
     left = total = 0.0
     for group in np.unique(groups):
         x, y = columns[groups == group], rewards[groups == group]

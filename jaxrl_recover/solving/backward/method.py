@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import cast_inwards
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, check_positive
 from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT
 from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated, steps_until, with_horizon
 from jaxrl_recover.numerics.arrays import host_generator, take
@@ -22,7 +22,7 @@ from jaxrl_recover.solving.backward.model import BatchedSimulator, join
 from jaxrl_recover.solving.backward.noise import NoiseSource
 from jaxrl_recover.solving.backward.passes import Pass, Passes
 from jaxrl_recover.solving.backward.pilot import Pilot, clocks, examine, is_periodic, is_symmetric
-from jaxrl_recover.solving.backward.regression import Regression, Style
+from jaxrl_recover.solving.backward.regression import PassSettings, Regression
 from jaxrl_recover.solving.backward.settings import check_share
 from jaxrl_recover.solving.backward.sizes import (
     MAX_WIDTH,
@@ -41,12 +41,10 @@ from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Score, Unsuitable
 from jaxrl_recover.solving.policy import Reader, count_entries
 
-# An endless problem is planned until this weight is left, or this deep. The rest is extrapolated.
-_TAIL, _DEEPEST = 0.007, 1000
-_SEARCH_SHARE = 0.15  # Of a budget, for the search for rare outcomes.
+_LEAST_DEPTH = 16
 
 
-class _Work(NamedTuple):
+class _BackwardState(NamedTuple):
     passes: Passes
     present: Pass
 
@@ -72,6 +70,9 @@ class Backward:
         memory: Without noise, and over 100 or more alike levels, the next level's share in the
             targets of the advantages. Their small errors then average out.
         tolerance: Passes stop when they gain less than this share of the returns' deviation.
+        tail: An endless problem is planned until this weight is left. The rest is extrapolated.
+        depth: The most levels for which an endless problem is planned.
+        rare_share: The most of a budget that the search for rare outcomes takes.
         features: The part that chooses the networks' inputs.
         states: The part that chooses the states.
         backup: The part that labels each action at those states.
@@ -101,6 +102,9 @@ class Backward:
     slip: float = 0.3
     memory: float = 0.9
     tolerance: float = 0.02
+    tail: float = 0.007
+    depth: int = 1000
+    rare_share: float = 0.15
     features: FeatureSearch = dataclasses.field(default_factory=FeatureSearch)
     states: StateSampler = dataclasses.field(default_factory=StateSampler)
     backup: Backup = dataclasses.field(default_factory=Backup)
@@ -113,9 +117,10 @@ class Backward:
         vars(self)["effort"] = as_count("effort", self.effort, 0)
         if self.width is not None and self.width > MAX_WIDTH:
             raise ValueError(f"width must be at most {MAX_WIDTH}, got {self.width:,}")
-        check_share("slip", self.slip)
-        check_share("memory", self.memory)
-        check_share("tolerance", self.tolerance)
+        vars(self)["depth"] = as_count("depth", self.depth, _LEAST_DEPTH)
+        for name in ("slip", "memory", "tolerance", "tail", "rare_share"):
+            check_share(name, getattr(self, name))
+        check_positive("tail", self.tail)
         as_dtype(self.dtype)
 
     def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
@@ -128,40 +133,42 @@ class Backward:
         facts, rng = diagnose(sim, as_dtype(self.dtype)), host_generator(key)
         signature, reader = facts.signature, Reader.of(sim, facts.signature)
         if endless := sim.horizon is None:
-            sim = with_horizon(sim, int(np.clip(steps_until(sim, _TAIL), 16, _DEEPEST)))
+            sim = with_horizon(
+                sim, int(np.clip(steps_until(sim, self.tail), _LEAST_DEPTH, self.depth))
+            )
         choices = make_choices(sim.actions, signature.dtype)
         size = sum(leaf.size for leaf in jax.tree.leaves(signature.state))
-        shape = ProblemSize(
+        problem = ProblemSize(
             sim.horizon, len(choices.tried), max(size, count_entries(sim, signature))
         )
-        batch = batch_size(shape, self.samples, self.budget)
+        batch = batch_size(problem, self.samples, self.budget)
 
         noise = NoiseSource(rng, sim, signature, self.backup.scenarios)
         model = BatchedSimulator(sim, signature, choices, noise, batch, endless)
-        if endless and (depth := self._depth(rng, model)) > sim.horizon:
-            shape, model.sim = shape._replace(horizon=depth), replace(sim, horizon=depth)
-            model.batch = batch_size(shape, self.samples, self.budget)
+        if endless and (depth := self._levels_to_plan(rng, model)) > sim.horizon:
+            problem, model.sim = problem._replace(horizon=depth), replace(sim, horizon=depth)
+            model.batch = batch_size(problem, self.samples, self.budget)
         random = self.states.explore(rng, model, 1)
         if not facts.on_host:  # An adapter's key may not fix its outcome.
-            most = (self.budget or math.inf) * _SEARCH_SHARE
+            most = (self.budget or math.inf) * self.rare_share
             model.steps += noise.seek_rare_outcomes(rng, random.situations, most)
         random = join(
             [random, self.states.explore(rng, model, PILOT_BATCHES - 1)], np.concatenate, 1
         )
         pilot = examine(rng, model, facts, random)
         features = self._choose_features(rng, model, random)
-        sizes = self._choose_sizes(model, shape, pilot, features, guided=start is not None)
+        sizes = self._choose_sizes(model, problem, pilot, features, guided=start is not None)
         # A table's indicators say all there is, so hidden units add nothing but work.
         weights = min(1200, sizes.samples // 4) * (features.table is None)
         width = self.width or int(np.clip(weights / (len(features.centre) + 1), 4, 32))
         precision = np.dtype(np.float32) if self.dtype is None else signature.dtype
-        layout = len(features.centre), sizes.spans * shape.actions, width
+        layout = len(features.centre), sizes.repeats * problem.actions, width
         passes = Passes(
             *(int(rng.integers(2**63)), model, reader, pilot, random, features, sizes),
             lambda rng: blank_level(rng, *layout, signature.dtype, precision),
             *(self.states, self.backup, self.regression),
         )
-        return MethodState(_Work(passes, passes.begin(0, start)), model.steps, best=start)
+        return MethodState(_BackwardState(passes, passes.begin(0, start)), model.steps, best=start)
 
     def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
         """Fit the next few levels, or after a pass, sample the states of the next."""
@@ -169,7 +176,7 @@ class Backward:
         number, count, noisy = present.number, len(passes.sizes.draws), passes.pilot.noisy
         passes.model.steps = state.steps
         if present.fitted < passes.horizon:
-            present = passes.advance(present, *self._style(passes, number, state.scores))
+            present = passes.advance(present, *self._pass_settings(passes, number, state.scores))
             if present.fitted == passes.horizon and not noisy:
                 # An early value that is too high shows a policy that left its fitted states.
                 present = passes.without_drift(present, lower=number >= np.clip(count - 1, 1, 2))
@@ -181,7 +188,7 @@ class Backward:
             present = passes.begin(number + 1, None if unguided else state.best)
         ready = present.fitted == passes.horizon
         return state._replace(
-            work=_Work(passes, present),
+            work=_BackwardState(passes, present),
             steps=passes.model.steps,
             share=(present.number + present.fitted / passes.horizon) / count,
             ready=ready,
@@ -194,11 +201,11 @@ class Backward:
         passes, present = state.work
         return passes.policies(present) if present.fitted or state.best is None else []
 
-    def _depth(self, rng: np.random.Generator, model: BatchedSimulator) -> int:
+    def _levels_to_plan(self, rng: np.random.Generator, model: BatchedSimulator) -> int:
         """Return an endless problem's levels. No extrapolation foresees a late prize or loss."""
-        horizon, length = model.sim.horizon, min(steps_until(model.sim, WEIGHT_LEFT), _DEEPEST)
-        late = self.states.last_surprise(rng, model, length) if horizon < length else 0
-        return min(horizon + late * (2 * late > horizon), _DEEPEST)
+        horizon, length = model.sim.horizon, min(steps_until(model.sim, WEIGHT_LEFT), self.depth)
+        late = self.states.last_reward_spike(rng, model, length) if horizon < length else 0
+        return min(horizon + late * (2 * late > horizon), self.depth)
 
     def _choose_features(
         self, rng: np.random.Generator, model: BatchedSimulator, random: Trajectories
@@ -217,37 +224,37 @@ class Backward:
     def _choose_sizes(
         self,
         model: BatchedSimulator,
-        shape: ProblemSize,
+        problem: ProblemSize,
         pilot: Pilot,
         features: Features,
         guided: bool,
     ) -> Sizes:
         """Return the sizes that the problem calls for, cut down until they fit the budget."""
-        samples = 8192 if shape.horizon <= 32 else 4096
+        samples = 8192 if problem.horizon <= 32 else 4096
         if features.table is not None:
             samples = min(samples, 64 * len(features.table))
-        samples = self.samples or min(samples, shape.most_samples)
-        draws = self.backup.wanted_draws(shape, samples, model.noise) if pilot.noisy else 1
-        work = shape.horizon * (shape.actions + 4)  # The fits cost as much as four actions.
+        samples = self.samples or min(samples, problem.most_samples)
+        draws = self.backup.wanted_draws(problem, samples, model.noise) if pilot.noisy else 1
+        work = problem.horizon * (problem.actions + 4)  # The fits cost as much as four actions.
         passes = 5 if pilot.noisy else int(np.clip(13_000 // work, 4, 7))
         if self.effort:
-            samples = self.samples or min(4 * samples, shape.most_samples)
+            samples = self.samples or min(4 * samples, problem.most_samples)
             draws *= 4 ** (self.effort - 1 + bool(self.samples)) if pilot.noisy else 1
             passes = 1 if pilot.noisy else 4
         wanted = Effort(samples, draws, self.passes or passes, not pilot.noisy)
         own = 0 if model.endless else 1 if pilot.clocked else 0.75 if pilot.noisy else 0.5
-        repeat = self.backup.action_repeat and shape.horizon >= 8
+        repeat = self.backup.action_repeat and problem.horizon >= 8
         left = (self.budget or math.inf) - model.steps
 
         def cost(sizes: Sizes) -> int:
             rollouts = len(sizes.draws) - (not guided and sizes.reuses_pilot)
-            labels = self.backup.steps(shape, sizes, int(np.sum(~pilot.usual)))
+            labels = self.backup.steps(problem, sizes, int(np.sum(~pilot.usual)))
             batches = rollouts * sizes.batches + len(sizes.draws) * (not pilot.noisy)
             return self.states.steps(model, batches) + labels
 
         def affordable(shared: bool) -> Sizes:
             efforts = economies(wanted, self.samples is not None)
-            candidates = [sizes_for(it, model.batch, own, shared, repeat) for it in efforts]
+            candidates = [sizes_for(effort, model.batch, own, shared, repeat) for effort in efforts]
             return first_affordable(candidates, cost, left)
 
         sizes = affordable(shared=False)
@@ -265,23 +272,28 @@ class Backward:
             )
         return sizes
 
-    def _style(self, passes: Passes, number: int, scores: Sequence[Score]) -> tuple[Style, float]:
-        """Return the style of a pass, and its share of the solver's steps."""
+    def _pass_settings(
+        self, passes: Passes, number: int, scores: Sequence[Score]
+    ) -> tuple[PassSettings, float]:
+        """Return the settings of a pass, and its share of the solver's steps."""
         count = len(passes.sizes.draws)
         if passes.pilot.noisy:  # Noise smooths the value, so two quick passes are often enough.
             share = 0.3 * 4.0 ** (number - 1 + max(3 - count, 0) + 2 * self.effort)
-            return Style(noisy=True), min(share, 1.0)
+            return PassSettings(noisy=True), min(share, 1.0)
         memory = self.memory * (passes.horizon >= 100 and passes.pilot.stationary)
-        wary, sober = Style(self.slip, True), Style(self.slip / 3, memory=memory)
-        bold = Style(0.0, True, memory=memory)
+        cautious, moderate = (
+            PassSettings(self.slip, True),
+            PassSettings(self.slip / 3, memory=memory),
+        )
+        bold = PassSettings(0.0, True, memory=memory)
         if number < 2:
-            return bold if number or count == 1 else wary, 1.0
+            return bold if number or count == 1 else cautious, 1.0
         # No one kind suits every problem, so the one that did better at its last turn goes on.
-        means = [it.mean for it in scores[:number]]
+        means = [score.mean for score in scores[:number]]
         careful, daring = [*means, 0.0, 0.0][:2]
         for mean in means[2:]:
             careful, daring = (mean, daring) if careful >= daring else (careful, mean)
-        return sober if careful >= daring else bold, 1.0
+        return moderate if careful >= daring else bold, 1.0
 
     def _has_settled(self, passes: Passes, number: int, state: MethodState) -> bool:
         """Return whether further passes would gain nothing."""

@@ -10,11 +10,12 @@ likewise within the limits. Every point that is tried is then a different action
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.actions import Box
@@ -36,18 +37,21 @@ from jaxrl_recover.solving.backward.choices import Choices
 from jaxrl_recover.solving.backward.noise import Draws, NoiseSource
 from jaxrl_recover.solving.policy import observation
 
+HostArray: TypeAlias = Any
+"""An array that is JAX's within a compiled stage, and NumPy's on the host."""
+
 
 class Step(NamedTuple):
     """One step of a batch of episodes, as NumPy arrays."""
 
-    observations: Any  # Before the step.
-    running: Any  # Before the step.
-    masks: Any  # None if every action is allowed.
-    stuck: Any  # No action was allowed.
-    actions: Any  # The allowed ones that are nearest to those asked for.
-    rewards: Any
+    observations: Float[HostArray, "n m"]  # Before the step.
+    running: Bool[HostArray, " n"]  # Before the step.
+    masks: Bool[HostArray, "n K"] | None  # None if every action is allowed.
+    stuck: Bool[HostArray, " n"]  # No action was allowed.
+    actions: Shaped[HostArray, "n ..."]  # The allowed ones that are nearest to those asked for.
+    rewards: Float[HostArray, " n"]
     following: State
-    continuing: Any  # The next state is not terminal.
+    continuing: Bool[HostArray, " n"]  # The next state is not terminal.
 
 
 @dataclasses.dataclass
@@ -67,21 +71,26 @@ class BatchedSimulator:
     endless: bool = False
     steps: int = 0
 
-    def reset(self, rng: np.random.Generator) -> State:
-        """Return a batch of start states."""
-        return self._draw(rng, None)
+    def reset(self, rng: np.random.Generator, count: int) -> State:
+        """Return `count` start states."""
+        return self._draw(rng, None, count)
 
-    def probe(self, rng: np.random.Generator, h: int) -> State:
-        """Return a batch of states from the simulator's `probe`."""
-        return self._draw(rng, np.int32(h))
+    def probe(self, rng: np.random.Generator, h: int, count: int) -> State:
+        """Return `count` states from the simulator's `probe`."""
+        return self._draw(rng, np.int32(h), count)
 
-    def act(self, policy: Policy, h: int, states: State) -> np.ndarray:
+    def act(self, policy: Policy, h: int, states: State) -> Shaped[np.ndarray, "n ..."]:
         """Return the policy's action at each state."""
         level = np.int32(0 if self.endless else h)
         return np.asarray(_act(self.sim, policy, level, states, self.signature.dtype))
 
     def step(
-        self, noise: Draws, h: int, states: State, actions: np.ndarray, running: np.ndarray
+        self,
+        noise: Draws,
+        h: int,
+        states: State,
+        actions: Shaped[np.ndarray, "n ..."],
+        running: Bool[np.ndarray, " n"],
     ) -> Step:
         """Step the episodes that are running and not in a terminal state."""
         arguments = noise, np.int32(h), states, actions, running
@@ -89,13 +98,14 @@ class BatchedSimulator:
         self.steps += int(found.running.sum())
         return found
 
-    def _draw(self, rng: np.random.Generator, h: np.int32 | None) -> State:
+    def _draw(self, rng: np.random.Generator, h: np.int32 | None, count: int) -> State:
         seed = rng.integers(2**31, dtype=np.int32)
-        return to_host(_draw(seed, self.sim, h, self.batch, self.signature.dtype))
+        return to_host(_draw(seed, self.sim, h, count, self.signature.dtype))
 
 
 def to_host(tree: PyTree) -> PyTree:
-    return jax.tree.map(np.asarray, tree)
+    """Return the leaves as NumPy arrays, after one wait for them all."""
+    return jax.tree.map(np.asarray, jax.device_get(tree))
 
 
 def join(trees: list[PyTree], how: Callable[..., np.ndarray] = np.stack, axis: int = 0) -> PyTree:
@@ -103,7 +113,7 @@ def join(trees: list[PyTree], how: Callable[..., np.ndarray] = np.stack, axis: i
     return jax.tree.map(lambda *leaves: how(leaves, axis), *trees)
 
 
-def begin_at(sim: Simulator, signature: Signature, h: jax.Array, states: State) -> Episodes:
+def begin_at(sim: Simulator, signature: Signature, h: Int[Array, ""], states: State) -> Episodes:
     """Return episodes that start at the host's states."""
     states = jax.tree.map(restore_like, states, signature.state)
     return begin(sim, signature, h, states, len(jax.tree.leaves(states)[0]))
@@ -113,12 +123,12 @@ def advance_with(
     noise: Draws,
     sim: Simulator,
     signature: Signature,
-    h: jax.Array,
+    h: Int[Array, ""],
     episodes: Episodes,
-    actions: jax.Array,
-    since: jax.Array | None = None,
+    actions: Shaped[Array, "n ..."],
+    since: Int[Array, ""] | None = None,
 ) -> Episodes:
-    """`advance`, with a row of `noise` for each episode in place of a key."""
+    """Step the episodes as `advance` does, with a row of `noise` each in place of a key."""
     if sim.limits is not None and isinstance(sim.actions, Box):
         actions = jax.vmap(partial(stretch, sim.actions, sim.limits, h))(episodes.states, actions)
     transition = split_step(sim, signature).transition
@@ -146,7 +156,7 @@ def _act(sim: Simulator, policy: Policy, h: Any, states: State, dtype: np.dtype)
         actions = policy.actions(h, states)
     else:
         like = signature.action
-        actions = jax.vmap(lambda it: conform("policy's action", policy(h, it), like))(states)
+        actions = jax.vmap(lambda one: conform("policy's action", policy(h, one), like))(states)
     if sim.limits is not None and isinstance(sim.actions, Box):
         return jax.vmap(partial(unstretch, sim.actions, sim.limits, h))(states, actions)
     return actions

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, draw_noise, draw_pool, holds_key
@@ -133,7 +134,7 @@ class NoiseSource:
         return [np.concatenate(parts)[:count] for parts in zip(*pieces, strict=True)]
 
 
-def _members(labels: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+def _members(labels: Int[np.ndarray, " n"], weights: Float[np.ndarray, " n"]) -> list[np.ndarray]:
     """Return each stratum's rows, repeated in proportion to their weights."""
     strata = [np.flatnonzero(labels == it) for it in range(labels.max() + 1)]
     return [rows[resample(weights[rows], max(len(rows), DRAWS_A_CALL))] for rows in strata]

@@ -12,15 +12,21 @@ import numpy as np
 from jaxrl_recover._jax import meanwhile
 from jaxrl_recover.mdp.simulator import Policy, as_policy
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.backward.backup import ActionTransitions, Backup
+from jaxrl_recover.solving.backward.backup import (
+    ActionTransitions,
+    Backup,
+    StepCount,
+    check_finite_labels,
+)
 from jaxrl_recover.solving.backward.corrections import add_tail, remove_drift
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import BatchedSimulator, join, to_host
 from jaxrl_recover.solving.backward.pilot import Pilot
 from jaxrl_recover.solving.backward.policy import NetworkPolicy
-from jaxrl_recover.solving.backward.regression import FittedLevel, Regression, Style, Targets
+from jaxrl_recover.solving.backward.regression import FittedLevel, PassSettings, Regression
 from jaxrl_recover.solving.backward.sizes import Sizes
 from jaxrl_recover.solving.backward.states import Sample, StateSampler, Trajectories
+from jaxrl_recover.solving.backward.targets import LevelLabels
 from jaxrl_recover.solving.backward.values import Level
 from jaxrl_recover.solving.policy import Reader
 
@@ -53,9 +59,7 @@ class Passes:
     states: StateSampler
     backup: Backup
     regression: Regression
-    stored: tuple[int, ActionTransitions] | None = (
-        None  # A pass's number, and its pool's transitions.
-    )
+    stored: tuple[int, ActionTransitions] | None = None  # A pass, and its pool's transitions.
 
     @property
     def horizon(self) -> int:
@@ -80,34 +84,40 @@ class Passes:
         blank = self.blank(rng)
         return Pass(number, sample, join([FittedLevel(blank, blank)] * 2))
 
-    def advance(self, present: Pass, style: Style, share: float) -> Pass:
+    def advance(self, present: Pass, settings: PassSettings, share: float) -> Pass:
         """Label and fit about a second's worth of levels, with `share` of the solver's steps."""
         model, horizon, samples = self.model, self.horizon, self.sizes.samples
         done = to_host(present.fits)
         near, far = [take(done, 0), take(done, 1)], take(done, np.s_[2:])
         blank, seconds = take(done.level, -1), 0.0
+        pending = []  # What the host reads once all these levels are under way.
         for h in reversed(range(horizon - present.fitted)):
-            before, first = model.steps, not present.number and h == horizon - 1
+            first = not present.number and h == horizon - 1
             with contextlib.ExitStack() as stack:
                 for compiler in self.regression.compilers(blank, samples) if first else ():
                     stack.enter_context(meanwhile(compiler))
-                labels = self._label(present, h, near, style)
+                labels, count = self._label(present, h, near, settings)
             if model.endless and h == horizon // 4:
-                later = join([join(near), far], np.concatenate)
-                labels = add_tail(labels, later, horizon // 4 - 1, model.sim.discount)
-            steps = self.regression.steps_at(h, horizon, present.sample.reach, share)
+                later = join([join(to_host(near)), far], np.concatenate)
+                labels = add_tail(to_host(labels), later, horizon // 4 - 1, model.sim.discount)
+            steps = self.regression.steps_at(h, horizon, present.sample.effective_horizon, share)
             # Before the horizon or an unusual level, each level's policy differs from the next's.
             ahead = int(np.argmin(np.append(self.pilot.usual[h:-1], False)))
-            now = style._replace(memory=style.memory * min(ahead / 30, 1.0))
+            now = settings._replace(memory=settings.memory * min(ahead / 30, 1.0))
             if self.pilot.stationary and ahead < 2 and h + ahead < horizon - 1:
                 steps += math.ceil(self.regression.solver_steps / 16 / np.sum(~self.pilot.usual))
-            fit = self.regression.fit(near[0], blank, model.choices, labels, steps, now)
-            near.insert(0, to_host(fit))
+            fit, finite = self.regression.fit(near[0], blank, model.choices, labels, steps, now)
+            near.insert(0, fit)
+            pending.append((h, finite, count))
             # A rough estimate, for one core. The clock itself would make runs differ.
-            seconds += (2e-5 if model.sim.default_budget else 1e-7) * (model.steps - before)
+            seconds += (2e-5 if model.sim.default_budget else 1e-7) * count.most
             seconds += first + 0.003 + samples * (4e-6 * steps + 6e-7 * len(model.choices.tried))
             if seconds >= 1:
                 break
+        near, checks = to_host((near, pending))
+        for h, finite, count in checks:
+            model.steps += int(count.each) * int(count.calls)
+            check_finite_labels(model, h, finite)
         return present._replace(fits=join([join(near), far], np.concatenate))
 
     def without_drift(self, present: Pass, lower: bool) -> Pass:
@@ -120,39 +130,41 @@ class Passes:
         return present._replace(fits=present.fits._replace(level=levels))
 
     def policies(self, present: Pass) -> list[NetworkPolicy]:
-        """Return a policy for each blend of the spans. Unfitted levels copy the last fitted one."""
+        """Return a policy for each blend of the repeats. Unfitted levels copy a fitted one."""
         model, skipped = self.model, self.horizon - present.fitted
         rows = [0] if model.endless else np.maximum(np.arange(self.horizon) - skipped, 0)
         levels = jax.device_put(take(to_host(present.fits.level), rows))
         parts = self.reader, jax.device_put(present.sample.features), model.choices, levels
-        blends = [[1.0]] if self.sizes.spans == 1 else [[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]]
+        blends = [[1.0]] if self.sizes.repeats == 1 else [[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]]
         return [
             NetworkPolicy(*parts, jax.device_put(blend), model.sim.discount, model.endless)
             for blend in np.array(blends, model.signature.dtype)
         ]
 
-    def _label(self, present: Pass, h: int, later: list[FittedLevel], style: Style) -> Targets:
+    def _label(
+        self, present: Pass, h: int, later: list[FittedLevel], settings: PassSettings
+    ) -> tuple[LevelLabels, StepCount]:
+        """Return level h's labels, given the `later` levels from the nearest on."""
         (number, sample, _), model, sizes = present, self.model, self.sizes
         rng, usual = self.generator(number, h + 1), self.pilot.usual
         repeat = h + 2 < self.horizon and (not sizes.shared or all(usual[h : h + 2]))
         if sizes.shared and usual[h]:
-            transitions = self._stored(present, h).draw(rng, sizes.samples)
-        elif self.pilot.noisy:
-            states, draws = sample.at(rng, h, sizes.samples), sizes.draws[number]
-            return self.backup.by_scenarios(rng, model, sample.features, h, states, draws, later[0])
+            transitions, count = self._stored(present, h).draw(rng, sizes.samples), StepCount()
         else:
-            states = sample.at(rng, h, sizes.samples)
-            transitions = self.backup.transitions(model, sample.features, h, states, sizes, repeat)
-        discount = model.sim.discount
-        return self.backup.by_transitions(transitions, discount, later, repeat, style.slip > 0)
+            arguments = model, sample.features, h, sample.at(rng, h, sizes.samples)
+            if self.pilot.noisy:
+                return self.backup.by_scenarios(rng, *arguments, sizes.draws[number], later[0])
+            transitions, count = self.backup.transitions(*arguments, sizes.repeats, repeat)
+        discount, slips = model.sim.discount, settings.slip > 0
+        return self.backup.by_transitions(transitions, discount, later, repeat, slips), count
 
     def _stored(self, present: Pass, h: int) -> ActionTransitions:
         """Return the pool's transitions. A resumed run takes them again, and counts them once."""
         (number, sample, _), model, usual = present, self.model, self.pilot.usual
         is_new = not usual[h + 1 :].any()
         if is_new or self.stored is None or self.stored[0] != number:
-            level, before = int(np.argmax(usual[:-2] & usual[1:-1])), model.steps
+            level = int(np.argmax(usual[:-2] & usual[1:-1]))
             arguments = model, sample.features, level, sample.pool, self.sizes
-            self.stored = number, self.backup.transitions(*arguments, repeat=True)
-            model.steps = model.steps if is_new else before
+            transitions, steps = self.backup.stored_transitions(*arguments)
+            self.stored, model.steps = (number, transitions), model.steps + steps * is_new
         return self.stored[1]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.mdp.noise import split_step
@@ -22,12 +23,12 @@ _SHORT_HORIZON = 8  # Below it, levels have little to gain from being alike.
 
 
 class Pilot(NamedTuple):
-    """What was found."""
+    """What the pilot rollouts showed."""
 
     noisy: bool  # Steps depend on their keys.
     clocked: bool  # A state tells its level, so it is of no use on another.
     stationary: bool  # Nearly all levels are alike.
-    usual: np.ndarray  # (H,). The levels that are like most others.
+    usual: Bool[np.ndarray, " H"]  # The levels that are like most others.
     proved: bool  # That was read from the simulator's operations, and not just tested.
 
 
@@ -52,14 +53,16 @@ def examine(
     return Pilot(noisy, clocked, stationary, usual, model.endless or not facts.on_host)
 
 
-def clocks(entries: np.ndarray, running: np.ndarray) -> np.ndarray:
-    """Return which entries of (H, episodes, m) are the same within each level, but not across."""
+def clocks(
+    entries: Float[np.ndarray, "H n m"], running: Bool[np.ndarray, "H n"]
+) -> Bool[np.ndarray, " m"]:
+    """Return which entries are the same within each level, but not across."""
     low = entries.min(1, initial=np.inf, where=running[..., None])
     high = entries.max(1, initial=-np.inf, where=running[..., None])
     return (low >= high).all(axis=0) & (low.min(axis=0) < high.max(axis=0))
 
 
-def level_kinds(sim: Simulator, dtype: np.dtype) -> np.ndarray:
+def level_kinds(sim: Simulator, dtype: np.dtype) -> Int[np.ndarray, " H"]:
     """Number the levels, so that two which share a number behave alike in every state.
 
     They do if all that the simulator computes from the level alone, such as `h == 7`, is equal.
@@ -77,7 +80,8 @@ def _from_the_level(sim: Simulator, dtype: np.dtype) -> list[jax.Array]:
         for at in ((h, state), (jnp.minimum(h + 1, sim.horizon - 1), following)):
             tests = [test(*at) for test in (sim.terminal, sim.allowed) if test is not None]
             tests += map(jnp.asarray, sim.limits(*at) if sim.limits else ())
-            reward += sum(map(jnp.sum, [*tests, observation(sim.observe, *at, dtype)]))
+            read = [*tests, observation(sim.observe, *at, dtype)]
+            reward = jnp.asarray(reward, dtype) + sum(jnp.sum(part, dtype=dtype) for part in read)
         return reward, following
 
     def at_level(h: jax.Array) -> list[jax.Array]:
@@ -206,12 +210,14 @@ def _places_in_state(trajectories: Trajectories, entries: tuple[int, ...]) -> li
     return [[it[end] for it in matches] for end in (0, -1)] if all(map(len, matches)) else []
 
 
-def _as_rows(tree: PyTree) -> np.ndarray:
+def _as_rows(tree: PyTree) -> Float[np.ndarray, "n m"]:
+    """Return all the numbers of a batch side by side."""
     leaves = [it.reshape(len(it), -1) for it in jax.tree.leaves(tree)]
     return np.concatenate(leaves, axis=1, dtype=float)
 
 
 def _as_states(rows: np.ndarray, like: State) -> State:
+    """Undo `_as_rows`."""
     leaves, structure = jax.tree.flatten(like)
     parts = np.split(rows, np.cumsum([it[0].size for it in leaves])[:-1], axis=1)
     restored = (a.reshape(b.shape).astype(b.dtype) for a, b in zip(parts, leaves, strict=True))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_recover._device import at_once
 from jaxrl_recover.solving.method import Unsuitable
 
 MAX_WIDTH = 128
@@ -16,7 +17,14 @@ _POOL = 4  # States whose transitions are stored, over those that a level is fit
 # What a budget gives up, from what matters least: each size in turn shrinks to its floor.
 _ECONOMIES = (
     *(("draws", 16), ("passes", 3), ("samples", 2048), ("passes", 2), ("samples", 1024)),
-    *(("draws", 4), ("samples", 256), ("passes", 1), ("draws", 2), ("lavish", 0), ("samples", 1)),
+    *(
+        ("draws", 4),
+        ("samples", 256),
+        ("passes", 1),
+        ("draws", 2),
+        ("action_repeat", 0),
+        ("samples", 1),
+    ),
 )
 
 
@@ -29,12 +37,12 @@ class ProblemSize(NamedTuple):
 
     @property
     def most_samples(self) -> int:
-        """The most for which all levels' states, and a pool's successors, can be held."""
+        """The most samples for which all levels' states, and a pool's successors, can be held."""
         return _NUMBERS // (self.state_size * max(self.horizon, 2 * self.actions * _POOL))
 
     @property
     def least_budget(self) -> int:
-        """For the pilot rollouts and their tests, and one pass with one state a level."""
+        """The steps of the pilot rollouts and their tests, and of a pass with one state a level."""
         return self.horizon * (3 * PILOT_BATCHES + 2 * self.actions)
 
 
@@ -44,7 +52,7 @@ class Effort(NamedTuple):
     samples: int
     draws: int  # Of the noise, for each state. It is 1 if there is none.
     passes: int
-    lavish: bool  # Actions are repeated, and spare transitions are stored.
+    action_repeat: bool  # Actions are repeated, and spare transitions are stored.
 
 
 class Sizes(NamedTuple):
@@ -54,7 +62,7 @@ class Sizes(NamedTuple):
     own: int  # How many of them come from the level itself, and not from the pool.
     pool: int  # States from all levels.
     draws: tuple[int, ...]  # For each pass.
-    spans: int  # 2 if each action is also tried twice in a row, and otherwise 1.
+    repeats: int  # 2 if each action is also tried twice in a row, and otherwise 1.
     shared: bool  # The pool's transitions are stored, and serve all usual levels.
     batches: int  # Of exploring episodes, in each pass.
 
@@ -64,24 +72,24 @@ class Sizes(NamedTuple):
         return self.batches <= 2 * PILOT_BATCHES
 
 
-def batch_size(shape: ProblemSize, samples: int | None, budget: int | None) -> int:
+def batch_size(problem: ProblemSize, samples: int | None, budget: int | None) -> int:
     """Return the episodes that run at once, or refuse a request that cannot be met."""
-    horizon, actions, state_size = shape
+    horizon, actions, state_size = problem
     if horizon * state_size > (limit := _NUMBERS // (128 * PILOT_BATCHES)):
         raise Unsuitable(
             "solve keeps whole episodes, so the horizon times the numbers in a state must be at "
             f"most {limit:,}; got {horizon:,} times {state_size:,}"
         )
-    if (samples or 8) > shape.most_samples:
+    if (samples or 8) > problem.most_samples:
         raise Unsuitable(
-            f"samples must be at most {shape.most_samples:,} to fit in memory, with {horizon:,} "
+            f"samples must be at most {problem.most_samples:,} to fit in memory, with {horizon:,} "
             f"levels, {actions:,} actions and {state_size:,} numbers in a state; "
             f"got {samples or 8:,}"
         )
     size = min(_EPISODES, _NUMBERS // (PILOT_BATCHES * horizon * state_size))
     if budget is None:
         return size
-    if budget < (least := shape.least_budget):
+    if budget < (least := problem.least_budget):
         raise Unsuitable(
             f"budget must be at least {least:,} steps, for one pass over {horizon:,} levels with "
             f"{actions:,} actions tried at each state; got {budget:,}",
@@ -109,9 +117,9 @@ def sizes_for(effort: Effort, batch: int, own_share: float, shared: bool, repeat
     return Sizes(
         samples=samples,
         own=own,
-        pool=samples * (_POOL if shared and effort.lavish else 1),
+        pool=samples * (_POOL if shared and effort.action_repeat else 1),
         draws=(first, *[effort.draws] * (effort.passes - 1)),
-        spans=2 if repeat and effort.lavish else 1,
+        repeats=2 if repeat and effort.action_repeat else 1,
         shared=shared,
         batches=max(math.ceil(own / batch), 1 if batch == _EPISODES else 3),
     )
@@ -119,4 +127,13 @@ def sizes_for(effort: Effort, batch: int, own_share: float, shared: bool, repeat
 
 def first_affordable(candidates: list[Sizes], cost: Callable[[Sizes], int], budget: float) -> Sizes:
     """Return the first sizes that the budget pays for, or else the last."""
-    return next((it for it in candidates if cost(it) <= budget), candidates[-1])
+    return next((sizes for sizes in candidates if cost(sizes) <= budget), candidates[-1])
+
+
+def pieces_at_once(count: int, size: int = 1) -> int:
+    """Return how many of `count` pieces of work the device takes in each call. It divides `count`.
+
+    Each piece is `size` times what a CPU takes at once, so a CPU gets one.
+    """
+    most = max(at_once(1) // size, 1)
+    return max(number for number in range(1, most + 1) if not count % number)

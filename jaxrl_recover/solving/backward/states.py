@@ -2,36 +2,36 @@
 
 import bisect
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Finite, sample_many
+from jaxrl_recover.inputs import as_count
 from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.mdp.simulator import Policy, Simulator, State, not_finite, nothing_allowed
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.backward.features import Features
 from jaxrl_recover.solving.backward.model import BatchedSimulator, Step, join
 from jaxrl_recover.solving.backward.settings import check_share
-from jaxrl_recover.solving.backward.sizes import Sizes
+from jaxrl_recover.solving.backward.sizes import Sizes, pieces_at_once
 
-_PROBES = 4  # One episode in so many jumps to a probed state, about so many times.
-_RARE_EPISODES = 0.2  # The share of exploring episodes that are dealt a rare outcome.
-_SUDDEN, _WEIGHTY = 4, 0.01  # Times the largest reward before it, and the share of all those.
-_LONGEST_DETOUR = 10  # Steps, on average, for which a policy is left.
+# A reward is a spike if it is so many times the largest before it, and this share of their sum.
+_SPIKE_RATIO, _SPIKE_SHARE = 4, 0.01
 
 
 class Trajectories(NamedTuple):
-    """Episodes side by side, (H, episodes, ...). Each level holds what preceded its step."""
+    """Episodes side by side. Each level holds what preceded its step."""
 
     states: State
-    observations: Any
-    running: Any
-    actions: Any
-    rewards: Any
-    continuing: Any  # The step led to a state that is not terminal.
+    observations: Float[np.ndarray, "H n m"]
+    running: Bool[np.ndarray, "H n"]
+    actions: Shaped[np.ndarray, "H n ..."]
+    rewards: Float[np.ndarray, "H n"]
+    continuing: Bool[np.ndarray, "H n"]  # The step led to a state that is not terminal.
 
     @property
     def terminate(self) -> bool:
@@ -50,9 +50,9 @@ class Sample(NamedTuple):
 
     features: Features
     pool: State  # From all levels.
-    own: State  # (H, n, ...). Each level's.
-    running: np.ndarray  # (H, n)
-    reach: int  # Few episodes outlive this level.
+    own: State  # Each level's, with the axes of `running`.
+    running: Bool[np.ndarray, "H n"]
+    effective_horizon: int  # Few episodes outlive this level.
 
     def at(self, rng: np.random.Generator, h: int, count: int) -> State:
         """Return `count` states: the level's own that have not ended, and others from the pool."""
@@ -72,15 +72,24 @@ class StateSampler:
             every step goes nowhere.
         thinning: A state's odds of being kept fall as this power of the number of its neighbours,
             so that rare states are fitted too. It is halved for episodes that follow a policy.
+        detour: The most steps, on average, for which an episode leaves its policy.
+        rare_share: The share of exploring episodes that are dealt a rare outcome.
+        probes: If the simulator has a `probe`, one episode in so many jumps to a probed state,
+            about so many times.
     """
 
     exploration: float = 0.75
     persistence: bool = True
     thinning: float = 1.0
+    detour: int = 10
+    rare_share: float = 0.2
+    probes: int = 4
 
     def __post_init__(self) -> None:
-        check_share("exploration", self.exploration)
-        check_share("thinning", self.thinning)
+        for name in ("exploration", "thinning", "rare_share"):
+            check_share(name, getattr(self, name))
+        vars(self)["detour"] = as_count("detour", self.detour)
+        vars(self)["probes"] = as_count("probes", self.probes, 2)
 
     def steps(self, model: BatchedSimulator, batches: int) -> int:
         """Return the most simulator steps that `explore` takes."""
@@ -95,13 +104,16 @@ class StateSampler:
         noisy: bool = False,
         refill: bool = True,
     ) -> Trajectories:
-        """Run episodes that stray from `policy`, or with None, that act at random.
+        """Run episodes that explore around `policy`, or with None, that act at random.
 
         With `refill`, an episode that ends is replaced by a copy of another.
         """
         rate = self.exploration * (2 / 3 if noisy else 1)
-        options = _random_actions(rng, model)
-        parts = [self._batch(rng, model, options, policy, rate, refill) for _ in range(batches)]
+        options, together = _random_actions(rng, model), pieces_at_once(batches)
+        parts = [
+            self._batch(rng, model, options, policy, rate, refill, together)
+            for _ in range(batches // together)
+        ]
         return join(parts, np.concatenate, 1)
 
     def follow(
@@ -110,19 +122,25 @@ class StateSampler:
         """Run one batch of the policy's own episodes."""
         return self._batch(rng, model, np.asarray(model.choices.tried), policy, 0.0, False)
 
-    def last_surprise(self, rng: np.random.Generator, model: BatchedSimulator, length: int) -> int:
+    def last_reward_spike(
+        self, rng: np.random.Generator, model: BatchedSimulator, length: int
+    ) -> int:
         """Return the last of `length` steps with a sudden reward that outweighs its discount, or 0.
 
         It runs one batch of random episodes of an endless problem.
         """
         try:
-            played = self._batch(rng, model, _random_actions(rng, model), None, 0.0, True, length)
+            played = self._batch(
+                rng, model, _random_actions(rng, model), None, 0.0, True, 1, length
+            )
         except ValueError:  # So long a run of random actions may overflow.
             return 0
         sizes = np.abs(played.rewards).max(axis=1).astype(float)
         weighted = sizes * model.sim.discount ** np.arange(length)
-        sudden = sizes[1:] > _SUDDEN * np.maximum.accumulate(sizes)[:-1]
-        steps = 1 + np.flatnonzero(sudden & (weighted[1:] > _WEIGHTY * np.cumsum(weighted)[:-1]))
+        sudden = sizes[1:] > _SPIKE_RATIO * np.maximum.accumulate(sizes)[:-1]
+        steps = 1 + np.flatnonzero(
+            sudden & (weighted[1:] > _SPIKE_SHARE * np.cumsum(weighted)[:-1])
+        )
         return int(steps.max(initial=0))
 
     def select(
@@ -140,39 +158,40 @@ class StateSampler:
         rows = thin(rng, x, sizes.pool, self.thinning / (2 if guided else 1))
         own = np.s_[:, np.arange(sizes.own) * running.shape[1] // max(sizes.own, 1)]
         pool = take(trajectories.states, take(live, rows))
-        reach = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
+        lasting = int(1.5 * np.count_nonzero(running.mean(axis=1) > 0.1))
         scaled = features.scaled_as(x[:, rows])
-        return Sample(scaled, pool, take(trajectories.states, own), running[own], reach)
+        return Sample(scaled, pool, take(trajectories.states, own), running[own], lasting)
 
     def _batch(
         self,
         rng: np.random.Generator,
         model: BatchedSimulator,
-        options: np.ndarray,
+        options: Shaped[np.ndarray, "options ..."],
         policy: Policy | None,
         rate: float,
         refill: bool,
+        batches: int = 1,
         length: int | None = None,
     ) -> Trajectories:
-        horizon, count = length or model.sim.horizon, model.batch
-        longest = horizon / 4 if policy is None else min(horizon / 16, _LONGEST_DETOUR)
+        horizon, count = length or model.sim.horizon, batches * model.batch
+        longest = horizon / 4 if policy is None else min(horizon / 16, self.detour)
         pace = max(longest * self.persistence, 1.0) ** -rng.random(count)
         chances = rate * np.linspace(0, 1, count) ** 2
-        states, running, levels = model.reset(rng), np.ones(count, bool), []
-        held, straying = rng.choice(options, count), rng.random(count) < chances
+        states, running, levels = model.reset(rng, count), np.ones(count, bool), []
+        held, exploring = rng.choice(options, count), rng.random(count) < chances
         # The states that rare outcomes lead to need values too.
-        rare = _RARE_EPISODES / horizon * (rate > 0)
+        rare = self.rare_share / horizon * (rate > 0)
         for h in range(horizon):
             renew = rng.random(count) < pace
             held = _where(renew, rng.choice(options, count), held)
-            straying = np.where(renew, rng.random(count) < chances, straying)
+            exploring = np.where(renew, rng.random(count) < chances, exploring)
             if model.sim.probe is not None and (rate or policy is None):
-                jump = (rng.random(count) < _PROBES / horizon) | (h == 0)
-                jump &= np.arange(count) % _PROBES == 1
-                states, running = _where(jump, model.probe(rng, h), states), running | jump
+                jump = (rng.random(count) < self.probes / horizon) | (h == 0)
+                jump &= np.arange(count) % self.probes == 1
+                states, running = _where(jump, model.probe(rng, h, count), states), running | jump
             actions = held
             if policy is not None:
-                actions = _where(straying, held, model.act(policy, h, states).astype(held.dtype))
+                actions = _where(exploring, held, model.act(policy, h, states).astype(held.dtype))
             step = model.step(model.noise.draw(rng, count, rare), h, states, actions, running)
             _check(model.sim, h, states, step)
             outcome = step.actions, step.rewards, step.continuing
@@ -184,7 +203,9 @@ class StateSampler:
         return Trajectories(*join(levels))
 
 
-def thin(rng: np.random.Generator, x: np.ndarray, count: int, power: float) -> np.ndarray:
+def thin(
+    rng: np.random.Generator, x: Shaped[np.ndarray, "entries n"], count: int, power: float
+) -> Int[np.ndarray, " count"]:
     """Return the numbers of `count` columns of x, at odds of their cell's count to the -power.
 
     The grid is the coarsest with a quarter as many occupied cells as columns are kept.
@@ -206,7 +227,7 @@ def thin(rng: np.random.Generator, x: np.ndarray, count: int, power: float) -> n
     return np.resize(rng.permutation(np.argpartition(crowding, kept - 1)[:kept]), count)
 
 
-def _where(condition: np.ndarray, if_true: PyTree, if_false: PyTree) -> PyTree:
+def _where(condition: Bool[np.ndarray, " n"], if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, if_true, if_false)
 
 

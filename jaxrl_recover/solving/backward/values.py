@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import nonzero
@@ -26,26 +27,25 @@ LEAST_SCALE = 0.01  # Of compressed labels. Round-off must not be blown up and f
 
 
 def _squash(z: jax.Array) -> jax.Array:
-    """Within 0.03 of tanh, with two continuous derivatives, at a third of the cost on a CPU."""
+    """Return tanh to within 0.03, twice differentiably, at a third of the cost on a CPU."""
     z = jnp.clip(z, -3, 3)
     return z * (27 + z**2) / (27 + 9 * z**2)
 
 
 class Regressor(NamedTuple):
-    """`offset + scale * layers(x)`"""
+    """A small network, whose outputs are `offset + scale * layers(x)`."""
 
     layers: Layers
-    offset: jax.Array
-    scale: jax.Array
-    damping: jax.Array
+    offset: Float[Array, " outputs"]
+    scale: Float[Array, ""]
+    damping: Float[Array, ""]  # Where its solver stopped. The layers have its float type.
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (outputs, n)"""
+    def __call__(self, x: Float[Array, "inputs n"]) -> Float[Array, "outputs n"]:
         found = predict(self.layers, x.astype(self.damping.dtype), _squash)
-        return self.offset[:, None] + self.scale * found
+        return self.offset[:, None] + self.scale * found.astype(self.scale.dtype)
 
-    def features(self, x: jax.Array) -> jax.Array:
-        """All that its outputs are linear in, (features, n)."""
+    def features(self, x: Float[Array, "inputs n"]) -> Float[Array, "features n"]:
+        """Return the features in which the outputs are linear."""
         return features_of(self.layers.hidden, x.astype(self.damping.dtype), _squash)
 
 
@@ -57,7 +57,7 @@ def blank_regressor(
     dtype: jnp.dtype,
     precision: jnp.dtype,
 ) -> Regressor:
-    """Random hidden weights in `precision`, and outputs of zero in `dtype`."""
+    """Return a network of random hidden weights in `precision`, with zero outputs in `dtype`."""
     output = jnp.zeros((inputs + sum(widths) + 1, outputs), precision)
     layers = Layers(random_hidden(key, inputs, widths, precision), output)
     damping = jnp.asarray(1e-2, precision)
@@ -67,13 +67,13 @@ def blank_regressor(
 def fit_regressor(
     start: Regressor,
     blank: Regressor,
-    x: jax.Array,
-    y: jax.Array,
-    weights: jax.Array,
+    x: Float[Array, "inputs n"],
+    y: Float[Array, "outputs n"],
+    weights: Float[Array, " n"],
     penalty: float,
     steps: int,
 ) -> Regressor:
-    """From `start`, decaying towards `blank`: towards zero, constant labels would kill units."""
+    """Fit from `start`, with decay towards `blank`. Towards zero, constant labels kill units."""
     offset, precision = y @ weights, start.damping.dtype
     scale = jnp.maximum(jnp.sqrt(jnp.sum((y - offset[:, None]) ** 2 @ weights)), LEAST_SCALE)
     decay = jnp.asarray(penalty, precision)
@@ -95,27 +95,27 @@ class Level(NamedTuple):
     """The two networks of a level, and the scales of their outputs."""
 
     value: Regressor
-    scores: Regressor  # Compressed advantages, K for each span for which an action is held.
-    bounds: jax.Array  # The lowest and highest of the value's labels.
-    middle: jax.Array  # Their median.
-    spread: jax.Array  # Values further than this from the median are compressed.
-    knee: jax.Array  # Likewise for advantages.
+    scores: Regressor  # Compressed advantages, K for each action repeat.
+    bounds: Float[Array, " 2"]  # The lowest and highest of the value's labels.
+    middle: Float[Array, ""]  # Their median.
+    spread: Float[Array, ""]  # Values further than this from the median are compressed.
+    knee: Float[Array, ""]  # Likewise for advantages.
 
-    def worth(self, x: jax.Array, reach: float = 0) -> jax.Array:
-        """The value, (n,), within `reach` times the labels' range of them.
+    def state_value(self, x: Float[Array, "inputs n"], margin: float = 0) -> Float[Array, " n"]:
+        """Return the value, clipped to the labels' range and `margin` times its length beyond.
 
-        Backups give it none, so that extrapolation cannot feed on itself.
+        Backups allow no margin, so that extrapolation cannot feed on itself.
         """
         low, high = self.bounds
         value = self.middle + self.spread * _sinh(self.value(x)[0])
-        return jnp.clip(value, low - reach * (high - low), high + reach * (high - low))
+        return jnp.clip(value, low - margin * (high - low), high + margin * (high - low))
 
-    def worth_on_host(self, x: Any) -> np.ndarray:
-        """Return `worth(x)` as a NumPy array of float64."""
-        return np.asarray(_worth(self, x), float)
+    def state_value_on_host(self, x: Any) -> Float[np.ndarray, " n"]:
+        """Return `state_value(x)` as a NumPy array of float64."""
+        return np.asarray(_state_value(self, x), float)
 
-    def advantages(self, scores: jax.Array) -> jax.Array:
-        """Scores (K, n) in units of return. Each state's are only rescaled."""
+    def advantages(self, scores: Float[Array, "K n"]) -> Float[Array, "K n"]:
+        """Return the scores in units of return. Each state's are only rescaled."""
         size = jnp.sqrt(jnp.mean(scores**2, axis=0))
         return self.knee * scores * _sinh(size) / nonzero(size)
 
@@ -124,7 +124,7 @@ def _sinh(z: jax.Array) -> jax.Array:
     return jnp.sinh(jnp.clip(z, -30, 30))
 
 
-_worth = compiled(level=1)(Level.worth)
+_state_value = compiled(level=1)(Level.state_value)
 
 
 def blank_level(

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from jaxtyping import Float, Int, Integer
 from scipy import sparse
 from scipy.sparse import linalg
 
@@ -31,21 +32,21 @@ class TableModel:
     """A Markov decision process of S states, A actions and K scenarios.
 
     Attributes:
-        successors: (S, A, K). The number of the next state.
-        weights: (K,). The chance of each scenario.
-        rewards: (S, A). The expected reward, or -inf for an action that is not allowed.
+        successors: The number of the next state.
+        weights: The chance of each scenario.
+        rewards: The expected reward, or -inf for an action that is not allowed.
         discount: Below 1 if there are no `levels`.
         levels: For a finite horizon, the states that are solved on each level. An endless
             problem has none.
     """
 
-    successors: np.ndarray
-    weights: np.ndarray
-    rewards: np.ndarray
+    successors: Int[np.ndarray, "S A K"]
+    weights: Float[np.ndarray, " K"]
+    rewards: Float[np.ndarray, "S A"]
     discount: float
     levels: tuple[range, ...] = ()
 
-    def transitions(self, successors: np.ndarray) -> sparse.csr_array:
+    def transitions(self, successors: Int[np.ndarray, "n K"]) -> sparse.csr_array:
         """Return the matrix (n, S) of the chances, for n rows of successors."""
         if len(self._used) < len(self.weights):
             successors = successors.take(self._used, axis=1)
@@ -57,7 +58,7 @@ class TableModel:
 
     @functools.cached_property
     def _used(self) -> np.ndarray:
-        """Among few scenarios, one of no weight is not worth a copy to leave out."""
+        """The scenarios that have weight, or all of them if they are too few to repay a copy."""
         return np.flatnonzero((self.weights > 0) | (len(self.weights) <= _WORTH_MERGING))
 
     @functools.cached_property
@@ -89,8 +90,10 @@ class TableModel:
 
         return q_of
 
-    def under(self, states: range, actions: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
-        """Return the rewards (n,) and the transitions (n, S) of one action for each state."""
+    def under(
+        self, states: range, actions: Integer[np.ndarray, " n"]
+    ) -> tuple[Float[np.ndarray, " n"], sparse.csr_array]:
+        """Return the rewards and the transition matrix of one action for each state."""
         _, choices, count = self.successors.shape
         rows = np.arange(states.start, states.stop) * choices + actions
         successors = self.successors.reshape(-1, count).take(rows, axis=0)
@@ -106,9 +109,9 @@ def _in_threads(function: Callable[[Any], Any], pieces: Iterable[Any], entries: 
 
 
 class OptimalValues(NamedTuple):
-    """The values (S,) from the first level, and the best action's number on each level."""
+    """The values from the first level, and the best action's number on each level."""
 
-    values: np.ndarray
+    values: Float[np.ndarray, " S"]
     actions: list[np.ndarray]
     shortfall: float = 0.0  # The optimal values are at most this much higher.
 
@@ -135,8 +138,8 @@ def finish(work: Generator[None, None, _Result]) -> _Result:
         return stop.value
 
 
-def evaluate(model: TableModel, solution: OptimalValues) -> np.ndarray:
-    """Return the values (S,) of a solution's actions, which may come from another model."""
+def evaluate(model: TableModel, solution: OptimalValues) -> Float[np.ndarray, " S"]:
+    """Return the values of a solution's actions, which may come from another model."""
     if not model.levels:
         return _solve_linear(model, solution.actions[0], solution.values)
     values = np.zeros(len(model.rewards))
@@ -146,7 +149,9 @@ def evaluate(model: TableModel, solution: OptimalValues) -> np.ndarray:
     return values
 
 
-def _greedy(q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _greedy(
+    q: Float[np.ndarray, "n A"],
+) -> tuple[Float[np.ndarray, " n"], Integer[np.ndarray, " n"]]:
     """Return the highest Q, and the first action that has it."""
     best, actions = q.max(axis=1), np.zeros(len(q), np.min_scalar_type(q.shape[1]))
     for action in reversed(range(q.shape[1])):
@@ -168,7 +173,7 @@ def _induct_backward(model: TableModel, visit: Visit) -> Generator[None, None, O
 def _iterate_policies(
     model: TableModel, visit: Visit, start: OptimalValues | None
 ) -> Generator[None, None, OptimalValues]:
-    """Policy iteration. Sweeps of value iteration between its steps carry news further."""
+    """Run policy iteration. Sweeps of value iteration between its steps carry news further."""
     states = range(len(model.rewards))
     q_of, values = model.backup(states), np.zeros(len(states)) if start is None else start.values
     # Beside the values' own round-off, a gain this small adds a ten-millionth to a return.
@@ -201,7 +206,9 @@ def _beyond_round_off(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(errors) > _ROUND_OFF * np.abs(values), np.abs(errors), 0)
 
 
-def _solve_linear(model: TableModel, actions: np.ndarray, guess: np.ndarray) -> np.ndarray:
+def _solve_linear(
+    model: TableModel, actions: Integer[np.ndarray, " S"], guess: Float[np.ndarray, " S"]
+) -> Float[np.ndarray, " S"]:
     """Return a stationary policy's values.
 
     Chains that mix quickly suit BiCGSTAB. Those that do not have few dimensions or little

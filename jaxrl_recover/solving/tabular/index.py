@@ -1,6 +1,7 @@
 """Numbering states by their 64-bit codes, millions at a time."""
 
 import numpy as np
+from jaxtyping import Int, UInt64
 
 _SLOTS_A_CODE = 4  # At least, so that few searches go past their first slot.
 
@@ -14,12 +15,12 @@ class StateIndex:
         self._reserve(1024)
 
     @property
-    def codes(self) -> np.ndarray:
-        """In the order of their numbers."""
+    def codes(self) -> UInt64[np.ndarray, " count"]:
+        """All the codes, in the order of their numbers."""
         return self._codes[: self.count]
 
-    def find(self, codes: np.ndarray) -> np.ndarray:
-        """Return the number of each of (n,) codes, or -1 if it was never added."""
+    def find(self, codes: UInt64[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Return the number of each code, or -1 if it was never added."""
         slots = self._first_slots(codes)
         numbers = self._slots.take(slots)
         rows = np.flatnonzero((self._codes.take(numbers) != codes) & (numbers >= 0))
@@ -29,7 +30,9 @@ class StateIndex:
             rows = rows[(self._codes[found] != codes[rows]) & (found >= 0)]
         return numbers
 
-    def add(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def add(
+        self, codes: UInt64[np.ndarray, " n"]
+    ) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " new"]]:
         """Return each code's number, and for each new number a row that has its code."""
         numbers = self.find(codes)
         missing = np.flatnonzero(numbers < 0)

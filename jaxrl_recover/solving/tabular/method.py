@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.inputs import FloatType, as_count, as_dtype
+from jaxrl_recover.inputs import FloatType, as_count, as_dtype, check_positive
 from jaxrl_recover.mdp.noise import split_step
 from jaxrl_recover.mdp.pool import DRAWS_A_CALL, Pool, draw_pool, holds_key
 from jaxrl_recover.mdp.simulator import Policy, Simulator, enumerated
@@ -18,7 +18,7 @@ from jaxrl_recover.numerics.arrays import host_generator, take
 from jaxrl_recover.numerics.scenarios import merge_equal
 from jaxrl_recover.solving.diagnose import diagnose
 from jaxrl_recover.solving.method import MethodState, Unsuitable
-from jaxrl_recover.solving.tabular.classes import FEW_CLASSES, REPLICATES, Classes
+from jaxrl_recover.solving.tabular.classes import REPLICATES, Classes
 from jaxrl_recover.solving.tabular.dynamic_programming import finish
 from jaxrl_recover.solving.tabular.policy import TablePolicy
 from jaxrl_recover.solving.tabular.solution import (
@@ -41,16 +41,13 @@ from jaxrl_recover.solving.tabular.table import (
 _Result = TypeVar("_Result")
 
 _VALUES, _BACKUPS = 2**27, 2e10  # The most values kept, and entries read, over all levels.
-_SECONDS_OF_READS = 5e9  # Entries that a few seconds can read.
 _MOST_INTEGERS = 4096
 _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however small it is.
 # A breadth-first layer costs a call, however few states it has. So an endless table is tried
 # at the first of these depths, and given up at the second.
 _DEEP, _DEEPEST = 2048, 32_768
 _TRUSTED_SAMPLE, _PROBES = 4096, 512
-_WIDER = 8  # How many times as large a table may grow, to be true on every level.
-_SIFTED = 8  # Random numbers in which unusual draws are looked for, for each key of the pool.
-_TEST_DRAWS, _SCOUTS, _MISSING = 1024, 32, 0.01
+_TEST_DRAWS = 1024
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
 _LATE_DRAW, _HOST_STEP = 32, 128
 
@@ -69,8 +66,14 @@ class Tabular:
     Attributes:
         states: The most states. If the simulator uses the level, each counts once a level.
         entries: The most that states times actions times scenarios may be.
-        draws: The keys in the pool. Half of them choose the policy, and half test it. Unusual draws
-            are added from up to 8 times as many.
+        draws: The keys in the pool. Half of them choose the policy, and half test it.
+        sifting: Unusual draws are added to the pool from up to so many times as many.
+        classes: The most distinct outcomes of a step that each get a scenario. With more, the pool
+            is stratified into at least so many.
+        pilot: The scenarios and the start states with which the table is first explored.
+        missing: The states are not discrete if fresh draws lead outside the table more often.
+        widening: How many times as large a table may grow, to be true on every level.
+        reads: The table's entries that its solutions may read. The default takes a few seconds.
         work: About the steps that are spent on each task where more steps only add precision.
         budget: The most simulator steps, or None.
         dtype: The float type, or None for the simulator's.
@@ -96,12 +99,26 @@ class Tabular:
     budget: int | None = None
     dtype: FloatType = None
     effort: int = 0
+    sifting: int = 8
+    classes: int = 256
+    pilot: int = 32
+    missing: float = 0.01
+    widening: int = 8
+    reads: int = 5_000_000_000
 
     def __post_init__(self) -> None:
-        for name, least in dict(states=1, entries=1, draws=_TEST_DRAWS, work=_TEST_DRAWS).items():
-            object.__setattr__(self, name, as_count(name, getattr(self, name), least))
+        floors = dict.fromkeys(("states", "entries", "sifting", "pilot", "widening", "reads"), 1)
+        floors |= {
+            "draws": _TEST_DRAWS,
+            "work": _TEST_DRAWS,
+            "classes": 2 * as_count("pilot", self.pilot),
+        }
+        for name, least in floors.items():
+            vars(self)[name] = as_count(name, getattr(self, name), least)
+        check_positive("missing", self.missing)
 
     def init(self, key: jax.Array, sim: Simulator, start: Policy | None) -> MethodState:
+        """Check that the problem may be a table. `start` is of no use to it."""
         sim = enumerated(sim, _MOST_INTEGERS)
         if not isinstance(sim.actions, Finite):
             raise Unsuitable(
@@ -111,29 +128,29 @@ class Tabular:
         if (sim.horizon or 0) > _LONGEST:
             raise Unsuitable(f"it takes a horizon of up to {_LONGEST:,}. Give a discount instead")
         stepper = Stepper(sim, diagnose(sim, as_dtype(self.dtype)), self.budget or math.inf)
-        return MethodState(_Job(self, key, stepper))
+        return MethodState(_TabularRun(self, key, stepper))
 
     def step(self, key: jax.Array, sim: Simulator, state: MethodState) -> MethodState:
-        job = state.work
-        share = next(job.shares, None)
-        state = state._replace(steps=job.stepper.steps, bounds=job.bounds)
+        """Do the next piece of the enumeration, the solution or its test."""
+        run = state.work
+        share = next(run.shares, None)
+        state = state._replace(steps=run.stepper.steps, bounds=run.bounds)
         return (
             state._replace(ready=True, done=True) if share is None else state._replace(share=share)
         )
 
     def policies(self, sim: Simulator, state: MethodState) -> Sequence[Policy]:
-        job = state.work
-        if job.policy is None and job.table is not None and not job.table.terminal.all():
+        """Return the table's policy, or before that is known, one for the states found so far."""
+        run = state.work
+        if run.policy is None and run.table is not None and not run.table.terminal.all():
             # The states nearest to the starts, as many as can be solved at once.
-            size = min(
-                job.table.expanded, max(int(_SECONDS_OF_READS / 10 / _reads_a_state(job.table)), 1)
-            )
-            return [finish(solve_table(job.table, model_of(job.table, size), size))[0]]
-        return [] if job.policy is None else [job.policy]
+            size = min(run.table.expanded, max(int(self.reads / 10 / _reads_a_state(run.table)), 1))
+            return [finish(solve_table(run.table, model_of(run.table, size), size))[0]]
+        return [] if run.policy is None else [run.policy]
 
 
 @jax.tree_util.register_static
-class _Job:
+class _TabularRun:
     """One run. It has no leaves: a checkpoint holds none of it, and it is quick to repeat."""
 
     starts: Starts
@@ -168,7 +185,8 @@ class _Job:
         self.table = None
 
     def _replicates(self, table: Table) -> int:
-        reads = _SECONDS_OF_READS * 4**self.method.effort / (table.expanded * _reads_a_state(table))
+        """Return how many times the table can be solved again, to test its policy."""
+        reads = self.method.reads * 4**self.method.effort / (table.expanded * _reads_a_state(table))
         return int(np.clip(reads, 2, REPLICATES)) if table.rewards.shape[2] > 1 else REPLICATES
 
     def _on_all_levels(self, table: Table) -> Generator[None, None, Table]:
@@ -179,7 +197,10 @@ class _Job:
         if self.stepper.facts.timed:
             affordable = len(seeds.codes) < live < size <= limit  # Or a state may tell its level.
         else:  # The horizon cut it off, and from an early level its last states lead further.
-            affordable, limit = 2 * live <= limit, min(limit, _WIDER * (live + _SCOUTS))
+            affordable, limit = (
+                2 * live <= limit,
+                min(limit, self.method.widening * (live + self.method.pilot)),
+            )
         if affordable:
             wider = Table(self.stepper, self.starts, table.scenarios, limit, seeds)
             # The simulator need not accept a state on a level where it cannot occur.
@@ -193,7 +214,7 @@ class _Job:
 
         Return False if the table has become complete instead.
         """
-        size = max(int(_SECONDS_OF_READS / _reads_a_state(table)), 2 * len(self.starts.codes))
+        size = max(int(self.method.reads / _reads_a_state(table)), 2 * len(self.starts.codes))
         while True:
             model = model_of(table, size := min(size, table.expanded))
             policy, solution = yield from solve_table(table, model, inner := -(-size // 2))
@@ -214,7 +235,7 @@ class _Job:
         return True
 
     def _enumerate(self, key: jax.Array) -> Generator[None, None, Table]:
-        """Scenarios are tested on the states that they lead to, until the two agree."""
+        """Return the table. Scenarios are tested at the states that they reach, until they hold."""
         stepper, (start_key, pool_key) = self.stepper, jax.random.split(key)
         if (limit := self._limit(1)) < 1:
             raise too_many(1, limit, stepper)
@@ -222,8 +243,8 @@ class _Job:
         pairs, draws = self._first_pairs(starts), self.method.draws * 4**self.method.effort
         first = self._pool(pool_key, min(draws, DRAWS_A_CALL))
         self._refuse_continuous_noise(pairs, first.noise, starts)
-        draws = int(min(draws, max(self.method.draws, stepper.budget / _SIFTED)))
-        pool = self._pool(pool_key, draws, _SIFTED * draws)
+        draws = int(min(draws, max(self.method.draws, stepper.budget / self.method.sifting)))
+        pool = self._pool(pool_key, draws, self.method.sifting * draws)
         yield
         cost = self.cost = (
             _HOST_STEP if stepper.facts.on_host else _LATE_DRAW if holds_key(pool.noise) else 1
@@ -233,16 +254,17 @@ class _Job:
         stepper.shares_draws = (
             late and not split_step(stepper.sim, stepper.facts.signature).draws_by_state
         )
-        classes = Classes(self.rng, stepper, pool, max(work // (8 if late else 2), _SCOUTS))
+        kept = max(work // (8 if late else 2), self.method.pilot)
+        classes = Classes(self.rng, stepper, pool, kept, self.method.classes)
         yield from classes.refine(pairs, work)
         table = None
-        while classes.pure and classes.count <= FEW_CLASSES:
+        while classes.pure and classes.count <= self.method.classes:
             table, count = (yield from self._expand(classes.as_scenarios())), classes.count
             if not classes.equal:
                 yield from classes.refine(table.pairs(self.rng, work // 2), work)
             if classes.pure and classes.count == count:
                 return table
-        table = table or (yield from self._expand(classes.sampled(_SCOUTS)))
+        table = table or (yield from self._expand(classes.pilot().sampled(self.method.pilot)))
         if classes.equal and table.found <= self._limit(classes.count):
             return (yield from self._expand(classes.as_scenarios()))
         size = table.expanded * len(stepper.actions)
@@ -251,16 +273,16 @@ class _Job:
         probes = None if stepper.facts.on_host else table.pairs(self.rng, _PROBES)
         left = stepper.budget - stepper.steps - (probes is not None) * work // 2
         wanted = np.clip(
-            2 * self._work(cost) / size, FEW_CLASSES, min(len(classes.labels) / 8, 2**14)
+            2 * self._work(cost) / size, self.method.classes, min(len(classes.labels) / 8, 2**14)
         )
-        count = int(min(max(wanted, FEW_CLASSES), 0.8 * left / size))
-        if count < 2 * _SCOUTS:
+        count = int(min(max(wanted, self.method.classes), 0.8 * left / size))
+        if count < 2 * self.method.pilot:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
         scenarios = classes.sampled(count, probes, work // 4)
         table = yield from self._expand(scenarios)
         tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
         codes = stepper.step(tested, take(pool.noise, slice(_TEST_DRAWS))).codes
-        if table.share_missing(tested, codes) > _MISSING:
+        if table.share_missing(tested, codes) > self.method.missing:
             raise not_discrete("step", table.found, stepper)
         return table
 
@@ -275,11 +297,12 @@ class _Job:
         return table
 
     def _first_pairs(self, starts: Starts) -> Pairs:
-        rows = self.rng.permutation(len(starts.codes))[:_SCOUTS]
+        """Return a few start states, each with an allowed action."""
+        rows = self.rng.permutation(len(starts.codes))[: self.method.pilot]
         levels, states = np.zeros(len(rows), np.int32), take(starts.states, rows)
         terminal, allowed, _ = self.stepper.inspect(levels, states)
         rows, actions = np.nonzero(allowed & ~terminal[:, None])
-        chosen = self.rng.permutation(len(rows))[:_SCOUTS]
+        chosen = self.rng.permutation(len(rows))[: self.method.pilot]
         return Pairs(*take((levels, states), rows[chosen]), actions[chosen])
 
     def _pool(self, key: jax.Array, count: int, numbers: int = 0) -> Pool:
@@ -301,7 +324,7 @@ class _Job:
         return self.method.work * 4**self.method.effort // cost
 
     def _limit(self, scenarios: int) -> int:
-        """The most states that can be expanded."""
+        """Return the most states that can be expanded."""
         stepper, actions = self.stepper, len(self.stepper.actions)
         levels = 1 if stepper.facts.timed else stepper.sim.horizon or 1
         entries = min(self.method.entries, _BACKUPS / levels, stepper.budget - stepper.steps)
@@ -311,7 +334,7 @@ class _Job:
 
 
 def _reads_a_state(table: Table) -> float:
-    """About the entries that one solution reads for each state."""
+    """Return about how many entries one solution reads for each state."""
     sim, (_, actions, scenarios) = table.stepper.sim, table.successors.shape
     # An endless table takes more sweeps the further its states lie apart.
     sweeps = 1 if table.stepper.facts.timed else sim.horizon or 100 + 4 * table.expanded**0.5
@@ -320,6 +343,7 @@ def _reads_a_state(table: Table) -> float:
 
 
 def _at(share: float, work: Generator[None, None, _Result]) -> Generator[float, None, _Result]:
+    """Do some work, and yield the same share of the run after each piece."""
     try:
         while True:
             next(work)

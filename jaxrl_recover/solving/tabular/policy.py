@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.actions import Finite
@@ -24,13 +25,11 @@ class TablePolicy(LearnedPolicy):
         levels: The horizon, or None.
         lookup: Its keys are the observations of the n states that are not terminal. If states
             are listed by level, a key's last entry is the level.
-        rows: (n,). The number of the state with each key.
-        greedy: (L, S). The number of the best action.
-        state_values: (L, S).
-        scores: (L, S, A). They are -inf where an action is not allowed.
-        successors: (S, A, K).
-        weights: (K,). The chances of the scenarios, times the discount.
-        reached: (L,). How many of the first states have a true value on each level. If the horizon
+        rows: The number of the state with each key.
+        greedy: The number of the best action.
+        scores: They are -inf where an action is not allowed.
+        weights: The chances of the scenarios, times the discount.
+        reached: How many of the first states have a true value on each level. If the horizon
             cut the table off, those are the states that can occur by then. None is all.
     """
 
@@ -38,13 +37,13 @@ class TablePolicy(LearnedPolicy):
     choices: Finite
     levels: int | None = static()
     lookup: Lookup
-    rows: jax.Array
-    greedy: jax.Array
-    state_values: jax.Array
-    scores: jax.Array
-    successors: jax.Array
-    weights: jax.Array
-    reached: jax.Array | None = None
+    rows: Int[Array, " n"]
+    greedy: Shaped[Array, "L S"]
+    state_values: Float[Array, "L S"]
+    scores: Float[Array, "#L S A"]
+    successors: Int[Array, "S A K"]
+    weights: Float[Array, " K"]
+    reached: Int[Array, " L"] | None = None
 
     @property
     def horizon(self) -> int | None:
@@ -54,24 +53,27 @@ class TablePolicy(LearnedPolicy):
     def action_set(self) -> Finite:
         return self.choices
 
-    def actions(self, h: jax.Array, states: State) -> jax.Array:
+    def actions(self, h: jax.Array, states: State) -> Shaped[Array, "n ..."]:
         h, rows = self._locate(h, states)
         if self.reader.allowed is None:
             return self.choices.array[self.greedy[jnp.minimum(h, len(self.greedy) - 1), rows]]
         return self.choices.array[self._scores(h, states, rows).argmax(axis=1)]
 
-    def values(self, h: jax.Array, states: State) -> jax.Array:
+    def values(self, h: jax.Array, states: State) -> Float[Array, " n"]:
         h, rows = self._locate(h, states)
         values = self.state_values[jnp.minimum(h, len(self.state_values) - 1), rows]
         return values.astype(self.reader.dtype)
 
-    def q_values(self, h: jax.Array, states: State, action: jax.Array) -> jax.Array:
+    def q_values(self, h: jax.Array, states: State, action: jax.Array) -> Float[Array, " n"]:
         h, rows = self._locate(h, states)
         scores = self._scores(h, states, rows)
-        return self.values(h, states) + (scores[:, self.choices.nearest(action)] - scores.max(1))
+        advantages = scores[:, self.choices.nearest(action)] - scores.max(axis=1)
+        return self.values(h, states) + advantages.astype(self.reader.dtype)
 
-    def listed(self, h: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the observation of each live state on level h, (n, m), its action and value."""
+    def listed(
+        self, h: int
+    ) -> tuple[Float[np.ndarray, "n m"], Shaped[np.ndarray, "n ..."], Float[np.ndarray, " n"]]:
+        """Return the observation of each live state on level h, its action and value."""
         keys, rows = np.asarray(self.lookup.keys).T, np.asarray(self.rows)
         distinct = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
         keys, rows = keys[distinct], rows[distinct]
@@ -95,8 +97,10 @@ class TablePolicy(LearnedPolicy):
             seen = jnp.column_stack([seen, jnp.full(len(seen), h, seen.dtype)])
         return h, self.rows[self.lookup.find(seen.T, self.reader.ended(h, states))]
 
-    def _listed_scores(self, h: jax.Array, rows: jax.Array | np.ndarray) -> jax.Array:
-        """(n, A)"""
+    def _listed_scores(
+        self, h: jax.Array, rows: Int[Array | np.ndarray, " n"]
+    ) -> Float[Array, "n A"]:
+        """Return the scores of the listed states with these numbers."""
         last = len(self.state_values) - 1
         scores = self.scores[jnp.minimum(h, len(self.scores) - 1), rows]
         if len(self.weights):
@@ -104,8 +108,8 @@ class TablePolicy(LearnedPolicy):
             scores += jnp.where(h < last, jnp.sum(later * self.weights, axis=-1), 0)
         return scores
 
-    def _scores(self, h: jax.Array, states: State, rows: jax.Array) -> jax.Array:
-        """(n, A), for states that act as those in `rows`."""
+    def _scores(self, h: jax.Array, states: State, rows: Int[Array, " n"]) -> Float[Array, "n A"]:
+        """Return the scores of states that act as those in `rows`, under their own masks."""
         scores = self._listed_scores(h, rows)
         if self.reader.allowed is not None:
             # At a state that is not listed, an action may be allowed that is not at the near one.

@@ -7,6 +7,7 @@ from collections.abc import Generator
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Float
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Finite
@@ -56,7 +57,7 @@ def model_of(table: Table, size: int) -> TableModel:
     )
 
 
-def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> float:
+def start_value(table: Table, values: Float[np.ndarray, " S"], sample: int | None = None) -> float:
     """Return the mean over all the starts that were drawn, or over one replicate's."""
     draws = table.start_draws
     if sample is not None and len(draws) > 1:
@@ -67,7 +68,7 @@ def start_value(table: Table, values: np.ndarray, sample: int | None = None) -> 
 
 
 def keeps_within(table: Table, model: TableModel, solution: OptimalValues, count: int) -> bool:
-    """Whether the solution's policy all but never goes beyond the first `count` states."""
+    """Return whether the solution's policy all but never goes beyond the first `count` states."""
     beyond = np.arange(len(model.rewards))[:, None] >= np.full(model.rewards.shape[1], count)
     blank = solution._replace(values=0 * solution.values)
     visits = evaluate(dataclasses.replace(model, rewards=beyond.astype(np.float32)), blank)
@@ -75,12 +76,12 @@ def keeps_within(table: Table, model: TableModel, solution: OptimalValues, count
 
 
 def is_cut_short(table: Table, solution: OptimalValues) -> bool:
-    """Whether the deepest states, beyond which there were more, are still worth much."""
+    """Return whether the deepest states, beyond which there were more, still have much value."""
     if not table.cut or table.stepper.sim.horizon:
         return False
-    worth = table.stepper.sim.discount ** table.levels.astype(float) * solution.values
-    scale = max(worth.max(), abs(start_value(table, solution.values)))
-    return bool(worth[table.levels == table.levels[-1]].max() > _NEGLIGIBLE * scale)
+    discounted = table.stepper.sim.discount ** table.levels.astype(float) * solution.values
+    scale = max(discounted.max(), abs(start_value(table, solution.values)))
+    return bool(discounted[table.levels == table.levels[-1]].max() > _NEGLIGIBLE * scale)
 
 
 def solve_table(
@@ -140,7 +141,7 @@ def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def replicate(
     table: Table, first: TableModel, solution: OptimalValues, count: int
 ) -> Generator[None, None, np.ndarray]:
-    """Return (count, 3): each fresh model's optimum, the policy's value there, and its keys.
+    """Return a row for each fresh model: its optimum, the policy's value there, and its keys.
 
     A model's optimum gains from its own sampling error, so its mean bounds the true optimum (Mak,
     Morton and Wood 1999). The policy shares that error, so their gap varies little.

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped, UInt32, UInt64
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled
@@ -34,35 +35,36 @@ Leaves: TypeAlias = list[np.ndarray]
 """A batch of states or of noise, as plain arrays with one row each."""
 
 _SMALL_CALL, _LARGE_CALL = 2**13, 2**19  # Steps of a state of up to 16 bytes.
+_UNPADDED, _WIDEST = 256, 2**14  # Scenarios of a call.
 
 
 class Pairs(NamedTuple):
     """n states, each with a level and the number of an action."""
 
-    levels: np.ndarray
+    levels: Int[np.ndarray, " n"]
     states: Leaves
-    actions: np.ndarray
+    actions: Int[np.ndarray, " n"]
 
 
 class ScenarioOutcomes(NamedTuple):
-    """Of n pairs under K scenarios. Every array starts with the axes (n, K)."""
+    """What n pairs give under K scenarios."""
 
-    rewards: np.ndarray
-    codes: np.ndarray  # 64-bit hashes of the next states.
-    states: Leaves
+    rewards: Float[np.ndarray, "n K"]
+    codes: UInt64[np.ndarray, "n K"]  # Hashes of the next states.
+    states: Leaves  # Each leaf starts with the same two axes.
 
 
 class Inspection(NamedTuple):
-    """Of n states."""
+    """What the simulator says of n states without stepping them."""
 
-    terminal: np.ndarray
-    allowed: np.ndarray  # (n, A)
-    observations: np.ndarray  # (n, m)
+    terminal: Bool[np.ndarray, " n"]
+    allowed: Bool[np.ndarray, "n A"]
+    observations: Float[np.ndarray, "n m"]
 
 
 @dataclasses.dataclass
 class Stepper:
-    """It counts its steps, and raises `Unsuitable` before they would pass `budget`."""
+    """Counts the simulator steps, and raises `Unsuitable` before they pass `budget`."""
 
     sim: Simulator
     facts: Facts
@@ -72,7 +74,7 @@ class Stepper:
     shares_draws: bool = False
 
     @property
-    def actions(self) -> np.ndarray:
+    def actions(self) -> Shaped[np.ndarray, "A ..."]:
         assert isinstance(self.sim.actions, Finite)
         return np.asarray(self.sim.actions.array)
 
@@ -80,24 +82,27 @@ class Stepper:
     def steps_a_call(self) -> int:
         return at_once(_LARGE_CALL) // max(self.facts.signature.bytes // 16, 1)
 
-    def reset(self, key: jax.Array, number: int, count: int) -> tuple[np.ndarray, Leaves]:
+    def reset(
+        self, key: jax.Array, number: int, count: int
+    ) -> tuple[UInt64[np.ndarray, " count"], Leaves]:
         """Return the codes and the leaves of `count` starts. Each `number` gives others."""
         found = _reset(key, np.int32(number), self.sim, self.facts.signature.dtype, count)
         codes, states = jax.device_get(found)
         return _as_codes(codes), states
 
-    def inspect(self, levels: np.ndarray, states: Leaves) -> Inspection:
+    def inspect(self, levels: Int[np.ndarray, " n"], states: Leaves) -> Inspection:
+        """Return which states are terminal, which actions they allow, and their observations."""
         if not any((self.sim.terminal, self.sim.allowed, self.sim.observe)):
             allowed = np.ones((len(levels), len(self.actions)), bool)
             return Inspection(np.zeros(len(levels), bool), allowed, self.entries(states))
         program = partial(_inspect, self.sim, self.facts.signature.dtype)
         return Inspection(*self._in_pieces(program, (self._shown(levels), states), 16))
 
-    def entries(self, states: Leaves) -> np.ndarray:
-        """Return (n, m): all the numbers in each state, but for its random keys."""
+    def entries(self, states: Leaves) -> Float[np.ndarray, "n m"]:
+        """Return all the numbers in each state, but for its random keys."""
         likes, dtype = jax.tree.leaves(self.facts.signature.state), self.facts.signature.dtype
-        plain = [it for it, like in zip(states, likes, strict=True) if _is_number(like)]
-        flat = [it.reshape(len(it), -1) for it in plain] or [np.zeros((len(states[0]), 1))]
+        plain = [leaf for leaf, like in zip(states, likes, strict=True) if _is_number(like)]
+        flat = [leaf.reshape(len(leaf), -1) for leaf in plain] or [np.zeros((len(states[0]), 1))]
         return np.concatenate(flat, axis=1, dtype=dtype)
 
     def step(self, pairs: Pairs, noise: Leaves, alike: bool = False) -> ScenarioOutcomes:
@@ -111,11 +116,14 @@ class Stepper:
         if self.steps + cost > self.budget:
             raise Unsuitable("its table takes more steps than the budget leaves", self.steps)
         self.steps += cost
-        program = partial(
-            _step, self.sim, self.facts.signature.dtype, self.facts.on_host, alike, noise
-        )
+        program = partial(_step, self.sim, self.facts.signature.dtype, self.facts.on_host, alike)
         rows = self._shown(pairs.levels), pairs.states, self.actions[pairs.actions]
-        rewards, codes, states = self._in_pieces(program, rows, count, alike)
+        width = count if self.facts.on_host else _padded_width(count)
+        blocks = [
+            self._in_pieces(partial(program, _block(noise, start, width)), rows, width, alike)
+            for start in range(0, count, width)
+        ]
+        rewards, codes, states = _joined(blocks, 1, count)
         if not np.isfinite(rewards).all():
             level, state, action = take(pairs, np.argwhere(~np.isfinite(rewards))[0, 0])
             raise not_finite(
@@ -133,7 +141,8 @@ class Stepper:
         structure = jax.tree.structure(self.facts.signature.state)
         return f"{jax.tree.unflatten(structure, map(str, state))!s:.300}"
 
-    def _shown(self, levels: np.ndarray) -> np.ndarray:
+    def _shown(self, levels: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Return the levels, or zeros if the simulator does not read them."""
         return (levels * self.facts.timed).astype(np.int32)
 
     def _in_pieces(
@@ -144,12 +153,10 @@ class Stepper:
         for size in self._sizes(count, width, whole):
             pieces.append(program(*take(rows, np.minimum(done + np.arange(size), count - 1))))
             done += size
-        if len(pieces) == 1:
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], pieces[0])
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+        return _joined(pieces, 0, count)
 
     def _sizes(self, count: int, width: int, whole: bool = False) -> Iterator[int]:
-        """A host's steps are too dear to pad with, and other programs are too dear to compile."""
+        """Yield the rows of each call. A host's steps are too dear to pad with, and others not."""
         large = max(self.steps_a_call // width, 1)
         small = max(large * _SMALL_CALL // _LARGE_CALL, 1)
         while count > 0:
@@ -162,11 +169,31 @@ class Stepper:
             count -= size
 
 
+def _padded_width(scenarios: int) -> int:
+    """Return the scenarios of a call. Many are rounded up, so that problems share programs."""
+    grain = 1 if scenarios <= _UNPADDED else 2 ** (scenarios.bit_length() - 3)
+    return min(-(-scenarios // grain) * grain, _WIDEST)
+
+
+def _block(noise: Leaves, start: int, width: int) -> Leaves:
+    return [leaf.take(start + np.arange(width), axis=0, mode="clip") for leaf in noise]
+
+
+def _joined(pieces: list[PyTree], axis: int, count: int) -> PyTree:
+    """Concatenate pieces on the host, and cut off the padding beyond `count`."""
+
+    def join(*parts: np.ndarray) -> np.ndarray:
+        whole = np.concatenate(parts, axis) if len(parts) > 1 else np.asarray(parts[0])
+        return whole[(slice(None),) * axis + (slice(count),)]
+
+    return jax.tree.map(join, *pieces)
+
+
 def _is_number(like: jax.ShapeDtypeStruct) -> bool:
     return not jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
 
 
-def _as_codes(halves: np.ndarray) -> np.ndarray:
+def _as_codes(halves: UInt32[np.ndarray, "*batch 2"]) -> UInt64[np.ndarray, " *batch"]:
     return np.ascontiguousarray(halves).view(np.uint64)[..., 0]
 
 
@@ -231,5 +258,5 @@ def _step(
     under_all = jax.vmap(one, (0, None, None, None), axis_size=shape[1])
     if alike:
         levels, states, actions = pairs
-        return jax.vmap(lambda it: under_all(noise, levels[0], it, actions[0]))(states)
+        return jax.vmap(lambda one: under_all(noise, levels[0], one, actions[0]))(states)
     return jax.vmap(under_all, (None, 0, 0, 0))(noise, *pairs)

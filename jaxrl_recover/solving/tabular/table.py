@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, UInt64
 
 from jaxrl_recover.mdp.simulator import not_finite, nothing_allowed, steps_until
 from jaxrl_recover.numerics.arrays import concatenate, take
@@ -23,14 +24,14 @@ class Scenarios(NamedTuple):
     Attributes:
         noise: Arrays of shape (variants, K, ...). If each level has its own table, the levels take
             the variants in turn, so that their sampling errors average out.
-        weights: (samples, K). Each row comes from its own independent keys. The first chooses
+        weights: Each row comes from its own independent keys. The first chooses
             the policy, and the others test it.
         draws: The keys from which they come.
         sampled: They stand for draws with other outcomes, so they may leave out a rare one.
     """
 
     noise: Leaves
-    weights: np.ndarray
+    weights: Float[np.ndarray, "samples K"]
     draws: int
     sampled: bool = False
 
@@ -38,9 +39,9 @@ class Scenarios(NamedTuple):
 class Starts(NamedTuple):
     """The distinct start states, and the number of the one that each draw gave."""
 
-    codes: np.ndarray
+    codes: UInt64[np.ndarray, " n"]
     states: Leaves
-    draws: np.ndarray
+    draws: Int[np.ndarray, " draws"]
 
 
 def too_many(count: int, limit: int, stepper: Stepper) -> Unsuitable:
@@ -80,7 +81,7 @@ def draw_starts(key: jax.Array, stepper: Stepper, limit: int) -> Starts:
 
 
 def _extend(array: np.ndarray, rows: np.ndarray) -> None:
-    """In place, since a large table must not be held twice."""
+    """Append rows in place, since a large table must not be held twice."""
     array.resize((len(array) + len(rows), *array.shape[1:]), refcheck=False)
     array[len(array) - len(rows) :] = rows
 
@@ -92,12 +93,17 @@ class Table:
     A terminal state, and an action that is not allowed, lead back to the same state.
 
     Attributes:
-        levels: (found,). The first level on which each state occurs.
-        successors: (expanded, A, K). The number of the next state.
-        rewards: (expanded, A, samples). The mean under each row of the scenarios' weights, or -inf
+        levels: The first level on which each state occurs.
+        successors: The number of the next state.
+        rewards: The mean under each row of the scenarios' weights, or -inf
             if the action is not allowed.
         cut: There are states beyond the deepest that are listed.
     """
+
+    levels: Int[np.ndarray, " found"]
+    terminal: Bool[np.ndarray, " expanded"]
+    successors: Int[np.ndarray, "expanded A K"]
+    rewards: Float[np.ndarray, "expanded A samples"]
 
     def __init__(
         self,
@@ -170,8 +176,8 @@ class Table:
         rows = live[np.unique(codes[live], return_index=True)[1]]
         return Starts(codes[rows], take(self.states, rows), rows[:0])
 
-    def share_missing(self, pairs: Pairs, codes: np.ndarray) -> float:
-        """Return the share of these next states, (n, K), that should be listed and are not."""
+    def share_missing(self, pairs: Pairs, codes: UInt64[np.ndarray, "n K"]) -> float:
+        """Return the share of these next states that should be listed and are not."""
         numbers = self._index.find(self._on_level(codes, pairs.levels[:, None] + 1).ravel())
         needed = pairs.levels[:, None] + 1 < self._depth()
         return float(np.mean((numbers.reshape(codes.shape) < 0) & needed))
@@ -180,11 +186,12 @@ class Table:
         return Pairs(self.levels[rows], take(self.states, rows), actions)
 
     def _depth(self) -> float:
-        """States that first occur on this level or later do not matter."""
+        """Return the level from which newly found states no longer matter."""
         sim = self.stepper.sim
         return sim.horizon or (np.inf if sim.average else steps_until(sim, _WEIGHT_LEFT))
 
     def _on_level(self, codes: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Return the codes of states on these levels, if the simulator tells levels apart."""
         if not self.stepper.facts.timed:
             return codes
         return codes + levels.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

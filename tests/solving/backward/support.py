@@ -17,7 +17,7 @@ def rng(seed=0):
 
 
 def simulator(step, reset=lambda key: jnp.zeros(()), actions=(-1.0, 0.0, 1.0), horizon=8, **more):
-    return rr.Simulator(horizon, actions=rr.Finite(actions), step=step, reset=reset, **more)
+    return rr.Simulator(horizon=horizon, actions=rr.Finite(actions), step=step, reset=reset, **more)
 
 
 def model_of(sim, batch=64, weighted=True):

@@ -16,7 +16,7 @@ from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
 STATES, MOVES = np.linspace(-1, 1, 64), np.array([[-1.0], [0.0], [1.0]])
 RAW = unscaled_view((0,), STATES[:, None])
-SIZES = Sizes(samples=16, own=0, pool=64, draws=(1,), spans=2, shared=True, batches=1)
+SIZES = Sizes(samples=16, own=0, pool=64, draws=(1,), repeats=2, shared=True, batches=1)
 
 
 def sinh_of(slope):
@@ -34,8 +34,8 @@ LATER = [FittedLevel(sinh_of(0.5), sinh_of(1.0)), FittedLevel(sinh_of(0.0), sinh
 @pytest.fixture(scope="module")
 def transitions():
     model = model_of(simulator(lambda key, h, x, a: (x * a + h, x + a), discount=0.5))
-    found = Backup().transitions(model, RAW, 2, STATES, SIZES, repeat=True)
-    assert model.steps == Backup().steps(ProblemSize(8, 3, 1), SIZES, 0) == 64 * 3 * 2
+    found, steps = Backup().stored_transitions(model, RAW, 2, STATES, SIZES)
+    assert steps == Backup().steps(ProblemSize(8, 3, 1), SIZES, 0) == 64 * 3 * 2
     return found
 
 
@@ -53,7 +53,10 @@ def test_a_draw_of_transitions_keeps_each_state_with_its_outcomes(transitions):
     np.testing.assert_allclose(once.x[:, 0], x + MOVES, atol=1e-12)
 
 
-def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold():
+@pytest.mark.parametrize("at_once", [1, 64], ids=["on a CPU", "on an accelerator"])
+def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold(at_once, monkeypatch):
+    monkeypatch.setattr("jaxrl_recover.solving.backward.sizes.at_once", lambda size: at_once)
+
     def step(key, h, x, move):
         return move, x + move + jax.random.bernoulli(key, 0.25)
 
@@ -61,17 +64,19 @@ def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold():
         return jnp.array([x > 0, True, True])
 
     model = model_of(simulator(step, terminal=lambda h, x: x > 2.5, allowed=allowed))
-    labels = Backup().by_scenarios(rng(), model, RAW, 0, STATES, 8, LATER[0])
+    labels, count = Backup().by_scenarios(rng(), model, RAW, 0, STATES, 8, LATER[0])
     moves = np.where((MOVES < 0) & (STATES <= 0), 0, MOVES)
     x = STATES + moves
     expected = moves + 0.75 * np.sinh(x) + 0.25 * np.sinh(x + 1) * (x + 1 <= 2.5)
     np.testing.assert_allclose(labels.returns[:, 0], [expected], atol=0.01)
-    assert model.steps == 64 * 3 * 2
+    np.testing.assert_allclose(labels.x[0], STATES)
+    assert count.each * count.calls == count.most == 64 * 3 * 2
+    assert count.calls == (2 if at_once == 1 else 1)
 
 
 def test_all_actions_meet_the_same_noise():
     model = model_of(simulator(lambda key, h, x, a: (a + jax.random.normal(key), x)))
-    returns = Backup().by_scenarios(rng(), model, RAW, 7, STATES, 4, LATER[0]).returns[:, 0]
+    returns = Backup().by_scenarios(rng(), model, RAW, 7, STATES, 4, LATER[0])[0].returns[:, 0]
     assert len(returns) == 2 and returns[:, 0].std() > 0.1
     np.testing.assert_allclose(np.diff(returns, axis=1), 1)
 
@@ -79,18 +84,18 @@ def test_all_actions_meet_the_same_noise():
 def test_a_next_state_that_is_not_finite_names_the_action():
     model = model_of(simulator(lambda key, h, x, a: (a, x / (a - 1))))
     with pytest.raises(ValueError, match="near level 0, for the action 1"):
-        Backup().transitions(model, RAW, 0, STATES, SIZES._replace(spans=1), repeat=False)
+        Backup().stored_transitions(model, RAW, 0, STATES, SIZES._replace(repeats=1))
 
 
 SHARDED = """
 import jax, jax.numpy as jnp, jaxrl_recover as rr
 from jaxrl_recover.solving.backward import backup
 
-spans, plain = [], backup.try_actions
+shards, plain = [], backup.try_actions
 
 def watched(*arguments):
     found = plain(*arguments)
-    spans.append(len({str(it.index) for it in found[0].outcomes[0].rewards.addressable_shards}))
+    shards.append(len({str(it.index) for it in found[0].outcomes[0].rewards.addressable_shards}))
     return found
 
 backup.try_actions = watched
@@ -100,11 +105,11 @@ for noise in (0.1, 0.0):
 
     sim = rr.Simulator(horizon=3, actions=rr.Finite([-1, 0, 1]), step=step, reset=lambda key: 2.0)
     method, key = rr.Backward(width=6, samples=256, passes=1), jax.random.key(0)
-    spans.clear()
+    shards.clear()
     state = method.init(key, sim, None)
     while not state.done:
         state = method.step(key, sim, state)
-    assert set(spans) == {4}, spans
+    assert set(shards) == {4}, shards
     assert [method.policies(sim, state)[0](h, 2.0 - h) for h in range(3)] == [-1, -1, 0]
 """
 

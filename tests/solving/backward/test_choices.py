@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import jaxrl_recover as rr
-from jaxrl_recover.solving.backward.choices import best_of, make_choices, mix_at, value_at
+from jaxrl_recover.solving.backward.choices import greedy_choice, make_choices, mix_at, value_at
 from tests.support import gaussian
 
 SETS = {"line": rr.Box(2, 7), "box": rr.Box([-1, 0, 3], [1, 4, 5]), "ball": rr.Ball(2, 3.0)}
 CHOICES = {name: make_choices(it, np.dtype(float)) for name, it in SETS.items()}
-best, mix = jax.jit(best_of), jax.jit(mix_at)
+best, mix = jax.jit(greedy_choice), jax.jit(mix_at)
 
 
 @pytest.mark.parametrize("name", SETS)

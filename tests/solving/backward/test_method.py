@@ -8,7 +8,10 @@ from jax.tree_util import Partial
 
 import jaxrl_recover as rr
 from jaxrl_recover.solving.backward.backup import Backup
+from jaxrl_recover.solving.backward.regression import PassSettings
+from jaxrl_recover.solving.backward.states import StateSampler
 from jaxrl_recover.solving.method import Score
+from tests.counting import host_reads
 from tests.solving.backward.support import simulator
 from tests.support import KEY
 
@@ -55,6 +58,25 @@ def test_a_resumed_run_is_identical_and_policies_come_at_any_time(homing):
         *_, resumed = finish(method, homing, saved._replace(work=work))
         assert resumed.steps == last.steps
         jax.tree.map(np.testing.assert_array_equal, resumed.best.levels, last.best.levels)
+
+
+def test_the_host_reads_once_for_all_the_levels_of_a_step(homing):
+    method = dataclasses.replace(SMALL, passes=2, budget=50_000)
+    first = method.step(KEY, homing, method.init(KEY, homing, lambda h, x: 0.0))
+    passes, present = first.work
+    with host_reads() as reads:
+        later = passes.advance(present, PassSettings(slip=0.3), 1.0)
+    assert later.fitted - present.fitted > 8 and len(reads) <= 2, reads
+
+
+def test_a_label_that_is_not_finite_names_its_level_and_action():
+    # No random episode goes right on all of the first 15 levels, and a policy that is given does.
+    sim = simulator(
+        lambda key, h, x, a: (jnp.where((x > 14) & (a == 0), jnp.nan, a), x + a), horizon=16
+    )
+    method = dataclasses.replace(SMALL, states=StateSampler(exploration=0, persistence=False))
+    with pytest.raises(ValueError, match=r"near level \d+, for the action 0"):
+        list(finish(method, sim, method.init(KEY, sim, lambda h, x: 1.0)))
 
 
 def test_a_cautious_pass_reports_what_its_policy_earns(homing):

@@ -66,5 +66,5 @@ def test_a_loss_whose_chance_depends_on_the_action_is_in_every_states_label(late
     states = np.zeros(64)
     later = FittedLevel(*[blank_level(rng(), 1, 2, 2, FLOAT, FLOAT)] * 2)
     features = unscaled_view((0,), states[:, None])
-    labels = Backup().by_scenarios(rng(), model, features, 0, states, 4, later)
+    labels = Backup().by_scenarios(rng(), model, features, 0, states, 4, later)[0]
     np.testing.assert_allclose(labels.returns[:, 0, 1], -5, rtol=0.3)

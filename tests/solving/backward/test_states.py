@@ -17,7 +17,9 @@ def model():
     return model_of(simulator(walk, horizon=64), 256)
 
 
-def test_rollouts_follow_the_simulator_at_their_stated_cost(model):
+@pytest.mark.parametrize("at_once", [1, 64], ids=["on a CPU", "on an accelerator"])
+def test_rollouts_follow_the_simulator_at_their_stated_cost(model, at_once, monkeypatch):
+    monkeypatch.setattr("jaxrl_recover.solving.backward.sizes.at_once", lambda size: at_once)
     before, sampler = model.steps, StateSampler()
     states, _, _, actions, rewards, _ = sampler.explore(rng(), model, 2)
     np.testing.assert_array_equal(np.diff(states, axis=0), actions[:-1])
@@ -30,7 +32,7 @@ def test_persistent_random_actions_go_further(model):
     assert far.states[-1].std() > 2 * near.states[-1].std()
 
 
-def test_guided_rollouts_stray_by_the_exploration_rate(model):
+def test_guided_rollouts_explore_by_the_exploration_rate(model):
     policy = as_policy(lambda h, x: 1.0)
     for rate in (0.0, 0.75):
         actions = StateSampler(exploration=rate).explore(rng(), model, 1, policy).actions

@@ -11,7 +11,8 @@ from scipy import stats
 
 import jaxrl_recover as rr
 from scripts.bench.decisions import Table
-from tests.support import KEY
+from scripts.bench.sweeps import pricing, pricing_loss
+from tests.support import KEY, compilations
 
 QUICK = rr.Tabular(draws=2**15, work=2**18)
 TWO = rr.Finite([0, 1])
@@ -33,7 +34,9 @@ def assert_bounds(result, optimum):
 
 def shop_step(key, day, stock, order):
     sold = jnp.minimum(stock, jax.random.poisson(key, 3.0))
-    return 4 * sold - order - 0.5 * (stock - sold), stock - sold + order
+    return 4 * sold.astype(float) - (
+        order.astype(float) + (stock - sold).astype(float) / 2
+    ), stock - sold + order
 
 
 def shop_q(horizon, policy=None):
@@ -200,6 +203,17 @@ def test_a_rare_outcome_that_one_distant_state_has_is_found():
 
     result = solve(rr.Simulator(horizon=50, actions=TWO, step=step, reset=at_zero))
     assert [int(result.policy(it, it)) for it in (39, 40, 41)] == [1, 0, 1]
+
+
+@pytest.mark.slow
+def test_many_classes_of_outcomes_are_stratified_and_problems_share_their_programs():
+    """Four buyers and eight prices give 495 classes, which a part of the pool already shows."""
+    method = rr.Tabular(draws=2**17, work=2**21)
+    for seats, scale in ((9, 3.0), (14, 4.5), (11, 3.5)):
+        with compilations() as names:
+            result = solve(pricing(jnp.asarray(seats), jnp.asarray(scale)), method)
+        assert pricing_loss(result.policy, seats, scale) < 1e-3
+    assert "_step" not in names
 
 
 def test_a_demand_whose_law_depends_on_the_action_and_a_noisy_reward():
