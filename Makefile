@@ -2,15 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 NEWEST_PYTHON ?= python3.13
 MARKS ?= not slow
-BENCHMARKS ?= speed large batches sweeps plan_split accuracy coverage planning noise tensors stress \
-	problems polynomials exact_control stochastic gym extraction extraction_stress viol viol_rl \
-	networks rehearsal solve certify certify_concave certify_rare logged waits growth
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 # OpenBLAS threads spin while they wait, which starves the other worker.
-test test-slow test-newest notebooks reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-newest reproduce reproduce-quick: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-slow test-newest lint docs bench gpu-check notebooks reproduce reproduce-quick
+.PHONY: demo test test-slow test-newest lint docs bench gpu-check reproduce reproduce-quick
 
 # Each part is mostly compiling, on one core, so the two run side by side.
 demo: $(VENV)/.runtime
@@ -24,12 +21,12 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
 
-# The newest JAX needs a newer Python than the oldest that we support.
+# The key tests, as users run the library. The newest JAX needs a newer Python than our oldest.
 # Flax and gymnax trail it, so only the files that hold key tests are read.
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax --editable '.[test]'
-	.venv-newest/bin/python -m pytest -n 2 --dist loadfile -m key $(ARGS) $$(grep -rl --include='*.py' mark.key tests)
+	AS_USERS=1 .venv-newest/bin/python -m pytest -n 2 --dist loadfile -m key $(ARGS) $$(grep -rl --include='*.py' mark.key tests)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -40,13 +37,10 @@ docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.device
-	for name in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$name || exit; done
+	$(BIN)/python -m scripts.bench $(ARGS)
 
 gpu-check: $(VENV)/.device
 	$(BIN)/python -m scripts.gpu_check $(ARGS)
-
-notebooks: $(VENV)/.dev
-	$(PYTEST) --nbmake notebooks
 
 reproduce: $(VENV)/.dev
 	$(BIN)/python -m scripts.reproduce $(ARGS)

@@ -21,6 +21,7 @@ from jaxrl_recover.networks.family import TwoLayer
 from jaxrl_recover.networks.model import DeepNetwork, Network
 from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.offline.logged import solve_logged
+from jaxrl_recover.planning.objections import Objection
 from jaxrl_recover.planning.plan import plan, plan_online
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.polynomials.dense import DensePolynomial, Polynomial
@@ -42,7 +43,7 @@ from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status
 from jaxrl_recover.storage.files import load, register, save
 from jaxrl_recover.sweeping.sweep import sweep
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Backward",
@@ -67,6 +68,7 @@ __all__ = [
     "Method",
     "MethodState",
     "Network",
+    "Objection",
     "Paths",
     "Pathwise",
     "Plan",
