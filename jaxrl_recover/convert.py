@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Array, Shaped
 
 from jaxrl_recover.inputs import Columns, as_numbers, working_dtype
 from jaxrl_recover.networks.activations import (
@@ -57,10 +58,10 @@ _TORCH_ACTIVATIONS: tuple[tuple[Any, str, dict[str, Any]], ...] = (
 
 
 class _Layer(NamedTuple):
-    """x -> x @ kernel + bias, with a kernel (inputs, outputs) and a bias (outputs,) or None."""
+    """The map x -> x @ kernel + bias. The bias may be None."""
 
-    kernel: Any
-    bias: Any
+    kernel: Shaped[Array, "inputs outputs"] | Any
+    bias: Shaped[Array, " outputs"] | Any
 
 
 def from_flax(
@@ -99,7 +100,7 @@ def from_flax(
         return model.get("params", model)
 
     if isinstance(model, linen.Sequential | nnx.Sequential) and layers is None:
-        steps = [it for it in model.layers if not isinstance(it, linen.Dropout | nnx.Dropout)]
+        steps = [step for step in model.layers if not isinstance(step, linen.Dropout | nnx.Dropout)]
         between = _activations(steps, (linen.Dense, nnx.Linear))
         model, activation = (
             dict(enumerate(map(params, steps[::2]))),
@@ -121,7 +122,7 @@ def to_flax(network: AnyNetwork) -> Any:
 
     def linear(layer: _Layer) -> nnx.Linear:
         kernel, bias = layer
-        options = {"use_bias": bias is not None, "param_dtype": kernel.dtype}
+        options: dict[str, Any] = {"use_bias": bias is not None, "param_dtype": kernel.dtype}
         made = nnx.eval_shape(lambda: nnx.Linear(*kernel.shape, **options, rngs=nnx.Rngs(0)))
         made.kernel = nnx.Param(kernel)
         if bias is not None:
@@ -162,8 +163,8 @@ def from_equinox(model: Any) -> AnyNetwork:
     from equinox import nn
 
     if isinstance(model, nn.Sequential):
-        steps = [it for it in model.layers if not isinstance(it, nn.Dropout | nn.Identity)]
-        between = [getattr(it, "fn", it) for it in _activations(steps, nn.Linear)]
+        steps = [step for step in model.layers if not isinstance(step, nn.Dropout | nn.Identity)]
+        between = [getattr(step, "fn", step) for step in _activations(steps, nn.Linear)]
         linears, activation = steps[::2], _the_same(between)
     elif isinstance(model, nn.MLP):
         if jax.make_jaxpr(model.final_activation)(0.0).eqns:
@@ -171,7 +172,7 @@ def from_equinox(model: Any) -> AnyNetwork:
         linears, activation = list(model.layers), model.activation
     else:
         raise TypeError(f"model must be an MLP or a Sequential, got {type(model).__name__}")
-    return _network([_Layer(it.weight.T, it.bias) for it in linears], activation)
+    return _network([_Layer(step.weight.T, step.bias) for step in linears], activation)
 
 
 def to_equinox(network: AnyNetwork) -> Any:
@@ -292,15 +293,15 @@ def from_torch(
         from torch import nn
 
         if isinstance(model, nn.Sequential) and layers is None:
-            steps = [it for it in model if not isinstance(it, nn.Dropout | nn.Identity)]
+            steps = [part for part in model if not isinstance(part, nn.Dropout | nn.Identity)]
             between = _activations(steps, nn.Linear)
             activation = activation or _the_same([*map(_from_torch_activation, between)])
             named = model.named_modules(remove_duplicate=False)
-            layers = [name for name, it in named if isinstance(it, nn.Linear)]
+            layers = [name for name, part in named if isinstance(part, nn.Linear)]
         model = model.state_dict()
     if not isinstance(model, Mapping):
         raise TypeError(f"model must be a module or a state dict, got {type(model).__name__}")
-    weights = {name: _from_tensor(it) for name, it in model.items()}
+    weights = {name: _from_tensor(part) for name, part in model.items()}
     return _network(_dense_layers(weights, ".", "weight", layers), activation)
 
 
@@ -356,8 +357,8 @@ def _to_torch_activation(activation: Any) -> tuple[str, dict[str, Any]]:
 
 def _activations(steps: Sequence[Any], dense: type | tuple[type, ...]) -> Sequence[Any]:
     """Return the steps between a `Sequential`'s dense layers, with which they must alternate."""
-    if [isinstance(it, dense) for it in steps] != [True, False] * (len(steps) // 2) + [True]:
-        names = ", ".join(getattr(it, "__name__", type(it).__name__) for it in steps)
+    if [isinstance(step, dense) for step in steps] != [True, False] * (len(steps) // 2) + [True]:
+        names = ", ".join(getattr(step, "__name__", type(step).__name__) for step in steps)
         raise ValueError(
             "a Sequential must start and end with a dense layer, and have one activation between "
             f"each two; got {names}"
@@ -367,6 +368,7 @@ def _activations(steps: Sequence[Any], dense: type | tuple[type, ...]) -> Sequen
 
 
 def _the_same(activations: Sequence[Any]) -> Any:
+    """Return the one activation that all the hidden layers share."""
     first, last = (as_activation(activations[index]) for index in (0, -1))
     if first != last:
         raise ValueError(f"the hidden layers must have one activation, got {first} and {last}")
@@ -381,11 +383,11 @@ def _check_depth(hidden: int) -> None:
 def _flattened(tree: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the arrays of nested dicts by their paths, such as "torso/Dense_0/kernel"."""
     flat: dict[str, Any] = {}
-    for name, it in tree.items():
-        if isinstance(it, Mapping):
-            flat |= {f"{name}/{path}": leaf for path, leaf in _flattened(it).items()}
+    for name, node in tree.items():
+        if isinstance(node, Mapping):
+            flat |= {f"{name}/{path}": leaf for path, leaf in _flattened(node).items()}
         else:  # Flax boxes a weight that has a partitioning.
-            flat[str(name)] = getattr(it, "value", it)
+            flat[str(name)] = getattr(node, "value", node)
     return flat
 
 
@@ -414,13 +416,20 @@ def _dense_layers(
 
 
 def _order(layers: Mapping[str, _Layer]) -> Sequence[str]:
-    """Go by the shapes: JAX sorts a dict's keys, and Linen numbers layers as they are built."""
+    """Return the layers' names from input to output, by their numbers or else their shapes.
+
+    Their order in a dict shows nothing: JAX sorts its keys, and Linen numbers layers as built.
+    """
     # Only a Sequential's names, such as "2" or "layers_2", show the order of the calls.
     places = {name: re.fullmatch(r"(?:layers[_/])?(\d+)", name) for name in layers}
     numbers = {name: int(place[1]) for name, place in places.items() if place}
     if len(numbers) == len(layers):
         return sorted(layers, key=numbers.__getitem__)
-    orders = [it for it in itertools.permutations(layers) if _chain([layers[name] for name in it])]
+    orders = [
+        order
+        for order in itertools.permutations(layers)
+        if _chain([layers[name] for name in order])
+    ]
     if len(orders) != 1:
         shapes = {name: layer.kernel.shape for name, layer in layers.items()}
         raise ValueError(
@@ -431,13 +440,14 @@ def _order(layers: Mapping[str, _Layer]) -> Sequence[str]:
 
 
 def _chain(layers: Sequence[_Layer]) -> bool:
-    """Whether each layer takes as many inputs as the one before it gives."""
+    """Return whether each layer takes as many inputs as the one before it gives."""
     return all(a.kernel.shape[1:] == b.kernel.shape[:1] for a, b in itertools.pairwise(layers))
 
 
 def _network(
     layers: Sequence[_Layer], activation: Any, columns: Columns | None = None
 ) -> AnyNetwork:
+    """Return our network with copies of these layers' weights."""
     _check_depth(len(layers) - 1)
     if not _chain(layers):
         shapes = [layer.kernel.shape for layer in layers]
@@ -459,6 +469,7 @@ def _network(
 
 
 def _layers(network: AnyNetwork) -> list[_Layer]:
+    """Return the dense layers of one of our networks, from input to output."""
     if not isinstance(network, Network | DeepNetwork):
         raise TypeError(
             "network must be a Network or a DeepNetwork, such as fit.model; "

@@ -44,6 +44,7 @@ def state_dict(*sizes, names=("0", "2", "4", "6"), dtype=float):
     return state
 
 
+@pytest.mark.slow
 def test_no_other_library_is_imported_before_it_is_needed():
     code = "import sys, numpy as np, jaxrl_recover.convert as convert; "
     code += "convert.from_torch({'0.weight': np.eye(2), '2.weight': np.eye(2)}, 'relu'); "

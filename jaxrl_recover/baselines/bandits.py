@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Real, Shaped
 
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
@@ -31,10 +32,17 @@ from jaxrl_recover.viol.feedback import reward_of
 from jaxrl_recover.viol.learners import Eta, Theta
 from jaxrl_recover.viol.learners.exponential import as_class
 from jaxrl_recover.viol.policy import checked_action, row_of_level
-from jaxrl_recover.viol.queries import Reward, answer, blank_run, has_rounds_left, is_sound, record
+from jaxrl_recover.viol.queries import (
+    Reward,
+    blank_run,
+    has_rounds_left,
+    is_running,
+    record,
+    run_queries,
+)
 from jaxrl_recover.viol.results import Run, warn_unless_ok
 
-_STARTS, _BATCH = 16, 128  # The climbs to a model's maximum, and the models climbed at a time.
+_BATCH = 128  # The models that are maximised at a time.
 
 
 def model_ucb(
@@ -49,7 +57,7 @@ def model_ucb(
     tolerance: Scalar = 1e-3,
     dtype: FloatType = None,
 ) -> Run:
-    """(a_t, theta_t) = argmax eta(theta, a), over the actions and the confidence set.
+    """Play the best action of the most optimistic model in the confidence set, each round.
 
     A round costs 1 query. Nothing is checked, so the status is `UNREFINED` at best.
 
@@ -86,23 +94,23 @@ def model_ucb(
         inputs.as_count("rounds", rounds),
         inputs.as_dtype(dtype, *inputs.dtypes_in(eta, thetas, actions)),
     )
-    theta = jax.tree.map(lambda it: jax.ShapeDtypeStruct(it.shape[1:], it.dtype), thetas)
+    theta = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), thetas)
     eta = traced("eta", eta, theta, jax.ShapeDtypeStruct((actions.dim,), settings[1]))
     argmax = None if argmax is None else traced("argmax", argmax, theta)
-    ucb = _Optimist(inputs.as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
-    return warn_unless_ok(answer(ucb, ucb.begin(), reward).run)
+    ucb = _ModelUcb(inputs.as_key(key), eta, thetas, actions, argmax, tolerance, *settings)
+    return warn_unless_ok(run_queries(ucb, ucb.init(), reward).run)
 
 
-class _Guess(NamedTuple):
-    points: jax.Array
-    asking: jax.Array
+class _UcbState(NamedTuple):
+    points: Float[Array, "1 d"]
+    active: Bool[Array, ""]
     run: Run
-    optima: jax.Array  # Each model's highest reward.
-    losses: jax.Array
+    optima: Float[Array, " models"]  # Each model's highest reward.
+    losses: Float[Array, " models"]
 
 
 @pytree
-class _Optimist:
+class _ModelUcb:
     key: jax.Array
     eta: Eta
     thetas: Theta
@@ -111,39 +119,43 @@ class _Optimist:
     tolerance: Scalar
     rounds: int = static()
     dtype: DTypeLike = static()
+    starts: int = static(default=16)  # Of the ascent to a model's maximum.
 
     @compiled()
-    def begin(self) -> _Guess:
+    def init(self) -> _UcbState:
         def optimum(theta: Theta) -> jax.Array:
             return reward_of(Partial(self.eta, theta), self._best_action(theta))
 
         optima = jax.lax.map(optimum, self.thetas, batch_size=_BATCH)
         run = blank_run(region.centre(self.actions, self.dtype), self.rounds, 1, Status.UNREFINED)
-        return self._guess(run, jnp.nan_to_num(optima, nan=-jnp.inf), jnp.zeros_like(optima))
+        return self._choose(run, jnp.nan_to_num(optima, nan=-jnp.inf), jnp.zeros_like(optima))
 
-    def hear(self, state: _Guess, rewards: jax.Array) -> _Guess:
+    def update(self, state: _UcbState, rewards: Float[Array, "1"]) -> _UcbState:
         def error(theta: Theta) -> jax.Array:
             return reward_of(Partial(self.eta, theta), state.points[0]) - rewards[0]
 
         squares = jnp.nan_to_num(jax.vmap(error)(self.thetas) ** 2, nan=jnp.inf)
         losses = state.losses + jnp.where(jnp.isfinite(rewards[0]), squares, 0)
-        return self._guess(record(state.run, state.points[0], rewards), state.optima, losses)
+        return self._choose(record(state.run, state.points[0], rewards), state.optima, losses)
 
-    def _guess(self, run: Run, optima: jax.Array, losses: jax.Array) -> _Guess:
+    def _choose(
+        self, run: Run, optima: Float[Array, " models"], losses: Float[Array, " models"]
+    ) -> _UcbState:
+        """Return the state that asks for the best action of the most optimistic plausible model."""
         width = self.tolerance * jnp.max(jnp.abs(optima), initial=0, where=jnp.isfinite(optima))
         plausible = losses <= losses.min() + width**2
         theta = take(self.thetas, jnp.argmax(jnp.where(plausible, optima, -jnp.inf)))
         points = self._best_action(theta)[None]
-        return _Guess(points, has_rounds_left(run), replace(run, theta=theta), optima, losses)
+        return _UcbState(points, has_rounds_left(run), replace(run, theta=theta), optima, losses)
 
-    def _best_action(self, theta: Theta) -> jax.Array:
+    def _best_action(self, theta: Theta) -> Float[Array, " d"]:
         inside = region.tighten(self.actions, self.dtype)
         middle = region.centre(inside, self.dtype)
         if self.argmax is None:
             model = Partial(reward_of, Partial(self.eta, theta))
-            return region.ascend(self.key, model, inside, middle, _STARTS)
+            return region.ascend(self.key, model, inside, middle, self.starts)
         found = conform("the result of argmax", self.argmax(theta), middle)
-        return region.admit(inside, found, self.dtype)
+        return region.nearest_member(inside, found, self.dtype)
 
 
 def zero_order_ascent(
@@ -154,11 +166,14 @@ def zero_order_ascent(
     rounds: int,
     rate: Scalar = 0.5,
     patience: Scalar = jnp.inf,
-    start: Numbers | None = None,
+    start: Real[ArrayLike, " d"] | Real[ArrayLike, ""] | Numbers | None = None,
     step: Scalar = 0.01,
     dtype: FloatType = None,
 ) -> Run:
-    """a <- project(a + rate_t / d * u * (reward(a + alpha u) - reward(a)) / alpha), u Gaussian.
+    """Ascend the reward along finite differences in random directions.
+
+    With a Gaussian u, the next action is the projection of a + rate_t / d * u * (reward(a + alpha
+    u) - reward(a)) / alpha.
 
     A round costs 2 queries. Nothing is checked, so the status is `UNREFINED` at best.
 
@@ -188,19 +203,21 @@ def zero_order_ascent(
     inputs.check_positive("patience", patience)
     region.check_step(step, actions)
     dtype = inputs.as_dtype(dtype, *inputs.dtypes_in(actions, start))
-    ascent = _Ascent(actions, rate, patience, step, inputs.as_count("rounds", rounds), dtype)
-    return warn_unless_ok(answer(ascent, ascent.begin(inputs.as_key(key), start), reward).run)
+    ascent = _ZeroOrderAscent(
+        actions, rate, patience, step, inputs.as_count("rounds", rounds), dtype
+    )
+    return warn_unless_ok(run_queries(ascent, ascent.init(inputs.as_key(key), start), reward).run)
 
 
-class _BanditState(NamedTuple):
-    points: jax.Array
-    asking: jax.Array
+class _AscentState(NamedTuple):
+    points: Float[Array, "2 d"]  # The action and its probe.
+    active: Bool[Array, ""]
     run: Run
     key: jax.Array
 
 
 @pytree
-class _Ascent:
+class _ZeroOrderAscent:
     actions: region.Region
     rate: Scalar
     patience: Scalar
@@ -209,25 +226,28 @@ class _Ascent:
     dtype: DTypeLike = static()
 
     @compiled()
-    def begin(self, key: jax.Array, start: jax.Array | None) -> _BanditState:
-        action = region.admit(region.tighten(self.actions, self.dtype), start, self.dtype)
+    def init(self, key: jax.Array, start: Float[Array, " d"] | None) -> _AscentState:
+        action = region.nearest_member(region.tighten(self.actions, self.dtype), start, self.dtype)
         return self._ask(key, blank_run(action, self.rounds, 2, Status.UNREFINED), action)
 
-    def hear(self, state: _BanditState, rewards: jax.Array) -> _BanditState:
+    def update(self, state: _AscentState, rewards: Float[Array, "2"]) -> _AscentState:
         action, move = state.points[0], state.points[1] - state.points[0]
         run = record(state.run, action, rewards)
-        rate = self.rate / (1 + state.run.rounds.astype(self.dtype) / (self.patience * len(action)))
-        gain = (rate * (rewards[1] - rewards[0]) / self.step**2).astype(self.dtype)
-        onward = region.tighten(self.actions, self.dtype).project(action + gain * move)
-        lost = is_sound(run) & (region.escaped(self.actions, onward) | ~all_finite(onward))
-        run = replace(run, status=jnp.where(lost, jnp.int32(Status.UNBOUNDED), run.status))
-        return self._ask(state.key, run, jnp.where(is_sound(run), onward, action))
+        first_rate, patience, step = jnp.array([self.rate, self.patience, self.step], self.dtype)
+        rate = first_rate / (1 + state.run.rounds.astype(self.dtype) / (patience * len(action)))
+        gain = rate * (rewards[1] - rewards[0]) / step**2
+        next_action = region.tighten(self.actions, self.dtype).project(action + gain * move)
+        diverged = is_running(run) & (
+            region.has_diverged(self.actions, next_action) | ~all_finite(next_action)
+        )
+        run = replace(run, status=jnp.where(diverged, jnp.int32(Status.UNBOUNDED), run.status))
+        return self._ask(state.key, run, jnp.where(is_running(run), next_action, action))
 
-    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _BanditState:
+    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _AscentState:
         key, probe_key = jax.random.split(key)
         alpha = jnp.asarray(self.step / len(action) ** 0.5, self.dtype)
         probe = region.probe(probe_key, region.tighten(self.actions, self.dtype), action, alpha)
-        return _BanditState(jnp.stack([action, probe]), has_rounds_left(run), run, key)
+        return _AscentState(jnp.stack([action, probe]), has_rounds_left(run), run, key)
 
 
 @pytree
@@ -247,18 +267,18 @@ class Elimination:
     """
 
     policy: Policy
-    episodes: jax.Array
-    ok: jax.Array
+    episodes: Int[Array, "*batch"]
+    ok: Bool[Array, "*batch"]
 
     def __repr__(self) -> str:
         return f"Elimination(ok={self.ok}, episodes={self.episodes})"
 
 
-class _Search(NamedTuple):
-    arms: jax.Array  # The best so far on each level, (H,).
-    rewards: jax.Array  # What they earned.
-    episodes: jax.Array
-    ok: jax.Array  # Of the last episode: an arm's reward may depend on the arms before it.
+class _EliminationState(NamedTuple):
+    arms: Int[Array, " H"]  # The best so far on each level.
+    rewards: Float[Array, " H"]  # What they earned.
+    episodes: Int[Array, ""]
+    ok: Bool[Array, ""]  # Of the last episode: an arm's reward may depend on the arms before it.
 
 
 @raises_host_errors
@@ -302,19 +322,25 @@ def arm_elimination(
 
 @compiled()
 def _eliminate(
-    key: jax.Array, sim: Simulator, actions: jax.Array, best_reward: jax.Array, limit: int
+    key: jax.Array,
+    sim: Simulator,
+    actions: Shaped[Array, "arms ..."],
+    best_reward: Float[Array, ""],
+    limit: int,
 ) -> Elimination:
+    """Run episodes until every level has earned `best_reward`, or `limit` of them have run."""
     order_key, run_key = jax.random.split(key)
     signature = find_signature(sim, inputs.as_dtype(None))
     levels = jnp.arange(sim.horizon, dtype=jnp.int32)
     arms = jnp.broadcast_to(jnp.arange(len(actions)), (sim.horizon, len(actions)))
     orders = jax.random.permutation(order_key, arms, axis=1, independent=True)
-    slack = 64 * jnp.finfo(signature.dtype).eps * jnp.abs(best_reward)
+    best_reward = best_reward.astype(signature.dtype)
+    round_off = 64 * float(jnp.finfo(signature.dtype).eps) * jnp.abs(best_reward)
 
-    def is_open(search: _Search) -> jax.Array:
-        return search.rewards < best_reward - slack
+    def is_open(search: _EliminationState) -> jax.Array:
+        return search.rewards < best_reward - round_off
 
-    def run_episode(search: _Search) -> _Search:
+    def run_episode(search: _EliminationState) -> _EliminationState:
         reset_key, step_key = jax.random.split(jax.random.fold_in(run_key, search.episodes))
         tried = jnp.where(is_open(search), orders[:, search.episodes], search.arms)
 
@@ -325,11 +351,11 @@ def _eliminate(
 
         _, rewards = jax.lax.scan(play, begin_at_reset(reset_key, sim, signature, 1), levels)
         kept = jnp.where(rewards > search.rewards, tried, search.arms)
-        ok = jnp.all(jnp.abs(rewards - best_reward) <= slack)
-        return _Search(kept, jnp.fmax(rewards, search.rewards), search.episodes + 1, ok)
+        ok = jnp.all(jnp.abs(rewards - best_reward) <= round_off)
+        return _EliminationState(kept, jnp.fmax(rewards, search.rewards), search.episodes + 1, ok)
 
     nothing = jnp.full(sim.horizon, -jnp.inf, signature.dtype)
-    start = _Search(orders[:, 0], nothing, jnp.int32(0), jnp.bool_(False))
+    start = _EliminationState(orders[:, 0], nothing, jnp.int32(0), jnp.bool_(False))
     search = jax.lax.while_loop(
         lambda search: is_open(search).any() & (search.episodes < limit), run_episode, start
     )

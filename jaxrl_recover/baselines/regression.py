@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import PyTree, replace
 from jaxrl_recover.actions import ActionSet
@@ -20,12 +21,21 @@ from jaxrl_recover.polynomials.forms import monomials
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.storage.files import register
 
-_Features = Callable[[jax.Array], jax.Array]
-"""Inputs (m, d) -> features (m, size), each of about unit RMS."""
+_Features = Callable[[Float[Array, "m d"]], Float[Array, "m size"]]
+"""A map from inputs to features, each of about unit RMS."""
 
 _MAX_FEATURES = 10_000  # The solver holds a few square matrices of this size, 0.8 GB each.
-_PENALTIES = 48  # How many ridge penalties are tried.
-_BLOCK_ENTRIES = 2**22  # How many features are held at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class RidgeSettings:
+    """How `ridge_regression` chooses its penalty and bounds its memory."""
+
+    penalties: int = 48  # How many are tried.
+    block_entries: int = 2**22  # How many features are held at a time.
+
+
+_DEFAULTS = RidgeSettings()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +55,15 @@ class Lifted(Polynomial):
     """
 
     def fit(
-        self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: object
+        self,
+        key: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n"],
+        *,
+        method: str,
+        **_: object,
     ) -> Estimate:
+        """Regress the labels on all monomials, with a cross-validated penalty."""
         check_choice(f"method for {self}", method, ("auto",))
         model = self.init(key, x, y)
         x = x if model.origin is None else x - model.origin
@@ -61,7 +78,7 @@ class Lifted(Polynomial):
 
 @dataclasses.dataclass(frozen=True)
 class _ReluBaseline(abc.ABC):
-    """Its models are `Network`s with any real v. They are not judged: the status is `UNREFINED`."""
+    """A family of `Network`s with any real v, whose fits have the status `UNREFINED`."""
 
     width: int
     bias: bool = False
@@ -77,35 +94,53 @@ class _ReluBaseline(abc.ABC):
     def add_constant(self) -> Callable[[Network, jax.Array], Network] | None:
         return add_offset if self.bias else None
 
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
-        """The zero function, with random rows whose products with `x` have unit RMS."""
+    def init(self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n"]) -> Network:
+        """Return the zero function, with random rows whose products with `x` have unit RMS."""
         whitening = whiten(x, affine=self.bias)
-        return self._network(whitening, self._rows(key, whitening), jnp.zeros(self.width + 1))
+        return self._network(
+            whitening, self._rows(key, whitening), jnp.zeros(self.width + 1, x.dtype)
+        )
 
     def fit(
-        self, key: jax.Array, x: jax.Array, y: jax.Array, *, method: str, **_: object
+        self,
+        key: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n"],
+        *,
+        method: str,
+        **_: object,
     ) -> Estimate:
         check_choice(f"method for {self}", method, ("auto",))
         scale = nonzero(rms(y))
         return Estimate(scale_output(self._train(key, x, y / scale), scale), converged=None)
 
     def maximize(
-        self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
+        self,
+        model: Network,
+        offset: Float[Array, " d"],
+        slope: Float[Array, "d m"],
+        actions: ActionSet,
     ) -> Maximum | None:
         return maximize_network(model, offset, slope, actions)
 
     @abc.abstractmethod
-    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
-        """From labels of unit RMS."""
+    def _train(self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n"]) -> Network:
+        """Return a network that fits labels of unit RMS."""
 
-    def _rows(self, key: jax.Array, whitening: Whitening) -> jax.Array:
+    def _rows(self, key: jax.Array, whitening: Whitening) -> Float[Array, "width size"]:
+        """Draw a random unit row for each unit, on whitened inputs."""
         rows = jax.random.normal(key, (self.width, whitening.size), whitening.scale.dtype)
         if self.bias:  # As large as the rest together, so that kinks spread over the data.
             rows = rows.at[:, -1].multiply((whitening.size - 1) ** 0.5)
         return unit_rows(rows)
 
-    def _network(self, whitening: Whitening, rows: jax.Array, outer: jax.Array) -> Network:
-        """`outer` holds v and then c."""
+    def _network(
+        self,
+        whitening: Whitening,
+        rows: Float[Array, "width size"],
+        outer: Float[Array, " width+1"],
+    ) -> Network:
+        """Return the network with these whitened rows. `outer` holds v and then c."""
         return Network(outer[:-1], *whitening.to_raw(rows), outer[-1] if self.bias else None)
 
 
@@ -133,10 +168,10 @@ class RandomFeatures(_ReluBaseline):
             raise ValueError(f"width must be at most {_MAX_FEATURES:,}, got {self.width:,}")
 
     def dimension(self, d: int) -> int:
-        """The number of coefficients, which d does not change."""
+        """Return the number of coefficients, which d does not change."""
         return self.width + self.bias
 
-    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+    def _train(self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n"]) -> Network:
         network = self.init(key, x, y)
 
         def features(rows: jax.Array) -> jax.Array:
@@ -184,18 +219,19 @@ class AdamNetwork(_ReluBaseline):
         vars(self).update(counts, rate=float(self.rate), decay=float(self.decay))
 
     def dimension(self, d: int) -> int:
-        """The number of independent parameters on inputs of length d."""
+        """Return the number of independent parameters on inputs of length d."""
         return self.width * (as_count("d", d) + self.bias) + self.bias
 
-    def _train(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
+    def _train(self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n"]) -> Network:
         # Its predictions on all samples, and the rows with their gradient and two moments.
         needed = self.width * (len(x) + 4 * x.shape[1]) * x.dtype.itemsize
         check_memory(f"{self} on {len(x):,} samples", needed, "Use fewer units or samples.")
         row_key, batch_key = jax.random.split(key)
         whitening = whiten(x, affine=self.bias)
+        schedule = optax.cosine_decay_schedule(self.rate, self.steps)
         optimizer = optax.chain(
             optax.add_decayed_weights(self.decay),
-            optax.adam(optax.cosine_decay_schedule(self.rate, self.steps)),
+            optax.adam(lambda count: schedule(jnp.asarray(count, float))),
         )
 
         def loss(params: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
@@ -215,22 +251,28 @@ class AdamNetwork(_ReluBaseline):
         return self._network(whitening, *params)
 
 
-def ridge_regression(features: _Features, x: jax.Array, y: jax.Array) -> jax.Array:
-    """The coefficients under the penalty that generalised cross-validation prefers.
+def ridge_regression(
+    features: _Features,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
+    settings: RidgeSettings = _DEFAULTS,
+) -> Float[Array, " size"]:
+    """Return the coefficients under the penalty that generalised cross-validation prefers.
 
     Penalties run from round-off upwards, so labels that the features span are matched.
     """
     count, size = len(x), jax.eval_shape(features, x[:1]).shape[1]
+    rows = min(count, max(settings.block_entries // size, size))
     scale = nonzero(rms(y))
     labels = y / scale
 
     def moments(block: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         return block.T @ block, labels @ block
 
-    gram, cross = _sum_over_blocks(moments, features, x, labels, size)
+    gram, cross = _sum_over_blocks(moments, features, x, labels, rows)
     values, vectors = jnp.linalg.eigh(gram)
     values = jnp.maximum(values, 0)[:, None]
-    shares = jnp.geomspace(jnp.finfo(y.dtype).eps, 100, _PENALTIES, dtype=y.dtype)
+    shares = jnp.geomspace(jnp.finfo(y.dtype).eps, 100, settings.penalties, dtype=y.dtype)
     inverses = 1 / (values + shares * nonzero(values.max()))
     candidates = vectors @ (inverses * (cross @ vectors)[:, None])
 
@@ -238,7 +280,7 @@ def ridge_regression(features: _Features, x: jax.Array, y: jax.Array) -> jax.Arr
     def squared_errors(block: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.sum((block @ candidates - labels[:, None]) ** 2, axis=0)
 
-    errors = _sum_over_blocks(squared_errors, features, x, labels, size)
+    errors = _sum_over_blocks(squared_errors, features, x, labels, rows)
     spare = count - jnp.sum(values * inverses, axis=0)
     # Where any labels can be matched, the score is 0 / 0 at small penalties, and mere chance.
     scores = jnp.where(spare > (0.5 if count > size else 0.2 * count), errors / spare**2, jnp.inf)
@@ -246,15 +288,19 @@ def ridge_regression(features: _Features, x: jax.Array, y: jax.Array) -> jax.Arr
 
 
 def _sum_over_blocks(
-    function: Callable[..., PyTree], features: _Features, x: jax.Array, y: jax.Array, size: int
+    function: Callable[..., PyTree],
+    features: _Features,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
+    rows: int,
 ) -> PyTree:
-    """`function(features(x), y)` for a sum over rows, with no array of n x size."""
-    rows = min(len(x), max(_BLOCK_ENTRIES // size, size))
+    """Sum `function(features(x), y)` over blocks of `rows` samples, to bound the memory."""
 
     def on_block(start: jax.Array) -> PyTree:
-        at = start + jnp.arange(rows)
+        at = start + jnp.arange(rows, dtype=start.dtype)
         counted, at = at < len(x), jnp.minimum(at, len(x) - 1)
-        return function(jnp.where(counted[:, None], features(x[at]), 0), counted * y[at])
+        block = jnp.where(counted[:, None], features(x[at]), 0)
+        return function(block, jnp.where(counted, y[at], 0))
 
     def add(index: jax.Array, total: PyTree) -> PyTree:
         return jax.tree.map(jnp.add, total, on_block(index * rows))

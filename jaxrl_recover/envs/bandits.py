@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.actions import Ball, Box
@@ -17,13 +18,13 @@ from jaxrl_recover.viol.learners.exponential import ExponentialWeights
 from jaxrl_recover.viol.learners.network import L1Network, logcosh
 from jaxrl_recover.viol.learners.sparse import SparseLinear
 
-_RIM, _NEEDLE_SLOPE = 0.9, 20  # Where a hidden cap of the ball begins, and how steep it is.
+_CAP_EDGE, _NEEDLE_SLOPE = 0.9, 20  # Where a hidden cap of the ball begins, and how steep it is.
 _MOST_BITS = 24
 
 
 @pytree
 class Bandit:
-    """Give an algorithm `reward`, `learner` and `actions`. The rest is the answer.
+    """A bandit with its answer. Give an algorithm `reward`, `learner` and `actions`.
 
     Attributes:
         reward: action -> scalar.
@@ -42,15 +43,15 @@ class Bandit:
     reward: Callable[[jax.Array], jax.Array]
     learner: Learner
     actions: Ball | Box
-    best_action: jax.Array
-    optimum: jax.Array
+    best_action: Float[Array, " d"]
+    optimum: Float[Array, ""]
     argmax: Callable[[Theta], jax.Array] | None = None
 
 
 def linear_bandit(
     key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """theta.a, where theta is one of `models` random unit vectors. The optimum is 1.
+    """Return the bandit theta.a, for one of `models` random unit vectors. The optimum is 1.
 
     Examples:
         >>> problem = rr.envs.linear_bandit(key, dim=4, models=10)
@@ -66,7 +67,7 @@ def linear_bandit(
 def sparse_bandit(
     key: jax.Array, dim: int = 1000, sparsity: int = 3, *, dtype: FloatType = None
 ) -> Bandit:
-    """theta.a for a unit vector with `sparsity` entries, of sizes within a factor 2.
+    """Return the bandit theta.a, for a unit vector with `sparsity` entries of similar sizes.
 
     Examples:
         >>> problem = rr.envs.sparse_bandit(key, dim=20)
@@ -84,7 +85,7 @@ def sparse_bandit(
 def concave_bandit(
     key: jax.Array, dim: int = 1000, width: int = 3, sparsity: int = 2, *, dtype: FloatType = None
 ) -> Bandit:
-    """-sum_i logcosh(2 (w_i.a - b_i)), whose optimum is 0.
+    """Return the bandit -sum_i logcosh(2 (w_i.a - b_i)), whose optimum is 0.
 
     The rows w_i are sparse unit vectors on separate inputs, and 0.55 < |b| < 0.95.
 
@@ -110,7 +111,7 @@ def concave_bandit(
 def flat_bandit(
     key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """relu(theta.a - 0.9), which is 0 on all but a tiny cap of the ball. The optimum is 0.1.
+    """Return the bandit relu(theta.a - 0.9), which is 0 but on a tiny cap. The optimum is 0.1.
 
     Examples:
         >>> problem = rr.envs.flat_bandit(key, dim=4, models=10)
@@ -126,7 +127,7 @@ def flat_bandit(
 def saddle_bandit(
     key: jax.Array, dim: int = 50, models: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """2 (theta.a)^2 - |a|^2, whose optimum is 1, at theta and at -theta.
+    """Return the bandit 2 (theta.a)^2 - |a|^2, whose optimum is 1, at theta and at -theta.
 
     Every model has a saddle at 0. With dim > 2 and many models, their mean is highest there.
 
@@ -141,10 +142,10 @@ def saddle_bandit(
 def needle_bandit(
     key: jax.Array, dim: int = 50, slopes: int = 10, needles: int = 1000, *, dtype: FloatType = None
 ) -> Bandit:
-    """theta.a + 20 relu(beta.a - 0.9), with `slopes` choices of theta and `needles` of beta.
+    """Return the bandit theta.a + 20 relu(beta.a - 0.9), which hides a needle along beta.
 
-    Unless theta is near beta, it is a local maximum of reward 1, and the optimum is about 2.
-    A model's parameters are its two row numbers.
+    There are `slopes` choices of theta and `needles` of beta. Unless theta is near beta, it is a
+    local maximum of reward 1, and the optimum is about 2. Two row numbers name each model.
 
     Examples:
         >>> problem = rr.envs.needle_bandit(key, needles=10)
@@ -163,7 +164,7 @@ def needle_bandit(
 
 
 def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: FloatType = None) -> Bandit:
-    """A combination lock: theta is one of the 2^bits sign vectors, and a lies in [-1, 1]^bits.
+    """Return a combination lock, with one of 2^bits sign vectors theta, on [-1, 1]^bits.
 
     The reward is sum_j (1 + theta_j a_j) / 2 * prod_{i<j} relu(theta_i a_i), and the optimum is
     `bits`. Nothing shows beyond the first wrong sign, so whatever the query, half of the class
@@ -178,7 +179,7 @@ def lock_bandit(key: jax.Array, bits: int = 10, *, dtype: FloatType = None) -> B
         raise ValueError(f"bits must be at most {_MOST_BITS}, as all models are held; got {bits}")
     ones = jnp.ones(bits, as_dtype(dtype))
     thetas = jnp.where(arrays.bits(jnp.arange(2**bits), bits), ones, -ones)
-    return _finite_bandit(as_key(key), Partial(_lock), thetas, Partial(_itself), Box(-ones, ones))
+    return _finite_bandit(as_key(key), Partial(_lock), thetas, Partial(_identity), Box(-ones, ones))
 
 
 def _finite_bandit(
@@ -188,7 +189,7 @@ def _finite_bandit(
     argmax: Callable[[Theta], jax.Array],
     actions: Ball | Box,
 ) -> Bandit:
-    """The bandit whose reward is a uniformly drawn member of a finite class."""
+    """Return the bandit whose reward is a uniformly drawn member of a finite class."""
     truth = take(thetas, jax.random.randint(key, (), 0, len(jax.tree.leaves(thetas)[0])))
     reward, best = Partial(_call, eta, truth), argmax(truth)
     return Bandit(reward, ExponentialWeights(eta, thetas), actions, best, reward(best), argmax)
@@ -197,24 +198,25 @@ def _finite_bandit(
 def _unit_vector_bandit(
     key: jax.Array, eta: Eta, dim: int, models: int, dtype: FloatType
 ) -> Bandit:
-    """A class of random unit vectors, each of which is its own best action."""
+    """Return a bandit whose models are random unit vectors, each its own best action."""
     class_key, truth_key = jax.random.split(as_key(key))
     thetas = directions(class_key, as_count("models", models), as_count("dim", dim), dtype)
-    return _finite_bandit(truth_key, Partial(eta), thetas, Partial(_itself), Ball(dim))
+    return _finite_bandit(truth_key, Partial(eta), thetas, Partial(_identity), Ball(dim))
 
 
-def directions(key: jax.Array, count: int, dim: int, dtype: FloatType) -> jax.Array:
-    """`count` random unit vectors."""
+def directions(key: jax.Array, count: int, dim: int, dtype: FloatType) -> Float[Array, "count dim"]:
+    """Return `count` random unit vectors."""
     return unit_rows(jax.random.normal(key, (count, dim), as_dtype(dtype)))
 
 
-def _itself(theta: jax.Array) -> jax.Array:
+def _identity(theta: jax.Array) -> jax.Array:
     return theta
 
 
 def _sparse_rows(
     key: jax.Array, count: int, sparsity: int, dim: int, dtype: DTypeLike
-) -> jax.Array:
+) -> Float[Array, "count dim"]:
+    """Return unit rows with `sparsity` entries each, no two of them in the same column."""
     place_key, size_key, sign_key = jax.random.split(key, 3)
     places = jax.random.choice(place_key, dim, (count, sparsity), replace=False)
     sizes = jax.random.uniform(size_key, places.shape, dtype, 0.5, 1)
@@ -240,27 +242,34 @@ def _concave(w: jax.Array, b: jax.Array, action: Numbers) -> jax.Array:
 
 
 def _flat(theta: jax.Array, action: jax.Array) -> jax.Array:
-    return jax.nn.relu(theta @ action - _RIM)
+    return jax.nn.relu(theta @ action - _CAP_EDGE)
 
 
-def _saddle(theta: jax.Array, action: jax.Array) -> jax.Array:
+def _saddle(theta: Real[Array, " d"], action: Real[Array, " d"]) -> Float[Array, ""]:
     return 2 * (theta @ action) ** 2 - action @ action
 
 
-def _needle(slopes: jax.Array, needles: jax.Array, pair: jax.Array, action: jax.Array) -> jax.Array:
+def _needle(
+    slopes: Float[Array, "slopes d"],
+    needles: Float[Array, "needles d"],
+    pair: Int[Array, "2"],
+    action: Real[Array, " d"],
+) -> Float[Array, ""]:
     # Rows are picked after the products, which all models then share.
     return (slopes @ action)[pair[0]] + _NEEDLE_SLOPE * _flat(needles, action)[pair[1]]
 
 
-def _needle_argmax(slopes: jax.Array, needles: jax.Array, pair: jax.Array) -> jax.Array:
-    """The reward is the larger of two linear functions, each highest along its own gradient."""
+def _needle_argmax(
+    slopes: Float[Array, "slopes d"], needles: Float[Array, "needles d"], pair: Int[Array, "2"]
+) -> Float[Array, " d"]:
+    """Return the best action. The reward is the larger of two linear functions."""
     theta = slopes[pair[0]]
     steep = theta + _NEEDLE_SLOPE * needles[pair[1]]
     length = jnp.linalg.norm(steep)
-    return jnp.where(length - _NEEDLE_SLOPE * _RIM > 1, steep / length, theta)
+    return jnp.where(length - _NEEDLE_SLOPE * _CAP_EDGE > 1, steep / length, theta)
 
 
-def _lock(theta: jax.Array, action: jax.Array) -> jax.Array:
+def _lock(theta: Float[Array, " bits"], action: Real[Array, " bits"]) -> Float[Array, ""]:
     total = jnp.zeros_like(action[0])
     for agreement in (theta * action)[::-1]:
         total = (1 + agreement) / 2 + jax.nn.relu(agreement) * total

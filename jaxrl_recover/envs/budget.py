@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.actions import Box
@@ -19,25 +20,25 @@ _DRAWS = 64  # Of the rates, among which one is chosen that punishes myopia.
 
 
 class BudgetState(NamedTuple):
-    position: jax.Array  # z, (d - k,)
-    budget: jax.Array  # b >= 0
+    position: Float[Array, " d-k"]  # z
+    budget: Float[Array, ""]  # b >= 0
 
 
 class _Rates(NamedTuple):
-    reward: jax.Array  # theta, (k,)
-    budget: jax.Array  # beta, (k,)
-    carry: jax.Array  # M, (k, k), with 0 <= M_ij <= beta_j
+    reward: Float[Array, " k"]  # theta
+    budget: Float[Array, " k"]  # beta
+    carry: Float[Array, "k k"]  # M, with 0 <= M_ij <= beta_j
 
 
 def budget_mdp(
     key: jax.Array, dim: int = 8, width: int = 3, horizon: int = 5, *, dtype: FloatType = None
 ) -> Problem:
-    """Actions in [-1, 1]^k, a state (z, b), and features x = (z, b a). It needs d >= 2k.
+    """Return an MDP with actions in [-1, 1]^k, a state (z, b) and features (z, b a).
 
     With y = relu(U z + b a), the reward is theta.y, and the next state is (U^T M y, beta.y).
     Then Q*_h = c_h.y, and the best action is sign(c_h). Width 3 has fixed theta, beta and M.
     Other widths draw them until the myopic return is at most half the optimal one, where some
-    draw allows that: none does at width 1 or horizon 1.
+    draw allows that: none does at width 1 or horizon 1. It needs d >= 2k.
 
     Examples:
         >>> problem = rr.envs.budget_mdp(key, dim=6, horizon=3)
@@ -51,7 +52,7 @@ def budget_mdp(
 
 
 def as_sizes(dim: int, width: int, horizon: int) -> tuple[int, int, int]:
-    """The sizes of a problem whose position and action each need `width` features."""
+    """Check the sizes of a problem whose position and action each need `width` features."""
     dim, width = as_count("dim", dim), as_count("width", width)
     if dim < 2 * width:
         raise ValueError(f"dim must be at least 2 * width = {2 * width}, got {dim}")
@@ -92,6 +93,8 @@ def _fixed_rates(dtype: DTypeLike) -> _Rates:
 
 
 def _random_rates(key: jax.Array, width: int, horizon: int, dtype: DTypeLike) -> _Rates:
+    """Return the first of many random rates under which the myopic policy loses half."""
+
     def draw(key: jax.Array) -> _Rates:
         size_key, sign_key, budget_key, share_key = jax.random.split(key, 4)
         signs = jax.random.permutation(sign_key, jnp.resize(jnp.array([1, -1], dtype), (width,)))
@@ -105,8 +108,10 @@ def _random_rates(key: jax.Array, width: int, horizon: int, dtype: DTypeLike) ->
     return take(draws, jnp.argmin(jnp.maximum(myopic / optimal, 0.5)))
 
 
-def _solve(rates: _Rates, horizon: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The c_h, (H, k), and the optimal and myopic returns from the start (0, 1)."""
+def _solve(
+    rates: _Rates, horizon: int
+) -> tuple[Float[Array, "H k"], Float[Array, ""], Float[Array, ""]]:
+    """Return the coefficients c_h of Q, and the optimal and myopic returns from the start."""
 
     def back(kept: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         # Row 0 keeps the units that the optimal policy turns on, and row 1 the myopic one's.
@@ -118,39 +123,49 @@ def _solve(rates: _Rates, horizon: int) -> tuple[jax.Array, jax.Array, jax.Array
     return coefficients, kept[0].sum(), kept[1].sum()
 
 
-def budget_features(h: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
+def budget_features(
+    h: jax.Array, state: BudgetState, action: Real[Array, " m"]
+) -> Float[Array, " d"]:
     return jnp.concatenate([state.position, state.budget * action])
 
 
 @compiled()
-def _units(basis: jax.Array, state: BudgetState, action: jax.Array) -> jax.Array:
+def _units(
+    basis: Float[Array, "k size"], state: BudgetState, action: Real[Array, " k"]
+) -> Float[Array, " k"]:
     return jax.nn.relu(basis @ state.position + state.budget * action)
 
 
 @compiled()
 def _step(
-    basis: jax.Array,
+    basis: Float[Array, "k size"],
     rates: _Rates,
     key: jax.Array,
     h: jax.Array,
     state: BudgetState,
-    action: jax.Array,
-) -> tuple[jax.Array, BudgetState]:
+    action: Real[Array, " k"],
+) -> tuple[Float[Array, ""], BudgetState]:
     y = _units(basis, state, action)
     return rates.reward @ y, BudgetState(rates.carry @ y @ basis, rates.budget @ y)
 
 
-def _locate(basis: jax.Array, h: jax.Array, x: jax.Array) -> tuple[BudgetState, jax.Array]:
+def _locate(
+    basis: Float[Array, "k size"], h: jax.Array, x: Real[Array, " size+k"]
+) -> tuple[BudgetState, Float[Array, " k"]]:
     position, spent = jnp.split(x, [basis.shape[1]])
     budget = jnp.max(jnp.abs(spent))
     return BudgetState(position, budget), spent / nonzero(budget)
 
 
 def _q(
-    basis: jax.Array, coefficients: jax.Array, h: jax.Array, state: BudgetState, action: jax.Array
-) -> jax.Array:
+    basis: Float[Array, "k size"],
+    coefficients: Float[Array, "H k"],
+    h: jax.Array,
+    state: BudgetState,
+    action: Real[Array, " k"],
+) -> Float[Array, ""]:
     return jnp.sum(coefficients[h] * _units(basis, state, action))
 
 
-def _act(coefficients: jax.Array, h: jax.Array, state: BudgetState) -> jax.Array:
+def _act(coefficients: Float[Array, "H k"], h: jax.Array, state: BudgetState) -> Float[Array, " k"]:
     return sign(coefficients[h])

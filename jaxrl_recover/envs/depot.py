@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import Box, Unbounded
@@ -24,7 +25,9 @@ _DEPOT_LEAD, _CORRELATION = 3, 0.5
 def cross_dock(
     stores: int = 10, *, lead: int = 6, backlog: float = 4.0, dtype: FloatType = None
 ) -> PairedProblem:
-    """A depot passes all that arrives to the stores. A return is minus the long-run cost a store.
+    """Return a depot that passes all that arrives to its stores.
+
+    A return is minus the long-run cost a store.
 
     The state is the depot's pipeline, (3,), and the stores' stock and pipelines, (lead, stores).
     An action is the depot's order, up to three times the mean total demand, and then a weight
@@ -72,14 +75,14 @@ def cross_dock(
 
 
 def _step(
-    means: jax.Array,
-    deviations: jax.Array,
-    penalty: jax.Array,
+    means: Float[Array, " stores"],
+    deviations: Float[Array, " stores"],
+    penalty: Float[Array, ""],
     key: jax.Array,
     h: jax.Array,
     state: Stocks,
-    action: jax.Array,
-) -> tuple[jax.Array, Stocks]:
+    action: Real[Array, " stores+1"],
+) -> tuple[Float[Array, ""], Stocks]:
     (depot, stores), weights = state, action[1:] + 1e-12  # Weights of zero share equally.
     normal = jax.random.normal(key, (len(means) + 1,), means.dtype)
     shock = _CORRELATION**0.5 * normal[0] + (1 - _CORRELATION) ** 0.5 * normal[1:]
@@ -90,8 +93,12 @@ def _step(
 
 
 def _balanced(
-    means: jax.Array, deviations: jax.Array, level: jax.Array, h: jax.Array, state: Stocks
-) -> jax.Array:
+    means: Float[Array, " stores"],
+    deviations: Float[Array, " stores"],
+    level: Float[Array, ""],
+    h: jax.Array,
+    state: Stocks,
+) -> Float[Array, " stores+1"]:
     """Order up to `level`, and bring all stores to one quantile of their demands."""
     depot, stores = state
     excess = stores.sum(axis=0) - (len(stores) + 1) * means

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.paired import PairedProblem
@@ -20,7 +21,7 @@ _CHARGE_NODES, _PRICE_NODES, _REACH = 20, 12, 5  # To a unit; to a deviation; an
 
 
 def battery(*, limits: bool = True, dtype: FloatType = None) -> PairedProblem:
-    """A battery of 4 starts half full, and charges or discharges up to 1 an hour for 48 hours.
+    """Return a battery of 4 that starts half full, and moves up to 1 an hour for 48 hours.
 
     The state is (charge, x), and the price is (50 + 15 sin(2 pi (h - 11) / 24)) exp(x). The next x
     is 0.8 x plus a normal shock of deviation 0.15. Each way loses 8%, and a move d wears 2 d^2.
@@ -48,18 +49,19 @@ def battery(*, limits: bool = True, dtype: FloatType = None) -> PairedProblem:
     return PairedProblem(simulator, value, Partial(_move, jnp.asarray(moves, one.dtype)))
 
 
-def _reset(one: jax.Array, key: jax.Array) -> jax.Array:
+def _reset(one: Float[Array, "1"], key: jax.Array) -> Float[Array, "2"]:
     return jnp.append(one * _CAPACITY / 2, _SPREAD * jax.random.normal(key, dtype=one.dtype))
 
 
 def _reward(h: Any, x: Any, move: Any, xp: Any) -> Any:
+    """Return what a move earns at this hour and x. `xp` is NumPy or `jax.numpy`."""
     price = (50 + 15 * xp.sin(2 * np.pi * (h - 11) / 24)) * xp.exp(x)
     return -price * xp.maximum(move / _EFFICIENCY, move * _EFFICIENCY) - _WEAR * move**2
 
 
 def _step(
-    key: jax.Array, h: jax.Array, state: jax.Array, move: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    key: jax.Array, h: jax.Array, state: Real[Array, "2"], move: Real[Array, "1"]
+) -> tuple[Float[Array, ""], Float[Array, "2"]]:
     charge, x = state
     later = _MEMORY * x + _SHOCK * jax.random.normal(key, dtype=state.dtype)
     reward = _reward(h.astype(state.dtype), x, move[0], jnp)
@@ -76,12 +78,14 @@ def _clipping_step(
     return _step(key, h, state, jnp.clip(move, *_limits(h, state)))
 
 
-def _move(moves: jax.Array, h: jax.Array, state: jax.Array) -> jax.Array:
+def _move(
+    moves: Float[Array, "H charges prices"], h: jax.Array, state: Real[Array, "2"]
+) -> Float[Array, "1"]:
     place = [state[:1] * _CHARGE_NODES, (state[1:] / _SPREAD + _REACH) * _PRICE_NODES]
     return jnp.clip(map_coordinates(moves[h], place, 1, "nearest"), -1, 1)
 
 
-def _best_moves() -> tuple[float, np.ndarray]:
+def _best_moves() -> tuple[float, Float[np.ndarray, "H charges prices"]]:
     """Return the optimal value, and the best move at each hour, charge and x."""
     x = _SPREAD * np.linspace(-_REACH, _REACH, 2 * _REACH * _PRICE_NODES + 1)
     law = np.exp(-(((x - _MEMORY * x[:, None]) / _SHOCK) ** 2) / 2)

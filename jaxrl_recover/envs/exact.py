@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
@@ -24,15 +25,15 @@ class ExactModel(NamedTuple):
 
     Attributes:
         states: The simulator's states, as a NumPy batch of S.
-        start: (S,), the law of the first state.
-        rewards: (S, A), the expected reward. It is -inf where an action is not allowed.
+        start: The law of the first state.
+        rewards: The expected reward. It is -inf where an action is not allowed.
         law: (S A, S), the law of the next state, whose row is `state * A + action`. With a
             horizon, what a row lacks of 1 is the chance that the episode ends.
     """
 
     states: State
-    start: np.ndarray
-    rewards: np.ndarray
+    start: Float[np.ndarray, " S"]
+    rewards: Float[np.ndarray, "S A"]
     law: sparse.csr_array
 
 
@@ -48,12 +49,12 @@ class TableProblem:
 
     @functools.cached_property
     def table(self) -> ExactModel:
-        """It is built when first read. Past 50 million numbers, this raises `ValueError`."""
+        """Return the transition law. Past 50 million numbers, this raises `ValueError`."""
         return self.tabulate()
 
     @functools.cached_property
     def optimal_return(self) -> float:
-        """The best expected return, by dynamic programming when it is first read."""
+        """Return the best expected return, found by dynamic programming when it is first read."""
         sim, table = self.simulator, self.table
         if sim.horizon is None:
             return _endless_optimum(table, sim.discount)
@@ -63,7 +64,7 @@ class TableProblem:
         return float(table.start @ values)
 
     def value(self, policy: Policy) -> float:
-        """The expected return of `policy(h, state)`, with no sampling."""
+        """Return the expected return of `policy(h, state)`, with no sampling."""
         sim, table, policy = self.simulator, self.table, as_policy(policy)
         assert isinstance(sim.actions, Finite)
         actions = np.asarray(sim.actions.array)
@@ -87,18 +88,20 @@ class TableProblem:
         return float(total)
 
 
-def grid(*sizes: int) -> np.ndarray:
-    """All vectors of whole numbers below `sizes`, in the order of `np.ravel_multi_index`."""
+def grid(*sizes: int) -> Int[np.ndarray, "count entries"]:
+    """Return all vectors of whole numbers below `sizes`, in the order of `np.ravel_multi_index`."""
     return np.indices(sizes, np.int32).reshape(len(sizes), -1).T
 
 
-def only(row: int | np.integer, count: int) -> np.ndarray:
-    """The law that is sure of one state."""
+def only(row: int | np.integer, count: int) -> Float[np.ndarray, " count"]:
+    """Return the law that is sure of one state."""
     return (np.arange(count) == row).astype(float)
 
 
-def sparse_law(following: np.ndarray, chances: np.ndarray) -> sparse.csr_array:
-    """A `Table.law` from the next state's number on each of K outcomes, (S, A, K)."""
+def sparse_law(
+    following: Int[np.ndarray, "S A K"], chances: Float[np.ndarray, "#K"]
+) -> sparse.csr_array:
+    """Return an `ExactModel.law`, given the next state's number on each of K outcomes."""
     count, _, outcomes = following.shape
     weights = np.broadcast_to(chances, following.shape).flatten()
     firsts = np.arange(0, following.size + 1, outcomes)
@@ -109,6 +112,7 @@ def sparse_law(following: np.ndarray, chances: np.ndarray) -> sparse.csr_array:
 
 
 def check_table(size: int, remedy: str) -> None:
+    """Refuse a table of more numbers than the limit, with the remedy."""
     if size > _LARGEST_TABLE:
         raise ValueError(
             f"the exact answer needs a table of {size:,} numbers, and the limit is "
@@ -116,13 +120,16 @@ def check_table(size: int, remedy: str) -> None:
         )
 
 
-def _backup(table: ExactModel, discount: float, values: np.ndarray) -> np.ndarray:
+def _backup(
+    table: ExactModel, discount: float, values: Float[np.ndarray, " S"]
+) -> Float[np.ndarray, " S"]:
+    """Return the values after one Bellman backup."""
     q = table.rewards + discount * (table.law @ values).reshape(table.rewards.shape)
     return functools.reduce(np.maximum, q.T)  # NumPy is slow to reduce a short last axis.
 
 
 def _endless_optimum(table: ExactModel, discount: float) -> float:
-    """Relative value iteration, until the least and greatest residuals pin the answer down.
+    """Return the optimum by relative value iteration, run until the residuals all agree.
 
     With no discount, the best long-run reward must be the same from every state.
     """
@@ -138,36 +145,44 @@ def _endless_optimum(table: ExactModel, discount: float) -> float:
 
 
 def _endless_value(
-    start: np.ndarray, rewards: np.ndarray, law: sparse.csr_array, discount: float
+    start: Float[np.ndarray, " S"],
+    rewards: Float[np.ndarray, " S"],
+    law: sparse.csr_array,
+    discount: float,
 ) -> float:
+    """Return the discounted value of a Markov chain, or with no discount its long-run reward."""
     steps = csgraph.dijkstra(law, indices=np.flatnonzero(start), unweighted=True, min_only=True)
     reached = np.flatnonzero(np.isfinite(steps))
     start, rewards, law = start[reached], rewards[reached], law[reached][:, reached]
     if np.isneginf(rewards).any():
         raise not_allowed(0)
-    return float(start @ (_gains(rewards, law) if discount == 1 else _sum(discount * law, rewards)))
+    return float(
+        start @ (_gains(rewards, law) if discount == 1 else _solve_linear(discount * law, rewards))
+    )
 
 
-def _gains(rewards: np.ndarray, law: sparse.csr_array) -> np.ndarray:
-    """The long-run reward a step from each state, in a chain with any number of closed classes."""
+def _gains(rewards: Float[np.ndarray, " S"], law: sparse.csr_array) -> Float[np.ndarray, " S"]:
+    """Return the long-run reward a step from each state. The chain may have many closed classes."""
     count, labels = csgraph.connected_components(law, connection="strong")
-    sources, targets = (labels[it] for it in law.nonzero())
+    sources, targets = (labels[ends] for ends in law.nonzero())
     closed = np.setdiff1d(np.arange(count), sources[sources != targets])
     gains = np.zeros(len(rewards))
     for label in closed:
         members = np.flatnonzero(labels == label)
         # In Poisson's equation, the gain takes the place of the first state's relative value.
         first = sparse_law(np.zeros((len(members), 1, 1), int), np.ones(1))
-        gains[members] = _sum(law[members][:, members] - first, rewards[members])[0]
+        gains[members] = _solve_linear(law[members][:, members] - first, rewards[members])[0]
     passing = np.flatnonzero(~np.isin(labels, closed))
     if len(closed) == 1:
         gains[passing] = gains[labels == closed[0]][0]
     elif len(passing):
-        gains[passing] = _sum(law[passing][:, passing], law[passing] @ gains)
+        gains[passing] = _solve_linear(law[passing][:, passing], law[passing] @ gains)
     return gains
 
 
-def _sum(law: sparse.csr_array, rewards: np.ndarray) -> np.ndarray:
+def _solve_linear(
+    law: sparse.csr_array, rewards: Float[np.ndarray, " S"]
+) -> Float[np.ndarray, " S"]:
     """Solve x = rewards + law x. Factors take far longer than iteration, so they come second."""
     system = sparse.eye_array(len(rewards), format="csr") - law
     tolerance = _TOLERANCE * np.abs(rewards).max()

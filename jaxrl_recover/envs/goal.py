@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.paired import PairedProblem
@@ -19,7 +20,7 @@ _RETURNS = np.array([[1.25, 1.14], [1.06, 1.12]])  # Of the stock and the bond, 
 
 
 def savings_goal(dtype: FloatType = None) -> PairedProblem:
-    """Split a wealth of 55 three times between a stock and a bond. `value` is exact.
+    """Return a wealth of 55 to split three times between a stock and a bond. `value` is exact.
 
     The state is the wealth, and the action is the stock's share. The two return (1.25, 1.14) or
     (1.06, 1.12), equally likely. Each final unit under 80 costs 4, and each above it earns 1.
@@ -40,13 +41,14 @@ def savings_goal(dtype: FloatType = None) -> PairedProblem:
         stochastic=True,
     )
     value, *nodes = _linear_program()
-    policy = Partial(_share, *(jnp.asarray(it, start.dtype) for it in nodes))
+    policy = Partial(_share, *(jnp.asarray(table, start.dtype) for table in nodes))
     return PairedProblem(simulator, value, policy, exact_value=partial(_value, start))
 
 
 def _invest(
-    h: jax.Array | int, wealth: jax.Array, share: jax.Array, scenario: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    h: jax.Array | int, wealth: Real[Array, ""], share: Real[Array, "1"], scenario: Int[Array, ""]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Return the reward and the next wealth, in one scenario."""
     stock, bond = jnp.asarray(_RETURNS, wealth.dtype)[scenario]
     wealth *= bond + share[0] * (stock - bond)
     utility = jnp.minimum(wealth - _GOAL, _SHORTFALL * (wealth - _GOAL))
@@ -59,7 +61,9 @@ def _step(
     return _invest(h, wealth, share, jax.random.bernoulli(key).astype(int))
 
 
-def _value(start: jax.Array, policy: Policy) -> jax.Array:
+def _value(start: Float[Array, ""], policy: Policy) -> Float[Array, ""]:
+    """Return the policy's mean utility over all sequences of scenarios."""
+
     def final(scenarios: jax.Array) -> jax.Array:
         wealth = start
         for h, scenario in enumerate(scenarios):
@@ -70,13 +74,15 @@ def _value(start: jax.Array, policy: Policy) -> jax.Array:
     return jax.vmap(final)(jnp.array(list(itertools.product((0, 1), repeat=_PERIODS)))).mean()
 
 
-def _share(wealths: jax.Array, shares: jax.Array, h: jax.Array, wealth: jax.Array) -> jax.Array:
-    """The share at the level's node of the nearest wealth."""
+def _share(
+    wealths: Float[Array, " nodes"], shares: Float[Array, " nodes"], h: jax.Array, wealth: jax.Array
+) -> Float[Array, "1"]:
+    """Return the optimal share at the level's node of the nearest wealth."""
     levels = np.log2(np.arange(len(wealths)) + 1).astype(np.int32)
     return shares[jnp.where(levels == h, jnp.abs(wealths - wealth), jnp.inf).argmin()][None]
 
 
-def _linear_program() -> tuple[float, np.ndarray, np.ndarray]:
+def _linear_program() -> tuple[float, Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]:
     """Return the optimal value, and the wealth and the share at each node, in heap order."""
     from scipy.optimize import linprog  # It takes half a second to import.
 

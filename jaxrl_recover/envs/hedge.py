@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.paired import PairedProblem
@@ -19,10 +20,10 @@ _NODES, _REACH = 8, 6  # Of the grid, to a deviation; and the deviations that a 
 
 
 def hedging(dtype: FloatType = None) -> PairedProblem:
-    """Hedge a call at a strike and spot of 100, on 20 dates in a quarter of a year.
+    """Return the hedging of a call at a strike and spot of 100, on 20 dates in three months.
 
     The state is (price, holding, wealth), and the action is the new holding, from 0 to 1. The
-    volatility is 20%, and a trade costs 0.5% of its worth. The only reward is -exp(-wealth / 2),
+    volatility is 20%, and a trade costs 0.5% of its value. The only reward is -exp(-wealth / 2),
     once the call is paid. The indifference price of a return R is 2 log(-R).
 
     Examples:
@@ -43,13 +44,13 @@ def hedging(dtype: FloatType = None) -> PairedProblem:
         concave=True,
     )
     value, *tables = _no_trade_bands()
-    policy = Partial(_trade, *(jnp.asarray(it, start.dtype) for it in tables))
+    policy = Partial(_trade, *(jnp.asarray(table, start.dtype) for table in tables))
     return PairedProblem(simulator, value, policy)
 
 
 def _step(
-    key: jax.Array, h: jax.Array, state: jax.Array, action: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    key: jax.Array, h: jax.Array, state: Real[Array, "3"], action: Real[Array, "1"]
+) -> tuple[Float[Array, ""], Float[Array, "3"]]:
     (price, held, wealth), holding = state, action[0]
     move = _DEVIATION * jax.random.normal(key, dtype=state.dtype) - _DEVIATION**2 / 2
     later = price * jnp.exp(move)
@@ -58,11 +59,19 @@ def _step(
     return jnp.where(h == _DATES - 1, utility, 0), jnp.stack([later, holding, wealth])
 
 
-def _trade(prices: jax.Array, bands: jax.Array, h: jax.Array, state: jax.Array) -> jax.Array:
-    return jnp.clip(state[1:2], *(jnp.interp(state[0], prices, it) for it in bands[h]))
+def _trade(
+    prices: Float[Array, " prices"],
+    bands: Float[Array, "H 2 prices"],
+    h: jax.Array,
+    state: Real[Array, "3"],
+) -> Float[Array, "1"]:
+    """Return the nearest holding within the no-trade band."""
+    return jnp.clip(state[1:2], *(jnp.interp(state[0], prices, edge) for edge in bands[h]))
 
 
-def _no_trade_bands() -> tuple[float, np.ndarray, np.ndarray]:
+def _no_trade_bands() -> tuple[
+    float, Float[np.ndarray, " prices"], Float[np.ndarray, "H 2 prices"]
+]:
     """Return the optimal value, a grid of prices, and the band of holdings at each date and price.
 
     Exponential utility factors, so the value is -exp(-aversion * wealth) times `loss`.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import compiled, pytree
 from jaxrl_recover.actions import Ball, Unbounded
@@ -22,7 +23,7 @@ _GOAL, _NOISE, _EPISODES = 2.0, 0.1, 4096
 
 @pytree
 class DynamicsProblem:
-    """Give `rr.viol.rl` the first four fields. The rest is the answer.
+    """An RL problem with its answer. Give `rr.viol.rl` the first four fields.
 
     Attributes:
         simulator: The real problem.
@@ -49,7 +50,7 @@ class DynamicsProblem:
 def hill_mdp(
     key: jax.Array, dim: int = 50, models: int = 1000, horizon: int = 5, *, dtype: FloatType = None
 ) -> DynamicsProblem:
-    """A state (p, v) from 0, with v' = .8 v + tanh(theta.a) - .3 sin p and p' = p + .5 v'.
+    """Return a cart (p, v) at 0, with v' = .8 v + tanh(theta.a) - .3 sin p and p' = p + .5 v'.
 
     The reward is -(p' - 2)^2, and theta is one of `models` random unit vectors. Policies are
     a_h = psi_h + .1 N(0, I), with each psi_h in the unit ball.
@@ -82,13 +83,15 @@ def hill_mdp(
     )
 
 
-def _push(state: jax.Array, force: jax.Array) -> jax.Array:
+def _push(state: Real[Array, "2 ..."], force: Float[Array, "*batch"]) -> Float[Array, "2 ..."]:
     position, velocity = state
     velocity = 0.8 * velocity + jnp.tanh(force) - 0.3 * jnp.sin(position)
     return jnp.stack([position + 0.5 * velocity, velocity])
 
 
-def _next_state(theta: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
+def _next_state(
+    theta: Real[Array, " d"], state: Real[Array, "2"], action: Real[Array, " d"]
+) -> Float[Array, "2"]:
     return _push(state, jnp.dot(theta, action, precision="highest"))
 
 
@@ -104,8 +107,10 @@ def _step(
 
 
 @compiled()
-def _value(theta: jax.Array, draws: jax.Array, psi: jax.Array) -> jax.Array:
-    """Only the noise along theta matters, so each episode needs one number a level."""
+def _value(
+    theta: Float[Array, " d"], draws: Float[Array, "H episodes"], psi: Real[Array, "H d"]
+) -> Float[Array, ""]:
+    """Return the mean return of the policy `psi`. Only the noise along theta is drawn."""
 
     def step(states: jax.Array, forces: jax.Array) -> tuple[jax.Array, jax.Array]:
         following = _push(states, forces)

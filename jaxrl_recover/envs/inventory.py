@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.actions import Finite
@@ -39,15 +40,15 @@ class LostSales:
     """
 
     simulator: Simulator
-    start: jax.Array
-    demand: jax.Array
-    holding: jax.Array
-    penalty: jax.Array
+    start: Int[Array, " lead"]
+    demand: Float[Array, ""]
+    holding: Float[Array, ""]
+    penalty: Float[Array, ""]
     capacity: int | None = static(default=None)
 
     @functools.cached_property
     def optimal_return(self) -> float:
-        """The best expected return, by dynamic programming when it is first read.
+        """Return the best expected return, found by dynamic programming when it is first read.
 
         A level's table holds (most stock) x (largest order + 1) ** lead numbers. Past 50
         million, as at lead 6 with the default orders, this raises `ValueError`.
@@ -62,12 +63,14 @@ class LostSales:
             most *= 2
 
     def value(self, policy: Policy) -> float:
-        """The expected return of `policy(h, state)`, summed over the states that it can reach."""
+        """Return the expected return of `policy(h, state)`, summed over the states it can reach."""
         policy, choices = as_policy(policy), np.arange(self._choices())
         return self._expect(lambda h, states: chosen_rows(policy, h, states, choices))
 
-    def _period(self, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each stock up to `most`, the expected reward and the law of what is left."""
+    def _period(
+        self, most: int
+    ) -> tuple[Float[np.ndarray, " stock"], Float[np.ndarray, "stock stock"]]:
+        """Return the expected reward, and the law of what is left, for each stock up to `most`."""
         _check_table((most + 1) ** 2)
         mean, stock = float(self.demand), np.arange(most + 1)
         left = poisson_sales(mean, most + 1)
@@ -75,6 +78,7 @@ class LostSales:
         return -float(self.holding) * kept - float(self.penalty) * (mean - stock + kept), left
 
     def _optimize(self, most: int) -> tuple[float, Callable[[int, np.ndarray], np.ndarray]]:
+        """Return the optimal value and `orders(h, states)`, if stock above `most` is discarded."""
         start, choices = np.asarray(self.start), self._choices()
         sizes = max(choices, start[1:].max(initial=0) + 1)
         shape = (most + 1, *[int(sizes)] * (len(start) - 1))
@@ -94,7 +98,7 @@ class LostSales:
         return float(values[tuple(start)]), orders
 
     def _expect(self, orders: Callable[[int, np.ndarray], np.ndarray]) -> float:
-        """Carry the law of the state forwards."""
+        """Return the expected return of `orders(h, states)`, from the law of each level's state."""
         states, total = np.asarray(self.start)[None], 0.0
         chances: np.ndarray = np.ones(1)
         for h in range(episode_length(self.simulator)):
@@ -131,7 +135,7 @@ def lost_sales(
     capacity: int | None = None,
     dtype: FloatType = None,
 ) -> LostSales:
-    """One product with Poisson demand, where unmet demand is lost. It is Zipkin's test bed.
+    """Return Zipkin's test bed: one product with Poisson demand, where unmet demand is lost.
 
     Args:
         lead: An order can be sold from this many periods after it is placed.
@@ -184,14 +188,14 @@ def lost_sales(
 
 
 def _step(
-    cumulative: jax.Array,
-    holding: jax.Array,
-    penalty: jax.Array,
+    cumulative: Float[Array, " demands"],
+    holding: Float[Array, ""],
+    penalty: Float[Array, ""],
     key: jax.Array,
     h: jax.Array,
-    state: jax.Array,
+    state: Real[Array, " lead"],
     order: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Float[Array, ""], Real[Array, " lead"]]:
     # Inverting the distribution is much quicker than the loop in `jax.random.poisson`.
     demand = jnp.sum(jax.random.uniform(key, (), cumulative.dtype) > cumulative, dtype=state.dtype)
     kept, lost = jnp.maximum(state[0] - demand, 0), jnp.maximum(demand - state[0], 0)
@@ -207,8 +211,10 @@ def _capped_step(
     return reward, jnp.append(jnp.minimum(state[0], capacity), state[1:])
 
 
-def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique(rows, axis=0, return_inverse=True)`, which is many times slower."""
+def _distinct(
+    rows: Int[np.ndarray, "n k"],
+) -> tuple[Int[np.ndarray, "distinct k"], Int[np.ndarray, " n"]]:
+    """Return what `np.unique(rows, axis=0, return_inverse=True)` does, many times faster."""
     order, firsts = group_equal(list(rows.T))
     inverse = np.empty(len(rows), int)
     inverse[order] = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(rows)))

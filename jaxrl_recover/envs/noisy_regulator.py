@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover.actions import Box
 from jaxrl_recover.envs.paired import PairedProblem
@@ -17,7 +18,7 @@ _NOISE, _LEAST_BOUND, _DEVIATIONS = 0.5, 4.0, 6
 def noisy_lqr(
     key: jax.Array, states: int, inputs: int, *, horizon: int = 30, dtype: FloatType = None
 ) -> PairedProblem:
-    """The next state is A x + B u + noise, and the reward is -(|x|^2 + |u|^2).
+    """Return the problem with the next state A x + B u + noise, and the reward -(|x|^2 + |u|^2).
 
     A is standard normal, divided by its spectral radius. B is normal, with a variance of one over
     `states`. The start is standard normal, and the noise has deviation 0.5. The `Box` reaches to 4,
@@ -64,16 +65,23 @@ def noisy_lqr(
     return PairedProblem(simulator, -float(cost + np.trace(P)), policy)
 
 
-def _reset(deviations: jax.Array, key: jax.Array) -> jax.Array:
+def _reset(deviations: Float[Array, " n"], key: jax.Array) -> Float[Array, " n"]:
     return deviations * jax.random.normal(key, deviations.shape, deviations.dtype)
 
 
 def _step(
-    A: jax.Array, B: jax.Array, key: jax.Array, h: jax.Array, x: jax.Array, u: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    A: Float[Array, "n n"],
+    B: Float[Array, "n m"],
+    key: jax.Array,
+    h: jax.Array,
+    x: Real[Array, " n"],
+    u: Real[Array, " m"],
+) -> tuple[Float[Array, ""], Float[Array, " n"]]:
     noise = _NOISE * jax.random.normal(key, x.shape, x.dtype)
     return -jnp.sum(x**2) - jnp.sum(u**2), x @ A.T + u @ B.T + noise
 
 
-def _act(gains: jax.Array, high: jax.Array, h: jax.Array, x: jax.Array) -> jax.Array:
+def _act(
+    gains: Float[Array, "H m n"], high: Float[Array, " m"], h: jax.Array, x: Real[Array, " n"]
+) -> Float[Array, " m"]:
     return jnp.clip(-gains[h] @ x, -high, high)

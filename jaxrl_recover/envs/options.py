@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.actions import Finite
@@ -47,19 +48,19 @@ class OptionState(NamedTuple):
         20.0
     """
 
-    prices: jax.Array
+    prices: Float[Array, " assets"]
     exercised: ArrayLike = False
 
 
 class Market(NamedTuple):
-    """An option's constants. The first three have one entry for each asset."""
+    """An option's constants."""
 
-    spot: Any
-    volatility: Any
-    dividend: Any
-    strike: Any
-    rate: Any
-    interval: Any  # Years from one date to the next.
+    spot: Float[Array, " assets"] | Any
+    volatility: Float[Array, " assets"] | Any
+    dividend: Float[Array, " assets"] | Any
+    strike: Float[Array, ""] | Any
+    rate: Float[Array, ""] | Any
+    interval: Float[Array, ""] | Any  # Years from one date to the next.
 
 
 @pytree
@@ -85,11 +86,11 @@ class Put(Option):
 
     @property
     def optimal_return(self) -> float:
-        """The option's value, to about five digits."""
+        """Return the option's value, to about five digits."""
         return self._roll_back(lambda h, prices, paid, held: paid > held)
 
     def value(self, policy: Policy) -> float:
-        """The expected return of `policy(h, state)`, with no sampling."""
+        """Return the expected return of `policy(h, state)`, with no sampling."""
         policy = as_policy(policy)
 
         def exercises(h: int, prices: np.ndarray, paid: np.ndarray, held: np.ndarray) -> np.ndarray:
@@ -100,7 +101,10 @@ class Put(Option):
         return self._roll_back(exercises)
 
     def _roll_back(self, exercises: Callable[..., np.ndarray]) -> float:
-        spot, volatility, dividend, strike, rate, interval = (it.item() for it in self.market)
+        """Return the value of the rule `exercises(h, prices, paid, held)`, by recursion."""
+        spot, volatility, dividend, strike, rate, interval = (
+            constant.item() for constant in self.market
+        )
         dates, reach = self.simulator.horizon - 1, _POINTS * _DEVIATIONS
         kernel = np.exp(-((np.arange(-reach, reach + 1) / _POINTS) ** 2) / 2)
         kernel /= kernel.sum()
@@ -128,7 +132,7 @@ def max_call(
     dates: int = 9,
     dtype: FloatType = None,
 ) -> Option:
-    """A call on the dearest of `dim` independent assets: it pays (max S - strike)+.
+    """Return a call on the dearest of `dim` independent assets, which pays (max S - strike)+.
 
     The defaults are those of Becker, Cheridito and Jentzen, "Deep Optimal Stopping".
 
@@ -169,7 +173,7 @@ def bermudan_put(
     dates: int = 50,
     dtype: FloatType = None,
 ) -> Put:
-    """A put on one asset: it pays (strike - S)+. The arguments are those of `max_call`.
+    """Return a put on one asset, which pays (strike - S)+. The arguments are as for `max_call`.
 
     The defaults are those of Longstaff and Schwartz, whose value is `lower`.
 
@@ -188,7 +192,7 @@ def bermudan_put(
 
 
 def _as_market(dim: int, dates: int, *given: Numbers) -> Market:
-    """From the arguments in the order of its fields, with the maturity last."""
+    """Check an option's arguments, given in the order of `Market`'s with the maturity last."""
     spot, volatility, dividend, strike, rate, maturity = given
     return Market(
         as_constant("spot", spot, dim, positive=True),
@@ -222,11 +226,11 @@ def _exercised(h: jax.Array, state: OptionState) -> ArrayLike:
     return state.exercised
 
 
-def _call_gain(strike: jax.Array, prices: jax.Array) -> jax.Array:
+def _call_gain(strike: Float[Array, ""], prices: Real[Array, " assets"]) -> Float[Array, ""]:
     return jnp.max(prices) - strike
 
 
-def _put_gain(strike: jax.Array, prices: jax.Array) -> jax.Array:
+def _put_gain(strike: Float[Array, ""], prices: Real[Array, "1"]) -> Float[Array, ""]:
     return strike - prices[0]
 
 

@@ -12,7 +12,7 @@ from jaxrl_recover.mdp.simulator import Policy, Simulator, as_policy
 
 @dataclasses.dataclass(frozen=True)
 class PairedProblem:
-    """Give a learner `simulator`. The rest is the answer, found without the library's solvers.
+    """A simulator with its answer, which was found without the library's solvers.
 
     Attributes:
         simulator: The problem.
@@ -30,7 +30,7 @@ class PairedProblem:
     exact_value: Callable[[Policy], jax.Array] | None = None
 
     def value(self, policy: Policy, key: jax.Array, episodes: int = 1000) -> Value:
-        """Return the policy's value, from its lead over `optimal_policy` on the same episodes.
+        """Return the policy's value, from its paired difference with `optimal_policy`.
 
         Near the optimum, that has a far smaller error than `rr.evaluate`.
         """
@@ -38,5 +38,5 @@ class PairedProblem:
         if self.exact_value is not None:
             return Value(mean := self.exact_value(policy), 0 * mean)
         best = play(key, self.relaxation or self.simulator, self.optimal_policy, episodes)
-        lead = Value.of(play(key, self.simulator, policy, episodes).returns - best.returns)
-        return Value(self.optimal_return + lead.mean, lead.stderr)
+        difference = Value.of(play(key, self.simulator, policy, episodes).returns - best.returns)
+        return Value(self.optimal_return + difference.mean, difference.stderr)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float, Real
 from scipy import special
 
 from jaxrl_recover.actions import Finite
@@ -30,7 +31,7 @@ def perishable_stock(
     discount: float = 0.99,
     dtype: FloatType = None,
 ) -> TableProblem:
-    """One perishable product, with a rounded Gamma demand. A return is minus the total cost.
+    """Return one perishable product with a rounded Gamma demand. A return is minus the cost.
 
     The state is `life + lead - 1` integers, from zeros: the stock of each age and then the orders
     on their way, the oldest first. A day's order is placed, demand is met from the oldest stock or
@@ -76,14 +77,14 @@ def perishable_stock(
 
 
 def _step(
-    on_shelf: jax.Array,
-    gamma: jax.Array,
-    costs: jax.Array,
+    on_shelf: Bool[Array, " size"],
+    gamma: Float[Array, "2"],
+    costs: Float[Array, "4"],
     key: jax.Array,
     h: jax.Array,
-    state: jax.Array,
+    state: Real[Array, " size"],
     order: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Float[Array, ""], Real[Array, " size"]]:
     demand = jnp.round(gamma[1] * jax.random.gamma(key, gamma[0], dtype=gamma.dtype))
     unmet, left = demand.astype(state.dtype), []
     for stock in jnp.where(on_shelf, state, 0):
@@ -96,7 +97,7 @@ def _step(
 
 
 def _tabulate(
-    life: int, lead: int, choices: int, gamma: np.ndarray, costs: np.ndarray
+    life: int, lead: int, choices: int, gamma: Float[np.ndarray, "2"], costs: Float[np.ndarray, "4"]
 ) -> ExactModel:
     (shape, scale), size, most = gamma, life + lead - 1, life * (choices - 1)
     check_table(choices ** (size + 1) * (most + 1), "a shorter life or lead, or smaller orders")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import Finite
@@ -33,7 +34,7 @@ def teacher(
     outputs: int | None = None,
     dtype: FloatType = None,
 ) -> Network:
-    """The standard teacher of Zhong et al. (2017), with random signs v.
+    """Return the standard teacher of Zhong et al. (2017), with random signs v.
 
     w = U diag(linspace(1, kappa)) V^T, for random U and V with orthonormal columns. With
     `bias`, b and c are Gaussian, with deviations of half a row's length and 1. With `outputs`, v is
@@ -64,10 +65,10 @@ def teacher(
     return replace(network, b=b, c=jax.random.normal(offset_key, heads, dtype))
 
 
-class _TanhWorld(NamedTuple):
+class _TanhModel(NamedTuple):
     networks: Network  # A stack of H: the optimal Q-functions.
-    mixing: jax.Array  # F, (d, d)
-    actions: jax.Array  # (m, d)
+    mixing: Float[Array, "d d"]  # F
+    actions: Float[Array, "actions d"]
 
 
 def tanh_mdp(
@@ -81,7 +82,7 @@ def tanh_mdp(
     bias: bool = False,
     dtype: FloatType = None,
 ) -> Problem:
-    """Finitely many Gaussian actions, features x = s + a, and the next state tanh(F x).
+    """Return an MDP with a few Gaussian actions, features x = s + a and next state tanh(F x).
 
     Each level has a standard teacher f_h, and the reward f_h(x) - max_a f_{h+1}(s' + a) makes
     it the optimal Q-function. The first unit of each is positive and the start is the best of
@@ -112,34 +113,34 @@ def _build_tanh(
         )
         return replace(drawn, v=drawn.v.at[0].set(1))
 
-    world = _TanhWorld(
+    model = _TanhModel(
         jax.vmap(network)(jax.random.split(network_key, horizon)),
         jax.random.normal(mixing_key, (dim, dim), dtype) / dim**0.5,
         jax.random.normal(action_key, (num_actions, dim), dtype),
     )
     starts = jnp.tanh(jax.random.normal(start_key, (_TANH_STARTS, dim), dtype))
-    values = _tanh_q(world, 0, starts[:, None], world.actions).max(axis=1)
+    values = _tanh_q(model, 0, starts[:, None], model.actions).max(axis=1)
     start = starts[jnp.argmax(values)]
 
     def myopic_step(state: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _tanh_step(world, key, h, state, _act_myopically(world, h, state))[::-1]
+        return _tanh_step(model, key, h, state, _act_myopically(model, h, state))[::-1]
 
     simulator = Simulator(
         horizon=horizon,
         dim=dim,
-        actions=Finite(world.actions),
+        actions=Finite(model.actions),
         features=Partial(_tanh_features),
-        step=Partial(_tanh_step, world),
+        step=Partial(_tanh_step, model),
         reset=start_at(start),
-        locate=Partial(_tanh_locate, world.actions[0]),
+        locate=Partial(_tanh_locate, model.actions[0]),
         affine=True,
     )
     return Problem(
         simulator,
         family,
-        q=Partial(_tanh_q, world),
-        optimal_policy=Partial(_act_optimally, world),
-        myopic_policy=Partial(_act_myopically, world),
+        q=Partial(_tanh_q, model),
+        optimal_policy=Partial(_act_optimally, model),
+        myopic_policy=Partial(_act_myopically, model),
         optimal_return=values.max(),
         myopic_return=jax.lax.scan(myopic_step, start, jnp.arange(horizon))[1].sum(),
     )
@@ -149,43 +150,49 @@ def _tanh_features(h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Arr
     return state + action
 
 
-def _tanh_q(world: _TanhWorld, h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
-    return take(world.networks, h)(state + action)
+def _tanh_q(model: _TanhModel, h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
+    return take(model.networks, h)(state + action)
 
 
 @compiled()
 def _tanh_step(
-    world: _TanhWorld, key: jax.Array | None, h: jax.Array, state: jax.Array, action: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    last = len(world.networks.v) - 1
-    following = jnp.tanh(world.mixing @ (state + action))
-    future = _tanh_q(world, jnp.minimum(h + 1, last), following, world.actions).max()
-    return _tanh_q(world, h, state, action) - jnp.where(h < last, future, 0), following
+    model: _TanhModel,
+    key: jax.Array | None,
+    h: jax.Array,
+    state: Real[Array, " d"],
+    action: Real[Array, " d"],
+) -> tuple[Float[Array, ""], Float[Array, " d"]]:
+    last = len(model.networks.v) - 1
+    following = jnp.tanh(model.mixing @ (state + action))
+    future = _tanh_q(model, jnp.minimum(h + 1, last), following, model.actions).max()
+    return _tanh_q(model, h, state, action) - jnp.where(h < last, future, 0), following
 
 
 def _tanh_locate(action: jax.Array, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x - action, action
 
 
-def _act_optimally(world: _TanhWorld, h: jax.Array, state: jax.Array) -> jax.Array:
-    return world.actions[jnp.argmax(_tanh_q(world, h, state, world.actions))]
+def _act_optimally(model: _TanhModel, h: jax.Array, state: Real[Array, " d"]) -> Float[Array, " d"]:
+    return model.actions[jnp.argmax(_tanh_q(model, h, state, model.actions))]
 
 
-def _act_myopically(world: _TanhWorld, h: jax.Array, state: jax.Array) -> jax.Array:
-    rewards, _ = jax.vmap(lambda action: _tanh_step(world, None, h, state, action))(world.actions)
-    return world.actions[jnp.argmax(rewards)]
+def _act_myopically(
+    model: _TanhModel, h: jax.Array, state: Real[Array, " d"]
+) -> Float[Array, " d"]:
+    rewards, _ = jax.vmap(lambda action: _tanh_step(model, None, h, state, action))(model.actions)
+    return model.actions[jnp.argmax(rewards)]
 
 
 class GapState(NamedTuple):
-    decision: jax.Array  # Which decision state, or -1 for a probe state.
-    point: jax.Array  # A probe state's features under every action, (d,).
+    decision: Int[Array, ""]  # Which decision state, or -1 for a probe state.
+    point: Float[Array, " d"]  # A probe state's features under every action.
 
 
-class _GapWorld(NamedTuple):
+class _GapModel(NamedTuple):
     networks: Network  # A stack of H: the optimal Q-functions.
-    table: jax.Array  # The decision states' features, (H, 6, 4, d).
-    logits: jax.Array  # L, (6, d)
-    later: jax.Array  # V*_{h+1} of each decision state, (H, 6).
+    table: Float[Array, "H 6 4 d"]  # The decision states' features.
+    logits: Float[Array, "6 d"]  # L
+    later: Float[Array, "H 6"]  # V*_{h+1} of each decision state.
 
 
 def gap_mdp(
@@ -197,7 +204,7 @@ def gap_mdp(
     gap: float = 0.3,
     dtype: FloatType = None,
 ) -> StochasticProblem:
-    """Six decision states, with the actions 0 to 3, whose best beats the next by at least `gap`.
+    """Return an MDP with six states and four actions, whose best beats the next by `gap`.
 
     Episodes start in a uniform decision state and move to state j with probability
     softmax(L x)_j. The reward f_h(x) - E[V*_{h+1}] makes a standard teacher f_h the optimal
@@ -223,23 +230,23 @@ def _build_gap(
 ) -> StochasticProblem:
     gap = jnp.asarray(gap, dtype)
 
-    def redraw(drawn: tuple[int, _GapWorld | None]) -> tuple[int, _GapWorld]:
+    def redraw(drawn: tuple[int, _GapModel | None]) -> tuple[int, _GapModel]:
         attempt_key = jax.random.fold_in(key, drawn[0])
-        return drawn[0] + 1, _draw_world(attempt_key, gap, dim, width, horizon, dtype)
+        return drawn[0] + 1, _draw_gap_model(attempt_key, gap, dim, width, horizon, dtype)
 
-    def too_easy(drawn: tuple[int, _GapWorld]) -> jax.Array:
+    def too_easy(drawn: tuple[int, _GapModel]) -> jax.Array:
         optimal, myopic = _best_choices(drawn[1])
         return jnp.all(optimal == myopic) & (drawn[0] < _DRAWS)
 
-    # In a world of zeros the myopic policy is optimal, so the loop makes the first draw too.
-    _, world = jax.lax.while_loop(too_easy, redraw, zeros_like_result(redraw, (0, None)))
-    optimal, myopic = (Partial(_look_up, choices) for choices in _best_choices(world))
+    # In a model of zeros the myopic policy is optimal, so the loop makes the first draw too.
+    _, model = jax.lax.while_loop(too_easy, redraw, zeros_like_result(redraw, (0, None)))
+    optimal, myopic = (Partial(_look_up, choices) for choices in _best_choices(model))
     simulator = Simulator(
         horizon=horizon,
         dim=dim,
         actions=Finite(jnp.arange(_ACTIONS, dtype=jnp.int32)),
-        features=Partial(_gap_features, world.table),
-        step=Partial(_gap_step, world),
+        features=Partial(_gap_features, model.table),
+        step=Partial(_gap_step, model),
         reset=Partial(_gap_reset, jnp.zeros(dim, dtype)),
         locate=Partial(_gap_locate),
         stochastic=True,
@@ -247,18 +254,18 @@ def _build_gap(
     return StochasticProblem(
         simulator,
         TwoLayer(width),
-        q=Partial(_gap_q, world),
+        q=Partial(_gap_q, model),
         optimal_policy=optimal,
         myopic_policy=myopic,
-        optimal_return=take(world.networks, 0)(world.table[0]).max(axis=1).mean(),
-        myopic_return=_policy_return(world, myopic),
-        policy_return=Partial(_policy_return, world),
+        optimal_return=take(model.networks, 0)(model.table[0]).max(axis=1).mean(),
+        myopic_return=_policy_return(model, myopic),
+        policy_return=Partial(_policy_return, model),
     )
 
 
-def _draw_world(
+def _draw_gap_model(
     key: jax.Array, gap: jax.Array, dim: int, width: int, horizon: int, dtype: DTypeLike
-) -> _GapWorld:
+) -> _GapModel:
     level_key, logit_key = jax.random.split(key)
 
     def level(key: jax.Array) -> tuple[Network, jax.Array, jax.Array]:
@@ -266,50 +273,54 @@ def _draw_world(
         network = teacher(network_key, dim, width, dtype=dtype)
         rows = jax.random.normal(table_key, (_STATES, _DRAWS, _ACTIONS, dim), dtype)
         values = jnp.sort(network(rows), axis=-1)
-        leads = values[..., -1] - values[..., -2]
-        # The first draw that leads by enough. Failing that, the best, scaled up until it does.
-        kept = jnp.arange(_STATES), jnp.argmax(jnp.minimum(leads, gap), axis=1)
-        stretch = jnp.where(leads[kept] < gap, 1.001 * gap / leads[kept], 1)
+        margins = values[..., -1] - values[..., -2]
+        # The first draw with a wide enough margin. Failing that, the best, scaled up.
+        kept = jnp.arange(_STATES), jnp.argmax(jnp.minimum(margins, gap), axis=1)
+        stretch = jnp.where(margins[kept] < gap, 1.001 * gap / margins[kept], 1)
         table = stretch[:, None, None] * rows[kept]
         return network, table, network(table).max(axis=1)
 
     networks, table, values = jax.lax.map(level, jax.random.split(level_key, horizon))
     logits = 2 * jax.random.normal(logit_key, (_STATES, dim), dtype) / dim**0.5
-    return _GapWorld(networks, table, logits, jnp.roll(values, -1, axis=0).at[-1].set(0))
+    return _GapModel(networks, table, logits, jnp.roll(values, -1, axis=0).at[-1].set(0))
 
 
-def _outcome(world: _GapWorld, h: ArrayLike, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The reward and the chance of each next state, for features (..., d)."""
-    chances = jax.nn.softmax(x @ world.logits.T)
-    return take(world.networks, h)(x) - chances @ world.later[h], chances
+def _outcome(
+    model: _GapModel, h: ArrayLike, x: Float[Array, "*batch d"]
+) -> tuple[Float[Array, "*batch"], Float[Array, "*batch 6"]]:
+    """Return the reward and the chance of each next state, given the features."""
+    chances = jax.nn.softmax(x @ model.logits.T)
+    return take(model.networks, h)(x) - chances @ model.later[h], chances
 
 
-def _best_choices(world: _GapWorld) -> tuple[jax.Array, jax.Array]:
-    """The optimal and the myopic action of each level and decision state, (H, 6)."""
+def _best_choices(model: _GapModel) -> tuple[Int[Array, "H 6"], Int[Array, "H 6"]]:
+    """Return the optimal and the myopic action of each level and decision state."""
 
     def on_level(h: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, rewards = take(world.networks, h)(world.table[h]), _outcome(world, h, world.table[h])[0]
+        q, rewards = take(model.networks, h)(model.table[h]), _outcome(model, h, model.table[h])[0]
         return jnp.argmax(q, axis=1).astype(jnp.int32), jnp.argmax(rewards, 1).astype(jnp.int32)
 
-    return jax.vmap(on_level)(jnp.arange(len(world.table)))
+    return jax.vmap(on_level)(jnp.arange(len(model.table)))
 
 
-def _policy_return(world: _GapWorld, policy: Policy) -> jax.Array:
-    """Tabular dynamic programming over the decision states."""
+def _policy_return(model: _GapModel, policy: Policy) -> Float[Array, ""]:
+    """Return a policy's value, by dynamic programming over the decision states."""
     indices = jnp.arange(_STATES, dtype=jnp.int32)
-    states = GapState(indices, jnp.zeros_like(world.logits))
+    states = GapState(indices, jnp.zeros_like(model.logits))
 
     def back(later: jax.Array, h: jax.Array) -> tuple[jax.Array, None]:
         actions = jax.vmap(lambda state: checked_action(policy, h, state, indices[0]))(states)
-        x = jax.vmap(_gap_features, (None, None, 0, 0))(world.table, h, states, actions)
-        rewards, chances = _outcome(world, h, x)
+        x = jax.vmap(_gap_features, (None, None, 0, 0))(model.table, h, states, actions)
+        rewards, chances = _outcome(model, h, x)
         return rewards + chances @ later, None
 
-    levels = jnp.arange(len(world.table), dtype=jnp.int32)
-    return jax.lax.scan(back, world.later[-1], levels, reverse=True)[0].mean()
+    levels = jnp.arange(len(model.table), dtype=jnp.int32)
+    return jax.lax.scan(back, model.later[-1], levels, reverse=True)[0].mean()
 
 
-def _gap_features(table: jax.Array, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
+def _gap_features(
+    table: Float[Array, "H 6 4 d"], h: ArrayLike, state: GapState, action: ArrayLike
+) -> Float[Array, " d"]:
     # What is not an action has NaN features, where indexing would take the nearest one's.
     listed = table[h, state.decision, jnp.asarray(action, jnp.int32)]
     valid = jnp.any(action == jnp.arange(_ACTIONS, dtype=jnp.result_type(action)))
@@ -319,9 +330,9 @@ def _gap_features(table: jax.Array, h: ArrayLike, state: GapState, action: Array
 
 @compiled()
 def _gap_step(
-    world: _GapWorld, key: jax.Array, h: ArrayLike, state: GapState, action: jax.Array
+    model: _GapModel, key: jax.Array, h: ArrayLike, state: GapState, action: jax.Array
 ) -> tuple[jax.Array, GapState]:
-    reward, chances = _outcome(world, h, _gap_features(world.table, h, state, action))
+    reward, chances = _outcome(model, h, _gap_features(model.table, h, state, action))
     index = jax.random.choice(key, _STATES, p=chances).astype(jnp.int32)
     return reward, GapState(index, jnp.zeros_like(state.point))
 
@@ -334,8 +345,8 @@ def _gap_locate(h: ArrayLike, x: jax.Array) -> tuple[GapState, jax.Array]:
     return GapState(jnp.int32(-1), x), jnp.int32(0)
 
 
-def _gap_q(world: _GapWorld, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
-    return take(world.networks, h)(_gap_features(world.table, h, state, action))
+def _gap_q(model: _GapModel, h: ArrayLike, state: GapState, action: ArrayLike) -> jax.Array:
+    return take(model.networks, h)(_gap_features(model.table, h, state, action))
 
 
 def _look_up(choices: jax.Array, h: ArrayLike, state: GapState) -> jax.Array:

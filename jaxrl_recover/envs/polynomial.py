@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Real
 
 from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Ball, Finite
@@ -26,20 +27,20 @@ _MAX_ENTRIES = 2**25  # In `hard_mdp`'s table of actions.
 
 
 @pytree
-class _OnlineWorld:
-    directions: jax.Array  # The u_i, (k, d)
-    reward: jax.Array  # theta, (k,)
-    growth: jax.Array  # beta, (k,)
+class _OnlineModel:
+    directions: Float[Array, "k d"]  # The u_i
+    reward: Float[Array, " k"]  # theta
+    growth: Float[Array, " k"]  # beta
     degree: int = static()
 
-    def powers(self, x: jax.Array) -> jax.Array:
+    def powers(self, x: Real[Array, " d"]) -> Float[Array, " k"]:
         return (self.directions @ x) ** self.degree
 
 
 def online_mdp(
     key: jax.Array, dim: int = 5, *, degree: int = 2, horizon: int = 6, dtype: FloatType = None
 ) -> Problem:
-    """A state s > 0, actions in the unit ball, and features x = s a. Algorithm 5 applies.
+    """Return an MDP for Algorithm 5, with a state s > 0, actions in a ball and features s a.
 
     With y_i = <u_i, x>^p for orthonormal u_i and an even degree p, the reward is theta.y and
     the next state is (beta.y)^(1/p). Then Q*_h = c_h.y, and the best action is the u_i of the
@@ -68,10 +69,10 @@ def _build_online(
     key: jax.Array, dim: int, rank: int, degree: int, horizon: int, dtype: DTypeLike
 ) -> Problem:
     rates = jnp.array(_REWARD[:rank], dtype), jnp.array(_GROWTH[:rank], dtype)
-    world = _OnlineWorld(jax.random.orthogonal(key, rank, dtype=dtype, m=dim), *rates, degree)
+    model = _OnlineModel(jax.random.orthogonal(key, rank, dtype=dtype, m=dim), *rates, degree)
 
     def back(value: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        c = world.reward + value * world.growth
+        c = model.reward + value * model.growth
         return c.max(), c
 
     optimal, coefficients = jax.lax.scan(back, jnp.zeros((), dtype), length=horizon, reverse=True)
@@ -80,7 +81,7 @@ def _build_online(
         dim=dim,
         actions=Ball(dim, jnp.ones((), dtype)),
         features=Partial(_online_features),
-        step=Partial(_online_step, world),
+        step=Partial(_online_step, model),
         reset=start_at(jnp.ones((), dtype)),
         locate=Partial(_online_locate),
         affine=True,
@@ -88,14 +89,14 @@ def _build_online(
     return Problem(
         simulator,
         LowRank((degree,) * rank),
-        q=Partial(_online_q, world, coefficients),
-        optimal_policy=Partial(_online_act, world, coefficients),
+        q=Partial(_online_q, model, coefficients),
+        optimal_policy=Partial(_online_act, model, coefficients),
         myopic_policy=Partial(
-            _online_act, world, jnp.broadcast_to(world.reward, coefficients.shape)
+            _online_act, model, jnp.broadcast_to(model.reward, coefficients.shape)
         ),
         optimal_return=optimal,
         myopic_return=jnp.sum(
-            world.reward[0] * world.growth[0] ** jnp.arange(horizon, dtype=dtype)
+            model.reward[0] * model.growth[0] ** jnp.arange(horizon, dtype=dtype)
         ),
     )
 
@@ -106,10 +107,14 @@ def _online_features(h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.A
 
 @compiled()
 def _online_step(
-    world: _OnlineWorld, key: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    y = world.powers(state * action)
-    return world.reward @ y, (world.growth @ y) ** (1 / world.degree)
+    model: _OnlineModel,
+    key: jax.Array,
+    h: ArrayLike,
+    state: Real[Array, ""],
+    action: Real[Array, " d"],
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    y = model.powers(state * action)
+    return model.reward @ y, (model.growth @ y) ** (1 / model.degree)
 
 
 def _online_locate(h: ArrayLike, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -119,26 +124,30 @@ def _online_locate(h: ArrayLike, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @compiled()
 def _online_q(
-    world: _OnlineWorld, coefficients: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
-) -> jax.Array:
-    return coefficients[h] @ world.powers(state * action)
+    model: _OnlineModel,
+    coefficients: Float[Array, "H k"],
+    h: ArrayLike,
+    state: Real[Array, ""],
+    action: Real[Array, " d"],
+) -> Float[Array, ""]:
+    return coefficients[h] @ model.powers(state * action)
 
 
 def _online_act(
-    world: _OnlineWorld, coefficients: jax.Array, h: ArrayLike, state: jax.Array
-) -> jax.Array:
-    return world.directions[jnp.argmax(coefficients[h])]
+    model: _OnlineModel, coefficients: Float[Array, "H k"], h: ArrayLike, state: jax.Array
+) -> Float[Array, " d"]:
+    return model.directions[jnp.argmax(coefficients[h])]
 
 
 class HardState(NamedTuple):
-    good: jax.Array  # Only `probe` gives a good state.
-    point: jax.Array  # A good state's features, (d,).
+    good: Bool[Array, ""]  # Only `probe` gives a good state.
+    point: Float[Array, " d"]  # A good state's features.
 
 
 def hard_mdp(
     key: jax.Array, dim: int, degree: int, horizon: int = 3, *, dtype: FloatType = None
 ) -> Problem:
-    """The MDPs of Theorem 4.9: easy with a generative model, and a search for a needle online.
+    """Return an MDP of Theorem 4.9, which is easy with a generative model and hard online.
 
     The actions are the C(d, p) vectors of p ones and d - p zeros. One a level earns 1.
     Each level hides p indices, and its reward is the product of those features. So Q*_h is
@@ -160,7 +169,8 @@ def hard_mdp(
     return _build_hard(key, jnp.asarray(_vertices(dim, degree, dtype)), degree, horizon)
 
 
-def _vertices(dim: int, degree: int, dtype: DTypeLike) -> np.ndarray:
+def _vertices(dim: int, degree: int, dtype: DTypeLike) -> Float[np.ndarray, "actions dim"]:
+    """Return every vector of `degree` ones and otherwise zeros."""
     # C(d, p) >= d, and testing that first spares computing a binomial of millions of digits.
     if dim**2 > _MAX_ENTRIES or math.comb(dim, degree) * dim > _MAX_ENTRIES:
         digits = math.lgamma(dim + 1) - math.lgamma(degree + 1) - math.lgamma(dim - degree + 1)
@@ -175,7 +185,9 @@ def _vertices(dim: int, degree: int, dtype: DTypeLike) -> np.ndarray:
 
 
 @compiled("degree", "horizon")
-def _build_hard(key: jax.Array, vertices: jax.Array, degree: int, horizon: int) -> Problem:
+def _build_hard(
+    key: jax.Array, vertices: Float[Array, "actions d"], degree: int, horizon: int
+) -> Problem:
     best = jax.random.choice(key, vertices, (horizon,))
     hidden = jax.lax.top_k(best, degree)[1]
     simulator = Simulator(
@@ -213,8 +225,10 @@ def _bad_state(like: jax.Array) -> HardState:
     return HardState(jnp.bool_(False), jnp.zeros_like(like))
 
 
-def _hard_probe(vertex: jax.Array, key: jax.Array, h: ArrayLike) -> tuple[HardState, jax.Array]:
-    """A point inside the hull, which is the x >= 0 with p max(x) <= sum(x) <= p.
+def _hard_probe(
+    vertex: Float[Array, " d"], key: jax.Array, h: ArrayLike
+) -> tuple[HardState, Float[Array, " d"]]:
+    """Draw a good state inside the hull, which is the x >= 0 with p max(x) <= sum(x) <= p.
 
     The hull of the actions alone lies in the plane sum(x) = p, which would not determine Q.
     """

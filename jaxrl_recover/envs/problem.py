@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree, static
 from jaxrl_recover.inputs import as_numbers, check_finite
@@ -21,7 +22,7 @@ _CHUNK = 2048
 
 @pytree
 class Problem:
-    """Give a learner `simulator` and `family`. The rest is the answer, found without planning.
+    """A simulator with its answer. Give a learner `simulator` and `family`.
 
     Attributes:
         simulator: The problem.
@@ -43,8 +44,8 @@ class Problem:
     q: Callable[[jax.Array, State, jax.Array], jax.Array]
     optimal_policy: Policy
     myopic_policy: Policy
-    optimal_return: jax.Array
-    myopic_return: jax.Array
+    optimal_return: Float[Array, ""]
+    myopic_return: Float[Array, ""]
 
 
 @pytree
@@ -53,8 +54,8 @@ class StochasticProblem(Problem):
 
     policy_return: Callable[[Policy], jax.Array]
 
-    def value(self, policy: Policy) -> jax.Array:
-        """The exact expected return of `policy(h, state)` from `reset`, with no sampling.
+    def value(self, policy: Policy) -> Float[Array, ""]:
+        """Return the exact expected return of `policy(h, state)` from `reset`, with no sampling.
 
         A policy that is a pytree, as `plan.policy` is, is compiled once for all of its shape.
         """
@@ -62,23 +63,26 @@ class StochasticProblem(Problem):
 
 
 def start_at(state: State) -> Reset:
-    """The `reset` that always gives `state`."""
+    """Return the `reset` that always gives `state`."""
     return Partial(_start, state)
 
 
-def joined(h: ArrayLike, state: jax.Array, action: jax.Array) -> jax.Array:
-    """The features (state, action)."""
+def joined(
+    h: ArrayLike, state: Real[Array, " n"], action: Real[Array, " m"]
+) -> Real[Array, " n+m"]:
+    """Return the features that are the state followed by the action."""
     return jnp.concatenate([state, action])
 
 
 def checked_action(policy: Policy, h: jax.Array, state: State, like: PyTree) -> jax.Array:
+    """Return the policy's action, checked to have the shape and type of `like`."""
     return conform("policy's action", policy(h, state), like)
 
 
 def as_constant(
     name: str, value: object, length: int | None = None, *, positive: bool = False
-) -> np.ndarray:
-    """A problem's constant in float64: one number, or `length` of them, which one may stand for."""
+) -> Float[np.ndarray, "..."]:
+    """Check a problem's constant, and return it in float64. One number may stand for `length`."""
     if is_traced(value):
         raise TypeError(f"{name} must be known: build the problem outside jit and vmap")
     as_numbers(name, value)
@@ -92,22 +96,25 @@ def as_constant(
     return np.broadcast_to(array, shape)
 
 
-def poisson_chances(mean: float, length: int) -> np.ndarray:
+def poisson_chances(mean: float, length: int) -> Float[np.ndarray, " length"]:
+    """Return the chance of each Poisson count below `length`."""
     counts = np.arange(length)
     log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
     return np.exp(counts * math.log(mean) - mean - log_factorials)
 
 
-def poisson_sales(mean: float, size: int) -> np.ndarray:
-    """For each stock below `size`, the law of what a Poisson demand leaves, (size, size)."""
+def poisson_sales(mean: float, size: int) -> Float[np.ndarray, "size size"]:
+    """Return the law of what a Poisson demand leaves, for each stock below `size`."""
     sold = np.arange(size)[:, None] - np.arange(size)
     left = np.where(sold >= 0, poisson_chances(mean, size)[np.abs(sold)], 0)
     left[:, 0] = np.maximum(1 - left[:, 1:].sum(axis=1), 0)
     return left
 
 
-def chosen_rows(policy: Policy, h: int, states: State, actions: np.ndarray) -> np.ndarray:
-    """The number of the row of `actions` that `policy` takes, at a NumPy batch of states."""
+def chosen_rows(
+    policy: Policy, h: int, states: State, actions: Shaped[np.ndarray, "A ..."]
+) -> Int[np.ndarray, " n"]:
+    """Return the number of the action that `policy` takes, in each of a NumPy batch of states."""
     count, found = len(jax.tree.leaves(states)[0]), []
     for first in range(0, count, _CHUNK):
         rows = np.minimum(first + np.arange(_CHUNK), count - 1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
@@ -17,7 +18,7 @@ from jaxrl_recover.mdp.simulator import Simulator
 def criss_cross(
     arrival: float = 0.6, *, service: Numbers = (2, 1), cap: int = 30, dtype: FloatType = None
 ) -> TableProblem:
-    """Three queues at two servers. A return is minus the long-run mean number of jobs.
+    """Return three queues at two servers. A return is minus the long-run mean number of jobs.
 
     Classes 1 and 3 share the first server. Class 1 then becomes class 2, at the second. The state
     is the jobs of each class, from zeros. The first server idles on action 0, serves class 1 on
@@ -58,20 +59,20 @@ _CHANGES = np.array(
 
 
 def _step(
-    cap: jax.Array,
-    chances: jax.Array,
+    cap: Int[Array, ""],
+    chances: Float[Array, "4"],
     key: jax.Array,
     h: jax.Array,
-    jobs: jax.Array,
+    jobs: Real[Array, "3"],
     action: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Float[Array, ""], Real[Array, "3"]]:
     event = jax.random.choice(key, len(chances), p=chances)
     following = jobs + jnp.asarray(_CHANGES)[action, event]
     possible = jnp.all((following >= 0) & (following <= cap))
     return -jobs.sum().astype(chances.dtype), jnp.where(possible, following, jobs)
 
 
-def _tabulate(cap: int, chances: np.ndarray) -> ExactModel:
+def _tabulate(cap: int, chances: Float[np.ndarray, "4"]) -> ExactModel:
     check_table((cap + 1) ** 3 * _CHANGES.size, "a lower cap")
     states = grid(*[cap + 1] * 3)
     changed = states[:, None, None] + _CHANGES

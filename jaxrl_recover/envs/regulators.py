@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree
 from jaxrl_recover.actions import ActionSet, Box, Unbounded, cast_inwards
@@ -29,23 +30,23 @@ from jaxrl_recover.viol.region import Region
 
 
 class System(NamedTuple):
-    A: jax.Array  # (n, n)
-    B: jax.Array  # (n, m)
-    Q: jax.Array  # (n, n), symmetric
-    R: jax.Array  # (m, m), symmetric
-    start: jax.Array  # (n,)
-    noise: jax.Array  # The deviation of each coordinate of the process noise.
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    Q: Float[Array, "n n"]  # Symmetric.
+    R: Float[Array, "m m"]  # Symmetric.
+    start: Float[Array, " n"]
+    noise: Float[Array, ""]  # The deviation of each coordinate of the process noise.
 
 
 @pytree
 class Regulator(Problem):
-    """A `Problem` whose optimal action is `-gains[h] @ state`. `gains` has shape (H, m, n)."""
+    """A `Problem` whose optimal action is `-gains[h] @ state`."""
 
-    gains: jax.Array
+    gains: Float[Array, "H m n"]
     system: System
 
-    def value(self, policy: Policy | Numbers) -> jax.Array:
-        """The exact expected return of gains, (H, m, n) or (m, n), or of a policy.
+    def value(self, policy: Policy | Real[ArrayLike, "*H m n"] | Numbers) -> Float[Array, ""]:
+        """Return the exact expected return of gains, (H, m, n) or (m, n), or of a policy.
 
         Without noise, a policy `(h, state) -> action` is simply played. Under noise it is read at
         n + 1 states a level and tested at two more, and the value is NaN if it is not affine there.
@@ -53,16 +54,18 @@ class Regulator(Problem):
         if callable(policy) and not self.simulator.stochastic:
             return _play(self.system, as_policy(policy), len(self.gains))
         if callable(policy):
-            return _value(self.system, *_read(self.system, as_policy(policy), len(self.gains)))
+            return _value(
+                self.system, *_affine_parts(self.system, as_policy(policy), len(self.gains))
+            )
         gains, shape = as_floats("policy", policy).astype(self.gains.dtype), self.gains.shape
         if gains.shape not in (shape, shape[1:]):
             raise ValueError(f"gains must have shape {shape} or {shape[1:]}, got {gains.shape}")
         offsets = jnp.zeros(shape[:2], gains.dtype)
         return _value(self.system, jnp.broadcast_to(gains, shape), offsets)
 
-    def gains_of(self, policy: Policy) -> jax.Array:
-        """The gains (H, m, n) of an affine policy, such as `plan.policy`. NaN if it is not one."""
-        return _read(self.system, as_policy(policy), len(self.gains))[0]
+    def gains_of(self, policy: Policy) -> Float[Array, "H m n"]:
+        """Return the gains of an affine policy, such as `plan.policy`, or NaN if it is not one."""
+        return _affine_parts(self.system, as_policy(policy), len(self.gains))[0]
 
 
 def lqr(
@@ -77,7 +80,9 @@ def lqr(
     actions: Region | None = None,
     dtype: FloatType = None,
 ) -> Regulator:
-    """The next state is A s + B a + noise, the reward -(s.Q s + a.R a), and the features (s, a).
+    """Return the regulator with next state A s + B a + noise and reward -(s.Q s + a.R a).
+
+    Its features are (s, a).
 
     Args:
         A: (n, n). A number will do for any 1 x 1 matrix.
@@ -122,7 +127,7 @@ def laplacian(
     actions: Region | None = None,
     dtype: FloatType = None,
 ) -> Regulator:
-    """The slightly unstable system of Dean, Mania, Matni, Recht and Tu, as an `lqr`.
+    """Return the slightly unstable system of Dean, Mania, Matni, Recht and Tu, as an `lqr`.
 
     A is 3 x 3, with 1.01 on the diagonal and 0.01 beside it. B = I, Q = 0.001 I and R = I.
 
@@ -160,7 +165,7 @@ def _checked_system(given: dict[str, Numbers], dtype: DTypeLike) -> System:
 
 
 def _inner_radius(actions: object, inputs: int) -> Scalar:
-    """How far from 0 every action is allowed, which is how far `locate` works."""
+    """Return how far from 0 every action is allowed, which is how far `locate` works."""
     if not isinstance(actions, Region):
         raise TypeError(f"actions must be Unbounded, Ball, Box or None, got {actions!r}")
     if actions.dim != inputs:
@@ -181,7 +186,7 @@ def _build(
     horizon: int,
     stochastic: bool,
 ) -> Regulator:
-    """The gains are NaN from the first level, counted backwards, whose cost has no minimum."""
+    """Return the problem. Its gains are NaN up to the last level whose cost has no minimum."""
     gains, hessians, constants, cost = _riccati(system, horizon)
     simulator = Simulator(
         horizon=horizon,
@@ -209,15 +214,17 @@ def _build(
     )
 
 
-def _riccati(system: System, horizon: int) -> tuple[jax.Array, ...]:
-    """The gains, M_h and c_h of -Q*_h = x.M_h x + c_h, and the optimal cost from the start."""
+def _riccati(
+    system: System, horizon: int
+) -> tuple[Float[Array, "H m n"], Float[Array, "H n+m n+m"], Float[Array, " H"], Float[Array, ""]]:
+    """Return the gains, M_h and c_h of -Q*_h = x.M_h x + c_h, and the optimal cost."""
     n = len(system.A)
     dynamics = jnp.hstack([system.A, system.B])
     stage = jax.scipy.linalg.block_diag(system.Q, system.R)
 
-    slack = 8 * len(stage) * float(jnp.finfo(stage.dtype).eps)
+    round_off = 8 * len(stage) * float(jnp.finfo(stage.dtype).eps)
     units = nonzero(jnp.sqrt(jnp.abs(jnp.diag(system.R))))
-    definite = jnp.linalg.eigvalsh(system.R / units / units[:, None])[0] > slack
+    definite = jnp.linalg.eigvalsh(system.R / units / units[:, None])[0] > round_off
 
     def back(later: tuple[jax.Array, ...], _: None) -> PyTree:
         to_go, constant, size = later  # `size` is of the terms that may have cancelled in `to_go`.
@@ -226,28 +233,35 @@ def _riccati(system: System, horizon: int) -> tuple[jax.Array, ...]:
         factor = jnp.linalg.cholesky(hessian[n:, n:])
         gain = jax.scipy.linalg.cho_solve((factor, True), hessian[n:, :n])
         sizes = jnp.abs(stage) + jnp.abs(dynamics.T) @ size @ jnp.abs(dynamics)
-        gain = jnp.where(definite, gain, _singular_gain(hessian, sizes, n, slack))
+        gain = jnp.where(definite, gain, _singular_gain(hessian, sizes, n, round_off))
         to_go, size = hessian[:n, :n] - hessian[:n, n:] @ gain, jnp.abs(hessian[:n, :n])
         return ((to_go + to_go.T) / 2, constant, size), (gain, hessian, constant)
 
     last = jnp.zeros_like(system.Q), jnp.zeros_like(system.noise), jnp.zeros_like(system.Q)
     (to_go, constant, _), levels = jax.lax.scan(back, last, length=horizon, reverse=True)
-    return *levels, system.start @ to_go @ system.start + constant
+    gains, hessians, constants = levels
+    return gains, hessians, constants, system.start @ to_go @ system.start + constant
 
 
-def _singular_gain(hessian: jax.Array, sizes: jax.Array, n: int, slack: float) -> jax.Array:
-    """It leaves at 0 any action that costs nothing and changes nothing. NaN if none is best."""
+def _singular_gain(
+    hessian: Float[Array, "d d"], sizes: Float[Array, "d d"], n: int, round_off: float
+) -> Float[Array, "m n"]:
+    """Return the gain where R is singular, or NaN if the cost has no minimum.
+
+    An action that costs nothing and changes nothing is left at 0.
+    """
     units = nonzero(jnp.sqrt(jnp.diag(sizes)[n:]))[:, None]
     curvatures, axes = jnp.linalg.eigh(hessian[n:, n:] / units / units.T)
-    slopes, curved = axes.T @ (hessian[n:, :n] / units), curvatures[:, None] > slack
+    slopes, curved = axes.T @ (hessian[n:, :n] / units), curvatures[:, None] > round_off
     # In a semidefinite form, a slope is at most the root of the two curvatures that it joins.
-    level = jnp.abs(slopes) <= 2 * jnp.sqrt(slack * jnp.diag(sizes)[:n])
+    flat = jnp.abs(slopes) <= 2 * jnp.sqrt(round_off * jnp.diag(sizes)[:n])
     gain = axes @ jnp.where(curved, slopes / nonzero(curvatures[:, None]), 0) / units
-    return jnp.where((curvatures[0] >= -slack) & jnp.all(curved | level), gain, jnp.nan)
+    return jnp.where((curvatures[0] >= -round_off) & jnp.all(curved | flat), gain, jnp.nan)
 
 
 @compiled("horizon")
-def _play(system: System, policy: Policy, horizon: int) -> jax.Array:
+def _play(system: System, policy: Policy, horizon: int) -> Float[Array, ""]:
+    """Return the return of the one episode that a policy plays without noise."""
     like = jax.ShapeDtypeStruct(system.B.shape[1:], system.B.dtype)
 
     def level(state: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -257,8 +271,10 @@ def _play(system: System, policy: Policy, horizon: int) -> jax.Array:
 
 
 @compiled()
-def _value(system: System, gains: jax.Array, offsets: jax.Array) -> jax.Array:
-    """The return of a = offsets[h] - gains[h] s, from the state's mean and covariance."""
+def _value(
+    system: System, gains: Float[Array, "H m n"], offsets: Float[Array, "H m"]
+) -> Float[Array, ""]:
+    """Return the value of a = offsets[h] - gains[h] s, from the state's mean and covariance."""
     A, B, Q, R, start, noise = system
 
     def forward(moments: tuple[jax.Array, jax.Array], level: PyTree) -> PyTree:
@@ -272,7 +288,10 @@ def _value(system: System, gains: jax.Array, offsets: jax.Array) -> jax.Array:
 
 
 @compiled("horizon")
-def _read(system: System, policy: Policy, horizon: int) -> tuple[jax.Array, jax.Array]:
+def _affine_parts(
+    system: System, policy: Policy, horizon: int
+) -> tuple[Float[Array, "H m n"], Float[Array, "H m"]]:
+    """Return a policy's gains and offsets. The gains are NaN where it is not affine."""
     (n, m), dtype = system.B.shape, system.B.dtype
     tests = jnp.stack([system.start, -jnp.linspace(2, 3, n, dtype=dtype)])
     states = jnp.vstack([jnp.zeros(n, dtype), jnp.eye(n, dtype=dtype), tests])
@@ -294,8 +313,12 @@ def _read(system: System, policy: Policy, horizon: int) -> tuple[jax.Array, jax.
 
 @compiled()
 def _step(
-    system: System, key: jax.Array | None, h: ArrayLike, state: jax.Array, action: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    system: System,
+    key: jax.Array | None,
+    h: ArrayLike,
+    state: Real[Array, " n"],
+    action: Real[Array, " m"],
+) -> tuple[Float[Array, ""], Float[Array, " n"]]:
     cost = state @ system.Q @ state + action @ system.R @ action
     return -cost, system.A @ state + system.B @ action
 
@@ -313,12 +336,18 @@ def _locate(start: jax.Array, h: ArrayLike, x: jax.Array) -> tuple[jax.Array, ja
 
 @compiled()
 def _q(
-    hessians: jax.Array, constants: jax.Array, h: ArrayLike, state: jax.Array, action: jax.Array
-) -> jax.Array:
+    hessians: Float[Array, "H d d"],
+    constants: Float[Array, " H"],
+    h: ArrayLike,
+    state: jax.Array,
+    action: jax.Array,
+) -> Float[Array, ""]:
     x = joined(h, state, action)
     return -(x @ hessians[h] @ x + constants[h])
 
 
 @compiled()
-def _act(actions: ActionSet, gains: jax.Array, h: ArrayLike, state: jax.Array) -> jax.Array:
+def _act(
+    actions: ActionSet, gains: Float[Array, "H m n"], h: ArrayLike, state: Real[Array, " n"]
+) -> Float[Array, " m"]:
     return actions.project(-gains[h] @ state)

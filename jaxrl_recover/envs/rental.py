@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float, Int, Real
 from scipy import sparse
 
 from jaxrl_recover.actions import Finite
@@ -26,7 +27,7 @@ def car_rental(
     discount: float = 0.9,
     dtype: FloatType = None,
 ) -> TableProblem:
-    """Two lots rent out cars, and some may be moved between them overnight.
+    """Return two lots that rent out cars, some of which may be moved between them overnight.
 
     The state is the cars in each lot, and starts uniform. The action is the number moved from the
     first lot to the second, which is not allowed if the giving lot has too few. Requests are then
@@ -51,7 +52,7 @@ def car_rental(
     """
     capacity, largest = as_count("capacity", capacity), as_count("largest_move", largest_move)
     given = dict(requests=requests, returns=returns)
-    means = np.stack([as_constant(name, it, 2, positive=True) for name, it in given.items()])
+    means = np.stack([as_constant(name, mean, 2, positive=True) for name, mean in given.items()])
     prices = np.stack([as_constant("price", price), as_constant("move_cost", move_cost)])
     moves, dtype = np.arange(-largest, largest + 1, dtype=np.int32), as_dtype(dtype)
     most = jnp.int32(capacity)
@@ -70,19 +71,19 @@ def _reset(capacity: jax.Array, key: jax.Array) -> jax.Array:
     return jax.random.randint(key, (2,), 0, capacity + 1, jnp.int32)
 
 
-def _allowed(moves: jax.Array, h: jax.Array, cars: jax.Array) -> jax.Array:
+def _allowed(moves: Int[Array, " A"], h: jax.Array, cars: Real[Array, "2"]) -> Bool[Array, " A"]:
     return (moves <= cars[0]) & (-moves <= cars[1])
 
 
 def _step(
-    capacity: jax.Array,
-    means: jax.Array,
-    prices: jax.Array,
+    capacity: Int[Array, ""],
+    means: Float[Array, "2 2"],
+    prices: Float[Array, "2"],
     key: jax.Array,
     h: jax.Array,
-    cars: jax.Array,
+    cars: Real[Array, "2"],
     move: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Float[Array, ""], Real[Array, "2"]]:
     requested, returned = jax.random.poisson(key, means, dtype=jnp.int32)
     cars = jnp.minimum(cars + jnp.array([-move, move], jnp.int32), capacity)
     rented = jnp.minimum(cars, requested)
@@ -91,7 +92,11 @@ def _step(
 
 
 def _tabulate(
-    capacity: int, moves: np.ndarray, means: np.ndarray, price: float, move_cost: float
+    capacity: int,
+    moves: Int[np.ndarray, " A"],
+    means: Float[np.ndarray, "2 2"],
+    price: float,
+    move_cost: float,
 ) -> ExactModel:
     size = capacity + 1
     check_table(size**4 * len(moves), "a smaller capacity")
@@ -105,8 +110,10 @@ def _tabulate(
     return ExactModel(states, np.full(len(states), 1 / len(states)), rewards, law)
 
 
-def _day(size: int, requests: float, returns: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each morning's count at one lot, the expected rentals and the evening's law."""
+def _day(
+    size: int, requests: float, returns: float
+) -> tuple[Float[np.ndarray, " size"], Float[np.ndarray, "size size"]]:
+    """Return the expected rentals and the evening's law, for each morning's count at one lot."""
     cars, left = np.arange(size), poisson_sales(requests, size)
     # Returns use up the free spaces just as requests use up the cars.
     return cars - left @ cars, left @ poisson_sales(returns, size)[::-1, ::-1]

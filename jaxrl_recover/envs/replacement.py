@@ -5,6 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.adapters.python_functions import from_python
@@ -22,7 +23,7 @@ def bus_engine(
     discount: float = 0.99,
     dtype: FloatType = None,
 ) -> TableProblem:
-    """When to replace an engine. The simulator comes from `from_python`.
+    """Return the problem of when to replace an engine. Its simulator comes from `from_python`.
 
     The state is the mileage bin, from 0. Action 0 keeps the engine, and action 1 replaces it,
     which puts the bin back to 0. The bin then rises. A return is minus the total cost.
@@ -73,7 +74,9 @@ def _step(
     return -cost, min(mileage + bisect.bisect(cumulative, rng.random()), last)
 
 
-def _tabulate(last: int, upkeep: float, replacement: float, chances: np.ndarray) -> ExactModel:
+def _tabulate(
+    last: int, upkeep: float, replacement: float, chances: Float[np.ndarray, " rises"]
+) -> ExactModel:
     check_table(2 * (last + 1) * len(chances), "fewer bins")
     states = np.arange(last + 1, dtype=np.int32)
     costs = np.column_stack([upkeep * states, np.full(len(states), replacement)])

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover.actions import Box, Integers
 from jaxrl_recover.envs.paired import PairedProblem
@@ -29,7 +30,7 @@ def serial_chain(
     demand: Literal["normal", "poisson"] = "normal",
     dtype: FloatType = None,
 ) -> PairedProblem:
-    """Stages in series, from the store upwards. A return is minus the long-run cost a period.
+    """Return stages in series, from the store upwards. A return is minus the long-run cost.
 
     The state holds a vector for each stage: its stock, and then what is on its way. Every entry
     starts at 5. Each stage orders up to its supplier's stock, which is its `limits`, and the top
@@ -53,7 +54,7 @@ def serial_chain(
         Alvo, Russo and Kanoria, "Neural Inventory Control in Networks via Hindsight
         Differentiable Policy Optimization" (2023).
     """
-    leads, dtype = [as_count("leads", it) for it in leads], as_dtype(dtype)
+    leads, dtype = [as_count("leads", lead) for lead in leads], as_dtype(dtype)
     penalty = float(as_constant("backlog", backlog, positive=True))
     costs = as_constant("holding", holding, len(leads), positive=True)
     if np.any(np.diff(costs) >= 0):
@@ -67,7 +68,7 @@ def serial_chain(
         step=Partial(
             _step, Partial(_poisson if whole else _normal), jnp.array([penalty, *costs], dtype)
         ),
-        reset=start_at(tuple(jnp.full(it, _MEAN, kind) for it in leads)),
+        reset=start_at(tuple(jnp.full(lead, _MEAN, kind) for lead in leads)),
         limits=Partial(_limits),
         stochastic=True,
         concave=not whole,
@@ -87,31 +88,34 @@ def _poisson(key: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def _step(
     draw: Partial,
-    costs: jax.Array,
+    costs: Float[Array, " costs"],
     key: jax.Array,
     h: jax.Array,
     state: Pipelines,
-    orders: jax.Array,
-) -> tuple[jax.Array, Pipelines]:
+    orders: Real[Array, " stages"],
+) -> tuple[Float[Array, ""], Pipelines]:
     leaving = jnp.append(draw(key, costs.dtype), orders[:-1])
-    left = jnp.stack([it[0] for it in state]) - leaving
+    left = jnp.stack([pipe[0] for pipe in state]) - leaving
     stocks = left.astype(costs.dtype)
     cost = costs[1:] @ stocks + (costs[0] + costs[1]) * jnp.maximum(-stocks[0], 0)
-    queues = (jnp.append(it[1:], order) for it, order in zip(state, orders, strict=True))
-    return -cost, tuple(it.at[0].add(rest) for it, rest in zip(queues, left, strict=True))
+    queues = (jnp.append(pipe[1:], order) for pipe, order in zip(state, orders, strict=True))
+    return -cost, tuple(pipe.at[0].add(rest) for pipe, rest in zip(queues, left, strict=True))
 
 
 def _limits(h: jax.Array, state: Pipelines) -> tuple[int, jax.Array]:
-    return 0, jnp.stack([*(it[0] for it in state[1:]), _LARGEST_SUPPLY])
+    return 0, jnp.stack([*(pipe[0] for pipe in state[1:]), _LARGEST_SUPPLY])
 
 
-def _base_stock(levels: jax.Array, h: jax.Array, state: Pipelines) -> jax.Array:
-    positions = jnp.cumsum(jnp.stack([it.sum() for it in state]))
+def _base_stock(
+    levels: Real[Array, " stages"], h: jax.Array, state: Pipelines
+) -> Real[Array, " stages"]:
+    """Order up to each stage's echelon base-stock level, within the limits."""
+    positions = jnp.cumsum(jnp.stack([pipe.sum() for pipe in state]))
     return jnp.clip(levels - positions, *_limits(h, state))
 
 
 def _clark_scarf(
-    leads: Sequence[int], penalty: float, holding: np.ndarray, whole: bool
+    leads: Sequence[int], penalty: float, holding: Float[np.ndarray, " stages"], whole: bool
 ) -> tuple[float, list[float]]:
     """Return the least long-run cost, and each stage's echelon base-stock level."""
     from scipy import signal, special  # They take half a second to import.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
@@ -23,7 +24,7 @@ def dual_sourcing(
     backlog: float = 95.0,
     dtype: FloatType = None,
 ) -> TableProblem:
-    """One product with two suppliers. A return is minus the long-run cost a period.
+    """Return one product with two suppliers. A return is minus the long-run cost a period.
 
     The state is `lead` integers, from zeros: the stock less the backlog, then the regular orders
     on their way, the oldest first. An action is (regular order, express order). The express order
@@ -49,7 +50,7 @@ def dual_sourcing(
     """
     lead, largest = as_count("lead", lead), as_count("largest_demand", largest_demand)
     given = dict(express_cost=express_cost, holding=holding, backlog=backlog)
-    costs = np.stack([as_constant(name, it, positive=True) for name, it in given.items()])
+    costs = np.stack([as_constant(name, cost, positive=True) for name, cost in given.items()])
     limits = -2 * largest, (lead + 1) * largest
     constants = jnp.int32(largest), jnp.array(limits, jnp.int32)
     simulator = Simulator(
@@ -63,14 +64,14 @@ def dual_sourcing(
 
 
 def _step(
-    largest: jax.Array,
-    limits: jax.Array,
-    costs: jax.Array,
+    largest: Int[Array, ""],
+    limits: Int[Array, "2"],
+    costs: Float[Array, "3"],
     key: jax.Array,
     h: jax.Array,
-    state: jax.Array,
-    orders: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+    state: Real[Array, " lead"],
+    orders: Real[Array, "2"],
+) -> tuple[Float[Array, ""], Real[Array, " lead"]]:
     regular, express = jnp.asarray(orders, state.dtype)
     stock = state[0] + express - jax.random.randint(key, (), 0, largest + 1, state.dtype)
     bought, held, owed = costs * jnp.array([express, stock, -stock], costs.dtype)
@@ -79,7 +80,9 @@ def _step(
     return -cost, jnp.append(jnp.clip(stock + queue[0], limits[0], limits[1]), queue[1:])
 
 
-def _tabulate(lead: int, choices: int, low: int, high: int, costs: np.ndarray) -> ExactModel:
+def _tabulate(
+    lead: int, choices: int, low: int, high: int, costs: Float[np.ndarray, "3"]
+) -> ExactModel:
     check_table((high - low + 1) * choices ** (lead + 2), "a shorter lead or a smaller demand")
     states = grid(high - low + 1, *[choices] * (lead - 1))
     states[:, 0] += low

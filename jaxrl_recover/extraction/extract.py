@@ -2,17 +2,18 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled, is_eager, is_traced
-from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, shortened
-from jaxrl_recover.extraction.subspace import ATTEMPTS, extract_by_sampling, split_for_host
+from jaxrl_recover._warnings import warn
+from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, rows_of, shortened
+from jaxrl_recover.extraction.subspace import extract_by_sampling, split_for_host
 from jaxrl_recover.inputs import (
     FloatType,
     as_count,
@@ -49,34 +50,38 @@ _ROUNDINGS = 8  # What they allow of the answers' mean, in units in its last pla
 
 
 def count_checks(family: Family, model: Model, dim: int, dtype: np.dtype) -> int:
-    """How many queries `ask_fresh` makes for a model of this shape."""
+    """Return how many fresh queries check a model of this shape."""
     count = _fresh_count(family, dim)
     x = jax.ShapeDtypeStruct((count, dim), dtype)
-    stressed = jax.eval_shape(lambda *it: _stress_points(family, *it), model, x)
+    stressed = jax.eval_shape(lambda *arguments: _stress_points(family, *arguments), model, x)
     return 2 * count + len(stressed)
 
 
 def ask_fresh(rng: np.random.Generator, family: Family, model: Model, oracle: Oracle) -> None:
-    """Add to the oracle's evidence: random inputs, and those where the model could hide a fault."""
+    """Make and keep fresh queries: random ones, and those where the model could hide a fault."""
     count, widths = _fresh_count(family, oracle.dim), (1, max(oracle.widest, _LEAST_WIDTH))
     usual, wide = (oracle.draw(rng, count, oracle.dim, width) for width in widths)
     stressed = np.asarray(_stress_points(family, model, jnp.asarray(wide, oracle.dtype)), float)
     stressed = shortened(np.nan_to_num(stressed, posinf=0, neginf=0), oracle.longest)
     for x in (usual, np.vstack([wide, stressed])):
-        oracle.ask(len(x), lambda start, stop, x=x: x[start:stop].copy(), keep=True)  # type: ignore[misc]
+        oracle.ask(len(x), rows_of(x), keep=True)
 
 
-def error_on_evidence(model: Model, oracle: Oracle) -> tuple[float, bool]:
+def error_on_kept(model: Model, oracle: Oracle) -> tuple[float, bool]:
     """Return the worst relative RMS error over the sets of kept queries, and whether all match.
 
     Answers far from zero are held to a share of their deviation, or to their round-off.
     """
-    kept = [values for _, values in oracle.evidence]
-    sizes, spreads = [_rms(it) for it in kept], [_rms(it - it.mean(axis=0)) for it in kept]
+    answers = [values for _, values in oracle.kept]
+    sizes = list(map(_rms, answers))
+    spreads = [_rms(values - values.mean(axis=0)) for values in answers]
     promised = max(promised_error(oracle.dtype), 100 * oracle.tolerance)
     worst, matched = 0.0, True
-    for (rows, values), size, spread in zip(oracle.evidence, sizes, spreads, strict=True):
-        batches = (jnp.asarray(rows(*span), oracle.dtype) for span in oracle.spans(len(values)))
+    for (rows, values), size, spread in zip(oracle.kept, sizes, spreads, strict=True):
+        batches = (
+            jnp.asarray(rows(*batch_range), oracle.dtype)
+            for batch_range in oracle.batch_ranges(len(values))
+        )
         error = _rms(np.concatenate([_predict(model, x) for x in batches]) - values)
         worst = max(worst, error / (max(size, _LEAST_SHARE * max(sizes)) or 1))
         spread = max(spread, _LEAST_SHARE * max(spreads)) or size or 1
@@ -85,10 +90,10 @@ def error_on_evidence(model: Model, oracle: Oracle) -> tuple[float, bool]:
 
 
 def is_noisy(oracle: Oracle) -> bool:
-    """Whether some earlier queries get other answers when they are repeated."""
-    if not oracle.evidence or oracle.remaining < _REPEATS:
+    """Repeat some earlier queries, and return whether their answers change."""
+    if not oracle.kept or oracle.remaining < _REPEATS:
         return False
-    rows, values = oracle.evidence[0]
+    rows, values = oracle.kept[0]
     again = oracle.ask(min(_REPEATS, len(values)), rows)
     return _rms(again - values[: len(again)]) > oracle.tolerance * _rms(values)
 
@@ -99,17 +104,17 @@ def _fresh_count(family: Family, dim: int) -> int:
 
 
 @compiled("family", level=1)
-def _stress_points(family: Family, model: Model, x: jax.Array) -> jax.Array:
+def _stress_points(family: Family, model: Model, x: Float[Array, "n d"]) -> Float[Array, "m d"]:
     return Hooks(family).stress_points(model, x)
 
 
 @compiled(level=1)
-def _predict(model: Model, x: jax.Array) -> jax.Array:
+def _predict(model: Model, x: Float[Array, "n d"]) -> Float[Array, "n ..."]:
     return model(x)
 
 
 def _rms(values: np.ndarray) -> float:
-    """Infinite if any value is NaN, so that no comparison passes it."""
+    """Return the root mean square, or infinity if any is NaN, so that no comparison passes."""
     peak = np.max(np.abs(values))
     if not np.isfinite(peak):
         return np.inf
@@ -119,7 +124,7 @@ def _rms(values: np.ndarray) -> float:
 def extract(
     key: jax.Array,
     family: Family,
-    oracle: Callable[[np.ndarray], Any],
+    oracle: Callable[[Float[np.ndarray, "m d"]], Any],
     dim: int,
     *,
     radius: float = math.inf,
@@ -158,7 +163,7 @@ def extract(
     check_family(family)
     if not callable(oracle):
         raise TypeError(f"oracle must be a function of queries (m, dim), got {oracle!r}")
-    _known((jax.random.key_data(key), radius, scale, tolerance, oracle))
+    _untraced((jax.random.key_data(key), radius, scale, tolerance, oracle))
     check_positive("radius", radius)
     check_positive("scale", scale)
     check_finite("scale", scale)
@@ -167,7 +172,7 @@ def extract(
     needed = 8 * dim * 2 * _FRESH_QUERIES  # Those that check the model are kept.
     check_memory(f"an extraction with dim={dim:,}", needed, "Use a smaller dim.")
     counted = Oracle(
-        lambda x: _known(oracle(x)),
+        lambda x: _untraced(oracle(x)),
         dim,
         as_dtype(dtype),
         float(scale),
@@ -180,11 +185,12 @@ def extract(
     family = snapshot_family(family, (family.dimension(dim) + 1, dim), counted.dtype)
     fit = extract_and_check(key, family, counted)
     if not fit.ok:
-        warnings.warn(_describe(fit, counted), RecoveryWarning, stacklevel=2)
+        warn(_failure_message(fit, counted), RecoveryWarning)
     return fit
 
 
-def _known(values: Any) -> Any:
+def _untraced(values: Any) -> Any:
+    """Return `values`, or raise `TypeError` if they belong to an enclosing `jit` or `vmap`."""
     if not is_eager() and is_traced(values):
         raise TypeError(
             "extract is driven from the host, so it cannot run under jit or vmap, and has no "
@@ -194,7 +200,7 @@ def _known(values: Any) -> Any:
 
 
 def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
-    """`extract`, on arguments that have been checked."""
+    """Try each attempt until its model passes fresh queries. The arguments have been checked."""
     blank = blank_model(family, oracle.dim, oracle.dtype)
     checks = count_checks(family, blank, oracle.dim, oracle.dtype)
     models, checked = [], False
@@ -204,7 +210,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
         return Fit(cast_floats(model, oracle.dtype), jnp.int32(status), residual, queries)
 
     with contextlib.suppress(OracleStopped):
-        for attempt in range(ATTEMPTS):
+        for attempt in range(oracle.settings.attempts):
             search_key, rng = split_for_host(jax.random.fold_in(key, attempt))
             model, settled, _ = _search(search_key, family, oracle, attempt, checks)
             models.append(model)
@@ -212,7 +218,7 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
                 break
             if settled:
                 ask_fresh(rng, family, model, oracle)
-                checked, (error, matched) = True, error_on_evidence(model, oracle)
+                checked, (error, matched) = True, error_on_kept(model, oracle)
                 if matched:
                     return verdict(model, Status.EXACT, error)
             if attempt == 0 and is_noisy(oracle):
@@ -224,19 +230,20 @@ def extract_and_check(key: jax.Array, family: Family, oracle: Oracle) -> Fit:
     if not checked and oracle.stopped != Status.NON_FINITE and oracle.remaining >= checks:
         with contextlib.suppress(OracleStopped):
             ask_fresh(rng, family, models[-1], oracle)
-    errors, matches = zip(*(error_on_evidence(model, oracle) for model in models), strict=True)
+    errors, matches = zip(*(error_on_kept(model, oracle) for model in models), strict=True)
     status = oracle.stopped or (Status.UNDERDETERMINED if any(matches) else Status.MISFIT)
     return verdict(models[np.argmin(errors)], status, min(errors))
 
 
 def blank_model(family: Family, dim: int, dtype: np.dtype) -> Model:
-    """Zeros in a model's shape. A family that refuses this size does so here, before any query."""
+    """Return zeros in a model's shape. A family refuses too large a size here, before any query."""
     x = jax.ShapeDtypeStruct((family.dimension(dim) + 1, dim), dtype)
     like = zeros_like_result(lambda x: family.init(jax.random.key(0), x, x[:, 0]), x)
     return cast_floats(like, dtype)
 
 
-def _describe(fit: Fit, oracle: Oracle) -> str:
+def _failure_message(fit: Fit, oracle: Oracle) -> str:
+    """Return why the extraction is not `ok`, and what to try."""
     status, remark = Status(int(fit.status)), ""
     if status == Status.NON_FINITE:
         remark = "The oracle answered NaN or infinity. A radius may keep clear of that. "
@@ -256,7 +263,7 @@ def _describe(fit: Fit, oracle: Oracle) -> str:
 
 
 def _search(key: jax.Array, family: Family, oracle: Oracle, attempt: int, checks: int) -> Estimate:
-    """One attempt, with the queries for its check held back."""
+    """Make one attempt, with the queries for its check held back from the budget."""
     oracle.remaining -= checks
     try:
         if (own := Hooks(family).extract) is not None:

@@ -1,22 +1,26 @@
 """`solve_logged`: fitted Q-iteration on transitions alone, among the actions that they support."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 from tqdm import trange
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.inputs import Numbers, as_count, as_dtype, as_flag, as_key, column_names
+from jaxrl_recover.inputs import Columns, Numbers, as_count, as_dtype, as_flag, as_key, column_names
 from jaxrl_recover.mdp.simulator import as_discount
 from jaxrl_recover.numerics.arrays import host_generator, nonzero, take
-from jaxrl_recover.offline.behaviour import clone_behaviour
-from jaxrl_recover.offline.coverage import is_thin, locate, measure_coverage
-from jaxrl_recover.offline.policy import LoggedPolicy, Pessimism, beside
+from jaxrl_recover.offline.behaviour import CloneSettings, clone_behaviour
+from jaxrl_recover.offline.coverage import CoverageSettings, is_thin, locate, measure_coverage
+from jaxrl_recover.offline.policy import LoggedPolicy, Pessimism, join_inputs
 from jaxrl_recover.offline.transitions import (
+    Log,
     LoggedStarts,
     Transitions,
     as_starts,
@@ -33,18 +37,49 @@ from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.result import LoggedResult
 from jaxrl_recover.status import Status
 
-_HELD_OUT = 0.2
-_WIDTH, _FEW_ACTIONS = 40, 8
-_BATCH, _LARGEST_BATCH = 2**14, 2**18  # Rows in an early iteration, and in a late one.
-_ITERATIONS, _LATE = (20, 400), 20
-_PENALTY = 1e-5
-_MOST_DAMPING = 0.3  # Steps fail by chance on changing labels, which must not freeze the fit.
-_WARINESS, _HIGHEST_RATE = 0.3, 0.05  # The share of the log's rate of failure that is feared.
-_LEAST_TRUST = 0.1  # With none, a region that is fitted badly would stay so.
-_DOUBT = 0.1  # The error of Q, as a share of its labels'.
+_FEW_ACTIONS = 8  # Up to this many may be mere names.
 _RESOLUTION = 1e-4  # Differences below this share of Q are within the error of any fit.
-_MOST_IMPORTANCE = 10
-_TAIL = 0.02  # The weight of the rewards beyond the last iteration that may be left out.
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedQSettings:
+    """How `solve_logged` fits Q.
+
+    Attributes:
+        held_out: The share of the rows that is kept for estimating the value.
+        width: The most hidden units that are chosen by default.
+        batch_size: The rows in an early iteration.
+        late_batch_size: The rows in a late one.
+        iterations: The fewest and the most early iterations. The discount decides between them.
+        late_iterations: How many follow those.
+        penalty: The weight decay of each fit.
+        most_damping: Steps fail by chance on changing labels, which must not freeze the fit.
+        hazard_share: The share of the log's rate of failure that is assumed away from its centre.
+        highest_failure_rate: A higher rate counts as this.
+        least_cell_weight: With none, a region that is fitted badly would stay so.
+        temperature: Of the soft maximum in a backup, as a share of the labels' error.
+        most_importance: The largest weight of a rare action's row.
+        tail: The weight of the rewards beyond the last iteration that may be left out.
+        coverage: How the log's coverage is measured.
+        clone: How the logging policy is cloned.
+    """
+
+    held_out: float = 0.2
+    width: int = 40
+    batch_size: int = 2**14
+    late_batch_size: int = 2**18
+    iterations: tuple[int, int] = (20, 400)
+    late_iterations: int = 20
+    penalty: float = 1e-5
+    most_damping: float = 0.3
+    hazard_share: float = 0.3
+    highest_failure_rate: float = 0.05
+    least_cell_weight: float = 0.1
+    temperature: float = 0.1
+    most_importance: float = 10
+    tail: float = 0.02
+    coverage: CoverageSettings = dataclasses.field(default_factory=CoverageSettings)
+    clone: CloneSettings = dataclasses.field(default_factory=CloneSettings)
 
 
 def solve_logged(
@@ -97,69 +132,92 @@ def solve_logged(
         Bootstrapping" (2019).
     """
     key, discount, progress = as_key(key), as_discount(discount), as_flag("progress", progress)
-    seen, taken, earned, after, ended = read_log(
+    log = read_log(
         observations=observations,
         actions=actions,
         rewards=rewards,
         next_observations=next_observations,
         terminals=terminals,
     )
-    if discount == 1 and not ended.any():
+    if discount == 1 and not log.terminals.any():
         raise ValueError("discount must be below 1, since no logged episode ends")
-    width = as_count("width", min(_WIDTH, len(seen) // 50 + 4) if width is None else width)
+    settings, (count, entries) = FittedQSettings(), log.observations.shape
+    width = as_count("width", min(settings.width, count // 50 + 4) if width is None else width)
     if width > MAX_WIDTH:
         raise ValueError(f"width must be at most {MAX_WIDTH}, got {width:,}")
-    begins, columns = episode_starts(seen, after), column_names(observations)
-    first = seen[begins] if starts is None else as_starts(starts, seen.shape[1], columns)
+    names = column_names(observations), column_names(actions)
+    first = None if starts is None else as_starts(starts, entries, names[0])
+    return learn_from_log(key, log, discount, first, width, settings, names, progress)
+
+
+def learn_from_log(
+    key: jax.Array,
+    log: Log,
+    discount: float,
+    starts: Float[np.ndarray, "starts m"] | None,
+    width: int,
+    settings: FittedQSettings,
+    names: tuple[Columns | None, Columns | None] = (None, None),
+    progress: bool = False,
+) -> LoggedResult:
+    """Run `solve_logged` on checked arguments. `names` are the observation's and the action's."""
+    seen, after, begins = log.observations, log.next_observations, episode_starts(log)
     rng, dtype = host_generator(key), as_dtype(None)
-    order, held = rng.permutation(len(seen)), int(_HELD_OUT * len(seen))
-    first = first[rng.permutation(len(first))[:_BATCH]]
-    view, (listed, rows) = _view_of(seen.astype(dtype)), list_actions(taken)
-    x, following, first_x = (_inputs(view, it.astype(dtype)) for it in (seen, after, first))
-    support = measure_coverage(rng, x, rows, order[held:], len(listed))
-    (cells, _), (following_cells, following_far), (first_cells, first_far) = (
-        locate(support, it) for it in (x, following, first_x)
+    order, held = rng.permutation(len(seen)), int(settings.held_out * len(seen))
+    first = seen[begins] if starts is None else starts
+    first = first[rng.permutation(len(first))[: settings.batch_size]]
+    features, (listed, taken) = _features_for(seen.astype(dtype)), list_actions(log.actions)
+    x, following, first_x = (_inputs(features, rows.astype(dtype)) for rows in (seen, after, first))
+    support = measure_coverage(rng, x, taken, order[held:], len(listed), settings.coverage)
+    clone = clone_behaviour(rng, key, seen, x, taken, begins, settings.clone)
+    cells, (following_cells, following_far) = locate(support, x)[0], locate(support, following)
+    transitions = Transitions(
+        x=x,
+        action_index=taken,
+        cells=cells,
+        rewards=log.rewards.astype(dtype),
+        discounts=np.where(log.terminals, 0, discount).astype(dtype),
+        following=following,
+        following_cells=following_cells,
+        exit_chance=np.where(following_far | _is_beyond(seen, after), 1, clone.error_rate),
     )
-    clone = clone_behaviour(rng, key, seen, x, rows, begins)
-    leaving = np.where(following_far | _is_beyond(seen, after), 1, clone.blunders)
-    rewards, weights = earned.astype(dtype), np.where(ended, 0, discount).astype(dtype)
-    log = Transitions(x, rows, cells, rewards, weights, following, following_cells, leaving)
-    fitted, some = (take(log, (..., it)) for it in (order[held:], order[:_LARGEST_BATCH]))
-    origins = LoggedStarts(first_x, first_cells, first_far)
+    fitted = take(transitions, (..., order[held:]))
+    sample = take(transitions, (..., order[: settings.late_batch_size]))
+    origins = LoggedStarts(first_x, *locate(support, first_x))
 
     codes, zeros = jnp.asarray(_codes(listed), dtype), jnp.zeros_like(support.reach)
     sizes = len(x) + codes.shape[1], (-(-width // 2),) * 2, 1
-    lasting = _ITERATIONS[1] if discount == 1 else 1 / (1 - discount)
-    low, high = lasting * float(earned.min(initial=0)), lasting * float(earned.max(initial=0))
+    duration = settings.iterations[1] if discount == 1 else 1 / (1 - discount)
+    low = duration * float(log.rewards.min(initial=0))
+    high = duration * float(log.rewards.max(initial=0))
     blank = LoggedPolicy(
         reader=Reader(None, None, None, None, seen.shape[1], dtype),
-        view=view,
+        view=features,
         actions=Finite(cast(jax.Array, listed)),
         codes=codes,
         network=blank_regressor(key, *sizes, dtype, np.dtype(np.float32)),
         support=support,
         behaviour=clone.behaviour,
         pessimism=Pessimism(zeros, zeros, jnp.array([low, high], dtype), jnp.bool_(False)),
-        columns=columns,
-        action_columns=column_names(actions),
+        columns=names[0],
+        action_columns=names[1],
     )
-    policy, trust = _iterate(
-        rng, _copying(blank) if clone.unimprovable else blank, fitted, discount, progress
-    )
-    chain = solve_chain(policy, some, origins, low)
-    if clone.behaviour is not None and not clone.unimprovable:
+    fit = partial(_fitted_q_iteration, rng, fitted, discount, settings, progress)
+    policy, cell_weights = fit(_copying(blank) if clone.must_copy else blank)
+    chain = solve_chain(policy, sample, origins, low)
+    if clone.behaviour is not None and not clone.must_copy:
         # Q may be wrong by more than its error, so the log's own rows must confirm the gain.
-        gain = chain.mean - solve_chain(_copying(policy), some, origins, low).mean
+        gain = chain.mean - solve_chain(_copying(policy), sample, origins, low).mean
         if gain <= 2 * chain.stderr:
-            policy, trust = _iterate(rng, _copying(blank), fitted, discount, progress)
-            chain = solve_chain(policy, some, origins, low)
+            policy, cell_weights = fit(_copying(blank))
+            chain = solve_chain(policy, sample, origins, low)
 
     possible = (low, high) if discount < 1 else (-np.inf, np.inf)
-    tested = take(some, (..., slice(held)))
-    value, predicted = estimate_value(policy, tested, trust, origins, chain, possible)
+    tested = take(sample, (..., slice(held)))
+    value, predicted = estimate_value(policy, tested, cell_weights, origins, chain, possible)
     policy = _with_pessimism(policy, unsupported=jnp.asarray(chain.unsupported, dtype))
     numbers = value, predicted, np.zeros(0), np.quantile(seen, [0.002, 0.5, 0.998], axis=0)
-    value, predicted, empty, region = jax.tree.map(lambda it: jnp.asarray(it, dtype), numbers)
+    value, predicted, empty, region = jax.tree.map(partial(jnp.asarray, dtype=dtype), numbers)
     return LoggedResult(
         value=value,
         bound=None,
@@ -183,17 +241,21 @@ def _with_pessimism(policy: LoggedPolicy, **changes: jax.Array) -> LoggedPolicy:
 
 
 def _copying(policy: LoggedPolicy) -> LoggedPolicy:
+    """Return the policy that counts no action as better than the log's usual one."""
     return _with_pessimism(policy, copies=jnp.bool_(True))
 
 
-def _is_beyond(seen: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """(n,). Whether a next observation is outside the range from which the log has gone on."""
+def _is_beyond(
+    seen: Float[np.ndarray, "n m"], after: Float[np.ndarray, "n m"]
+) -> Bool[np.ndarray, " n"]:
+    """Return whether each next observation is outside the range of those that were acted in."""
     low, high = seen.min(axis=0), seen.max(axis=0)
-    slack = 1e-3 * (high - low) + 1e-6 * np.abs(high)
-    return ((after < low - slack) | (after > high + slack)).any(axis=1)
+    margin = 1e-3 * (high - low) + 1e-6 * np.abs(high)
+    return ((after < low - margin) | (after > high + margin)).any(axis=1)
 
 
-def _view_of(seen: np.ndarray) -> Features:
+def _features_for(seen: Float[np.ndarray, "n m"]) -> Features:
+    """Return the scaled features of the entries that vary among these observations."""
     varying = tuple(np.flatnonzero(np.ptp(seen, axis=0)).tolist()) or (0,)
     if len(varying) > MAX_INPUTS:
         raise ValueError(
@@ -203,12 +265,15 @@ def _view_of(seen: np.ndarray) -> Features:
     return unscaled_view(varying, seen, listed=varying, table=table).scaled_for(seen)
 
 
-def _inputs(view: Features, seen: np.ndarray) -> np.ndarray:
-    return np.asarray(jax.jit(Features.__call__)(view, seen))
+def _inputs(features: Features, seen: Float[np.ndarray, "n m"]) -> Float[np.ndarray, "inputs n"]:
+    return np.asarray(jax.jit(Features.__call__)(features, seen))
 
 
-def _codes(listed: np.ndarray) -> np.ndarray:
-    """A few actions may be mere names. Many must be quantities, or the log would be too thin."""
+def _codes(listed: Shaped[np.ndarray, "K ..."]) -> Float[np.ndarray, "K c"]:
+    """Return what the network sees of each action: its numbers, and for a few an indicator.
+
+    A few actions may be mere names. Many must be quantities, or the log would be too thin.
+    """
     numbers = listed.reshape(len(listed), -1).astype(float)
     numbers = (numbers - numbers.mean(axis=0)) / (numbers.std(axis=0) + (np.ptp(numbers, 0) == 0))
     named = 2 < len(listed) <= _FEW_ACTIONS
@@ -219,91 +284,110 @@ class _Batch(NamedTuple):
     """Transitions, with what the log's behaviour says of them."""
 
     log: Transitions
-    importance: Any  # A weight that evens out the choice of actions, so Q is fitted to rare ones.
-    rarity: Any  # (K, n). Of each action at the next state.
+    importance: Float[Array, " n"]  # It evens out the actions, so Q is fitted to rare ones.
+    rarity: Float[Array, "K n"]  # Of each action at the next state.
 
 
-@compiled(level=1)
-def _weigh(policy: LoggedPolicy, log: Transitions) -> tuple[jax.Array, jax.Array]:
-    """Return the `importance` and the `rarity` of a `_Batch`."""
+@compiled("most_importance", level=1)
+def _behaviour_weights(
+    policy: LoggedPolicy, log: Transitions, most_importance: float
+) -> tuple[Float[Array, " n"], Float[Array, "K n"]]:
+    """Return each row's importance weight, and the rarity of each action at its next state."""
     importance = jnp.ones_like(log.rewards)
     if policy.behaviour is not None:
         chances = policy.behaviour.chances(log.x)
-        shares = len(chances) * chances[log.rows, jnp.arange(len(log.rows))]
-        evened = importance / shares.clip(min=1 / _MOST_IMPORTANCE)
+        shares = len(chances) * chances[log.action_index, jnp.arange(len(log.rewards))]
+        evened = importance / shares.clip(min=1 / most_importance)
         importance = jnp.where(cast(Pessimism, policy.pessimism).copies, importance, evened)
     return importance, policy.rarity(log.following, log.following_cells)
 
 
-def _iterate(
+def _fitted_q_iteration(
     rng: np.random.Generator,
-    policy: LoggedPolicy,
     log: Transitions,
     discount: float,
+    settings: FittedQSettings,
     progress: bool,
-) -> tuple[LoggedPolicy, jax.Array]:
+    policy: LoggedPolicy,
+) -> tuple[LoggedPolicy, Float[Array, " cells"]]:
     """Return the fitted policy, and the weight of each cell's transitions."""
-    count = int(np.clip(math.ceil(5 / max(1 - discount, 1e-9)), *_ITERATIONS))
+    count = int(np.clip(math.ceil(5 / max(1 - discount, 1e-9)), *settings.iterations))
     blank, errors = policy.network, jnp.zeros_like(policy.support.reach)
-    every = _Batch(log, *jax.device_get(_weigh(policy, log)))
-    for done in trange(count + _LATE, desc="Fitting Q", disable=not progress):
-        size = min(_BATCH if done < count else _LARGEST_BATCH, len(log.rows))
-        batch = take(every, (..., rng.choice(len(log.rows), size, replace=False)))
-        found = _improve(replace(policy, behaviour=None), blank, batch, errors)
+    every = _Batch(log, *jax.device_get(_behaviour_weights(policy, log, settings.most_importance)))
+    for done in trange(count + settings.late_iterations, desc="Fitting Q", disable=not progress):
+        size = settings.batch_size if done < count else settings.late_batch_size
+        size = min(size, len(log.rewards))
+        batch = take(every, (..., rng.choice(len(log.rewards), size, replace=False)))
+        found = _backup(replace(policy, behaviour=None), blank, batch, errors, settings)
         network, stderr, errors, rise = jax.block_until_ready(found)
         policy = _with_pessimism(replace(policy, network=network), stderr=stderr)
-    if log.weights.all() and discount ** (count + _LATE) > _TAIL:
+    if log.discounts.all() and discount ** (count + settings.late_iterations) > settings.tail:
         # Where nothing ends, each further backup would raise all of Q alike.
         offset = network.offset + rise * discount / (1 - discount)
         policy = replace(policy, network=network._replace(offset=offset))
-    return policy, _trust(errors)
+    return policy, _cell_weights(errors, settings)
 
 
-def _trust(errors: jax.Array) -> jax.Array:
-    """Labels are far noisier in some regions. A weight of the state alone brings no bias."""
+def _cell_weights(
+    errors: Float[Array, " cells"], settings: FittedQSettings
+) -> Float[Array, " cells"]:
+    """Return a weight for each cell, which is lower where the labels are noisier.
+
+    A weight that depends on the state alone brings no bias.
+    """
     usual = nonzero(jnp.quantile(errors, 0.25))
-    return jnp.sqrt(usual / jnp.maximum(errors, usual)).clip(min=_LEAST_TRUST)
+    return jnp.sqrt(usual / jnp.maximum(errors, usual)).clip(min=settings.least_cell_weight)
 
 
-@compiled()
-def _improve(
-    policy: LoggedPolicy, blank: Regressor, batch: _Batch, errors: jax.Array
-) -> tuple[Regressor, jax.Array, jax.Array, jax.Array]:
+@compiled("settings")
+def _backup(
+    policy: LoggedPolicy,
+    blank: Regressor,
+    batch: _Batch,
+    errors: Float[Array, " cells"],
+    settings: FittedQSettings,
+) -> tuple[Regressor, Float[Array, " cells"], Float[Array, " cells"], Float[Array, ""]]:
     """Back up once. Return the network, its `Pessimism.stderr`, `errors`, and the mean rise of Q.
 
     `errors` is the running mean square of each cell's errors.
     """
     log, pessimism = batch.log, cast(Pessimism, policy.pessimism)
     scores = pessimism.scores(policy.all_q(log.following), batch.rarity, log.following_cells)
-    doubt = _DOUBT * jnp.sqrt(errors[log.following_cells])
-    odds = jnp.exp((scores - scores.max(axis=0)) / nonzero(doubt))
+    temperature = settings.temperature * jnp.sqrt(errors[log.following_cells])
+    odds = jnp.exp((scores - scores.max(axis=0)) / nonzero(temperature))
     later = jnp.clip(
         jnp.sum(odds * scores, axis=0, where=odds > 0) / odds.sum(axis=0), *pessimism.bounds
     )
-    y = log.rewards + log.weights * (later + _hazard(log, later) * (later.min() - later))
-    x, weights = beside(log.x, policy.codes[log.rows]), _trust(errors)[log.cells] * batch.importance
+    later += _hazard(log, later, settings) * (later.min() - later)
+    y = log.rewards + log.discounts * later
+    x = join_inputs(log.x, policy.codes[log.action_index])
+    weights = _cell_weights(errors, settings)[log.cells] * batch.importance
     rise = jnp.average(y - policy.network(x)[0], weights=weights)
     unit = nonzero(jnp.abs(y - y.mean()).mean())
-    start = policy.network._replace(damping=policy.network.damping.clip(max=_MOST_DAMPING))
-    network = fit_regressor(start, blank, x, y[None] / unit, weights / weights.sum(), _PENALTY, 1)
+    start = policy.network._replace(damping=policy.network.damping.clip(max=settings.most_damping))
+    shares = weights / weights.sum()
+    network = fit_regressor(start, blank, x, y[None] / unit, shares, settings.penalty, 1)
     network = network._replace(offset=unit * network.offset, scale=unit * network.scale)
     squares, counts = (
-        jnp.zeros_like(errors).at[log.cells].add(it) for it in ((network(x)[0] - y) ** 2, 1)
+        jnp.zeros_like(errors).at[log.cells].add(term) for term in ((network(x)[0] - y) ** 2, 1)
     )
     errors = jnp.where(counts > 0, 0.7 * errors + 0.3 * squares / nonzero(counts), errors)
     # A fit of p weights to n labels is off by about sqrt(p / n) of their error.
-    fitted = sum(it.size for it in jax.tree.leaves(network.layers))
+    fitted = sum(leaf.size for leaf in jax.tree.leaves(network.layers))
     stderr = 0.5 * jnp.sqrt(errors * fitted / len(y)) + _RESOLUTION * nonzero(jnp.abs(y).mean())
     return network, stderr, errors, rise
 
 
-def _hazard(log: Transitions, later: jax.Array) -> jax.Array:
-    """The chance of failure that is assumed at each next state. It grows away from the centre.
+def _hazard(
+    log: Transitions, later: Float[Array, " n"], settings: FittedQSettings
+) -> Float[Array, " n"]:
+    """Return the chance of failure assumed at each next state. It grows away from the centre.
 
     Where episodes end in failure, Q is flat between cliffs, and a policy would drift off the log.
     """
-    ended, labels = log.weights == 0, log.rewards + log.weights * later
+    ended, labels = log.discounts == 0, log.rewards + log.discounts * later
     loss = labels.mean(where=~ended) - labels.mean(where=ended)
     severity = jnp.nan_to_num(loss / nonzero(later.mean() - later.min())).clip(0, 1) ** 2
-    rate = _WARINESS * ended.mean().clip(max=_HIGHEST_RATE) * severity
+    failures = ended.mean(dtype=later.dtype).clip(max=settings.highest_failure_rate)
+    rate = settings.hazard_share * failures * severity
     return (rate * jnp.mean(log.following**2, axis=0)).clip(max=1)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Finite
@@ -27,13 +28,15 @@ _RAREST = 0.02  # Of an even share. An action that the log takes less often is n
 class Pessimism(NamedTuple):
     """What is taken off the network's Q, by the cell of the coverage that a state is in."""
 
-    stderr: jax.Array  # (cells,). Of Q, for an action that the log always takes.
-    unsupported: jax.Array  # (cells,). What Q expects to gain after leaving the logged states.
-    bounds: jax.Array  # The lowest and highest return that the logged rewards allow.
-    copies: jax.Array  # No action counts as better than the log's usual one.
+    stderr: Float[Array, " cells"]  # Of Q, for an action that the log always takes.
+    unsupported: Float[Array, " cells"]  # What Q expects to gain after leaving the logged states.
+    bounds: Float[Array, "2"]  # The lowest and highest return that the logged rewards allow.
+    copies: Bool[Array, ""]  # No action counts as better than the log's usual one.
 
-    def scores(self, q: jax.Array, rarity: jax.Array, cells: jax.Array) -> jax.Array:
-        """(K, n). A lower confidence bound on each action's Q, less a term that all share."""
+    def scores(
+        self, q: Float[Array, "K n"], rarity: Float[Array, "K n"], cells: Int[Array, " n"]
+    ) -> Float[Array, "K n"]:
+        """Return a lower confidence bound on each action's Q, less a term that all share."""
         stderr = self.stderr[cells]
         scores = jnp.where(jnp.isinf(rarity), -jnp.inf, q - stderr * rarity)
         usual = jnp.max(q, axis=0, where=rarity == 0, initial=-jnp.inf)
@@ -53,7 +56,7 @@ class LoggedPolicy:
     reader: Reader
     view: Features
     actions: Finite
-    codes: jax.Array  # (K, c). What the network sees of each action.
+    codes: Float[Array, "K c"]  # What the network sees of each action.
     network: Regressor
     support: LogCoverage
     behaviour: Behaviour | None  # None if the log took all actions alike.
@@ -67,7 +70,7 @@ class LoggedPolicy:
         return answer(_act, self, as_level(h, None), self.read(observation)[1])
 
     def q(self, h: int | jax.Array, observation: State, action: Numbers) -> jax.Array:
-        """The Q that the log supports: the lowest possible for an action not tried nearby."""
+        """Return the Q that the log supports, which is lowest for an action not tried nearby."""
         layout = action_layout(self.actions, self.reader.dtype)
         if self.action_columns is not None or column_names(action) is None:
             if not (self.action_columns and labels_of(action)):
@@ -76,39 +79,39 @@ class LoggedPolicy:
             action = as_array("action", found).reshape(shape + layout.like.shape)
         return answer(_q, self, as_level(h, None), self.read(observation)[1], read(layout, action))
 
-    def coverage(self, observation: State) -> jax.Array:
-        """(..., K). The nearby transitions with each row of `actions.array`. Far away, 0."""
+    def coverage(self, observation: State) -> Int[Array, "*batch K"]:
+        """Return the count of nearby transitions with each of `actions.array`, or 0 far away."""
         return answer(_coverage, self, jnp.int32(0), self.read(observation)[1])
 
     def read(self, observation: State) -> tuple["LoggedPolicy", Batch]:
         """Return a user's observations, with the policy that takes them."""
         return self, _by_name("observation", observation, self.columns, self.reader.entries)
 
-    def all_q(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (K, n)"""
-        return jax.lax.map(lambda code: self.network(beside(x, code[None]))[0], self.codes)
+    def all_q(self, x: Float[Array, "inputs n"]) -> Float[Array, "K n"]:
+        """Return the network's Q of every action in each state."""
+        return jax.lax.map(lambda code: self.network(join_inputs(x, code[None]))[0], self.codes)
 
-    def rarity(self, x: jax.Array, cells: jax.Array) -> jax.Array:
-        """(K, n). How many more standard errors each action's Q has than the usual action's.
+    def rarity(self, x: Float[Array, "inputs n"], cells: Int[Array, " n"]) -> Float[Array, "K n"]:
+        """Return how many more standard errors each action's Q has than the usual action's.
 
         It is infinite for an action that the log does not support.
         """
         supported = supports(self.support.counts[cells].T)
         if self.behaviour is None:
-            return jnp.where(supported, 0, jnp.inf).astype(x.dtype)
+            return jnp.where(supported, 0.0, jnp.inf).astype(x.dtype)
         chances = self.behaviour.chances(x)
         usual, supported = chances.max(axis=0), supported & (chances * len(chances) >= _RAREST)
         rarity = jnp.where(supported, chances**-0.5 - usual**-0.5, jnp.inf)
         return jnp.where(chances == usual, 0, rarity).astype(x.dtype)
 
-    def scores(self, x: jax.Array) -> jax.Array:
-        """(inputs, n) -> (K, n). The policy takes the action with the highest."""
+    def scores(self, x: Float[Array, "inputs n"]) -> Float[Array, "K n"]:
+        """Return each action's pessimistic Q. The policy takes the action with the highest."""
         cells = self.support.cells(x)[0]
         q, rarity = self.all_q(x), self.rarity(x, cells)
         return q - rarity if self.pessimism is None else self.pessimism.scores(q, rarity, cells)
 
-    def input(self, h: jax.Array, observation: State) -> tuple[jax.Array, Faults]:
-        """Return the features of one observation, (inputs, 1), and what is wrong with it."""
+    def input(self, h: jax.Array, observation: State) -> tuple[Float[Array, "inputs 1"], Faults]:
+        """Return the features of one observation, and what is wrong with it."""
         batch = self.reader.one(observation)
         seen = self.reader.observations(h, batch)
         return self.view(seen), Faults(state=is_broken(batch, seen))
@@ -126,8 +129,10 @@ def _by_name(name: str, value: Any, columns: Columns | None, count: int) -> Batc
     return found
 
 
-def beside(x: jax.Array, codes: jax.Array) -> jax.Array:
-    """The network's inputs, from states (inputs, n) and the codes of 1 or n actions."""
+def join_inputs(
+    x: Float[Array, "inputs n"], codes: Float[Array, "#n c"]
+) -> Float[Array, "inputs+c n"]:
+    """Return the network's inputs: the states, and under them the codes of 1 or n actions."""
     return jnp.vstack([x, jnp.broadcast_to(codes.T, (codes.shape[1], x.shape[1]))])
 
 
@@ -160,7 +165,7 @@ def _coverage(policy: LoggedPolicy, h: jax.Array, observation: State) -> tuple[j
 
 
 def _to_fields(policy: LoggedPolicy) -> Fields:
-    """The names belong to the file format, and docs/saving.md lists them."""
+    """Return what is saved. The names belong to the file format, as docs/saving.md lists."""
     behaviour, pessimism = policy.behaviour, policy.pessimism
     return {
         "reader": policy.reader,

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._jax import is_traced
 from jaxrl_recover.inputs import (
@@ -17,31 +18,42 @@ from jaxrl_recover.inputs import (
 )
 
 MAX_ACTIONS, _FEWEST_ROWS = 64, 100
+_MOST_JUMPS = 0.6  # Rows are in order if fewer than this share start away from where the last led.
+
+
+class Log(NamedTuple):
+    """A user's transitions, checked."""
+
+    observations: Float[np.ndarray, "n m"]
+    actions: Shaped[np.ndarray, "n ..."]
+    rewards: Shaped[np.ndarray, " n"]
+    next_observations: Float[np.ndarray, "n m"]
+    terminals: Bool[np.ndarray, " n"]
 
 
 class Transitions(NamedTuple):
-    """A log as the networks see it. Its rows run along each array's last axis."""
+    """A log as the networks see it, in NumPy or in JAX."""
 
-    x: Any
-    rows: Any  # Of the actions.
-    cells: Any  # The nearest anchor to x.
-    rewards: Any
-    weights: Any  # Of the next state: the discount, or 0 if it is terminal.
-    following: Any
-    following_cells: Any
-    leaving: Any  # The chance that the log knows nothing of what follows.
+    x: Float[Array, "inputs n"] | Any
+    action_index: Int[Array, " n"] | Any
+    cells: Int[Array, " n"] | Any  # The number of the nearest anchor.
+    rewards: Float[Array, " n"] | Any
+    discounts: Float[Array, " n"] | Any  # The discount, or 0 if the next state is terminal.
+    following: Float[Array, "inputs n"] | Any
+    following_cells: Int[Array, " n"] | Any  # The number of the nearest anchor.
+    exit_chance: Float[Array, " n"] | Any  # That the log knows nothing of what follows.
 
 
 class LoggedStarts(NamedTuple):
     """The states from which a value is wanted."""
 
-    x: np.ndarray
-    cells: np.ndarray
-    far: np.ndarray  # Whether the log has no state nearby.
+    x: Float[np.ndarray, "inputs n"]
+    cells: Int[np.ndarray, " n"]
+    far: Bool[np.ndarray, " n"]  # Whether the log has no state nearby.
 
 
-def read_log(**columns: Any) -> tuple[np.ndarray, ...]:
-    """Observations as (n, m) floats, the actions as they are, and the others as (n,)."""
+def read_log(**columns: Any) -> Log:
+    """Check the five parts of a user's log, and return them as arrays."""
     if is_traced(list(columns.values())):
         raise TypeError("solve_logged is driven from the host, so it cannot run under jit or vmap")
     given, names = dict(columns), column_names(columns["observations"])
@@ -50,9 +62,9 @@ def read_log(**columns: Any) -> tuple[np.ndarray, ...]:
         for name in ("observations", "next_observations"):
             given[name] = match_columns(name, given[name], names)
     with jax.enable_x64(True):  # A list of floats keeps the digits that tell actions apart.
-        arrays = {name: np.atleast_1d(as_numbers(name, it)) for name, it in given.items()}
+        arrays = {name: np.atleast_1d(as_numbers(name, part)) for name, part in given.items()}
     if len(set(map(len, arrays.values()))) > 1:
-        lengths = ", ".join(f"{name} {len(it):,}" for name, it in arrays.items())
+        lengths = ", ".join(f"{name} {len(part):,}" for name, part in arrays.items())
         raise ValueError(f"the log's parts must have the same number of rows, got {lengths}")
     if (count := len(arrays["rewards"])) < _FEWEST_ROWS:
         raise ValueError(f"the log must have at least {_FEWEST_ROWS} rows, got {count}")
@@ -63,7 +75,7 @@ def read_log(**columns: Any) -> tuple[np.ndarray, ...]:
             raise ValueError(
                 f"{name} holds NaN or infinity in {len(bad):,} row(s), first in row {bad[0]}"
             )
-    seen, taken, earned, after, ended = (it.reshape(count, -1) for it in arrays.values())
+    seen, taken, earned, after, ended = (part.reshape(count, -1) for part in arrays.values())
     if seen.shape != after.shape:
         raise ValueError(f"next_observations must have shape {seen.shape}, got {after.shape}")
     if earned.shape[1] != 1 or ended.shape[1] != 1:
@@ -71,17 +83,24 @@ def read_log(**columns: Any) -> tuple[np.ndarray, ...]:
     if (bad := np.flatnonzero(~np.isin(ended, (0, 1)))).size:
         raise ValueError(f"terminals must be true or false, got {ended[bad[0], 0]} in row {bad[0]}")
     taken = taken[:, 0] if taken.shape[1] == 1 else taken
-    return seen.astype(float), taken, earned[:, 0], after.astype(float), ended[:, 0] == 1
+    return Log(seen.astype(float), taken, earned[:, 0], after.astype(float), ended[:, 0] == 1)
 
 
-def episode_starts(seen: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """(n,). Whether each row begins an episode. All do if the rows are not in order."""
-    begins = np.append(True, (seen[1:] != after[:-1]).any(axis=1))
-    return begins if begins.mean() < 0.6 else np.ones_like(begins)
+def episode_starts(log: Log) -> Bool[np.ndarray, " n"]:
+    """Return whether each row begins an episode. All do if the rows are not in order.
+
+    A row after a terminal one always does: many logs give the next start as its next observation.
+    """
+    ended = log.terminals[:-1]
+    jumps = (log.observations[1:] != log.next_observations[:-1]).any(axis=1)
+    in_order = jumps[~ended].sum() < _MOST_JUMPS * np.sum(~ended)
+    return np.append(True, jumps | ended | (not in_order))
 
 
-def as_starts(starts: Numbers, entries: int, columns: Columns | None) -> np.ndarray:
-    """(n, entries)"""
+def as_starts(
+    starts: Numbers, entries: int, columns: Columns | None
+) -> Float[np.ndarray, "n entries"]:
+    """Check the user's start observations, and return one a row."""
     if entries > 1 or not hasattr(starts, "name"):  # Else it is a series with a start in each row.
         starts = match_columns("starts", starts, columns)
     array = np.asarray(as_numbers("starts", starts), float)
@@ -91,9 +110,11 @@ def as_starts(starts: Numbers, entries: int, columns: Columns | None) -> np.ndar
     return array.reshape(-1, entries)
 
 
-def list_actions(taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def list_actions(
+    taken: Shaped[np.ndarray, "n ..."],
+) -> tuple[Shaped[np.ndarray, "K ..."], Int[np.ndarray, " n"]]:
     """Return the different actions, in a type that keeps them apart, and each row's number."""
-    listed, rows = np.unique(taken, axis=0, return_inverse=True)
+    listed, index = np.unique(taken, axis=0, return_inverse=True)
     if len(listed) > MAX_ACTIONS:
         raise ValueError(
             f"actions may take up to {MAX_ACTIONS} different values, got {len(listed):,}. "
@@ -107,4 +128,4 @@ def list_actions(taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             "actions has values that 32 bits cannot hold or tell apart. Number them from 0, or "
             'call jax.config.update("jax_enable_x64", True) first.'
         )
-    return listed, rows.ravel().astype(np.int32)
+    return listed, index.ravel().astype(np.int32)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def axes_or_new(ax: "Axes | None") -> "Axes":
+    """Return `ax`, or the Axes of a new figure if it is None."""
     import matplotlib.pyplot as plt
 
     return plt.subplots(layout="constrained")[1] if ax is None else ax

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Float, Shaped
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import Numbers, as_floats
@@ -28,7 +29,8 @@ _POINTS, _WHOLE_NUMBERS = 160, 64
 _MARGIN = 0.12  # A policy that stops goes no further than its boundary, which should show.
 
 
-def _ticks(low: float, middle: float, high: float, ends: Limits) -> np.ndarray:
+def _ticks(low: float, middle: float, high: float, ends: Limits) -> Float[np.ndarray, " ticks"]:
+    """Return the points along one axis: whole numbers if the entry takes few of those."""
     first, last = (low, high) if ends is None else ends
     if not np.any(np.array([low, middle, high]) % 1) and last - first <= _WHOLE_NUMBERS:
         return np.arange(np.ceil(first), last + 1)
@@ -37,7 +39,10 @@ def _ticks(low: float, middle: float, high: float, ends: Limits) -> np.ndarray:
 
 
 class Grid:
-    """The arguments are those of `plot.policy`. `ticks` has the numbers along each axis."""
+    """The points at which a policy is drawn. `ticks` has the numbers along each axis.
+
+    The arguments are those of `plot.policy`.
+    """
 
     def __init__(
         self,
@@ -58,21 +63,22 @@ class Grid:
         if len(given) > len(own) or len(self.at) != len(own):
             raise ValueError(f"at and names are for an observation's {len(own)} entries")
         named = getattr(self.policy, "columns", None) or self.policy.reader.seen.is_named
-        shown = own if named else [f"Entry {it}" for it in range(len(own))]
+        shown = own if named else [f"Entry {entry}" for entry in range(len(own))]
         self.names = [*given, *shown[len(given) :]]
 
         def number(what: str, entry: Axis) -> int:
             return entry_number(what, entry, self.names if entry in given else own)
 
-        for name, it in at.items() if isinstance(at, Mapping) else ():
-            self.at[number("each name in at", name)] = as_floats("at", it)
-        axes = [it if it in (None, "h") else number('x and y, unless "h",', it) for it in axes]
+        for name, value in at.items() if isinstance(at, Mapping) else ():
+            self.at[number("each name in at", name)] = as_floats("at", value)
+        what = 'x and y, unless "h",'
+        axes = [axis if axis in (None, "h") else number(what, axis) for axis in axes]
         self.h = int(as_level((horizon or 0) // 2 if h is None else h, horizon))
-        spare: list[Axis] = [int(it) for it in np.flatnonzero(high > low)] or [0]
+        spare: list[Axis] = [*map(int, np.flatnonzero(high > low))] or [0]
         if horizon and horizon > 1 and h is None and len(axes) > 1:
             spare.insert(0 if len(spare) == 1 else len(spare), "h")
-        unused = iter(it for it in spare if it not in axes)
-        chosen = [next(unused, None) if it is None else it for it in axes]
+        unused = (axis for axis in spare if axis not in axes)
+        chosen = [next(unused, None) if axis is None else axis for axis in axes]
         self.ticks: dict[Axis, np.ndarray] = {}
         for axis, ends in zip(chosen, limits, strict=True):
             if axis == "h":
@@ -80,7 +86,7 @@ class Grid:
             elif axis is not None:
                 self.ticks[axis] = _ticks(low[axis], middle[axis], high[axis], ends)
 
-    def evaluate(self, function: Callable[..., jax.Array]) -> np.ndarray:
+    def evaluate(self, function: Callable[..., jax.Array]) -> Shaped[np.ndarray, "..."]:
         """Return `function(policy, h, state)` everywhere, with the last axis along x."""
         mesh = dict(zip(self.ticks, np.meshgrid(*self.ticks.values()), strict=True))
         shape = next(iter(mesh.values())).shape
@@ -93,7 +99,10 @@ class Grid:
         return np.asarray(jax.jit(each)(levels, seen)).reshape(shape)
 
     def _on_observations(self) -> tuple[object, Callable[[jax.Array], State]]:
-        """A mask, limits or a rule needs a state, rebuilt if the observation is all of it."""
+        """Return a policy, and the function that turns an observation into what it takes.
+
+        A mask, limits or a rule needs a state, which is rebuilt if the observation is all of it.
+        """
         reader = self.policy.reader
         if not (reader.allowed or reader.limits or isinstance(self.policy, RulePolicy)):
             return replace(self.policy, reader=reader.bare()), lambda row: row
@@ -106,22 +115,27 @@ class Grid:
         def as_state(row: jax.Array) -> State:
             parts = zip(layout.split(row), layout.leaves, strict=True)
             return layout.structure.unflatten(
-                it if is_key(it) else it.astype(like.dtype) for it, like in parts
+                part if is_key(part) else part.astype(like.dtype) for part, like in parts
             )
 
         return self.policy, as_state
 
     def label(self, ax: "Axes", title: str) -> None:
         """Name the axes. With only one, `title` is for the other."""
-        labels = ["Level" if it == "h" else self.names[int(it)] for it in self.ticks]
+        labels = ["Level" if axis == "h" else self.names[int(axis)] for axis in self.ticks]
         ax.set(xlabel=labels[0], ylabel=[*labels, title][1])
         for axis, ticks in zip("xy", self.ticks.values(), strict=False):
             if not np.any(ticks % 1):
                 whole_ticks(ax, axis)
 
     def draw(
-        self, ax: "Axes | None", shown: np.ndarray, title: str, listed: np.ndarray | None = None
+        self,
+        ax: "Axes | None",
+        shown: Shaped[np.ndarray, "..."],
+        title: str,
+        listed: Shaped[np.ndarray, " actions"] | None = None,
     ) -> "Axes":
+        """Draw a line or a map of `shown`. Each of the `listed` actions gets its own colour."""
         from matplotlib import colormaps
 
         ax = axes_or_new(ax)
@@ -139,5 +153,5 @@ class Grid:
             scale: dict[str, Any] = {"cmap": colours, "vmin": -0.5, "vmax": count - 0.5}
             mesh = ax.pcolormesh(*self.ticks.values(), ranks, shading="nearest", **scale)
             bar = ax.figure.colorbar(mesh, ax=ax, label=title)
-            bar.set_ticks(range(count), labels=[f"{it:g}" for it in listed])
+            bar.set_ticks(range(count), labels=[f"{action:g}" for action in listed])
         return ax

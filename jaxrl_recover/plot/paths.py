@@ -23,7 +23,7 @@ def fan(
     label: str | None = None,
     examples: int = 3,
 ) -> "Axes":
-    """A fan chart: the median on each level, within bands that hold 50% and 90% of the episodes.
+    """Draw the median on each level, within bands that hold 50% and 90% of the episodes.
 
     An episode that has ended keeps its last state, and has no action or reward. Each call on the
     same Axes takes the next colour.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Shaped
 
 from jaxrl_recover.actions import ActionSet, Finite, Integers
 from jaxrl_recover.mdp.layout import action_layout
@@ -34,7 +35,7 @@ def policy(
     names: Sequence[str] | None = None,
     entry: int = 0,
 ) -> "Axes":
-    """A map of the policy's action, such as an exercise boundary or the order for each stock.
+    """Draw a map of the policy's action, such as an exercise boundary or an order for a stock.
 
     Args:
         result: Of `solve` or `solve_logged`.
@@ -75,7 +76,7 @@ def value(
     at: Point = None,
     names: Sequence[str] | None = None,
 ) -> "Axes":
-    """A map of the estimated value. The arguments are those of `policy`.
+    """Draw a map of the estimated value. The arguments are those of `policy`.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
@@ -99,7 +100,7 @@ def action(
     names: Sequence[str] | None = None,
     entry: int = 0,
 ) -> "Axes":
-    """The action against one entry of the observation, with a line for each level in `h`.
+    """Draw the action against one entry of the observation, with a line for each level in `h`.
 
     With no `h`, those are the first, the middle and the last. The other arguments are those of
     `policy`.
@@ -114,7 +115,7 @@ def action(
     horizon, title = result.policy.horizon, _title(actions, entry)
     ((axis, ticks),) = grid.ticks.items()
     usual = np.unique([0, (horizon or 0) // 2, (horizon or 1) - 1])
-    levels = [int(as_level(it, horizon)) for it in np.ravel(usual if h is None else h)]
+    levels = [int(as_level(level, horizon)) for level in np.ravel(usual if h is None else h)]
     if axis != "h":
         grid.ticks["h"] = np.array(levels)
     lines = np.atleast_2d(_chosen(grid, actions, entry))
@@ -141,7 +142,7 @@ def _title(actions: ActionSet, entry: int) -> str:
     return names[entry_number("entry", entry, names)].capitalize()
 
 
-def _chosen(grid: Grid, actions: ActionSet, entry: int) -> np.ndarray:
+def _chosen(grid: Grid, actions: ActionSet, entry: int) -> Shaped[np.ndarray, "..."]:
     """Return one entry of the policy's action, and NaN in a state where none is allowed."""
     found = grid.evaluate(lambda policy, h, state: jnp.ravel(policy(h, state))[entry])
     if isinstance(actions, Finite):

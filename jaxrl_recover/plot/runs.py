@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
-    """The return after each pass, and then the value and the bound at each look.
+    """Draw the return after each iteration, and then the value and the bound at each test.
 
     Examples:
         >>> shop = rr.envs.lost_sales(demand=1, horizon=4, largest_order=2, start=1)
@@ -24,8 +24,8 @@ def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
     if not isinstance(result, Certificate):
         raise TypeError(f"result must be one of solve or certify, got {type(result).__name__}")
     passes, looks = np.asarray(getattr(result, "pass_values", ())), np.asarray(result.looks)
-    ax, labels = axes_or_new(ax), [f"pass {it + 1}" for it in range(len(passes))]
-    labels += [f"look {it + 1}" for it in range(len(looks))] or ["final"]
+    ax, labels = axes_or_new(ax), [f"pass {index + 1}" for index in range(len(passes))]
+    labels += [f"look {index + 1}" for index in range(len(looks))] or ["final"]
     places = np.arange(len(passes), len(labels))
     if len(passes):
         ax.plot(passes, "o:", color="0.55", label="Return, on the episodes that chose")
@@ -42,7 +42,7 @@ def progress(result: Certificate, ax: "Axes | None" = None) -> "Axes":
 
 
 def history(fit: Fit, ax: "Axes | None" = None) -> "Axes":
-    """The residual after each step of a fit, in one colour for each stage.
+    """Draw the residual after each step of a fit, in one colour for each stage.
 
     Examples:
         >>> x = jax.random.normal(key, (80, 4))

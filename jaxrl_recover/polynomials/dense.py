@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
@@ -17,6 +18,7 @@ from jaxrl_recover.numerics.arrays import Reparametrised, nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import column_moments
 from jaxrl_recover.polynomials.forms import (
+    Inputs,
     as_shaped,
     exponents,
     factors,
@@ -42,7 +44,7 @@ class DensePolynomial(Reparametrised, HasColumns):
     The monomials run by degree, then as x0 x0, x0 x1, ..., x1 x1, ...
 
     Attributes:
-        origin: A point amid the data, (dim,). None if `homogeneous`.
+        origin: A point amid the data. None if `homogeneous`.
         centred: The coefficients of the same function in x - origin. Far from zero they keep
             digits that `coefficients` cannot. They are used only while the two agree to
             round-off, so a model whose `coefficients` are changed follows those.
@@ -53,12 +55,12 @@ class DensePolynomial(Reparametrised, HasColumns):
         19.0
     """
 
-    coefficients: jax.Array
+    coefficients: Float[Array, " D"]
     dim: int = static()
     degree: int = static()
     homogeneous: bool = static(default=False)
-    origin: jax.Array | None = None
-    centred: jax.Array | None = None
+    origin: Float[Array, " d"] | None = None
+    centred: Float[Array, " D"] | None = None
     columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -70,15 +72,16 @@ class DensePolynomial(Reparametrised, HasColumns):
             )
         vars(self).update(vars(family), coefficients=coefficients, dim=dim)
         for name, shape in (("origin", (dim,)), ("centred", (count,))):
-            given = np.zeros(shape) if (it := getattr(self, name)) is None else it
+            given = np.zeros(shape) if (value := getattr(self, name)) is None else value
             kept = None if self.homogeneous else as_shaped(name, given, shape, coefficients.dtype)
             vars(self)[name] = kept
 
     @property
-    def exponents(self) -> np.ndarray:
+    def exponents(self) -> Int[np.ndarray, "D d"]:
+        """Return each monomial's power of each input."""
         return exponents(self.dim, self.degree, self.homogeneous)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: Inputs) -> Float[Array, "*batch"]:
         x = as_real("x", self.ordered_inputs(x), self.coefficients.dtype)
         if self.coefficients.ndim != 1:
             raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
@@ -90,30 +93,31 @@ class DensePolynomial(Reparametrised, HasColumns):
         # As a bilinear form in monomials of half the degree, so that no n x D array exists.
         half = self.degree // 2
         left, right = (monomials(x, part, self.homogeneous) for part in (self.degree - half, half))
-        slots = _slots(self.dim, self.degree, self.homogeneous)
+        slots = _half_positions(self.dim, self.degree, self.homogeneous)
         form = jnp.zeros((left.shape[-1], right.shape[-1]), coefficients.dtype)
         form = form.at[slots].set(coefficients, unique_indices=True)
         return jnp.sum(jnp.matmul(left, form, precision="highest") * right, axis=-1)
 
-    def permuted(self, order: np.ndarray) -> Self:
+    def permuted(self, order: Int[np.ndarray, " d"]) -> Self:
+        """Return the same function of inputs that come in this order."""
         slot_of = {row.tobytes(): slot for slot, row in enumerate(self.exponents[:, order])}
         slots = np.array([slot_of[row.tobytes()] for row in self.exponents])
-        moved = jax.tree.map(lambda it: it[..., slots], (self.coefficients, self.centred))
+        moved = jax.tree.map(lambda leaf: leaf[..., slots], (self.coefficients, self.centred))
         origin = None if self.origin is None else self.origin[..., order]
         return dataclasses.replace(self, coefficients=moved[0], centred=moved[1], origin=origin)
 
-    def about_origin(self) -> tuple[jax.Array | None, jax.Array]:
-        """The origin and the coefficients by which the model is evaluated."""
+    def about_origin(self) -> tuple[Float[Array, " d"] | None, Float[Array, "*batch D"]]:
+        """Return the origin and the coefficients by which the model is evaluated."""
         if self.origin is None or self.centred is None:
             return None, self.coefficients
         if "_about_origin" in vars(self):
             return vars(self)["_about_origin"]
-        return _agreed_form(self.coefficients, self.centred, self.origin, self.degree)
+        return _consistent_form(self.coefficients, self.centred, self.origin, self.degree)
 
-    def free_parameters(self) -> jax.Array:
+    def free_parameters(self) -> Float[Array, "*batch D"]:
         return self.about_origin()[1]
 
-    def with_free_parameters(self, values: jax.Array) -> Self:
+    def with_free_parameters(self, values: Float[Array, "*batch D"]) -> Self:
         origin, _ = self.about_origin()
         if origin is None:
             return replace(self, coefficients=values)
@@ -123,9 +127,9 @@ class DensePolynomial(Reparametrised, HasColumns):
             self, coefficients=raw, origin=origin, centred=values, _about_origin=(origin, values)
         )
 
-    def parameter_error(self, reference: "DensePolynomial") -> jax.Array:
-        """Relative distance of the coefficients from the reference's."""
-        kinds = [(it.dim, it.degree, it.homogeneous) for it in (self, reference)]
+    def parameter_error(self, reference: "DensePolynomial") -> Float[Array, ""]:
+        """Return the distance between the coefficients, relative to the reference's."""
+        kinds = [(model.dim, model.degree, model.homogeneous) for model in (self, reference)]
         if kinds[0] != kinds[1]:
             raise ValueError(f"model and reference differ in (dim, degree, homogeneous): {kinds}")
         reference = by_position(reference, self.columns)
@@ -135,18 +139,21 @@ class DensePolynomial(Reparametrised, HasColumns):
 
 
 @compiled("degree", level=0)
-def _agreed_form(
-    coefficients: jax.Array, centred: jax.Array, origin: jax.Array, degree: int
-) -> tuple[jax.Array, jax.Array]:
-    """The centred form if it is the same function as `coefficients`, and else those about zero."""
+def _consistent_form(
+    coefficients: Float[Array, " D"],
+    centred: Float[Array, " D"],
+    origin: Float[Array, " d"],
+    degree: int,
+) -> tuple[Float[Array, " d"], Float[Array, " D"]]:
+    """Return the origin and `centred` if they match `coefficients`, or else zero and those."""
 
     @jax.custom_jvp
     def form(raw: jax.Array, centred: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
         expand = jax.vmap(translate, (0, None, 0))
         both = jnp.stack([centred, jnp.abs(centred)]), jnp.stack([-origin, jnp.abs(origin)])
         expanded, sizes = expand(both[0], degree, both[1])
-        slack = 4 * degree * (len(origin) + 2) * jnp.finfo(raw.dtype).eps * sizes
-        agree = jnp.all(jnp.abs(raw - expanded) <= slack) & jnp.any(origin != 0)
+        round_off = 4 * degree * (len(origin) + 2) * jnp.finfo(raw.dtype).eps * sizes
+        agree = jnp.all(jnp.abs(raw - expanded) <= round_off) & jnp.any(origin != 0)
         return jnp.where(agree, origin, 0), jnp.where(agree, centred, raw)
 
     @form.defjvp
@@ -157,16 +164,16 @@ def _agreed_form(
     return form(coefficients, centred, origin)
 
 
-def _origin(x: jax.Array) -> jax.Array:
-    """A round number near the mean of each column that is off centre, and zero for the rest."""
+def _round_origin(x: Float[Array, "n d"]) -> Float[Array, " d"]:
+    """Return a round number near the mean of each off-centre column, and zero for the rest."""
     mean, spread = column_moments(x)
     grid = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1] - 3)
     return jnp.where((spread > 0) & (jnp.abs(mean) > spread), grid * jnp.round(mean / grid), 0)
 
 
 @functools.lru_cache(maxsize=32)
-def _slots(dim: int, degree: int, homogeneous: bool) -> tuple[np.ndarray, ...]:
-    """For each monomial, the positions of its two halves among the monomials of their degrees."""
+def _half_positions(dim: int, degree: int, homogeneous: bool) -> tuple[np.ndarray, ...]:
+    """Return where each monomial's two halves stand among the monomials of their degrees."""
 
     def positions(part: np.ndarray) -> np.ndarray:
         table = factors(dim, part.shape[1], homogeneous)
@@ -179,7 +186,7 @@ def _slots(dim: int, degree: int, homogeneous: bool) -> tuple[np.ndarray, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Polynomial:
-    """Every polynomial of at most `degree`, or with `homogeneous` of exactly that degree.
+    """The polynomials of at most `degree`, or with `homogeneous` of exactly that degree.
 
     Examples:
         >>> x = jax.random.normal(key, (80, 4))
@@ -206,39 +213,42 @@ class Polynomial:
         return None if self.homogeneous else _add_constant
 
     def dimension(self, d: int) -> int:
-        """The number of coefficients on inputs of length d."""
+        """Return the number of coefficients on inputs of length d."""
         return monomial_count(as_count("d", d), self.degree, self.homogeneous)
 
     def default_samples(self, d: int, method: str = "auto") -> int:
-        """2D, as in Algorithm 4."""
+        """Return twice the number of coefficients, as in Algorithm 4."""
         return 2 * self._size_within_limit(d)
 
     @compiled("self", level=0)
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DensePolynomial:
-        """The zero polynomial, centred on `x`."""
+    def init(
+        self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n"]
+    ) -> DensePolynomial:
+        """Return the zero polynomial, centred on `x`."""
         zeros = jnp.zeros(self._size_within_limit(x.shape[1]), x.dtype)
-        return DensePolynomial(zeros, x.shape[1], self.degree, self.homogeneous, _origin(x))
+        return DensePolynomial(zeros, x.shape[1], self.degree, self.homogeneous, _round_origin(x))
 
     def fit(
         self,
         key: jax.Array,
-        x: jax.Array,
-        y: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n"],
         *,
         noisy: bool,
         method: str,
-        tolerance: jax.Array,
+        tolerance: Float[Array, ""],
         preconditioner: Preconditioner | None = None,
     ) -> Estimate:
-        """The normal equations, corrected until the residual itself is at round-off."""
+        """Solve the normal equations, and correct the answer until its residual is round-off."""
         check_choice(f"method for {self}", method, ("auto",))
         samples = Samples(x, y, preconditioner or self.preconditioner(x))
         return refined(refine(self.init(key, x, y), samples, stall=1e-12))
 
     @compiled("self", level=1)
-    def preconditioner(self, x: jax.Array) -> Preconditioner:
+    def preconditioner(self, x: Float[Array, "n d"]) -> Preconditioner:
+        """Return the inverse Gram matrix of the monomials, as a preconditioner."""
         self._size_within_limit(x.shape[1])
-        origin = None if self.homogeneous else _origin(x)
+        origin = None if self.homogeneous else _round_origin(x)
         x = x if origin is None else x - origin
         scale = nonzero(rms(x, axis=0))
         gram = self._gram(x / scale)
@@ -251,15 +261,20 @@ class Polynomial:
         return Partial(_precondition, inverse / sizes, origin)
 
     def maximize(
-        self, model: DensePolynomial, offset: jax.Array, slope: jax.Array, actions: ActionSet
+        self,
+        model: DensePolynomial,
+        offset: Float[Array, " d"],
+        slope: Float[Array, "d m"],
+        actions: ActionSet,
     ) -> Maximum | None:
+        """Return the best action for `model(offset + slope @ action)`, or None above degree 2."""
         origin, coefficients = model.about_origin()
         plain = replace(model, coefficients=coefficients, origin=None, centred=None)
         offset = offset if origin is None else offset - origin
         return maximize_polynomial(plain, self.degree, offset, slope, actions)
 
-    def _gram(self, x: jax.Array) -> jax.Array:
-        """The mean outer product of the monomials, summed over chunks of rows."""
+    def _gram(self, x: Float[Array, "n d"]) -> Float[Array, "D D"]:
+        """Return the mean outer product of the monomials, a chunk of rows at a time."""
         count, size = len(x), self.dimension(x.shape[1])
         rows = min(count, max(_CHUNK_ENTRIES // size, size))
 
@@ -286,9 +301,12 @@ def _add_constant(model: DensePolynomial, constant: jax.Array) -> DensePolynomia
 
 
 def _precondition(
-    root: jax.Array, origin: jax.Array | None, model: DensePolynomial
+    root: Float[Array, "D D"], origin: Float[Array, " d"] | None, model: DensePolynomial
 ) -> Callable[[DensePolynomial], DensePolynomial]:
-    """`root` is for the monomials about `origin`, which need not be the model's own."""
+    """Return `gradient -> step`, given a root of the inverse Gram matrix about `origin`.
+
+    That origin need not be the model's own.
+    """
     own, _ = model.about_origin()
     if origin is not None and own is not None:
         shift = own - origin
@@ -297,7 +315,7 @@ def _precondition(
 
 
 def _from_fields(fields: Fields, _: object) -> DensePolynomial:
-    """Unchecked, since it may be a batch. Files of format 1 have no centred form."""
+    """Rebuild a saved model, unchecked since it may be a batch. Format 1 has no centred form."""
     if "origin" not in fields and not fields["homogeneous"]:
         raw = fields["coefficients"]
         origin = jnp.zeros((*raw.shape[:-1], fields["dim"]), raw.dtype)

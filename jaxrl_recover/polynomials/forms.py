@@ -3,11 +3,13 @@
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
@@ -21,34 +23,39 @@ from jaxrl_recover.numerics.maximize import (
 )
 from jaxrl_recover.recovery.family import Maximum, Model
 
+Inputs: TypeAlias = Real[ArrayLike, "*batch d"] | Shaped[np.ndarray, "..."] | Any
+"""What a model is called on: numbers, or else a record array, a data frame or a dict."""
+
 # By the float type's size: the share of a recovered model's size that may be round-off.
 _ROUND_OFF = {4: 4e-6, 8: 1e-12}
 
 
 def monomial_count(dim: int, degree: int, homogeneous: bool = False) -> int:
-    """How many monomials in `dim` variables have at most (or exactly) that degree."""
+    """Return how many monomials in `dim` variables have at most (or exactly) that degree."""
     return math.comb(dim + degree - homogeneous, degree)
 
 
 @functools.lru_cache(maxsize=32)
-def factors(dim: int, degree: int, homogeneous: bool = False) -> np.ndarray:
-    """Each monomial's factors, (count, degree), as sorted indices into (1, x_1, ..., x_dim)."""
+def factors(dim: int, degree: int, homogeneous: bool = False) -> Int[np.ndarray, "count degree"]:
+    """Return each monomial's factors, as sorted indices into (1, x_1, ..., x_dim)."""
     rows = itertools.combinations_with_replacement(range(homogeneous, dim + 1), degree)
     table = np.array(list(rows), np.int32)
     table.flags.writeable = False
     return table
 
 
-def exponents(dim: int, degree: int, homogeneous: bool = False) -> np.ndarray:
-    """Each monomial's power of each variable, (count, dim)."""
+def exponents(dim: int, degree: int, homogeneous: bool = False) -> Int[np.ndarray, "count dim"]:
+    """Return each monomial's power of each variable."""
     table = factors(dim, degree, homogeneous)
     powers = np.zeros((len(table), dim + 1), np.int32)
     np.add.at(powers, (np.arange(len(table))[:, None], table), 1)
     return powers[:, 1:]
 
 
-def monomials(x: jax.Array, degree: int, homogeneous: bool = False) -> jax.Array:
-    """(..., count) from (..., dim)."""
+def monomials(
+    x: Float[Array, "*batch dim"], degree: int, homogeneous: bool = False
+) -> Float[Array, "*batch count"]:
+    """Return the value of every monomial at `x`."""
     table = factors(x.shape[-1], degree, homogeneous)
     padded = jnp.concatenate([jnp.ones_like(x[..., :1]), x], axis=-1)
     product = jnp.ones((*x.shape[:-1], len(table)), x.dtype)
@@ -58,8 +65,10 @@ def monomials(x: jax.Array, degree: int, homogeneous: bool = False) -> jax.Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def link(z: jax.Array, coefficients: jax.Array, degree: int) -> jax.Array:
-    """q(z), (...) from (..., k)."""
+def link(
+    z: Float[Array, "*batch k"], coefficients: Float[Array, " count"], degree: int
+) -> Float[Array, "*batch"]:
+    """Return q(z), where q is the polynomial with these coefficients."""
     return jnp.matmul(monomials(z, degree), coefficients, precision="highest")
 
 
@@ -74,23 +83,25 @@ def _link_change(
     return link(z, coefficients, degree), direct + through_z
 
 
-def link_gradient(z: jax.Array, coefficients: jax.Array, degree: int) -> jax.Array:
-    """The gradient of q, (..., k)."""
+def link_gradient(
+    z: Float[Array, "*batch k"], coefficients: Float[Array, " count"], degree: int
+) -> Float[Array, "*batch k"]:
+    """Return the gradient at `z` of the polynomial with these coefficients."""
     sources, powers = _derivatives(z.shape[-1], degree)
     derivatives = coefficients[sources] * jnp.array(powers, z.dtype)
     return jnp.matmul(monomials(z, degree - 1), derivatives, precision="highest")
 
 
-def positions(powers: np.ndarray, degree: int) -> np.ndarray:
-    """Where the monomials with these exponents (..., k) stand among those up to `degree`."""
+def positions(powers: Int[np.ndarray, "*batch k"], degree: int) -> Int[np.ndarray, "*batch"]:
+    """Return where the monomials with these exponents stand among those up to `degree`."""
     rank = powers.shape[-1]
     position = {tuple(row): index for index, row in enumerate(exponents(rank, degree).tolist())}
     found = [position[tuple(row)] for row in powers.reshape(-1, rank).tolist()]
     return np.reshape(found, powers.shape[:-1])
 
 
-def orderings(powers: np.ndarray) -> np.ndarray:
-    """In how many orders each monomial's factors can be written: multinomial coefficients."""
+def orderings(powers: Int[np.ndarray, "count k"]) -> Float[np.ndarray, " count"]:
+    """Return the multinomial coefficients: the orders in which each monomial can be written."""
     counts = [
         math.factorial(sum(row)) / math.prod(map(math.factorial, row)) for row in powers.tolist()
     ]
@@ -98,9 +109,12 @@ def orderings(powers: np.ndarray) -> np.ndarray:
 
 
 def substitute(
-    coefficients: jax.Array, degree: int, matrix: jax.Array, shift: jax.Array
-) -> jax.Array:
-    """The coefficients of t -> q(matrix @ t + shift), for a small `matrix` (k, m)."""
+    coefficients: Float[Array, " count"],
+    degree: int,
+    matrix: Float[Array, "k m"],
+    shift: Float[Array, " k"],
+) -> Float[Array, " new_count"]:
+    """Return the coefficients of t -> q(matrix @ t + shift), for a small `matrix`."""
     rank, size = matrix.shape
     # Row 0 is the constant 1, as in `factors`.
     forms = jnp.vstack(
@@ -115,8 +129,10 @@ def substitute(
     return products.sum(axis=0)
 
 
-def translate(coefficients: jax.Array, degree: int, step: jax.Array) -> jax.Array:
-    """The coefficients of t -> q(t + step), by Taylor's series. They may have leading axes."""
+def translate(
+    coefficients: Float[Array, "*batch count"], degree: int, step: Float[Array, " dim"]
+) -> Float[Array, "*batch count"]:
+    """Return the coefficients of t -> q(t + step), by Taylor's series."""
     sources, powers = _derivatives(len(step), degree)
     weights = step * powers.astype(step.dtype)
 
@@ -129,15 +145,19 @@ def translate(coefficients: jax.Array, degree: int, step: jax.Array) -> jax.Arra
 
 
 @functools.lru_cache(maxsize=32)
-def _derivatives(dim: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each monomial below `degree` and each variable: their product's position and power."""
+def _derivatives(
+    dim: int, degree: int
+) -> tuple[Int[np.ndarray, "lower dim"], Int[np.ndarray, "lower dim"]]:
+    """Return the position and power of each variable times each monomial below `degree`."""
     position = {tuple(row): index for index, row in enumerate(factors(dim, degree).tolist())}
     lower, variables = factors(dim, degree - 1).tolist(), range(1, dim + 1)
-    sources = [[position[tuple(sorted([*row, it]))] for it in variables] for row in lower]
+    sources = [
+        [position[tuple(sorted([*row, variable]))] for variable in variables] for row in lower
+    ]
     return np.array(sources, np.int32), exponents(dim, degree - 1) + 1
 
 
-def as_rows(name: str, value: object) -> jax.Array:
+def as_rows(name: str, value: object) -> Float[Array, "k d"]:
     rows = as_floats(name, value)
     if rows.ndim != 2 or 0 in rows.shape:
         raise ValueError(f"{name} must have shape (k, d), one row a direction, got {rows.shape}")
@@ -151,8 +171,8 @@ def as_shaped(name: str, value: object, shape: tuple[int, ...], dtype: np.dtype)
     return array
 
 
-def linear_forms(rows: jax.Array, x: Any) -> jax.Array:
-    """rows @ x for a user's inputs (..., d), as (..., k)."""
+def linear_forms(rows: Float[Array, "k d"], x: Inputs) -> Float[Array, "*batch k"]:
+    """Check a user's inputs, and return their product with each row."""
     x = as_real("x", x, rows.dtype)
     if rows.ndim != 2:
         raise ValueError("this model is a batch of polynomials: call it under jax.vmap")
@@ -161,8 +181,8 @@ def linear_forms(rows: jax.Array, x: Any) -> jax.Array:
     return jnp.matmul(x, rows.T, precision="highest")
 
 
-def substituted(model: Model, matrix: jax.Array) -> Model:
-    """x -> model(matrix @ x)."""
+def substituted(model: Model, matrix: Float[Array, "m d"]) -> Model:
+    """Return the model x -> model(matrix @ x)."""
     return replace(model, directions=jnp.matmul(model.directions, matrix, precision="highest"))
 
 
@@ -176,9 +196,13 @@ def check_comparable(rows: jax.Array, reference_rows: jax.Array) -> None:
 
 @compiled("degree")
 def maximize_polynomial(
-    model: Model, degree: int, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    model: Model,
+    degree: int,
+    offset: Float[Array, " d"],
+    slope: Float[Array, "d m"],
+    actions: ActionSet,
 ) -> Maximum | None:
-    """Maximise `model(offset + slope @ action)`. None for a degree that needs ascent."""
+    """Maximise `model(offset + slope @ action)`, or return None if the degree needs ascent."""
     if degree > 2:
         return None
     gradient, curve = jax.linearize(jax.grad(model), offset)

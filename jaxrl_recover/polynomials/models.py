@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
@@ -17,6 +18,7 @@ from jaxrl_recover.inputs import Columns, as_count
 from jaxrl_recover.numerics.arrays import Gauged, gram_inverse, nonzero, rms, sign
 from jaxrl_recover.numerics.whitening import Whitening
 from jaxrl_recover.polynomials.forms import (
+    Inputs,
     as_rows,
     as_shaped,
     check_comparable,
@@ -41,8 +43,8 @@ class PowerSum(Gauged, HasColumns):
     """x -> sum_i weights[i] <directions[i], x>**degrees[i] + constant, on inputs (..., d).
 
     Attributes:
-        weights: The paper's lambda, (k,).
-        directions: The paper's v, (k, d), one row a term. They may have any length.
+        weights: The paper's lambda.
+        directions: The paper's v, one row a term. They may have any length.
         degrees: k positive integers.
         constant: A scalar, or None.
         columns: The names of the inputs, if it was learned from a data frame.
@@ -52,10 +54,10 @@ class PowerSum(Gauged, HasColumns):
         54.0
     """
 
-    weights: jax.Array
-    directions: jax.Array
+    weights: Float[Array, " k"]
+    directions: Float[Array, "k d"]
     degrees: Degrees = static()
-    constant: jax.Array | None = None
+    constant: Float[Array, ""] | None = None
     columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -70,16 +72,17 @@ class PowerSum(Gauged, HasColumns):
         if self.constant is not None:
             vars(self)["constant"] = as_shaped("constant", self.constant, (), directions.dtype)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: Inputs) -> Float[Array, "*batch"]:
         terms = powers(linear_forms(self.directions, self.ordered_inputs(x)), self.degrees)
         output = jnp.matmul(terms, self.weights, precision="highest")
         return output if self.constant is None else output + self.constant
 
-    def permuted(self, order: np.ndarray) -> Self:
+    def permuted(self, order: Int[np.ndarray, " d"]) -> Self:
+        """Return the same function of inputs that come in this order."""
         return replace(self, directions=self.directions[..., order])
 
     def normalized(self) -> "PowerSum":
-        """The same function with directions of unit length. Zero directions stay zero."""
+        """Return the same function with directions of unit length. Zero directions stay zero."""
         lengths = rms(self.directions, axis=-1) * self.directions.shape[-1] ** 0.5
         return replace(
             self,
@@ -88,14 +91,14 @@ class PowerSum(Gauged, HasColumns):
         )
 
     def in_gauge_of(self, reference: Self) -> Self:
-        """The same function, with directions as long as the reference's."""
-        old, new = (nonzero(jnp.sum(it.directions**2, axis=-1)) for it in (self, reference))
+        """Return the same function, with directions as long as the reference's."""
+        old, new = (nonzero(jnp.sum(model.directions**2, axis=-1)) for model in (self, reference))
         stretches = jnp.sqrt(new / old)
         weights = self.weights / powers(stretches, self.degrees)
         return replace(self, weights=weights, directions=self.directions * stretches[:, None])
 
-    def parameter_error(self, reference: "PowerSum") -> jax.Array:
-        """Relative distance from the reference's terms, each a weight times a unit direction.
+    def parameter_error(self, reference: "PowerSum") -> Float[Array, ""]:
+        """Return the relative distance between the terms, each a weight times a unit direction.
 
         Terms of degree 3 and up are matched one to one. Those of degree 1 are compared as their
         sum, and those of degree 2 as their quadratic form, since only these are unique.
@@ -113,18 +116,20 @@ def as_degrees(degrees: Any) -> Degrees:
     return checked
 
 
-def slots_of(degrees: Degrees, degree: int) -> np.ndarray:
-    """The positions of the terms of one degree."""
+def terms_of_degree(degrees: Degrees, degree: int) -> Int[np.ndarray, " terms"]:
+    """Return the positions of the terms of one degree."""
     return np.flatnonzero(np.equal(degrees, degree))
 
 
-def gather_terms(model: PowerSum, slots: jax.Array | np.ndarray) -> tuple[jax.Array, jax.Array]:
-    """The weights and directions at `slots`, with zeros for a slot of -1."""
+def gather_terms(
+    model: PowerSum, slots: Int[Array, " m"] | Int[np.ndarray, " m"]
+) -> tuple[Float[Array, " m"], Float[Array, "m d"]]:
+    """Return the weights and directions at `slots`, with zeros for a slot of -1."""
     return jnp.pad(model.weights, (0, 1))[slots], jnp.pad(model.directions, ((0, 1), (0, 0)))[slots]
 
 
-def powers(z: jax.Array, degrees: Degrees) -> jax.Array:
-    """z[..., i] ** degrees[i], by multiplication alone."""
+def powers(z: Float[Array, "*batch k"], degrees: Degrees) -> Float[Array, "*batch k"]:
+    """Return z[..., i] ** degrees[i], by multiplication alone."""
     lowest, *higher = sorted(set(degrees))
     result = z**lowest
     for degree in higher:
@@ -133,46 +138,58 @@ def powers(z: jax.Array, degrees: Degrees) -> jax.Array:
     return result
 
 
-def power_slopes(z: jax.Array, degrees: Degrees) -> jax.Array:
-    """The derivative of `powers`."""
+def power_slopes(z: Float[Array, "*batch k"], degrees: Degrees) -> Float[Array, "*batch k"]:
+    """Return the derivative of z[..., i] ** degrees[i]."""
     return jnp.array(degrees, z.dtype) * powers(z, tuple(degree - 1 for degree in degrees))
 
 
 @compiled()
-def _power_sum_error(model: PowerSum, reference: PowerSum) -> jax.Array:
+def _power_sum_error(model: PowerSum, reference: PowerSum) -> Float[Array, ""]:
     pair = model.normalized(), reference.normalized()
     constants = [
-        jnp.zeros((), it.weights.dtype) if it.constant is None else it.constant for it in pair
+        jnp.zeros((), side.weights.dtype) if side.constant is None else side.constant
+        for side in pair
     ]
     scale = nonzero(rms(jnp.append(pair[1].weights, constants[1])))
     error, size = ((constants[0] - constants[1]) / scale) ** 2, (constants[1] / scale) ** 2
     for degree in sorted({*model.degrees, *reference.degrees}):
-        count = max(it.degrees.count(degree) for it in pair)
-        (a, u), (b, v) = (_padded_terms(it, degree, count) for it in pair)
+        count = max(side.degrees.count(degree) for side in pair)
+        (a, u), (b, v) = (_padded_terms(side, degree, count) for side in pair)
         distance = _form_distance if degree <= 2 else _matching_distance
         error += distance(a / scale, u, b / scale, v, degree)
         size += distance(0 * a, u, b / scale, v, degree)
     return jnp.sqrt(error / nonzero(size))
 
 
-def _padded_terms(model: PowerSum, degree: int, count: int) -> tuple[jax.Array, jax.Array]:
-    slots = slots_of(model.degrees, degree)
+def _padded_terms(
+    model: PowerSum, degree: int, count: int
+) -> tuple[Float[Array, " count"], Float[Array, "count d"]]:
+    """Return the weights and directions of one degree, padded with zeros to `count` terms."""
+    slots = terms_of_degree(model.degrees, degree)
     return gather_terms(model, np.pad(slots, (0, count - len(slots)), constant_values=-1))
 
 
 def _form_distance(
-    a: jax.Array, u: jax.Array, b: jax.Array, v: jax.Array, degree: int
-) -> jax.Array:
-    """Squared, between two linear or quadratic forms, in a basis of all their directions."""
+    a: Float[Array, " k"],
+    u: Float[Array, "k d"],
+    b: Float[Array, " k"],
+    v: Float[Array, "k d"],
+    degree: int,
+) -> Float[Array, ""]:
+    """Return the squared distance between two linear or quadratic forms, (a, u) and (b, v)."""
     coordinates, weights = jnp.linalg.qr(jnp.vstack([u, v]).T, mode="r"), jnp.append(a, -b)
     form = coordinates @ weights if degree == 1 else coordinates * weights @ coordinates.T
     return jnp.sum(form**2)
 
 
 def _matching_distance(
-    a: jax.Array, u: jax.Array, b: jax.Array, v: jax.Array, degree: int
-) -> jax.Array:
-    """Squared, between two sets of terms under the best matching."""
+    a: Float[Array, " k"],
+    u: Float[Array, "k d"],
+    b: Float[Array, " k"],
+    v: Float[Array, "k d"],
+    degree: int,
+) -> Float[Array, ""]:
+    """Return the squared distance between the terms (a, u) and (b, v), as best matched."""
     ours, theirs = a[:, None, None] * u[:, None], b[:, None] * v
     costs = jnp.sum((ours - theirs) ** 2, axis=-1)
     if degree % 2 == 0:
@@ -190,9 +207,9 @@ class RidgePolynomial(HasColumns):
 
     Attributes:
         coefficients: Of q, one for each row of `exponents`: 1, z0, z1, ..., z0 z0, z0 z1, ...
-        directions: The paper's U, (k, d).
+        directions: The paper's U.
         degree: Of q.
-        shift: (k,), or None. It adds no functions to the family. A recovered model centres q on
+        shift: It may be None, and adds no functions to the family. A recovered model centres q on
             the data with it, so that q loses no digits on inputs far from the origin.
         columns: The names of the inputs, if it was learned from a data frame.
 
@@ -201,10 +218,10 @@ class RidgePolynomial(HasColumns):
         19.0
     """
 
-    coefficients: jax.Array
-    directions: jax.Array
+    coefficients: Float[Array, " count"]
+    directions: Float[Array, "k d"]
     degree: int = static()
-    shift: jax.Array | None = None
+    shift: Float[Array, " k"] | None = None
     columns: Columns | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -217,24 +234,25 @@ class RidgePolynomial(HasColumns):
             vars(self)["shift"] = as_shaped("shift", self.shift, (rank,), dtype)
 
     @property
-    def exponents(self) -> np.ndarray:
-        """Each coefficient's power of each of the k forms, (C(k + degree, degree), k)."""
+    def exponents(self) -> Int[np.ndarray, "count k"]:
+        """Return each monomial's power of each of the k linear forms."""
         return exponents(self.directions.shape[-2], self.degree)
 
-    def permuted(self, order: np.ndarray) -> Self:
+    def permuted(self, order: Int[np.ndarray, " d"]) -> Self:
+        """Return the same function of inputs that come in this order."""
         return replace(self, directions=self.directions[..., order])
 
-    def project(self, x: Any) -> jax.Array:
-        """The argument of q, (..., k)."""
+    def project(self, x: Inputs) -> Float[Array, "*batch k"]:
+        """Return the argument of q, which is directions @ x + shift."""
         z = linear_forms(self.directions, self.ordered_inputs(x))
         return z if self.shift is None else z + self.shift
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: Inputs) -> Float[Array, "*batch"]:
         z = self.project(x)
         return link(z, self.coefficients.astype(z.dtype), self.degree)
 
-    def parameter_error(self, reference: "RidgePolynomial") -> jax.Array:
-        """Relative distance from the reference, as symmetric tensors of every order up to p.
+    def parameter_error(self, reference: "RidgePolynomial") -> Float[Array, ""]:
+        """Return the relative distance between the symmetric tensors of every order.
 
         It does not depend on the basis of the directions, nor on the shift.
         """
@@ -243,7 +261,7 @@ class RidgePolynomial(HasColumns):
 
 
 def enlarged(model: RidgePolynomial, rank: int, degree: int) -> RidgePolynomial:
-    """The same function, with zeros for the further directions, monomials and any missing shift."""
+    """Return the same function at this rank and degree, with zeros for what it lacks."""
     missing = (0, rank - len(model.directions))
     slots = positions(np.pad(model.exponents, ((0, 0), missing)), degree)
     coefficients = jnp.zeros(monomial_count(rank, degree), model.coefficients.dtype)
@@ -257,15 +275,16 @@ def enlarged(model: RidgePolynomial, rank: int, degree: int) -> RidgePolynomial:
 
 
 @compiled()
-def _ridge_error(model: RidgePolynomial, reference: RidgePolynomial) -> jax.Array:
+def _ridge_error(model: RidgePolynomial, reference: RidgePolynomial) -> Float[Array, ""]:
     degree = max(model.degree, reference.degree)
     basis = jnp.linalg.qr(jnp.vstack([model.directions, reference.directions]).T)[0]
     copies = jnp.array(orderings(exponents(basis.shape[1], degree)), basis.dtype)
 
     def entries(polynomial: RidgePolynomial) -> jax.Array:
-        it = enlarged(polynomial, len(polynomial.directions), degree)
-        assert it.shift is not None
-        return substitute(it.coefficients, degree, it.directions @ basis, it.shift) / copies**0.5
+        padded = enlarged(polynomial, len(polynomial.directions), degree)
+        assert padded.shift is not None
+        rows = padded.directions @ basis
+        return substitute(padded.coefficients, degree, rows, padded.shift) / copies**0.5
 
     return rms(entries(model) - entries(reference)) / nonzero(rms(entries(reference)))
 
@@ -274,20 +293,21 @@ register(RidgePolynomial, "rr.RidgePolynomial")
 
 
 def gram_solver(
-    columns: jax.Array, stiffness: jax.Array | float = 0.0
+    columns: Float[Array, "n k"], ridge: Float[Array, "#k"] | Float[Array, ""] | float = 0.0
 ) -> Callable[[jax.Array], jax.Array]:
-    """Applies the inverse of mean(c c^T) + diag(stiffness) along the first axis of an array."""
+    """Return a function that applies the inverse of mean(c c^T) + diag(ridge) on axis 0."""
     # Scaling first keeps the squares of high powers within float32.
-    sizes = nonzero(jnp.hypot(rms(columns, axis=0), jnp.sqrt(stiffness)))
+    sizes = nonzero(jnp.hypot(rms(columns, axis=0), jnp.sqrt(ridge)))
     scaled = columns / sizes
-    gram = scaled.T @ scaled / len(columns) + jnp.diag((jnp.sqrt(stiffness) / sizes) ** 2)
+    gram = scaled.T @ scaled / len(columns) + jnp.diag((jnp.sqrt(ridge) / sizes) ** 2)
     inverse = gram_inverse(gram, float(jnp.finfo(columns.dtype).eps) ** 0.5)
     return lambda values: ((values.T / sizes) @ inverse / sizes).T
 
 
 def precondition_power_sum(
-    whitening: Whitening, x: jax.Array, model: PowerSum
+    whitening: Whitening, x: Float[Array, "n d"], model: PowerSum
 ) -> Callable[[PowerSum], PowerSum]:
+    """Return `gradient -> step` for least squares in a `PowerSum`."""
     z = x @ model.directions.T
     terms = powers(z, model.degrees)
     if model.constant is not None:
@@ -306,8 +326,9 @@ def precondition_power_sum(
 
 
 def precondition_ridge(
-    whitening: Whitening, x: jax.Array, model: RidgePolynomial
+    whitening: Whitening, x: Float[Array, "n d"], model: RidgePolynomial
 ) -> Callable[[RidgePolynomial], RidgePolynomial]:
+    """Return `gradient -> step` for least squares in a `RidgePolynomial`."""
     z = model.project(x)
     solve_terms = gram_solver(monomials(z, model.degree))
     mix = gram_solver(link_gradient(z, model.coefficients, model.degree))

@@ -7,12 +7,14 @@ A round is a sequence of stages, each one least-squares solve, so the solver is 
 3. Finish: fit with no decay, then drop every row that the labels turn out not to need.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, unit_rows
@@ -33,61 +35,90 @@ from jaxrl_recover.recovery.rounds import (
     run_rounds,
 )
 
+
+@dataclasses.dataclass(frozen=True)
+class WideSearchSettings:
+    """How hard the search tries.
+
+    Attributes:
+        steps: The most Levenberg-Marquardt steps in a stage.
+        linear_steps: The most conjugate-gradient steps in each of those.
+        finishing_factor: With no decay, a stage may take this many times more of both.
+        stall: A stage ends when a step lowers its error by less than this share.
+        damping_floor: The least damping of a row, as a share of the decay that suits the residual.
+        decays: The weight decay of each annealing stage.
+        decay_spread: Each round scales the decays by a random factor within this.
+        min_rounds: The rounds that even a large problem may take.
+        max_rounds: The rounds that a small problem with few samples may take.
+        quick_rounds: Rounds after this many take twice the steps.
+        total_entries: The entries of x, summed over rounds. It bounds the time of a large misfit.
+        noisy_patience: Noisy labels are never matched, so this many idle rounds end their search.
+        removal_share: A row is tried for removal if that costs under this share of the energy.
+    """
+
+    steps: int = 15
+    linear_steps: int = 10
+    finishing_factor: int = 4
+    stall: float = 1e-3
+    damping_floor: float = 0.5
+    decays: tuple[float, ...] = (0.1, 0.03, 0.01)
+    decay_spread: float = 3.0
+    min_rounds: int = 8
+    max_rounds: int = 60
+    quick_rounds: int = 4
+    total_entries: int = 4_000_000
+    noisy_patience: int = 3
+    removal_share: float = 0.01
+
+    def round_limit(self, count: int, dim: int, parameters: int) -> int:
+        """Return the most rounds. Restarts matter less as the samples outnumber the parameters."""
+        useful = 3 * self.max_rounds * parameters // count
+        affordable = self.total_entries // (count * dim)
+        return max(self.min_rounds, min(self.max_rounds, useful, affordable))
+
+
+_DEFAULTS = WideSearchSettings()
 # Where most labels are equal, their typical size is taken as this share of their RMS.
 _LEAST_TYPICAL_SIZE = 0.02
 _THIN = 0.1  # As an RMS, on columns of RMS 1.
 _MAX_SOLVE_STEPS = 200
 
-_STEPS, _LINEAR_STEPS = 15, 10
-_FINISHING_FACTOR = 4  # With no decay, a solve may take this many times more of both.
-_STALL = 1e-3
-_LEVENBERG_FLOOR = 0.5
-
-_DECAYS = (0.1, 0.03, 0.01)
-_DECAY_SPREAD = 3.0  # Each round scales them by a random factor within this.
-_MIN_ROUNDS, _MAX_ROUNDS = 8, 60
-_QUICK_ROUNDS = 4  # Later ones take twice the steps.
-_ENTRIES_IN_ALL_ROUNDS = 4_000_000  # Of x. It bounds the time that a large misfit takes.
-# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
-_NOISY_PATIENCE = 3
-# A row is tried for removal if that costs less than this share of the labels' energy.
-_SUSPECT_SHARE = 0.01
-
 
 class ScaledData(NamedTuple):
-    """The labels given are `centre + scale * y`.
+    """Samples in the search's own units. The labels given are `centre + scale * y`.
 
     Attributes:
         weights: For each residual. A polynomial's largest labels would otherwise decide the search.
     """
 
-    x: jax.Array
-    y: jax.Array
+    x: Float[Array, "n d"]
+    y: Float[Array, " n"]
     whitening: Whitening
-    weights: jax.Array
-    centre: jax.Array
-    scale: jax.Array
+    weights: Float[Array, " n"]
+    centre: Float[Array, ""]
+    scale: Float[Array, ""]
 
-    def project(self, rows: jax.Array) -> jax.Array:
+    def project(self, rows: Float[Array, "m d"]) -> Float[Array, "n m"]:
+        """Return the product of each whitened input with each row."""
         return self.whitening.project(self.x, rows)
 
-    def random_rows(self, key: jax.Array, count: int) -> jax.Array:
-        """Whitened rows of about unit length, in the span of the inputs."""
+    def random_rows(self, key: jax.Array, count: int) -> Float[Array, "count d"]:
+        """Return whitened rows of about unit length, in the span of the inputs."""
         samples, dim = self.x.shape
         noise = jax.random.normal(key, (samples, count), self.x.dtype)
         return self.whitening.correlate(self.x, noise) * (samples / dim) ** 0.5
 
 
-def make_task(x: jax.Array, y: jax.Array, has_constant: bool) -> ScaledData:
-    """The labels are centred only for a family that has a constant."""
+def scale_data(x: Float[Array, "n d"], y: Float[Array, " n"], has_constant: bool) -> ScaledData:
+    """Return the samples in the search's units. Only a family with a constant centres them."""
     return ScaledData(x, *_standardize(x, y, has_constant))
 
 
 @compiled("has_constant", level=1)
 def _standardize(
-    x: jax.Array, y: jax.Array, has_constant: bool
-) -> tuple[jax.Array, Whitening, jax.Array, jax.Array, jax.Array]:
-    """A task's other fields. A stage that returned `x` would copy it."""
+    x: Float[Array, "n d"], y: Float[Array, " n"], has_constant: bool
+) -> tuple[Float[Array, " n"], Whitening, Float[Array, " n"], Float[Array, ""], Float[Array, ""]]:
+    """Return every field of `ScaledData` but `x`, which a compiled stage would copy."""
     centre = jnp.median(y) if has_constant else jnp.zeros((), y.dtype)
     typical = jnp.maximum(
         2 * jnp.median(jnp.abs(y - centre)), _LEAST_TYPICAL_SIZE * rms(y - centre)
@@ -100,24 +131,24 @@ def _standardize(
 
 
 @compiled(level=1)
-def centred(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each column less its mean, and the means. One that is constant to round-off becomes zero."""
+def centre_columns(x: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Float[Array, " d"]]:
+    """Return the centred columns and their means. One that is constant to round-off is zero."""
     mean, spread = column_moments(x)
     return jnp.where(spread > 0, x - mean, 0), mean
 
 
-def thin_direction(x: jax.Array, needed: jax.Array) -> jax.Array:
-    """A linear form that all but vanishes on the rows of `x`, or zeros if there is none.
+def thin_direction(x: Float[Array, "n d"], needed: Bool[Array, ""]) -> Float[Array, " d"]:
+    """Return a linear form that all but vanishes on the rows of `x`, or zeros if there is none.
 
     A constant model is given this direction, with no weight. With no direction at all, its
-    Jacobian would not show the judge that the inputs miss one.
+    Jacobian would not show the verdict that the inputs miss one.
     """
     sizes = nonzero(rms(x, axis=0))
     if x.shape[1] <= MAX_DENSE_DIM:
         direction = jnp.linalg.eigh((x / sizes).T @ (x / sizes) / len(x))[1][:, 0]
     else:  # What is left of any vector, once the part that the rows see is taken off.
         start = jax.random.normal(jax.random.key(0), sizes.shape, x.dtype)
-        seen = linearize(lambda it: x @ (it / sizes), start, lambda _: lambda gradient: gradient)
+        seen = linearize(lambda row: x @ (row / sizes), start, lambda _: lambda gradient: gradient)
         steps = jnp.where(needed, _MAX_SOLVE_STEPS, 0)
         fit = solve_linear(seen, seen.value, tolerance=1e-5, max_steps=steps)
         direction = unit_rows(start - fit.solution)
@@ -125,195 +156,227 @@ def thin_direction(x: jax.Array, needed: jax.Array) -> jax.Array:
 
 
 class Wide(Protocol):
-    """A model on whitened inputs, with room for more rows than its family has.
+    """A model on whitened inputs, which may hold more rows than its family has.
 
     Attributes:
-        rows: The directions, (m, d). Unused ones are zero.
+        rows: The directions. Unused ones are zero.
         coefficients: The parameters in which the output is linear.
-        active: Which rows are in use, (m,).
+        active: Which rows are in use.
     """
 
     @property
-    def rows(self) -> jax.Array: ...
+    def rows(self) -> Float[Array, "m d"]: ...
     @property
-    def coefficients(self) -> jax.Array: ...
+    def coefficients(self) -> Float[Array, " c"]: ...
     @property
-    def active(self) -> jax.Array: ...
+    def active(self) -> Bool[Array, " m"]: ...
 
-    def output(self, z: jax.Array) -> jax.Array:
-        """The predictions (n,) from the rows' values z (n, m)."""
+    def output(self, z: Float[Array, "n m"]) -> Float[Array, " n"]:
+        """Return the predictions, given the product z of each input with each row."""
 
-    def features(self, z: jax.Array) -> jax.Array:
-        """Their derivatives in the coefficients."""
+    def features(self, z: Float[Array, "n m"]) -> Float[Array, "n c"]:
+        """Return the derivatives of the predictions in the coefficients."""
 
-    def slopes(self, z: jax.Array) -> jax.Array:
-        """Their derivatives in z."""
+    def slopes(self, z: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        """Return the derivatives of the predictions in z."""
 
-    def stiffness(self, level: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The weight decay on each row and coefficient that suits a residual of size `level`."""
+    def decay_weights(
+        self, error_size: Float[Array, ""]
+    ) -> tuple[Float[Array, " m"], Float[Array, " c"]]:
+        """Return the weight decay on each row and coefficient that suits an error of this size."""
 
-    def widened(self, fresh: jax.Array, level: jax.Array) -> Self:
-        """With every row in use, the new ones taken from `fresh`."""
+    def widened(self, fresh: Float[Array, "m d"], error_size: Float[Array, ""]) -> Self:
+        """Return the model with every row in use, the new ones taken from `fresh`."""
 
-    def narrowed(self, task: ScaledData) -> tuple[Self, jax.Array]:
-        """With one row fewer, and about the squared error that this adds."""
+    def without_weakest_row(self, data: ScaledData) -> tuple[Self, Float[Array, ""]]:
+        """Return the model with one row fewer, and about the squared error that this adds."""
 
-    def too_wide(self) -> jax.Array:
-        """Whether it has more rows in use than the family allows."""
+    def too_wide(self) -> Bool[Array, ""]:
+        """Return whether more rows are in use than the family allows."""
 
 
-def errors(task: ScaledData, model: Wide) -> jax.Array:
-    return model.output(task.project(model.rows)) - task.y
+def errors(data: ScaledData, model: Wide) -> Float[Array, " n"]:
+    """Return the model's unweighted residuals."""
+    return model.output(data.project(model.rows)) - data.y
 
 
 def solve(
-    task: ScaledData, start: Wide, decay: jax.Array, level: jax.Array, effort: jax.Array
+    data: ScaledData,
+    start: Wide,
+    decay: Float[Array, ""],
+    error_size: Float[Array, ""],
+    step_factor: Int[Array, ""],
+    settings: WideSearchSettings,
 ) -> Solution:
-    """Weighted least squares under weight decay. Its `norm` is the plain RMS error."""
-    weights = task.weights[:, None]
-    on_rows, on_coefficients = (decay * part for part in start.stiffness(level))
+    """Solve weighted least squares under weight decay. The `norm` is the plain RMS error."""
+    weights = data.weights[:, None]
+    on_rows, on_coefficients = (decay * part for part in start.decay_weights(error_size))
 
     def residual(model: Wide) -> jax.Array:
-        misfit = task.weights * errors(task, model) / len(task.y) ** 0.5
+        misfit = data.weights * errors(data, model) / len(data.y) ** 0.5
         penalties = on_rows[:, None] ** 0.5 * model.rows, on_coefficients**0.5 * model.coefficients
         return jnp.concatenate([misfit, *map(jnp.ravel, penalties)])
 
     def precondition(model: Wide) -> Callable[[Wide], Wide]:
-        z = task.project(model.rows)
+        z = data.project(model.rows)
         # The floor keeps a faint row from leaping while the residual is large.
-        error = rms(task.weights * (model.output(z) - task.y))
-        floors = [_LEVENBERG_FLOOR * part for part in model.stiffness(error)]
+        error = rms(data.weights * (model.output(z) - data.y))
+        floors = [settings.damping_floor * part for part in model.decay_weights(error)]
         mix = gram_solver(weights * model.slopes(z), on_rows + floors[0])
         combine = gram_solver(weights * model.features(z), on_coefficients + floors[1])
         return lambda gradient: replace(
             gradient,
-            rows=mix(gradient.rows) * model.active[:, None],
+            rows=mix(gradient.rows) * model.active[:, None].astype(z.dtype),
             coefficients=combine(gradient.coefficients),
         )
 
-    patience = jnp.where(decay == 0, _FINISHING_FACTOR * effort, 1)
+    linear_factor = jnp.where(decay == 0, settings.finishing_factor * step_factor, 1)
     solution = least_squares(
         residual,
         start,
         preconditioner=precondition,
-        target=round_off(task.y.dtype) * rms(task.weights * (task.y + task.centre / task.scale)),
-        stall=_STALL,
-        max_steps=_STEPS * jnp.maximum(patience, effort),
-        max_linear_steps=_LINEAR_STEPS * patience,
+        target=round_off(data.y.dtype) * rms(data.weights * (data.y + data.centre / data.scale)),
+        stall=settings.stall,
+        max_steps=settings.steps * jnp.maximum(linear_factor, step_factor),
+        max_linear_steps=settings.linear_steps * linear_factor,
     )
-    return solution._replace(norm=rms(errors(task, solution.params)))
+    return solution._replace(norm=rms(errors(data, solution.params)))
 
 
 _Wide = TypeVar("_Wide", bound=Wide)
 
 
-class _Limits(NamedTuple):
-    goal: jax.Array  # The RMS error that counts as a match.
-    chance: jax.Array  # The factor by which one useless row can lower the RMS error.
-    noisy: jax.Array
+class _Targets(NamedTuple):
+    goal: Float[Array, ""]  # The RMS error that counts as a match.
+    chance: Float[Array, ""]  # The factor by which one useless row can lower the RMS error.
+    noisy: Bool[Array, ""]
 
 
-class _Restart(NamedTuple):
+class _AnnealState(NamedTuple):
     start: Wide
     accepted: Solution
-    number: jax.Array
-    go_on: jax.Array
+    number: Int[Array, ""]
+    unfinished: Bool[Array, ""]
 
 
 def search(
     key: jax.Array,
-    task: ScaledData,
+    data: ScaledData,
     empty: Wide,
     parameters: int,
     noisy: bool,
-    tolerance: jax.Array,
+    tolerance: Float[Array, ""],
     search_rounds: int | None = None,
+    settings: WideSearchSettings = _DEFAULTS,
 ) -> Solution:
-    """A round builds on the last while that pays, and otherwise starts afresh."""
-    count, dim = task.x.shape
+    """Return the best fit of several rounds. Each builds on the last while that pays."""
+    count, dim = data.x.shape
     chance = chance_gain(dim, count - parameters)
-    # Restarts matter less as the samples outnumber the parameters.
-    affordable = min(3 * _MAX_ROUNDS * parameters // count, _ENTRIES_IN_ALL_ROUNDS // task.x.size)
-    max_rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, affordable))
+    max_rounds = settings.round_limit(count, dim, parameters)
     max_rounds = min(max_rounds, search_rounds or max_rounds)
-    patience = _NOISY_PATIENCE if noisy else max_rounds
-    limits, nothing = _begin(task, empty, tolerance, chance, noisy, patience)
-    one_round = partial(_one_round, key, task, limits, nothing)
-    return run_rounds(one_round, nothing, max_rounds, min(chance, WORTHWHILE))
+    patience = settings.noisy_patience if noisy else max_rounds
+    targets, constant_round = _begin(data, empty, tolerance, chance, noisy, patience)
+    one_round = partial(_one_round, key, data, targets, constant_round, settings=settings)
+    return run_rounds(one_round, constant_round, max_rounds, min(chance, WORTHWHILE))
 
 
 @compiled(level=0)
 def _begin(
-    task: ScaledData, empty: Wide, tolerance: jax.Array, chance: float, noisy: bool, patience: int
-) -> tuple[_Limits, Round]:
-    goal, error = tolerance * rms(task.y + task.centre / task.scale), rms(task.y)
+    data: ScaledData,
+    empty: Wide,
+    tolerance: Float[Array, ""],
+    chance: float,
+    noisy: bool,
+    patience: int,
+) -> tuple[_Targets, Round]:
+    """Return the targets of a search, and the constant fit that its rounds must beat."""
+    goal, error = tolerance * rms(data.y + data.centre / data.scale), rms(data.y)
     constant = Solution(empty, error, jnp.int32(0), jnp.bool_(True), blank_curve(error.dtype))
-    nothing = before_rounds(constant, error, empty, ~(error > goal), patience)
-    return _Limits(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), nothing
+    constant_round = before_rounds(constant, error, empty, ~(error > goal), patience)
+    return _Targets(goal, jnp.asarray(chance, goal.dtype), jnp.bool_(noisy)), constant_round
 
 
-@compiled(level=1)
+@compiled("settings", level=1)
 def _one_round(
     key: jax.Array,
-    task: ScaledData,
-    limits: _Limits,
-    nothing: Round,
-    number: jax.Array,
+    data: ScaledData,
+    targets: _Targets,
+    constant_round: Round,
+    number: Int[Array, ""],
     best: Round,
+    settings: WideSearchSettings,
 ) -> Round:
-    solution = _anneal(key, task, best.carried.model, number, limits)
+    """Anneal from the model that the last round carried, and score the result."""
+    solution = _anneal(key, data, best.carried.model, number, targets, settings)
     model, error = solution.params, solution.norm
-    assert nothing.patience is not None
-    charge = jnp.where(limits.noisy, limits.chance, 1)
-    rules, empty = Rules(limits.goal, charge, WORTHWHILE, nothing.patience), nothing.carried.model
+    assert constant_round.patience is not None
+    charge = jnp.where(targets.noisy, targets.chance, 1)
+    rules, empty = (
+        Rules(targets.goal, charge, WORTHWHILE, constant_round.patience),
+        constant_round.carried.model,
+    )
     return after_round(rules, best, solution, error, model.active.sum(), Base(model, error), empty)
 
 
 def _anneal(
-    key: jax.Array, task: ScaledData, base: Wide, number: jax.Array, limits: _Limits
+    key: jax.Array,
+    data: ScaledData,
+    base: Wide,
+    number: Int[Array, ""],
+    targets: _Targets,
+    settings: WideSearchSettings,
 ) -> Solution:
+    """Widen `base`, and then anneal, prune and finish it. Return the last accepted solution."""
     row_key, decay_key = jax.random.split(jax.random.fold_in(key, number))
-    dtype = task.y.dtype
-    spread = _DECAY_SPREAD ** jax.random.uniform(decay_key, (), dtype, -1, 1)
-    decays = spread * jnp.array(_DECAYS, dtype)
+    dtype = data.y.dtype
+    spread = settings.decay_spread ** jax.random.uniform(decay_key, (), dtype, -1, 1)
+    decays = spread * jnp.array(settings.decays, dtype)
     # New rows and the decay take the scale of what is left to explain, so faint terms are found.
-    level = jnp.minimum(1, 2 * rms(task.weights * errors(task, base)))
-    effort = 1 + (number >= _QUICK_ROUNDS).astype(jnp.int32)
+    error_size = jnp.minimum(1, 2 * rms(data.weights * errors(data, base)))
+    step_factor = 1 + (number >= settings.quick_rounds).astype(jnp.int32)
     # The weights bias a fit that cannot match the labels, so some rounds finish without them.
-    unweighted = limits.noisy | (number % 3 == 2)
+    unweighted = targets.noisy | (number % 3 == 2)
 
-    def stage(state: _Restart) -> _Restart:
-        finishing = (state.number >= len(_DECAYS)) & ~state.start.too_wide()
-        decay = jnp.where(finishing, 0, decays[jnp.minimum(state.number, len(_DECAYS) - 1)])
-        weights = jnp.where(finishing & unweighted, 1, task.weights)
-        solution = solve(task._replace(weights=weights), state.start, decay, level, effort)
+    def stage(state: _AnnealState) -> _AnnealState:
+        finishing = (state.number >= len(decays)) & ~state.start.too_wide()
+        decay = jnp.where(finishing, 0, decays[jnp.minimum(state.number, len(decays) - 1)])
+        weights = jnp.where(finishing & unweighted, 1, data.weights)
+        solution = solve(
+            data._replace(weights=weights), state.start, decay, error_size, step_factor, settings
+        )
         model = solution.params
-        allowed = jnp.maximum(limits.chance * state.accepted.norm, limits.goal / 4)
+        allowed = jnp.maximum(targets.chance * state.accepted.norm, targets.goal / 4)
         no_worse = finishing & (solution.norm <= allowed)
-        energy = rms(task.weights * errors(task, model)) ** 2
-        narrower, cost = _prune(task, model, energy / 10)
-        suspect = model.active.any() & (cost < _SUSPECT_SHARE + limits.chance**2 * energy)
-        keep_rows = (state.number + 1 < len(_DECAYS)) | ~finishing & ~model.too_wide()
-        return _Restart(
-            start=choose(keep_rows, model, narrower),
+        energy = rms(data.weights * errors(data, model)) ** 2
+        pruned, cost = _prune(data, model, energy / 10)
+        removable = model.active.any() & (
+            cost < settings.removal_share + targets.chance**2 * energy
+        )
+        keep_rows = (state.number + 1 < len(decays)) | ~finishing & ~model.too_wide()
+        return _AnnealState(
+            start=choose(keep_rows, model, pruned),
             accepted=choose(no_worse, solution, state.accepted),
             number=state.number + 1,
-            go_on=jnp.where(finishing, no_worse & suspect, jnp.isfinite(solution.norm)),
+            unfinished=jnp.where(finishing, no_worse & removable, jnp.isfinite(solution.norm)),
         )
 
-    start = base.widened(task.random_rows(row_key, len(base.rows)), level)
-    nothing = Solution(
+    start = base.widened(data.random_rows(row_key, len(base.rows)), error_size)
+    unsolved = Solution(
         base, jnp.array(jnp.inf, dtype), jnp.int32(0), jnp.bool_(False), blank_curve(dtype)
     )
-    first = _Restart(start, nothing, jnp.int32(0), jnp.bool_(True))
-    return jax.lax.while_loop(lambda state: state.go_on, stage, first).accepted
+    first = _AnnealState(start, unsolved, jnp.int32(0), jnp.bool_(True))
+    return jax.lax.while_loop(lambda state: state.unfinished, stage, first).accepted
 
 
-def _prune(task: ScaledData, model: _Wide, slight: jax.Array) -> tuple[_Wide, jax.Array]:
-    """Drop one row, and go on while the model is too wide and the last cost was `slight`."""
+def _prune(
+    data: ScaledData, model: _Wide, negligible: Float[Array, ""]
+) -> tuple[_Wide, Float[Array, ""]]:
+    """Drop one row, and go on while the model is too wide and the last cost was `negligible`."""
 
     def drop(state: tuple[_Wide, jax.Array, jax.Array]) -> tuple[_Wide, jax.Array, jax.Array]:
-        narrower, cost = state[0].narrowed(task)
-        return narrower, cost, narrower.too_wide() & (cost < slight)
+        pruned, cost = state[0].without_weakest_row(data)
+        return pruned, cost, pruned.too_wide() & (cost < negligible)
 
-    return jax.lax.while_loop(lambda state: state[2], drop, (model, slight, jnp.bool_(True)))[:2]
+    return jax.lax.while_loop(lambda state: state[2], drop, (model, negligible, jnp.bool_(True)))[
+        :2
+    ]

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Real
 
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, is_traced, pytree, replace, static
@@ -19,17 +21,16 @@ from jaxrl_recover.viol.learners import (
     Learner,
     as_learner,
     diverged,
-    leader,
     mean_gain,
+    most_likely,
     snapshot_learner,
 )
-from jaxrl_recover.viol.queries import Reward, answer, is_sound
+from jaxrl_recover.viol.queries import Reward, is_running, run_queries
 from jaxrl_recover.viol.region import Region
 from jaxrl_recover.viol.results import Run, warn_unless_ok
 
-_STARTS = 6  # Of each virtual ascent.
-_AUDIT_QUERIES = 8
-_LONGEST_PROBE = 0.25  # Of the audit, in the units of `step`.
+_VERIFYING_QUERIES = 8
+_LONGEST_PROBE = 0.25  # Of the verification, in the units of `step`.
 
 
 def bandit(
@@ -40,7 +41,7 @@ def bandit(
     *,
     rounds: int,
     curvature: bool = False,
-    start: Numbers | None = None,
+    start: Real[ArrayLike, " d"] | Real[ArrayLike, ""] | Numbers | None = None,
     step: Scalar = 0.05,
     clip: Numbers | None = None,
     tolerance: Scalar = 0.01,
@@ -82,8 +83,8 @@ def bandit(
     """
     inputs.check_function("reward", reward)
     viol = _Viol(learner, actions, rounds, curvature, start, step, clip, tolerance, dtype)
-    state = answer(viol, viol.begin(inputs.as_key(key)), reward)
-    return warn_unless_ok(answer(*viol.audit(state), reward).run)
+    state = run_queries(viol, viol.init(inputs.as_key(key)), reward)
+    return warn_unless_ok(run_queries(*viol.verification(state), reward).run)
 
 
 class AskTell:
@@ -116,20 +117,20 @@ class AskTell:
         dtype: FloatType = None,
     ) -> None:
         self._viol = _Viol(learner, actions, rounds, curvature, start, step, clip, tolerance, dtype)
-        state = self._viol.begin(inputs.as_key(key))
+        state = self._viol.init(inputs.as_key(key))
         if is_traced(state):
             raise TypeError("AskTell cannot run under jit or vmap; rr.viol.bandit can")
-        self._asker: queries.Asker = self._viol
-        self._state: _Round | _Audit = state
+        self._querier: queries.Querier = self._viol
+        self._state: _RoundState | _VerificationState = state
         self._asked = False
 
     @property
     def done(self) -> bool:
-        """Whether the rounds and the check are over, or a fault has stopped them."""
-        return not self._state.asking
+        """Return whether the rounds and the check are over, or a fault has stopped them."""
+        return not self._state.active
 
-    def ask(self) -> np.ndarray:
-        """The actions to evaluate, one a row. Until `tell`, asking again gives the same ones."""
+    def ask(self) -> Float[np.ndarray, "points d"]:
+        """Return the actions to evaluate, one a row. They stay the same until `tell`."""
         if self.done:
             raise RuntimeError("the run is over, so there is nothing to ask; see result()")
         self._asked = True
@@ -141,20 +142,20 @@ class AskTell:
             raise RuntimeError("no actions await their rewards: call ask() before each tell()")
         if any(entry is None for entry in jax.tree.leaves(rewards, lambda node: node is None)):
             raise TypeError("rewards must be numbers, but one is None")
-        heard, count = np.asarray(inputs.as_numbers("rewards", rewards)), len(self._state.points)
-        if heard.shape not in ((count,), (count, 1)):
+        values, count = np.asarray(inputs.as_numbers("rewards", rewards)), len(self._state.points)
+        if values.shape not in ((count,), (count, 1)):
             raise ValueError(
                 f"rewards must hold one number for each of the {count} actions asked for, "
-                f"got shape {heard.shape}"
+                f"got shape {values.shape}"
             )
-        asker, state = self._asker, queries.tell(self._asker, self._state, heard.ravel())
-        if isinstance(state, _Round) and not state.asking:
-            asker, state = self._viol.audit(state)
-        self._asker, self._state, self._asked = asker, state, False
+        querier, state = self._querier, queries.tell(self._querier, self._state, values.ravel())
+        if isinstance(state, _RoundState) and not state.active:
+            querier, state = self._viol.verification(state)
+        self._querier, self._state, self._asked = querier, state, False
 
     def result(self) -> Run:
-        """The run so far. Once it is done, one that is not `ok` gives a warning."""
-        if isinstance(self._state, _Round):
+        """Return the run so far. Once it is done, one that is not `ok` gives a warning."""
+        if isinstance(self._state, _RoundState):
             return self._viol.report(self._state)
         return warn_unless_ok(self._state.run) if self.done else self._state.run
 
@@ -163,20 +164,20 @@ class AskTell:
         return f"AskTell(rounds={run.rounds}/{len(run.rewards)}, queries={run.queries})"
 
 
-class _Round(NamedTuple):
-    points: jax.Array  # a_t, and then the probes around a_{t-1}.
-    asking: jax.Array
+class _RoundState(NamedTuple):
+    points: Float[Array, "points d"]  # a_t, and then the probes around a_{t-1}.
+    active: Bool[Array, ""]
     run: Run
     key: jax.Array
     belief: Belief
-    anchor: jax.Array  # a_{t-1}
-    anchor_reward: jax.Array
-    baseline: jax.Array  # The lowest reward of the first round.
+    anchor: Float[Array, " d"]  # a_{t-1}
+    anchor_reward: Float[Array, ""]
+    baseline: Float[Array, ""]  # The lowest reward of the first round.
 
 
 @pytree
 class _Viol:
-    """The rounds. Its fields are the arguments of `bandit`, checked and converted."""
+    """The rounds of ViOL. Its fields are the arguments of `bandit`, checked and converted."""
 
     learner: Learner
     actions: Region
@@ -187,6 +188,7 @@ class _Viol:
     clip: Any  # The limits on (slope, curvature) terms, or None.
     tolerance: Scalar
     dtype: Any = static()
+    starts: int = static(default=6)  # Of each virtual ascent.
 
     def __post_init__(self) -> None:
         learner, actions = as_learner(self.learner), region.as_region("actions", self.actions)
@@ -207,25 +209,30 @@ class _Viol:
 
     @property
     def inside(self) -> Region:
+        """Return the action set in the working type, rounded inwards."""
         return region.tighten(self.actions, self.dtype)
 
     @property
-    def alpha(self) -> jax.Array:
-        """The multiple of a standard Gaussian that has length `step`."""
+    def alpha(self) -> Float[Array, ""]:
+        """Return the multiple of a standard Gaussian that has length `step`."""
         return jnp.asarray(self.step / self.actions.dim**0.5, self.dtype)
 
     @compiled()
-    def begin(self, key: jax.Array) -> _Round:
+    def init(self, key: jax.Array) -> _RoundState:
+        """Return the state that asks for the first round's rewards."""
         key, example_key, init_key, probe_key = jax.random.split(key, 4)
-        action = region.admit(self.inside, self.start, self.dtype)
+        action = region.nearest_member(self.inside, self.start, self.dtype)
         belief = self.learner.init(init_key, self._example(example_key), self.rounds)
         # A faulty eta must show now, and not after rewards have been paid for.
         jax.eval_shape(lambda: mean_gain(self.learner, belief, action)(action))
         points = self._queries(probe_key, action, action)
         run = queries.blank_run(action, self.rounds, len(points), Status.BUDGET_SPENT)
-        return _Round(points, jnp.bool_(True), run, key, belief, action, run.reward, run.reward)
+        return _RoundState(
+            points, jnp.bool_(True), run, key, belief, action, run.reward, run.reward
+        )
 
-    def hear(self, state: _Round, rewards: jax.Array) -> _Round:
+    def update(self, state: _RoundState, rewards: Float[Array, " points"]) -> _RoundState:
+        """Record a round's rewards, update the learner, and choose the next round's queries."""
         key, update_key, ascent_key, probe_key = jax.random.split(state.key, 4)
         action, first = state.points[0], state.run.rounds == 0
         run = queries.record(state.run, action, rewards)
@@ -234,62 +241,74 @@ class _Viol:
             jnp.append(jnp.where(first, rewards[0], state.anchor_reward), rewards),
         )
         learned = self.learner.update(update_key, state.belief, feedback)
-        onward = self._best_action(ascent_key, learned, action)
-        broken = diverged(self.learner, learned) | ~all_finite(onward)
+        next_action = self._best_action(ascent_key, learned, action)
+        broken = diverged(self.learner, learned) | ~all_finite(next_action)
         status = first_status(
-            (is_sound(run) & broken, Status.NOT_CONVERGED),
-            (is_sound(run) & region.escaped(self.actions, onward), Status.UNBOUNDED),
+            (is_running(run) & broken, Status.NOT_CONVERGED),
+            (is_running(run) & region.has_diverged(self.actions, next_action), Status.UNBOUNDED),
             otherwise=run.status,
         )
         run = replace(run, status=status)
         # Under vmap a run that has stopped is still queried, so its points must stay valid.
-        belief, onward = choose(is_sound(run), (learned, onward), (state.belief, action))
-        points = self._queries(probe_key, onward, action)
+        belief, next_action = choose(
+            is_running(run), (learned, next_action), (state.belief, action)
+        )
+        points = self._queries(probe_key, next_action, action)
         baseline = jnp.where(first, rewards.min(), state.baseline)
-        asking = queries.has_rounds_left(run)
-        return _Round(points, asking, run, key, belief, action, rewards[0], baseline)
+        active = queries.has_rounds_left(run)
+        return _RoundState(points, active, run, key, belief, action, rewards[0], baseline)
 
     @compiled()
-    def report(self, state: _Round) -> Run:
-        weights, theta = leader(self.learner, state.belief)
+    def report(self, state: _RoundState) -> Run:
+        """Return the run so far, with the learner's weights and its likeliest parameters."""
+        weights, theta = most_likely(self.learner, state.belief)
         return replace(state.run, weights=weights, theta=theta)
 
     @compiled()
-    def audit(self, state: _Round) -> tuple["_Auditor", "_Audit"]:
-        """The final check's limits, and its probes around the best action."""
+    def verification(self, state: _RoundState) -> tuple["_Verifier", "_VerificationState"]:
+        """Return the final check, and its state, which asks for probes around the best action."""
         run, dim = self.report(state), self.actions.dim
         tolerance, progress = jnp.asarray(self.tolerance, self.dtype), run.reward - state.baseline
         # A box's corners are sqrt(d) half-sides away, where many small slopes add up.
         reach = dim**0.5 if isinstance(self.actions, Box) else 1
-        limits = _Auditor(tolerance, tolerance / reach, tolerance**0.5)
+        limits = _Verifier(tolerance, tolerance / reach, tolerance**0.5)
         # The probes may have to be longer than the rounds', to rise above round-off.
         noise = 64 * _round_off(run) / nonzero(progress)
         needed = jnp.maximum(noise / limits.slope, jnp.sqrt(noise / limits.curvature))
         longest = jnp.full_like(tolerance, _LONGEST_PROBE * reach / dim**0.5)
         step = jnp.fmax(self.alpha, jnp.minimum(needed, longest))
-        ring = region.ring(state.key, self.inside, run.action, step, _AUDIT_QUERIES // 2)
-        points, gain = jnp.vstack(ring), mean_gain(self.learner, state.belief, run.action)
+        around = region.probes_and_corners(
+            state.key, self.inside, run.action, step, _VERIFYING_QUERIES // 2
+        )
+        points, gain = jnp.vstack(around), mean_gain(self.learner, state.belief, run.action)
         rises = jax.vmap(gain)(jnp.vstack([run.action, state.points[0], points]))
         rises = rises[1:] - rises[0]
         # The check adds at most one query a round, and a shorter one would pass too easily.
-        asking = is_sound(run) & (run.rounds >= _AUDIT_QUERIES)
-        return limits, _Audit(points, asking, run, rises[1:], rises[0], progress, step)
+        active = is_running(run) & (run.rounds >= _VERIFYING_QUERIES)
+        return limits, _VerificationState(points, active, run, rises[1:], rises[0], progress, step)
 
-    def _best_action(self, key: jax.Array, belief: Belief, current: jax.Array) -> jax.Array:
-        """The learner's own maximiser, or else the best of several climbs."""
+    def _best_action(
+        self, key: jax.Array, belief: Belief, current: Float[Array, " d"]
+    ) -> Float[Array, " d"]:
+        """Return the learner's own maximiser, or else the best of several gradient ascents."""
         if (maximize := getattr(self.learner, "maximize", None)) is None:
             gain = mean_gain(self.learner, belief, current)
-            return region.ascend(key, gain, self.inside, current, _STARTS)
+            return region.ascend(key, gain, self.inside, current, self.starts)
         found = maximize(belief, region.within_reach(self.inside, current))
         return self.inside.project(jnp.asarray(found, current.dtype))
 
-    def _queries(self, key: jax.Array, action: jax.Array, anchor: jax.Array) -> jax.Array:
+    def _queries(
+        self, key: jax.Array, action: Float[Array, " d"], anchor: Float[Array, " d"]
+    ) -> Float[Array, "points d"]:
+        """Return a round's queries: the action, and then the probes around the anchor."""
         if not self.curvature:
             return jnp.stack([action, region.probe(key, self.inside, anchor, self.alpha)])
-        near, corners = region.ring(key, self.inside, anchor, self.alpha, 2)
+        near, corners = region.probes_and_corners(key, self.inside, anchor, self.alpha, 2)
         return jnp.vstack([action, near, corners[0]])
 
-    def _feedback(self, points: jax.Array, rewards: jax.Array) -> Probes:
+    def _feedback(
+        self, points: Float[Array, "points d"], rewards: Float[Array, " points"]
+    ) -> Probes:
         if self.clip is None:
             return Probes(points, rewards, self.alpha)
         slope, curvature = self.clip
@@ -298,24 +317,25 @@ class _Viol:
 
     @compiled()
     def _example(self, key: jax.Array) -> Probes:
+        """Return a round of random actions, which shows the learner its shapes."""
         point_key, probe_key = jax.random.split(key)
-        anchor, action = region.scatter(point_key, self.inside, 2, self.dtype)
+        anchor, action = region.sample_points(point_key, self.inside, 2, self.dtype)
         points = jnp.vstack([anchor, self._queries(probe_key, action, anchor)])
         example = self._feedback(points, jnp.zeros(len(points), self.dtype))
         return replace(example, limits=jax.tree.map(lambda limit: limit * jnp.inf, example.limits))
 
 
-class _Audit(NamedTuple):
-    points: jax.Array
-    asking: jax.Array
+class _VerificationState(NamedTuple):
+    points: Float[Array, "points d"]
+    active: Bool[Array, ""]
     run: Run
-    rises: jax.Array  # What the model expects at the points, above its value at the action.
-    promise: jax.Array  # Likewise at its best action.
-    progress: jax.Array  # How far the real reward has risen since the first round.
-    step: jax.Array
+    rises: Float[Array, " points"]  # What the model expects there, above its value at the action.
+    predicted_gain: Float[Array, ""]  # What it expects to gain at its own best action.
+    progress: Float[Array, ""]  # How far the real reward has risen since the first round.
+    step: Float[Array, ""]
 
 
-class _Auditor(NamedTuple):
+class _Verifier(NamedTuple):
     """The final check. Its fields are the errors allowed, as shares of the reward's scale.
 
     The model has no higher point to offer. If it also has the real slope and curvature, then the
@@ -323,27 +343,31 @@ class _Auditor(NamedTuple):
     a number of queries that does not depend on the dimension.
     """
 
-    gain: jax.Array
-    slope: jax.Array
-    curvature: jax.Array
+    gain: Float[Array, ""]
+    slope: Float[Array, ""]
+    curvature: Float[Array, ""]
 
-    def hear(self, state: _Audit, rewards: jax.Array) -> _Audit:
+    def update(
+        self, state: _VerificationState, rewards: Float[Array, " points"]
+    ) -> _VerificationState:
+        """Compare the real rewards with the model's, and set the run's status."""
         run, step = state.run, state.step
         rises = rewards - run.reward
         # The first rewards may be far worse than any nearby, which must not loosen the check.
         scale = jnp.clip(state.progress, jnp.abs(rises).max(), rms(rises) / step**2)
         near, corners = jnp.split(state.rises - rises, 2)
         slope_limit, curvature_limit = self.slope * scale * step, self.curvature * scale * step**2
-        bends = corners - near - jnp.roll(near, 1)
+        curvatures = corners - near - jnp.roll(near, 1)
+        best_gain = jnp.maximum(state.predicted_gain, rises.max())
         status = first_status(
             (~jnp.isfinite(rewards).all(), Status.NON_FINITE),
             (_round_off(run) >= jnp.minimum(slope_limit, curvature_limit), Status.UNDERDETERMINED),
-            (~((rms(near) <= slope_limit) & (rms(bends) <= curvature_limit)), Status.MISFIT),
-            (~(jnp.maximum(state.promise, rises.max()) <= self.gain * scale), Status.BUDGET_SPENT),
+            (~((rms(near) <= slope_limit) & (rms(curvatures) <= curvature_limit)), Status.MISFIT),
+            (~(best_gain <= self.gain * scale), Status.BUDGET_SPENT),
             otherwise=Status.EXACT,
         )
         run = replace(run, status=status, queries=run.queries + len(rewards))
-        return state._replace(run=run, asking=jnp.bool_(False))
+        return state._replace(run=run, active=jnp.bool_(False))
 
 
 def _round_off(run: Run) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import PyTree, pytree
 from jaxrl_recover.mdp.simulator import State, conform
@@ -28,10 +29,11 @@ class Feedback(abc.ABC):
     """
 
     @abc.abstractmethod
-    def residuals(self, model: Model) -> jax.Array:
-        """A vector, whose squares are the terms of the loss."""
+    def residuals(self, model: Model) -> Float[Array, " terms"]:
+        """Return a vector whose squares are the terms of the loss."""
 
-    def loss(self, model: Model) -> jax.Array:
+    def loss(self, model: Model) -> Float[Array, ""]:
+        """Return the sum of the model's squared residuals."""
         return jnp.sum(self.residuals(model) ** 2)
 
 
@@ -42,26 +44,26 @@ class Probes(Feedback):
     With curvature, a + step v and a + step (u + v) follow.
 
     Attributes:
-        points: (3, d) or (5, d).
+        points: The three or five actions.
         rewards: Their real rewards.
-        step: The slides' alpha.
+        step: The probes' multiple of a standard Gaussian, which the paper calls alpha.
         limits: The size at which each term's residual is clipped, or None.
     """
 
-    points: jax.Array
-    rewards: jax.Array
-    step: jax.Array
-    limits: jax.Array | None = None
+    points: Float[Array, "points d"]
+    rewards: Float[Array, " points"]
+    step: Float[Array, ""]
+    limits: Float[Array, " points"] | None = None
 
-    def terms(self, values: jax.Array) -> jax.Array:
-        """Values at the points, on axis 0, as two values, the slopes and the curvature."""
+    def terms(self, values: Float[Array, "points ..."]) -> Float[Array, "points ..."]:
+        """Turn values at the points into two values, the slopes and the curvature."""
         rises = values[2:] - values[0]
         terms = [values[:2], rises[:2] / self.step]
         if len(rises) > 1:
             terms.append((rises[2:] - rises[1] - rises[0]) / self.step**2)
         return jnp.concatenate(terms)
 
-    def residuals(self, model: Model) -> jax.Array:
+    def residuals(self, model: Model) -> Float[Array, " points"]:
         # The model takes the same finite differences, so that the true one has no loss at all.
         predicted = jax.vmap(Partial(reward_of, model))(self.points)
         errors = self.terms(predicted - self.rewards)
@@ -73,11 +75,11 @@ class Episode(Feedback):
     """An episode, with one row a level. `live` is False after a terminal state."""
 
     states: State
-    actions: jax.Array
+    actions: Float[Array, "H m"]
     next_states: State
-    live: jax.Array
+    live: Bool[Array, " H"]
 
-    def residuals(self, model: Model) -> jax.Array:
+    def residuals(self, model: Model) -> Float[Array, " terms"]:
         def error(state: State, action: jax.Array, next_state: State) -> jax.Array:
             return flatten_floats(predict(model, state, action))[0] - flatten_floats(next_state)[0]
 
@@ -85,7 +87,8 @@ class Episode(Feedback):
         return jnp.where(self.live[:, None], errors, 0).ravel()
 
 
-def reward_of(model: Model, action: jax.Array) -> jax.Array:
+def reward_of(model: Model, action: Float[Array, " d"]) -> Float[Array, ""]:
+    """Return `model(action)`, or raise an error that says what `eta` must be."""
     try:
         value = model(action)
     except (TypeError, ValueError, IndexError) as error:
@@ -96,40 +99,43 @@ def reward_of(model: Model, action: jax.Array) -> jax.Array:
     return conform("the result of eta(theta, action)", value, action[0])
 
 
-def predict(model: Model, state: State, action: jax.Array) -> State:
+def predict(model: Model, state: State, action: Float[Array, " m"]) -> State:
+    """Return the model's next state, checked to have the form of `state`."""
     return conform("the result of eta(theta, state, action)", model(state, action), state)
 
 
-class Replay(NamedTuple):
+class ReplayBuffer(NamedTuple):
     """The latest rounds, stacked on axis 0, and how many have been added in all."""
 
     stack: PyTree
-    added: jax.Array
+    added: Int[Array, ""]
 
     @classmethod
-    def empty(cls, example: PyTree, capacity: int) -> "Replay":
+    def empty(cls, example: PyTree, capacity: int) -> "ReplayBuffer":
         stack = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], capacity, axis=0), example)
         return cls(stack, jnp.int32(0))
 
     @property
-    def filled(self) -> jax.Array:
-        return jnp.arange(len(jax.tree.leaves(self.stack)[0])) < self.added
+    def filled(self) -> Bool[Array, " slots"]:
+        return jnp.arange(len(jax.tree.leaves(self.stack)[0]), dtype=jnp.int32) < self.added
 
-    def add(self, entry: PyTree) -> "Replay":
+    def add(self, entry: PyTree) -> "ReplayBuffer":
+        """Return the buffer with `entry` in place of its oldest round."""
+
         def put(old: jax.Array, new: jax.Array) -> jax.Array:
             # Spare slots repeat the first entry: a NaN there would survive a weight of 0.
             return jnp.where(self.added == 0, new, old.at[self.added % len(old)].set(new))
 
-        return Replay(jax.tree.map(put, self.stack, entry), self.added + 1)
+        return ReplayBuffer(jax.tree.map(put, self.stack, entry), self.added + 1)
 
-    def residuals(self, model: Model) -> jax.Array:
-        """One row a slot, and zeros for slots that are spare."""
+    def residuals(self, model: Model) -> Float[Array, "slots terms"]:
+        """Return each remembered round's residuals, and zeros for slots that are spare."""
         rows = jax.vmap(lambda feedback: feedback.residuals(model))(self.stack)
         return jnp.where(self.filled[:, None], rows, 0)
 
 
 def as_probes(feedback: Feedback, learner: object, dim: int) -> Probes:
-    """For a learner whose models are rewards on `dim` inputs."""
+    """Return `feedback`, checked to be a bandit's round on actions of length `dim`."""
     name = type(learner).__name__
     if not isinstance(feedback, Probes):
         raise TypeError(f"{name} models a bandit's reward, and cannot learn dynamics")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Shaped
 
 from jaxrl_recover._jax import PyTree, pytree, replace, static
 from jaxrl_recover.actions import ActionSet
@@ -29,8 +30,6 @@ from jaxrl_recover.numerics.arrays import rms
 from jaxrl_recover.numerics.maximize import climb_from
 from jaxrl_recover.viol.learners import as_parameters
 from jaxrl_recover.viol.region import Region, as_region, centre
-
-_STARTS = 3
 
 
 @pytree
@@ -69,17 +68,11 @@ class GaussianPolicy:
         if self.project is not None:
             vars(self).update(project=as_function("project", self.project))
 
-    def __call__(self, h: ArrayLike, state: State) -> jax.Array:
+    def __call__(self, h: ArrayLike, state: State) -> Shaped[Array, "..."]:
         if self.layout is not None:
-            try:
-                states = read(self.layout, state)
-            except (TypeError, ValueError):
-                if column_names(state) is not None:  # Anything else is for `mean` to judge.
-                    raise
-            else:
-                level = h if self.horizon is None else as_level(h, self.horizon)
-                return answer(_act, self, level, states)
-        elif column_names(state) is not None:
+            level = h if self.horizon is None else as_level(h, self.horizon)
+            return answer(_act, self, level, read(self.layout, state))
+        if column_names(state) is not None:
             raise TypeError("only a policy that rl returns knows a state's columns. Use jax.vmap.")
         return checked_action(Partial(self.mean, self.psi), self.horizon, h, state)
 
@@ -94,7 +87,7 @@ def _act(policy: GaussianPolicy, h: ArrayLike, state: State) -> tuple[jax.Array,
 def open_loop(
     horizon: int, means: Region, *, noise: Scalar = 0.1, dtype: FloatType = None
 ) -> GaussianPolicy:
-    """The policy a_h = psi[h] + noise, with each psi[h] in `means` and at first its centre.
+    """Return the policy a_h = psi[h] + noise. Each psi[h] starts at the centre of `means`.
 
     Examples:
         >>> rr.viol.open_loop(horizon=5, means=rr.Ball(4)).psi.shape
@@ -107,8 +100,10 @@ def open_loop(
     )
 
 
-def row_of_level(actions: jax.Array, h: ArrayLike, state: State) -> jax.Array:
-    """The policy that plays `actions[h]`, whatever the state."""
+def row_of_level(
+    actions: Shaped[Array, "H ..."], h: ArrayLike, state: State
+) -> Shaped[Array, "..."]:
+    """Return `actions[h]` whatever the state, as an open-loop policy does."""
     return actions[h]
 
 
@@ -127,9 +122,12 @@ def checked_action(
 
 
 def improve(
-    key: jax.Array, objective: Callable[[GaussianPolicy], jax.Array], policy: GaussianPolicy
+    key: jax.Array,
+    objective: Callable[[GaussianPolicy], jax.Array],
+    policy: GaussianPolicy,
+    starts: int,
 ) -> GaussianPolicy:
-    """The highest of the climbs from `policy` and from points near it."""
+    """Return the best policy from gradient ascents that start at `policy` and near it."""
     here, unravel = ravel_pytree(policy.psi)
 
     def project(flat: jax.Array) -> jax.Array:
@@ -140,12 +138,12 @@ def improve(
     def value(flat: jax.Array) -> jax.Array:
         return objective(replace(policy, psi=unravel(flat)))
 
-    # The nudges lead off a saddle, and set the length of the first step.
+    # The perturbations lead off a saddle, and set the length of the first step.
     size = 0.1 * jnp.maximum(rms(here), len(here) ** -0.5)
-    nudges = size * jax.random.normal(key, (_STARTS - 1, len(here)), here.dtype)
-    starts = jnp.vstack([here, jax.vmap(project)(here + nudges)])
-    return replace(policy, psi=unravel(climb_from(starts, value, project)[0]))
+    perturbations = size * jax.random.normal(key, (starts - 1, len(here)), here.dtype)
+    points = jnp.vstack([here, jax.vmap(project)(here + perturbations)])
+    return replace(policy, psi=unravel(climb_from(points, value, project)[0]))
 
 
-def _project_rows(means: Region, psi: jax.Array) -> jax.Array:
+def _project_rows(means: Region, psi: Float[Array, "H m"]) -> Float[Array, "H m"]:
     return jax.vmap(means.project)(psi)

@@ -4,7 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import is_traced, replace
 from jaxrl_recover.actions import Ball, Box, Finite, Unbounded, sample_many
@@ -16,7 +18,7 @@ from jaxrl_recover.viol.feedback import Model
 Region = Ball | Box | Unbounded
 
 # By the float type's size: an action that has climbed this far is taken to climb for ever.
-_ESCAPED = {4: 1e5, 8: 1e9}
+_DIVERGED = {4: 1e5, 8: 1e9}
 
 
 def as_region(name: str, actions: object) -> Region:
@@ -33,7 +35,7 @@ def check_step(step: object, actions: Region) -> None:
     check_share("step", step, limit=math.inf if isinstance(actions, Unbounded) else 1)
 
 
-def as_start(start: object, actions: Region) -> jax.Array | None:
+def as_start(start: object, actions: Region) -> Float[Array, " d"] | None:
     if start is None:
         return None
     start = jnp.atleast_1d(as_floats("start", start))
@@ -45,51 +47,61 @@ def as_start(start: object, actions: Region) -> jax.Array | None:
 
 
 def tighten(actions: Region, dtype: DTypeLike) -> Region:
-    """The set in `dtype`, such that what is projected on it lies in the original exactly."""
+    """Return the set in `dtype`, such that what is projected on it lies in the original."""
     if isinstance(actions, Ball):
         margin = float(jnp.finfo(dtype).eps) * (8 + actions.dim**0.5)
         return replace(actions, radius=jnp.asarray(actions.radius * (1 - margin), dtype))
     if isinstance(actions, Box):
         low, high = actions.low.astype(dtype), actions.high.astype(dtype)
-        low = jnp.where(low < actions.low, jnp.nextafter(low, high), low)
-        high = jnp.where(high > actions.high, jnp.nextafter(high, low), high)
+        finer = np.promote_types(dtype, actions.low.dtype)
+        below = low.astype(finer) < actions.low.astype(finer)
+        above = high.astype(finer) > actions.high.astype(finer)
+        low = jnp.where(below, jnp.nextafter(low, high), low)
+        high = jnp.where(above, jnp.nextafter(high, low), high)
         return replace(actions, low=low, high=high)
     return actions
 
 
-def centre(actions: Region, dtype: DTypeLike) -> jax.Array:
+def centre(actions: Region, dtype: DTypeLike) -> Float[Array, " d"]:
     if isinstance(actions, Box):
         return actions.project(actions.low / 2 + actions.high / 2).astype(dtype)
     return jnp.zeros(actions.dim, dtype)
 
 
-def admit(actions: Region, action: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-    """The nearest member. The centre stands in for an action that is missing or not finite."""
+def nearest_member(
+    actions: Region, action: Float[Array, " d"] | None, dtype: DTypeLike
+) -> Float[Array, " d"]:
+    """Project the action on the set. The centre replaces one that is missing or not finite."""
     middle = centre(actions, dtype)
     if action is None:
         return middle
     return actions.project(jnp.where(all_finite(action), action.astype(dtype), middle))
 
 
-def within_reach(actions: Region, action: jax.Array) -> Ball | Box:
-    """Where the next action may be. With no bounds, the norm may at most double."""
+def within_reach(actions: Region, action: Float[Array, " d"]) -> Ball | Box:
+    """Return the set in which the next action may be. With no bounds, the norm may double."""
     if isinstance(actions, Unbounded):
         return replace(Ball(actions.dim), radius=2 * jnp.maximum(jnp.linalg.norm(action), 1))
     return actions
 
 
-def escaped(actions: Region, action: jax.Array) -> jax.Array:
-    return isinstance(actions, Unbounded) & (jnp.linalg.norm(action) > _ESCAPED[action.itemsize])
+def has_diverged(actions: Region, action: Float[Array, " d"]) -> Bool[Array, ""]:
+    """Return whether an action with no bounds is so long that it will climb for ever."""
+    return isinstance(actions, Unbounded) & (jnp.linalg.norm(action) > _DIVERGED[action.itemsize])
 
 
-def scatter(key: jax.Array, actions: Region, count: int, dtype: DTypeLike) -> jax.Array:
-    """Uniform points, (count, d). With no bounds, they are from the unit ball."""
+def sample_points(
+    key: jax.Array, actions: Region, count: int, dtype: DTypeLike
+) -> Float[Array, "count d"]:
+    """Return uniform points of the set, or of the unit ball if it has no bounds."""
     source = Ball(actions.dim) if isinstance(actions, Unbounded) else actions
     return sample_many(key, source, count, dtype)
 
 
-def probe(key: jax.Array, actions: Region, anchor: jax.Array, step: jax.Array) -> jax.Array:
-    """anchor + step u for a Gaussian u, turned inward where that would leave the set."""
+def probe(
+    key: jax.Array, actions: Region, anchor: Float[Array, " d"], step: Float[Array, ""]
+) -> Float[Array, " d"]:
+    """Return anchor + step u for a Gaussian u, turned inward where that would leave the set."""
     move = step * _extent(actions) * jax.random.normal(key, anchor.shape, anchor.dtype)
     leaves = actions.project(anchor + move) != anchor + move
     if isinstance(actions, Ball):
@@ -97,10 +109,10 @@ def probe(key: jax.Array, actions: Region, anchor: jax.Array, step: jax.Array) -
     return actions.project(anchor + jnp.where(leaves, -move, move))
 
 
-def ring(
-    key: jax.Array, actions: Region, anchor: jax.Array, step: jax.Array, count: int
-) -> tuple[jax.Array, jax.Array]:
-    """`count` probes anchor + s_i, and the corners anchor + s_i + s_{i-1} between them."""
+def probes_and_corners(
+    key: jax.Array, actions: Region, anchor: Float[Array, " d"], step: Float[Array, ""], count: int
+) -> tuple[Float[Array, "count d"], Float[Array, "count d"]]:
+    """Return `count` probes anchor + s_i, and the corners anchor + s_i + s_{i-1} between them."""
     keys = jax.random.split(key, count)
     # All are midpoints between members, so convexity keeps each parallelogram in the set.
     far = jax.vmap(lambda key: probe(key, actions, anchor, 2 * step))(keys)
@@ -109,17 +121,17 @@ def ring(
 
 
 def ascend(
-    key: jax.Array, objective: Model, actions: Region, current: jax.Array, starts: int
-) -> jax.Array:
-    """The highest of the climbs from `current`, the centre, and random points."""
-    others = scatter(key, actions, starts - 2, current.dtype)
+    key: jax.Array, objective: Model, actions: Region, current: Float[Array, " d"], starts: int
+) -> Float[Array, " d"]:
+    """Return the best end of gradient ascents from `current`, the centre and random points."""
+    others = sample_points(key, actions, starts - 2, current.dtype)
     points = jnp.vstack([current, centre(actions, current.dtype), others])
     found, _ = climb_from(points, objective, within_reach(actions, current).project)
     return actions.project(found)
 
 
 def _extent(actions: Region) -> jax.Array | float:
-    """The unit of length: the radius, half of each side of a box, or 1."""
+    """Return the unit of length: the radius, half of each side of a box, or 1."""
     if isinstance(actions, Box):
         return actions.high / 2 - actions.low / 2
     return actions.radius if isinstance(actions, Ball) else 1.0

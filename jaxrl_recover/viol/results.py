@@ -1,13 +1,14 @@
 """The results of `bandit`, of `rl` and of the baselines that they are compared with."""
 
-import warnings
 from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, is_traced, pytree, static
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import Numbers
 from jaxrl_recover.status import RecoveryError, RecoveryWarning, Status, is_ok, summarize
 from jaxrl_recover.storage.files import register
@@ -15,29 +16,35 @@ from jaxrl_recover.viol.learners import Theta
 from jaxrl_recover.viol.policy import GaussianPolicy
 
 
-class _Judged:
-    """A result with a `status`, and its own words for each."""
+class _HasStatus:
+    """A result with a `status`, and a message for each way to fail."""
 
-    status: jax.Array
+    status: Int[Array, "*batch"]
     _MESSAGES: ClassVar[dict[Status, str]]
 
     @property
     def ok(self) -> jax.Array:
-        """Whether real queries confirmed a local maximum."""
+        """Return whether real queries confirmed a local maximum."""
         return is_ok(self.status)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause and the remedy, unless every run is `ok`."""
+        if failure := self._failure():
+            raise RecoveryError(failure)
+
+    def _failure(self) -> str | None:
+        """Return why the first run that is not `ok` failed, or None if all are."""
         failed = np.argwhere(~np.asarray(self.ok))
-        if len(failed):
-            index = tuple(failed[0].tolist())
-            status = Status(int(self.status[index]))
-            prefix = f"{len(failed)} of {self.status.size} runs are not ok, first at {index}. "
-            raise RecoveryError(f"{prefix if index else ''}{status.name}: {self._MESSAGES[status]}")
+        if not len(failed):
+            return None
+        index = tuple(failed[0].tolist())
+        status = Status(int(self.status[index]))
+        prefix = f"{len(failed)} of {self.status.size} runs are not ok, first at {index}. "
+        return f"{prefix if index else ''}{status.name}: {self._MESSAGES[status]}"
 
 
 @pytree
-class Run(_Judged):
+class Run(_HasStatus):
     """What a bandit algorithm found. Under `vmap`, every array has the batch axis.
 
     Attributes:
@@ -58,14 +65,14 @@ class Run(_Judged):
         ((20,), (30,))
     """
 
-    action: jax.Array
-    reward: jax.Array
-    rewards: jax.Array
-    rounds: jax.Array
-    queries: jax.Array
-    status: jax.Array
+    action: Float[Array, "*batch d"]
+    reward: Float[Array, "*batch"]
+    rewards: Float[Array, "*batch rounds"]
+    rounds: Int[Array, "*batch"]
+    queries: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
     round_cost: int = static()
-    weights: jax.Array | None = None
+    weights: Float[Array, "*batch models"] | None = None
     theta: Theta = None
 
     _MESSAGES: ClassVar = {
@@ -95,17 +102,18 @@ class Run(_Judged):
         ),
     }
 
-    def queries_to_reach(self, reward: Numbers) -> jax.Array:
-        """The queries up to the end of the first round that earned `reward`, or infinity."""
-        reached = self.rewards >= jnp.asarray(reward)[..., None]
-        return jnp.where(reached.any(-1), self.round_cost * (reached.argmax(-1) + 1), jnp.inf)
+    def queries_to_reach(self, reward: Numbers) -> Float[Array, "..."]:
+        """Return the queries up to the end of the first round that earned `reward`, or infinity."""
+        reached = self.rewards >= jnp.asarray(reward, self.rewards.dtype)[..., None]
+        queries = self.round_cost * (reached.argmax(-1) + 1)
+        return jnp.where(reached.any(-1), queries.astype(float), jnp.inf)
 
     def __repr__(self) -> str:
         return summarize(self, "reward", "rounds", "queries", "action")
 
 
 @pytree
-class PolicyRun(_Judged):
+class PolicyRun(_HasStatus):
     """What `rl` learned. Under `vmap`, every array has the batch axis.
 
     Attributes:
@@ -130,12 +138,12 @@ class PolicyRun(_Judged):
 
     policy: GaussianPolicy
     psis: PyTree
-    returns: jax.Array
-    errors: jax.Array
-    episodes: jax.Array
-    steps: jax.Array
-    status: jax.Array
-    weights: jax.Array | None = None
+    returns: Float[Array, "*batch episodes"]
+    errors: Float[Array, "*batch episodes"]
+    episodes: Int[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    weights: Float[Array, "*batch models"] | None = None
     theta: Theta = None
 
     _MESSAGES: ClassVar = {
@@ -162,13 +170,11 @@ class PolicyRun(_Judged):
 _Result = TypeVar("_Result", Run, PolicyRun)
 
 
-def warn_unless_ok(result: _Result, stacklevel: int = 3) -> _Result:
-    """`result`, after a warning if an eager run has failed."""
-    if not is_traced(result) and result.status != Status.UNREFINED:
-        try:
-            result.check()
-        except RecoveryError as error:
-            warnings.warn(str(error), RecoveryWarning, stacklevel=stacklevel)
+def warn_unless_ok(result: _Result) -> _Result:
+    """Return `result`, after a warning if an eager run has failed."""
+    judged = not is_traced(result) and int(result.status) != Status.UNREFINED
+    if judged and (failure := result._failure()):
+        warn(failure, RecoveryWarning)
     return result
 
 

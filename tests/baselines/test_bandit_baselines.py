@@ -26,6 +26,7 @@ def test_zero_order_ascent_follows_its_formula_to_the_maximum():
     assert (run.rounds, run.queries) == (2, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e-4])
 def test_ucb_plays_the_most_promising_model_that_is_left(unit):
     reward = Watched(lambda a: unit * a[2])

@@ -15,6 +15,7 @@ def bandit(step):
     return rr.Simulator(2, 1, rr.Finite(range(20)), lambda *_: jnp.ones(1), step, lambda key: 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "degree"), [(8, 2), (10, 3)])
 def test_episodes_grow_as_the_number_of_arms(dim, degree):
     def run(key):
@@ -74,6 +75,7 @@ def test_bad_arguments_are_refused():
         arm_elimination(KEY, None)
 
 
+@pytest.mark.slow
 def test_ok_needs_one_episode_that_earns_the_best_throughout():
     sim = bandit(lambda key, h, state, action: (1.0 * (action == state), action))
     sim = dataclasses.replace(sim, actions=rr.Finite(range(4)))

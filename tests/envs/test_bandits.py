@@ -10,6 +10,7 @@ import jaxrl_recover as rr
 from tests.support import KEY, gaussian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "optimum"),
     [
@@ -34,6 +35,7 @@ def test_the_optimum_is_what_a_search_finds(build, optimum):
     assert optimum is None or problem.optimum == pytest.approx(optimum)
 
 
+@pytest.mark.slow
 def test_no_query_tells_half_of_the_locks_apart():
     problem = rr.envs.lock_bandit(KEY, 5)
     thetas = np.asarray(problem.learner.thetas)

@@ -61,6 +61,7 @@ def real_return(env, policy, horizon, start):
     return total
 
 
+@pytest.mark.slow
 def test_plans_the_known_optimum_under_a_time_limit():
     sim = from_gymnasium(gymnasium.wrappers.TimeLimit(Doubling(), 2), **ACCESS)
     plan = rr.plan(KEY, sim, rr.Polynomial(2), labels="backup", samples=30)
@@ -70,6 +71,7 @@ def test_plans_the_known_optimum_under_a_time_limit():
     assert ends == [True, False, False, False, True]
 
 
+@pytest.mark.slow
 def test_without_set_state_it_plans_online_alone():
     env = Doubling()
     sim = from_gymnasium(env, horizon=2)
@@ -84,6 +86,7 @@ def test_without_set_state_it_plans_online_alone():
         jax.block_until_ready(sim.step(KEY, 0, old, np.zeros(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("access", [ACCESS, {}], ids=["set_state", "live"])
 def test_an_ended_episode_is_neither_stepped_nor_reset(access):
     env = Doubling(wall=3)
@@ -93,6 +96,7 @@ def test_an_ended_episode_is_neither_stepped_nor_reset(access):
     assert env.resets == 3
 
 
+@pytest.mark.slow
 def test_own_features_reward_start_and_probes():
     sim = from_gymnasium(
         Doubling(),
@@ -113,6 +117,7 @@ def test_own_features_reward_start_and_probes():
     assert np.all(np.abs(states.vector - 4.5) <= 0.5) and np.all(np.abs(actions + 1.5) <= 0.5)
 
 
+@pytest.mark.slow
 def test_noise_follows_the_key():
     sim = from_gymnasium(Doubling(noise=1), horizon=2, **ACCESS)
     first, again, other = (
@@ -124,6 +129,7 @@ def test_noise_follows_the_key():
         rr.plan(KEY, sim, rr.Polynomial(2))
 
 
+@pytest.mark.slow
 def test_equal_keys_meet_equal_noise():
     sim = from_gymnasium(Doubling(noise=1), horizon=2, stochastic=True, **ACCESS)
 
@@ -143,6 +149,7 @@ def test_equal_keys_meet_equal_noise():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "random"),
     [
@@ -179,6 +186,7 @@ def test_restored_toy_text_steps_as_the_environment_does(name, options, random):
         assert all(abs(ours[it] - theirs[it]) < 0.12 * draws for it in ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "earned"), [(None, -13), (lambda h, s, a, t: t[:, 0], sum(range(24, 36)) + 47)]
 )
@@ -200,6 +208,7 @@ def test_toy_text_that_its_table_does_not_describe_is_refused():
         from_gymnasium(env, horizon=9, restore=True)
 
 
+@pytest.mark.slow
 def test_an_environment_may_seed_a_legacy_generator():
     class Legacy(Doubling):
         def reset(self, *, seed=None, options=None):
@@ -209,6 +218,7 @@ def test_an_environment_may_seed_a_legacy_generator():
     assert rr.evaluate(KEY, from_gymnasium(Legacy(), horizon=1), idle, 5).mean == -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rule", "ends"),
     [
@@ -249,6 +259,7 @@ def test_restored_steps_are_those_of_an_episode_left_alone(name, rule, ends):
     assert sim.horizon == 150 and not sim.sequential and sim.default_budget == 1_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -278,6 +289,7 @@ def test_restored_mujoco_steps_are_those_of_an_episode_left_alone(name):
         np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -306,6 +318,7 @@ def test_action_bounds_round_inwards_in_float32(x64):
         np.testing.assert_allclose(ours, theirs, rtol=2e-7)
 
 
+@pytest.mark.slow
 def test_a_nan_action_never_reaches_the_environment():
     env = Doubling()
     sim = from_gymnasium(env, horizon=2, **ACCESS)
@@ -338,6 +351,7 @@ def test_discrete_actions_earn_what_the_environment_pays():
     np.testing.assert_allclose(sim.features(0, sim.reset(KEY), 1), [*start, 1])
 
 
+@pytest.mark.slow
 def test_an_integer_state_stays_one():
     sim = from_gymnasium(
         gymnasium.make("FrozenLake-v1", is_slippery=False),
@@ -349,6 +363,7 @@ def test_an_integer_state_stays_one():
     assert rr.evaluate(KEY, sim, lambda h, state: route[h], 2).mean == 1
 
 
+@pytest.mark.slow
 def test_pendulum_is_balanced_by_a_plan_that_is_not_ok():
     probes = rr.Box([-0.2, -0.5], [0.2, 0.5])
     sim = from_gymnasium(gymnasium.make("Pendulum-v1"), horizon=100, probe_states=probes, **ACCESS)
@@ -437,6 +452,7 @@ class Drifting(gymnasium.Env):
         return self.show(self.state, self.np_random), action == self.state[2], False, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("show", "hidden"),
     [
@@ -456,6 +472,7 @@ def test_a_hidden_state_is_told_from_one_that_is_shown_in_another_form(show, hid
     assert (jax.eval_shape(sim.reset, KEY).observation is not None) == hidden
 
 
+@pytest.mark.slow
 def test_a_policy_sees_only_the_observation_of_a_hidden_state():
     env = Drifting(lambda s, rng: (s[0], {"second": s[1]}))
     env.observation_space = gymnasium.spaces.Tuple(

@@ -21,6 +21,7 @@ def single_precision():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fields", "rule", "ends"),
     [
@@ -66,6 +67,7 @@ def test_the_level_is_the_environments_clock(make, single_precision):
     np.testing.assert_allclose(sim.observe(0, GymnaxState(observation, state)), observation)
 
 
+@pytest.mark.slow
 def test_other_parameters_and_actions(make):
     env, params = make("Pendulum-v1")
     params = params.replace(m=2.0, g=0.0, max_steps_in_episode=7)
@@ -122,6 +124,7 @@ def test_a_step_of_its_own_is_refused_at_any_depth(make):
         from_gymnax(Scaled(), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tick", "limit", "steps"), [(3, None, 4), (1, 5, 5)])
 def test_episodes_end_where_the_environment_truncates_them(make, tick, limit, steps):
     from gymnax.environments import environment, spaces

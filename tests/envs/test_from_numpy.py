@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover.solving.diagnose import diagnose, replay
-from tests.support import KEY, gaussian
+from tests.support import KEY, by_precision, gaussian
 
 KEYS = jax.random.split(KEY, 6)
 
@@ -61,8 +61,8 @@ def derivatives(function):
 SETS = [rr.Box([0, -1], [1, 2]), rr.Ball(2, 1.5), rr.Unbounded(2)]
 
 
-@pytest.mark.parametrize("affine", [True, False])
-@pytest.mark.key
+@pytest.mark.slow
+@pytest.mark.parametrize("affine", [pytest.param(True, marks=pytest.mark.key), False])
 def test_plans_the_known_optimum_in_batches(affine):
     sizes = []
 
@@ -75,10 +75,13 @@ def test_plans_the_known_optimum_in_batches(affine):
     plan = rr.plan(KEY, sim, rr.Polynomial(2), labels="backup", samples=30)
     assert plan.ok and np.all(plan.exact_argmax == affine)
     assert sizes.count(30) == 2 and min(sizes) > 1
-    assert plan.policy(0, [1.0]) == pytest.approx(-1, abs=1e-7)
-    assert rr.evaluate(KEY, sim, plan.policy, 2).mean == pytest.approx(-3, abs=1e-10)
+    assert plan.policy(0, [1.0]) == pytest.approx(-1, abs=by_precision(1e-7, 1e-3))
+    assert rr.evaluate(KEY, sim, plan.policy, 2).mean == pytest.approx(
+        -3, abs=by_precision(1e-10, 1e-5)
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", SETS, ids=lambda actions: type(actions).__name__)
 def test_derivatives_come_from_inside_the_set(actions):
     sim = guarded(actions, lambda s, a: curved(np, s, a))
@@ -94,6 +97,7 @@ def test_derivatives_come_from_inside_the_set(actions):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", SETS, ids=lambda actions: type(actions).__name__)
 def test_affine_derivatives_are_exact(actions):
     matrix = gaussian(0, 3, 2)
@@ -131,6 +135,7 @@ def test_nested_batches_levels_and_terminal_states():
     assert rr.evaluate(KEY, sim, lambda h, state: 1, 2).mean == 12
 
 
+@pytest.mark.slow
 def test_randomness_follows_the_key():
     sim = doubling(step=lambda rng, h, s, a: (rng.normal(size=len(s)), s))
     rewards = jax.vmap(lambda key: sim.step(key, 0, jnp.ones(1), jnp.ones(1))[0])
@@ -148,6 +153,7 @@ def test_a_coarse_simulator_sets_the_float_type():
     assert doubling(features=features, dtype="float64").reset(KEY).dtype == "float64"
 
 
+@pytest.mark.slow
 def test_an_exception_arrives_as_it_was_raised():
     error = KeyError("the user's own")
 
@@ -186,6 +192,7 @@ def test_mistakes_name_the_function(change, message):
         doubling(**change)
 
 
+@pytest.mark.slow
 def test_float32_rewards_leave_float64_actions_members_of_their_set():
     rows = np.random.default_rng(1).normal(size=(5, 3))
     sim = rr.envs.from_numpy(
@@ -219,6 +226,22 @@ def noisy(sizes, **changes):
     return rr.envs.from_numpy(**parts | changes)
 
 
+def test_the_trial_steps_no_terminal_state_and_no_action_that_is_not_allowed():
+    def step(rng, h, stock, sold):
+        assert np.all((stock > 0) & (sold <= stock))
+        return 1.0 * sold, stock - sold
+
+    sim = rr.envs.from_numpy(
+        horizon=1,
+        actions=rr.Finite(range(9)),
+        step=step,
+        reset=lambda rng, n: np.arange(n) % 2,
+        terminal=lambda h, stock: stock == 0,
+        allowed=lambda h, stock: np.arange(9) <= stock[:, None],
+    )
+    assert sim.step(KEY, 0, 1, 1) == (1, 0)
+
+
 @pytest.mark.parametrize(("stochastic", "calls"), [(True, [5, 5, 5]), (False, [15])])
 def test_trying_each_action_under_one_key_takes_one_call_an_action(stochastic, calls):
     sizes = []
@@ -249,6 +272,7 @@ def wander(key, sim, action=0):
     return {"ok": jnp.bool_(True), "mean": value.mean, "lone": sim.step(key, 0, 1.0, action)[0]}
 
 
+@pytest.mark.slow
 def test_a_problems_draws_do_not_depend_on_its_neighbours():
     def step(rng, h, states, actions):  # Some actions end some episodes.
         sizes.append(len(states))
@@ -266,6 +290,7 @@ def test_a_problems_draws_do_not_depend_on_its_neighbours():
     assert jax.tree.all(jax.tree.map(np.array_equal, two, three))
 
 
+@pytest.mark.slow
 def test_float64_by_context_reaches_the_host_and_comes_back():
     start = 1 + 1e-12
     jax.config.update("jax_enable_x64", False)
@@ -298,6 +323,7 @@ def test_observe_in_place_of_features():
         noisy([], locate=lambda h, x: (x, x))
 
 
+@pytest.mark.slow
 def test_a_draw_that_rarely_matters_counts_as_noise():
     def noise_found(step):
         sim = noisy([], step=step, stochastic=False)
@@ -307,6 +333,7 @@ def test_a_draw_that_rarely_matters_counts_as_noise():
     assert not noise_found(lambda rng, h, s, a: (s, s))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it pins a process to one core")
 def test_a_large_batch_on_one_core_does_not_hang():
     program = """

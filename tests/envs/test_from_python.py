@@ -52,6 +52,7 @@ def test_states_and_actions_arrive_as_plain_values():
     assert value.mean == 5 * 1 + (2 * 2 + 1) + (5 * 3 + 1) and value.mean.dtype == "float32"
 
 
+@pytest.mark.slow
 def test_fractional_and_continuous_actions():
     with jax.enable_x64(False):
         sim = walk(
@@ -62,6 +63,7 @@ def test_fractional_and_continuous_actions():
     assert rr.evaluate(KEY, sim, lambda h, state: np.array([0.5, 1]), 2).mean == 3 * 1.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stochastic", [True, False])
 def test_a_row_depends_on_its_own_key_alone(stochastic):
     def step(rng, h, count, action):  # It leaves half a word and part of a block unused.
@@ -99,6 +101,7 @@ def test_step_gets_no_terminal_state_or_masked_action():
         rr.evaluate(KEY, sim, lambda h, place: 1, 2)
 
 
+@pytest.mark.slow
 def test_an_integer_start_is_never_truncated():
     def halving(since):
         return walk(horizon=40, step=lambda rng, h, s, a: (s, s / 2 if h == since else s))

@@ -55,6 +55,7 @@ def test_a_further_period_costs_the_known_long_run_average(lead, penalty, averag
     assert short.optimal_return - long.optimal_return == pytest.approx(average, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lead", "dtype"), [(1, "float64"), (3, "float32")])
 def test_episodes_earn_a_policys_value(lead, dtype):
     problem = rr.envs.lost_sales(lead, 9, horizon=10, dtype=dtype)

@@ -43,6 +43,7 @@ def test_another_put_agrees_with_a_tree_and_with_black_scholes():
     assert european == pytest.approx(black_scholes_put(47, **PUT), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_puts_episodes_earn_a_policys_value():
     put = rr.envs.bermudan_put(47, dates=8, **PUT)
 
@@ -53,6 +54,7 @@ def test_the_puts_episodes_earn_a_policys_value():
     assert abs(value.mean - put.value(policy)) < 4 * value.stderr < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_max_call_held_to_the_end_earns_the_european_value(dtype):
     spot, volatility, dividend = np.array([[90, 100, 120], [0.4, 0.2, 0.1], [0, 0.1, 0.05]])

@@ -17,6 +17,8 @@ def test_the_serial_chain_has_its_published_cost(lead, backlog):
     assert -problem.optimal_return == pytest.approx(CLARK_SCARF[lead, backlog], abs=1e-3)
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "episodes"),
     [
@@ -37,6 +39,7 @@ def test_the_optimal_policy_earns_the_optimal_return(build, episodes):
     assert abs(value.mean - problem.optimal_return) < 4 * value.stderr < 0.04 * abs(value.mean)
 
 
+@pytest.mark.slow
 def test_the_goal_is_scored_exactly_and_a_paired_score_has_no_error_at_the_optimum():
     goal, chain = rr.envs.savings_goal(), rr.envs.serial_chain((2, 1), holding=(1, 0.5))
     assert goal.value(goal.optimal_policy, KEY).mean == pytest.approx(-1.514, abs=1e-3)

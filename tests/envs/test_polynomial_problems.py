@@ -10,6 +10,7 @@ import jaxrl_recover as rr
 from tests.support import KEY, gaussian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "degree"), [(5, 2), (32, 4)])
 def test_online_mdp_earns_the_reference_returns(dim, degree):
     problem = rr.envs.online_mdp(KEY, dim, degree=degree)
@@ -21,6 +22,7 @@ def test_online_mdp_earns_the_reference_returns(dim, degree):
         assert rr.evaluate(KEY, problem.simulator, policy, 1).mean == pytest.approx(float(stated))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degree", [2, 4])
 def test_online_q_solves_the_bellman_equation(degree):
     problem = rr.envs.online_mdp(KEY, 3, degree=degree, horizon=3)
@@ -39,6 +41,7 @@ def test_online_q_solves_the_bellman_equation(degree):
         assert problem.q(h, *pair) == pytest.approx(float(total))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "degree"), [(6, 2), (4, 3)])
 def test_hard_mdp_hides_one_product_a_level(dim, degree):
     problem = rr.envs.hard_mdp(KEY, dim, degree)

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -7,17 +8,11 @@ import pytest
 import jaxrl_recover as rr
 from tests.support import KEY, gaussian
 
-CORNERS = {
-    width: np.array(list(itertools.product([-1.0, 0.0, 1.0], repeat=width)))
-    for width in (1, 2, 3, 4)
+PROBLEMS = {
+    **{f"budget {k}": partial(rr.envs.budget_mdp, KEY, 9, k, 3) for k in (1, 2, 3)},
+    "tanh": partial(rr.envs.tanh_mdp, KEY, 5, 3, 3, num_actions=4),
+    "wide tanh": partial(rr.envs.tanh_mdp, KEY, 2, 4, 3, num_actions=4),
 }
-
-
-def problems():
-    yield from ((rr.envs.budget_mdp(KEY, 9, k, 3), CORNERS[k]) for k in (1, 2, 3))
-    for dim, width in ((5, 3), (2, 4)):
-        problem = rr.envs.tanh_mdp(KEY, dim, width, 3, num_actions=4)
-        yield problem, problem.simulator.actions.array
 
 
 def best_return(sim, actions, h, state):
@@ -32,32 +27,38 @@ def q_by_search(sim, actions, h, state, action):
     return reward + best_return(sim, actions, h + 1, following)
 
 
-@pytest.mark.parametrize("index", range(5))
-def test_stated_answers_match_brute_force(index):
-    problem, actions = next(itertools.islice(problems(), index, None))
+@jax.jit
+def stated_and_searched(problem, actions):
+    """Return pairs that must be equal. One program is far cheaper than its operations apart."""
     sim = problem.simulator
-    assert problem.optimal_return == pytest.approx(
-        float(best_return(sim, actions, 0, sim.reset(KEY)))
-    )
+    pairs = {"optimum": (problem.optimal_return, best_return(sim, actions, 0, sim.reset(KEY)))}
     for h in range(sim.horizon):
         x = gaussian(h, sim.dim)
-        pair = sim.locate(h, x)
-        np.testing.assert_allclose(sim.features(h, *pair), x, atol=1e-14)
-        assert problem.q(h, *pair) == pytest.approx(
-            float(q_by_search(sim, actions, h, *pair)), abs=1e-12
-        )
-
-    for policy, stated in (
-        (problem.optimal_policy, problem.optimal_return),
-        (problem.myopic_policy, problem.myopic_return),
-    ):
-        state, total = sim.reset(KEY), 0
+        query = sim.locate(h, x)
+        pairs[f"features {h}"] = sim.features(h, *query), x
+        pairs[f"q {h}"] = problem.q(h, *query), q_by_search(sim, actions, h, *query)
+    for name in ("optimal", "myopic"):
+        state, total, policy = sim.reset(KEY), 0, getattr(problem, f"{name}_policy")
         for h in range(sim.horizon):
             rewards, _ = jax.vmap(sim.step, (None, None, None, 0))(KEY, h, state, actions)
             reward, state = sim.step(KEY, h, state, policy(h, state))
-            assert policy is problem.optimal_policy or reward == pytest.approx(float(rewards.max()))
             total += reward
-        assert total == pytest.approx(float(stated))
+            if name == "myopic":
+                pairs[f"myopic reward {h}"] = reward, rewards.max()
+        pairs[f"{name} return"] = getattr(problem, f"{name}_return"), total
+    return pairs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_stated_answers_match_brute_force(name):
+    problem = PROBLEMS[name]()
+    if isinstance(actions := problem.simulator.actions, rr.Finite):
+        tried = actions.array
+    else:
+        tried = np.array(list(itertools.product([-1.0, 0.0, 1.0], repeat=actions.dim)))
+    for what, pair in stated_and_searched(problem, tried).items():
+        np.testing.assert_allclose(*pair, atol=1e-14, err_msg=what)
 
 
 def test_reference_instance():
@@ -66,6 +67,7 @@ def test_reference_instance():
     assert problem.myopic_return == pytest.approx(1.18, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [2, 5, 8])
 def test_myopic_policy_is_clearly_worse(width):
     problems = jax.vmap(lambda key: rr.envs.budget_mdp(key, 16, width))(jax.random.split(KEY, 20))

@@ -71,6 +71,7 @@ def test_a_problem_is_built_and_stepped(name):
     assert jax.eval_shape(lambda key: first_reward(build(key), key), KEY).dtype == jnp.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVED_ON_THE_HOST)
 def test_a_problem_is_stepped(name):
     problem = SOLVED_ON_THE_HOST[name](dtype=jnp.float32)

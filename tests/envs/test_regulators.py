@@ -30,6 +30,7 @@ def least_cost(A, B, Q, R, start, horizon):
     return constant - slope @ np.linalg.solve(hessian, slope)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_answers_match_one_solve_over_the_episode(seed):
     A, B, Q, R = system = random_system(seed)
@@ -50,6 +51,12 @@ def test_early_gains_are_the_stationary_ones():
     np.testing.assert_allclose(gains[0], np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), atol=1e-10)
 
 
+def with_two_inputs(A, B, Q, R):
+    """Add an input that costs and does nothing, so that all the plans share their programs."""
+    spare = 2 - len(R)
+    return A, np.pad(B, ((0, 0), (0, spare))), Q, scipy.linalg.block_diag(R, np.eye(spare))
+
+
 # From the DAREX collection (Benner, Laub and Mehrmann, 1995): R is zero, singular, or large.
 DAREX = [
     ([[2, -1], [1, 0]], [[1], [0]], [[0, 0], [0, 1]], [[0]]),
@@ -59,9 +66,10 @@ DAREX = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", DAREX)
 def test_the_hard_regulators_have_scipys_value_and_are_planned(case):
-    problem, start = rr.envs.lqr(*case, horizon=60, start=[1, 1]), np.ones(2)
+    problem, start = rr.envs.lqr(*with_two_inputs(*case), horizon=60, start=[1, 1]), np.ones(2)
     best = -start @ scipy.linalg.solve_discrete_are(*map(np.array, case)) @ start
     plan = rr.plan(KEY, problem.simulator, problem.family, labels="backup")
     assert plan.ok and np.isfinite(problem.gains_of(plan.policy)).all()
@@ -69,10 +77,12 @@ def test_the_hard_regulators_have_scipys_value_and_are_planned(case):
     np.testing.assert_allclose([*found, plan.value.mean, plan.predicted], best, rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.parametrize("scale", [1e2, 1e5, 3e5, 1e6, 1e8, 1e100])
 def test_a_badly_scaled_regulator_is_right_or_not_ok(scale):
-    problem = rr.envs.lqr([[0, scale], [0, 0]], [0, 1], np.eye(2), 1, horizon=60, start=[1, 0])
+    system = with_two_inputs([[0, scale], [0, 0]], [[0], [1]], np.eye(2), [[1]])
+    problem = rr.envs.lqr(*system, horizon=60, start=[1, 0])
     for key in jax.random.split(KEY, 4):
         plan = rr.plan(key, problem.simulator, problem.family, labels="backup")
         assert plan.ok or scale > 1e5
@@ -88,6 +98,7 @@ def test_an_action_that_costs_nothing_and_does_nothing_stays_at_zero():
     assert problem.value(lambda h, state: jnp.tile(-(state**3), 2)) == pytest.approx(-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "cost"), [(0, 0.192046), (0.1, 0.295039)])
 def test_laplacian_has_the_reference_cost(noise, cost):
     problem = rr.envs.laplacian(noise=noise)
@@ -100,6 +111,7 @@ def test_laplacian_has_the_reference_cost(noise, cost):
     np.testing.assert_array_equal(sim.features(0, *sim.locate(0, x)), x)
 
 
+@pytest.mark.slow
 def test_value_of_an_affine_policy_matches_its_episodes():
     problem = rr.envs.lqr(**CART, noise=0.5)
     gains = jnp.asarray(gaussian(0, 4, 1, 2)) / 2
@@ -113,6 +125,7 @@ def test_value_of_an_affine_policy_matches_its_episodes():
     assert np.isnan(problem.value(lambda h, state: jnp.tanh(policy(h, state))))
 
 
+@pytest.mark.slow
 def test_integers_and_numbers_are_matrices():
     problem = rr.envs.lqr(2, 1, 1, 1, horizon=2, start=1, dtype="float32")
     np.testing.assert_allclose(problem.gains, [[[1]], [[0]]], rtol=1e-6)

@@ -88,6 +88,7 @@ def test_values_match_sampled_episodes(build):
         assert abs(problem.value(policy) - sampled.mean) < 4 * sampled.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDERS)
 def test_q_solves_the_bellman_equation(build):
     problem, x = build(KEY), in_unit_ball(6)
@@ -104,6 +105,7 @@ def test_q_solves_the_bellman_equation(build):
     assert jax.vmap(problem.q, (None, None, 0))(1, state, actions).max() <= value(state) + 1e-12
 
 
+@pytest.mark.slow
 def test_any_policy_has_a_network_q():
     problem = rr.envs.policy_complete_mdp(KEY)
     sim = problem.simulator
@@ -111,6 +113,7 @@ def test_any_policy_has_a_network_q():
     assert_is_a_network(problem, lambda state: sim.step(KEY, 1, state, wandering(sim)(1, state))[0])
 
 
+@pytest.mark.slow
 def test_the_backup_of_any_network_is_a_network():
     problem, network = rr.envs.bellman_complete_mdp(KEY), rr.envs.teacher(KEY, 8, 4)
     sim, actions = problem.simulator, jnp.vstack([jnp.eye(4), -jnp.eye(4)])
@@ -118,6 +121,7 @@ def test_the_backup_of_any_network_is_a_network():
     assert_is_a_network(problem, lambda state: network(features(1, state, actions)).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0.3, 20.0])
 def test_every_decision_state_has_the_gap(gap):
     problem = rr.envs.gap_mdp(KEY, gap=gap)
@@ -147,6 +151,7 @@ def test_bellman_complete_returns_centre_on_those_without_scatter():
     np.testing.assert_allclose(medians, [optimal, 1.1111], rtol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDERS)
 def test_other_sizes_in_float32(build):
     problem = build(KEY, 11, 5, 3, dtype="float32")
@@ -156,12 +161,14 @@ def test_other_sizes_in_float32(build):
     assert problem.myopic_return < value
 
 
+@pytest.mark.slow
 def test_long_horizons_need_a_policy_that_ignores_scale():
     problem = rr.envs.bellman_complete_mdp(KEY, horizon=12)
     assert problem.value(problem.optimal_policy) == pytest.approx(float(problem.optimal_return))
     assert np.isnan(problem.value(wandering(problem.simulator)))
 
 
+@pytest.mark.slow
 def test_value_is_compiled_once_for_all_instances_and_policies():
     traces = []
 

@@ -14,6 +14,7 @@ from jaxrl_recover.envs.exact import ExactModel, TableProblem
 from tests.support import KEY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "published", "digits"),
     [
@@ -40,6 +41,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_the_simulator_follows_the_table(name):
     problem, draws = SMALL[name](), 2000
@@ -67,6 +69,7 @@ def test_the_simulator_follows_the_table(name):
         assert earned.dtype == SMALL[name].keywords.get("dtype", "float64")
 
 
+@pytest.mark.slow
 def test_values_with_a_closed_form():
     bus = rr.envs.bus_engine()
     assert bus.value(lambda h, mileage: 1) == pytest.approx(-10 / 0.01, 1e-9)
@@ -94,6 +97,7 @@ def look_up(choices, h, state):
     return choices[state]
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.integers(0, 10**6))
 def test_answers_agree_with_dense_algebra_over_all_policies(seed):

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,9 +10,10 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPRegressor
 
 import jaxrl_recover as rr
-from jaxrl_recover.extraction import subspace
+from jaxrl_recover.extraction import extract, subspace
+from jaxrl_recover.extraction.oracle import ExtractionSettings, Oracle
 from tests.polynomials.teachers import random_power_sum, random_ridge
-from tests.support import KEY, Linear, gaussian, predict, relative_error, teacher
+from tests.support import KEY, Linear, by_precision, gaussian, predict, relative_error, teacher
 
 DIM, WIDTH = 300, 3
 RELU, BIASED = rr.TwoLayer(WIDTH), rr.TwoLayer(WIDTH, bias=True)
@@ -53,9 +55,21 @@ def extract_and_fail(status, message, function, family=RELU, **options):
     return fit
 
 
+def use_attempts(monkeypatch, *sample_factors):
+    """Spare a test the programs and the long searches of the later attempts' larger cores."""
+    chosen = ExtractionSettings(sample_factors=sample_factors)
+    monkeypatch.setattr(extract, "Oracle", partial(Oracle, settings=chosen))
+
+
+@pytest.mark.key
+def test_a_relu_network_from_about_one_query_a_weight():
+    fit, _ = extract_exactly(RELU, teacher(0, DIM, WIDTH), error=by_precision(1e-9, 1e-4))
+    assert fit.queries < DIM * WIDTH + 1200
+
+
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.integers(0, 1000), st.sampled_from([WIDTH, 10, DIM]), st.integers(-30, 30))
-@pytest.mark.key
 def test_relu_weights_from_about_one_query_each(seed, live_columns, exponent):
     small = teacher(seed, live_columns, WIDTH)
     w = 10.0**exponent * np.pad(small.w, ((0, 0), (DIM - live_columns, 0)))
@@ -67,7 +81,6 @@ def test_relu_weights_from_about_one_query_each(seed, live_columns, exponent):
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("activation", "bias"),
     [("relu", True), ("squared_relu", False), ("abs", True), (rr.monomial(2), True)],
@@ -78,6 +91,7 @@ def test_activations_and_biases(activation, bias):
     assert fit.queries < 1.7 * DIM * WIDTH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "function", "cost"),
     [
@@ -103,12 +117,14 @@ DEGENERATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEGENERATE)
 def test_degenerate_teachers(name):
     truth = rr.Network(*DEGENERATE[name], 0.5)
     extract_exactly(BIASED, truth, deviation=3.0)
 
 
+@pytest.mark.slow
 def test_a_flat_function_needs_no_extension():
     fit = rr.extract(KEY, BIASED, lambda x: np.full(len(x), 2), DIM)
     assert fit.ok
@@ -116,6 +132,7 @@ def test_a_flat_function_needs_no_extension():
     np.testing.assert_allclose(fit.model(gaussian(0, 5, DIM)), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_trained_network_from_its_predict_alone():
     images, digits = load_digits(return_X_y=True)
@@ -125,6 +142,7 @@ def test_a_trained_network_from_its_predict_alone():
     np.testing.assert_allclose(fit.model(images / 16), trained.predict(images / 16), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [1, 5])
 def test_a_users_family_is_recovered_from_random_queries(dim):
     fit, oracle = extract_exactly(Linear(), lambda x: x @ np.arange(1, dim + 1), dim, radius=0.5)
@@ -132,6 +150,7 @@ def test_a_users_family_is_recovered_from_random_queries(dim):
     assert oracle.longest <= 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "radius"), [(RELU, 1e-3), (BIASED, 20.0)])
 def test_queries_stay_within_the_radius(family, radius):
     truth = teacher(3, DIM, WIDTH, bias=family.bias)
@@ -141,14 +160,15 @@ def test_queries_stay_within_the_radius(family, radius):
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
-def test_a_radius_that_could_hide_a_kink_is_not_ok():
+def test_a_radius_that_could_hide_a_kink_is_not_ok(monkeypatch):
+    use_attempts(monkeypatch, 1, 1, 1, 1)
     # Queries have a deviation of 0.1 along a unit row, so none crosses the last kink.
     truth = rr.Network([1, -1, 1], ROWS, [0, 0, -0.5 * np.linalg.norm(ROWS[2])])
     fit = extract_and_fail(rr.Status.UNDERDETERMINED, "widen the radius", truth, BIASED, radius=2)
     assert fit.residual < 1e-9
 
 
+@pytest.mark.slow
 def test_scale_reaches_kinks_far_from_the_origin():
     near = teacher(3, DIM, WIDTH, bias=True)
     extract_exactly(BIASED, rr.Network(near.v, near.w, 1e4 * near.b), deviation=1e4, scale=1e4)
@@ -162,6 +182,7 @@ def test_batches_are_bounded_and_do_not_change_the_answer():
     np.testing.assert_allclose(pieces.model.w, whole.model.w, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 200, 800])
 def test_a_budget_that_is_too_small_is_kept(budget):
     fit = extract_and_fail(rr.Status.BUDGET_SPENT, "budget", teacher(4, DIM, WIDTH), budget=budget)
@@ -169,9 +190,13 @@ def test_a_budget_that_is_too_small_is_kept(budget):
     assert not fit.residual < 0.1
 
 
+@pytest.mark.slow
 def test_a_tight_budget_shrinks_the_core():
-    fit, _ = extract_exactly(RELU, teacher(4, DIM, WIDTH), budget=1200)
-    assert fit.queries <= 1200
+    checks = extract.count_checks(RELU, extract.blank_model(RELU, DIM, float), DIM, float)
+    size = 2 * WIDTH + 8
+    budget = checks + WIDTH * (DIM - size + 2) + 2 * RELU.dimension(size) + 48  # The least core.
+    fit, _ = extract_exactly(RELU, teacher(4, DIM, WIDTH), budget=budget)
+    assert fit.queries <= budget < 1200
 
 
 @pytest.mark.slow
@@ -191,6 +216,7 @@ def test_differences_that_cross_a_kink_are_taken_again(monkeypatch, activation):
     assert fit.queries < 2 * DIM * WIDTH
 
 
+@pytest.mark.slow
 def test_an_unlucky_core_is_drawn_again(monkeypatch):
     recover, calls = subspace.fit_outputs, itertools.count()
 
@@ -202,6 +228,7 @@ def test_an_unlucky_core_is_drawn_again(monkeypatch):
     assert next(calls) == 2
 
 
+@pytest.mark.slow
 def test_fresh_queries_catch_a_wrong_extension(monkeypatch):
     extend, calls = subspace._extend, itertools.count()
     monkeypatch.setattr(subspace, "_extend", lambda *it: extend(*it) + 1e-7 * (next(calls) == 0))
@@ -209,6 +236,7 @@ def test_fresh_queries_catch_a_wrong_extension(monkeypatch):
     assert next(calls) == 2
 
 
+@pytest.mark.slow
 def test_a_noisy_oracle_is_told_early_and_sent_to_recover():
     truth, rng = teacher(6, DIM, WIDTH), np.random.default_rng(0)
     fit = extract_and_fail(
@@ -220,20 +248,20 @@ def test_a_noisy_oracle_is_told_early_and_sent_to_recover():
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 @pytest.mark.parametrize(
     "fault",
     [lambda x: 1e-5 * np.maximum(x[:, 0], 0), lambda x: 1e-5 * np.tanh(x[:, 0] * x[:, 1])],
 )
-def test_an_oracle_outside_the_family_is_not_ok(fault):
+def test_an_oracle_outside_the_family_is_not_ok(fault, monkeypatch):
+    use_attempts(monkeypatch, 1, 4)
     truth = teacher(6, DIM, WIDTH)
     fit = extract_and_fail(rr.Status.MISFIT, "outside", lambda x: predict(truth, x) + fault(x))
     assert rr.parameter_error(fit.model, truth) < 1e-2
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
-def test_an_output_that_is_rarely_clipped_is_not_ok():
+def test_an_output_that_is_rarely_clipped_is_not_ok(monkeypatch):
+    use_attempts(monkeypatch, 1, 4)
     truth = teacher(6, DIM, WIDTH)
     limit = np.quantile(np.abs(predict(truth, gaussian(0, 20_000, DIM))), 0.9995)
     extract_and_fail(rr.Status.MISFIT, "outside", lambda x: predict(truth, x).clip(-limit, limit))

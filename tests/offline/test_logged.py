@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.offline import logged
+from jaxrl_recover.offline.logged import FittedQSettings, learn_from_log
+from jaxrl_recover.offline.transitions import Log, episode_starts, read_log
 from scripts.bench.decisions import Table
 from tests.support import KEY
 
@@ -52,6 +53,7 @@ def test_it_saves_and_loads_with_nothing_else(result, tmp_path):
     assert repr(loaded) == repr(result) and loaded.q(0, 3, 1) == result.q(0, 3, 1)
 
 
+@pytest.mark.slow
 def test_episodes_that_end_by_choice_bring_no_fear_of_ending():
     """Stopping at place p earns 1 + 0.13 p, and going on leads to the next place."""
     places, stops = np.divmod(np.random.default_rng(0).integers(12, size=4000), 2)
@@ -62,11 +64,28 @@ def test_episodes_that_end_by_choice_bring_no_fear_of_ending():
     np.testing.assert_allclose(best, worth, rtol=0.005)
 
 
+@pytest.mark.parametrize(
+    ("places", "following", "ended", "begins"),
+    [
+        ([0, 1, 2, 5, 6, 7], [1, 2, 3, 6, 7, 8], [0, 0, 0, 0, 0, 0], [0, 3]),
+        ([0, 1, 2, 5, 6, 7], [1, 2, 5, 6, 7, 0], [0, 0, 1, 0, 0, 1], [0, 3]),
+        ([0, 0, 1, 0, 0, 1], [9, 1, 9, 9, 1, 9], [1, 0, 1, 1, 0, 1], [0, 1, 3, 4]),
+        ([2, 0, 6, 1, 7, 5], [3, 1, 7, 2, 8, 6], [0, 0, 0, 0, 1, 0], range(6)),
+    ],
+    ids=["time limit", "reset at once", "short episodes", "shuffled"],
+)
+def test_the_episodes_starts_are_found(places, following, ended, begins):
+    seen, after, zeros = np.c_[places], np.c_[following], np.zeros(6)
+    found = episode_starts(Log(seen, zeros, zeros, after, np.array(ended, bool)))
+    assert np.flatnonzero(found).tolist() == list(begins)
+
+
 def test_an_action_that_was_never_tried_is_given_the_lowest_return(result):
     lowest = min(log().rewards.min(), 0) / 0.3
     assert result.q(0, 2, BEST[2]) == result.q(0, 50, 0) == pytest.approx(lowest)
 
 
+@pytest.mark.slow
 def test_a_call_with_no_answer_raises_or_gives_none(result):
     for call in (result.policy, lambda _, it: result.policy.coverage(it)):
         with pytest.raises(ValueError, match="NaN or infinite"):
@@ -102,7 +121,7 @@ def wobble(states, left):
     return np.column_stack([tilt + 0.1 * spin, spin + 0.1 * tilt + 0.1 - 0.2 * left])
 
 
-@pytest.mark.key
+@pytest.mark.slow
 @jax.enable_x64(False)
 def test_an_expert_is_copied(expert):
     states = np.random.default_rng(1).normal(size=(20, 2)) / 8
@@ -115,6 +134,7 @@ def test_an_expert_is_copied(expert):
     assert expert.q(0, [0.0, 0.1], SKU) == 0
 
 
+@pytest.mark.slow
 @jax.enable_x64(False)
 def test_columns_are_matched_by_name_also_after_loading(expert, tmp_path):
     rr.save(tmp_path / "expert", expert)
@@ -128,6 +148,7 @@ def test_columns_are_matched_by_name_also_after_loading(expert, tmp_path):
             policy(0, {"spin": 0.1, "roll": 0.0})
 
 
+@pytest.mark.slow
 @jax.enable_x64(False)
 def test_a_frame_is_a_batch(expert):
     seen = pd.DataFrame({"spin": [0.1, -0.1, 0.2], "note": list("abc"), "tilt": [0.0, 0.02, -0.1]})
@@ -140,6 +161,7 @@ def test_a_frame_is_a_batch(expert):
     assert list(expert.table(0, seen)) == ["tilt", "spin", "action", "value"]
 
 
+@pytest.mark.slow
 def test_one_column_is_a_batch_and_the_table_lists_the_logged_states(result):
     found, each = result.table(), [result.policy(0, it) for it in range(6)]
     assert found.observation.tolist() == list(range(6)) and found.action.tolist() == each
@@ -148,6 +170,7 @@ def test_one_column_is_a_batch_and_the_table_lists_the_logged_states(result):
     np.testing.assert_allclose(result.q(0, found, found), found.value)
 
 
+@pytest.mark.slow
 def test_a_table_is_copied_and_nothing_is_promised_beyond_its_end():
     """Each episode walks from 0 to 100, where time runs out, by actions that follow no pattern."""
     places, table = np.arange(1000) % 100, np.random.default_rng(0).integers(2, size=100)
@@ -158,9 +181,10 @@ def test_a_table_is_copied_and_nothing_is_promised_beyond_its_end():
     assert found.q(0, 98, table[98]) == pytest.approx(1 + 0.7, abs=0.01)
 
 
-def test_q_has_the_tail_of_a_long_horizon(monkeypatch):
-    monkeypatch.setattr(logged, "_ITERATIONS", (20, 20))
-    found = rr.solve_logged(KEY, **dict(log().items()), discount=0.999, starts=[0], width=16)
+@pytest.mark.slow
+def test_q_has_the_tail_of_a_long_horizon():
+    checked, settings = read_log(**dict(log().items())), FittedQSettings(iterations=(20, 20))
+    found = learn_from_log(KEY, checked, 0.999, np.zeros((1, 1)), 16, settings)
     value = np.zeros(6)
     for _ in range(10_000):
         value = np.where(SUPPORTED, TABLE.rewards + 0.999 * TABLE.moves @ value, -np.inf).max(

@@ -64,6 +64,11 @@ DEFICIENT_INPUTS = {
 }
 
 
+def repeated(x, count):
+    """Repeat the rows, which adds no information, to share another test's compiled programs."""
+    return x[np.arange(count) % len(x)]
+
+
 def error_on_fresh_inputs(model, teacher, x):
     """Relative, on independent columns with the means and scales of those of `x`."""
     x = np.asarray(x, float)

@@ -29,6 +29,7 @@ def test_monomials_are_scikit_learns(dim, degree, homogeneous):
     np.testing.assert_allclose(np.prod(x[:, None] ** model.exponents, axis=-1), columns)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 999), st.sampled_from([1e-9, 1, 1e9]), st.sampled_from([0, 3]), st.booleans())
 def test_exact_from_2d_samples(seed, scale, shift, uneven):
     units = np.logspace(-3, 3, 4) ** uneven
@@ -60,6 +61,7 @@ def test_verdicts_on_a_batch_in_float32():
     np.testing.assert_allclose(fits.model.coefficients[3], least_squares, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_noisy_fit_is_least_squares_and_can_be_saved(tmp_path):
     x = gaussian(0, 2000, 3)
     y = design(x, 2) @ gaussian(1, 10) + gaussian(2, 2000)

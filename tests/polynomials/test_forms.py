@@ -89,6 +89,7 @@ def test_box_maximum_equals_brute_force(kind, seed, scale):
     assert value(problem, point) == pytest.approx(best, rel=1e-11, abs=1e-12 * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["concave", "singular", "linear", "indefinite"])
 def test_a_large_box_is_proved_only_if_concave(kind):
     bound = np.ones(24)

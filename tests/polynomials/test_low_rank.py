@@ -19,12 +19,11 @@ from tests.polynomials.teachers import (
     orthonormal,
     power_sum,
     random_power_sum,
+    repeated,
 )
-from tests.support import KEY, gaussian
+from tests.support import KEY, by_precision, gaussian
 
-pytestmark = pytest.mark.optimized
-
-# Most tests share this family and one shape of data, and so one compilation.
+# Most tests share two families and one shape of data, and so two compilations.
 DEGREES, DIM = (3, 2, 1, 3, 2, 4, 1), 6
 MIXED = rr.LowRank(DEGREES, constant=True)
 X = gaussian(0, 2 * MIXED.dimension(DIM), DIM)
@@ -34,10 +33,19 @@ QUARTIC = rr.LowRank((4, 4, 4))
 
 def in_ball(seed, radius):
     """2D points for `QUARTIC`: a sphere's first d of d + 2 coordinates are uniform in the ball."""
-    x = gaussian(seed, 192, 34)
-    return radius * (x / np.linalg.norm(x, axis=1, keepdims=True))[:, :32]
+    x = gaussian(seed, 2 * QUARTIC.dimension(DIM), DIM + 2)
+    return repeated(radius * (x / np.linalg.norm(x, axis=1, keepdims=True))[:, :DIM], len(X))
 
 
+@pytest.mark.key
+def test_a_sum_of_quartics_from_2d_samples():
+    teacher = random_power_sum(0, DIM, QUARTIC.degrees)
+    x = in_ball(0, 1).astype(by_precision("float64", "float32"))
+    assert_exact(QUARTIC, lambda x: teacher(x).astype(x.dtype), x, by_precision(1e-9, 1e-4))
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
 @given(seed=st.integers(0, 999), scale=st.sampled_from([1e-9, 1, 1e9]))
 def test_mixed_degrees_from_2d_samples(seed, scale):
     teacher = random_power_sum(seed, DIM, DEGREES, constant=seed % 3)
@@ -46,9 +54,8 @@ def test_mixed_degrees_from_2d_samples(seed, scale):
 
 @pytest.mark.parametrize("radius", [1e-6, 1, 1e3])
 @pytest.mark.parametrize("weights", [(1, -0.5, 0.2), (-1, 1e-2, -1e-5)])
-@pytest.mark.key
 def test_quartics_from_a_ball(radius, weights):
-    directions = orthonormal(np.random.default_rng(0), 3, 32)
+    directions = orthonormal(np.random.default_rng(0), 3, DIM)
     fit = assert_exact(
         QUARTIC, power_sum(weights, directions, (4, 4, 4)), in_ball(0, radius), 1e-10
     )
@@ -56,6 +63,8 @@ def test_quartics_from_a_ball(radius, weights):
     np.testing.assert_allclose(abs(fit.model.directions @ directions.T), np.eye(3), atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("degrees", [(3,), (2, 4), (1, 3, 3), (2, 2), ()])
 def test_surplus_terms_are_zero(degrees):
     model = assert_exact(MIXED, random_power_sum(1, DIM, degrees, 2.0), X).model
@@ -67,16 +76,22 @@ def test_zero_labels(seed):
     assert not assert_exact(QUARTIC, lambda x: 0 * x[:, 0], in_ball(seed, 1)).model.weights.any()
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", AWKWARD_INPUTS)
 def test_awkward_inputs(kind):
     assert_exact(MIXED, TEACHER, AWKWARD_INPUTS[kind](X), 1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_columns_in_very_different_units():
     units = np.logspace(-6, 6, DIM)
     assert_exact(MIXED, lambda x: TEACHER(x / units), X * units)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", DEFICIENT_INPUTS)
 @pytest.mark.parametrize("teacher", [TEACHER, lambda x: 1 + 0 * x[:, 0]], ids=["full", "constant"])
 def test_deficient_inputs_are_underdetermined(kind, teacher):
@@ -84,11 +99,14 @@ def test_deficient_inputs_are_underdetermined(kind, teacher):
     assert fit.status == rr.Status.UNDERDETERMINED
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("degrees", [(4, 4), (5,)])
 def test_a_teacher_outside_the_family_is_not_ok(degrees):
     assert not assert_honest(MIXED, random_power_sum(2, DIM, degrees), X).ok
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.parametrize(("gap", "cancelling"), [(1e-1, True), (1e-3, True), (1e-5, False)])
 def test_nearly_parallel_terms(gap, cancelling):
@@ -97,9 +115,11 @@ def test_nearly_parallel_terms(gap, cancelling):
     assert_honest(MIXED, power_sum(weights, [u, u + gap * v], (3, 3)), X)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("spare", [-3, 0, 1, 3])
 def test_few_distinct_samples(spare):
-    fit = assert_honest(MIXED, TEACHER, X[np.arange(len(X)) % (len(X) // 2 + spare)])
+    fit = assert_honest(MIXED, TEACHER, repeated(X[: len(X) // 2 + spare], len(X)))
     assert spare > 0 or not fit.ok
 
 
@@ -132,16 +152,18 @@ def test_noise_and_outliers_with_a_surplus_term():
     assert error / 2000**0.5 < 0.05
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_select_and_save(tmp_path):
-    families = [MIXED, rr.LowRank([3])]
+    families = [MIXED, rr.LowRank([4, 4, 4])]
     assert rr.select(KEY, families, X, TEACHER(X))[0] == MIXED
-    family, fit = rr.select(KEY, families, X, 2 * X[:, 0] ** 3)
-    assert family == rr.LowRank((3,))
+    family, fit = rr.select(KEY, families, X, 2 * X[:, 0] ** 4)
+    assert family == QUARTIC
     rr.save(tmp_path / "fit", fit)
-    np.testing.assert_allclose(rr.load(tmp_path / "fit").model(X), 2 * X[:, 0] ** 3, atol=1e-10)
+    np.testing.assert_allclose(rr.load(tmp_path / "fit").model(X), 2 * X[:, 0] ** 4, atol=1e-10)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux can pin a process")
 def test_it_compiles_on_one_core():

@@ -101,6 +101,7 @@ def test_quadratics_are_maximised_exactly():
         assert model(best.action) == pytest.approx(12, rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [rr.LowRank((2, 4, 4), constant=True), rr.Ridge(3, 3)])
 def test_no_array_is_larger_than_the_inputs(family):
     x = jax.ShapeDtypeStruct((family.default_samples(600), 600), float)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
-from tests.support import KEY, compilations, largest_array
+from tests.support import KEY, by_precision, compilations, largest_array
 from tests.viol.watching import Watched, quiet, sparse_vector
 
 DIM, ROUNDS = 60, 30
@@ -18,6 +18,14 @@ def solve(reward, actions=BALL, key=KEY, **options):
     return rr.viol.bandit(key, reward, LEARNER, actions, rounds=ROUNDS, **options)
 
 
+@pytest.mark.key
+def test_finds_and_confirms_a_sparse_maximum():
+    run = solve(lambda a: THETA @ a)
+    assert run.ok and run.queries_to_reach(0.9) < run.queries == 2 * ROUNDS + 8
+    np.testing.assert_allclose(run.action, THETA, atol=by_precision(1e-6, 1e-3))
+
+
+@pytest.mark.slow
 @given(seed=st.integers(0, 999), power=st.integers(-8, 8), offset=st.floats(-1000, 1000))
 def test_finds_a_sparse_maximum_at_any_scale_and_counts_its_queries(seed, power, offset):
     theta = sparse_vector(seed, DIM)
@@ -32,10 +40,10 @@ def test_finds_a_sparse_maximum_at_any_scale_and_counts_its_queries(seed, power,
     assert run.queries_to_reach(10.0**power * (1.1 + offset)) == np.inf
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("curvature", [False, True])
 @given(seed=st.integers(0, 999), size=st.floats(0.01, 100), step=st.floats(1e-3, 1))
-@pytest.mark.key
 def test_float32_queries_lie_exactly_in_the_set(curvature, seed, size, step):
     reward = Watched(lambda a: sparse_vector(seed, DIM) @ a)
     options = {"step": step, "curvature": curvature, "dtype": "float32"}
@@ -67,6 +75,7 @@ def test_a_bad_reward_stops_the_run_and_keeps_the_history(fails_at, failure):
     assert np.isfinite(run.action).all()
 
 
+@pytest.mark.slow
 def test_the_compiled_loop_matches_ask_and_tell_and_is_compiled_once():
     calls = []
 
@@ -119,6 +128,7 @@ def test_misuse_of_ask_and_tell_loses_nothing():
         assert search.result().rewards[0] == 3
 
 
+@pytest.mark.slow
 def test_under_vmap_failure_is_data_and_runs_can_be_saved(tmp_path):
     # Only the reward's closure is batched, so nothing in the arguments shows the vmap.
     def run_with(limit):
@@ -135,6 +145,7 @@ def test_under_vmap_failure_is_data_and_runs_can_be_saved(tmp_path):
     np.testing.assert_allclose(loaded.theta["w"][0], THETA, atol=1e-9)
 
 
+@pytest.mark.slow
 @quiet
 @given(seed=st.integers(0, 999), tail=st.floats(-6, 0))
 def test_a_reward_outside_the_class_is_ok_only_near_its_maximum(seed, tail):
@@ -154,12 +165,14 @@ def test_says_why_nothing_is_confirmed(reward, status):
         assert not solve(reward).ok
 
 
+@pytest.mark.slow
 def test_an_unbounded_reward_stops_the_run():
     with pytest.warns(rr.RecoveryWarning, match="UNBOUNDED"):
         run = solve(lambda a: THETA @ a, rr.Unbounded(DIM), dtype="float32")
     assert run.rounds < ROUNDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", [rr.viol.SparseLinear(10_000, 3), rr.viol.L1Network(10_000, 3)])
 def test_memory_grows_with_neither_the_rounds_nor_the_square_of_the_dimension(learner):
     def run(key):
@@ -195,6 +208,7 @@ def test_bad_arguments_are_named(change, message):
         rr.viol.bandit(**good | change)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda_with_full_precision_products():
     def run(key):
         problems = [rr.envs.sparse_bandit(key), rr.envs.concave_bandit(key)]

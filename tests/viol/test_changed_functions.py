@@ -26,6 +26,7 @@ def test_a_compiled_reward_is_read_again():
         rr.baselines.zero_order_ascent(KEY, Partial(lambda a: np.random.normal()), BOX, rounds=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [False, True])
 def test_a_kept_learner_is_read_again(own):
     now = {}

@@ -11,6 +11,7 @@ from scipy.optimize import minimize
 
 import jaxrl_recover as rr
 from jaxrl_recover.viol.feedback import Probes
+from jaxrl_recover.viol.learners import diverged
 from tests.support import KEY, gaussian
 from tests.viol.watching import Watched, quiet, sparse_vector
 
@@ -53,15 +54,24 @@ class Recorder:
         return jnp.array([0.75, 0.25]), {"peak": peaks, "losses": jnp.stack([state, state])}
 
 
+RECORDER, SQUARE = Recorder(), rr.Box([-1, -1], 1)
+
+
 def test_a_users_learner_gets_the_loss_and_its_mean_is_maximised():
     reward = Watched(lambda a: np.sum(a) + a[0] ** 2)
     with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT"):
-        run = rr.viol.bandit(KEY, reward, Recorder(), rr.Box([-1, -1], 1), rounds=2, start=[1, 0])
+        run = rr.viol.bandit(KEY, reward, RECORDER, SQUARE, rounds=2, start=[1, 0])
     first, probe, second, last_probe = reward.points
     np.testing.assert_allclose([first, second], [[1, 0], [0.5, 1]], atol=1e-9)
     slopes = [(point[0] ** 2 - 1) / (0.05 / 2**0.5) for point in (probe, last_probe)]
     assert run.theta["losses"] == pytest.approx(3 + 0.5**4 + np.sum(np.square(slopes)))
     assert run.queries == 4
+
+
+def test_a_learner_that_diverges_stops_the_run_with_its_last_finite_state():
+    with pytest.warns(rr.RecoveryWarning, match="NOT_CONVERGED"):  # The loss overflows.
+        run = rr.viol.bandit(KEY, lambda a: 1e200, RECORDER, SQUARE, rounds=2, start=[1, 0])
+    assert (run.rounds, run.theta["losses"]) == (1, 0)
 
 
 def bowl(theta, action):
@@ -73,6 +83,7 @@ BOWLS = rr.viol.ExponentialWeights(
 )
 
 
+@pytest.mark.slow
 @given(row=st.integers(0, 120), power=st.integers(-6, 6), level=st.floats(-100, 100))
 def test_exponential_weights_ignore_the_scale_and_models_that_give_nan(row, power, level):
     scale, peaks = 10.0**power, BOWLS.thetas["peak"]
@@ -99,6 +110,7 @@ def test_curvature_escapes_a_saddle_that_is_otherwise_not_called_a_maximum():
     assert curved.queries_to_reach(0.9) <= stuck.queries / 2
 
 
+@pytest.mark.slow
 def test_stays_at_the_local_maximum_while_ucb_hunts_the_needle():
     problem = rr.envs.needle_bandit(KEY, 130, 4, 600)
     run = solve(problem, rounds=8)
@@ -110,6 +122,7 @@ def test_stays_at_the_local_maximum_while_ucb_hunts_the_needle():
     assert 10 * run.queries_to_reach(0.9) <= ucb.queries_to_reach(0.9)
 
 
+@pytest.mark.slow
 def test_opens_a_lock_in_a_few_queries_a_bit():
     for seed in range(5):
         problem = rr.envs.lock_bandit(jax.random.key(seed), 6)
@@ -118,6 +131,7 @@ def test_opens_a_lock_in_a_few_queries_a_bit():
         assert run.queries_to_reach(5.9) <= 3 * 6
 
 
+@pytest.mark.slow
 @quiet
 def test_clipping_protects_the_sparse_fit_from_one_wild_probe():
     theta, reward = (
@@ -128,13 +142,24 @@ def test_clipping_protects_the_sparse_fit_from_one_wild_probe():
     np.testing.assert_allclose(run.theta["w"], theta, atol=1e-8)
 
 
+@pytest.mark.slow
+def test_a_swap_mends_the_support_that_greed_gets_wrong():
+    points = gaussian(0, 4, 3, 3)
+    points[..., 2] = points[..., 0] + points[..., 1] + 0.2 * points[..., 2]  # It tempts greed.
+    points = points[..., [2, 0, 1]]
+    fits = [
+        train(rr.viol.SparseLinear(3, 2, swaps=swaps), points, points @ [0, 1, 1]).theta["w"]
+        for swaps in (0, 8)
+    ]
+    assert abs(fits[0][0]) > 0.1
+    np.testing.assert_allclose(fits[1], [0, 1, 1], atol=1e-9)
+
+
+@pytest.mark.slow
 def test_the_sparse_fit_is_the_best_of_all_supports():
     learner, points = rr.viol.SparseLinear(8, 2), gaussian(0, 12, 3, 8)
     rewards = points @ gaussian(1, 8) + 5
-    rounds = [Probes(jnp.array(p), jnp.array(r), 1.0) for p, r in zip(points, rewards, strict=True)]
-    state, update = learner.init(KEY, rounds[0], 12), jax.jit(learner.update)
-    for probes in rounds:
-        state = update(KEY, state, probes)
+    state = train(learner, points, rewards)
     design = np.concatenate([points, np.ones((12, 3, 1))], axis=2)
     design, target = (np.concatenate([x[:, 1], x[:, 2] - x[:, 0]]) for x in (design, rewards))
     supports = itertools.combinations(range(8), 2)
@@ -177,25 +202,56 @@ def distance(theta, action):
     return -jnp.sum((action - theta) ** 2)
 
 
-def test_online_gradient_takes_the_optimisers_steps_and_reports_divergence():
-    def one_round(rate):
+ONE = np.float64(1)
+
+
+def train(learner, points, rewards):
+    """Return the learner's state after one round on each row of `points`."""
+    rounds = [Probes(jnp.array(p), jnp.array(r), ONE) for p, r in zip(points, rewards, strict=True)]
+    state, update = (
+        learner.init(KEY, rounds[0], len(rounds)),
+        jax.jit(lambda *arguments: learner.update(*arguments)),
+    )
+    for probes in rounds:
+        state = update(KEY, state, probes)
+    return state
+
+
+def test_online_gradient_takes_the_optimisers_steps_and_shows_divergence():
+    points, truth = gaussian(0, 1, 3, 2), np.array([3.0, -1])
+    terms = np.vstack([points[0, :2], points[0, 2] - points[0, 0]])
+    for rate in (0.1, np.inf):
         learner = rr.viol.OnlineGradient(jnp.dot, [0, 0], optax.sgd(rate), steps=1, memory=1)
-        options = {"rounds": 1, "start": [0.5, 0]}
-        return rr.viol.bandit(KEY, lambda a: 3 * a[0], learner, rr.Box([-1, 0], [1, 0]), **options)
-
-    runs = jax.vmap(one_round)(jnp.array([0.1, np.inf]))
-    assert runs.status.tolist() == [rr.Status.BUDGET_SPENT, rr.Status.NOT_CONVERGED]
-    search = rr.viol.AskTell(KEY, rr.viol.SparseLinear(2, 1), rr.Ball(2), rounds=1)
-    u = search.ask()[1, 0] / (0.05 / 2**0.5)  # The same key draws the same direction.
-    np.testing.assert_allclose(runs.theta, [[0.1 * 2 * 3 * (2 * 0.5**2 + u**2), 0], [0, 0]])
+        state = train(learner, points, points @ truth)
+        assert diverged(learner, state) == (rate == np.inf)
+        if rate < np.inf:
+            np.testing.assert_allclose(state.thetas[0], rate * 2 * terms.T @ terms @ truth)
 
 
+@pytest.mark.slow
 def test_online_gradient_runs_a_line_search():
     learner = rr.viol.OnlineGradient(distance, [0, 0, 0], optax.lbfgs(), steps=10)
-    peak = np.array([3, -4, 5])
-    run = rr.viol.bandit(KEY, lambda a: distance(peak, a), learner, rr.Unbounded(3), rounds=15)
-    assert run.ok
-    np.testing.assert_allclose(run.action, peak, atol=1e-4)
+    points, peak = gaussian(0, 6, 3, 3), np.array([3, -4, 5])
+    state = train(learner, points, -np.sum((points - peak) ** 2, axis=-1))
+    np.testing.assert_allclose(state.thetas[0], peak, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_learners_and_baselines_trace_under_strict_promotion():
+    def run(key):
+        ball, hill = rr.Ball(3), rr.envs.hill_mdp(key, 3, 2)
+        task = hill.simulator, rr.viol.neural_dynamics(hill.simulator), hill.policy
+        return (
+            rr.viol.bandit(key, jnp.sum, rr.viol.L1Network(3, 2), ball, rounds=2, clip=1),
+            rr.viol.rl(key, *task, reward=hill.reward, episodes=3),
+            rr.baselines.model_ucb(key, jnp.sum, jnp.dot, jnp.eye(3), ball, rounds=2),
+            rr.baselines.zero_order_ascent(key, jnp.sum, ball, rounds=2, patience=2),
+            rr.baselines.AdamNetwork(2).fit(key, jnp.eye(3), jnp.ones(3), method="auto").model,
+        )
+
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"):
+        kinds = {leaf.dtype.name for leaf in jax.tree.leaves(jax.eval_shape(run, KEY))}
+    assert kinds == {"float32", "int32"}
 
 
 def begin(eta):

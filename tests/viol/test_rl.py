@@ -8,10 +8,10 @@ from jax.tree_util import Partial
 from scipy.optimize import minimize
 
 import jaxrl_recover as rr
-from tests.support import KEY, gaussian
+from tests.support import KEY, by_precision, gaussian
 from tests.viol.watching import quiet
 
-HILL = rr.envs.hill_mdp(KEY, 50)
+HILL = rr.envs.hill_mdp(KEY, 10, models=100)
 
 
 def hill_return(forces):
@@ -40,13 +40,15 @@ def test_learns_the_return_that_scipy_finds_with_the_true_model(best_return):
     theta = HILL.true_learner.thetas[0]
     assert runs.ok.all()
     assert runs.steps.tolist() == [40] * 3
-    assert np.linalg.norm(runs.psis, axis=-1).max() <= 1 + 1e-12
+    assert np.linalg.norm(runs.psis, axis=-1).max() <= 1 + by_precision(1e-12, 1e-6)
     for psi in runs.policy.psi:
         assert hill_return(np.asarray(psi @ theta)) == pytest.approx(best_return, abs=0.01)
         assert HILL.value(psi) == pytest.approx(best_return, abs=0.01)
     policy = jax.tree.map(lambda leaf: leaf[0], runs.policy)
     starts = jax.vmap(HILL.simulator.reset)(jax.random.split(KEY, 7))
     np.testing.assert_array_equal(policy(2, starts), np.tile(policy.psi[2], (7, 1)))
+    with pytest.raises(ValueError, match="shape"):  # These are not states of the hill.
+        policy(2, np.zeros((7, 3)))
 
 
 @pytest.mark.slow
@@ -67,6 +69,7 @@ def cost(h, state, action, following):
     return -(following["x"] ** 2) - action[0] ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unchecked")
 def test_a_feedback_policy_on_a_numpy_like_simulator_matches_riccati():
     truth, seen = {}, []
@@ -122,11 +125,11 @@ def test_a_feedback_policy_on_a_numpy_like_simulator_matches_riccati():
         ({"sim": HILL}, "sim must be a Simulator"),
         ({"sim": dataclasses.replace(HILL.simulator, actions=rr.Finite([0]))}, "Finite has none"),
         ({"sim": dataclasses.replace(HILL.simulator, sequential=True)}, "sequential"),
-        ({"learner": rr.viol.SparseLinear(50, 3)}, "cannot learn dynamics"),
+        ({"learner": rr.viol.SparseLinear(10, 3)}, "cannot learn dynamics"),
         ({"learner": rr.viol.ExponentialWeights(lambda t, s, a: a, [1])}, "result of eta"),
         ({"policy": jnp.zeros}, "policy must be"),
         ({"policy": rr.viol.open_loop(5, rr.Ball(3))}, "policy's action must have shape"),
-        ({"policy": rr.viol.open_loop(4, rr.Ball(50))}, "horizon 4"),
+        ({"policy": rr.viol.open_loop(4, rr.Ball(10))}, "horizon 4"),
         ({"reward": lambda h, s, a, following: following}, "reward must return a scalar"),
         ({"episodes": 0}, "episodes must be at least 1"),
     ],

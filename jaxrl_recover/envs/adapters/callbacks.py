@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from jaxrl_recover._jax import PyTree, callback
 from jaxrl_recover.actions import ActionSet, Ball, Box, Finite, sample_many
@@ -18,9 +19,9 @@ from jaxrl_recover.mdp.simulator import Features, State
 from jaxrl_recover.numerics.arrays import nonzero, take
 
 Function = Callable[..., PyTree]
-"""One of the user's own, in NumPy."""
+"""A user's function, written in NumPy."""
 
-TRIAL_BATCH = 7  # The rows on which it is first tried.
+TRIAL_BATCH = 7  # The rows on which such a function is first tried.
 # XLA may run two callbacks at once, and they may share one environment.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -35,7 +36,7 @@ def call_on_host(
     once: bool = False,
     by_row: bool = False,
 ) -> PyTree:
-    """One row of `function(h, *batches)`, which is shaped like `result`.
+    """Return this state's row of `function(h, *batches)`, which is shaped like `result`.
 
     Under any nest of `vmap`s there is one call a level, with an int `h` and one batch axis. The
     function gets copies, with floats in float64. With a `key`, the first batch is of seeds, and
@@ -57,7 +58,7 @@ def call_on_host(
         together = key is None or by_row
         problems = np.zeros(count, int) if together else _problems(given[0], stochastic)
         rows = jax.tree.map(lambda like: np.empty((count, *like.shape), like.dtype), result)
-        for members in _rows_alike(levels.ravel(), problems):
+        for members in _call_groups(levels.ravel(), problems):
             with _ONE_AT_A_TIME:
                 found = function(int(levels.flat[members[0]]), *take(batches, members))
             put_rows(rows, members, found)
@@ -71,6 +72,7 @@ def call_on_host(
 # A callback may run on a thread that is outside `jax.enable_x64(True)`, where JAX would narrow
 # whatever has 64 bits. So such numbers travel as pairs of words.
 def _send(leaf: jax.Array) -> jax.Array:
+    """Return the array as it travels: a 64-bit number becomes two 32-bit words."""
     return _split(leaf) if leaf.dtype.itemsize == 8 else leaf
 
 
@@ -97,8 +99,10 @@ def _to_words(array: np.ndarray) -> np.ndarray:
     return array[..., None].view(np.uint32) if array.itemsize == 8 else array
 
 
-def _problems(seeds: np.ndarray, stochastic: bool) -> np.ndarray:
-    """Each row's problem, from the seeds of a nest of `vmap`s, (..., words).
+def _problems(
+    seeds: UInt32[np.ndarray, "*batch words"], stochastic: bool
+) -> Int[np.ndarray, " rows"]:
+    """Return the number of each row's problem, given the seeds of a nest of `vmap`s.
 
     The innermost axis on which keys differ holds one problem's episodes, and those outside it
     hold problems. Where such an axis repeats one key, only a `stochastic` step needs it split.
@@ -111,8 +115,10 @@ def _problems(seeds: np.ndarray, stochastic: bool) -> np.ndarray:
     return np.broadcast_to(np.arange(shape.prod()).reshape(shape), outer).ravel()
 
 
-def _rows_alike(levels: np.ndarray, problems: np.ndarray) -> list[np.ndarray]:
-    """The rows of each level of each problem, in order."""
+def _call_groups(
+    levels: Int[np.ndarray, " rows"], problems: Int[np.ndarray, " rows"]
+) -> list[np.ndarray]:
+    """Return the rows of each level of each problem, in order."""
     order = np.lexsort((levels, problems))
     changes = np.diff(levels[order]) | np.diff(problems[order])
     return np.split(order, np.flatnonzero(changes) + 1) if len(order) else []
@@ -124,17 +130,18 @@ def _to_host(leaf: ArrayLike) -> np.ndarray:
 
 
 def put_rows(tree: PyTree, rows: np.ndarray, values: PyTree) -> None:
+    """Write `values` into these rows of every leaf of `tree`."""
     for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values), strict=True):
         leaf[rows] = value
 
 
 def generator(seeds: np.ndarray) -> np.random.Generator:
-    """One generator for all the seeds of one problem."""
+    """Return one generator for all the seeds of one problem."""
     return np.random.default_rng(seeds[0])
 
 
 def row_generators(seeds: np.ndarray) -> Iterator[np.random.Generator]:
-    """For each row in turn, a generator whose draws depend on that row's seed alone.
+    """Yield for each row a generator whose draws depend on that row's seed alone.
 
     It is one object, whose state is set again for each row: making a generator takes ten times
     as long. Philox only counts, so a seed can be its key as it stands.
@@ -150,8 +157,10 @@ def row_generators(seeds: np.ndarray) -> Iterator[np.random.Generator]:
         yield rng
 
 
-def distinct_seeds(seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each distinct seed, in order, and each row's place among those."""
+def distinct_seeds(
+    seeds: UInt32[np.ndarray, "n words"],
+) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " n"]]:
+    """Return the first row of each distinct seed, in order, and each row's place among those."""
     words = np.ascontiguousarray(seeds)
     size = words.itemsize * words.shape[1]
     # One number a row sorts many times faster than rows do.
@@ -163,10 +172,10 @@ def distinct_seeds(seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return first[order], places[inverse]
 
 
-def seeded_layers(
-    seeds: np.ndarray, rows: np.ndarray
+def seeded_batches(
+    seeds: UInt32[np.ndarray, "n words"], rows: Int[np.ndarray, " rows"]
 ) -> Iterator[tuple[np.random.Generator, np.ndarray]]:
-    """`rows` in batches, each with a generator, such that equal seeds meet equal draws.
+    """Yield `rows` in batches, each with a generator, such that equal seeds meet equal draws.
 
     Seeds that occur m times make m batches, with each seed in the same place and the same
     generator in all of them. Seeds that are all distinct make one, with `generator(seeds)`.
@@ -178,23 +187,27 @@ def seeded_layers(
     repeats = np.bincount(places)[places]
     for count in np.unique(repeats):
         alike = repeats == count
-        layers = rows[alike][np.argsort(places[alike], kind="stable")].reshape(-1, count).T
-        for layer in layers:
-            yield generator(seeds[layer[:1]]), layer
+        batches = rows[alike][np.argsort(places[alike], kind="stable")].reshape(-1, count).T
+        for batch in batches:
+            yield generator(seeds[batch[:1]]), batch
 
 
 def shaped(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """Return a shape struct, with the type that JAX would give to `dtype`."""
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
 def common_row(dtype: DTypeLike, *batches: np.ndarray) -> jax.ShapeDtypeStruct:
-    """The shape of a row, and a type that holds those of all the batches. Floats take `dtype`."""
+    """Return the shape of a row, in a type that holds all the batches. Floats take `dtype`."""
     kind = np.result_type(*batches)
     return shaped(batches[0].shape[1:], dtype if kind.kind == "f" else kind)
 
 
 def as_batch(name: str, what: str, value: object, count: int, like: PyTree = None) -> PyTree:
-    """`value` as NumPy arrays of `count` rows, each row shaped like `like` if that is given."""
+    """Check what the function `name` returned, and return it as arrays of `count` rows.
+
+    Each row must be shaped like `like`, if that is given.
+    """
     batch = jax.tree.map(as_array, value, is_leaf=lambda node: isinstance(node, list))
     leaves = jax.tree.leaves(batch)
     if not leaves or any(leaf.dtype.kind not in "biuf" for leaf in leaves):
@@ -215,15 +228,17 @@ def as_batch(name: str, what: str, value: object, count: int, like: PyTree = Non
 
 
 def as_array(value: object) -> np.ndarray:
-    """An array, whose type is `object` if `value` is a ragged list."""
+    """Return `value` as an array, whose type is `object` if it is a ragged list."""
     try:
         return np.asarray(value)
     except ValueError:
         return np.asarray(None)
 
 
-def trial_vectors(name: str, length: str, value: object, count: int) -> np.ndarray:
-    """What the function `name` gave for a trial batch, which shows its vectors' length and type."""
+def trial_vectors(
+    name: str, length: str, value: object, count: int
+) -> Shaped[np.ndarray, "count length"]:
+    """Check that the function `name` gave one vector for each trial row, and return them."""
     vectors = as_batch(name, "vectors", value, count)
     if not isinstance(vectors, np.ndarray) or vectors.ndim != 2:
         shapes = jax.tree.map(np.shape, vectors)
@@ -231,15 +246,15 @@ def trial_vectors(name: str, length: str, value: object, count: int) -> np.ndarr
     return vectors
 
 
-def trial_rows(members: ActionSet, count: int) -> np.ndarray:
-    """Members of a set, the same each time, to try the user's functions on."""
+def trial_rows(members: ActionSet, count: int) -> Shaped[np.ndarray, "count ..."]:
+    """Return members of a set, the same each time, to try the user's functions on."""
     return _to_host(sample_many(jax.random.key(0), members, count))
 
 
 def host_features(
     function: Function, dim: int, actions: ActionSet, affine: bool, dtype: DTypeLike
 ) -> Features:
-    """`function(h, states, actions) -> (n, d)` as the `features` of a `Simulator`."""
+    """Return `function(h, states, actions) -> (n, d)` as the `features` of a `Simulator`."""
     vector = shaped((dim,), dtype)
 
     def checked(h: int, states: PyTree, chosen: np.ndarray) -> np.ndarray:
@@ -268,11 +283,11 @@ def host_features(
 def _slopes(
     function: Callable[[jax.Array], jax.Array],
     actions: ActionSet,
-    action: jax.Array,
+    action: Float[Array, " m"],
     affine: bool,
     dtype: DTypeLike,
-) -> jax.Array:
-    """The derivative along each axis, (m, d), from points of the action set alone.
+) -> Float[Array, "m d"]:
+    """Return the derivative along each axis, from points of the action set alone.
 
     Each axis has two anchors well inside the set. The set is convex, so it also holds the
     points part of the way from `action` to them, even if `action` is on its boundary.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Shaped
 
 from jaxrl_recover._jax import PyTree, as_pytree
 from jaxrl_recover.actions import ActionSet, Box, Finite, cast_inwards, check_set
@@ -71,7 +72,7 @@ class GymState(NamedTuple):
 
     @classmethod
     def of(cls, env: "Env") -> "GymState":
-        """The present state of `env`, as `restore=True` sees it."""
+        """Return the present state of `env`, as `restore=True` sees it."""
         return cls(state_of(env.unwrapped))
 
 
@@ -93,7 +94,7 @@ def from_gymnasium(
     dtype: FloatType = None,
     hidden: bool | None = None,
 ) -> Simulator:
-    """A `Simulator` that runs `env`. Its states are `GymState`s, and its actions are flat.
+    """Return a `Simulator` that runs `env`. Its states are `GymState`s, and its actions are flat.
 
     An episode ends when `env` terminates or truncates it, and `step` never resets. The adapter
     takes `env` over, and tries it here: make another for anything else.
@@ -170,7 +171,7 @@ def from_gymnasium(
     if toy_text:
         table = TransitionTable.of(env.unwrapped, transitions, dtype)
         stochastic |= table.random
-    episodes = _Episodes(driver, size, reward, stochastic, dtype)
+    episodes = _HostEpisodes(driver, size, reward, stochastic, dtype)
     step: Step = episodes.step
     reset: Reset = episodes.reset
     if on_device := table is not None and reward is None:
@@ -214,12 +215,15 @@ def from_gymnasium(
     )
 
 
-def _is_hidden(driver: Driver, actions: np.ndarray, horizon: int, seen: list[Transition]) -> bool:
+def _is_hidden(
+    driver: Driver, actions: Shaped[np.ndarray, "n ..."], horizon: int, seen: list[Transition]
+) -> bool:
+    """Return whether the state holds more than the observation shows, in random episodes."""
     if len(seen) < _VISITED_STATES:
         seen = record(driver, actions, horizon, _VISITED_STATES)
     seen = seen + record(driver, actions, min(horizon, _SHORT_EPISODE), _VISITED_STATES // 2, 1)
     levels, states, shown = (
-        np.array([getattr(it, name) for it in seen]) for name in ("h", "state", "shown")
+        np.array([getattr(step, name) for step in seen]) for name in ("h", "state", "shown")
     )
     return hides_state(states[:, : driver.entries], shown, levels)
 
@@ -231,7 +235,7 @@ def _reset_by_table(table: TransitionTable, key: jax.Array) -> GymState:
 def _step_by_table(
     table: TransitionTable, key: jax.Array, h: jax.Array, state: GymState, action: jax.Array
 ) -> tuple[jax.Array, GymState]:
-    """The time limit is left to the horizon, so that every level is the same."""
+    """Draw a step from the table. The time limit is left to the horizon, so levels are alike."""
     number, done = jnp.asarray(state.vector).reshape(()), jnp.asarray(state.done)
     reward, *following = table.step(key, number, action)
     kept = _numbered(table, number, done)
@@ -239,11 +243,14 @@ def _step_by_table(
 
 
 def _numbered(table: TransitionTable, number: jax.Array, done: jax.Array) -> GymState:
+    """Return the `GymState` of a toy text's state number."""
     return GymState(number.astype(table.rewards.dtype)[None], done, jnp.int32(0))
 
 
-class _Episodes:
-    """With `set_state` each step is a pure function. Without, it moves the one live episode.
+class _HostEpisodes:
+    """The `reset` and `step` of an environment that runs on the host.
+
+    With `set_state` each step is a pure function. Without, it moves the one live episode.
 
     On the host, a hidden state's vector has its observation appended.
     """
@@ -258,6 +265,7 @@ class _Episodes:
         self.state = GymState(vector, shaped((), bool), shaped((), np.int32))
 
     def at(self, vector: jax.Array) -> GymState:
+        """Return the state with this vector, in an episode that has not ended."""
         vector = vector.astype(self.number.dtype)
         return self._from_host(GymState(vector, jnp.bool_(False), jnp.int32(0)))
 
@@ -288,7 +296,10 @@ class _Episodes:
     def _generators(
         self, first: np.random.Generator, seeds: np.ndarray
     ) -> Iterable[np.random.Generator]:
-        """One for each row. Checkpoints rely on distinct seeds drawing in turn from the first."""
+        """Return a generator for each row. Distinct seeds draw in turn from the first.
+
+        Checkpoints rely on that order.
+        """
         if self.stochastic and len(callbacks.distinct_seeds(seeds)[0]) < len(seeds):
             return callbacks.row_generators(seeds)
         return itertools.repeat(first)
@@ -346,6 +357,8 @@ def _checked_horizon(horizon: int | None, limit: int | None) -> int:
 
 
 def _joined(actions: ActionSet, dtype: DTypeLike) -> Features:
+    """Return the default features: the state, and then the action or its indicators."""
+
     def features(h: ArrayLike, vector: jax.Array, action: jax.Array) -> jax.Array:
         tail = action == actions.array[1:] if isinstance(actions, Finite) else action
         return jnp.concatenate([vector, tail], dtype=dtype)
@@ -353,7 +366,10 @@ def _joined(actions: ActionSet, dtype: DTypeLike) -> Features:
     return features
 
 
-def _probe(episodes: _Episodes, states: ActionSet, chosen: ActionSet, actions: ActionSet) -> Probe:
+def _probe(
+    episodes: _HostEpisodes, states: ActionSet, chosen: ActionSet, actions: ActionSet
+) -> Probe:
+    """Check the sets to draw from, and return the simulator's `probe`."""
     check_set("probe_states", states)
     check_set("probe_actions", chosen)
     (size,), dtype = episodes.state.vector.shape, episodes.number.dtype

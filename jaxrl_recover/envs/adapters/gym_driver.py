@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, round_inwards
@@ -15,8 +16,12 @@ from jaxrl_recover.envs.adapters.callbacks import Function, as_array
 _EPISODES = 3  # The fewest that are recorded for a replay.
 # Loose enough for a state in float32, and for a solver that starts from its last answer.
 _TOLERANCE = 1e-5
-_BOOKKEEPERS = "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"  # What `gymnasium.make` adds.
-_KEEPERS_OF_STATE = (
+_DEFAULT_WRAPPERS = (
+    "TimeLimit",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+)  # What `gymnasium.make` adds.
+_STATEFUL_WRAPPERS = (
     *("NormalizeObservation", "NormalizeReward", "FrameStackObservation", "DelayObservation"),
     *("StickyAction", "TimeAwareObservation", "AtariPreprocessing"),
 )
@@ -31,7 +36,10 @@ class GymStep(NamedTuple):
 
 
 class Driver:
-    """Its states are `get_state(env)`, or the observation if there is none, flattened."""
+    """Resets, restores and steps one environment, with states as flat vectors.
+
+    A state is `get_state(env)`, or the observation if there is no such function.
+    """
 
     entries: int | None = None  # Those that describe a state, if the rest only serve a solver.
 
@@ -55,7 +63,7 @@ class Driver:
             raise ValueError("env must not reset by itself: remove its Autoreset wrapper")
         timer = gymnasium.wrappers.TimeLimit
         self.timers: list[Any] = [layer for layer in self.layers if isinstance(layer, timer)]
-        self.time_limit = min((it._max_episode_steps for it in self.timers), default=None)
+        self.time_limit = min((layer._max_episode_steps for layer in self.timers), default=None)
         # The shape of `get_state`'s results, and a type that holds all of them so far.
         self.shape: tuple[int, ...] | None = None
         self.dtype = np.dtype(bool)
@@ -70,9 +78,9 @@ class Driver:
             self.seeds = 2**31
 
     def added_wrappers(self) -> list[str]:
-        """The names of those that may change what a step returns."""
+        """Return the names of the wrappers that may change what a step returns."""
         names = [type(layer).__name__ for layer in self.layers]
-        return [name for name in names if name not in _BOOKKEEPERS]
+        return [name for name in names if name not in _DEFAULT_WRAPPERS]
 
     def action_set(self) -> ActionSet:
         space = self.env.action_space
@@ -117,9 +125,13 @@ class Driver:
         return GymStep(self._state(observation), observation, np.asarray(reward).item(), *flags)
 
     def step_from(
-        self, h: int, rngs: Iterable[np.random.Generator], states: np.ndarray, actions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One step from each row: the rewards, the next states, and whether each episode ended."""
+        self,
+        h: int,
+        rngs: Iterable[np.random.Generator],
+        states: Float[np.ndarray, "n size"],
+        actions: Shaped[np.ndarray, "n ..."],
+    ) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, "n size"], Bool[np.ndarray, " n"]]:
+        """Step once from each row. Return the rewards, the next states and which episodes ended."""
         rewards, following, ended = np.empty(len(states)), np.empty_like(states), []
         for row, rng in zip(range(len(states)), rngs, strict=False):
             self.restore(h, states[row])
@@ -129,7 +141,7 @@ class Driver:
         return rewards, following, np.array(ended, bool)
 
     def observe(self, vector: jax.Array) -> jax.Array:
-        """What the networks of `solve` see of a state, in JAX."""
+        """Return what the networks of `solve` see of a state, in JAX."""
         return vector[: self.entries]
 
     def flat(self, observation: PyTree) -> np.ndarray:
@@ -147,7 +159,7 @@ class Driver:
         return np.concatenate([state.ravel(), self.shown if self.appends else ()], dtype=float)
 
     def _numbers(self, observation: PyTree) -> np.ndarray:
-        """As a user would pass them to a policy: `flat` gives indicators for a discrete one."""
+        """Return the observation's numbers as a user would pass them, with no indicators."""
         parts = [np.ravel(leaf) for leaf in jax.tree.leaves(observation)]
         if any(part.dtype.kind not in "biuf" for part in parts):
             return self.flat(observation).astype(float)
@@ -166,7 +178,7 @@ class Transition(NamedTuple):
 def record(
     driver: Driver, actions: np.ndarray, horizon: int, steps: int, stream: int = 0
 ) -> list[Transition]:
-    """Whole episodes of random rows of `actions`, with no `set_state`: at least `steps` steps."""
+    """Play whole episodes of random rows of `actions`, for at least `steps` steps in all."""
     rng = np.random.default_rng(stream)
     transitions: list[Transition] = []
     episodes = 0
@@ -194,15 +206,15 @@ def check_replay(driver: Driver, transitions: list[Transition]) -> None:
         replayed = driver.step(np.random.default_rng(seed), action)
         for name, *pair in zip(GymStep._fields, recorded, replayed, strict=True):
             first, second = map(driver.flat, pair) if name == "observation" else pair
-            if not _alike(np.asarray(first, float), np.asarray(second, float)):
+            if not _are_close(np.asarray(first, float), np.asarray(second, float)):
                 found = f"step {h} gave the {name} {first}, and then {second} from the same state"
-                raise ValueError(_blame(driver.added_wrappers(), found))
+                raise ValueError(_replay_message(driver.added_wrappers(), found))
 
 
-def _blame(wrappers: list[str], found: str) -> str:
-    if keepers := [name for name in wrappers if name in _KEEPERS_OF_STATE]:
+def _replay_message(wrappers: list[str], found: str) -> str:
+    if stateful := [name for name in wrappers if name in _STATEFUL_WRAPPERS]:
         return (
-            f"the wrapper {' and the wrapper '.join(keepers)} must be removed, or restored by "
+            f"the wrapper {' and the wrapper '.join(stateful)} must be removed, or restored by "
             f"get_state and set_state, since it keeps state and steps do not replay: {found}."
         )
     also = f", including any state of the wrappers {', '.join(wrappers)}" if wrappers else ""
@@ -213,7 +225,7 @@ def _blame(wrappers: list[str], found: str) -> str:
     )
 
 
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
     if first.tobytes() == second.tobytes():  # As most are, and this is far quicker to see.
         return True
     scale = np.max(np.abs(first), initial=1e-3, where=np.isfinite(first))

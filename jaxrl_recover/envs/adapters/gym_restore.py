@@ -21,6 +21,7 @@ _FIELDS = *_MOTION, "qacc_warmstart", "xpos", "xipos"
 
 
 def restoring_driver(env: object) -> Driver:
+    """Return the driver that knows how to get and set this environment's state."""
     plain = Driver(env, None, None)
     _check_known(plain.env.unwrapped)
     if wrappers := plain.added_wrappers():
@@ -34,7 +35,7 @@ def restoring_driver(env: object) -> Driver:
 
 
 def state_of(env: Any) -> np.ndarray:
-    """Of an unwrapped environment."""
+    """Return the state of an unwrapped environment that `restore=True` knows."""
     _check_known(env)
     if _is_mujoco(env):
         return np.concatenate([getattr(env.data, name).ravel() for name in _FIELDS])
@@ -46,13 +47,13 @@ def is_toy_text(env: object) -> bool:
 
 
 def is_stock(driver: Driver) -> bool:
-    """Whether it is Gymnasium's own classic control or MuJoCo, whose observations are as made."""
+    """Return whether it is Gymnasium's own classic control or MuJoCo, with no added wrapper."""
     folders = "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco."
     return type(driver.env.unwrapped).__module__.startswith(folders) and not driver.added_wrappers()
 
 
 def _is_mujoco(env: object) -> bool:
-    """By name, since importing the class needs MuJoCo."""
+    """Return whether it is a `MujocoEnv`, by name, since importing that class needs MuJoCo."""
     return any(kind.__name__ == "MujocoEnv" for kind in type(env).__mro__)
 
 
@@ -84,7 +85,7 @@ class _MujocoDriver(Driver):
 
 
 class _ClassicDriver(Driver):
-    """It steps the environment without its wrappers, which only check and count."""
+    """A driver for classic control. It skips the wrappers, which only check and count."""
 
     def __init__(self, env: object) -> None:
         super().__init__(env, state_of, _set_state)
@@ -109,8 +110,8 @@ class _ClassicDriver(Driver):
         for state, action, rng in rows:
             _set_state(env, state)
             env.np_random = rng
-            _, reward, terminated, _, _ = env.step(action)
-            outcomes.append((reward, env.state, terminated))
+            _, reward, terminated, truncated, _ = env.step(action)
+            outcomes.append((reward, env.state, terminated or truncated))
         rewards, following, ended = map(np.array, zip(*outcomes, strict=True))
         return rewards, following, ended | (h + 1 == self.time_limit)
 

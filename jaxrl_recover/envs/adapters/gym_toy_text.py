@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.envs.adapters.gym_driver import Transition
@@ -17,24 +18,24 @@ TOY_TEXT = "TaxiEnv", "FrozenLakeEnv", "CliffWalkingEnv"
 class TransitionTable:
     """An environment's `P`, with up to K outcomes of each of S states and A actions."""
 
-    start: jax.Array  # (S,), cumulative chances.
-    chances: jax.Array  # (S, A, K), cumulative too.
-    following: jax.Array  # (S, A, K), as are the rest.
-    rewards: jax.Array
-    ended: jax.Array
+    start: Float[Array, " S"]  # Cumulative chances.
+    chances: Float[Array, "S A K"]  # Cumulative too.
+    following: Int[Array, "S A K"]
+    rewards: Float[Array, "S A K"]
+    ended: Bool[Array, "S A K"]
 
     @classmethod
     def of(cls, env: Any, seen: list[Transition], dtype: DTypeLike) -> "TransitionTable":
-        """Of an unwrapped environment. The table must explain the steps that were `seen`."""
+        """Return an unwrapped environment's table, which must explain the steps `seen`."""
         for _, state, action, _, found, _ in seen:
             outcome = int(found.state[0]), found.reward, found.terminated
-            if outcome not in [tuple(it[1:]) for it in env.P[int(state[0])][int(action)]]:
+            if outcome not in [tuple(entry[1:]) for entry in env.P[int(state[0])][int(action)]]:
                 raise ValueError(
                     f"restore=True draws steps from env's table P, which lacks the outcome "
                     f"{outcome} of action {action} in state {state[0]:.0f}. "
                     "Give get_state and set_state."
                 )
-        most = max(len(it) for row in env.P.values() for it in row.values())
+        most = max(len(entry) for row in env.P.values() for entry in row.values())
         table = np.zeros((len(env.P), int(env.action_space.n), most, 4))
         for state, action in np.ndindex(table.shape[:2]):
             table[state, action, : len(env.P[state][action])] = env.P[state][action]
@@ -51,22 +52,24 @@ class TransitionTable:
     def random(self) -> bool:
         return self.chances.shape[-1] > 1
 
-    def first(self, key: jax.Array) -> jax.Array:
-        """A start state's number."""
+    def first(self, key: jax.Array) -> Int[Array, ""]:
+        """Draw a start state's number."""
         return _draw(key, self.start)
 
-    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
-        """The reward, the next state's number, and whether the episode has terminated."""
+    def step(
+        self, key: jax.Array, state: jax.Array, action: jax.Array
+    ) -> tuple[Float[Array, ""], Int[Array, ""], Bool[Array, ""]]:
+        """Draw the reward, the next state's number, and whether the episode has terminated."""
         pair = state.astype(jnp.int32), jnp.asarray(action, jnp.int32)
         at = *pair, _draw(key, self.chances[pair]) if self.random else 0
         return self.rewards[at], self.following[at], self.ended[at]
 
 
-def _cumulative(chances: np.ndarray) -> np.ndarray:
-    """They end at exactly 1, so that round-off never draws an outcome of no chance."""
+def _cumulative(chances: Float[np.ndarray, "*batch K"]) -> Float[np.ndarray, "*batch K"]:
+    """Return cumulative chances that end at exactly 1, so that no impossible outcome is drawn."""
     sums = np.cumsum(chances, axis=-1)
     return sums / sums[..., -1:]
 
 
-def _draw(key: jax.Array, cumulative: jax.Array) -> jax.Array:
+def _draw(key: jax.Array, cumulative: Float[Array, " K"]) -> Int[Array, ""]:
     return jnp.sum(jax.random.uniform(key, (), cumulative.dtype) >= cumulative, dtype=jnp.int32)

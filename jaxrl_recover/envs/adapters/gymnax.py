@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded, check_set, sample_many
@@ -51,7 +52,7 @@ def from_gymnax(
     actions: ActionSet | None = None,
     stochastic: bool | None = None,
 ) -> Simulator:
-    """A `Simulator` that runs `env` in compiled code. Its states are `GymnaxState`s.
+    """Return a `Simulator` that runs `env` in compiled code. Its states are `GymnaxState`s.
 
     `step` never resets, and `observe` is the environment's observation, flattened.
 
@@ -88,7 +89,7 @@ def from_gymnax(
         )
     space = env.action_space(params)
     actions = _action_set(space) if actions is None else _checked_actions(actions, space)
-    bound = _Bound(env, params, space)
+    bound = _BoundEnv(env, params, space)
     return Simulator(
         horizon=horizon,
         actions=actions,
@@ -102,10 +103,10 @@ def from_gymnax(
 
 def _check_wrappers(env: Any) -> None:
     """Refuse any layer whose own `step` or `reset` would be passed over."""
-    inner = [it for name, it in vars(env).items() if name in ("_env", "env")]
+    inner = [member for name, member in vars(env).items() if name in ("_env", "env")]
     if (name := type(env).__name__) not in _HARMLESS_WRAPPERS:
         wraps = inspect.getattr_static(env, "step_env", None) is None
-        changed = [it for it in ("step", "reset") if _overrides(env, it)]
+        changed = [method for method in ("step", "reset") if _overrides(env, method)]
         if wraps or changed:
             what = f"the wrapper {name}" if wraps else f"{name}.{changed[0]}"
             raise ValueError(
@@ -118,12 +119,12 @@ def _check_wrappers(env: Any) -> None:
 
 
 def _overrides(env: Any, method: str) -> bool:
-    """Whether it has such a method of its own, in place of one of gymnax's."""
+    """Return whether `env` has such a method of its own, in place of one of gymnax's."""
     found = inspect.getattr_static(env, method, None)
     return found is not None and not getattr(found, "__module__", "").startswith(_BUILT_IN)
 
 
-class _Bound:
+class _BoundEnv:
     """An environment with its parameters, which stay constants since some of them set shapes."""
 
     def __init__(self, env: Any, params: PyTree, space: Any) -> None:
@@ -149,6 +150,7 @@ class _Bound:
         return jnp.where(done, 0, reward), choose(done, state, self._typed(following))
 
     def uses_key(self) -> bool:
+        """Return whether any operation of a step reads its key."""
         key = jax.eval_shape(jax.random.key, 0)
         state, action = jax.eval_shape(self.reset, key), np.zeros(self.shape)
         return reads_first(self.step, key, LEVEL, state, action)
@@ -160,6 +162,7 @@ class _Bound:
         return [first.time, self.env.step_env(key, first, action, self.params)[1].time]
 
     def _at(self, h: ArrayLike, state: PyTree) -> PyTree:
+        """Return the environment's state with its clock at h, if that counts the steps."""
         # Some environments keep their clock as a float, and insist on it.
         clock = jnp.asarray(h, jnp.result_type(state.time))
         return state.replace(time=clock) if self.on_time else state
@@ -183,7 +186,8 @@ class _Bound:
 
 
 @compiled(level=0)
-def _counts_steps(clocks: Callable[[jax.Array], list[jax.Array]]) -> jax.Array:
+def _counts_steps(clocks: Callable[[jax.Array], list[jax.Array]]) -> Bool[Array, ""]:
+    """Return whether the clock is 0 at each of many starts, and 1 a step later."""
     first, second = jax.vmap(clocks)(jax.random.split(jax.random.key(0), 64))
     return jnp.all((first == 0) & (second == 1))
 
@@ -200,7 +204,7 @@ def _action_set(space: Any) -> ActionSet:
     if hasattr(space, "n"):
         return Finite(jnp.arange(int(space.n), dtype=np.int32))
     if hasattr(space, "low"):
-        low, high = (np.broadcast_to(it, space.shape).ravel() for it in (space.low, space.high))
+        low, high = (np.broadcast_to(end, space.shape).ravel() for end in (space.low, space.high))
         if np.isfinite([low, high]).all():
             return Box(*jnp.asarray([low, high], float))
         if np.isinf([low, high]).all():

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Finite, cast_inwards, check_set
@@ -45,7 +46,7 @@ def from_numpy(
     average: bool = False,
     limits: Function | None = None,
 ) -> Simulator:
-    """A `Simulator` whose functions are plain NumPy, and take n states at a time.
+    """Return a `Simulator` whose functions are plain NumPy, and take n states at a time.
 
     States are an array, or a tuple or dict of arrays, with the batch on the first axis. `h` is
     an int, and `rng` a `np.random.Generator` that must supply all randomness. A call may be
@@ -88,7 +89,7 @@ def from_numpy(
         check_function(name, function)
     check_set("actions", actions)
     check_limited(actions, limits)
-    trial = partial(_Functions, named, actions, as_flag("stochastic", stochastic), dtype)
+    trial = partial(_BatchFunctions, named, actions, as_flag("stochastic", stochastic), dtype)
     functions = without_draws(" or ".join(named), named, trial)
     # Actions come back rounded to the working type, and must still be members.
     actions = cast_inwards(actions, functions.reward.dtype)
@@ -130,15 +131,15 @@ class HostFunctions(abc.ABC):
 
     @abc.abstractmethod
     def _starts(self, seeds: np.ndarray) -> State:
-        """A start state for each seed."""
+        """Return a start state for each seed."""
 
     @abc.abstractmethod
-    def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
-        """`rows` in the batches that `step` is called on, each with its source of randomness."""
+    def _batches(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
+        """Return `rows` in the batches that `step` is called on, each with its generator."""
 
     @abc.abstractmethod
     def _outcome(self, rng: Any, h: int, states: State, chosen: np.ndarray) -> PyTree:
-        """The checked rewards and next states of one such batch."""
+        """Call `step` on one batch, and return its checked rewards and next states."""
 
     def reset(self, key: jax.Array) -> PyTree:
         def batch(h: int, seeds: np.ndarray) -> PyTree:
@@ -152,7 +153,7 @@ class HostFunctions(abc.ABC):
             # An ended episode earns nothing and keeps its state.
             outcome = np.zeros(len(seeds)), states
             if len(live):
-                for rng, rows in self._layers(seeds, live):
+                for rng, rows in self._batches(seeds, live):
                     callbacks.put_rows(
                         outcome, rows, self._outcome(rng, h, *take((states, chosen), rows))
                     )
@@ -184,21 +185,22 @@ class HostFunctions(abc.ABC):
 
     def limits(self, h: jax.Array, state: State) -> PyTree:
         ends = (shaped((self.actions.dim,), self.reward.dtype),) * 2
-        return call_on_host(self._ends, ends, h, conform("state", state, self.state))
+        return call_on_host(self._limits_of, ends, h, conform("state", state, self.state))
 
-    def _ends(self, h: int, states: State) -> tuple[np.ndarray, ...]:
+    def _limits_of(self, h: int, states: State) -> tuple[np.ndarray, ...]:
         shape = len(jax.tree.leaves(states)[0]), self.actions.dim
         return as_limits(self.given["limits"](h, states), shape)
 
-    def _ended(self, h: int, states: State, count: int) -> np.ndarray:
+    def _ended(self, h: int, states: State, count: int) -> Bool[np.ndarray, " count"]:
+        """Return whether each state is terminal."""
         if "terminal" not in self.given:
             return np.zeros(count, bool)
         flags = self.given["terminal"](h, states)
         return as_batch("terminal", "flags", flags, count, shaped((), bool))
 
 
-class _Functions(HostFunctions):
-    """NumPy functions. A trial batch shows their shapes."""
+class _BatchFunctions(HostFunctions):
+    """A user's NumPy functions, whose shapes and types are found on a trial batch."""
 
     def __init__(
         self, given: dict[str, Function], actions: ActionSet, stochastic: bool, dtype: FloatType
@@ -210,14 +212,13 @@ class _Functions(HostFunctions):
         # A start of integers may be followed by floats, so only its shapes are binding.
         self.state = jax.tree.map(lambda leaf: shaped(leaf.shape[1:], float), states)
         self.reward, self.action = shaped((), float), shaped(chosen.shape[1:], chosen.dtype)
+        self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
         x = np.zeros((count, 0))
         if "features" in given:
             found = given["features"](0, *jax.tree.map(np.copy, (states, chosen)))
             x = callbacks.trial_vectors("features", "d", found, count)
         while True:  # A float that enters a pipeline of integers moves one place a step.
-            if "limits" in given:
-                chosen = within(chosen, *self._ends(0, jax.tree.map(np.copy, states)))
-            rewards, following = self._outcome(rng, 0, *jax.tree.map(np.copy, (states, chosen)))
+            rewards, following = self._try_step(rng, states, chosen)
             wider = jax.tree.map(_widened, states, following)
             if all(map(operator.is_, *map(jax.tree.leaves, (wider, states)))):
                 break
@@ -231,10 +232,29 @@ class _Functions(HostFunctions):
         common = partial(callbacks.common_row, dtype)
         self.dim, self.reward = x.shape[1], shaped((), dtype)
         self.state, self.action = jax.tree.map(common, *seen), common(chosen)
-        self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
         if "observe" in given:
             shown = callbacks.trial_vectors("observe", "m", given["observe"](0, following), count)
             self.observation = shaped(shown.shape[1:], dtype)
+
+    def _try_step(self, rng: np.random.Generator, states: State, chosen: np.ndarray) -> PyTree:
+        """Return the rewards and next states of a trial batch, as an episode could step it.
+
+        A row that is terminal, or has no allowed action, is replaced by one that can be stepped.
+        """
+        count = len(chosen)
+        live = ~self._ended(0, jax.tree.map(np.copy, states), count)
+        if "allowed" in self.given and isinstance(self.actions, Finite):
+            masks = self.given["allowed"](0, jax.tree.map(np.copy, states))
+            masks = as_batch("allowed", "masks", masks, count, self.mask)
+            live &= masks.any(axis=1)
+            rows = np.argmax(np.where(masks, rng.random(masks.shape), -1), axis=1)
+            chosen = np.asarray(self.actions.array)[rows].astype(chosen.dtype)
+        if not live.any():
+            return np.zeros(count), states
+        states, chosen = take((states, chosen), np.resize(np.flatnonzero(live), count))
+        if "limits" in self.given:
+            chosen = within(chosen, *self._limits_of(0, jax.tree.map(np.copy, states)))
+        return self._outcome(rng, 0, states, chosen)
 
     def locate(self, h: jax.Array, x: jax.Array) -> PyTree:
         def batch(h: int, x: np.ndarray) -> PyTree:
@@ -255,9 +275,9 @@ class _Functions(HostFunctions):
         states = self.given["reset"](callbacks.generator(seeds), len(first))
         return take(as_batch("reset", "states", states, len(first), self.state), places)
 
-    def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
+    def _batches(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
         if self.stochastic:
-            yield from callbacks.seeded_layers(seeds, rows)
+            yield from callbacks.seeded_batches(seeds, rows)
             return
         with HOST_DRAWS.watch(callbacks.generator(seeds)) as rng:
             yield rng, rows
@@ -269,6 +289,7 @@ class _Functions(HostFunctions):
         return rewards, as_batch("step", "next states", following, len(chosen), self.state)
 
     def _query(self, name: str, count: int, *arguments: object) -> PyTree:
+        """Call `locate` or `probe`, and return its checked states and actions."""
         states, chosen = as_pair(name, "(states, actions)", self.given[name](*arguments))
         states = as_batch(name, "states", states, count, self.state)
         return states, as_batch(name, "actions", chosen, count, self.action)
@@ -276,14 +297,14 @@ class _Functions(HostFunctions):
 
 def as_limits(found: object, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     """Return what `limits` gave as two arrays, whose last axis is an action's entries."""
-    ends = [np.asarray(it, float) for it in as_pair("limits", "(low, high)", found)]
-    ends = [it[..., None] if shape == (*it.shape, 1) else it for it in ends]
-    if any(it.shape not in ((), shape[-1:], shape, (*shape[:-1], 1)) for it in ends):
+    ends = [np.asarray(end, float) for end in as_pair("limits", "(low, high)", found)]
+    ends = [end[..., None] if shape == (*end.shape, 1) else end for end in ends]
+    if any(end.shape not in ((), shape[-1:], shape, (*shape[:-1], 1)) for end in ends):
         raise ValueError(
             f"limits must return a low and a high that are numbers or of shape {shape}, "
             f"got {ends[0].shape} and {ends[1].shape}"
         )
-    return tuple(np.broadcast_to(it, shape) for it in ends)
+    return tuple(np.broadcast_to(end, shape) for end in ends)
 
 
 def within(chosen: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def from_python(
     dtype: FloatType = None,
     limits: Function | None = None,
 ) -> Simulator:
-    """A `Simulator` whose functions are plain Python, and take one state at a time.
+    """Return a `Simulator` whose functions are plain Python, and take one state at a time.
 
     A state is a number or an array, or tuples, named tuples, lists and dicts of them, and arrives
     in the form that `reset` gave it. A `Finite` action arrives as a number or a tuple, and any
@@ -98,15 +98,15 @@ def from_python(
 
 
 class _RowFunctions(HostFunctions):
-    """Loops over the user's functions stand in for functions of a batch."""
+    """A user's functions of one state, looped over the rows of a batch."""
 
     by_row = True
 
     def __init__(
         self, own: dict[str, Function], actions: ActionSet, horizon: int | None, dtype: FloatType
     ) -> None:
-        self.own, self.actions = own, actions
-        self.given = {it: getattr(self, f"_{it}_rows") for it in own.keys() - {"step", "reset"}}
+        self.own, self.actions, hooks = own, actions, own.keys() - {"step", "reset"}
+        self.given = {name: getattr(self, f"_{name}_rows") for name in hooks}
         self.mask = shaped(actions.array.shape[:1] if isinstance(actions, Finite) else (), bool)
         rewards, states = self._try_episodes(horizon)
         dtype = as_dtype(dtype, *(leaf.dtype for leaf in jax.tree.leaves((rewards, states))))
@@ -151,7 +151,7 @@ class _RowFunctions(HostFunctions):
         states = list(map(self.own["reset"], callbacks.row_generators(seeds)))
         return cast_exactly("reset", stack("reset", "a state", states, self.example), self.state)
 
-    def _layers(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
+    def _batches(self, seeds: np.ndarray, rows: np.ndarray) -> Iterable[tuple[Any, np.ndarray]]:
         return [(callbacks.row_generators(seeds[rows]), rows)]
 
     def _outcome(self, rng: Generators, h: int, states: State, chosen: np.ndarray) -> PyTree:
@@ -170,7 +170,7 @@ class _RowFunctions(HostFunctions):
         return masks
 
     def _limits_rows(self, h: int, states: State) -> tuple[np.ndarray, ...]:
-        return tuple(np.stack([self._limits(h, it) for it in self._plain(states)], axis=1))
+        return tuple(np.stack([self._limits(h, row) for row in self._plain(states)], axis=1))
 
     def _limits(self, h: int, state: Any) -> tuple[np.ndarray, ...]:
         return as_limits(self.own["limits"](h, state), (self.actions.dim,))
@@ -192,7 +192,7 @@ class _RowFunctions(HostFunctions):
         for result in results:
             if type(result) is not tuple or len(result) != 2:
                 as_pair("step", "(reward, next_state)", result)
-        return [it[0] for it in results], [it[1] for it in results]
+        return [pair[0] for pair in results], [pair[1] for pair in results]
 
     def _flags(self, h: int, states: list[Any]) -> np.ndarray:
         if "terminal" not in self.own:
@@ -206,19 +206,23 @@ class _RowFunctions(HostFunctions):
     def _bools(
         self, name: str, what: str, h: int, states: list[Any], shape: tuple[int, ...]
     ) -> np.ndarray:
+        """Call the function `name` in each state, and return its results as checked bools."""
+
         def fits(rows: np.ndarray) -> bool:
             return rows.dtype == bool and rows.shape[1:] == shape
 
         found = [self.own[name](h, state) for state in states]
         if not fits(rows := as_array(found)):
-            wrong = next(it for it in found if not fits(as_array([it])))
+            wrong = next(value for value in found if not fits(as_array([value])))
             raise TypeError(f"{name} must return {what}, got {wrong!r:.200}")
         return rows
 
     def _plain(self, states: State) -> Iterable[Any]:
+        """Return the rows of a batch, in the form that `reset` gives."""
         return unstack(states, self.example, self.reward.dtype)
 
     def _plain_actions(self, chosen: np.ndarray) -> Iterable[Any]:
+        """Return each action as the user's `step` takes it: a number, a tuple or an array."""
         if not isinstance(self.actions, Finite) or chosen.ndim > 2:
             return list(chosen)
         if chosen.dtype.kind == "f":

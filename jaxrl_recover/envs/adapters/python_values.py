@@ -12,7 +12,7 @@ from jaxrl_recover.envs.adapters.callbacks import as_array
 
 
 def unstack(batch: PyTree, example: PyTree, dtype: np.dtype) -> Iterable[Any]:
-    """The rows of `batch`, in the containers of `example`. `dtype` is what floats were kept in."""
+    """Return the rows of `batch` in the containers of `example`. Floats were kept in `dtype`."""
     if jax.tree_util.all_leaves([example]):
         if np.ndim(example):
             return list(batch)
@@ -23,14 +23,17 @@ def unstack(batch: PyTree, example: PyTree, dtype: np.dtype) -> Iterable[Any]:
         columns = [unstack(batch[name], part, dtype) for name, part in example.items()]
         return [dict(zip(example, row, strict=True)) for row in zip(*columns, strict=False)]
     node: Any
-    parts, node = jax.tree.flatten(example, is_leaf=lambda it: it is not example)
+    parts, node = jax.tree.flatten(example, is_leaf=lambda child: child is not example)
     pairs = zip(node.flatten_up_to(batch), parts, strict=True)
     rows = zip(*(unstack(*pair, dtype) for pair in pairs), strict=False)
     return rows if type(example) is tuple else map(node.unflatten, rows)
 
 
 def shortest_decimals(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A 0.1 that was kept in float32 comes back as 0.1, so it still finds its entry in a dict."""
+    """Return the shortest decimals that round to these numbers in `dtype`.
+
+    A 0.1 that was kept in float32 comes back as 0.1, so it still finds its entry in a dict.
+    """
     if dtype != np.float32:
         return numbers
     bits, places = np.unique(numbers.astype(dtype).view(np.uint32), return_inverse=True)
@@ -38,7 +41,7 @@ def shortest_decimals(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def stack(name: str, what: str, values: Sequence[Any], example: PyTree) -> PyTree:
-    """What the function `name` returned, as a batch. Each value must be shaped like `example`."""
+    """Return the results of the function `name` as a batch. Each must be shaped like `example`."""
     structure: Any
     leaves, structure = jax.tree.flatten(example)
     shapes = [as_array(leaf).shape for leaf in leaves]
@@ -50,7 +53,7 @@ def stack(name: str, what: str, values: Sequence[Any], example: PyTree) -> PyTre
             columns = list(map(as_array, found))
         except (TypeError, ValueError):
             return None
-        fitting = [it.shape[1:] for it in columns if it.dtype.kind in "biuf"] == shapes
+        fitting = [entry.shape[1:] for entry in columns if entry.dtype.kind in "biuf"] == shapes
         return columns if fitting else None
 
     if not leaves or columns_of([example]) is None:
@@ -59,7 +62,7 @@ def stack(name: str, what: str, values: Sequence[Any], example: PyTree) -> PyTre
             f"and dicts; got {example!r:.200}"
         )
     if (columns := columns_of(values)) is None:
-        wrong = next((it for it in values if columns_of([it]) is None), values)
+        wrong = next((entry for entry in values if columns_of([entry]) is None), values)
         raise ValueError(
             f"{name} must return {what} of the same form as {example!r:.200}, got {wrong!r:.200}"
         )
@@ -67,7 +70,7 @@ def stack(name: str, what: str, values: Sequence[Any], example: PyTree) -> PyTre
 
 
 def cast_exactly(name: str, states: PyTree, like: PyTree) -> PyTree:
-    """`states` with the whole types of `like`, which must hold every value as it is."""
+    """Return `states` in the integer types of `like`, which must hold every value as it is."""
 
     def cast(leaf: np.ndarray, known: jax.ShapeDtypeStruct) -> np.ndarray:
         if known.dtype.kind == "f":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import PyTree, as_pytree, compiled, replace
 from jaxrl_recover.inputs import as_numbers, check_finite
@@ -29,7 +30,7 @@ class Learner(Protocol):
 
     Examples:
         >>> learner = rr.viol.SparseLinear(dim=20, sparsity=3)
-        >>> all(hasattr(learner, it) for it in ("eta", "init", "update", "mixture"))
+        >>> all(hasattr(learner, name) for name in ("eta", "init", "update", "mixture"))
         True
 
     References:
@@ -38,16 +39,16 @@ class Learner(Protocol):
 
     @property
     def eta(self) -> Eta:
-        """(theta, action) -> reward for a bandit, and (theta, state, action) -> state for RL."""
+        """Return the model: (theta, action) -> reward, or (theta, state, action) -> state."""
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> Belief:
-        """The first state. `example` has random inputs, and outputs that mean nothing."""
+        """Return the first state. `example` has random inputs, and outputs that mean nothing."""
 
     def update(self, key: jax.Array, state: Belief, feedback: Feedback) -> Belief:
-        """The state after suffering `feedback.loss(model)`."""
+        """Return the state after suffering `feedback.loss(model)`."""
 
-    def mixture(self, state: Belief) -> tuple[jax.Array, Theta]:
-        """Weights (m,) that sum to 1, and their m thetas, stacked on axis 0."""
+    def mixture(self, state: Belief) -> tuple[Float[Array, " models"], Theta]:
+        """Return weights that sum to 1, and their thetas stacked on axis 0."""
 
 
 class _Methods(NamedTuple):
@@ -68,6 +69,7 @@ _CALLS = {name: _caller(name) for name in _Methods._fields}
 
 
 def as_learner(learner: object) -> Learner:
+    """Check a user's learner, and return it as a pytree."""
     missing = [name for name in _Methods._fields[:4] if not callable(getattr(learner, name, None))]
     if missing or isinstance(learner, type):
         raise TypeError(
@@ -81,40 +83,46 @@ def as_learner(learner: object) -> Learner:
 
 
 def snapshot_learner(learner: Any, example: Feedback, rounds: int, *inputs: PyTree) -> Learner:
-    """Return it with `eta` as it is now, given shape structs of a round and of a model's inputs."""
-    ours = type(learner).__module__.startswith(f"{__name__}.")
-    if ours and "eta" not in vars(learner):  # It holds no code of the user's.
+    """Return the learner with its `eta` traced as it is now.
+
+    `example` and `inputs` are shape structs of a round and of a model's inputs.
+    """
+    built_in = type(learner).__module__.startswith(f"{__name__}.")
+    if built_in and "eta" not in vars(learner):  # It holds no code of the user's.
         return learner
     key = jax.eval_shape(jax.random.key, 0)
-    if ours and isinstance(getattr(learner, "theta", None), Partial):
+    if built_in and isinstance(getattr(learner, "theta", None), Partial):
         learner = replace(learner, theta=traced("theta", learner.theta, key))
-    if not ours and not isinstance(learner, _Methods):
+    if not built_in and not isinstance(learner, _Methods):
         # Its methods call its own eta. Beside the traced one, they compile again when that changes.
         learner = _Methods._make(
             getattr(learner, name, None) and Partial(call, learner) for name, call in _CALLS.items()
         )
-    theta = jax.eval_shape(lambda key, it: _first_theta(learner, key, it, rounds), key, example)
+    theta = jax.eval_shape(
+        lambda key, feedback: _first_theta(learner, key, feedback, rounds), key, example
+    )
     eta = traced("eta", learner.eta, theta, *inputs)
-    return replace(learner, eta=eta) if ours else learner._replace(eta=eta)
+    return replace(learner, eta=eta) if built_in else learner._replace(eta=eta)
 
 
 @compiled("rounds")  # Only so that its shapes are remembered.
 def _first_theta(learner: Learner, key: jax.Array, example: Feedback, rounds: int) -> Theta:
-    return leader(learner, learner.init(key, example, rounds))[1]
+    return most_likely(learner, learner.init(key, example, rounds))[1]
 
 
-def leader(learner: Learner, state: Belief) -> tuple[jax.Array, Theta]:
-    """The mixture's weights, and the theta that has the most."""
+def most_likely(learner: Learner, state: Belief) -> tuple[Float[Array, " models"], Theta]:
+    """Return the mixture's weights, and the theta that has the most."""
     weights, thetas = learner.mixture(state)
     return weights, take(thetas, jnp.argmax(weights))
 
 
-def diverged(learner: Learner, state: Belief) -> jax.Array:
+def diverged(learner: Learner, state: Belief) -> Bool[Array, ""]:
+    """Return whether any weight or parameter of the mixture is NaN or infinite."""
     return ~all_finite(learner.mixture(state))
 
 
-def mean_gain(learner: Learner, state: Belief, origin: jax.Array) -> Model:
-    """a -> E[eta(theta, a) - eta(theta, origin)] under the learner's mixture.
+def mean_gain(learner: Learner, state: Belief, origin: Float[Array, " d"]) -> Model:
+    """Return a -> E[eta(theta, a) - eta(theta, origin)] under the learner's mixture.
 
     Subtracting first keeps a long sum's round-off out of small differences.
     """
@@ -128,14 +136,14 @@ def mean_gain(learner: Learner, state: Belief, origin: jax.Array) -> Model:
     return lambda action: jnp.sum(weights * (values(action) - offsets)).astype(action.dtype)
 
 
-def certain(theta: Theta) -> tuple[jax.Array, Theta]:
-    """The mixture that holds `theta` alone."""
+def point_mass(theta: Theta) -> tuple[Float[Array, "1"], Theta]:
+    """Return the mixture that holds `theta` alone."""
     stacked = jax.tree.map(lambda leaf: leaf[None], theta)
     return jnp.ones(1, jax.tree.leaves(theta)[0].dtype), stacked
 
 
 def as_parameters(name: str, tree: object) -> PyTree:
-    """A pytree of finite JAX arrays. A list of numbers, nested or not, is one array."""
+    """Return a pytree of finite JAX arrays. A list of numbers, nested or not, is one array."""
 
     def is_array(node: object) -> bool:
         if not isinstance(node, list) or not node:

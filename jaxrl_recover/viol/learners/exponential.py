@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import pytree
 from jaxrl_recover.inputs import Scalar, as_function, check_positive
@@ -14,10 +15,10 @@ from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 
 
 class _Weights(NamedTuple):
-    weights: jax.Array
-    losses: jax.Array  # Each model's total, above the lowest.
-    signatures: jax.Array  # Each model's terms on random inputs, (m, terms).
-    floor: jax.Array  # Of the spread, or round-off would choose among models that fit alike.
+    weights: Float[Array, " models"]
+    losses: Float[Array, " models"]  # Each model's total, above the lowest.
+    predictions: Float[Array, "models terms"]  # Each model's terms on random inputs.
+    floor: Float[Array, ""]  # Of the spread, or round-off would choose among equal fits.
 
 
 @pytree
@@ -51,36 +52,36 @@ class ExponentialWeights:
         vars(self).update(eta=as_function("eta", self.eta), thetas=as_class(self.thetas))
 
     def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Weights:
-        signatures = jnp.nan_to_num(self._residuals(example))
+        predictions = jnp.nan_to_num(self._residuals(example))
         # Medians and a cap, so that one wild model cannot set the scale for good.
-        precision = jnp.finfo(signatures.dtype)
+        precision = jnp.finfo(predictions.dtype)
         cap = float(precision.max) ** 0.45
-        signatures = jnp.clip(signatures - jnp.median(signatures, axis=0), -cap, cap)
-        floor = precision.eps * jnp.median(jnp.sum(signatures**2, axis=1))
-        losses = jnp.zeros(len(signatures), signatures.dtype)
-        return _Weights(losses + 1 / len(losses), losses, signatures, floor)
+        predictions = jnp.clip(predictions - jnp.median(predictions, axis=0), -cap, cap)
+        floor = precision.eps * jnp.median(jnp.sum(predictions**2, axis=1))
+        losses = jnp.zeros(len(predictions), predictions.dtype)
+        return _Weights(losses + 1 / len(losses), losses, predictions, floor)
 
     def update(self, key: jax.Array, state: _Weights, feedback: Feedback) -> _Weights:
         losses = state.losses + jnp.sum(self._residuals(feedback) ** 2, axis=1)
         losses = jnp.where(jnp.isnan(losses), jnp.inf, losses)
         losses -= losses.min()
-        deviations = state.signatures - state.weights @ state.signatures
+        deviations = state.predictions - state.weights @ state.predictions
         spread = state.weights @ jnp.sum(deviations**2, axis=1) + state.floor
         logits = jnp.where(losses == 0, 0, -self.rate * (losses / spread))
         return state._replace(weights=jax.nn.softmax(logits).astype(losses.dtype), losses=losses)
 
-    def mixture(self, state: _Weights) -> tuple[jax.Array, Theta]:
-        # A model that gives NaN would spoil the mean even at weight 0, so the leader stands in.
+    def mixture(self, state: _Weights) -> tuple[Float[Array, " models"], Theta]:
+        # A model that gives NaN would spoil the mean even at weight 0, so the likeliest stands in.
         rows = jnp.arange(len(state.weights))
         rows = jnp.where(state.weights == 0, jnp.argmax(state.weights), rows)
         return state.weights, take(self.thetas, rows)
 
-    def _residuals(self, feedback: Feedback) -> jax.Array:
+    def _residuals(self, feedback: Feedback) -> Float[Array, "models terms"]:
         return jax.vmap(lambda theta: feedback.residuals(Partial(self.eta, theta)))(self.thetas)
 
 
 def as_class(thetas: object) -> Theta:
-    """Arrays with one length on axis 0. A list holds one model an entry."""
+    """Return the models as arrays stacked on axis 0. A list holds one model an entry."""
     if isinstance(thetas, list) and thetas:
         models = [as_parameters("thetas", theta) for theta in thetas]
         if not all(same_shapes(model, models[0]) for model in models):

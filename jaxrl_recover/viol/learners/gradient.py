@@ -7,21 +7,23 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.inputs import as_count, as_dtype, as_function
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
-from jaxrl_recover.viol.feedback import Feedback, Replay
+from jaxrl_recover.numerics.arrays import is_float
+from jaxrl_recover.viol.feedback import Feedback, ReplayBuffer
 from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 from jaxrl_recover.viol.region import as_region
 
 _ADAM = optax.adam(0.01)
 
 
-class _Trained(NamedTuple):
+class _EnsembleState(NamedTuple):
     thetas: Theta  # One for each member.
     optimizer: optax.OptState
-    replay: Replay
+    replay: ReplayBuffer
 
 
 @pytree
@@ -67,18 +69,18 @@ class OnlineGradient:
         convert = as_function if _is_draw(self.theta) else as_parameters
         fields.update(eta=as_function("eta", self.eta), theta=convert("theta", self.theta))
 
-    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Trained:
-        dtype = jnp.result_type(*jax.tree.leaves(example))
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _EnsembleState:
+        dtype = jnp.result_type(*filter(is_float, jax.tree.leaves(example)))
 
         def draw(key: jax.Array) -> Theta:
             theta = as_parameters("theta", self.theta(key)) if _is_draw(self.theta) else self.theta
             return optax.tree.cast(theta, dtype)
 
         thetas = jax.vmap(draw)(jax.random.split(key, self.members))
-        replay = Replay.empty(example, min(rounds, self.memory))
-        return _Trained(thetas, jax.vmap(self.optimizer.init)(thetas), replay)
+        replay = ReplayBuffer.empty(example, min(rounds, self.memory))
+        return _EnsembleState(thetas, jax.vmap(self.optimizer.init)(thetas), replay)
 
-    def update(self, key: jax.Array, state: _Trained, feedback: Feedback) -> _Trained:
+    def update(self, key: jax.Array, state: _EnsembleState, feedback: Feedback) -> _EnsembleState:
         replay = state.replay.add(feedback)
         optimizer = optax.with_extra_args_support(self.optimizer)
 
@@ -97,15 +99,18 @@ class OnlineGradient:
             return jax.lax.fori_loop(0, self.steps, step, (theta, inner))
 
         thetas, inner = jax.vmap(train)(state.thetas, state.optimizer)
-        return _Trained(thetas, inner, replay)
+        return _EnsembleState(thetas, inner, replay)
 
-    def mixture(self, state: _Trained) -> tuple[jax.Array, Theta]:
+    def mixture(self, state: _EnsembleState) -> tuple[Float[Array, " members"], Theta]:
         dtype = jax.tree.leaves(state.thetas)[0].dtype
         return jnp.full(self.members, 1 / self.members, dtype), state.thetas
 
 
 def _is_draw(theta: object) -> bool:
-    """A callable pytree other than a `Partial` is a model, whose leaves are parameters."""
+    """Return whether `theta` is a function that draws parameters from a key.
+
+    A callable pytree other than a `Partial` is a model, whose leaves are parameters.
+    """
     return callable(theta) and (isinstance(theta, Partial) or jax.tree_util.all_leaves([theta]))
 
 
@@ -118,7 +123,7 @@ def neural_dynamics(
     steps: int = 200,
     memory: int = 128,
 ) -> OnlineGradient:
-    """An ensemble of `s' = s + A x + V tanh(W x + b) + c`, with x = (s, a).
+    """Return an ensemble of models `s' = s + A x + V tanh(W x + b) + c`, with x = (s, a).
 
     Only the shapes of `sim` are used. States and actions should be of order 1.
 
@@ -136,7 +141,10 @@ def neural_dynamics(
     return OnlineGradient(Partial(_next_state), draw, optimizer, steps, memory, members)
 
 
-def _draw(first: jax.Array, output: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+def _draw(
+    first: Bool[Array, "width inputs"], output: Bool[Array, " outputs"], key: jax.Array
+) -> dict[str, jax.Array]:
+    """Draw one model's parameters. Only the shapes of `first` and `output` are used."""
     (width, inputs), (w_key, b_key, v_key) = first.shape, jax.random.split(key, 3)
     return {
         "w": jax.random.normal(w_key, first.shape) / inputs**0.5,
@@ -147,7 +155,7 @@ def _draw(first: jax.Array, output: jax.Array, key: jax.Array) -> dict[str, jax.
     }
 
 
-def _next_state(theta: dict[str, jax.Array], state: State, action: jax.Array) -> State:
+def _next_state(theta: dict[str, jax.Array], state: State, action: Float[Array, " m"]) -> State:
     flat, unravel = ravel_pytree(state)
     x = jnp.concatenate([flat, action])
     hidden = jnp.tanh(theta["w"] @ x + theta["b"])

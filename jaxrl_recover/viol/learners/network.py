@@ -5,6 +5,7 @@ square-root lasso, the penalty biases no exact fit. Each step is Gauss-Newton's,
 replaced by the quadratic that touches it, and is solved in the space of the equations.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,24 +15,42 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.inputs import Scalar, as_count, as_flag, check_choice, check_positive
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take, unit_rows
 from jaxrl_recover.numerics.least_squares import Iterate, Trial, levenberg_marquardt
-from jaxrl_recover.viol.feedback import Feedback, Probes, Replay, as_probes
-from jaxrl_recover.viol.learners import certain
+from jaxrl_recover.viol.feedback import Feedback, Probes, ReplayBuffer, as_probes
+from jaxrl_recover.viol.learners import point_mass
 
 Weights = dict[str, jax.Array]
 """w (k, d), b (k,), v (k,) and c (), of v . act(w a + b) + c"""
 Activation = Callable[[jax.Array], jax.Array]
 
-_PENALTY, _OUTPUT_COST = 0.01, 4.0
-_WIDE_STEPS, _NARROW_STEPS = 6, 25  # Over all inputs, and over those that matter most.
-_RESTARTS, _INPUTS_A_UNIT = 3, 8  # Of the narrow descents.
+
+@dataclasses.dataclass(frozen=True)
+class L1Settings:
+    """How `L1Network` refits after each round.
+
+    Attributes:
+        penalty: The weight of the norms beside the residual, on data of unit scale.
+        output_cost: The weight of |v|^2 / 2 beside |w|_1.
+        wide_steps: Gauss-Newton steps over all inputs.
+        narrow_steps: Steps of each descent over the inputs that matter most.
+        restarts: How many of those descents start from fresh units.
+        inputs_per_unit: How many inputs they use, for each unit.
+    """
+
+    penalty: float = 0.01
+    output_cost: float = 4.0
+    wide_steps: int = 6
+    narrow_steps: int = 25
+    restarts: int = 3
+    inputs_per_unit: int = 8
 
 
-def logcosh(z: jax.Array) -> jax.Array:
+def logcosh(z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     return jnp.logaddexp(z, -z) - float(np.log(2))
 
 
@@ -43,9 +62,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class _NetworkBelief(NamedTuple):
+class _NetworkState(NamedTuple):
     theta: Weights
-    replay: Replay
+    replay: ReplayBuffer
 
 
 @pytree
@@ -63,6 +82,7 @@ class L1Network:
         row_norm: A bound on the l1 norm of each row of w, or None.
         output_norm: A bound on the l1 norm of v, or None.
         memory: How many of the latest rounds are fitted. A round's time grows as its square.
+        settings: The penalty and the steps of each refit. They seldom need changing.
 
     Examples:
         >>> learner = rr.viol.L1Network(dim=2, width=1, activation="relu")
@@ -81,6 +101,7 @@ class L1Network:
     row_norm: Scalar | None = None
     output_norm: Scalar | None = None
     memory: int = static(default=128)
+    settings: L1Settings = static(default=L1Settings(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -94,97 +115,99 @@ class L1Network:
         if self.concave and not _is_convex(self._act):
             raise ValueError(f"concave=True needs a convex activation, got {self.activation!r}")
 
-    def eta(self, theta: Weights, action: jax.Array) -> jax.Array:
+    def eta(self, theta: Weights, action: Real[Array, "*batch d"]) -> Float[Array, "*batch"]:
         return self._act(action @ theta["w"].T + theta["b"]) @ theta["v"] + theta["c"]
 
-    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _NetworkBelief:
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _NetworkState:
         probes = as_probes(example, self, self.dim)
         theta = self._constrain(_fresh_units(key, jnp.zeros_like(probes.points[0]), self.width))
-        return _NetworkBelief(theta, Replay.empty(probes, min(rounds, self.memory)))
+        return _NetworkState(theta, ReplayBuffer.empty(probes, min(rounds, self.memory)))
 
-    def update(self, key: jax.Array, state: _NetworkBelief, feedback: Feedback) -> _NetworkBelief:
+    def update(self, key: jax.Array, state: _NetworkState, feedback: Feedback) -> _NetworkState:
         replay = state.replay.add(feedback)
-        units, probes = _find_units(replay), replay.stack
+        scales, probes = _normalization(replay), replay.stack
         scaled = replace(
             probes,
-            points=(probes.points - units.origin) / units.length,
-            rewards=(probes.rewards - units.level) / units.height,
-            limits=jax.tree.map(lambda limits: limits / units.height, probes.limits),
+            points=(probes.points - scales.origin) / scales.length,
+            rewards=(probes.rewards - scales.offset) / scales.height,
+            limits=jax.tree.map(lambda limits: limits / scales.height, probes.limits),
         )
 
         def constrain(theta: Weights) -> Weights:
-            return self._constrain(theta, units.length, units.height)
+            return self._constrain(theta, scales.length, scales.height)
 
         # The first parameters were drawn before any scale was known.
-        start = choose(replay.added == 1, constrain(state.theta), units.to_fit(state.theta))
-        theta = _refit(key, _Task(self, constrain, Replay(scaled, replay.added)), start)
-        return _NetworkBelief(units.from_fit(theta), replay)
+        start = choose(replay.added == 1, constrain(state.theta), scales.to_fit(state.theta))
+        theta = _refit(key, _FitProblem(self, constrain, ReplayBuffer(scaled, replay.added)), start)
+        return _NetworkState(scales.from_fit(theta), replay)
 
-    def mixture(self, state: _NetworkBelief) -> tuple[jax.Array, Weights]:
-        return certain(state.theta)
+    def mixture(self, state: _NetworkState) -> tuple[jax.Array, Weights]:
+        return point_mass(state.theta)
 
     @property
     def _act(self) -> Activation:
         return self.activation if callable(self.activation) else _ACTIVATIONS[self.activation]
 
     def _constrain(self, theta: Weights, length: Scalar = 1.0, height: Scalar = 1.0) -> Weights:
+        """Project the weights on the norm bounds, in units of this length and height."""
         w, v = theta["w"], -jnp.abs(theta["v"]) if self.concave else theta["v"]
         if self.row_norm is not None:
-            w = jax.vmap(_onto_l1_ball, (0, None))(w, self.row_norm * length)
+            w = jax.vmap(_onto_l1_ball, (0, None))(w, jnp.asarray(self.row_norm, w.dtype) * length)
         if self.output_norm is not None:
-            v = _onto_l1_ball(v, self.output_norm / height)
+            v = _onto_l1_ball(v, jnp.asarray(self.output_norm, v.dtype) / height)
         return {**theta, "w": w, "v": v}
 
 
-class _Units(NamedTuple):
+class _Normalization(NamedTuple):
     """The data's own origins and scales, in which the fit's constants hold."""
 
-    origin: jax.Array
-    length: jax.Array
-    level: jax.Array
-    height: jax.Array
+    origin: Float[Array, " d"]
+    length: Float[Array, ""]
+    offset: Float[Array, ""]
+    height: Float[Array, ""]
 
     def to_fit(self, theta: Weights) -> Weights:
         w, b, v, c = (theta[name] for name in "wbvc")
-        c = (c - self.level) / self.height
+        c = (c - self.offset) / self.height
         return {"w": w * self.length, "b": b + w @ self.origin, "v": v / self.height, "c": c}
 
     def from_fit(self, theta: Weights) -> Weights:
         w, v, c = theta["w"] / self.length, theta["v"] * self.height, theta["c"] * self.height
-        return {"w": w, "b": theta["b"] - w @ self.origin, "v": v, "c": c + self.level}
+        return {"w": w, "b": theta["b"] - w @ self.origin, "v": v, "c": c + self.offset}
 
 
-def _find_units(replay: Replay) -> _Units:
-    probes, share = replay.stack, replay.filled / replay.filled.sum()
-    share = share.astype(probes.rewards.dtype)
+def _normalization(replay: ReplayBuffer) -> _Normalization:
+    """Return the origin and the scale of the remembered actions, and of their rewards."""
+    probes, filled = replay.stack, replay.filled.astype(replay.stack.rewards.dtype)
+    share = filled / filled.sum()
     terms = jax.vmap(Probes.terms)
     moves, slopes = terms(probes, probes.points)[:, 2], terms(probes, probes.rewards)[:, 2]
     length = jnp.sqrt(share @ jnp.mean(moves**2, axis=1))
-    level = share @ probes.rewards[:, 1]
+    offset = share @ probes.rewards[:, 1]
     # Slopes vanish at an inner maximum, where the values' range keeps the scale from doing so.
     height = jnp.maximum(rms(slopes * jnp.sqrt(share * len(share))), jnp.ptp(probes.rewards))
-    return _Units(share @ probes.points[:, 1], nonzero(length), level, nonzero(height))
+    return _Normalization(share @ probes.points[:, 1], nonzero(length), offset, nonzero(height))
 
 
-class _Task(NamedTuple):
+class _FitProblem(NamedTuple):
     """The remembered rounds, in the fit's units, as equations in a network's weights."""
 
     network: L1Network
     constrain: Callable[[Weights], Weights]
-    replay: Replay
+    replay: ReplayBuffer
 
-    def terms(self, values: jax.Array) -> jax.Array:
-        """Values at all remembered points, (rounds, points, ...), as (equations, ...)."""
+    def terms(self, values: Float[Array, "rounds points ..."]) -> Float[Array, "equations ..."]:
+        """Turn values at all remembered points into the terms of the loss."""
         # The value at a_{t-1} is the last round's value at a_t.
         terms = jax.vmap(Probes.terms)(self.replay.stack, values)[:, 1:]
-        terms *= jnp.expand_dims(self.replay.filled, range(1, terms.ndim))
+        terms *= jnp.expand_dims(self.replay.filled, range(1, terms.ndim)).astype(terms.dtype)
         return terms.reshape(-1, *terms.shape[2:])
 
-    def residuals(self, theta: Weights) -> jax.Array:
+    def residuals(self, theta: Weights) -> Float[Array, " equations"]:
         return self.replay.residuals(lambda a: self.network.eta(theta, a))[:, 1:].ravel()
 
-    def jacobian(self, theta: Weights) -> jax.Array:
-        """Of the residuals, with columns in the order of `ravel_pytree(theta)`."""
+    def jacobian(self, theta: Weights) -> Float[Array, "equations weights"]:
+        """Return the residuals' Jacobian, with columns in the order of `ravel_pytree(theta)`."""
         points = self.replay.stack.points
         inputs = points @ theta["w"].T + theta["b"]
         units, slopes = jax.jvp(self.network._act, (inputs,), (jnp.ones_like(inputs),))
@@ -193,35 +216,40 @@ class _Task(NamedTuple):
         jacobian = self.terms(jnp.concatenate([gains, ones, units, outer], axis=-1))
         if (limits := self.replay.stack.limits) is None:
             return jacobian
-        return jacobian * (jnp.abs(self.residuals(theta)) < limits[:, 1:].ravel())[:, None]
+        unclipped = jnp.abs(self.residuals(theta)) < limits[:, 1:].ravel()
+        return jacobian * unclipped[:, None].astype(jacobian.dtype)
 
-    def objective(self, theta: Weights) -> jax.Array:
-        size = jnp.abs(theta["w"]).sum() + _OUTPUT_COST * theta["v"] @ theta["v"] / 2
-        return jnp.linalg.norm(self.residuals(theta)) + _PENALTY * size
+    def objective(self, theta: Weights) -> Float[Array, ""]:
+        settings = self.network.settings
+        size = jnp.abs(theta["w"]).sum() + settings.output_cost * theta["v"] @ theta["v"] / 2
+        return jnp.linalg.norm(self.residuals(theta)) + settings.penalty * size
 
-    def on_inputs(self, columns: jax.Array) -> "_Task":
+    def on_inputs(self, columns: Int[Array, " inputs"]) -> "_FitProblem":
+        """Return the same problem on these entries of the action alone."""
         stack = replace(self.replay.stack, points=self.replay.stack.points[..., columns])
         return self._replace(replay=self.replay._replace(stack=stack))
 
 
-def _refit(key: jax.Array, task: _Task, theta: Weights) -> Weights:
+def _refit(key: jax.Array, problem: _FitProblem, theta: Weights) -> Weights:
     """Descend over all inputs, and then try fresh units on the inputs that matter most."""
-    theta = _descend(task, theta, _WIDE_STEPS)
+    settings = problem.network.settings
+    theta = _descend(problem, theta, settings.wide_steps)
     width, dim = theta["w"].shape
     importance = jnp.abs(theta["v"]) @ jnp.abs(theta["w"])
-    importance, columns = jax.lax.top_k(importance, min(_INPUTS_A_UNIT * width, dim))
-    narrow = task.on_inputs(columns)
-    keys = jax.random.split(key, _RESTARTS)
-    starts = jax.vmap(lambda key: task.constrain(_fresh_units(key, importance, width)))(keys)
+    importance, columns = jax.lax.top_k(importance, min(settings.inputs_per_unit * width, dim))
+    narrow = problem.on_inputs(columns)
+    keys = jax.random.split(key, settings.restarts)
+    starts = jax.vmap(lambda key: problem.constrain(_fresh_units(key, importance, width)))(keys)
     kept = {**theta, "w": theta["w"][:, columns]}
     starts = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), starts, kept)
-    found = jax.lax.map(lambda start: _descend(narrow, start, _NARROW_STEPS), starts)
+    found = jax.lax.map(lambda start: _descend(narrow, start, settings.narrow_steps), starts)
     best = take(found, jnp.argmin(jnp.nan_to_num(jax.vmap(narrow.objective)(found), nan=jnp.inf)))
     best["w"] = jnp.zeros_like(theta["w"]).at[:, columns].set(best["w"])
-    return choose(task.objective(best) < task.objective(theta), best, theta)
+    return choose(problem.objective(best) < problem.objective(theta), best, theta)
 
 
-def _fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
+def _fresh_units(key: jax.Array, importance: Float[Array, " d"], width: int) -> Weights:
+    """Draw a network whose weights on each input are in proportion to its importance."""
     w_key, b_key, v_key = jax.random.split(key, 3)
     dtype = importance.dtype
     w = jax.random.normal(w_key, (width, len(importance)), dtype) * unit_rows(importance)
@@ -230,37 +258,42 @@ def _fresh_units(key: jax.Array, importance: jax.Array, width: int) -> Weights:
     return {"w": w, "b": b, "v": v, "c": jnp.zeros((), dtype)}
 
 
-def _descend(task: _Task, theta: Weights, steps: int) -> Weights:
+def _descend(problem: _FitProblem, theta: Weights, steps: int) -> Weights:
+    """Lower the objective by at most `steps` damped Gauss-Newton steps."""
+
     def propose(theta: Weights, damping: jax.Array) -> Trial:
-        trial = task.constrain(_step(task, theta, damping))
-        return Trial(trial, task.objective(trial))
+        trial = problem.constrain(_step(problem, theta, damping))
+        return Trial(trial, problem.objective(trial))
 
     def adapt(state: Iterate, trial: Trial) -> tuple[jax.Array, None]:
         return jnp.where(trial.loss < state.loss, state.damping / 3, state.damping * 6), None
 
-    first = Iterate(theta, task.objective(theta), jnp.full_like(theta["c"], 0.1))
+    first = Iterate(theta, problem.objective(theta), jnp.full_like(theta["c"], 0.1))
     return levenberg_marquardt(
         lambda state: partial(propose, state.point), adapt, first, max_steps=steps
     ).point
 
 
-def _step(task: _Task, theta: Weights, damping: jax.Array) -> Weights:
-    w, v = theta["w"], theta["v"]
-    residuals, jacobian = task.residuals(theta), task.jacobian(theta)
+def _step(problem: _FitProblem, theta: Weights, damping: Float[Array, ""]) -> Weights:
+    """Return the weights after one damped Gauss-Newton step, solved in the equations' space."""
+    w, v, settings = theta["w"], theta["v"], problem.network.settings
+    residuals, jacobian = problem.residuals(theta), problem.jacobian(theta)
     # An input that one unit uses is cheap for the others, so that it can move between them.
     sizes = jnp.sqrt((w**2 + jnp.mean(w**2, axis=0)) / 2) + 0.01 / w.shape[1]
     ones, zeros = (jax.tree.map(fill, theta) for fill in (jnp.ones_like, jnp.zeros_like))
-    freedom, unravel = ravel_pytree({**ones, "w": sizes, "v": ones["v"] / _OUTPUT_COST})
-    pull = ravel_pytree({**zeros, "w": w, "v": v})[0] * _PENALTY / (_PENALTY + damping)
-    kernel = (jacobian * freedom) @ jacobian.T
-    ridge = (_PENALTY + damping) * jnp.linalg.norm(residuals)
+    variances, unravel = ravel_pytree({**ones, "w": sizes, "v": ones["v"] / settings.output_cost})
+    shrinkage = (
+        ravel_pytree({**zeros, "w": w, "v": v})[0] * settings.penalty / (settings.penalty + damping)
+    )
+    kernel = (jacobian * variances) @ jacobian.T
+    ridge = (settings.penalty + damping) * jnp.linalg.norm(residuals)
     ridge += 8 * jnp.finfo(w.dtype).eps * jnp.trace(kernel)
     factor = jax.scipy.linalg.cho_factor(kernel + ridge * jnp.eye(len(kernel), dtype=w.dtype))
-    duals = jax.scipy.linalg.cho_solve(factor, residuals - jacobian @ pull)
-    return jax.tree.map(jnp.subtract, theta, unravel(pull + freedom * (duals @ jacobian)))
+    duals = jax.scipy.linalg.cho_solve(factor, residuals - jacobian @ shrinkage)
+    return jax.tree.map(jnp.subtract, theta, unravel(shrinkage + variances * (duals @ jacobian)))
 
 
-def _onto_l1_ball(vector: jax.Array, radius: Scalar) -> jax.Array:
+def _onto_l1_ball(vector: Float[Array, " n"], radius: Scalar) -> Float[Array, " n"]:
     return optax.projections.projection_l1_ball(vector, jnp.asarray(radius, vector.dtype))
 
 
