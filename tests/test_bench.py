@@ -60,17 +60,19 @@ def test_only_commands_that_have_not_passed_run_again(tmp_path, capsys):
     assert (printed.count("-m calendar 2000"), printed.count("-m calendar soon")) == (1, 2)
 
 
-@pytest.mark.parametrize(("flags", "expected"), [([], [1, "b"]), (["first", "--size", "3"], [3])])
+@pytest.mark.parametrize(
+    ("flags", "expected"), [([], [1, "b"]), (["first-part", "--size", "3"], [3])]
+)
 def test_a_script_runs_one_part_or_all(flags, expected, monkeypatch, capsys):
     ran = []
 
-    def first(size: int = 1):
+    def first_part(size: int = 1):
         ran.append(size)
 
     def second():
         ran.append("b")
 
     monkeypatch.setattr("sys.argv", ["script", *flags])
-    harness.run(first, second, float64=True)
+    harness.run(first_part, second, float64=True)
     assert ran == expected
     assert f"jax {jax.__version__}" in capsys.readouterr().out

@@ -53,7 +53,8 @@ def run(*parts: Callable[..., None], packages: Sequence[str] = (), float64: bool
     if len(parts) == 1:
         tyro.cli(parts[0])
     elif sys.argv[1:]:
-        tyro.extras.subcommand_cli_from_dict({part.__name__: part for part in parts})
+        named = {part.__name__.replace("_", "-"): part for part in parts}
+        tyro.extras.subcommand_cli_from_dict(named)
     else:
         for part in parts:
             part()
