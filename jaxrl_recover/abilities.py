@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import jax
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.extraction.oracle import Oracle
@@ -40,8 +41,8 @@ class Fits(Protocol):
     def fit(
         self,
         key: jax.Array,
-        x: jax.Array,
-        y: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n *outputs"],
         *,
         noisy: bool,
         method: str,
@@ -51,7 +52,7 @@ class Fits(Protocol):
 
         It may name any of these further parameters, with None as the default. `search_rounds` is
         the caller's limit on its restarts. `preconditioner` is the family's own for `x`, already
-        built. `hint` is a plan's model of a neighbouring level, or one of zeros. `hurry` says
+        built. `warm_start` is a plan's model of a neighbouring level, or one of zeros. `quick` says
         whether it may cut short a search on many noisy labels, since a full one follows a bad
         verdict. `start` and `optimizer` are the caller's, for a method other than "auto".
         """
@@ -67,7 +68,9 @@ class Extracts(Protocol):
 class Preconditions(Protocol):
     """Quicker linear solves. Without it, the Jacobian's columns are scaled to equal length."""
 
-    def preconditioner(self, x: jax.Array) -> Callable[[Model], Callable[[Model], Model]] | None:
+    def preconditioner(
+        self, x: Float[Array, "n d"]
+    ) -> Callable[[Model], Callable[[Model], Model]] | None:
         """Return `model -> (gradient -> step)`: about the inverse of J^T J / n, for `model(x)`."""
 
 
@@ -75,7 +78,11 @@ class Maximizes(Protocol):
     """An argmax for the planners. Without one, they ascend from many actions."""
 
     def maximize(
-        self, model: Model, offset: jax.Array, slope: jax.Array, actions: ActionSet
+        self,
+        model: Model,
+        offset: Float[Array, " d"],
+        slope: Float[Array, "d m"],
+        actions: ActionSet,
     ) -> Maximum | None:
         """Return the best action for `model(offset + slope @ action)`, or None to ascend."""
 
@@ -83,7 +90,7 @@ class Maximizes(Protocol):
 class HasCore(Protocol):
     """Models that read few directions, which spares `maximize` the work on all d features."""
 
-    def core(self, model: Model) -> tuple[jax.Array, Model] | None:
+    def core(self, model: Model) -> tuple[Float[Array, "k d"], Model] | None:
         """Return a matrix with few rows, and a model with `inner(matrix @ x) == model(x)`."""
 
 
@@ -104,34 +111,45 @@ class Adopts(Protocol):
 class Compares(Protocol):
     """Models with symmetries. Without it, `parameter_error` compares them leaf by leaf."""
 
-    def parameter_error(self, model: Model, reference: Model) -> jax.Array:
-        """Return their distance, relative to the norm of the reference's parameters."""
+    def parameter_error(self, model: Model, reference: Model) -> Float[Array, ""]:
+        """Return the distance between two models, relative to the reference's norm."""
 
 
 class SuggestsSamples(Protocol):
     """The labels that a planner asks for on each level. Without it, they are 6D + 200."""
 
     def default_samples(self, d: int, method: str = "auto") -> int:
-        """Return them for inputs of length d. `method` is given only if it is not "auto"."""
+        """Return the number of labels for inputs of length d.
+
+        `method` is given only if it is not "auto".
+        """
 
 
 class HasStressPoints(Protocol):
     """Further inputs for the verdict, such as those beside a kink."""
 
-    def stress_points(self, model: Model, x: jax.Array) -> jax.Array:
-        """Return inputs like `x`, (m, d), at which alone some change of parameters could show."""
+    def stress_points(self, model: Model, x: Float[Array, "n d"]) -> Float[Array, "m d"]:
+        """Return inputs like `x`, at which alone some change of parameters could show."""
 
 
 class FindsRedundancy(Protocol):
     """Models in which a part, such as a spare unit, may escape the verdict's linear tests."""
 
-    def has_slack(self, model: Model, x: jax.Array) -> jax.Array:
+    def has_redundancy(self, model: Model, x: Float[Array, "n d"]) -> Bool[Array, ""]:
         """Return whether some part does nothing on `x`, and so could be anywhere."""
 
-    def has_room(
-        self, key: jax.Array, model: Model, x: jax.Array, fresh: jax.Array, needed: jax.Array
-    ) -> jax.Array:
-        """Return whether it is `needed`, and that part is likely to matter on `fresh` inputs."""
+    def is_ambiguous(
+        self,
+        key: jax.Array,
+        model: Model,
+        x: Float[Array, "n d"],
+        fresh: Float[Array, "m d"],
+        needed: Bool[Array, ""],
+    ) -> Bool[Array, ""]:
+        """Return whether a redundant part is likely to matter on `fresh` inputs.
+
+        `needed` says whether there is such a part. If there is none, return False.
+        """
         return needed
 
 

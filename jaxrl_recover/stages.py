@@ -11,6 +11,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Real, Shaped
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.inputs import Numbers, Scalar, as_count, as_flag, as_key, as_real, check_aligned
@@ -38,8 +40,8 @@ __all__ = [  # noqa: RUF022 (They are in the order of their use.)
 
 def hermite_constants(
     activation: ActivationLike, scale: Scalar = 1, shift: Scalar = 0
-) -> jax.Array:
-    """Return c_j = E[act(scale z + shift) He_j(z)] for j from 0 to 4, (5,), by quadrature.
+) -> Float[Array, "5"]:
+    """Return c_j = E[act(scale z + shift) He_j(z)] for j from 0 to 4, by quadrature.
 
     A unit `v act(w.x + b)` adds `v c_j u^(x j)` to the labels' moment of order j, where `scale` is
     the length of w, u is its direction and `shift` is b.
@@ -55,8 +57,10 @@ def hermite_constants(
 _constants = compiled("activation")(activations.hermite_constants)
 
 
-def remove_orders(x: Numbers, y: Numbers, highest: int) -> jax.Array:
-    """Return the labels less their Hermite orders up to `highest`, which is 1 or 2, (n,).
+def remove_orders(
+    x: Real[ArrayLike, "n d"] | Numbers, y: Shaped[ArrayLike, " n"] | Numbers, highest: int
+) -> Float[Array, " n"]:
+    """Return the labels less their Hermite orders up to `highest`, which is 1 or 2.
 
     That leaves the higher moments as they were, and takes away most of their variance. Order 2
     costs n d^2, so give it the inputs within the span, `x @ span`.
@@ -68,26 +72,26 @@ def remove_orders(x: Numbers, y: Numbers, highest: int) -> jax.Array:
     """
     if as_count("highest", highest) > 2:
         raise ValueError(f"highest must be 1 or 2, got {highest}")
-    task, scale = _task(x, y, "relu")
-    return scale * _remove_orders(task, highest)
+    data, scale = _scaled_data(x, y, "relu")
+    return scale * _remove_orders(data, highest)
 
 
 @compiled("highest")
-def _remove_orders(task: NetworkData, highest: int) -> jax.Array:
-    curved = moments.remove_linear(task, task.y)
-    return curved if highest == 1 else moments.remove_quadratic(task.x, curved)
+def _remove_orders(data: NetworkData, highest: int) -> jax.Array:
+    curved = moments.remove_linear(data, data.y)
+    return curved if highest == 1 else moments.remove_quadratic(data, data.x, curved)
 
 
 def find_span(
     key: jax.Array,
-    x: Numbers,
-    y: Numbers,
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
     width: int,
     activation: ActivationLike = "relu",
     *,
-    start: Numbers | None = None,
-) -> jax.Array:
-    """Return an orthonormal basis (d, k) of the rows' span, by power iteration.
+    start: Real[ArrayLike, "k d"] | Numbers | None = None,
+) -> Float[Array, "d k"]:
+    """Return an orthonormal basis of the rows' span, as columns, by power iteration.
 
     The matrix is the second moment of the labels, less their linear part and squashed by tanh. For
     an odd activation it is that of their magnitude. The iteration begins from the rows `start`
@@ -99,21 +103,24 @@ def find_span(
         >>> span.shape, bool(abs(teacher.w - teacher.w @ span @ span.T).max() < 0.1)
         ((4, 2), True)
     """
-    task, _ = _task(x, y, activation)
-    width = _as_width(width, task)
-    rows = None if start is None else _shaped("start", start, width, task.x.shape[1], like=task.y)
-    return _find_span(as_key(key), task, width, rows)
+    data, _ = _scaled_data(x, y, activation)
+    width = _as_width(width, data)
+    rows = None if start is None else _shaped("start", start, width, data.x.shape[1], like=data.y)
+    return _find_span(as_key(key), data, width, rows)
 
 
 @compiled("width")
-def _find_span(key: jax.Array, task: NetworkData, width: int, start: jax.Array | None) -> jax.Array:
-    return moments.find_span(key, task, moments.remove_linear(task, task.y), width, start).T
+def _find_span(key: jax.Array, data: NetworkData, width: int, start: jax.Array | None) -> jax.Array:
+    return moments.find_span(key, data, moments.remove_linear(data, data.y), width, start).T
 
 
 def find_directions(
-    x: Numbers, y: Numbers, span: Numbers, activation: ActivationLike = "relu"
-) -> jax.Array:
-    """Return the rows' directions (k, d), up to sign, within an orthonormal `span` (d, k).
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
+    span: Real[ArrayLike, "d k"] | Numbers,
+    activation: ActivationLike = "relu",
+) -> Float[Array, "k d"]:
+    """Return the rows' directions, up to sign, within the span of orthonormal columns.
 
     They jointly diagonalise the second moment and the slices of the third or fourth. This is the
     tensor decomposition of Algorithm 7.
@@ -124,20 +131,23 @@ def find_directions(
         >>> bool(abs(directions @ teacher.w.T).max(axis=0).min() > 0.98)
         True
     """
-    task, _ = _task(x, y, activation)
-    paper.check_moments(task.activation)
-    return _find_directions(task, _shaped("span", span, task.x.shape[1], "k", like=task.y))
+    data, _ = _scaled_data(x, y, activation)
+    paper.check_moments(data.activation)
+    return _find_directions(data, _shaped("span", span, data.x.shape[1], "k", like=data.y))
 
 
 @compiled()
-def _find_directions(task: NetworkData, span: jax.Array) -> jax.Array:
-    return moments.find_directions(task, moments.remove_linear(task, task.y), span.T)[0]
+def _find_directions(data: NetworkData, span: jax.Array) -> jax.Array:
+    return moments.find_directions(data, moments.remove_linear(data, data.y), span.T)[0]
 
 
 def signs_and_norms(
-    x: Numbers, y: Numbers, directions: Numbers, activation: ActivationLike = "relu"
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
+    directions: Real[ArrayLike, "k d"] | Numbers,
+    activation: ActivationLike = "relu",
 ) -> Network:
-    """Return the network whose rows lie along `directions` (k, d), each facing either way.
+    """Return the network whose rows lie along the `directions`, each with either sign.
 
     A homogeneous unit's side and size are found by regression. Another unit gets the length whose
     Hermite constants match the labels' along its direction, and then its v by regression.
@@ -148,20 +158,20 @@ def signs_and_norms(
         >>> int(network.v[0]), round(float(network.w[0, 0]), 3)
         (-1, -3.0)
     """
-    task, scale = _task(x, y, activation)
-    directions = _shaped("directions", directions, "k", task.x.shape[1], like=task.y)
-    return replace(_signs_and_norms(task, directions, scale), activation=as_setting(activation))
+    data, scale = _scaled_data(x, y, activation)
+    directions = _shaped("directions", directions, "k", data.x.shape[1], like=data.y)
+    return replace(_signs_and_norms(data, directions, scale), activation=as_setting(activation))
 
 
 @compiled()
-def _signs_and_norms(task: NetworkData, directions: jax.Array, scale: jax.Array) -> Network:
-    return scale_output(moments.signs_and_norms(task, unit_rows(directions))[0], scale)
+def _signs_and_norms(data: NetworkData, directions: jax.Array, scale: jax.Array) -> Network:
+    return scale_output(moments.signs_and_norms(data, unit_rows(directions))[0], scale)
 
 
 def local_step(
     network: Network,
-    x: Numbers,
-    y: Numbers,
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
     optimizer: optax.GradientTransformation | None = None,
     *,
     noisy: bool = False,
@@ -170,8 +180,8 @@ def local_step(
 
     Args:
         network: The start, with one output. A homogeneous unit keeps the sign of its v.
-        x: Inputs, (n, d).
-        y: Labels, (n,).
+        x: Inputs.
+        y: Labels.
         optimizer: Any of optax, with or without a line search. It sees half the mean squared error,
             on whitened inputs and labels of unit RMS, for up to 10,000 steps. The default is
             preconditioned conjugate gradients, or Levenberg-Marquardt for smooth units.
@@ -185,15 +195,19 @@ def local_step(
         >>> solution.params.w.shape, bool(solution.norm < 1e-4)
         ((1, 2), True)
     """
-    task, scale, start, family = _local_problem(network, x, y, optimizer)
-    preconditioner = family.preconditioner(task.x)
-    task = replace(task, whitening=preconditioner.whitening)
-    solution = pipeline.local_step(task, start, as_flag("noisy", noisy), optimizer, preconditioner)
+    data, scale, start, family = _local_problem(network, x, y, optimizer)
+    preconditioner = family.preconditioner(data.x)
+    data = replace(data, whitening=preconditioner.whitening)
+    solution = pipeline.local_step(data, start, as_flag("noisy", noisy), optimizer, preconditioner)
     return solution._replace(params=scale_output(solution.params, scale))
 
 
 def algorithm_7(
-    key: jax.Array, x: Numbers, y: Numbers, width: int, activation: ActivationLike = "relu"
+    key: jax.Array,
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
+    width: int,
+    activation: ActivationLike = "relu",
 ) -> Network:
     """Return the estimate of Algorithm 7 as printed, for a homogeneous activation.
 
@@ -204,19 +218,19 @@ def algorithm_7(
         >>> rr.stages.algorithm_7(key, x, rr.envs.teacher(key, 4, 2)(x), 2).w.shape
         (2, 4)
     """
-    task, scale = _task(x, y, _homogeneous(activation))
-    sizes = task.x.shape[1], _as_width(width, task)
-    parts = paper.split_moments(task.x, task.y)
-    network, _ = paper.algorithm_7(as_key(key), parts, *sizes, task.activation, task.y.dtype)
+    data, scale = _scaled_data(x, y, _homogeneous(activation))
+    sizes = data.x.shape[1], _as_width(width, data)
+    parts = paper.split_moments(data.x, data.y)
+    network, _ = paper.algorithm_7(as_key(key), parts, *sizes, data.activation, data.y.dtype)
     return replace(scale_output(network, scale), activation=as_setting(activation))
 
 
 def signs_and_norms_by_moments(
-    x: Numbers,
-    y: Numbers,
-    span: Numbers,
-    factors: Numbers,
-    alpha: Numbers,
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
+    span: Real[ArrayLike, "d k"] | Numbers,
+    factors: Real[ArrayLike, "k k"] | Numbers,
+    alpha: Real[ArrayLike, " d"] | Numbers,
     activation: ActivationLike = "relu",
 ) -> Network:
     """Return the network of lines 21 to 34 of Algorithm 7, for a homogeneous activation.
@@ -224,11 +238,11 @@ def signs_and_norms_by_moments(
     It solves two linear systems in the moments, each from half of the samples.
 
     Args:
-        x: Inputs, (n, d).
-        y: Labels, (n,).
-        span: An orthonormal basis of the rows' span, (d, k).
-        factors: The rows' directions in that basis, up to sign, (k, k).
-        alpha: The unit vector (d,) with which the higher moments are contracted.
+        x: Inputs.
+        y: Labels.
+        span: An orthonormal basis of the rows' span.
+        factors: The rows' directions in that basis, up to sign.
+        alpha: The unit vector with which the higher moments are contracted.
         activation: As for `TwoLayer`.
 
     Examples:
@@ -238,23 +252,26 @@ def signs_and_norms_by_moments(
         >>> int(network.v[0]), round(float(network.w[0, 0]))
         (-1, -3)
     """
-    task, scale = _task(x, y, _homogeneous(activation))
-    shaped, dim = partial(_shaped, like=task.y), task.x.shape[1]
+    data, scale = _scaled_data(x, y, _homogeneous(activation))
+    shaped, dim = partial(_shaped, like=data.y), data.x.shape[1]
     span, alpha = shaped("span", span, dim, "k"), shaped("alpha", alpha, dim)
-    network = _by_moments(task, span, shaped("factors", factors, *span.shape[1:] * 2), alpha)
+    network = _by_moments(data, span, shaped("factors", factors, *span.shape[1:] * 2), alpha)
     return replace(scale_output(network, scale), activation=as_setting(activation))
 
 
 @compiled()
 def _by_moments(
-    task: NetworkData, span: jax.Array, factors: jax.Array, alpha: jax.Array
+    data: NetworkData, span: jax.Array, factors: jax.Array, alpha: jax.Array
 ) -> Network:
-    first, second = paper.split_moments(task.x, task.y, 2)
-    return paper.solve_signs_and_norms(first, second, span, factors, alpha, task.activation)
+    first, second = paper.split_moments(data.x, data.y, 2)
+    return paper.solve_signs_and_norms(first, second, span, factors, alpha, data.activation)
 
 
 def algorithm_8(
-    network: Network, x: Numbers, y: Numbers, optimizer: optax.GradientTransformation | None = None
+    network: Network,
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Solution:
     """Refine w by the gradient descent of Algorithm 8, with Polyak's step or an `optimizer`.
 
@@ -265,16 +282,18 @@ def algorithm_8(
         >>> bool(rr.stages.algorithm_8(start, x, jax.nn.relu(x[:, 0])).norm < 1e-4)
         True
     """
-    task, scale, start, family = _local_problem(network, x, y, optimizer)
+    data, scale, start, family = _local_problem(network, x, y, optimizer)
     _homogeneous(network.activation)
     if family.bias:
         raise ValueError("network must have no biases for Algorithm 8. Use local_step.")
-    solution = paper.algorithm_8(task, start, optimizer)
+    solution = paper.algorithm_8(data, start, optimizer)
     return solution._replace(params=scale_output(solution.params, scale))
 
 
-def _task(x: Numbers, y: Numbers, activation: ActivationLike) -> tuple[NetworkData, jax.Array]:
-    """Return the task on white inputs and labels of unit RMS, and the labels' scale."""
+def _scaled_data(
+    x: Numbers, y: Numbers, activation: ActivationLike
+) -> tuple[NetworkData, jax.Array]:
+    """Check the samples, and return them with labels of unit RMS, and the labels' scale."""
     check_aligned(x=x, y=y)
     x = _shaped("x", x, "n", "d")
     y = _shaped("y", y, len(x), like=x)
@@ -287,7 +306,7 @@ def _task(x: Numbers, y: Numbers, activation: ActivationLike) -> tuple[NetworkDa
 def _local_problem(
     network: Network, x: Numbers, y: Numbers, optimizer: object
 ) -> tuple[NetworkData, jax.Array, Network, TwoLayer]:
-    """Return `_task`, the network in its units, and that network's family."""
+    """Check a local step's arguments. Return the data, their scale, the start and its family."""
     if not isinstance(network, Network) or network.v.ndim != 1:
         raise TypeError(f"network must be one Network with one output, got {network!r}")
     if not isinstance(optimizer, optax.GradientTransformation | None):
@@ -295,11 +314,11 @@ def _local_problem(
             f"optimizer must be one of optax, such as optax.adam(0.01), got {optimizer!r}"
         )
     x = _shaped("x", network.ordered_inputs(x), "n", network.w.shape[1])
-    task, scale = _task(x, y, network.activation)
+    data, scale = _scaled_data(x, y, network.activation)
     family = TwoLayer(
         len(network.v), network.activation, network.b is not None or network.c is not None
     )
-    return task, scale, scale_output(cast_floats(family.adopt(network), x.dtype), 1 / scale), family
+    return data, scale, scale_output(cast_floats(family.adopt(network), x.dtype), 1 / scale), family
 
 
 def _shaped(
@@ -318,9 +337,9 @@ def _shaped(
     return array if like is None else jnp.asarray(array, like.dtype)
 
 
-def _as_width(width: int, task: NetworkData) -> int:
-    if as_count("width", width) > task.x.shape[1]:
-        raise ValueError(f"width must be at most d = {task.x.shape[1]}, got {width}")
+def _as_width(width: int, data: NetworkData) -> int:
+    if as_count("width", width) > data.x.shape[1]:
+        raise ValueError(f"width must be at most d = {data.x.shape[1]}, got {width}")
     return int(width)
 
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 from numpy.polynomial import hermite_e, legendre
 
 from jaxrl_recover.inputs import as_count, as_real
@@ -27,7 +28,7 @@ from jaxrl_recover.networks.elementwise import (
 from jaxrl_recover.numerics.arrays import nonzero
 from jaxrl_recover.storage.files import CODECS, FUNCTIONS, Codec, Fields, register
 
-_REACH, _PANEL, _NODES = 12, 0.5, 8  # Of the quadrature, in deviations.
+_RANGE, _PANEL, _NODES = 12, 0.5, 8  # Of the quadrature, in deviations.
 _SAVED = slice(0, len(NEAR), 6)  # The probes whose values a file holds.
 
 
@@ -41,7 +42,7 @@ class Mirror(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Activation:
-    """z^degree for z > 0, and leak * z^degree for z < 0."""
+    """The homogeneous activation that is z^degree for z > 0, and leak * z^degree for z < 0."""
 
     degree: int
     leak: float
@@ -59,12 +60,12 @@ class Activation:
 
     @property
     def smooth_part(self) -> float:
-        """s in act(z) = s z^p + k sign(z) z^p."""
+        """The coefficient s in act(z) = s z^p + k sign(z) z^p."""
         return (1 + self.leak) / 2
 
     @property
     def kinked_part(self) -> float:
-        """k in act(z) = s z^p + k sign(z) z^p."""
+        """The coefficient k in act(z) = s z^p + k sign(z) z^p."""
         return (1 - self.leak) / 2
 
     @property
@@ -84,7 +85,7 @@ class Activation:
         return Mirror(1, slope=1 + self.leak) if self.degree == 1 else None
 
     def hermite(self, order: int) -> float:
-        """c_j = E[act(z) He_j(z)] for a standard Gaussian z."""
+        """Return c_j = E[act(z) He_j(z)] for a standard Gaussian z."""
         return _power_constant(self.degree, self.leak, order)
 
 
@@ -110,19 +111,19 @@ class Smooth:
         return ()
 
     def hermite(self, order: int) -> float:
-        """c_j = E[act(z) He_j(z)] for a standard Gaussian z, and 0 if it is round-off."""
+        """Return c_j = E[act(z) He_j(z)] for a standard Gaussian z, or 0 if it is round-off."""
         return _constants(self)[order]
 
 
 def hermite_constants(
-    activation: Callable[[jax.Array], jax.Array], scale: jax.Array, shift: jax.Array
-) -> jax.Array:
+    activation: Callable[[jax.Array], jax.Array], scale: Float[Array, ""], shift: Float[Array, ""]
+) -> Float[Array, "5"]:
     """Return E[act(scale z + shift) He_j(z)] for j from 0 to 4, by Gauss-Legendre quadrature.
 
     One of the panels ends where the activation's argument is 0, since a kink is likeliest there.
     """
     points, shares = legendre.leggauss(_NODES)
-    centres = np.arange(-_REACH, _REACH, _PANEL) + _PANEL / 2
+    centres = np.arange(-_RANGE, _RANGE, _PANEL) + _PANEL / 2
     z = jnp.asarray(np.ravel(centres[:, None] + _PANEL / 2 * points), scale.dtype)
     z = z + jax.lax.stop_gradient(-shift / nonzero(scale) % _PANEL)
     weights = jnp.asarray(np.tile(shares, len(centres)) * _PANEL / 2, z.dtype)
@@ -150,12 +151,12 @@ _NAMED: dict[str, Activation | Smooth] = {
     "relu": Activation(1, 0),
     "squared_relu": Activation(2, 0),
     "abs": Activation(1, -1),
-    **{it.name: it for it in _SMOOTH},
+    **{smooth.name: smooth for smooth in _SMOOTH},
 }
 
 
 def leaky_relu(slope: float) -> Activation:
-    """z for z > 0, and slope * z below.
+    """Return the activation that is z for z > 0, and slope * z below.
 
     Examples:
         >>> float(rr.Network([1], [[1]], activation=rr.leaky_relu(0.25))([-2]))
@@ -169,7 +170,7 @@ def leaky_relu(slope: float) -> Activation:
 
 
 def monomial(p: int) -> Activation:
-    """z^p, for p of at least 2.
+    """Return the activation z^p, for p of at least 2.
 
     Examples:
         >>> float(rr.Network([1], [[1]], activation=rr.monomial(3))([-2]))
@@ -186,7 +187,7 @@ class Custom(Smooth):
     function: Elementwise
 
     def __repr__(self) -> str:
-        """Checkpoints know a family by this."""
+        """Return a name with a digest of the code, by which checkpoints know a family."""
         return f"<{self.name} {self.function.digest[:12]}>"
 
     @property
@@ -202,6 +203,7 @@ ActivationLike: TypeAlias = str | Callable[[jax.Array], jax.Array]
 
 
 def as_activation(activation: ActivationLike) -> Activation | Smooth:
+    """Return the activation object that a name or a function stands for."""
     setting = as_setting(activation)
     return _NAMED[setting] if isinstance(setting, str) else setting
 
@@ -217,7 +219,10 @@ def as_setting(activation: ActivationLike) -> str | Activation | Smooth:
             f"activation must be {', '.join(map(repr, _NAMED))}, leaky_relu(slope), monomial(p) "
             f"or an elementwise JAX function; got {activation!r}"
         )
-    for name, function in (("relu", jax.nn.relu), *((it.name, it.function) for it in _SMOOTH)):
+    for name, function in (
+        ("relu", jax.nn.relu),
+        *((smooth.name, smooth.function) for smooth in _SMOOTH),
+    ):
         if activation is function:
             return name
     check_shapes(activation)
@@ -230,22 +235,22 @@ def as_setting(activation: ActivationLike) -> str | Activation | Smooth:
 def _built_in(values: np.ndarray) -> str | Activation | None:
     """Return the built-in activation that has these values at `PROBES`, if there is one."""
     candidates: list[tuple[Any, np.ndarray]] = []
-    doubled, below = (float(values[it == PROBES][0]) for it in (2, -1))
+    doubled, below = (float(values[z == PROBES][0]) for z in (2, -1))
     if 1.5 < doubled < 2**32:
         degree = round(math.log2(doubled))
         power = Activation(degree, below * (-1) ** degree + 0.0)
-        names = [name for name, it in _NAMED.items() if it == power]
+        names = [name for name, known in _NAMED.items() if known == power]
         if names or (-1 <= power.leak < 1 if degree == 1 else power.leak == 1):
             expected = PROBES**degree * np.where(PROBES > 0, 1, power.leak)
             candidates.append((names[0] if names else power, expected))
-    candidates += zip((it.name for it in _SMOOTH), _smooth_values(), strict=True)
-    equal = (it for it, expected in candidates if np.allclose(values, expected, 1e-12, 1e-14))
+    candidates += zip((smooth.name for smooth in _SMOOTH), _smooth_values(), strict=True)
+    equal = (known for known, wanted in candidates if np.allclose(values, wanted, 1e-12, 1e-14))
     return next(equal, None)
 
 
 @functools.cache
 def _smooth_values() -> np.ndarray:
-    return probe(lambda z: [it(z) for it in _SMOOTH])
+    return probe(lambda z: [smooth(z) for smooth in _SMOOTH])
 
 
 def _mirror(values: np.ndarray) -> Mirror | None:
@@ -255,12 +260,14 @@ def _mirror(values: np.ndarray) -> Mirror | None:
         middle, size = gap[len(gap) // 2], np.abs(values).max()
         slope = (gap[-1] - middle) / NEAR[-1]
         if np.abs(gap - slope * NEAR - middle).max() <= 1e-12 * size:
-            return Mirror(sign, *(float(it) * (abs(it) > 1e-12 * size) for it in (slope, middle)))
+            return Mirror(
+                sign, *(float(term) * (abs(term) > 1e-12 * size) for term in (slope, middle))
+            )
     return None
 
 
-def is_users(activation: ActivationLike) -> bool:
-    """Whether it is a function that may read a constant, which may change."""
+def is_user_function(activation: ActivationLike) -> bool:
+    """Return whether it is a user's own function, which may read a constant that changes."""
     return callable(activation) and not isinstance(activation, Activation | Smooth)
 
 
@@ -274,12 +281,12 @@ def _power_constant(degree: int, leak: float, order: int) -> float:
 
 
 def _half_moment(power: int) -> float:
-    """E[z^power; z > 0] for a standard Gaussian z."""
+    """Return E[z^power; z > 0] for a standard Gaussian z."""
     return 2 ** (power / 2 - 1) * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
 
 
 def _to_fields(activation: Custom) -> Fields:
-    """A function is saved as its registered name, with values by which to know it again."""
+    """Return a function's registered name, and values by which to know it again, for a file."""
     for name, function in FUNCTIONS.items():
         with contextlib.suppress(ValueError, TypeError):  # It may have ceased to be an activation.
             if as_activation(function) == activation:

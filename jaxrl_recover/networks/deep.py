@@ -6,15 +6,16 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import as_count
 from jaxrl_recover.networks.activations import ActivationLike, as_activation
-from jaxrl_recover.networks.curvature import Outright
 from jaxrl_recover.networks.dense import check_dense_size, fit_dense
 from jaxrl_recover.networks.family import TwoLayer, beside_kinks, keep_activation, refuse_moments
+from jaxrl_recover.networks.identifiability import has_spare_unit
 from jaxrl_recover.networks.model import DeepNetwork, add_offset
-from jaxrl_recover.networks.room import has_spare_unit
+from jaxrl_recover.networks.preconditioners import GaussNewton
 from jaxrl_recover.networks.student import Architecture
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.numerics.whitening import whiten
@@ -56,7 +57,7 @@ class Deep:
                 f"activation must be smooth or piecewise linear, got {self.activation!r}. "
                 "For a polynomial, use Polynomial or Ridge."
             )
-        vars(self)["widths"] = tuple(as_count("widths", it) for it in widths)
+        vars(self)["widths"] = tuple(as_count("widths", width) for width in widths)
         vars(self)["outputs"] = self._top.outputs
 
     @property
@@ -64,14 +65,14 @@ class Deep:
         return TwoLayer(self.widths[1], self.activation, True, self.outputs)
 
     @property
-    def _shape(self) -> Architecture:
+    def _architecture(self) -> Architecture:
         return Architecture(tuple(self.widths), self.activation, True)
 
     def add_constant(self, model: DeepNetwork, constant: jax.Array) -> DeepNetwork:
         return replace(model, top=add_offset(model.top, constant))
 
     def dimension(self, d: int) -> int:
-        """The number of independent parameters on inputs of length d."""
+        """Return the number of independent parameters on inputs of length d."""
         scalable = self._top.act.degree is not None
         return self.widths[0] * (as_count("d", d) + 1 - scalable) + self._top.dimension(
             self.widths[0]
@@ -80,9 +81,11 @@ class Deep:
     def default_samples(self, d: int, method: str = "auto") -> int:
         return 40 * self.dimension(d) // (self.outputs or 1) + 200
 
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> DeepNetwork:
-        """A random network of about the labels' scale."""
-        check_dense_size(self._shape, x, self.outputs or 1)
+    def init(
+        self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n *outputs"]
+    ) -> DeepNetwork:
+        """Return a random network of about the labels' scale."""
+        check_dense_size(self._architecture, x, self.outputs or 1)
         first_key, top_key = jax.random.split(key)
         whitening = whiten(x, affine=True)
         rows = jax.random.normal(first_key, (self.widths[0], whitening.size), x.dtype)
@@ -93,8 +96,8 @@ class Deep:
     def fit(
         self,
         key: jax.Array,
-        x: jax.Array,
-        y: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n *outputs"],
         *,
         noisy: bool,
         method: str,
@@ -102,10 +105,10 @@ class Deep:
         search_rounds: int | None = None,
     ) -> Estimate:
         refuse_moments(method, (True, "one hidden layer"))
-        return fit_dense(key, self._shape, x, y, noisy, tolerance, search_rounds)
+        return fit_dense(key, self._architecture, x, y, noisy, tolerance, search_rounds)
 
     def adopt(self, model: DeepNetwork) -> DeepNetwork:
-        """The same function as a member of this family, with zeros for the units that it lacks."""
+        """Return the same function in this family, with zeros for the units that it lacks."""
         if not isinstance(model, DeepNetwork):
             raise TypeError(f"start must be a DeepNetwork, got {type(model).__name__}")
         missing = max(self.widths[0] - len(model.w), 0)
@@ -115,14 +118,14 @@ class Deep:
         )
 
     def preconditioner(self, x: jax.Array) -> Preconditioner:
-        check_dense_size(self._shape, x, 1)
-        return Outright(whiten(x, affine=True), x)
+        check_dense_size(self._architecture, x, 1)
+        return GaussNewton(whiten(x, affine=True), x)
 
-    def stress_points(self, model: DeepNetwork, x: jax.Array) -> jax.Array:
+    def stress_points(self, model: DeepNetwork, x: Float[Array, "n d"]) -> Float[Array, "m d"]:
         return beside_kinks(model, x) if model.act.kinks else x[:0]
 
-    def has_slack(self, model: DeepNetwork, x: jax.Array) -> jax.Array:
-        """A spare kink could hide in too many places to try, so there is always room for it."""
+    def has_redundancy(self, model: DeepNetwork, x: Float[Array, "n d"]) -> Bool[Array, ""]:
+        """Return whether a kinked unit is spare. It could hide in too many places to try."""
         if not model.act.kinks:
             return jnp.bool_(False)
         hidden = model.act(model.preactivations(x))

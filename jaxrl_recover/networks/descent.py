@@ -6,33 +6,33 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled, replace
-from jaxrl_recover.networks.curvature import Mixing, is_small, span_mixing, whole_mixing
 from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.elementwise import slopes
 from jaxrl_recover.networks.model import Network
+from jaxrl_recover.networks.preconditioners import (
+    RowPreconditioner,
+    full_preconditioner,
+    is_small,
+    span_preconditioner,
+)
 from jaxrl_recover.numerics.arrays import choose, nonzero
 from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.least_squares import Solution
 from jaxrl_recover.recovery.refine import round_off
 
-_MAX_STEPS, _PATIENCE, _NOISY_PATIENCE, _PROGRESS = 300, 6, 2, 0.9
-_FIRST_STEPS = (
-    3  # On one preconditioner. Each later one serves for as many more as have been taken.
-)
-_BACKTRACKS = 8
 _NEAR_ROUND_OFF = 16  # Slow steps there are the labels' own round-off, and get little patience.
-_OPTIMIZER_STEPS, _OPTIMIZER_PATIENCE, _OPTIMIZER_PROGRESS = 10_000, 200, 0.999
 _STATIONARY = 1e-3  # The cosine between the errors and the change that the gradient makes in them.
 
 
 class _Convergence(NamedTuple):
-    norm: jax.Array
-    mark: jax.Array  # The norm when progress was last made.
-    idle: jax.Array  # Steps since then.
-    steps: jax.Array
-    curve: jax.Array
+    norm: Float[Array, ""]
+    record: Float[Array, ""]  # The norm when progress was last made.
+    idle: Int[Array, ""]  # Steps since then.
+    steps: Int[Array, ""]
+    curve: Float[Array, " slots"]
 
     @classmethod
     def begin(cls, norm: jax.Array) -> "_Convergence":
@@ -40,9 +40,9 @@ class _Convergence(NamedTuple):
         return cls(norm, norm, zero, zero, extend_curve(blank_curve(norm.dtype), 0, norm))
 
     def after(self, norm: jax.Array, progress: jax.Array | float) -> "_Convergence":
-        gained, steps = norm < progress * self.mark, self.steps + 1
-        mark, idle = jnp.where(gained, norm, self.mark), jnp.where(gained, 0, self.idle + 1)
-        return _Convergence(norm, mark, idle, steps, extend_curve(self.curve, steps, norm))
+        gained, steps = norm < progress * self.record, self.steps + 1
+        record, idle = jnp.where(gained, norm, self.record), jnp.where(gained, 0, self.idle + 1)
+        return _Convergence(norm, record, idle, steps, extend_curve(self.curve, steps, norm))
 
     def goes_on(self, patience: jax.Array | int, max_steps: jax.Array | int) -> jax.Array:
         unfinished = self.norm > round_off(self.norm.dtype)
@@ -53,40 +53,45 @@ class _Convergence(NamedTuple):
 
 
 class _DescentState(NamedTuple):
-    change: jax.Array  # Of the whitened rows.
-    z: jax.Array  # The preactivations there.
-    errors: jax.Array
-    direction: jax.Array
-    gradient: jax.Array
-    energy: jax.Array  # Of that gradient under the preconditioner. Infinity restarts the momentum.
+    change: Float[Array, "k size"]  # Of the whitened rows.
+    z: Float[Array, "n k"]  # The preactivations there.
+    errors: Float[Array, " n"]
+    direction: Float[Array, "k size"]
+    gradient: Float[Array, "k size"]
+    energy: Float[
+        Array, ""
+    ]  # Of that gradient under the preconditioner. Infinity restarts the momentum.
     progress: _Convergence
 
 
 @compiled(level=1)
-def conjugate_descent(task: NetworkData, network: Network, noisy: ArrayLike) -> Solution:
+def conjugate_descent(data: NetworkData, network: Network, noisy: ArrayLike) -> Solution:
     """Move the rows by nonlinear conjugate gradients, with v fixed. `norm` is the RMS error.
 
     Preactivations are linear in the rows, so a step reads the inputs twice, as one gradient does,
     and its line search does not read them at all. It stops at round-off, or as soon as it is slow.
     Under noise, that is when it gains less than one sample's squared error.
     """
-    count, dtype, v, start = len(task.y), task.y.dtype, network.v, task.rows(network)
-    least_gain = jnp.where(noisy, 1 - max(0.5 / count, round_off(dtype)), _PROGRESS).astype(dtype)
-    patience = jnp.where(noisy, _NOISY_PATIENCE, _PATIENCE)
+    settings = data.settings.descent
+    count, dtype, v, start = len(data.y), data.y.dtype, network.v, data.rows(network)
+    progress_share = jnp.where(
+        noisy, 1 - max(0.5 / count, round_off(dtype)), settings.progress
+    ).astype(dtype)
+    patience = jnp.where(noisy, settings.noisy_patience, settings.patience)
 
     def centred(values: jax.Array) -> jax.Array:
-        return values - values.mean() if task.has_bias else values
+        return values - values.mean() if data.has_bias else values
 
     def errors_at(z: jax.Array) -> jax.Array:
-        return centred(task.activation(z) @ v - task.y)
+        return centred(data.activation(z) @ v - data.y)
 
-    def step(mixing: Mixing, state: _DescentState) -> _DescentState:
-        z, errors, gains = state.z, state.errors, slopes(task.activation, state.z)
-        gradient = v[:, None] * task.whitening.correlate(task.x, gains * errors[:, None])
-        descent = mixing(gradient)
+    def step(precondition: RowPreconditioner, state: _DescentState) -> _DescentState:
+        z, errors, gains = state.z, state.errors, slopes(data.activation, state.z)
+        gradient = v[:, None] * data.whitening.correlate(data.x, gains * errors[:, None])
+        descent = precondition(gradient)
         momentum = jnp.maximum(jnp.vdot(descent, gradient - state.gradient) / state.energy, 0)
         direction = momentum * state.direction - descent
-        moves = task.project(direction)
+        moves = data.project(direction)
         image = centred((gains * moves) @ v)
 
         def attempt(length: jax.Array, tries: jax.Array) -> PyTree:
@@ -96,7 +101,7 @@ def conjugate_descent(task: NetworkData, network: Network, noisy: ArrayLike) -> 
         # The first length to be tried is Gauss and Newton's.
         longest, before = -(errors @ image) / nonzero(image @ image), state.progress.norm
         length, found, norm, _ = jax.lax.while_loop(
-            lambda last: ~(last[2] < before) & (last[3] < _BACKTRACKS),
+            lambda last: ~(last[2] < before) & (last[3] < settings.backtracks),
             lambda last: attempt(last[0] / 4, last[3]),
             attempt(longest, jnp.int32(0)),
         )
@@ -108,41 +113,44 @@ def conjugate_descent(task: NetworkData, network: Network, noisy: ArrayLike) -> 
             direction,
             gradient,
             jnp.where(better, jnp.vdot(descent, gradient), jnp.inf),
-            state.progress.after(jnp.where(better, norm, before), least_gain),
+            state.progress.after(jnp.where(better, norm, before), progress_share),
         )
 
-    def stretch(state: _DescentState) -> _DescentState:
-        gains = v * slopes(task.activation, state.z)
-        if is_small(task.x, network):
-            mixing = whole_mixing(gains, task.x, task.whitening)
+    def with_new_preconditioner(state: _DescentState) -> _DescentState:
+        gains = v * slopes(data.activation, state.z)
+        if is_small(data.x, network):
+            precondition = full_preconditioner(gains, data.x, data.whitening)
         else:
-            mixing = span_mixing(gains, state.z, start + state.change, task.has_bias)
-        end = jnp.minimum(2 * state.progress.steps + _FIRST_STEPS, _MAX_STEPS)
+            precondition = span_preconditioner(gains, state.z, start + state.change, data.has_bias)
+        end = jnp.minimum(2 * state.progress.steps + settings.first_steps, settings.max_steps)
         return jax.lax.while_loop(
-            lambda it: it.progress.goes_on(patience, end), lambda it: step(mixing, it), state
+            lambda current: current.progress.goes_on(patience, end),
+            lambda current: step(precondition, current),
+            state,
         )
 
-    z, still = network.preactivations(task.x), jnp.zeros_like(start)
+    z, zeros = network.preactivations(data.x), jnp.zeros_like(start)
     errors = errors_at(z)
     progress = _Convergence.begin(jnp.sqrt(errors @ errors / count))
     final = jax.lax.while_loop(
-        lambda it: it.progress.goes_on(patience, _MAX_STEPS),
-        stretch,
-        _DescentState(still, z, errors, still, still, jnp.array(jnp.inf, dtype), progress),
+        lambda current: current.progress.goes_on(patience, settings.max_steps),
+        with_new_preconditioner,
+        _DescentState(zeros, z, errors, zeros, zeros, jnp.array(jnp.inf, dtype), progress),
     )
-    network = _moved(task, network, final.change)
-    if task.has_bias:
-        network = replace(network, c=jnp.mean(task.y - task.activation(final.z) @ v))
+    network = _moved(data, network, final.change)
+    if data.has_bias:
+        network = replace(network, c=jnp.mean(data.y - data.activation(final.z) @ v))
     norm, _, _, steps, curve = final.progress
     return Solution(network, norm, steps, norm <= round_off(dtype), curve)
 
 
-def _moved(task: NetworkData, network: Network, change: jax.Array) -> Network:
-    w, b = jax.tree.map(jnp.add, (network.w, network.b), task.whitening.to_raw(change))
+def _moved(data: NetworkData, network: Network, change: Float[Array, "k size"]) -> Network:
+    """Return the network after this change of its whitened rows."""
+    w, b = jax.tree.map(jnp.add, (network.w, network.b), data.whitening.to_raw(change))
     return replace(network, w=w, b=b)
 
 
-class _Optimizing(NamedTuple):
+class _OptimizerState(NamedTuple):
     params: PyTree
     state: optax.OptState
     best: PyTree
@@ -152,26 +160,27 @@ class _Optimizing(NamedTuple):
 
 @compiled("optimizer", level=1)
 def optax_descent(
-    task: NetworkData, network: Network, optimizer: optax.GradientTransformation
+    data: NetworkData, network: Network, optimizer: optax.GradientTransformation
 ) -> Solution:
     """Minimise half the mean squared error with an optimiser, and return the best point seen.
 
     It moves the whitened rows, any offset, and a v that is not of signs. It has converged at
     round-off or at a stationary point.
     """
-    optimizer, start = optax.with_extra_args_support(optimizer), task.rows(network)
+    settings = data.settings.descent
+    optimizer, start = optax.with_extra_args_support(optimizer), data.rows(network)
 
     def model(params: PyTree) -> Network:
         rows, v, c = params
-        return replace(_moved(task, network, rows - start), v=network.v if v is None else v, c=c)
+        return replace(_moved(data, network, rows - start), v=network.v if v is None else v, c=c)
 
     def errors(params: PyTree) -> jax.Array:
-        return (model(params)(task.x) - task.y) / len(task.y) ** 0.5
+        return (model(params)(data.x) - data.y) / len(data.y) ** 0.5
 
     def loss(params: PyTree) -> jax.Array:
         return jnp.sum(errors(params) ** 2) / 2
 
-    def step(now: _Optimizing) -> _Optimizing:
+    def step(now: _OptimizerState) -> _OptimizerState:
         value, gradient = jax.value_and_grad(loss)(now.params)
         extras = {"value": value, "grad": gradient, "value_fn": loss}
         updates, state = optimizer.update(gradient, now.state, now.params, **extras)
@@ -179,22 +188,24 @@ def optax_descent(
         best, lowest = choose(norm < now.lowest, (now.params, norm), (now.best, now.lowest))
         params = optax.apply_updates(now.params, updates)
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, now.state)
-        return _Optimizing(
-            params, state, best, lowest, now.progress.after(norm, _OPTIMIZER_PROGRESS)
+        return _OptimizerState(
+            params, state, best, lowest, now.progress.after(norm, settings.optimizer_progress)
         )
 
     params = start, None if network.is_signed else network.v, network.c
-    unknown = jnp.array(jnp.inf, task.y.dtype)
+    unknown = jnp.array(jnp.inf, data.y.dtype)
     progress = _Convergence.begin(unknown)._replace(steps=jnp.int32(-1))
     final = jax.lax.while_loop(
-        lambda it: it.progress.goes_on(_OPTIMIZER_PATIENCE, _OPTIMIZER_STEPS),
+        lambda current: current.progress.goes_on(
+            settings.optimizer_patience, settings.optimizer_steps
+        ),
         step,
-        _Optimizing(
+        _OptimizerState(
             params, jax.tree.map(jnp.asarray, optimizer.init(params)), params, unknown, progress
         ),
     )
-    left, image = jax.jvp(errors, (final.best,), (jax.grad(loss)(final.best),))
-    stationary = left @ image <= _STATIONARY * final.lowest * jnp.linalg.norm(image)
+    remainder, image = jax.jvp(errors, (final.best,), (jax.grad(loss)(final.best),))
+    stationary = remainder @ image <= _STATIONARY * final.lowest * jnp.linalg.norm(image)
     converged = stationary | (final.lowest <= round_off(unknown.dtype))
     steps, curve = final.progress.steps, final.progress.curve
     return Solution(model(final.best), final.lowest, steps, converged, curve)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import UserCode
 from jaxrl_recover.mdp.traced import Traced, traced
@@ -47,7 +48,7 @@ class Elementwise(UserCode):
 
     @property
     def digest(self) -> str:
-        """It is the same in any process."""
+        """A hash of the operations and constants, which is the same in any process."""
         return self._codes[8].trace.digest()
 
 
@@ -86,7 +87,7 @@ def probe(function: Callable[[jax.Array], object]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def checked_values(code: Elementwise) -> np.ndarray:
-    """Return its values at `PROBES`, or refuse a function that no network can be recovered with."""
+    """Return a function's values at `PROBES`, or refuse one that cannot be an activation."""
 
     def evaluate(z: jax.Array) -> list[jax.Array]:
         whole = jnp.asarray(code.function(z.reshape(8, -1)), z.dtype).ravel()
@@ -115,13 +116,13 @@ def checked_values(code: Elementwise) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def find_kinks(code: Elementwise) -> tuple[float, ...]:
-    """Return the points nearest 0 at which it or one of its first derivatives jumps.
+    """Return the points nearest 0 at which a function or one of its first derivatives jumps.
 
     As a cell is halved towards its larger change, only a jump keeps its size.
     """
 
     def derivatives(z: jax.Array) -> jax.Array:
-        """Row j is the derivative of order j at row j of z."""
+        """Return as row j the derivative of order j at row j of z."""
         rows = []
         function: Function = code
         for row in z:
@@ -148,6 +149,6 @@ def find_kinks(code: Elementwise) -> tuple[float, ...]:
     return tuple(sorted(distinct, key=abs)[:_MOST_KINKS])
 
 
-def slopes(function: Function, z: jax.Array) -> jax.Array:
-    """The derivative of an entrywise function."""
+def slopes(function: Function, z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return the derivative of an entrywise function at each entry."""
     return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]

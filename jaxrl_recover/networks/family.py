@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import ActionSet
@@ -21,12 +22,12 @@ from jaxrl_recover.networks.activations import (
     Smooth,
     as_activation,
     as_setting,
-    is_users,
+    is_user_function,
 )
-from jaxrl_recover.networks.curvature import Curvature, Kronecker, Outright
 from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.dense import MAX_WIDTH, check_dense_size, fit_dense
 from jaxrl_recover.networks.hessians import extract_by_hessians
+from jaxrl_recover.networks.identifiability import from_kinks, has_spare_unit, is_ambiguous
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.methods import fit_auto, fit_by_moments, fit_tensor
 from jaxrl_recover.networks.model import (
@@ -38,7 +39,7 @@ from jaxrl_recover.networks.model import (
     scale_output,
 )
 from jaxrl_recover.networks.paper import check_moments
-from jaxrl_recover.networks.room import from_kinks, has_room, has_spare_unit
+from jaxrl_recover.networks.preconditioners import GaussNewton, Kronecker, NetworkPreconditioner
 from jaxrl_recover.networks.student import Architecture
 from jaxrl_recover.numerics.arrays import nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks
@@ -64,13 +65,14 @@ _POINTS_PER_KINK = 4
 _KINK_REACH = 6.0
 _FEW_UNITS = 4  # The search by moments finds so many, even among fewer inputs.
 _MANY_WEIGHTS = 4000  # In the dense search's student.
-_MANY_INPUTS_A_UNIT = 8
-_MOST_OUTRIGHT = 1500  # Parameters.
+_MANY_INPUTS_PER_UNIT = 8
+_MOST_FOR_GAUSS_NEWTON = 1500  # Parameters.
 
 
 def network_structure(
     width: int, activation: Activation | Smooth, bias: bool, oracle: Oracle, attempt: int
 ) -> Structure:
+    """Return what `extract` may assume of such a network, and how widely it should query."""
     structure = Structure(width, _substitute, _apart_from_kinks if activation.kinks else None)
     if not (activation.kinks and (bias or any(activation.kinks))):
         return structure
@@ -91,7 +93,7 @@ def _every_kink_is_crossed(network: Network, points: np.ndarray) -> bool:
 def _apart_from_kinks(
     network: Network, points: np.ndarray, limit: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Candidates no longer than `limit`, and each one's distance from the nearest kink.
+    """Return query points no longer than `limit`, and each one's distance from the nearest kink.
 
     They are the random `points`, the centres of their cells, and the points at which just one
     unit is on. Distances are in deviations of `points`, and count up to 1.
@@ -104,15 +106,15 @@ def _apart_from_kinks(
 
     near = np.abs(offsets) < _REACH * deviation
     rows, identity = normals[near], np.eye(near.sum())
-    sides = np.vstack([2 * identity - 1, np.sign(points @ rows.T + offsets[near])])
+    signs = np.vstack([2 * identity - 1, np.sign(points @ rows.T + offsets[near])])
     inverse = np.linalg.solve(rows @ rows.T + _RIDGE * identity, rows)
-    centres = shortened((deviation * sides - offsets[near]) @ inverse, limit)
+    centres = shortened((deviation * signs - offsets[near]) @ inverse, limit)
     candidates = np.vstack([centres, points])
     return candidates, np.min(np.abs(candidates @ normals.T + offsets) / deviation, 1, initial=1)
 
 
-def beside_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
-    """Points just either side of each kink, where two nearly parallel units differ."""
+def beside_kinks(model: Network | DeepNetwork, x: Float[Array, "n d"]) -> Float[Array, "m d"]:
+    """Return points just either side of each kink, where two nearly parallel units differ."""
     z, rows = from_kinks(model, x), jnp.tile(model.w, (len(model.act.kinks), 1))
     spread = rms(z - z.mean(axis=0), axis=0)
     in_reach = jnp.abs(z.mean(axis=0)) < _KINK_REACH * spread
@@ -127,12 +129,13 @@ def beside_kinks(model: Network | DeepNetwork, x: jax.Array) -> jax.Array:
 
 def keep_activation(family: Any) -> None:
     """Replace a family's activation by its setting, and note a function to read again later."""
-    if is_users(family.activation):
+    if is_user_function(family.activation):
         vars(family)["_functions"] = {"activation": family.activation}
     vars(family)["activation"] = as_setting(family.activation)
 
 
 def refuse_moments(method: str, *needs: tuple[bool, str]) -> None:
+    """Raise `ValueError` for a moment method, with the first of its needs that is not met."""
     for broken, cause in needs:
         if broken and method != "auto":
             raise ValueError(f'method={method!r} needs {cause}. Use method="auto".')
@@ -173,7 +176,7 @@ class TwoLayer:
             vars(self)["outputs"] = as_count("outputs", self.outputs)
 
     def __repr__(self) -> str:
-        """Checkpoints know a family by this, so it shows `outputs` only if that is set."""
+        """Return the text by which checkpoints know a family. It shows `outputs` only if set."""
         shown = "width", "activation", "bias", *(["outputs"] if self.outputs else [])
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return f"{type(self).__qualname__}({settings})"
@@ -189,7 +192,7 @@ class TwoLayer:
         return isinstance(self.act, Activation) and self.outputs is None
 
     @property
-    def _shape(self) -> Architecture:
+    def _architecture(self) -> Architecture:
         return Architecture((self.width,), self.activation, self.bias)
 
     @property
@@ -209,12 +212,13 @@ class TwoLayer:
         return add_offset if self.bias else None
 
     def _is_dense(self, d: int) -> bool:
-        """Whether the dense search is the one for this shape."""
-        wide = self.width > max(d, _FEW_UNITS) and self._shape.hidden_weights(d) <= _MANY_WEIGHTS
+        """Return whether the dense search is the one for this shape."""
+        few_weights = self._architecture.hidden_weights(d) <= _MANY_WEIGHTS
+        wide = self.width > max(d, _FEW_UNITS) and few_weights
         return not self._is_signed or (wide and self.act.degree == 1 and self.width <= MAX_WIDTH)
 
     def dimension(self, d: int) -> int:
-        """The number of independent parameters on inputs of length d."""
+        """Return the number of independent parameters on inputs of length d."""
         d, outputs = as_count("d", d), self.outputs or 1
         size, act = d + self.bias, self.act
         if isinstance(act, Smooth) or outputs > 1:
@@ -229,7 +233,7 @@ class TwoLayer:
         return min(count, math.comb(size + act.degree - 1, act.degree))
 
     def default_samples(self, d: int, method: str = "auto") -> int:
-        """Enough samples for an exact recovery of a reasonably conditioned network."""
+        """Return enough samples for an exact recovery of a reasonably conditioned network."""
         if method in ("paper", "moments"):
             return 10_000 * self.dimension(d)
         if not self._is_signed:
@@ -237,8 +241,10 @@ class TwoLayer:
         # The pipeline alone has no search to fall back on.
         return (3 if method == "auto" else 5) * (self.act.degree + 1) * self.dimension(d) + 200
 
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Network:
-        """A random network of about the labels' scale."""
+    def init(
+        self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n *outputs"]
+    ) -> Network:
+        """Return a random network of about the labels' scale."""
         self._check_size(x)
         whitening = whiten(x, affine=self.bias)
         shape = (self.width, whitening.size)
@@ -254,43 +260,46 @@ class TwoLayer:
     def _check_size(self, x: jax.Array) -> None:
         check_search_size("units", self.width, x)
         if not self._is_signed:
-            check_dense_size(self._shape, x, self.outputs or 1)
+            check_dense_size(self._architecture, x, self.outputs or 1)
 
     def fit(
         self,
         key: jax.Array,
-        x: jax.Array,
-        y: jax.Array,
+        x: Float[Array, "n d"],
+        y: Float[Array, " n *outputs"],
         *,
         noisy: bool,
         method: str,
         tolerance: jax.Array,
         search_rounds: int | None = None,
         preconditioner: Preconditioner | None = None,
-        hint: Network | None = None,
-        hurry: jax.Array | None = None,
+        warm_start: Network | None = None,
+        quick: jax.Array | None = None,
         start: Network | None = None,
         optimizer: optax.GradientTransformation | None = None,
     ) -> Estimate:
         check_search_size("units", self.width, x if method in ("auto", "tensor") else None)
         self._check_method(method, *x.shape)
         if method == "auto" and self._is_dense(x.shape[1]) and not isinstance(x, Chunks):
-            return fit_dense(key, self._shape, x, y, noisy, tolerance, search_rounds)
+            return fit_dense(key, self._architecture, x, y, noisy, tolerance, search_rounds)
         # The stages know an activation by what it is, and not by the name that it was given.
-        hint, start = (it and replace(it, activation=self.act) for it in (hint, start))
+        warm_start, start = (
+            model and replace(model, activation=self.act) for model in (warm_start, start)
+        )
         if method in ("paper", "moments"):
             arguments = self.width, self.act, method, noisy, start, optimizer
             estimate = fit_by_moments(key, x, y, *arguments)
         else:
-            if not isinstance(preconditioner, Curvature) or len(x) <= self.dimension(x.shape[1]):
+            if not isinstance(preconditioner, NetworkPreconditioner) or len(x) <= self.dimension(
+                x.shape[1]
+            ):
                 preconditioner = Kronecker(whiten(x, affine=self.bias), x)
-            task = NetworkData(x, y, preconditioner.whitening, self.act)
-            shared = key, task, self.width, noisy, tolerance, preconditioner, search_rounds, hint
-            estimate = (
-                fit_auto(*shared, hurry)
-                if method == "auto"
-                else fit_tensor(*shared, start, optimizer)
-            )
+            data = NetworkData(x, y, preconditioner.whitening, self.act)
+            shared = key, data, self.width, noisy, tolerance, preconditioner, search_rounds
+            if method == "auto":
+                estimate = fit_auto(*shared, warm_start, quick)
+            else:
+                estimate = fit_tensor(*shared, warm_start, start, optimizer)
         return estimate._replace(model=replace(estimate.model, activation=self.activation))
 
     def _check_method(self, method: str, count: int, dim: int) -> None:
@@ -316,13 +325,13 @@ class TwoLayer:
             and self.act.mirror is not None
             and self.act.mirror.sign < 0
         )
-        large = self._shape.hidden_weights(oracle.dim) > _MANY_WEIGHTS
+        large = self._architecture.hidden_weights(oracle.dim) > _MANY_WEIGHTS
         if odd and large and oracle.dim <= 2 * self.width <= most_rank_ones(oracle.dim):
-            return extract_by_hessians(key, self._shape, oracle, attempt)
+            return extract_by_hessians(key, self._architecture, oracle, attempt)
         return extract_by_core(key, self, oracle, attempt, structure)
 
     def adopt(self, model: Network) -> Network:
-        """The same function as a member of this family, with zeros for the units that it lacks."""
+        """Return the same function in this family, with zeros for the units that it lacks."""
         if not isinstance(model, Network):
             raise TypeError(f"start must be a Network, got {type(model).__name__}")
         check_search_size("units", self.width)
@@ -343,33 +352,42 @@ class TwoLayer:
         b, offset = (rows[:, -1], c.reshape(outputs)) if self.bias else (None, None)
         return replace(model, v=v, w=rows[:, :-1], b=b, c=offset, activation=self.activation)
 
-    def preconditioner(self, x: jax.Array) -> Curvature:
+    def preconditioner(self, x: Float[Array, "n d"]) -> NetworkPreconditioner:
         # Too few rows to fit by, as the verdict's fresh inputs are, need no accurate solve.
         size = self.dimension(x.shape[1])
-        outright = self.ill_conditioned and size <= _MOST_OUTRIGHT
+        whole = self.ill_conditioned and size <= _MOST_FOR_GAUSS_NEWTON
         whitening = whiten(x, affine=self.bias, rough=len(x) <= size)
-        return Outright(whitening, x) if outright else Kronecker(whitening, x)
+        return GaussNewton(whitening, x) if whole else Kronecker(whitening, x)
 
-    def stress_points(self, model: Network, x: jax.Array) -> jax.Array:
+    def stress_points(self, model: Network, x: Float[Array, "n d"]) -> Float[Array, "m d"]:
         return beside_kinks(model, x) if self.act.kinks else x[:0]
 
-    def has_slack(self, model: Network, x: jax.Array) -> jax.Array:
+    def has_redundancy(self, model: Network, x: Float[Array, "n d"]) -> Bool[Array, ""]:
         return has_spare_unit(model, x) if self.act.kinks else jnp.bool_(False)
 
-    def has_room(
-        self, key: jax.Array, model: Network, x: jax.Array, fresh: jax.Array, needed: jax.Array
-    ) -> jax.Array:
-        return has_room(key, model, x, fresh, needed) if self.act.kinks else needed
+    def is_ambiguous(
+        self,
+        key: jax.Array,
+        model: Network,
+        x: Float[Array, "n d"],
+        fresh: Float[Array, "m d"],
+        needed: Bool[Array, ""],
+    ) -> Bool[Array, ""]:
+        return is_ambiguous(key, model, x, fresh, needed) if self.act.kinks else needed
 
     def maximize(
-        self, model: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
+        self,
+        model: Network,
+        offset: Float[Array, " d"],
+        slope: Float[Array, "d m"],
+        actions: ActionSet,
     ) -> Maximum | None:
         return maximize_network(model, offset, slope, actions)
 
     def core(self, model: Network) -> tuple[jax.Array, Network] | None:
         width, dim = model.w.shape
         inner = replace(model, w=jnp.eye(width, dtype=model.w.dtype))
-        return (model.w, inner) if dim >= _MANY_INPUTS_A_UNIT * width else None
+        return (model.w, inner) if dim >= _MANY_INPUTS_PER_UNIT * width else None
 
     def parameter_error(self, model: Network, reference: Network) -> jax.Array:
         return model.parameter_error(reference)

@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.extraction.oracle import Oracle, shortened
@@ -28,10 +29,10 @@ _LENGTHS, _BIASES = np.geomspace(0.1, 8, 12), np.linspace(-3, 3, 12)
 
 
 def extract_by_hessians(
-    key: jax.Array, shape: Architecture, oracle: Oracle, attempt: int
+    key: jax.Array, architecture: Architecture, oracle: Oracle, attempt: int
 ) -> Estimate:
-    """For an odd activation. Each attempt takes more Hessians."""
-    (width,), dim, (fit_key, rng) = shape.widths, oracle.dim, split_for_host(key)
+    """Extract a network with an odd activation. Each attempt takes more Hessians."""
+    (width,), dim, (fit_key, rng) = architecture.widths, oracle.dim, split_for_host(key)
     count, rows = (5 + 2 * attempt) * width // 4 + 8, _POLISHING_ROWS * width * (dim + 1)
     oracle.require(count * (dim * (dim + 1) + 1) + rows)
     x = oracle.draw(rng, rows, dim, 1)
@@ -40,14 +41,18 @@ def extract_by_hessians(
     step = 3 * float(np.finfo(oracle.dtype).eps) ** 0.25 * oracle.typical_length()
     points = shortened(oracle.draw(rng, count, dim, 1), oracle.longest - 2 * step)
     hessians = np.array([_differences(oracle, point, step) for point in points])
-    arrays = (jnp.asarray(it, oracle.dtype) for it in (points, hessians / (abs(y).max() or 1)))
-    w, b = _read_units(fit_key, shape, *arrays)
-    labelled = (jnp.asarray(it, oracle.dtype) for it in (x, y, oracle.tolerance))
-    return polish_rows(shape, w, b, *labelled)
+    arrays = (
+        jnp.asarray(array, oracle.dtype) for array in (points, hessians / (abs(y).max() or 1))
+    )
+    w, b = _read_units(fit_key, architecture, *arrays)
+    labelled = (jnp.asarray(array, oracle.dtype) for array in (x, y, oracle.tolerance))
+    return polish_rows(architecture, w, b, *labelled)
 
 
-def _differences(oracle: Oracle, point: np.ndarray, step: float) -> np.ndarray:
-    """The upper triangle of the Hessian times step^2, with the norm of the whole."""
+def _differences(
+    oracle: Oracle, point: Float[np.ndarray, " d"], step: float
+) -> Float[np.ndarray, " entries"]:
+    """Return the upper triangle of the Hessian times step^2, scaled to the norm of the whole."""
     rows, columns = np.triu_indices(oracle.dim)
     apart, axes = rows != columns, step * np.eye(oracle.dim)
 
@@ -62,24 +67,29 @@ def _differences(oracle: Oracle, point: np.ndarray, step: float) -> np.ndarray:
     return np.where(apart, (bends - own[rows] - own[columns]) / 2**0.5, bends)
 
 
-@compiled("shape")
+@compiled("architecture")
 def _read_units(
-    key: jax.Array, shape: Architecture, points: jax.Array, hessians: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Rows and biases. Those that the Hessians do not call for are zero."""
-    (width,), dim = shape.widths, points.shape[1]
+    key: jax.Array,
+    architecture: Architecture,
+    points: Float[Array, "count d"],
+    hessians: Float[Array, "count entries"],
+) -> tuple[Float[Array, "k d"], Float[Array, " k"]]:
+    """Return the weights and biases that the Hessians show. Any other units are zero."""
+    (width,), dim = architecture.widths, points.shape[1]
     _, sizes, span = jnp.linalg.svd(hessians, full_matrices=False)
     real = sizes[:width] > 0.3 * jnp.finfo(sizes.dtype).eps ** (1 / 3) * sizes[0]
     directions = find_rank_ones(key, symmetric_matrices(masked(span[:width], real[:, None]), dim))
     seen = jnp.einsum("nab,ka,kb->kn", symmetric_matrices(hessians, dim), directions, directions)
     curvatures = jnp.linalg.pinv((directions @ directions.T) ** 2, hermitian=True) @ seen
-    bend = partial(slopes, partial(slopes, shape.act))
-    fits = jax.vmap(partial(_fit_unit, bend, shape.bias))(directions @ points.T, curvatures)
+    bend = partial(slopes, partial(slopes, architecture.act))
+    fits = jax.vmap(partial(_fit_unit, bend, architecture.bias))(directions @ points.T, curvatures)
     return fits[:, :1] * directions, masked(fits[:, 1], directions.any(axis=1))
 
 
-def _fit_unit(bend: Activation, bias: bool, along: jax.Array, curvature: jax.Array) -> jax.Array:
-    """The length and the bias with which `bend` is most nearly a multiple of the curvature."""
+def _fit_unit(
+    bend: Activation, bias: bool, along: Float[Array, " count"], curvature: Float[Array, " count"]
+) -> Float[Array, "2"]:
+    """Return the length and the bias with which `bend` is nearest a multiple of the curvature."""
     spread, curvature = nonzero(rms(along)), curvature / nonzero(rms(curvature))
     grid = np.stack(np.meshgrid(_LENGTHS, _BIASES * bias), axis=-1).reshape(-1, 2)
     starts = jnp.asarray(grid, along.dtype)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover.actions import ActionSet, Ball, Box
 from jaxrl_recover.networks.model import Network
@@ -22,13 +23,13 @@ _PATTERNS_AT_ONCE = 32
 
 
 class _Pieces(NamedTuple):
-    linear: jax.Array
-    weights: jax.Array
-    offsets: jax.Array
-    slopes: jax.Array
+    linear: Float[Array, " m"]
+    weights: Float[Array, " k"]
+    offsets: Float[Array, " k"]
+    slopes: Float[Array, "k m"]
 
-    def __call__(self, points: jax.Array) -> jax.Array:
-        """The value less that at 0, so that a large offset does not round the differences away."""
+    def __call__(self, points: Float[Array, "*batch m"]) -> Float[Array, "*batch"]:
+        """Return the value less that at 0, so that a large offset rounds no difference away."""
         moves = points @ self.slopes.T
         on = self.offsets > 0
         changes = jnp.where(
@@ -37,16 +38,16 @@ class _Pieces(NamedTuple):
         return points @ self.linear + changes @ self.weights
 
 
-class _Best(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    exact: jax.Array
+class _Incumbent(NamedTuple):
+    point: Float[Array, " m"]
+    value: Float[Array, ""]
+    exact: Bool[Array, ""]
 
 
 # `TwoLayer.maximize` can be called outside `plan`, where a GPU would default to TF32.
 @jax.default_matmul_precision("highest")
 def maximize_network(
-    network: Network, offset: jax.Array, slope: jax.Array, actions: ActionSet
+    network: Network, offset: Float[Array, " d"], slope: Float[Array, "d m"], actions: ActionSet
 ) -> Maximum | None:
     """Maximise `network(offset + slope @ action)`; None where no exact method applies."""
     if network.act.degree != 1 or len(network.w) > MAX_EXACT_WIDTH:
@@ -71,33 +72,33 @@ def _pieces(network: Network, offset: jax.Array, slope: jax.Array) -> _Pieces:
     return _Pieces(leak * network.v @ slopes, (1 - leak) * network.v, offsets, slopes)
 
 
-def _nothing(pieces: _Pieces) -> _Best:
+def _no_incumbent(pieces: _Pieces) -> _Incumbent:
     origin = jnp.zeros_like(pieces.linear)
-    return _Best(origin, jnp.array(-jnp.inf, origin.dtype), jnp.bool_(True))
+    return _Incumbent(origin, jnp.array(-jnp.inf, origin.dtype), jnp.bool_(True))
 
 
-def _better(best: _Best, found: _Best) -> _Best:
+def _better(best: _Incumbent, found: _Incumbent) -> _Incumbent:
     return choose(found.value > best.value, found, best)._replace(exact=best.exact & found.exact)
 
 
-def _on_unit_cube(pieces: _Pieces) -> _Best:
-    """One linear program for each on/off pattern of the positive units that could be the best."""
+def _on_unit_cube(pieces: _Pieces) -> _Incumbent:
+    """Solve a linear program for each on/off pattern of the positive units that could be best."""
     penalties, width = jnp.maximum(-pieces.weights, 0), len(pieces.weights)
 
-    def solve_next(state: tuple[_Best, jax.Array]) -> tuple[_Best, jax.Array]:
-        best, ceilings = state
-        code = jnp.argmax(ceilings)
+    def solve_next(state: tuple[_Incumbent, jax.Array]) -> tuple[_Incumbent, jax.Array]:
+        best, upper_bounds = state
+        code = jnp.argmax(upper_bounds)
         linear = pieces.linear + jnp.where(bits(code, width), pieces.weights, 0) @ pieces.slopes
         point, proved = maximize_concave(linear, penalties, pieces.offsets, pieces.slopes)
-        left = jnp.where(jnp.arange(2**width) == code, -jnp.inf, ceilings)
-        return _better(best, _Best(point, pieces(point), proved)), left
+        remaining = jnp.where(jnp.arange(2**width) == code, -jnp.inf, upper_bounds)
+        return _better(best, _Incumbent(point, pieces(point), proved)), remaining
 
-    start = _nothing(pieces), _ceilings(pieces)
+    start = _no_incumbent(pieces), _upper_bounds(pieces)
     return jax.lax.while_loop(lambda state: state[1].max() > state[0].value, solve_next, start)[0]
 
 
-def _ceilings(pieces: _Pieces) -> jax.Array:
-    """For each pattern, the most that its program can reach. It is -inf if a negative unit is on.
+def _upper_bounds(pieces: _Pieces) -> Float[Array, " patterns"]:
+    """Return a bound on each pattern's linear program, which is -inf if a negative unit is on.
 
     Such a unit lies below both of its linear pieces, so every choice of them gives a bound.
     """
@@ -118,8 +119,8 @@ def _ceilings(pieces: _Pieces) -> jax.Array:
     return jnp.where(needless, -jnp.inf, jnp.nan_to_num(bounds, nan=jnp.inf))
 
 
-def _on_unit_ball(pieces: _Pieces) -> _Best:
-    """For each set of negative units held at their kinks, try every pattern of the others.
+def _on_unit_ball(pieces: _Pieces) -> _Incumbent:
+    """Try every on/off pattern, for each set of negative units that are held at their kinks.
 
     On that flat the function is linear, so its maximum is on the sphere. If it is constant, the
     flat's point nearest the origin serves.
@@ -130,22 +131,24 @@ def _on_unit_ball(pieces: _Pieces) -> _Best:
 
     negative = pieces.weights < 0
 
-    def consider(code: jax.Array, best: _Best) -> _Best:
+    def consider(code: jax.Array, best: _Incumbent) -> _Incumbent:
         normals, nearest = _flat(pieces, negative & bits(code, width)[jnp.cumsum(negative) - 1])
         directions = gradients
         for _ in range(2):  # Normalising a short projection magnifies its round-off.
             directions = unit_rows(directions - directions @ normals.T @ normals)
-        room = jnp.sqrt(jnp.maximum(1 - nearest @ nearest, 0))
-        points = jnp.vstack([nearest + room * directions, nearest])
+        radius = jnp.sqrt(jnp.maximum(1 - nearest @ nearest, 0))
+        points = jnp.vstack([nearest + radius * directions, nearest])
         points = points / jnp.maximum(1, jnp.linalg.norm(points, axis=1, keepdims=True))
         values = jnp.nan_to_num(pieces(points), nan=-jnp.inf)
-        return _better(best, _Best(points[jnp.argmax(values)], values.max(), jnp.bool_(True)))
+        return _better(best, _Incumbent(points[jnp.argmax(values)], values.max(), jnp.bool_(True)))
 
-    return jax.lax.fori_loop(0, jnp.left_shift(1, negative.sum()), consider, _nothing(pieces))
+    return jax.lax.fori_loop(0, jnp.left_shift(1, negative.sum()), consider, _no_incumbent(pieces))
 
 
-def _flat(pieces: _Pieces, at_kink: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Orthonormal normals of the flat where the marked units are 0, and its point nearest 0."""
+def _flat(
+    pieces: _Pieces, at_kink: Bool[Array, " k"]
+) -> tuple[Float[Array, "k m"], Float[Array, " m"]]:
+    """Return unit normals of the flat where the marked units are 0, and its point nearest 0."""
     resolution = jnp.finfo(pieces.slopes.dtype).eps
 
     def add(unit: jax.Array, flat: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from jaxrl_recover._flags import read_flags
 from jaxrl_recover._jax import branch, compiled
@@ -18,7 +19,7 @@ from jaxrl_recover.networks.moments import (
     stage_history,
 )
 from jaxrl_recover.networks.paper import algorithm_7, algorithm_8, has_moments, split_moments
-from jaxrl_recover.networks.pipeline import Pipeline, PipelineResult, run_pipeline
+from jaxrl_recover.networks.pipeline import PipelineOptions, PipelineResult, run_pipeline
 from jaxrl_recover.networks.search import finish, search_network
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms
 from jaxrl_recover.numerics.linearization import Preconditioner
@@ -26,17 +27,12 @@ from jaxrl_recover.numerics.whitening import already_white
 from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.refine import Samples, refined, relative_residual
 
-_PATIENCE, _NOISY_PATIENCE = 3, 2
-_MANY_UNITS = 16  # With more, the pipeline is worth trying only from d k^2 samples.
-# With so many noisy labels for each parameter, and in all, the verdict would see a missed unit.
-_AMPLE, _LEAST_AMPLE = 64, 4096
-
 
 @compiled("width", "activation", "method", "noisy", "optimizer", level=1)
 def fit_by_moments(
     key: jax.Array,
-    x: jax.Array,
-    y: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
     width: int,
     activation: Activation,
     method: str,
@@ -44,25 +40,23 @@ def fit_by_moments(
     start: Network | None,
     optimizer: optax.GradientTransformation | None,
 ) -> Estimate:
-    """The methods "moments" and "paper", which take the inputs to be standard Gaussian."""
+    """Fit by the method "moments" or "paper", which take the inputs to be standard Gaussian."""
     scale, dim = nonzero(rms(y)), x.shape[1]
-    task, descends = (
-        NetworkData(x, y / scale, already_white(dim, x.dtype), activation),
-        method == "paper" and not noisy,
-    )
+    data = NetworkData(x, y / scale, already_white(dim, x.dtype), activation)
+    descends = method == "paper" and not noisy
     if method == "moments":
-        network, history = moment_estimate(key, task, width, start)
+        network, history = moment_estimate(key, data, width, start)
     elif descends and start is not None:
         network, history = scale_output(start, 1 / scale), None
     else:
-        moments, rows = split_moments(x, task.y), None if start is None else start.w
+        moments, rows = split_moments(x, data.y), None if start is None else start.w
         network, span = algorithm_7(key, moments, dim, width, activation, y.dtype, rows)
-        curved = remove_linear(task, task.y)
+        curved = remove_linear(data, data.y)
         history = stage_history(
-            curved, remove_quadratic(x @ span, curved), rms(network(x) - task.y)
+            curved, remove_quadratic(data, x @ span, curved), rms(network(x) - data.y)
         )
     estimate = (
-        refined(algorithm_8(task, network, optimizer), history)
+        refined(algorithm_8(data, network, optimizer), history)
         if descends
         else Estimate(network, None, history)
     )
@@ -71,72 +65,77 @@ def fit_by_moments(
 
 def fit_tensor(
     key: jax.Array,
-    task: NetworkData,
+    data: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
     preconditioner: Preconditioner,
     rounds: int | None,
-    hint: Network | None,
+    warm_start: Network | None,
     start: Network | None,
     optimizer: optax.GradientTransformation | None,
 ) -> Estimate:
-    """The pipeline alone. A `start` is refined first, and may leave it nothing to do."""
-    settings = Pipeline(width, noisy, _NOISY_PATIENCE if noisy else _PATIENCE, rounds, optimizer)
+    """Fit by the pipeline alone. A `start` is refined first, and may leave it nothing to do."""
+    settings = data.settings.pipeline
+    options = PipelineOptions(
+        width, noisy, settings.noisy_patience if noisy else settings.patience, rounds, optimizer
+    )
 
     def whole() -> Estimate:
-        best = run_pipeline(key, task, settings, tolerance, preconditioner, hint)
+        best = run_pipeline(key, data, options, tolerance, preconditioner, warm_start)
         found = best.estimate
         if noisy or optimizer is not None or not found.model.is_signed:
             return found
-        samples = Samples(task.x, task.y, preconditioner)
+        samples = Samples(data.x, data.y, preconditioner)
         return branch(best.converged, lambda: found, lambda: finish(found, samples))
 
     if start is None:
         return whole()
-    once = settings._replace(rounds=1)
-    first = run_pipeline(key, task, once, tolerance, preconditioner, start=start)
-    return _or_else(task, first, first.settled, whole, tolerance, noisy)
+    once = options._replace(rounds=1)
+    first = run_pipeline(key, data, once, tolerance, preconditioner, start=start)
+    return _or_else(data, first, first.settled, whole, tolerance, noisy)
 
 
 def fit_auto(
     key: jax.Array,
-    task: NetworkData,
+    data: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
     preconditioner: Preconditioner,
     rounds: int | None,
-    hint: Network | None,
-    hurry: jax.Array | None,
+    warm_start: Network | None,
+    quick: jax.Array | None,
 ) -> Estimate:
-    """The pipeline is the first round wherever it applies, and the search has the others.
+    """Fit by the pipeline wherever it applies, and by the search if that falls short.
 
-    Noisy labels do not show whether it was right, so they need `hurry`: the verdict has the say.
+    Noisy labels do not show whether the pipeline was right. So the search is skipped on them only
+    if `quick`, when the caller will ask for it after a bad verdict.
     """
-    count, dim = task.x.shape
-    needed = width * dim * (1 if width <= _MANY_UNITS else width)
-    applies = width <= dim and count >= needed and has_moments(task.activation)
-    if not applies or (noisy and hurry is None):
-        return search_network(key, task, width, noisy, tolerance, rounds)
-    ample = noisy and count >= max(_AMPLE * width * dim, _LEAST_AMPLE)
-    settings = Pipeline(
-        width, noisy, int(not ample) if noisy else _PATIENCE, 1 if rounds == 1 else None
+    settings = data.settings.pipeline
+    count, dim = data.x.shape
+    needed = width * dim * (1 if width <= settings.many_units else width)
+    applies = width <= dim and count >= needed and has_moments(data.activation)
+    if not applies or (noisy and quick is None):
+        return search_network(key, data, width, noisy, tolerance, rounds)
+    ample = noisy and count >= max(settings.ample_per_parameter * width * dim, settings.min_ample)
+    options = PipelineOptions(
+        width, noisy, int(not ample) if noisy else settings.patience, 1 if rounds == 1 else None
     )
-    first = run_pipeline(key, task, settings, tolerance, preconditioner, hint)
+    first = run_pipeline(key, data, options, tolerance, preconditioner, warm_start)
     if rounds == 1:
         return first.estimate
 
     def search() -> Estimate:
         later = rounds and rounds - 1
-        return search_network(key, task, width, noisy, tolerance, later, first.history)
+        return search_network(key, data, width, noisy, tolerance, later, first.history)
 
-    enough = first.settled if hurry is None else read_flags(first.settled) & hurry
-    return _or_else(task, first, enough, search, tolerance, noisy)
+    enough = first.settled if quick is None else read_flags(first.settled) & quick
+    return _or_else(data, first, enough, search, tolerance, noisy)
 
 
 def _or_else(
-    task: NetworkData,
+    data: NetworkData,
     first: PipelineResult,
     enough: jax.Array,
     fallback: Callable[[], Estimate],
@@ -145,18 +144,19 @@ def _or_else(
 ) -> Estimate:
     """Return the first estimate if it is `enough`, and else the better of it and the fallback's."""
     return branch(
-        enough, lambda: first.estimate, lambda: _better(task, first, fallback(), tolerance, noisy)
+        enough, lambda: first.estimate, lambda: _better(data, first, fallback(), tolerance, noisy)
     )
 
 
 @compiled(level=0)
 def _better(
-    task: NetworkData, first: PipelineResult, second: Estimate, tolerance: jax.Array, noisy: bool
+    data: NetworkData, first: PipelineResult, second: Estimate, tolerance: jax.Array, noisy: bool
 ) -> Estimate:
-    error = jnp.linalg.norm(relative_residual(task.x, task.y, second.model))
-    ours, theirs = (it.model.w.any(axis=1).sum(dtype=error.dtype) for it in (first, second))
+    """Return the pipeline's estimate if it is clearly better than the fallback's, and else that."""
+    error = jnp.linalg.norm(relative_residual(data.x, data.y, second.model))
+    ours, theirs = (result.model.w.any(axis=1).sum(dtype=error.dtype) for result in (first, second))
     # By a margin, since the fallback has been refined further and pruned with more care.
-    charge = jnp.where(noisy, task.chance_gain(len(second.model.v)) ** (ours - theirs + 0.25), 2)
+    charge = jnp.where(noisy, data.chance_gain(len(second.model.v)) ** (ours - theirs + 0.25), 2)
     kept = (charge * first.error < error) & (error > tolerance)
     model, converged = choose(kept, first[:2], second[:2])
     return Estimate(model, converged, second.history)

@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 from optax.assignment import hungarian_algorithm
 
 from jaxrl_recover._jax import compiled, pytree, replace, static
@@ -25,7 +26,7 @@ from jaxrl_recover.storage.files import register
 
 @pytree
 class Network(HasColumns):
-    """x -> v . act(w x + b) + c, on inputs (..., d).
+    """The function x -> v . act(w x + b) + c, on inputs (..., d).
 
     Attributes:
         v: Outer weights, (k,), or (k, m) for m outputs. A (k, 1) that you give is one of (k,).
@@ -41,10 +42,10 @@ class Network(HasColumns):
         1.0
     """
 
-    v: jax.Array
-    w: jax.Array
-    b: jax.Array | None = None
-    c: jax.Array | None = None
+    v: Float[Array, " k *outputs"]
+    w: Float[Array, "k d"]
+    b: Float[Array, " k"] | None = None
+    c: Float[Array, "*outputs"] | None = None
     activation: ActivationLike = static(default="relu")
     columns: Columns | None = static(default=None, kw_only=True)
 
@@ -66,8 +67,8 @@ class Network(HasColumns):
         """Whether the rows can take up the sizes of v, and leave only its signs."""
         return isinstance(self.act, Activation) and self.v.ndim == 1
 
-    def preactivations(self, x: Any) -> jax.Array:
-        """w x + b, (..., k)."""
+    def preactivations(self, x: Any) -> Float[Array, "*batch k"]:
+        """Return w x + b."""
         return _affine(self.w, self.b, self.ordered_inputs(x))
 
     def permuted(self, order: np.ndarray) -> Self:
@@ -77,8 +78,8 @@ class Network(HasColumns):
         output = jnp.matmul(self.act(self.preactivations(x)), self.v, precision="highest")
         return output if self.c is None else output + self.c
 
-    def parameter_error(self, reference: "Network") -> jax.Array:
-        """Relative distance from the reference's parameters, after the best matching of units."""
+    def parameter_error(self, reference: "Network") -> Float[Array, ""]:
+        """Return the relative distance from the reference, after the best matching of units."""
         _check_comparable(self, reference)
         reference = by_position(reference, self.columns)
         if self.is_signed and reference.is_signed:
@@ -88,7 +89,7 @@ class Network(HasColumns):
 
 @pytree
 class DeepNetwork(HasColumns):
-    """x -> top(act(w x + b)): two hidden layers with one activation, on inputs (..., d).
+    """The function x -> top(act(w x + b)), with two hidden layers and one activation.
 
     Attributes:
         w: The first layer's weights, (k, d), one row a unit.
@@ -102,8 +103,8 @@ class DeepNetwork(HasColumns):
         -3.0
     """
 
-    w: jax.Array
-    b: jax.Array
+    w: Float[Array, "k d"]
+    b: Float[Array, " k"]
     top: Network
     columns: Columns | None = static(default=None, kw_only=True)
 
@@ -121,8 +122,8 @@ class DeepNetwork(HasColumns):
     def act(self) -> Any:
         return self.top.act
 
-    def preactivations(self, x: Any) -> jax.Array:
-        """The first layer's w x + b, (..., k)."""
+    def preactivations(self, x: Any) -> Float[Array, "*batch k"]:
+        """Return the first layer's w x + b."""
         return _affine(self.w, self.b, self.ordered_inputs(x))
 
     def permuted(self, order: np.ndarray) -> Self:
@@ -131,8 +132,8 @@ class DeepNetwork(HasColumns):
     def __call__(self, x: Any) -> jax.Array:
         return self.top(self.act(self.preactivations(x)))
 
-    def parameter_error(self, reference: "DeepNetwork") -> jax.Array:
-        """As for a `Network`, with the first layer's units matched before the second's."""
+    def parameter_error(self, reference: "DeepNetwork") -> Float[Array, ""]:
+        """Return the relative distance from the reference, after matching each layer's units."""
         _check_comparable(self, reference)
         return _deep_error(self, by_position(reference, self.columns))
 
@@ -169,7 +170,7 @@ def _check_comparable(model: Network | DeepNetwork, reference: Network | DeepNet
             "model and reference must be single networks on inputs of one length, "
             f"got w of shapes {model.w.shape} and {reference.w.shape}"
         )
-    ours, theirs = (count_outputs(it) for it in (model, reference))
+    ours, theirs = (count_outputs(network) for network in (model, reference))
     if ours != theirs:
         raise ValueError(f"model has {ours} outputs, but reference has {theirs}")
 
@@ -186,7 +187,7 @@ def add_offset(network: Network, constant: jax.Array) -> Network:
 
 
 def scale_output(network: Network, factor: jax.Array) -> Network:
-    """The network times a positive factor. A v of signs is unchanged."""
+    """Return the network times a positive factor. A v of signs is unchanged."""
     c = None if network.c is None else factor * network.c
     if not network.is_signed:
         return replace(network, v=factor * network.v, c=c)
@@ -197,14 +198,16 @@ def scale_output(network: Network, factor: jax.Array) -> Network:
 
 
 def signed_rows(
-    amplitudes: jax.Array, rows: jax.Array, activation: Activation
-) -> tuple[jax.Array, jax.Array]:
+    amplitudes: Float[Array, " k"], rows: Float[Array, "k size"], activation: Activation
+) -> tuple[Float[Array, " k"], Float[Array, "k size"]]:
     """Move the sizes of the outer weights into the rows, leaving +1 or -1."""
     return sign(amplitudes), jnp.abs(amplitudes[:, None]) ** (1 / activation.degree) * rows
 
 
-def padded_parts(network: Network, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """v, the rows (w, b) and the offset, with zero units added up to `width`.
+def padded_parts(
+    network: Network, width: int
+) -> tuple[Float[Array, " width *outputs"], Float[Array, "width size"], jax.Array]:
+    """Return v, the rows (w, b) and the offset, with zero units added up to `width`.
 
     For a homogeneous activation, each unit's v has length 1, unless it is one of several zeros.
     """
@@ -223,7 +226,8 @@ def padded_parts(network: Network, width: int) -> tuple[jax.Array, jax.Array, ja
 
 
 @compiled()
-def _signed_error(model: Network, reference: Network) -> jax.Array:
+def _signed_error(model: Network, reference: Network) -> Float[Array, ""]:
+    """Return the relative distance between two networks whose outer weights are signs."""
     width = max(len(model.w), len(reference.w))
     (v, rows, c), (true_v, true_rows, true_c) = (
         padded_parts(net, width) for net in (model, reference)
@@ -257,13 +261,15 @@ def _matched_error(model: Network, reference: Network) -> jax.Array:
     return jnp.sqrt(squares / nonzero(size))
 
 
-def _matched_squares(model: Network, reference: Network) -> tuple[jax.Array, jax.Array]:
-    """The squares of the differences, and of the reference's own parameters."""
+def _matched_squares(
+    model: Network, reference: Network
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Return the squared distance after matching units, and the reference's squared norm."""
     width, act = max(len(model.w), len(reference.w)), model.act
 
     def parts(network: Network) -> tuple[jax.Array, jax.Array, jax.Array]:
         v, rows, c = padded_parts(replace(network, v=network.v.reshape(len(network.w), -1)), width)
-        # The offset takes the units' values at 0, which turning one round then leaves alone.
+        # The offset takes the units' values at 0, which flipping one then leaves alone.
         c = c + act(jnp.zeros((), v.dtype)) * v.sum(axis=0)
         v, rows = masked(v, rows.any(axis=1)[:, None]), masked(rows, v.any(axis=1)[:, None])
         if isinstance(act, Activation):
@@ -272,21 +278,28 @@ def _matched_squares(model: Network, reference: Network) -> tuple[jax.Array, jax
 
     (v, rows, c), (true_v, true_rows, true_c) = parts(model), parts(reference)
     units, true_units = jnp.hstack([v, rows]), jnp.hstack([true_v, true_rows])
-    turned = jnp.hstack([_turning_sign(act) * v, -rows]) if _turning_sign(act) else units
-    squares = _match(units, turned, true_units)[2] + jnp.sum((c - true_c) ** 2)
+    flipped = jnp.hstack([_flip_sign(act) * v, -rows]) if _flip_sign(act) else units
+    squares = _match(units, flipped, true_units)[2] + jnp.sum((c - true_c) ** 2)
     return squares, jnp.sum(true_units**2) + jnp.sum(true_c**2)
 
 
-def _turning_sign(act: Activation | Smooth) -> int:
-    """What v is multiplied by when a row is negated, or 0 if that changes the function."""
+def _flip_sign(act: Activation | Smooth) -> int:
+    """Return what v is multiplied by when a row is negated, or 0 if that changes the function."""
     return act.mirror.sign if act.mirror and not act.mirror.slope else 0
 
 
 def _match(
-    units: jax.Array, turned: jax.Array, true_units: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each true unit, its match and whether that is turned. And the squared distance."""
-    costs = jnp.stack([jnp.sum((true_units[:, None] - it) ** 2, axis=-1) for it in (units, turned)])
+    units: Float[Array, "k size"],
+    flipped: Float[Array, "k size"],
+    true_units: Float[Array, "k size"],
+) -> tuple[Int[Array, " k"], Bool[Array, " k"], Float[Array, ""]]:
+    """Return each true unit's match, whether that match is flipped, and the squared distance."""
+    costs = jnp.stack(
+        [
+            jnp.sum((true_units[:, None] - candidates) ** 2, axis=-1)
+            for candidates in (units, flipped)
+        ]
+    )
     pairs = hungarian_algorithm(jnp.nan_to_num(costs.min(axis=0)))
     order = jnp.zeros_like(pairs[1]).at[pairs[0]].set(pairs[1])
     chosen = costs[:, jnp.arange(len(order)), order]
@@ -294,7 +307,8 @@ def _match(
 
 
 @compiled()
-def _deep_error(model: DeepNetwork, reference: DeepNetwork) -> jax.Array:
+def _deep_error(model: DeepNetwork, reference: DeepNetwork) -> Float[Array, ""]:
+    """Return the relative distance between deep networks, matching the first layer first."""
     width, act = max(len(model.w), len(reference.w)), model.act
 
     def parts(network: DeepNetwork) -> tuple[jax.Array, Network]:
@@ -307,11 +321,11 @@ def _deep_error(model: DeepNetwork, reference: DeepNetwork) -> jax.Array:
         return masked(rows, v.any(axis=1)[:, None]), replace(top, w=v.T)
 
     (rows, top), (true_rows, true_top) = parts(model), parts(reference)
-    order, turned, squares = _match(rows, -rows if _turning_sign(act) else rows, true_rows)
+    order, flipped, squares = _match(rows, -rows if _flip_sign(act) else rows, true_rows)
     w = top.w[:, order]
-    shift = (act.mirror.offset if act.mirror else 0) * jnp.sum(masked(w, turned), axis=1)
+    shift = (act.mirror.offset if act.mirror else 0) * jnp.sum(masked(w, flipped), axis=1)
     b = shift if top.b is None else top.b + shift
-    top = replace(top, w=jnp.where(turned, _turning_sign(act) * w, w), b=b)
+    top = replace(top, w=jnp.where(flipped, _flip_sign(act) * w, w), b=b)
     above, size = _matched_squares(top, true_top)
     return jnp.sqrt((squares + above) / nonzero(jnp.sum(true_rows**2) + size))
 

@@ -1,7 +1,7 @@
 """The paper's pipeline: moments, power iteration, decomposition and the local step.
 
-A faint unit does not show in the labels' moments beside strong ones, and a row may come out facing
-the wrong way. Both show in the residual's. So a round that falls short is followed by deflation:
+A faint unit does not show in the labels' moments beside strong ones, and a row may come out with
+the wrong sign. Both show in the residual's. So a round that falls short is followed by deflation:
 the least useful unit gives way to the leading direction of the residual's second moment.
 """
 
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import branch, compiled, replace
 from jaxrl_recover.networks.activations import Activation
@@ -39,17 +40,9 @@ from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import Samples, refine
 from jaxrl_recover.recovery.rounds import Round, run_rounds
 
-_SPARE_ROUNDS = 5  # Beside one for each unit.
-_NEWS = 1.1  # As a factor on the RMS error.
-# A unit is redundant if the others explain all but this share of its variance.
-_DISTINCT = 1e-3
-_ALIGNED, _CLEARLY_ALIGNED = 0.5, 0.7  # Cosines of the residual's trend with the units to turn.
-_TURNED = 0.5  # Their least share of that trend, beside the largest.
-_BEYOND_CHANCE, _BEYOND_TOLERANCE = 4, 10
 
-
-class Pipeline(NamedTuple):
-    """Its settings.
+class PipelineOptions(NamedTuple):
+    """What one run of the pipeline is asked to do.
 
     Attributes:
         width: The number of units.
@@ -75,55 +68,59 @@ class PipelineResult(NamedTuple):
     """
 
     model: Network
-    converged: jax.Array
+    converged: Bool[Array, ""]
     history: History
-    error: jax.Array
-    settled: jax.Array
+    error: Float[Array, ""]
+    settled: Bool[Array, ""]
 
     @property
     def estimate(self) -> Estimate:
         return Estimate(self.model, self.converged, self.history)
 
 
-class _Base(NamedTuple):
+class _DeflationStart(NamedTuple):
     """What the next round starts from."""
 
     network: Network
-    weakest: jax.Array  # Marks the unit that gives way.
-    surplus: jax.Array  # Nothing takes its place.
+    weakest: Bool[Array, " k"]  # Marks the unit that gives way.
+    surplus: Bool[Array, ""]  # Nothing takes its place.
 
 
 def run_pipeline(
     key: jax.Array,
-    task: NetworkData,
-    settings: Pipeline,
+    data: NetworkData,
+    options: PipelineOptions,
     tolerance: jax.Array,
     preconditioner: Preconditioner,
-    hint: Network | None = None,
+    warm_start: Network | None = None,
     start: Network | None = None,
 ) -> PipelineResult:
-    """Return the best of the rounds.
+    """Run the pipeline and its rounds of deflation, and return the best round's network.
 
-    The first refines `start`, or else the moment estimate, with the rows of `hint` if they fit.
+    The first round refines `start`, or else the moment estimate. That estimate takes the rows of
+    `warm_start` if they explain the labels better.
     """
-    labels, scale, nothing = _first_estimate(key, task, settings.width, hint, start)
-    task = replace(task, y=labels)
+    settings = data.settings.pipeline
+    labels, scale, nothing = _first_estimate(key, data, options.width, warm_start, start)
+    data = replace(data, y=labels)
     nothing = nothing._replace(finished=cast(jax.Array, np.False_))  # So the host need not ask.
 
     def one_round(number: jax.Array, best: Round) -> Round:
         base = best.carried
-        first = branch(number == 0, lambda: base.network, lambda: _deflate(key, number, task, base))
-        solution = local_step(task, first, settings.noisy, settings.optimizer, preconditioner)
-        flags = settings.noisy, settings.patience
-        return _assess_units(task, number, best.found.history, solution, scale, tolerance, *flags)
+        first = branch(number == 0, lambda: base.network, lambda: _deflate(key, number, data, base))
+        solution = local_step(data, first, options.noisy, options.optimizer, preconditioner)
+        flags = options.noisy, options.patience
+        return _assess_units(data, number, best.found.history, solution, scale, tolerance, *flags)
 
-    rounds = settings.rounds or settings.width + _SPARE_ROUNDS
-    news = min(task.chance_gain(settings.width) ** 0.125, _NEWS) if settings.noisy else _NEWS
-    return run_rounds(one_round, nothing, rounds, news)
+    rounds = options.rounds or options.width + settings.extra_rounds
+    min_gain = settings.min_gain
+    if options.noisy:
+        min_gain = min(data.chance_gain(options.width) ** 0.125, min_gain)
+    return run_rounds(one_round, nothing, rounds, min_gain)
 
 
 def local_step(
-    task: NetworkData,
+    data: NetworkData,
     network: Network,
     noisy: bool,
     optimizer: optax.GradientTransformation | None,
@@ -131,59 +128,64 @@ def local_step(
 ) -> Solution:
     """Refine a network. Smooth units overlap too much for anything but Levenberg-Marquardt."""
     if optimizer is not None:
-        return optax_descent(task, network, optimizer)
+        return optax_descent(data, network, optimizer)
     if network.is_signed:
-        return conjugate_descent(task, network, np.bool_(noisy))
-    return refine(network, Samples(task.x, task.y, preconditioner), stall=1e-5)
+        return conjugate_descent(data, network, np.bool_(noisy))
+    return refine(network, Samples(data.x, data.y, preconditioner), stall=1e-5)
 
 
 @compiled("width", level=1)
 def _first_estimate(
-    key: jax.Array, task: NetworkData, width: int, hint: Network | None, start: Network | None
-) -> tuple[jax.Array, jax.Array, Round]:
+    key: jax.Array, data: NetworkData, width: int, warm_start: Network | None, start: Network | None
+) -> tuple[Float[Array, " n"], Float[Array, ""], Round]:
     """Return the labels at unit RMS, their scale, and the first network to refine as a round."""
-    scale = nonzero(rms(task.y))
-    task = replace(task, y=task.y / scale)
+    scale = nonzero(rms(data.y))
+    data = replace(data, y=data.y / scale)
     if start is None:
-        network, history = moment_estimate(key, task, width, hint=hint)
+        network, history = moment_estimate(key, data, width, warm_start=warm_start)
     else:
         network, history = scale_output(start, 1 / scale), History.blank(scale.dtype)
     unknown, no = jnp.full_like(scale, jnp.inf), jnp.bool_(False)
     found = PipelineResult(network, no, history, unknown, no)
-    base = _Base(network, jnp.zeros(width, bool), no)
-    return task.y, scale, Round(found, unknown, unknown, no, no, jnp.int32(1), base)
+    base = _DeflationStart(network, jnp.zeros(width, bool), no)
+    return data.y, scale, Round(found, unknown, unknown, no, no, jnp.int32(1), base)
 
 
 @compiled(level=1)
-def _deflate(key: jax.Array, number: jax.Array, task: NetworkData, base: _Base) -> Network:
-    """Return the next round's start. Some rounds turn units round, if the residual calls for it."""
-    network, directions = base.network, task.directions(base.network)
-    errors, key = task.y - network(task.x), jax.random.fold_in(key, number)
-    new = jnp.where(base.surplus, 0, find_span(key, task, remove_linear(task, errors), 1))
-    replaced = signs_and_norms(task, jnp.where(base.weakest[:, None], new, directions))[0]
-    act = task.activation
+def _deflate(
+    key: jax.Array, number: jax.Array, data: NetworkData, base: _DeflationStart
+) -> Network:
+    """Return the next round's start, in which the weakest unit is replaced or some are flipped."""
+    settings = data.settings.pipeline
+    network, directions = base.network, data.directions(base.network)
+    errors, key = data.y - network(data.x), jax.random.fold_in(key, number)
+    new = jnp.where(base.surplus, 0, find_span(key, data, remove_linear(data, errors), 1))
+    replaced = signs_and_norms(data, jnp.where(base.weakest[:, None], new, directions))[0]
+    act = data.activation
     if not (act.degree in (1, None) and act.hermite(1) and act.hermite(2)):
         return replaced
-    # A ramp that faces the wrong way leaves a trend against its row. The other units take up so
-    # much of it that regression would not turn the unit.
-    dim = task.x.shape[1]
-    trend = task.whitening.correlate(task.x, (errors - errors.mean())[:, None])[0, :dim]
-    ramps = network.v[:, None] * task.rows(network)[:, :dim]
+    # A ramp with the wrong sign leaves a trend against its row. The other units take up so
+    # much of it that regression would not flip the unit.
+    dim = data.x.shape[1]
+    trend = data.whitening.correlate(data.x, (errors - errors.mean())[:, None])[0, :dim]
+    ramps = network.v[:, None] * data.rows(network)[:, :dim]
     against = -regress(ramps.T, trend)
     pulls = against * jnp.linalg.norm(ramps, axis=1)
-    turned = (pulls > _TURNED * pulls.max()) & (against > 0)
-    cosine = -unit_rows(masked(against, turned) @ ramps) @ unit_rows(trend)
-    sides = jnp.where(turned, -1, 1)
-    w, b = sides[:, None] * network.w, None if network.b is None else sides * network.b
-    turn = jnp.where(
-        number % 2 == 0, cosine > _ALIGNED, (number == 1) & (cosine > _CLEARLY_ALIGNED)
+    flipped = (pulls > settings.flip_share * pulls.max()) & (against > 0)
+    cosine = -unit_rows(masked(against, flipped) @ ramps) @ unit_rows(trend)
+    signs = jnp.where(flipped, -1, 1)
+    w, b = signs[:, None] * network.w, None if network.b is None else signs * network.b
+    flip = jnp.where(
+        number % 2 == 0,
+        cosine > settings.flip_cosine,
+        (number == 1) & (cosine > settings.first_flip_cosine),
     )
-    return choose(turn & ~base.surplus, replace(network, w=w, b=b), replaced)
+    return choose(flip & ~base.surplus, replace(network, w=w, b=b), replaced)
 
 
 @compiled(level=1)
 def _assess_units(
-    task: NetworkData,
+    data: NetworkData,
     number: jax.Array,
     history: History,
     solution: Solution,
@@ -192,26 +194,29 @@ def _assess_units(
     noisy: bool,
     patience: int,
 ) -> Round:
+    """Return a round's outcome: its error, whether every unit is needed, and which is weakest."""
+    settings = data.settings.pipeline
     network = solution.params
-    width, used, z = len(network.v), network.w.any(axis=1), network.preactivations(task.x)
-    units = task.activation(z)
-    errors = units @ network.v - task.y + (0 if network.c is None else network.c)
+    width, used, z = len(network.v), network.w.any(axis=1), network.preactivations(data.x)
+    units = data.activation(z)
+    errors = units @ network.v - data.y + (0 if network.c is None else network.c)
     error = jnp.nan_to_num(jnp.sqrt(errors @ errors / len(errors)), nan=jnp.inf)
-    matched, chance = error <= tolerance, task.chance_gain(width)
+    matched, chance = error <= tolerance, data.chance_gain(width)
 
-    variances, own = _own_variances(task, z, units)
+    variances, own = _own_variances(data, z, units)
     costs, by_chance = own * network.v**2, error**2 * (chance**2 - 1)
-    copied = (own < _DISTINCT * variances) & isinstance(task.activation, Activation)
-    if task.activation.kinked_part:
+    homogeneous = isinstance(data.activation, Activation)
+    duplicate = (own < settings.duplicate_share * variances) & homogeneous
+    if data.activation.kinked_part:
         # Two kinks can act as one, if the samples between them are too few to fix a row.
         between = (len(z) - jnp.abs(jnp.sign(z).T @ jnp.sign(z))) / 2
-        copied |= jnp.sum(between < min(task.whitening.size, len(z) / 8), axis=1) > 1
-    faint = jnp.where(matched, (_BEYOND_TOLERANCE * tolerance) ** 2, by_chance / 2)
-    redundant = used & (copied & matched | (costs < faint)) & (matched | noisy)
+        duplicate |= jnp.sum(between < min(data.whitening.size, len(z) / 8), axis=1) > 1
+    faint = jnp.where(matched, (settings.tolerance_margin * tolerance) ** 2, by_chance / 2)
+    redundant = used & (duplicate & matched | (costs < faint)) & (matched | noisy)
     surplus = redundant.any()
-    suspect = jnp.where(surplus, redundant, copied | ~used)
+    suspect = jnp.where(surplus, redundant, duplicate | ~used)
     weakest = jnp.argmin(jnp.where(suspect.any() & ~suspect, jnp.inf, costs))
-    needed = noisy & jnp.all(~copied & (costs > _BEYOND_CHANCE * by_chance))
+    needed = noisy & jnp.all(~duplicate & (costs > settings.noise_margin * by_chance))
     settled = jnp.where(matched, ~surplus, needed)
 
     # A charge for each unit, so that none is kept to fit noise or round-off.
@@ -225,20 +230,20 @@ def _assess_units(
         ),
         score,
         score,
-        prevails=(number == 0) | matched & settled,
+        overrides=(number == 0) | matched & settled,
         finished=settled & (matched | (patience == 0)) | ~jnp.isfinite(scale),
         patience=jnp.maximum(patience, 1).astype(jnp.int32),
-        carried=_Base(network, jnp.arange(width) == weakest, surplus),
+        carried=_DeflationStart(network, jnp.arange(width) == weakest, surplus),
     )
 
 
 def _own_variances(
-    task: NetworkData, z: jax.Array, units: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Return each unit's variance, and the part that the others cannot explain, facing any way."""
-    activation, width = task.activation, z.shape[1]
-    sided = isinstance(activation, Activation) and not activation.parity
-    features = jnp.hstack([units, z**activation.degree]) if sided else units
+    data: NetworkData, z: Float[Array, "n k"], units: Float[Array, "n k"]
+) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
+    """Return each unit's variance, and the part that the others cannot explain with any signs."""
+    activation, width = data.activation, z.shape[1]
+    has_sign = isinstance(activation, Activation) and not activation.parity
+    features = jnp.hstack([units, z**activation.degree]) if has_sign else units
     features = features - features.mean(axis=0)
     gram = features.T @ features / len(z)
     variances = jnp.diag(gram)[:width]

@@ -11,23 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import PyTree, branch, compiled, replace
-from jaxrl_recover.networks.curvature import Kronecker
 from jaxrl_recover.networks.data import NetworkData
 from jaxrl_recover.networks.descent import conjugate_descent
 from jaxrl_recover.networks.model import Network, scale_output, signed_rows
+from jaxrl_recover.networks.preconditioners import Kronecker
 from jaxrl_recover.networks.relaxed import (
     Relaxed,
     empty_relaxed,
     has_linear_term,
-    has_suspect,
+    may_have_surplus,
     normalized,
     prune,
     relaxed_errors,
     shape_scale,
 )
-from jaxrl_recover.networks.sides import FAR_KINK, best_subset
+from jaxrl_recover.networks.signs import FAR_KINK, best_subset
 from jaxrl_recover.numerics.arrays import choose, masked, nonzero, regress, rms, sign, unit_rows
 from jaxrl_recover.numerics.curve import STEPS, join_curves
 from jaxrl_recover.numerics.least_squares import Solution
@@ -42,207 +43,206 @@ from jaxrl_recover.recovery.rounds import (
     Rules,
     after_round,
     before_rounds,
-    least_gain,
+    required_gain,
     run_rounds,
 )
-
-_MAX_ROUNDS = 12
-# Noisy labels are never matched, so the search ends when this many rounds find nothing new.
-_NOISY_PATIENCE = 2
-# With this many samples a parameter, one such round is enough if every unit has been found.
-_AMPLE = 1000
-_MIN_STEPS, _MAX_STEPS = 20, 500
-
-_POWER_STEPS = 3
-# Sizes are relative to the RMS of what is left to explain, so that faint units are found too.
-_START_AMPLITUDE = 0.04
-_FIRST_DECAY, _LAST_DECAY = 0.08, 0.007
-_FIRST_BLUR = 0.35
-_CURVATURE_FLOOR = 0.3
-_STEP_SIZE = 3.1
-_MOMENTUM = 0.76
 
 
 def search_network(
     key: jax.Array,
-    task: NetworkData,
+    data: NetworkData,
     width: int,
     noisy: bool,
     tolerance: jax.Array,
     rounds: int | None,
     history: History | None = None,
 ) -> Estimate:
-    """A round builds on the last while that pays, and otherwise starts afresh for longer."""
-    labels, scale, nothing = _begin(task, width, noisy, history)
-    (count, dim), task = task.x.shape, replace(task, y=labels)
+    """Search by widening and pruning. A round builds on the last if that improved.
+
+    Otherwise it starts afresh, and descends for longer.
+    """
+    settings = data.settings.search
+    labels, scale, nothing = _begin(data, width, noisy, history)
+    (count, dim), data = data.x.shape, replace(data, y=labels)
     # The search needs longer as the samples near the number of parameters, and for many units.
     effort = max(1, (4 * width * dim / count) ** 2, width / 8)
-    first_steps = min(round(_MIN_STEPS * effort), _MAX_STEPS)
+    first_steps = min(round(settings.min_steps * effort), settings.max_steps)
 
     def one_round(number: jax.Array, best: Round) -> Round:
-        hurry = (number == 0) & (not noisy)
-        wide, unexplained = widen(key, number, task, best.carried.model)
-        wide = descend(task, wide, unexplained, first_steps * (1 + number) ** 2)
-        relaxed = prune(task, wide, width, tolerance, hurry)
-        solution = polish(task, orient(task, relaxed, tolerance), noisy)
-        return _assess(task, best, relaxed, solution, hurry, tolerance, noisy)
+        quick = (number == 0) & (not noisy)
+        wide, unexplained = widen(key, number, data, best.carried.model)
+        wide = descend(data, wide, unexplained, first_steps * (1 + number) ** 2)
+        relaxed = prune(data, wide, width, tolerance, quick)
+        solution = polish(data, orient(data, relaxed, tolerance), noisy)
+        return _assess(data, best, relaxed, solution, quick, tolerance, noisy)
 
-    rounds = min(rounds or _MAX_ROUNDS, _MAX_ROUNDS)
-    best = run_rounds(one_round, nothing, rounds, least_gain(task.chance_gain(width), noisy))
-    return best._replace(model=tidy(task, best.model, tolerance, scale))
+    rounds = min(rounds or settings.max_rounds, settings.max_rounds)
+    best = run_rounds(one_round, nothing, rounds, required_gain(data.chance_gain(width), noisy))
+    return best._replace(model=remove_remnants(data, best.model, tolerance, scale))
 
 
 def _slots(model: Relaxed) -> int:
-    """With the linear term, the search has 2k rows, a size that matrix products like."""
+    """Return the wide model's width. With the linear term it has 2k rows, a quick size."""
     return max(2 * len(model.rows), 8) - len(model.linear)
 
 
 @compiled("width", level=0)
 def _begin(
-    task: NetworkData, width: int, noisy: bool, history: History | None
-) -> tuple[jax.Array, jax.Array, Round]:
-    """The labels at unit RMS, their scale, and the best network with no units."""
-    scale, empty = rms(task.y), empty_relaxed(task, width)
-    labels, unknown = task.y / nonzero(scale), jnp.full_like(scale, jnp.inf)
-    w, b = task.whitening.to_raw(empty.rows)
-    offset = labels.mean() if task.has_bias else None
-    network = Network(jnp.ones(width, w.dtype), w, b, offset, task.activation)
+    data: NetworkData, width: int, noisy: bool, history: History | None
+) -> tuple[Float[Array, " n"], Float[Array, ""], Round]:
+    """Return the labels at unit RMS, their scale, and the best network with no units as a round."""
+    settings = data.settings.search
+    scale, empty = rms(data.y), empty_relaxed(data, width)
+    labels, unknown = data.y / nonzero(scale), jnp.full_like(scale, jnp.inf)
+    w, b = data.whitening.to_raw(empty.rows)
+    offset = labels.mean() if data.has_bias else None
+    network = Network(jnp.ones(width, w.dtype), w, b, offset, data.activation)
     history = History.blank(w.dtype) if history is None else history
-    constant, hopeless = Estimate(network, jnp.bool_(False), history), ~jnp.isfinite(scale)
-    patience = jnp.where(noisy, _NOISY_PATIENCE, _MAX_ROUNDS)
-    return labels, scale, before_rounds(constant, unknown, empty, hopeless, patience)
+    constant, non_finite = Estimate(network, jnp.bool_(False), history), ~jnp.isfinite(scale)
+    patience = jnp.where(noisy, settings.noisy_patience, settings.max_rounds)
+    return labels, scale, before_rounds(constant, unknown, empty, non_finite, patience)
 
 
 @compiled("noisy", level=0)
 def _assess(
-    task: NetworkData,
+    data: NetworkData,
     best: Round,
     relaxed: Solution,
     solution: Solution,
-    hurry: jax.Array,
+    quick: jax.Array,
     tolerance: jax.Array,
     noisy: bool,
 ) -> Round:
-    (count, dim), used = task.x.shape, jnp.any(solution.params.w != 0, axis=1)
-    width, chance = len(used), task.chance_gain(len(used))
-    ample = used.all() & (noisy and count >= _AMPLE * width * dim)
-    patience = jnp.where(ample, 1, _NOISY_PATIENCE if noisy else _MAX_ROUNDS)
-    rules = Rules(tolerance, chance if noisy else 1, least_gain(chance, noisy), patience)
+    """Return a round's outcome, from its relaxed fit and its polished network."""
+    settings = data.settings.search
+    (count, dim), used = data.x.shape, jnp.any(solution.params.w != 0, axis=1)
+    width, chance = len(used), data.chance_gain(len(used))
+    ample = used.all() & (noisy and count >= settings.ample_per_parameter * width * dim)
+    patience = jnp.where(ample, 1, settings.noisy_patience if noisy else settings.max_rounds)
+    rules = Rules(tolerance, chance if noisy else 1, required_gain(chance, noisy), patience)
     found = refined(solution, best.found.history.with_step("search", solution.norm))
     # A relaxed fit that matches the labels leaves nothing to aim new units at.
     base = Base(relaxed.params, jnp.where(relaxed.norm > tolerance, relaxed.norm, jnp.inf))
-    empty = empty_relaxed(task, width)
+    empty = empty_relaxed(data, width)
     outcome = after_round(rules, best, found, solution.norm, used.sum(), base, empty)
-    # After a hurried round, a unit that looked needed may have faded or joined another.
-    suspect = not noisy and has_suspect(task, _units(task, solution.params))
-    return outcome._replace(finished=outcome.finished & ~((relaxed.steps == 0) & hurry & suspect))
+    # After a quick round, a unit that looked needed may have faded or joined another.
+    suspect = not noisy and may_have_surplus(data, _units(data, solution.params))
+    return outcome._replace(finished=outcome.finished & ~((relaxed.steps == 0) & quick & suspect))
 
 
-def _units(task: NetworkData, network: Network) -> Relaxed:
-    """A network's rows and their sizes, which is all that it takes to compare them."""
-    empty = empty_relaxed(task, len(network.v))
-    rows = task.rows(network)
-    return normalized(task, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
+def _units(data: NetworkData, network: Network) -> Relaxed:
+    """Return a network's rows and their sizes as a relaxed model, so that they can be compared."""
+    empty = empty_relaxed(data, len(network.v))
+    rows = data.rows(network)
+    return normalized(data, Relaxed(rows, empty.amplitudes + network.v, empty.linear))
 
 
 class _MomentumState(NamedTuple):
     # Balanced form: a unit's amplitude is its entry of `amplitudes` times its row's length.
     params: Relaxed
     velocity: Relaxed
-    pace: jax.Array
+    step_scale: jax.Array
     best: Relaxed
     best_loss: jax.Array
 
 
 @compiled(level=0)
 def widen(
-    key: jax.Array, number: jax.Array, task: NetworkData, model: Relaxed
-) -> tuple[Relaxed, jax.Array]:
-    """`model` with about as many slots again, all aimed at its errors, and those errors' size."""
-    width, errors = _slots(model), relaxed_errors(task, model)
-    if has_linear_term(task):
-        trend = task.whitening.correlate(task.x, errors[:, None])
-        along = task.project(trend)[:, 0]
+    key: jax.Array, number: jax.Array, data: NetworkData, model: Relaxed
+) -> tuple[Relaxed, Float[Array, ""]]:
+    """Return the model with about twice the units, aimed at its errors, and the errors' size."""
+    width, errors = _slots(model), relaxed_errors(data, model)
+    if has_linear_term(data):
+        trend = data.whitening.correlate(data.x, errors[:, None])
+        along = data.project(trend)[:, 0]
         length = (along @ errors) / nonzero(along @ along)
         model = Relaxed(model.rows, model.amplitudes, model.linear - length * trend)
         errors = errors - length * along
     scale = jnp.maximum(jnp.std(errors), jnp.finfo(errors.dtype).eps)
     key = jax.random.fold_in(key, number)
-    return _add_units(key, task, model, width, -errors / scale, scale), scale
+    return _add_units(key, data, model, width, -errors / scale, scale), scale
 
 
 def _add_units(
     key: jax.Array,
-    task: NetworkData,
+    data: NetworkData,
     model: Relaxed,
     width: int,
-    unexplained: jax.Array,
-    scale: jax.Array,
+    unexplained: Float[Array, " n"],
+    scale: Float[Array, ""],
 ) -> Relaxed:
     """Fill the empty and the new slots with small units along the leading eigenvectors."""
-    size, dtype, shapes = task.whitening.size, task.y.dtype, len(model.amplitudes)
+    settings = data.settings.search
+    size, dtype, shapes = data.whitening.size, data.y.dtype, len(model.amplitudes)
     # One draw for all, since each costs as much to compile as the rest of this.
     draws = jax.random.normal(key, (width, 2 * size + shapes + 1), dtype)
     start, rows, amplitudes, shifts = jnp.split(draws, [size, 2 * size, 2 * size + shapes], axis=1)
     # An odd function has no second moment, but its magnitude does.
-    signal = jnp.tanh(jnp.abs(unexplained) if task.activation.parity < 0 else unexplained)
-    operator = Partial(Whitening.second_moment, task.whitening, task.x, signal - signal.mean())
+    signal = jnp.tanh(jnp.abs(unexplained) if data.activation.parity < 0 else unexplained)
+    operator = Partial(Whitening.second_moment, data.whitening, data.x, signal - signal.mean())
     rank = min(width, size)
-    pairs = iterate_from(operator, start[:rank].T[None], 0.0, _POWER_STEPS)
+    pairs = iterate_from(operator, start[:rank].T[None], 0.0, settings.power_steps)
     rows = rows.at[:rank].set(pairs.vectors.T)
-    if task.has_bias:
+    if data.has_bias:
         rows = rows.at[:, -1].add(0.3 * shifts[:, 0])
     amplitudes = (0.3 * amplitudes.T).at[-1, :rank].set(sign(pairs.values))
 
     extra = width - len(model.rows)
     kept = jnp.pad(model.active, (0, extra))
-    turn = jnp.cumsum(~kept) - 1
+    vacancy = jnp.cumsum(~kept) - 1
     return Relaxed(
-        jnp.where(kept[:, None], jnp.pad(model.rows, ((0, extra), (0, 0))), unit_rows(rows)[turn]),
+        jnp.where(
+            kept[:, None], jnp.pad(model.rows, ((0, extra), (0, 0))), unit_rows(rows)[vacancy]
+        ),
         jnp.where(
             kept,
             jnp.pad(model.amplitudes, ((0, 0), (0, extra))),
-            _START_AMPLITUDE * scale * amplitudes[:, turn],
+            settings.start_amplitude * scale * amplitudes[:, vacancy],
         ),
         model.linear,
     )
 
 
 @compiled(level=1)
-def descend(task: NetworkData, model: Relaxed, scale: jax.Array, steps: jax.Array) -> Relaxed:
-    """Heavy-ball descent with falling decay and blur. Long steps help it out of shallow minima."""
-    steps = jnp.minimum(steps, _MAX_STEPS)
+def descend(
+    data: NetworkData, model: Relaxed, scale: Float[Array, ""], steps: jax.Array
+) -> Relaxed:
+    """Run heavy-ball descent with falling decay and blur. Long steps escape shallow minima."""
+    settings = data.settings.search
+    steps = jnp.minimum(steps, settings.max_steps)
 
     def unbalanced(params: Relaxed) -> Relaxed:
         lengths = jnp.sqrt(jnp.sum(params.rows**2, axis=1) + 1e-12 * scale)
         return Relaxed(params.rows / lengths[:, None], params.amplitudes * lengths, params.linear)
 
     def loss(params: Relaxed, blur: jax.Array) -> jax.Array:
-        return 0.5 * jnp.mean(relaxed_errors(task, unbalanced(params), blur) ** 2)
+        return 0.5 * jnp.mean(relaxed_errors(data, unbalanced(params), blur) ** 2)
 
     # Blur distorts the units that are already fitted, which must not drown what they missed.
-    first_blur = _FIRST_BLUR * scale / jnp.maximum(scale, jnp.abs(model.amplitudes).max())
+    first_blur = settings.first_blur * scale / jnp.maximum(scale, jnp.abs(model.amplitudes).max())
 
     def step(index: jax.Array, state: _MomentumState) -> _MomentumState:
         params = state.params
         progress = (index / steps).astype(scale.dtype)
-        decay = scale * _FIRST_DECAY * (_LAST_DECAY / _FIRST_DECAY) ** progress
+        fall = (settings.last_decay / settings.first_decay) ** progress
+        decay = scale * settings.first_decay * fall
         value, gradient = jax.value_and_grad(loss)(params, first_blur * (1 - progress))
         mass = jnp.sum(params.rows**2, axis=1) + jnp.sum(params.amplitudes**2, axis=0)
-        rate = state.pace * _STEP_SIZE / (mass + _CURVATURE_FLOOR * scale)
+        rate = state.step_scale * settings.step_size / (mass + settings.curvature_floor * scale)
         velocity = Relaxed(
-            _MOMENTUM * state.velocity.rows - rate[:, None] * (gradient.rows + decay * params.rows),
-            _MOMENTUM * state.velocity.amplitudes
+            settings.momentum * state.velocity.rows
+            - rate[:, None] * (gradient.rows + decay * params.rows),
+            settings.momentum * state.velocity.amplitudes
             - rate * (gradient.amplitudes + decay * params.amplitudes),
-            -state.pace * gradient.linear,
+            -state.step_scale * gradient.linear,
         )
         best, best_loss = choose(
             value < state.best_loss, (params, value), (state.best, state.best_loss)
         )
         onward = _MomentumState(
-            jax.tree.map(jnp.add, params, velocity), velocity, state.pace, best, best_loss
+            jax.tree.map(jnp.add, params, velocity), velocity, state.step_scale, best, best_loss
         )
-        retreat = _MomentumState(best, rest, state.pace / 2, best, best_loss)
+        retreat = _MomentumState(best, rest, state.step_scale / 2, best, best_loss)
         return choose(value < 2 * jnp.maximum(scale**2, best_loss), onward, retreat)
 
     lengths = jnp.sqrt(rms(model.amplitudes, axis=0))
@@ -253,108 +253,118 @@ def descend(task: NetworkData, model: Relaxed, scale: jax.Array, steps: jax.Arra
 
 
 @compiled(level=0)
-def orient(task: NetworkData, relaxed: Solution, tolerance: jax.Array) -> Network:
-    """The network of the same width that is closest to a relaxed fit with rows of unit length.
+def orient(data: NetworkData, relaxed: Solution, tolerance: jax.Array) -> Network:
+    """Return the network that is closest to a relaxed fit whose rows have unit length.
 
     Empty slots take up any smooth part that the units leave over, unless it is negligible.
     """
-    model, chance = relaxed.params, 4 * ((task.whitening.size + 5) / len(task.y)) ** 0.5
+    model, chance = relaxed.params, 4 * ((data.whitening.size + 5) / len(data.y)) ** 0.5
     negligible = jnp.maximum(10 * tolerance, chance * relaxed.norm)
-    activation = task.activation
-    amplitudes, rows = model.amplitudes[0] * shape_scale(task), model.rows
+    activation = data.activation
+    amplitudes, rows = model.amplitudes[0] * shape_scale(data), model.rows
     if activation.parity:
         amplitudes = amplitudes / (activation.kinked_part or activation.smooth_part)
     else:
-        amplitudes, rows = _choose_sides(task, model, negligible)
+        amplitudes, rows = _choose_signs(data, model, negligible)
     v, rows = signed_rows(amplitudes, rows, activation)
-    w, b = task.whitening.to_raw(rows)
+    w, b = data.whitening.to_raw(rows)
     network = Network(v, w, b, activation=activation)
-    return replace(network, c=jnp.mean(task.y - network(task.x))) if task.has_bias else network
+    return replace(network, c=jnp.mean(data.y - network(data.x))) if data.has_bias else network
 
 
-def _choose_sides(
-    task: NetworkData, model: Relaxed, negligible: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Amplitudes and rows. Turning a unit round changes the relative sign of its two parts."""
-    activation, rows = task.activation, model.rows
-    z = task.project(jnp.vstack([rows, model.linear]))
+def _choose_signs(
+    data: NetworkData, model: Relaxed, negligible: Float[Array, ""]
+) -> tuple[Float[Array, " k"], Float[Array, "k size"]]:
+    """Return the amplitudes and the signed rows of the units.
+
+    Flipping a unit changes the relative sign of its kinked part and its smooth part.
+    """
+    activation, rows = data.activation, model.rows
+    z = data.project(jnp.vstack([rows, model.linear]))
     powers = z**activation.degree
     powers = powers - powers.mean(axis=0)
     features = masked(activation.smooth_part * powers[:, : len(rows)], model.active)
-    kinked = model.amplitudes[0] * shape_scale(task) / activation.kinked_part
-    if has_linear_term(task):
+    kinked = model.amplitudes[0] * shape_scale(data) / activation.kinked_part
+    if has_linear_term(data):
         smooth = powers[:, -1]
     else:
-        smooth = powers @ (model.amplitudes[1] * shape_scale(task))
+        smooth = powers @ (model.amplitudes[1] * shape_scale(data))
 
     system = jnp.column_stack([2 * features * kinked, features @ kinked - smooth])
     # A root of the Gram matrix poses the same problem, and gathers no sharded rows.
     values, vectors = jnp.linalg.eigh(system.T @ system)
     root = (vectors * jnp.sqrt(jnp.maximum(values, 0))).T
-    turns = best_subset(root[:, :-1], root[:, -1])
-    sides = jnp.where(turns, -1, 1).astype(kinked.dtype)
-    leftover = smooth - features @ (sides * kinked)
+    flipped = best_subset(root[:, :-1], root[:, -1])
+    signs = jnp.where(flipped, -1, 1).astype(kinked.dtype)
+    leftover = smooth - features @ (signs * kinked)
     # With both orientations present, a unit's amplitudes differ by `kinked` and add up to this.
-    total = sides * kinked + regress(features, leftover)
-    sides = sign(total * kinked)
-    main, opposite = (total + sides * kinked) / 2, (total - sides * kinked) / 2
+    total = signs * kinked + regress(features, leftover)
+    signs = sign(total * kinked)
+    main, opposite = (total + signs * kinked) / 2, (total - signs * kinked) / 2
     mirror = (-1.0) ** activation.degree
-    facing = sides[:, None] * rows
+    facing = signs[:, None] * rows
 
     strength = jnp.abs(opposite) * rms(features, axis=0)
     order = jnp.argsort(-strength)
     wanted = strength[order] > negligible
     extra = (
-        jnp.where(wanted, jnp.where(sides > 0, mirror, 1.0)[order] * opposite[order], 0),
+        jnp.where(wanted, jnp.where(signs > 0, mirror, 1.0)[order] * opposite[order], 0),
         -facing[order],
     )
-    if has_linear_term(task):
+    if has_linear_term(data):
         unexplained = rms(smooth - features @ total) > negligible
         free = jnp.sum(~model.active)
-        as_line = (unexplained | (wanted.sum() > free)) & (free >= (1 if task.has_bias else 2))
-        line = model.linear[0] - activation.smooth_part * (sides * kinked) @ rows
-        extra = choose(as_line, _linear_units(task, line, len(rows)), extra)
-        main = jnp.where(as_line, sides * kinked, main)
+        as_line = (unexplained | (wanted.sum() > free)) & (free >= (1 if data.has_bias else 2))
+        line = model.linear[0] - activation.smooth_part * (signs * kinked) @ rows
+        extra = choose(as_line, _linear_units(data, line, len(rows)), extra)
+        main = jnp.where(as_line, signs * kinked, main)
 
-    turn = jnp.cumsum(~model.active) - 1
+    vacancy = jnp.cumsum(~model.active) - 1
     return (
-        jnp.where(model.active, jnp.where(sides > 0, 1.0, mirror) * main, extra[0][turn]),
-        jnp.where(model.active[:, None], facing, extra[1][turn]),
+        jnp.where(model.active, jnp.where(signs > 0, 1.0, mirror) * main, extra[0][vacancy]),
+        jnp.where(model.active[:, None], facing, extra[1][vacancy]),
     )
 
 
-def _linear_units(task: NetworkData, line: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """A linear function as one unit that is always on or, without biases, as an opposite pair."""
-    if task.has_bias:
+def _linear_units(
+    data: NetworkData, line: Float[Array, " size"], width: int
+) -> tuple[Float[Array, " width"], Float[Array, "width size"]]:
+    """Return a linear function as a unit that is always on or, without biases, an opposite pair."""
+    if data.has_bias:
         line = line.at[-1].set(0)
-        reach = jnp.max(jnp.abs(task.project(line[None])))
+        reach = jnp.max(jnp.abs(data.project(line[None])))
         rows = line.at[-1].set(jnp.maximum(FAR_KINK * jnp.linalg.norm(line), 2 * reach))[None]
         amplitudes = jnp.ones(1, line.dtype)
     else:
         rows = jnp.stack([line, -line])
-        amplitudes = jnp.array([1, -1], line.dtype) / (2 * task.activation.smooth_part)
+        amplitudes = jnp.array([1, -1], line.dtype) / (2 * data.activation.smooth_part)
     return (
         jnp.pad(amplitudes, (0, width))[:width],
         jnp.pad(rows, ((0, width), (0, 0)))[:width],
     )
 
 
-def polish(task: NetworkData, network: Network, noisy: bool) -> Solution:
-    """Conjugate gradients while they are quick, then Levenberg-Marquardt for what is left.
+def polish(data: NetworkData, network: Network, noisy: bool) -> Solution:
+    """Refine by conjugate gradients while they are quick, and then by Levenberg-Marquardt.
 
     A Gauss-Newton step gains only about one digit when samples cross kinks, and starts its
     linear solve from nothing each time.
     """
-    samples = Samples(task.x, task.y, Kronecker(task.whitening, task.x))
+    samples = Samples(data.x, data.y, Kronecker(data.whitening, data.x))
     if noisy:  # One digit is then all that there is to gain.
         return refine(network, samples, stall=1e-4, max_steps=60)
-    quick = conjugate_descent(task, network, np.False_)
+    quick = conjugate_descent(data, network, np.False_)
     return branch(
-        quick.converged, lambda: quick, lambda: _go_on(quick.params, quick.curve, samples)
+        quick.converged,
+        lambda: quick,
+        lambda: _continue_refining(quick.params, quick.curve, samples),
     )
 
 
-def _go_on(network: Network, curve: jax.Array | None, samples: Samples) -> Solution:
+def _continue_refining(
+    network: Network, curve: Float[Array, " slots"] | None, samples: Samples
+) -> Solution:
+    """Refine by Levenberg-Marquardt, and add its steps to the curve of the earlier ones."""
     last = refine(network, samples, stall=1e-4, max_steps=60)
     return last._replace(curve=_joined(curve, last.curve))
 
@@ -363,7 +373,7 @@ def finish(estimate: Estimate, samples: Samples) -> Estimate:
     """Return the estimate after Levenberg-Marquardt has gone on from its refinement."""
     assert estimate.history is not None
     curve = estimate.history.curve("refinement")
-    return refined(_go_on(estimate.model, curve, samples), estimate.history)
+    return refined(_continue_refining(estimate.model, curve, samples), estimate.history)
 
 
 @compiled(level=0)
@@ -374,24 +384,26 @@ def _joined(first: PyTree, second: PyTree) -> jax.Array:
 
 
 @compiled(level=0)
-def tidy(task: NetworkData, network: Network, tolerance: jax.Array, scale: jax.Array) -> Network:
+def remove_remnants(
+    data: NetworkData, network: Network, tolerance: jax.Array, scale: jax.Array
+) -> Network:
     """Clear away what polishing can leave of a surplus unit, if the labels stay matched.
 
     Units that add less than `tolerance` are zeroed. At degree 1, units that are on for the same
     samples add up to one, and the strongest takes them over. The result is in the labels'
     own `scale`.
     """
-    z = network.preactivations(task.x)
+    z = network.preactivations(data.x)
     strength = jnp.sqrt(jnp.mean(network.act(z) ** 2, axis=0))
     units = jnp.arange(len(strength))
-    heirs = units
+    receivers = units
     if network.act.degree == 1:
         on = (z > 0).astype(z.dtype)
         disagreements = on.T @ (1 - on)
         same = disagreements + disagreements.T == 0
-        heirs = jnp.argmax(jnp.where(same, strength, -1), axis=1)
-    takes = (units[:, None] == heirs) & (strength[:, None] > tolerance)
+        receivers = jnp.argmax(jnp.where(same, strength, -1), axis=1)
+    takes = (units[:, None] == receivers) & (strength[:, None] > tolerance)
     mixing = jnp.where(takes, jnp.outer(network.v, network.v), 0)
     w, b = jax.tree.map(lambda part: mixing @ part, (network.w, network.b))
     tidied = replace(network, w=w, b=b)
-    return scale_output(choose(rms(tidied(task.x) - task.y) <= tolerance, tidied, network), scale)
+    return scale_output(choose(rms(tidied(data.x) - data.y) <= tolerance, tidied, network), scale)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Integer
 
 from jaxrl_recover._jax import PyTree, is_eager
 
@@ -16,7 +17,7 @@ Tree = TypeVar("Tree")
 
 
 def nonzero(value: jax.Array) -> jax.Array:
-    """`value` with 1 in place of 0: a divisor under which 0/0 is 0."""
+    """Return the value with 1 in place of 0, as a divisor under which 0/0 is 0."""
     return jnp.where(value == 0, 1, value)
 
 
@@ -26,39 +27,39 @@ def masked(values: jax.Array, mask: ArrayLike) -> jax.Array:
 
 
 def rms(values: jax.Array, axis: int | None = None) -> jax.Array:
-    """Root mean square, safe from overflow and underflow of the squares."""
+    """Return the root mean square, safe from overflow and underflow of the squares."""
     peak = nonzero(jnp.max(jnp.abs(values), axis, keepdims=True))
     return jnp.squeeze(peak, axis) * jnp.sqrt(jnp.mean((values / peak) ** 2, axis))
 
 
-def unit_rows(rows: jax.Array) -> jax.Array:
-    """Each row divided by its length. Zero rows stay zero."""
+def unit_rows(rows: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+    """Divide each row by its length. Zero rows stay zero."""
     return rows / nonzero(jnp.linalg.norm(rows, axis=-1, keepdims=True))
 
 
 def sign(values: jax.Array) -> jax.Array:
-    """-1 or +1, never 0."""
+    """Return -1 for each negative value, and +1 for each other value."""
     return jnp.where(values < 0, -1, 1).astype(values.dtype)
 
 
 def fixed_probes(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """A few normal draws that are always the same, where any would do. They compile no code."""
+    """Return normal draws that are always the same, and for which no code is compiled."""
     return jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype)
 
 
-def bits(codes: jax.Array, count: int) -> jax.Array:
-    """The lowest `count` binary digits of each code, as booleans on a new last axis."""
+def bits(codes: Integer[Array, "*batch"], count: int) -> Bool[Array, "*batch count"]:
+    """Return the lowest `count` binary digits of each code, on a new last axis."""
     return (codes[..., None] >> jnp.arange(count, dtype=codes.dtype)) & 1 == 1
 
 
-def sort_floats(values: jax.Array) -> jax.Array:
-    """`jnp.sort` for finite floats (n,), by way of their bits, which a CPU sorts 4 times faster."""
+def sort_floats(values: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Sort finite floats by way of their bits, which a CPU does 4 times faster than `jnp.sort`."""
     codes = jax.lax.sort(_ordered_codes(values), is_stable=False)
     return jax.lax.bitcast_convert_type(_in_order(codes), values.dtype)
 
 
-def select_float(values: jax.Array, rank: jax.Array | int) -> jax.Array:
-    """`sort_floats(values)[rank]`, by bisection on the bits, in a tenth of the time."""
+def select_float(values: Float[Array, " n"], rank: jax.Array | int) -> Float[Array, ""]:
+    """Return the value of this rank in rising order, by bisection on the bits and with no sort."""
     codes = _ordered_codes(values)
 
     def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -72,6 +73,7 @@ def select_float(values: jax.Array, rank: jax.Array | int) -> jax.Array:
 
 
 def _ordered_codes(values: jax.Array) -> jax.Array:
+    """Return integers that are in the same order as the floats."""
     kind = jnp.dtype(f"int{8 * values.dtype.itemsize}")
     return _in_order(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(values), kind))
 
@@ -81,8 +83,8 @@ def _in_order(codes: jax.Array) -> jax.Array:
     return jnp.where(codes < 0, codes ^ jnp.iinfo(codes.dtype).max, codes)
 
 
-def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
-    """`count` indices in proportion to `odds`, by systematic sampling. `phase` is in [0, 1)."""
+def draw_evenly(odds: Float[Array, " n"], count: int, phase: jax.Array) -> Int[Array, " count"]:
+    """Draw `count` indices in proportion to `odds`, by systematic sampling from `phase` < 1."""
     totals = jnp.cumsum(odds)
     steps = jnp.arange(count, dtype=jnp.result_type(phase))
     places = ((steps + phase) / count).astype(odds.dtype) * totals[-1]
@@ -90,22 +92,24 @@ def draw_evenly(odds: jax.Array, count: int, phase: jax.Array) -> jax.Array:
 
 
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    """`jnp.where` on whole pytrees."""
+    """Apply `jnp.where` to each pair of leaves of two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def take(tree: Tree, index: Any) -> Tree:
-    """One entry along the first axis of every leaf."""
+    """Index every leaf along its first axis."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def concatenate(batches: Sequence[PyTree]) -> PyTree:
-    """Batches of one structure as one, in NumPy, along the first axis of every leaf."""
+    """Join pytrees of one structure along the first axis of every leaf, in NumPy."""
     return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
-def group_equal(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """An order that brings equal rows together, and where in it each group begins."""
+def group_equal(
+    columns: Sequence[np.ndarray],
+) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " groups"]]:
+    """Return an order that brings equal rows together, and where in it each group begins."""
     order = np.lexsort(columns)
     new = np.arange(len(order)) == 0
     for column in columns:
@@ -115,7 +119,7 @@ def group_equal(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def hash_rows(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """A 64-bit code for each row of the arrays side by side. Rows of equal bits share one."""
+    """Return a 64-bit code for each row of the arrays side by side. Equal rows share one."""
     codes = np.zeros(len(arrays[0]), np.uint64)
     for array in arrays:
         for column in array.reshape(len(array), -1).view(f"u{array.itemsize}").T:
@@ -125,18 +129,18 @@ def hash_rows(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def host_generator(key: jax.Array) -> np.random.Generator:
-    """NumPy's generator, seeded by a JAX key. It compiles nothing."""
+    """Return a NumPy generator that is seeded by a JAX key, with nothing compiled."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def zeros_like_result(function: Callable[..., Tree], *arguments: PyTree) -> Tree:
-    """Zeros shaped like `function(*arguments)`, which is traced and not run."""
+    """Return zeros shaped like `function(*arguments)`, which is traced and not run."""
     shapes = jax.eval_shape(function, *arguments)
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def zero_stacks(shapes: PyTree, *axes: int) -> PyTree:
-    """Zeros for each leaf's shape and type, behind these axes."""
+    """Return zeros of each leaf's shape and type, with `axes` as further leading axes."""
 
     def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
         # From the host where it can be, since `jnp.zeros` compiles for each shape.
@@ -151,7 +155,7 @@ def leaf_shapes(tree: PyTree) -> PyTree:
 
 
 def same_shapes(first: PyTree, second: PyTree) -> bool:
-    """Whether two pytrees have one structure, and leaves of the same shapes."""
+    """Return whether two pytrees have one structure, and leaves of the same shapes."""
     layouts = [jax.tree.flatten(leaf_shapes(tree)) for tree in (first, second)]
     return layouts[0] == layouts[1]
 
@@ -161,23 +165,25 @@ def is_float(leaf: Any) -> bool:
 
 
 def as_plain_array(leaf: jax.Array) -> jax.Array:
-    """Random keys as their bits, and any other array as it is."""
+    """Return random keys as their bits, and any other array as it is."""
     return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
 
 
 def restore_like(leaf: jax.Array, like: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> jax.Array:
-    """The inverse of `as_plain_array`, given the shape and type that it came from."""
+    """Undo `as_plain_array`, given the shape and the type of the original array."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
     return leaf
 
 
-def all_finite(tree: PyTree) -> jax.Array:
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    """Return whether every float leaf is free of NaN and infinity."""
     flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.array(flags, bool).all()
 
 
 def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
+    """Cast the float leaves to `dtype`, and leave the other leaves alone."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
@@ -198,8 +204,8 @@ class Gauged(abc.ABC):
     def in_gauge_of(self, reference: Self) -> Self: ...
 
 
-def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
-    """The float leaves as one vector, and the way back. Other leaves are held fixed."""
+def flatten_floats(tree: Tree) -> tuple[Float[Array, " size"], Callable[[jax.Array], Tree]]:
+    """Return the float leaves as one vector, and a function that rebuilds the tree from one."""
     parts, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Reparametrised))
 
     def free(part: PyTree) -> jax.Array | None:
@@ -218,9 +224,9 @@ def flatten_floats(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
 
 
 def tree_type(tree: PyTree) -> tuple[object, ...]:
-    """Return its structure, shapes and types, which are equal for trees that can be stacked."""
+    """Return a tree's structure, shapes and types. Trees that agree in them can be stacked."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *((jnp.shape(it), jax.typeof(it).dtype) for it in leaves)
+    return structure, *((jnp.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
 
 
 def stack_trees(trees: Sequence[Tree]) -> Tree:
@@ -233,29 +239,32 @@ def stack_trees(trees: Sequence[Tree]) -> Tree:
     return jax.tree.map(stack, *trees)
 
 
-def gram_inverse(gram: jax.Array, ridge: jax.Array | float = 0.0) -> jax.Array:
-    """Inverse of a semidefinite matrix, with a ridge of at least round-off on its unit diagonal."""
+def gram_inverse(gram: Float[Array, "m m"], ridge: jax.Array | float = 0.0) -> Float[Array, "m m"]:
+    """Invert a semidefinite matrix, with a ridge of at least round-off on its unit diagonal."""
     scaled, scale = _unit_diagonal(gram, ridge)
     factor, identity = jnp.linalg.cholesky(scaled), jnp.eye(len(gram), dtype=gram.dtype)
     return jax.scipy.linalg.cho_solve((factor, True), identity) / scale / scale[:, None]
 
 
-def gram_solver(gram: jax.Array, ridge: float) -> Callable[[jax.Array], jax.Array]:
-    """Return the product of a vector with `gram_inverse`, which is not formed."""
+def gram_solver(gram: Float[Array, "m m"], ridge: float) -> Callable[[jax.Array], jax.Array]:
+    """Return the function that multiplies a vector by `gram_inverse`, which is not formed."""
     scaled, scale = _unit_diagonal(gram, ridge)
     # LAPACK reads columns, so the transpose of this symmetric matrix needs no copy.
     factor = jax.lax.linalg.cholesky(scaled.T, symmetrize_input=False)
     return lambda vector: jax.scipy.linalg.cho_solve((factor, True), vector / scale) / scale
 
 
-def _unit_diagonal(gram: jax.Array, ridge: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+def _unit_diagonal(
+    gram: Float[Array, "m m"], ridge: jax.Array | float
+) -> tuple[Float[Array, "m m"], Float[Array, " m"]]:
+    """Return the matrix scaled to a unit diagonal plus a ridge, and the scale of each row."""
     scale, identity = nonzero(jnp.sqrt(jnp.diag(gram))), jnp.eye(len(gram), dtype=gram.dtype)
     ridge = ridge + 8 * len(gram) * jnp.finfo(gram.dtype).eps
     return gram / scale / scale[:, None] + ridge * identity, scale
 
 
-def regress(features: jax.Array, target: jax.Array) -> jax.Array:
-    """Least-squares coefficients of `target` (n,) on a few `features` (n, m)."""
+def regress(features: Float[Array, "n m"], target: Float[Array, " n"]) -> Float[Array, " m"]:
+    """Return the least-squares coefficients of the target on a few features."""
     inverse = gram_inverse(features.T @ features)
     first = inverse @ (target @ features)
     # One correction removes the ridge's bias and the normal equations' round-off.

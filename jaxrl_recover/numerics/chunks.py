@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Shaped
 
 from jaxrl_recover._jax import PyTree, as_pytree, pytree, replace, static
 from jaxrl_recover.inputs import (
@@ -39,7 +40,7 @@ _RETIRED: list[int] = []
 
 
 def row_reader(array: Any, dtype: np.dtype) -> Partial:
-    """Consecutive row numbers -> those rows. The array is kept for as long as the reader is."""
+    """Return a function from consecutive row numbers to those rows, which keeps the array alive."""
     number = next(_NUMBERS)
     read = Partial(_read_array, np.int32(number), np.zeros((0, array.shape[1]), dtype))
     _ARRAYS[number] = array
@@ -62,13 +63,14 @@ def _read_array(number: jax.Array, like: jax.Array, numbers: jax.Array) -> jax.A
 
 
 def _retire(number: int) -> None:
+    """Mark an array as no longer in use, and drop the oldest such array."""
     _RETIRED.append(number)
     if len(_RETIRED) > _RETIRED_KEPT:
         del _ARRAYS[_RETIRED.pop(0)]
 
 
 def _release_pages(array: Any) -> None:
-    """Pages of a mapped file count as the process's memory until they are given back."""
+    """Give back the pages of a mapped file, which otherwise count as the process's memory."""
     # In mode "c" they may hold changes that are nowhere else.
     if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         while isinstance(array, np.ndarray):
@@ -109,7 +111,7 @@ class Chunks:
         dtype = working_dtype(as_numbers("array", array[:1]).dtype)
         count, dim = map(int, array.shape)
         read = row_reader(array, dtype)
-        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype, columns)
+        return cls(read, (count, dim), _rows_per_chunk(rows, count, dim), dtype, columns)
 
     @classmethod
     def from_key(
@@ -122,7 +124,7 @@ class Chunks:
         rows: int | None = None,
         dtype: FloatType = None,
     ) -> "Chunks":
-        """Row i is `draw(jax.random.fold_in(key, i))`, by default standard Gaussian."""
+        """Make row i as `draw(jax.random.fold_in(key, i))`, by default standard Gaussian."""
         key, count, dim = as_key(key), as_count("count", count), as_count("dim", dim)
         dtype = as_dtype(dtype)
         if draw is None:
@@ -130,10 +132,10 @@ class Chunks:
         elif not callable(draw) or getattr(jax.eval_shape(draw, key), "shape", None) != (dim,):
             raise ValueError(f"draw must be a function from a key to one row, of shape ({dim},)")
         read = Partial(_draw_rows, as_pytree(draw), key)
-        return cls(read, (count, dim), _rows_a_chunk(rows, count, dim), dtype)
+        return cls(read, (count, dim), _rows_per_chunk(rows, count, dim), dtype)
 
-    def map(self, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """A JAX function that treats each row of (m, d) alone, on all rows: to label them, say."""
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> Shaped[Array, "n ..."]:
+        """Apply a JAX function that treats each row alone to all the rows, as to label them."""
 
         # Derivatives then read a chunk again, and do not keep it.
         @jax.checkpoint
@@ -149,8 +151,8 @@ class Chunks:
     def _starts(self) -> jax.Array:
         return jnp.arange(0, len(self), self.rows, dtype=jnp.int32)
 
-    def _chunk(self, start: jax.Array) -> jax.Array:
-        """The last one is filled up with copies of the last row."""
+    def _chunk(self, start: jax.Array) -> Float[Array, "rows d"]:
+        """Return the rows from `start` on. The last chunk is filled with copies of the last row."""
         numbers = jnp.minimum(start + jnp.arange(self.rows, dtype=jnp.int32), len(self) - 1)
         return self.read(numbers).astype(self.dtype)
 
@@ -159,14 +161,17 @@ Inputs: TypeAlias = jax.Array | Chunks
 
 
 def by_rows(function: Callable[[jax.Array], jax.Array], x: Inputs) -> jax.Array:
-    """`function(x)`, for a function that treats each row alone."""
+    """Return `function(x)` on an array or on chunks, for a function that treats each row alone."""
     return x.map(function) if isinstance(x, Chunks) else function(x)
 
 
 def over_rows(
     function: Callable[[jax.Array, jax.Array], PyTree], x: Inputs, values: jax.Array
 ) -> PyTree:
-    """`function(x, values)`, for a sum over rows to which a row with zero `values` adds nothing."""
+    """Return `function(x, values)` on an array or on chunks, for a function that sums over rows.
+
+    A row whose `values` are zero must add nothing to the sum.
+    """
     if not isinstance(x, Chunks):
         return function(x, values)
     padding = [(0, -len(x) % x.rows)] + [(0, 0)] * (values.ndim - 1)
@@ -182,8 +187,8 @@ def over_rows(
     return jax.lax.scan(add, zeros_like_result(on_chunk, pieces[0][0], pieces[1][0]), pieces)[0]
 
 
-def by_bands(function: Callable[[jax.Array, jax.Array], PyTree], x: jax.Array) -> PyTree:
-    """`function(x[:, columns], columns)` on bands of columns, stacked on a new first axis.
+def by_bands(function: Callable[[jax.Array, jax.Array], PyTree], x: Float[Array, "n d"]) -> PyTree:
+    """Stack the results of `function(x[:, columns], columns)` over bands of columns.
 
     Numbers from d up fill the last band, and repeat the last column. Unlike blocks of rows, bands
     leave sharded rows where they are.
@@ -196,23 +201,24 @@ def by_bands(function: Callable[[jax.Array, jax.Array], PyTree], x: jax.Array) -
     return jax.lax.map(lambda at: function(jnp.take(x, at, axis=1, mode="clip"), at), bands)
 
 
-def column_peaks(function: Callable[[jax.Array], jax.Array], x: Chunks) -> jax.Array:
-    """The largest magnitude in each column of `function(x)`."""
+def column_peaks(function: Callable[[jax.Array], jax.Array], x: Chunks) -> Float[Array, " columns"]:
+    """Return the largest magnitude in each column of `function(x)`."""
     peaks = jax.lax.map(lambda start: jnp.abs(function(x._chunk(start))).max(axis=0), x._starts())
     return peaks.max(axis=0)
 
 
-def first_row(x: Chunks) -> jax.Array:
+def first_row(x: Chunks) -> Float[Array, " d"]:
     return x._chunk(jnp.int32(0))[0]
 
 
-def scale_rows(x: Inputs, factors: jax.Array) -> Any:
+def scale_rows(x: Inputs, factors: Float[Array, " n"]) -> Any:
+    """Multiply each row of an array or of chunks by its factor."""
     if isinstance(x, Chunks):
         return replace(x, read=Partial(_scaled_rows, x.read, factors))
     return x * factors[:, None]
 
 
-def _rows_a_chunk(rows: int | None, count: int, dim: int) -> int:
+def _rows_per_chunk(rows: int | None, count: int, dim: int) -> int:
     if count >= 2**30:
         raise ValueError(f"there may be at most 2^30 - 1 rows, got {count:,}")
     return min(max(1, _CHUNK_ENTRIES // dim) if rows is None else as_count("rows", rows), count)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import Anew, PyTree, as_pytree, is_eager, is_traced
 from jaxrl_recover.numerics.arrays import Tree, flatten_floats, is_float
@@ -48,16 +49,20 @@ def differentiable(
     def rule(result: Tree, arguments: tuple[PyTree, ...], moving: PyTree, push: _Push) -> PyTree:
         known, fixed = _stopped((result, arguments))
         with _on_host_if_known((known, fixed)):
-            sound = True if vet is None else vet(known, fixed, moving)
+            exists = True if vet is None else vet(known, fixed, moving)
         changes = push(partial(follow, known))
-        if not is_traced(sound) and sound:
+        if not is_traced(exists) and exists:
             return changes
-        return jax.tree.map(lambda it: it * jnp.where(sound, 1, jnp.nan).astype(it.dtype), changes)
+        return jax.tree.map(
+            lambda leaf: leaf * jnp.where(exists, 1, jnp.nan).astype(leaf.dtype), changes
+        )
 
     return _with_rule(solve, rule, arguments)
 
 
-def root(conditions: VectorMap, known: jax.Array, solver: LinearSolver) -> jax.Array:
+def root(
+    conditions: VectorMap, known: Float[Array, " size"], solver: LinearSolver
+) -> Float[Array, " size"]:
     """Return `known`, a vector at which `conditions` vanish, as a function of their leaves.
 
     Both functions are pytrees. `solver` inverts the Jacobian of `conditions` at that vector.
@@ -91,7 +96,9 @@ def undefined(tree: Tree, source: PyTree) -> Tree:
     def solver(_: VectorMap, target: jax.Array) -> jax.Array:
         return jnp.where(target == 0, target, jnp.nan)
 
-    total = sum(jnp.sum(it).astype(vector.dtype) for it in jax.tree.leaves(source) if is_float(it))
+    total = sum(
+        jnp.sum(leaf).astype(vector.dtype) for leaf in jax.tree.leaves(source) if is_float(leaf)
+    )
     return unravel(root(Partial(jnp.subtract, total), vector, Partial(solver)))
 
 
@@ -102,12 +109,14 @@ def refuse_derivative(tree: Tree, message: str) -> Tree:
         raise TypeError(message)
 
     leaves = jax.tree.leaves(tree)
-    floats = [it for it in leaves if is_traced(it) and is_float(it)]
-    guarded = iter(_with_rule(lambda *it: it, rule, tuple(floats)) if floats else ())
-    return jax.tree.map(lambda it: next(guarded) if is_traced(it) and is_float(it) else it, tree)
+    floats = [leaf for leaf in leaves if is_traced(leaf) and is_float(leaf)]
+    guarded = iter(_with_rule(lambda *leaf: leaf, rule, tuple(floats)) if floats else ())
+    return jax.tree.map(
+        lambda leaf: next(guarded) if is_traced(leaf) and is_float(leaf) else leaf, tree
+    )
 
 
-def kinked_norm(vector: jax.Array, round_off: jax.Array | float) -> jax.Array:
+def kinked_norm(vector: jax.Array, round_off: jax.Array | float) -> Float[Array, ""]:
     """Return the norm. Up to `round_off` it is at its minimum, a kink, and has the derivative 0."""
     flat = jnp.linalg.norm(_stopped(vector).ravel()) <= round_off
     return jnp.where(flat, 0, jnp.linalg.norm(jnp.where(flat, 1, vector).ravel()))
@@ -122,14 +131,14 @@ def closure_converted(function: Callable[[PyTree], PyTree], example: PyTree) -> 
     if is_eager() or is_closed(function):
         return function
     with jax.default_matmul_precision("highest"):
-        trace = jax.make_jaxpr(lambda function, it: function(it), return_shape=True)
+        trace = jax.make_jaxpr(lambda function, argument: function(argument), return_shape=True)
         closed, result = trace(function, example)
     if not is_traced(closed.consts):
         return function
     jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars + closed.jaxpr.invars)
 
-    def evaluate(held: list[jax.Array], argument: PyTree) -> PyTree:
-        found = jax.core.eval_jaxpr(jaxpr, [], *held, *jax.tree.leaves(argument))
+    def evaluate(constants: list[jax.Array], argument: PyTree) -> PyTree:
+        found = jax.core.eval_jaxpr(jaxpr, [], *constants, *jax.tree.leaves(argument))
         return jax.tree.unflatten(jax.tree.structure(result), found)
 
     return Partial(Anew(evaluate), [*closed.consts, *jax.tree.leaves(function)])
@@ -142,37 +151,39 @@ _HIDDEN = (
 
 
 def is_closed(function: Any) -> bool:
-    """Whether it is known to read only its leaves, as this package's top-level functions do."""
+    """Return whether a function reads only its leaves, as this package's top-level ones do."""
     code = function.func if isinstance(function, Partial) else type(function)
     own = getattr(code, "__module__", "").startswith("jaxrl_recover.")
     return own and "<locals>" not in getattr(code, "__qualname__", "<locals>")
 
 
 def _stopped(tree: Tree) -> Tree:
-    return jax.tree.map(lambda it: jax.lax.stop_gradient(it) if is_traced(it) else it, tree)
+    """Return the tree with `stop_gradient` on its traced leaves."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
 def _on_host_if_known(values: PyTree) -> contextlib.AbstractContextManager[object]:
-    """Outside `jit` and `vmap`, a solver can then run the programs of an eager call."""
+    """Return a context in which, if no value is traced, a solver runs as in an eager call."""
     return contextlib.nullcontext() if is_traced(values) else jax.core.eval_context()
 
 
 def _with_rule(
     function: Callable[..., Tree], rule: Callable[..., PyTree], arguments: tuple[PyTree, ...]
 ) -> Tree:
-    """`jax.custom_jvp`, with the tangents `rule(result, arguments, moving, push)`.
+    """Call the function, with the custom tangents `rule(result, arguments, moving, push)`.
 
     Only the leaves that move are differentiated, so the others may be of any type, and may pass
     through operations that have no derivative.
     """
     leaves, structure = jax.tree.flatten(arguments)
     places = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
-    traced, leaves = [leaves[it] for it in places], [None if is_traced(it) else it for it in leaves]
+    traced = [leaves[place] for place in places]
+    leaves = [None if is_traced(leaf) else leaf for leaf in leaves]
 
     precision = jax.config.values["jax_default_matmul_precision"]  # The rule may be traced later.
 
     def assembled(values: dict[int, Any]) -> tuple[PyTree, ...]:
-        return jax.tree.unflatten(structure, [values.get(*it) for it in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [values.get(*entry) for entry in enumerate(leaves)])
 
     @jax.custom_jvp
     def call(*values: jax.Array) -> Tree:
@@ -181,19 +192,19 @@ def _with_rule(
     def jvp(values: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[Tree, PyTree]:
         given = dict(zip(places, values, strict=True))
         pairs = zip(places, tangents, strict=True)
-        changes = {place: it for place, it in pairs if not isinstance(it, SymbolicZero)}
-        changes = {place: it for place, it in changes.items() if is_float(given[place])}
+        changes = {place: dot for place, dot in pairs if not isinstance(dot, SymbolicZero)}
+        changes = {place: dot for place, dot in changes.items() if is_float(given[place])}
 
         def push(of_arguments: Callable[..., PyTree]) -> PyTree:
             def of_moving(moved: dict[int, jax.Array]) -> PyTree:
                 found = of_arguments(*assembled(given | moved))
-                return jax.tree.map(lambda it: it if is_float(it) else None, found)
+                return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, found)
 
-            return jax.jvp(of_moving, ({it: given[it] for it in changes},), (changes,))[1]
+            return jax.jvp(of_moving, ({place: given[place] for place in changes},), (changes,))[1]
 
         with _on_host_if_known(values), jax.default_matmul_precision(precision):
             result = call(*values)  # With its rule, for derivatives of higher order.
-        moving = jax.tree.unflatten(structure, [it in changes for it in range(len(leaves))])
+        moving = jax.tree.unflatten(structure, [place in changes for place in range(len(leaves))])
         with jax.default_matmul_precision("highest"):
             found = iter(jax.tree.leaves(rule(result, assembled(given), moving, push)))
 

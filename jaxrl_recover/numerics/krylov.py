@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms
 from jaxrl_recover.numerics.implicit import VectorMap
@@ -13,7 +14,7 @@ _MOST_CORRECTIONS, _MEMORY = 200, 24
 
 
 def _tolerance(like: jax.Array) -> float:
-    """The relative error that a solve aims for. It fails if it does not reach its square root."""
+    """Return the relative error that a solve aims for. It fails short of this one's square root."""
     return float(jnp.finfo(like.dtype).eps) ** 0.8
 
 
@@ -28,12 +29,12 @@ class _ConjugateGradientState(NamedTuple):
 
 def conjugate_gradients(
     matrix: VectorMap,
-    target: jax.Array,
-    precondition: VectorMap = lambda it: it,
+    target: Float[Array, "*shape"],
+    precondition: VectorMap = lambda vector: vector,
     *,
     scale: jax.Array | float = 0.0,
     flat: jax.Array | float | None = None,
-) -> jax.Array:
+) -> Float[Array, "*shape"]:
     """Solve `matrix(z) = target`, for a positive semidefinite matrix whose range holds the target.
 
     Args:
@@ -70,12 +71,14 @@ def conjugate_gradients(
     return jnp.where(energy <= tolerance * reference, solution, jnp.nan)
 
 
-class _Corrected(NamedTuple):
-    solution: jax.Array
-    error: jax.Array  # The Gauss-Newton step that is still to be taken.
-    energy: jax.Array  # Its squared norm under J^T J.
-    past: jax.Array  # The latest steps, their effects on `error`, and J^T J times those.
-    steps: jax.Array
+class _NewtonState(NamedTuple):
+    solution: Float[Array, " D"]
+    error: Float[Array, " D"]  # The Gauss-Newton step that is still to be taken.
+    energy: Float[Array, ""]  # Its squared norm under J^T J.
+    past: Float[
+        Array, "3 memory D"
+    ]  # The latest steps, their effects on `error`, and J^T J times those.
+    steps: Int[Array, ""]
 
 
 def solve_newton(
@@ -83,8 +86,8 @@ def solve_newton(
     backward: VectorMap,
     precondition: VectorMap,
     hessian: VectorMap,
-    target: jax.Array,
-) -> jax.Array:
+    target: Float[Array, " D"],
+) -> Float[Array, " D"]:
     """Solve `hessian(z) = target` at a least-squares fit, given J, J^T and about (J^T J)^-1.
 
     The solution has no part that J cannot see, such as a change of a unit's scale, and such a part
@@ -100,14 +103,14 @@ def solve_newton(
         return backward(forward(vector))
 
     def gauss_newton(vector: jax.Array) -> jax.Array:
-        """The pseudo-inverse of J^T, and then that of J."""
+        """Apply the pseudo-inverse of J^T, and then that of J."""
         seen = forward(precondition(vector))
         change = conjugate_gradients(
-            lambda it: forward(precondition(backward(it))), seen, scale=scale
+            lambda cotangent: forward(precondition(backward(cotangent))), seen, scale=scale
         )
         return conjugate_gradients(gram, backward(change), precondition)
 
-    def step(state: _Corrected) -> _Corrected:
+    def step(state: _NewtonState) -> _NewtonState:
         # The first pass finds the first error, so that the solves are compiled once.
         begun, move = state.steps > 0, state.error
         found = gauss_newton(jnp.where(begun, hessian(move) - gram(move), target))
@@ -116,7 +119,7 @@ def solve_newton(
         latest *= begun.astype(latest.dtype) / nonzero(jnp.sqrt(jnp.abs(latest[1] @ latest[2])))
         stride = state.error @ latest[2]
         error = jnp.where(begun, state.error - stride * latest[1], found)
-        return _Corrected(
+        return _NewtonState(
             state.solution + stride * latest[0],
             error,
             jnp.sum(forward(error) ** 2),
@@ -124,16 +127,16 @@ def solve_newton(
             state.steps + 1,
         )
 
-    def share_left(state: _Corrected) -> jax.Array:
+    def share_left(state: _NewtonState) -> jax.Array:
         return jnp.sqrt(state.energy) / nonzero(jnp.linalg.norm(forward(state.solution)))
 
-    def unfinished(state: _Corrected) -> jax.Array:
+    def unfinished(state: _NewtonState) -> jax.Array:
         rough = (state.steps == 1) & (state.energy > 0) | (share_left(state) > 4 * tolerance)
         return (state.steps == 0) | rough & (state.steps < _MOST_CORRECTIONS)
 
     zero = jnp.zeros_like(target)
     past = jnp.zeros((3, _MEMORY, len(target)), target.dtype)
     final = jax.lax.while_loop(
-        unfinished, step, _Corrected(zero, zero, zero[0], past, jnp.int32(0))
+        unfinished, step, _NewtonState(zero, zero, zero[0], past, jnp.int32(0))
     )
     return jnp.where(share_left(final) <= tolerance**0.5, size * final.solution, jnp.nan)

@@ -4,6 +4,7 @@
 `least_squares` brings conjugate gradients, which need only products with the Jacobian.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import PyTree, as_pytree, compiled, is_traced
 from jaxrl_recover.numerics.arrays import (
@@ -39,8 +41,6 @@ from jaxrl_recover.numerics.linearization import (
     solve_linear,
 )
 
-_LOOSEST_SOLVE, _TIGHTEST_SOLVE = 0.1, 1e-5
-_ROUND_OFF_ZONE = 4
 _SINGULAR = (
     "The residual's Jacobian is singular at this minimum, or too ill conditioned for the float "
     "type. Use more residuals, a preconditioner or float64."
@@ -51,8 +51,30 @@ Residual = Callable[[PyTree], jax.Array]
 """Maps a pytree of parameters to the array whose norm is to be made small."""
 
 
+@dataclasses.dataclass(frozen=True)
+class DampingSettings:
+    """The tuning of the matrix-free Levenberg-Marquardt method.
+
+    Attributes:
+        first_damping: The damping of the first step.
+        backoff: A failed step multiplies the damping by this, and each further one by twice more.
+        loosest_solve: The relative accuracy of the first linear solve, and the least of any.
+        tightest_solve: The most accuracy that is asked of a linear solve.
+        round_off_zone: Within this many times the target, a step must halve the norm to go on.
+    """
+
+    first_damping: float = 1e-2
+    backoff: float = 4
+    loosest_solve: float = 0.1
+    tightest_solve: float = 1e-5
+    round_off_zone: float = 4
+
+
+_DEFAULTS = DampingSettings()
+
+
 class Solution(NamedTuple):
-    """The best `params` found and their residual's `norm`. `converged`: it stopped by itself.
+    """The best `params` found, their residual's `norm`, and whether the solver `converged`.
 
     `curve` has the norm after each step, in the slots of `rr.History`.
 
@@ -63,27 +85,27 @@ class Solution(NamedTuple):
     """
 
     params: PyTree
-    norm: jax.Array
-    steps: jax.Array
-    converged: jax.Array
-    curve: jax.Array | None = None
+    norm: Float[Array, ""]
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    curve: Float[Array, " slots"] | None = None
 
 
 class Iterate(NamedTuple):
-    """Where `levenberg_marquardt` stands. `notes` are the caller's own."""
+    """The state of `levenberg_marquardt`. `notes` holds any state of the caller's own."""
 
     point: PyTree
-    loss: jax.Array
-    damping: jax.Array
+    loss: Float[Array, ""]
+    damping: Float[Array, ""]
     notes: PyTree = None
     steps: jax.Array | int = 0
 
 
 class Trial(NamedTuple):
-    """Where one damped step leads, and any `notes` for the rule that adapts the damping."""
+    """The point that one damped step leads to, with any `notes` for adapting the damping."""
 
     point: PyTree
-    loss: jax.Array
+    loss: Float[Array, ""]
     notes: PyTree = None
 
 
@@ -136,7 +158,7 @@ class _Control(NamedTuple):
     backoff: jax.Array  # Multiplies the damping if the next step fails.
     accuracy: jax.Array  # Asked of the next linear solve.
     stalled: jax.Array
-    blind: jax.Array  # The gradient is not finite, so no step can be found.
+    no_gradient: jax.Array  # The gradient is not finite, so no step can be found.
     curve: jax.Array
 
 
@@ -178,7 +200,7 @@ def least_squares(
     return at_minimum(minimise, residual, start, scaler, target, stall, max_steps, max_linear_steps)
 
 
-@compiled("reverse")
+@compiled("reverse", "settings")
 def minimise(
     residual: Residual,
     start: PyTree,
@@ -188,7 +210,9 @@ def minimise(
     max_steps: jax.Array | int,
     max_linear_steps: jax.Array | int,
     reverse: bool = False,
+    settings: DampingSettings = _DEFAULTS,
 ) -> Solution:
+    """Run the iteration of `least_squares`, with no rule for derivatives."""
     vector, rebuild = flatten_floats(start)
     if vector.size == 0:
         raise TypeError("start must hold floats: integer leaves are kept fixed")
@@ -209,7 +233,7 @@ def minimise(
         jacobian = linearize(flat_residual, rebuild(state.point), preconditioner, reverse)
         # A unit target keeps the solve clear of underflow as the residual vanishes.
         goal, accuracy = -jacobian.value / state.loss, state.notes.accuracy
-        sighted = jnp.isfinite(jacobian.backward(goal)).all()
+        has_gradient = jnp.isfinite(jacobian.backward(goal)).all()
 
         def propose(damping: jax.Array) -> Trial:
             linear = solve_linear(
@@ -217,7 +241,7 @@ def minimise(
             )
             point = state.point + state.loss * linear.solution
             promised = (goal - linear.remainder) @ (goal + linear.remainder)
-            promised = jnp.where(sighted, promised, -jnp.inf)
+            promised = jnp.where(has_gradient, promised, -jnp.inf)
             return Trial(point, jnp.linalg.norm(flat_residual(rebuild(point))), promised)
 
         return propose
@@ -228,41 +252,41 @@ def minimise(
         quality = gained / nonzero(promised)
         # A small gain that came just as promised suggests that the linear solve stopped too soon.
         undersolved = (jnp.abs(quality - 1) < 0.05) & (gained < 0.3)
-        exhausted = (promised <= stall) & ~(undersolved & (accuracy > 2 * _TIGHTEST_SOLVE))
-        at_round_off = (trial.loss < _ROUND_OFF_ZONE * target) & (gained < 0.75)
+        exhausted = (promised <= stall) & ~(undersolved & (accuracy > 2 * settings.tightest_solve))
+        at_round_off = (trial.loss < settings.round_off_zone * target) & (gained < 0.75)
         accuracy = jnp.where(undersolved, accuracy / 10, accuracy * 3)
         relief = jnp.maximum(0.1, 1 - (2 * jnp.clip(quality, 0, 1) - 1) ** 3)
         raised = jnp.maximum(state.damping, 1e-6) * backoff
         return jnp.where(better, state.damping * relief, raised), _Control(
-            backoff=jnp.where(better, 4, 2 * backoff),
-            accuracy=jnp.clip(accuracy, _TIGHTEST_SOLVE, _LOOSEST_SOLVE),
+            backoff=jnp.where(better, settings.backoff, 2 * backoff),
+            accuracy=jnp.clip(accuracy, settings.tightest_solve, settings.loosest_solve),
             stalled=exhausted | at_round_off | (state.damping > 1e12),
-            blind=promised == -jnp.inf,
+            no_gradient=promised == -jnp.inf,
             curve=extend_curve(state.notes.curve, state.steps, state.loss),
         )
 
     def settled(state: Iterate) -> jax.Array:
         return state.notes.stalled | (state.loss <= target)
 
-    damping, backoff, accuracy = jnp.array([1e-2, 4, _LOOSEST_SOLVE], vector.dtype)
-    norm, control = (
-        jnp.linalg.norm(flat_residual(start)),
-        _Control(backoff, accuracy, jnp.bool_(False), jnp.bool_(False), blank_curve(vector.dtype)),
+    damping, backoff, accuracy = jnp.array(
+        [settings.first_damping, settings.backoff, settings.loosest_solve], vector.dtype
     )
+    norm, no = jnp.linalg.norm(flat_residual(start)), jnp.bool_(False)
+    control = _Control(backoff, accuracy, no, no, blank_curve(vector.dtype))
     final = levenberg_marquardt(
         approximate,
         adapt,
         Iterate(vector, norm, damping, control),
         max_steps=max_steps,
-        stop=lambda state: settled(state) | state.notes.blind | ~jnp.isfinite(state.loss),
+        stop=lambda state: settled(state) | state.notes.no_gradient | ~jnp.isfinite(state.loss),
     )
-    converged = settled(final) & ~final.notes.blind
+    converged = settled(final) & ~final.notes.no_gradient
     steps, curve = jnp.int32(final.steps), extend_curve(final.notes.curve, final.steps, final.loss)
     return Solution(rebuild(final.point), unit * final.loss, steps, converged, unit * curve)
 
 
 def _converted(preconditioner: Preconditioner, start: PyTree) -> Preconditioner:
-    """`closure_converted` in two stages, so that it is still set up only once a step."""
+    """Closure-convert a preconditioner in two stages, so that it is still set up once a step."""
     if is_closed(preconditioner):
         return preconditioner
 
@@ -303,19 +327,21 @@ def follow_minimum(
     return rebuild(vector + root(Partial(_gradient, residual, params), 0 * vector, solver))
 
 
-def _gradient(residual: Residual, params: PyTree, change: jax.Array) -> jax.Array:
+def _gradient(residual: Residual, params: PyTree, change: Float[Array, " D"]) -> Float[Array, " D"]:
+    """Return the gradient of half the squared residual, at the parameters plus `change`."""
     vector, rebuild = flatten_floats(params)
-    return jax.grad(lambda it: jnp.sum(residual(rebuild(it)) ** 2) / 2)(vector + change)
+    return jax.grad(lambda point: jnp.sum(residual(rebuild(point)) ** 2) / 2)(vector + change)
 
 
 @compiled()
 def _follow(
     solution: Solution, residual: Residual, start: PyTree, preconditioner: Preconditioner | None
 ) -> Solution:
+    """Return the solution as a function of the residual's leaves and of the start."""
     (vector, rebuild), origin = flatten_floats(solution.params), flatten_floats(start)[0]
     carried = rebuild(vector + (origin - jax.lax.stop_gradient(origin)))
     params = follow_minimum(residual, carried, preconditioner)
-    terms = jax.jvp(lambda it: residual(rebuild(it)), (vector,), (vector,))[1]
+    terms = jax.jvp(lambda point: residual(rebuild(point)), (vector,), (vector,))[1]
     round_off = jnp.finfo(vector.dtype).eps ** 0.7 * jnp.linalg.norm(terms.ravel())
     curve = undefined(solution.curve, params)
     return solution._replace(
@@ -326,10 +352,12 @@ def _follow(
 @compiled()
 def _is_regular(
     residual: Residual, params: PyTree, preconditioner: Preconditioner | None
-) -> jax.Array:
-    """Whether the Hessian can be inverted in the directions that J sees, and is flat in others."""
+) -> Bool[Array, ""]:
+    """Return whether the Hessian is invertible in the directions that J sees, and else flat."""
     vector, _ = flatten_floats(params)
-    scaled = linearize(lambda it: residual(it).ravel().astype(vector.dtype), params, preconditioner)
+    scaled = linearize(
+        lambda point: residual(point).ravel().astype(vector.dtype), params, preconditioner
+    )
     hessian = jax.linearize(partial(_gradient, residual, params), 0 * vector)[1]
     wanted = hessian(fixed_probes(vector.shape, vector.dtype))
     found = hessian(solve_newton(*scaled[1:], hessian, wanted))

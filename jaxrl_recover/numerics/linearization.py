@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
@@ -18,17 +19,17 @@ Preconditioner = Callable[[PyTree], Callable[[PyTree], PyTree]]
 
 
 class Linearization(NamedTuple):
-    """A function's value (n,), and J, J^T and roughly (J^T J)^-1 on flattened parameters."""
+    """A function's value, and J, J^T and roughly (J^T J)^-1 as maps on flattened parameters."""
 
-    value: jax.Array
+    value: Float[Array, " n"]
     forward: VectorMap
     backward: VectorMap
     precondition: VectorMap
 
 
 class LinearFit(NamedTuple):
-    solution: jax.Array
-    remainder: jax.Array  # target - J solution
+    solution: Float[Array, " D"]
+    remainder: Float[Array, " n"]  # target - J solution
 
 
 def linearize(
@@ -78,7 +79,7 @@ class _NormalEquationsState(NamedTuple):
 
 def solve_linear(
     jacobian: Linearization,
-    target: jax.Array,
+    target: Float[Array, " n"],
     *,
     tolerance: jax.Array | float,
     max_steps: jax.Array | int,
@@ -127,10 +128,10 @@ def solve_at_fit(
     params: PyTree,
     preconditioner: Preconditioner | None,
     hessian: VectorMap,
-    target: jax.Array,
-) -> jax.Array:
+    target: Float[Array, " D"],
+) -> Float[Array, " D"]:
     """Solve `hessian(z) = target` in the flattened parameters that `function` depends on."""
     jacobian = linearize(
-        lambda it: function(it).ravel().astype(target.dtype), params, preconditioner
+        lambda point: function(point).ravel().astype(target.dtype), params, preconditioner
     )
     return solve_newton(*jacobian[1:], hessian, target)

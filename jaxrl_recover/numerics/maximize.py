@@ -4,42 +4,60 @@ Any function's is sought by ascent. A quadratic's is exact, and so is that of a 
 piecewise-linear function on a cube, by a simplex method of fixed shape.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover.numerics.arrays import bits, choose, nonzero, rms, sign
 
-_MAX_STEPS, _NEWTON_STEPS = 200, 8
-# Newton's method holds a square matrix for each problem.
-_MAX_NEWTON_DIM = 128
-
 _MAX_NEWTON_STEPS = 100
-_STARTS = 32
 
 
 Objective = Callable[[jax.Array], jax.Array]
 Projection = Callable[[jax.Array], jax.Array]
 
 
-class _Climber(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    gradient: jax.Array
+@dataclasses.dataclass(frozen=True)
+class AscentSettings:
+    """The tuning of projected gradient ascent.
+
+    Attributes:
+        max_steps: The most gradient steps from each start.
+        newton_steps: The most Newton steps from the best point that they reach.
+        max_newton_dim: The most variables for Newton's method, which holds a square matrix.
+        box_starts: The starts for a quadratic on a box that is too large to enumerate.
+    """
+
+    max_steps: int = 200
+    newton_steps: int = 8
+    max_newton_dim: int = 128
+    box_starts: int = 32
+
+
+_DEFAULTS = AscentSettings()
+
+
+class _AscentPoint(NamedTuple):
+    point: Float[Array, " m"]
+    value: Float[Array, ""]
+    gradient: Float[Array, " m"]
 
 
 def climb_from(
-    starts: jax.Array,
+    starts: Float[Array, "count m"],
     objective: Objective,
     project: Projection,
     *,
     flat: jax.Array | float = 0.0,
     limit: float = jnp.inf,
     wanted: jax.Array | bool = True,
-) -> tuple[jax.Array, jax.Array]:
-    """The highest local maximum reached from `starts` (count, m), and whether it ran away.
+    settings: AscentSettings = _DEFAULTS,
+) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
+    """Ascend from each start, and return the highest point and whether it ran away.
 
     Slopes up to `flat` count as 0, and a point whose norm passes `limit` has run away.
     Where not `wanted`, no step is taken.
@@ -48,13 +66,15 @@ def climb_from(
     extent = extent * starts.shape[1] ** 0.5
     resolution = jnp.finfo(starts.dtype).eps
 
-    def at(point: jax.Array) -> _Climber:
-        return _Climber(point, *jax.value_and_grad(objective)(point))
+    def at(point: jax.Array) -> _AscentPoint:
+        return _AscentPoint(point, *jax.value_and_grad(objective)(point))
 
-    def step(state: tuple[_Climber, jax.Array, jax.Array]) -> tuple[_Climber, jax.Array, jax.Array]:
+    def step(
+        state: tuple[_AscentPoint, jax.Array, jax.Array],
+    ) -> tuple[_AscentPoint, jax.Array, jax.Array]:
         here, length, count = state
-        heading = here.gradient / nonzero(jnp.linalg.norm(here.gradient))
-        there = at(project(here.point + length * heading))
+        direction = here.gradient / nonzero(jnp.linalg.norm(here.gradient))
+        there = at(project(here.point + length * direction))
         move = there.point - here.point
         # Barzilai and Borwein's step, from the curvature along the last move.
         curvature = move @ (here.gradient - there.gradient)
@@ -64,34 +84,35 @@ def climb_from(
         length = jnp.where(better, jnp.minimum(onward, 1e6 * extent), length / 4)
         return choose(better, there, here), jnp.where(jnp.any(move != 0), length, 0), count + 1
 
-    def climbing(state: tuple[_Climber, jax.Array, jax.Array]) -> jax.Array:
+    def climbing(state: tuple[_AscentPoint, jax.Array, jax.Array]) -> jax.Array:
         here, length, count = state
         inside = jnp.linalg.norm(here.point) < limit
         sloped = jnp.linalg.norm(here.gradient) > flat
-        moving = (length > resolution * extent) & (count < _MAX_STEPS)
+        moving = (length > resolution * extent) & (count < settings.max_steps)
         return wanted & sloped & moving & inside
 
-    def climb(start: jax.Array) -> _Climber:
+    def climb(start: jax.Array) -> _AscentPoint:
         return jax.lax.while_loop(climbing, step, (at(start), extent, jnp.int32(0)))[0]
 
     tops = jax.vmap(climb)(starts)
     best = jnp.argmax(jnp.nan_to_num(tops.value, nan=-jnp.inf))
     point = tops.point[best]
     escaped = (jnp.linalg.norm(point) >= limit) | jnp.isposinf(tops.value[best])
-    if len(point) <= _MAX_NEWTON_DIM:
+    if len(point) <= settings.max_newton_dim:
         unsettled = wanted & ~escaped & (jnp.linalg.norm(tops.gradient[best]) > flat)
-        point = _newton_finish(point, objective, project, extent, unsettled)
+        point = _newton_finish(point, objective, project, extent, unsettled, settings)
     return point, escaped | (jnp.linalg.norm(point) >= limit)
 
 
 def _newton_finish(
-    start: jax.Array,
+    start: Float[Array, " m"],
     objective: Objective,
     project: Projection,
     extent: jax.Array,
     wanted: jax.Array,
-) -> jax.Array:
-    """Solve a = project(a + t grad(a)). Values alone give half of a maximiser's digits."""
+    settings: AscentSettings,
+) -> Float[Array, " m"]:
+    """Solve a = project(a + t grad(a)) by Newton's method, as values give only half the digits."""
     resolution = jnp.finfo(start.dtype).eps
     identity = jnp.eye(len(start), dtype=start.dtype)
 
@@ -100,24 +121,28 @@ def _newton_finish(
         (value, gradient), curve = jax.linearize(jax.value_and_grad(objective), point)
         hessian = jax.vmap(curve)(identity)[1]
         rate = 1 / nonzero(jnp.linalg.norm(hessian) + jnp.linalg.norm(gradient) / extent)
-        ahead, turn = jax.linearize(project, point + rate * gradient)
-        jacobian = (1 + 4 * resolution) * identity - jax.vmap(turn)(identity + rate * hessian).T
+        ahead, projected = jax.linearize(project, point + rate * gradient)
+        jacobian = (1 + 4 * resolution) * identity - jax.vmap(projected)(
+            identity + rate * hessian
+        ).T
         move = jnp.linalg.solve(jacobian, ahead - point)
         trial = project(point + move)
         terms = jnp.abs(value) + jnp.abs(gradient) @ jnp.abs(point)
         good = objective(trial) >= value - 8 * resolution * terms
         onward = good & (jnp.linalg.norm(move) > resolution**0.75 * extent)
-        return jnp.where(good, trial, point), jnp.where(onward, steps + 1, _NEWTON_STEPS)
+        return jnp.where(good, trial, point), jnp.where(onward, steps + 1, settings.newton_steps)
 
     first = start, jnp.int32(0)
-    return jax.lax.while_loop(lambda state: wanted & (state[1] < _NEWTON_STEPS), step, first)[0]
+    return jax.lax.while_loop(
+        lambda state: wanted & (state[1] < settings.newton_steps), step, first
+    )[0]
 
 
 class Quadratic(NamedTuple):
-    """a -> gradient . a + a . hessian a / 2, on points (..., m)."""
+    """The function a -> gradient . a + a . hessian a / 2, on points (..., m)."""
 
-    gradient: jax.Array
-    hessian: jax.Array
+    gradient: Float[Array, " m"]
+    hessian: Float[Array, "m m"]
 
     def __call__(self, points: jax.Array) -> jax.Array:
         return jnp.sum((self.gradient + points @ self.hessian / 2) * points, axis=-1)
@@ -126,8 +151,10 @@ class Quadratic(NamedTuple):
         return self.gradient + self.hessian @ point
 
 
-def maximize_unbounded(quadratic: Quadratic, flat: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The maximiser, and whether there is one. Slopes and curvatures up to `flat` count as 0.
+def maximize_unbounded(
+    quadratic: Quadratic, flat: jax.Array
+) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
+    """Return the maximiser, and whether one exists. Slopes and curvatures up to `flat` count as 0.
 
     If there is none, the point is the best along the directions that do curve down.
     """
@@ -139,8 +166,8 @@ def maximize_unbounded(quadratic: Quadratic, flat: jax.Array) -> tuple[jax.Array
     return point, jnp.all(curves_down | level)
 
 
-def maximize_on_ball(quadratic: Quadratic, radius: jax.Array | float) -> jax.Array:
-    """The trust-region problem, by Newton's method on its multiplier (More and Sorensen, 1983)."""
+def maximize_on_ball(quadratic: Quadratic, radius: jax.Array | float) -> Float[Array, " m"]:
+    """Solve the trust-region problem by the Newton method of More and Sorensen (1983)."""
     curvatures, axes = jnp.linalg.eigh(quadratic.hessian * radius)
     slopes = quadratic.gradient @ axes
     size = nonzero(jnp.maximum(jnp.abs(curvatures).max(), jnp.abs(slopes).max()))
@@ -181,9 +208,9 @@ MAX_ENUMERATED = 10
 
 
 def maximize_on_box(
-    quadratic: Quadratic, low: jax.Array, high: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The best point found, and whether it is proved best."""
+    quadratic: Quadratic, low: Float[Array, " m"], high: Float[Array, " m"]
+) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
+    """Return the best point found in the box, and whether it is proved to be the best."""
     dim, width = len(low), high - low
     # Units in which each variable's own terms have size 1, however uneven the box.
     sizes = jnp.abs(jnp.diag(quadratic.hessian)) + jnp.abs(quadratic.gradient) / nonzero(width)
@@ -192,24 +219,34 @@ def maximize_on_box(
     if dim <= MAX_ENUMERATED:
         return _by_faces(quadratic, low, high, point, ~proved), jnp.bool_(True)
     # Fixed starts, so that the answer is a function of the problem.
-    starts = jax.random.uniform(jax.random.key(0), (_STARTS, dim), low.dtype, low, high)
+    starts = jax.random.uniform(
+        jax.random.key(0), (_DEFAULTS.box_starts, dim), low.dtype, low, high
+    )
     climbed, _ = climb_from(
         starts, quadratic.__call__, lambda a: jnp.clip(a, low, high), wanted=~proved
     )
     return jnp.where(proved, point, climbed), proved
 
 
-def _solve_free(matrix: jax.Array, free: jax.Array, targets: jax.Array) -> jax.Array:
-    """Solve in the free variables, for targets (..., m). NaN unless that block is definite."""
+def _solve_free(
+    matrix: Float[Array, "m m"], free: Bool[Array, " m"], targets: Float[Array, "*batch m"]
+) -> Float[Array, "*batch m"]:
+    """Solve in the free variables. The result is NaN unless their block is definite."""
     block = jnp.where(free & free[:, None], matrix, jnp.eye(len(free), dtype=matrix.dtype))
     factor = jnp.linalg.cholesky(block)
     return jax.scipy.linalg.cho_solve((factor, True), jnp.where(free, targets, 0).T).T
 
 
 def _by_active_sets(
-    quadratic: Quadratic, units: jax.Array, low: jax.Array, high: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Newton steps in the variables off their bounds. Proved if concave and no slope is left."""
+    quadratic: Quadratic,
+    units: Float[Array, " m"],
+    low: Float[Array, " m"],
+    high: Float[Array, " m"],
+) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
+    """Maximise by the active-set method, and return the point and whether it is proved best.
+
+    It is proved if the quadratic is concave and no usable slope is left.
+    """
     dim = len(low)
     resolution = 8 * dim * jnp.finfo(low.dtype).eps
     matrix = resolution * jnp.eye(dim, dtype=low.dtype) - quadratic.hessian * units * units[:, None]
@@ -218,19 +255,21 @@ def _by_active_sets(
     def usable_slope(point: jax.Array) -> jax.Array:
         slope = quadratic.slope_at(point)
         terms = jnp.abs(quadratic.gradient) + jnp.abs(quadratic.hessian) @ jnp.abs(point)
-        has_room = jnp.where(slope > 0, point < high, point > low)
-        return jnp.where(has_room & (jnp.abs(slope) > resolution * terms), slope * units, 0)
+        can_move = jnp.where(slope > 0, point < high, point > low)
+        return jnp.where(can_move & (jnp.abs(slope) > resolution * terms), slope * units, 0)
 
     def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         point, steps = state
         slope, free = usable_slope(point), (point > low) & (point < high)
         # One variable leaves its bound, and only once the free ones are at their best.
         free |= (jnp.arange(dim) == jnp.argmax(jnp.abs(slope))) & ~jnp.any(free & (slope != 0))
-        heading = units * _solve_free(matrix, free, slope)
-        walls = jnp.where(heading > 0, high, low)
-        room = jnp.where(heading == 0, jnp.inf, (walls - point) / nonzero(heading))
-        length = jnp.minimum(room.min(), 1)
-        moved = jnp.where(room <= length, walls, jnp.clip(point + length * heading, low, high))
+        direction = units * _solve_free(matrix, free, slope)
+        bounds = jnp.where(direction > 0, high, low)
+        distances = jnp.where(direction == 0, jnp.inf, (bounds - point) / nonzero(direction))
+        length = jnp.minimum(distances.min(), 1)
+        moved = jnp.where(
+            distances <= length, bounds, jnp.clip(point + length * direction, low, high)
+        )
         return moved, steps + 1
 
     point, _ = jax.lax.while_loop(
@@ -242,9 +281,16 @@ def _by_active_sets(
 
 
 def _by_faces(
-    quadratic: Quadratic, low: jax.Array, high: jax.Array, start: jax.Array, wanted: jax.Array
-) -> jax.Array:
-    """The best stationary point of any face. A face that is not concave peaks on its edge."""
+    quadratic: Quadratic,
+    low: Float[Array, " m"],
+    high: Float[Array, " m"],
+    start: Float[Array, " m"],
+    wanted: jax.Array,
+) -> Float[Array, " m"]:
+    """Return the best stationary point of any face of the box, or `start` if not `wanted`.
+
+    A face on which the quadratic is not concave peaks on its edge.
+    """
     dim = len(low)
     corners = jnp.where(bits(jnp.arange(2**dim), dim), high, low)
 
@@ -262,16 +308,19 @@ def _by_faces(
 
 
 class _Vertex(NamedTuple):
-    tableau: jax.Array  # (k, variables): the constraints, solved for the basic variables.
-    gains: jax.Array  # (variables,): reduced costs.
-    values: jax.Array  # (variables,)
-    basis: jax.Array  # (k,): the basic variable of each row.
-    steps: jax.Array
+    tableau: Float[Array, "k variables"]  # The constraints, solved for the basic variables.
+    gains: Float[Array, " variables"]  # Reduced costs.
+    values: Float[Array, " variables"]
+    basis: Int[Array, " k"]  # The basic variable of each row.
+    steps: Int[Array, ""]
 
 
 def maximize_concave(
-    linear: jax.Array, penalties: jax.Array, offsets: jax.Array, slopes: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    linear: Float[Array, " m"],
+    penalties: Float[Array, " k"],
+    offsets: Float[Array, " k"],
+    slopes: Float[Array, "k m"],
+) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
     """Maximise linear.a - sum_i penalties[i] relu(offsets[i] + slopes[i].a) over [-1, 1]^m.
 
     As a linear program, row i is split as above_i - below_i, both at least 0, and above_i is
@@ -305,27 +354,29 @@ def maximize_concave(
 
     def pivot(vertex: _Vertex) -> _Vertex:
         # Dantzig's rule is quick, and Bland's, which takes over late, cannot cycle.
-        careful = vertex.steps > 2 * len(costs)
+        use_bland = vertex.steps > 2 * len(costs)
         gains = improvement(vertex)
-        entering = jnp.where(careful, jnp.argmax(gains > 0), jnp.argmax(gains))
-        heading = sign(vertex.gains[entering])
+        entering = jnp.where(use_bland, jnp.argmax(gains > 0), jnp.argmax(gains))
+        direction = sign(vertex.gains[entering])
         column = vertex.tableau[:, entering]
-        rates = -heading * column
+        rates = -direction * column
         bounds = jnp.where(rates > 0, upper[vertex.basis], lower[vertex.basis])
-        room = jnp.maximum((bounds - vertex.values[vertex.basis]) / nonzero(rates), 0)
-        room = jnp.where(jnp.abs(rates) > 64 * resolution * jnp.max(jnp.abs(rates)), room, jnp.inf)
-        preference = jnp.where(careful, -vertex.basis.astype(dtype), jnp.abs(rates))
-        row = jnp.argmax(jnp.where(room <= room.min(), preference, -jnp.inf))
+        ratios = jnp.maximum((bounds - vertex.values[vertex.basis]) / nonzero(rates), 0)
+        ratios = jnp.where(
+            jnp.abs(rates) > 64 * resolution * jnp.max(jnp.abs(rates)), ratios, jnp.inf
+        )
+        preference = jnp.where(use_bland, -vertex.basis.astype(dtype), jnp.abs(rates))
+        row = jnp.argmax(jnp.where(ratios <= ratios.min(), preference, -jnp.inf))
         span = upper[entering] - lower[entering]
-        swaps = room[row] < span
-        distance = jnp.minimum(room[row], span)
+        swaps = ratios[row] < span
+        distance = jnp.minimum(ratios[row], span)
         # The objective is bounded, so a gain along an endless edge is round-off.
         endless = jnp.isinf(distance)
         distance = jnp.where(endless, 0, distance)
 
         enters = variables == entering
         moves = rates @ (vertex.basis[:, None] == variables).astype(dtype)
-        values = vertex.values + distance * jnp.where(enters, heading, moves)
+        values = vertex.values + distance * jnp.where(enters, direction, moves)
         values = jnp.where(swaps & (variables == vertex.basis[row]), bounds[row], values)
         pivot_row = vertex.tableau[row] / nonzero(column[row])
         leaves = jnp.arange(rows) == row

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled
@@ -14,8 +15,8 @@ from jaxrl_recover.inputs import Numbers, as_count, as_real, check_aligned
 from jaxrl_recover.numerics.eigenpairs import (
     Eigenpairs,
     Operator,
+    check_eigenpairs,
     follow_eigenpairs,
-    vet_eigenpairs,
 )
 from jaxrl_recover.numerics.implicit import closure_converted, differentiable
 
@@ -24,8 +25,12 @@ _AXES = "abcd"
 _BLOCK_ENTRIES = 2**22
 
 
-def hermite_moment(x: Numbers, y: Numbers, *factors: Numbers | None) -> jax.Array:
-    """The sample moment M_j(A_1, ..., A_j) of order j = len(factors), from 1 to 4.
+def hermite_moment(
+    x: Real[ArrayLike, "n d"] | Numbers,
+    y: Real[ArrayLike, " n"] | Numbers,
+    *factors: Numbers | None,
+) -> Float[Array, "..."]:
+    """Return the sample moment M_j(A_1, ..., A_j) of order j = len(factors), from 1 to 4.
 
     He_j(x) is a sum over the ways to pair up some of its j slots: each pair gives -I, and
     each slot left over gives x (Definition A.11, with three pairings in the last term of M_4).
@@ -45,13 +50,15 @@ def hermite_moment(x: Numbers, y: Numbers, *factors: Numbers | None) -> jax.Arra
         Huang et al. (2021), Definition A.11.
     """
     check_aligned(x=x, y=y)
-    sides = [None if it is None else as_real("factors", it) for it in factors]
+    arrays = [None if factor is None else as_real("factors", factor) for factor in factors]
     x = as_real("x", x)
-    return _moment(x, as_real("y", y, x.dtype), sides)
+    return _moment(x, as_real("y", y, x.dtype), arrays)
 
 
 @compiled()
-def _moment(x: jax.Array, y: jax.Array, factors: list[jax.Array | None]) -> jax.Array:
+def _moment(
+    x: Float[Array, "n d"], y: Float[Array, " n"], factors: list[jax.Array | None]
+) -> jax.Array:
     if not 1 <= len(factors) <= len(_AXES):
         raise ValueError(f"factors must be 1 to 4 in number, one a slot; got {len(factors)}")
     if x.ndim != 2 or y.shape != x.shape[:1]:
@@ -79,7 +86,7 @@ def _axes(slots: list[int]) -> str:
 
 
 def _partial_pairings(slots: list[int]) -> Iterator[tuple[list[list[int]], list[int]]]:
-    """Every split of `slots` into disjoint pairs and singles."""
+    """Yield every split of `slots` into disjoint pairs and singles."""
     if not slots:
         yield [], []
         return
@@ -92,14 +99,14 @@ def _partial_pairings(slots: list[int]) -> Iterator[tuple[list[list[int]], list[
 
 
 def _overlap(left: jax.Array | None, right: jax.Array | None, x: jax.Array) -> jax.Array:
-    """left^T right, where None is the identity."""
+    """Return left^T right, where None stands for the identity."""
     if left is None:
         return jnp.eye(x.shape[1], dtype=x.dtype) if right is None else right
     return left.T if right is None else left.T @ right
 
 
-def _weighted_outer_sum(weights: jax.Array, columns: list[jax.Array]) -> jax.Array:
-    """The sum over samples of weight times the outer product of that sample's rows."""
+def _weighted_outer_sum(weights: Float[Array, " n"], columns: list[jax.Array]) -> jax.Array:
+    """Return the sum over samples of the weight times the outer product of that sample's rows."""
     output = _AXES[: len(columns)]
     formula = ",".join(["n", *(f"n{axis}" for axis in output)]) + f"->{output}"
     operands = [weights, *columns]
@@ -128,7 +135,7 @@ def power_iteration(
     max_steps: int | jax.Array = 1000,
     dtype: DTypeLike = float,
 ) -> Eigenpairs:
-    """The `rank` eigenpairs of largest magnitude, from products with thin blocks.
+    """Return the `rank` eigenpairs of largest magnitude, from products with thin blocks.
 
     `jax.grad` and `jax.jvp` work with respect to whatever `operator` holds or closes over. Where
     eigenvalues are equal, the span of their vectors has a derivative, and one that would tell them
@@ -170,20 +177,25 @@ def power_iteration(
         iterate_from,
         lambda pairs, operator, *_: follow_eigenpairs(pairs, narrowed(operator)),
         *(closure_converted(operator, widest), start, tolerance, max_steps),
-        vet=lambda pairs, arguments, _: vet_eigenpairs(pairs, narrowed(arguments[0])),
+        vet=lambda pairs, arguments, _: check_eigenpairs(pairs, narrowed(arguments[0])),
     )
 
 
-def _on_padded(operator: Operator, padding: jax.Array, block: jax.Array) -> jax.Array:
-    """An operator that was traced takes blocks of one width only."""
+def _on_padded(
+    operator: Operator, padding: Float[Array, "d spare"], block: Float[Array, "d rank"]
+) -> Float[Array, "d rank"]:
+    """Apply a traced operator, which takes blocks of one width only, to a narrower block."""
     return operator(jnp.hstack([block, padding]))[:, : block.shape[1]]
 
 
 @compiled()
 def iterate_from(
-    operator: Operator, start: jax.Array, tolerance: float, max_steps: int | jax.Array
+    operator: Operator,
+    start: Float[Array, "runs d rank"],
+    tolerance: float,
+    max_steps: int | jax.Array,
 ) -> Eigenpairs:
-    """`power_iteration` from given blocks, (1, d, rank), or (2, d, rank) if it is shifted."""
+    """Run block power iteration from one given block, or its shifted form from two."""
     runs, _, rank = start.shape
 
     def step(state: tuple[jax.Array, Eigenpairs]) -> tuple[jax.Array, Eigenpairs]:

@@ -56,6 +56,7 @@ def _descend_and_finish(
     max_steps: int,
     patience: int,
 ) -> Solution:
+    """Take Polyak's steps, and if they stall above the target, go on by Levenberg-Marquardt."""
     found = polyak_descent(residual, start, target=target, max_steps=max_steps, patience=patience)
     stalled = found.converged & (found.norm > target)
 
@@ -64,7 +65,7 @@ def _descend_and_finish(
         stall = float(jnp.finfo(found.norm.dtype).eps)
         last = minimise(residual, found.params, None, target, stall, steps, 200, reverse=True)
         assert found.curve is not None and last.curve is not None
-        norm, curve = (it.astype(found.norm.dtype) for it in (last.norm, last.curve))
+        norm, curve = (part.astype(found.norm.dtype) for part in (last.norm, last.curve))
         curve = join_curves(found.curve, found.steps - 1, curve)
         return last._replace(norm=norm, steps=found.steps + last.steps, curve=curve)
 
@@ -79,7 +80,7 @@ def polyak_descent(
     max_steps: int = 10_000,
     patience: int = 200,
 ) -> Solution:
-    """Polyak's steps alone. `converged` means only that they reached `target` or stalled."""
+    """Take Polyak's steps alone. `converged` means only that they reached `target` or stalled."""
     return _descend(as_pytree(residual), start, target, max_steps, patience)
 
 
@@ -103,7 +104,9 @@ def _descend(
     max_steps: int,
     patience: int,
 ) -> Solution:
-    unknown = jnp.full((), jnp.inf, jax.eval_shape(lambda it: residual(it) / 2, start).dtype)
+    unknown = jnp.full(
+        (), jnp.inf, jax.eval_shape(lambda params: residual(params) / 2, start).dtype
+    )
 
     def step(state: _PolyakState) -> _PolyakState:
         norm, updates = _polyak_step(residual, state.params)

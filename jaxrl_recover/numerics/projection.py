@@ -4,6 +4,7 @@ The output weights are a ridge regression on the features, so only the hidden we
 (Golub and Pereyra 1973, with Kaufman's Jacobian). Samples are columns, which a CPU runs faster.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import choose, draw_evenly, masked, nonzero
@@ -24,9 +26,31 @@ Hidden = tuple[jax.Array, ...]
 """For each hidden layer, (units, inputs + 1), with the biases in the last column."""
 
 _GOLDEN = 0.618034  # Its multiples spread evenly, so successive steps draw different samples.
-_TRIES = 4  # Dampings tried on one normal matrix.
-_BACKOFF, _RELIEF, _EXACT_RELIEF = 5, 2.5, 4
-_CORRECTIONS, _WORTH_CORRECTING = 4, 0.99
+_RIDGE_GROWTH = 5  # After each Cholesky factorisation that fails.
+
+
+@dataclasses.dataclass(frozen=True)
+class ProjectionSettings:
+    """The tuning of `fit_by_projection`.
+
+    Attributes:
+        tries: The most dampings that are tried on one normal matrix.
+        backoff: Each of those dampings is this many times the last.
+        relief: After a step, the damping is divided by this.
+        exact_relief: That divisor in an exact fit.
+        corrections: The most further steps that an exact fit takes with one Jacobian.
+        correction_gain: They go on while each brings the loss below this share of what it was.
+    """
+
+    tries: int = 4
+    backoff: float = 5
+    relief: float = 2.5
+    exact_relief: float = 4
+    corrections: int = 4
+    correction_gain: float = 0.99
+
+
+_DEFAULTS = ProjectionSettings()
 
 
 class Layers(NamedTuple):
@@ -36,11 +60,11 @@ class Layers(NamedTuple):
     """
 
     hidden: Hidden
-    output: jax.Array  # (features, outputs)
+    output: Float[Array, "features outputs"]
 
 
 class Penalty(NamedTuple):
-    """`ridge * |output|^2 + decay * mean((hidden - anchor)^2)`.
+    """The penalty `ridge * |output|^2 + decay * mean((hidden - anchor)^2)`.
 
     For an exact fit they may have an entry for each feature and each hidden weight. A huge entry
     turns its feature off, or holds its weight still.
@@ -52,7 +76,7 @@ class Penalty(NamedTuple):
 
 
 class Exactness(NamedTuple):
-    """When a fit that is meant to reach round-off stops."""
+    """The stopping rules of a fit that is meant to reach round-off."""
 
     stall: jax.Array | float  # A step changed the loss by less than this share.
     target: jax.Array | float  # The residual is below this.
@@ -63,19 +87,24 @@ class Exactness(NamedTuple):
 
 class Projected(NamedTuple):
     layers: Layers
-    damping: jax.Array  # For the next call to start from.
-    residual: jax.Array  # The weighted root mean square of the errors' norms.
+    damping: Float[Array, ""]  # For the next call to start from.
+    residual: Float[Array, ""]  # The weighted root mean square of the errors' norms.
 
 
-class _Regression(NamedTuple):
-    features: jax.Array  # (features, n)
-    factor: jax.Array
+class _RidgeRegression(NamedTuple):
+    features: Float[Array, "features n"]
+    factor: Float[Array, "features features"]
 
-    def coefficients(self, y: jax.Array, pull: jax.Array | float = 0.0) -> jax.Array:
-        """(outputs, n) -> (features, outputs). `pull` is the ridge's on those held already."""
+    def coefficients(
+        self, y: Float[Array, "outputs n"], pull: jax.Array | float = 0.0
+    ) -> Float[Array, "features outputs"]:
+        """Return the ridge coefficients. `pull` is the ridge's gradient at those found earlier."""
         return cho_solve((self.factor, True), self.features @ y.T - pull)
 
-    def remainder(self, y: jax.Array, pull: jax.Array | float = 0.0) -> jax.Array:
+    def remainder(
+        self, y: Float[Array, "outputs n"], pull: jax.Array | float = 0.0
+    ) -> Float[Array, "outputs n"]:
+        """Return the part of `y` that the regression leaves unexplained."""
         return y - self.coefficients(y, pull).T @ self.features
 
 
@@ -85,13 +114,13 @@ class _ProjectedPoint(NamedTuple):
     vector: jax.Array
     output: jax.Array
     errors: jax.Array
-    regression: _Regression | None  # Only an exact fit needs it again.
+    regression: _RidgeRegression | None  # Only an exact fit needs it again.
 
 
 def random_hidden(
     key: jax.Array, inputs: int, widths: tuple[int, ...], dtype: jnp.dtype, gain: float = 2.0
 ) -> Hidden:
-    """Units that bend all over inputs of unit variance."""
+    """Draw hidden units that bend all over the range of inputs of unit variance."""
     layers = []
     for part, width in zip(jax.random.split(key, len(widths)), widths, strict=True):
         weights = jax.random.normal(part, (width, inputs + 1), dtype)
@@ -101,27 +130,30 @@ def random_hidden(
 
 
 def is_iterative(widths: tuple[int, ...], inputs: int) -> bool:
-    """Among few inputs the units overlap, and conjugate gradients are slow."""
+    """Return whether an exact fit of this shape uses conjugate gradients and no normal matrix.
+
+    Among few inputs the units overlap, and conjugate gradients are slow.
+    """
     return len(widths) == 1 and widths[0] * (inputs + 1) > (500 if inputs >= 12 else 2000)
 
 
-def predict(layers: Layers, x: jax.Array, activation: Activation) -> jax.Array:
-    """(inputs, n) -> (outputs, n)"""
+def predict(
+    layers: Layers, x: Float[Array, "inputs n"], activation: Activation
+) -> Float[Array, "outputs n"]:
+    """Return the network's outputs, with samples as columns."""
     total, start = layers.output[-1][:, None], 0
-    for block in _read(_activities(layers.hidden, x, activation), len(layers.output)):
-        total, start = (
-            total + layers.output[start : start + len(block)].T @ block,
-            start + len(block),
-        )
+    for block in _last_blocks(_activities(layers.hidden, x, activation), len(layers.output)):
+        total += layers.output[start : start + len(block)].T @ block
+        start += len(block)
     return total
 
 
-@compiled("activation", "rows_per_weight", "features")
+@compiled("activation", "rows_per_weight", "features", "settings")
 def fit_by_projection(
     start: Hidden,
-    x: jax.Array,
-    y: jax.Array,
-    weights: jax.Array,
+    x: Float[Array, "inputs n"],
+    y: Float[Array, "outputs n"],
+    weights: Float[Array, " n"],
     penalty: Penalty,
     *,
     activation: Activation,
@@ -130,6 +162,7 @@ def fit_by_projection(
     rows_per_weight: int | None = None,
     features: int | None = None,
     exactness: Exactness | None = None,
+    settings: ProjectionSettings = _DEFAULTS,
 ) -> Projected:
     """Minimise the weighted mean of |y - network(x)|^2, plus the penalty.
 
@@ -139,28 +172,29 @@ def fit_by_projection(
 
     Args:
         start: The hidden weights to start from.
-        x: (inputs, n), of about unit variance.
-        y: (outputs, n), of about unit size.
-        weights: (n,), not negative.
+        x: Inputs as columns, of about unit variance.
+        y: Labels as columns, of about unit size.
+        weights: The samples' weights, which are not negative.
         penalty: In float32 the ridge must be at least about 1e-5, unless the fit is exact.
         steps: With 0, only the output weights are fitted.
         rows_per_weight: Estimate the curvature from this many samples for each hidden weight, so
             that a step costs about n p + p^3. Convergence to an exact fit is then only linear.
         features: The rows of `Layers.output`, if the outputs are not to read everything.
         exactness: Regress by QR, and correct each step for the bend of the valley that it follows.
+        settings: The tuning of the damping and of those corrections.
     """
     roots, exact = jnp.sqrt(weights / nonzero(weights.sum())), exactness is not None
     anchor, unravel = ravel_pytree(penalty.anchor)
     decay = jnp.broadcast_to(ravel_pytree(penalty.decay)[0] / len(anchor), anchor.shape)
-    ridge, floor = (
-        jnp.asarray(penalty.ridge)[..., None],
-        (1 if exact else 8) * jnp.finfo(x.dtype).eps,
-    )
+    ridge = jnp.asarray(penalty.ridge)[..., None]
+    floor = (1 if exact else 8) * jnp.finfo(x.dtype).eps
     count = len(weights) if rows_per_weight is None else rows_per_weight * len(anchor)
 
-    def regression(hidden: Hidden, x: jax.Array, roots: jax.Array) -> _Regression:
+    def regression(hidden: Hidden, x: jax.Array, roots: jax.Array) -> _RidgeRegression:
         columns = features_of(hidden, x, activation, features) * roots
-        return _Regression(columns, (_qr_factor if exact else _gram_factor)(columns, penalty.ridge))
+        return _RidgeRegression(
+            columns, (_qr_factor if exact else _gram_factor)(columns, penalty.ridge)
+        )
 
     def regress(vector: jax.Array) -> Trial:
         fitted = regression(unravel(vector), x, roots)
@@ -204,12 +238,12 @@ def fit_by_projection(
 
             if exactness is None:
                 return step_from(point)
-            return _corrected(step_from, Trial(point, state.loss), exactness.target**2)
+            return _corrected(step_from, Trial(point, state.loss), exactness.target**2, settings)
 
         return propose
 
     def relieve(state: Iterate, trial: Trial) -> tuple[jax.Array, jax.Array]:
-        relief = _EXACT_RELIEF if exact else _RELIEF
+        relief = settings.exact_relief if exact else settings.relief
         return jnp.clip(state.damping / relief, floor, 1e3), jnp.abs(1 - trial.loss / state.loss)
 
     def settled(state: Iterate) -> jax.Array:
@@ -221,29 +255,43 @@ def fit_by_projection(
     point, loss, _ = regress(ravel_pytree(start)[0])
     first = Iterate(point, loss, jnp.asarray(damping, x.dtype), jnp.ones_like(loss))
     last = levenberg_marquardt(
-        approximate, relieve, first, max_steps=steps, stop=settled, tries=_TRIES, backoff=_BACKOFF
+        approximate,
+        relieve,
+        first,
+        max_steps=steps,
+        stop=settled,
+        tries=settings.tries,
+        backoff=settings.backoff,
     )
     layers = Layers(unravel(last.point.vector), last.point.output)
     return Projected(layers, last.damping, jnp.linalg.norm(last.point.errors))
 
 
 def _corrected(
-    step_from: Callable[[_ProjectedPoint], Trial], start: Trial, enough: jax.Array | float
+    step_from: Callable[[_ProjectedPoint], Trial],
+    start: Trial,
+    enough: jax.Array | float,
+    settings: ProjectionSettings,
 ) -> Trial:
-    """A step, and more with the same Jacobian while they pay. They act as geodesic acceleration."""
+    """Take a step, and more with the same Jacobian while they help, as geodesic acceleration."""
 
     def again(state: tuple[Trial, jax.Array, jax.Array]) -> tuple[Trial, jax.Array, jax.Array]:
         best, _, done = state
         trial = step_from(best.point)
         kept = choose((done == 0) | (trial.loss < best.loss), trial, best)
-        paid = (done == 0) | (trial.loss < _WORTH_CORRECTING * best.loss)
-        return kept, paid & ~(kept.loss < enough), done + 1
+        improved = (done == 0) | (trial.loss < settings.correction_gain * best.loss)
+        return kept, improved & ~(kept.loss < enough), done + 1
 
     first = start, jnp.bool_(True), jnp.int32(0)
-    return jax.lax.while_loop(lambda it: it[1] & (it[2] <= _CORRECTIONS), again, first)[0]
+    return jax.lax.while_loop(
+        lambda state: state[1] & (state[2] <= settings.corrections), again, first
+    )[0]
 
 
-def _dense_solver(normal: jax.Array, decay: jax.Array, damping: jax.Array) -> VectorMap:
+def _dense_solver(
+    normal: Float[Array, "p p"], decay: Float[Array, " p"], damping: jax.Array
+) -> VectorMap:
+    """Return the solver of the damped normal equations, by a Cholesky factorisation."""
     shift = (decay + damping * jnp.trace(normal) / len(normal)).astype(normal.dtype)
     return partial(cho_solve, (jnp.linalg.cholesky(normal + jnp.diag(shift)), True))
 
@@ -251,20 +299,24 @@ def _dense_solver(normal: jax.Array, decay: jax.Array, damping: jax.Array) -> Ve
 def _iterative_solver(
     normal_times: VectorMap,
     layers: Layers,
-    x: jax.Array,
-    roots: jax.Array,
-    decay: jax.Array,
+    x: Float[Array, "inputs n"],
+    roots: Float[Array, " n"],
+    decay: Float[Array, " p"],
     activation: Activation,
     exactness: Exactness,
 ) -> Callable[[jax.Array], VectorMap]:
-    """On white inputs, each input's block of the normal matrix is near the slopes' own."""
+    """Return the map from a damping to a conjugate-gradient solver of the normal equations.
+
+    On white inputs, each input's block of the normal matrix is near the Gram matrix of the units'
+    slopes, which serves as the preconditioner.
+    """
     ((hidden,), output), (_, _, accuracy, iterations) = layers, exactness
     sums = hidden[:, :-1] @ x + hidden[:, -1:]
     slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1] * roots
     if len(output) > len(hidden) + 1:  # The inputs' own weights absorb the mean slopes.
         slopes -= jnp.outer(slopes @ roots, roots)
-    reads = output[-1 - len(hidden) : -1]
-    values, vectors = jnp.linalg.eigh((slopes @ slopes.T) * (reads @ reads.T))
+    outgoing = output[-1 - len(hidden) : -1]
+    values, vectors = jnp.linalg.eigh((slopes @ slopes.T) * (outgoing @ outgoing.T))
     free = decay < decay.min() + values.max()  # The rest are held still.
 
     def at(damping: jax.Array) -> VectorMap:
@@ -284,8 +336,10 @@ def _iterative_solver(
     return at
 
 
-def _activities(hidden: Hidden, x: jax.Array, activation: Activation) -> list[jax.Array]:
-    """The inputs, and then each hidden layer's values."""
+def _activities(
+    hidden: Hidden, x: Float[Array, "inputs n"], activation: Activation
+) -> list[jax.Array]:
+    """Return the inputs, and then each hidden layer's values."""
     blocks = [x]
     for weights in hidden:
         blocks.append(activation(weights[:, :-1] @ blocks[-1] + weights[:, -1:]))
@@ -296,35 +350,40 @@ def _with_ones(*blocks: jax.Array) -> jax.Array:
     return jnp.concatenate([*blocks, jnp.ones_like(blocks[0][:1])])
 
 
-def _read(blocks: list[jax.Array], features: int | None) -> list[jax.Array]:
-    """The last blocks, which with a constant make so many features."""
+def _last_blocks(blocks: list[jax.Array], features: int | None) -> list[jax.Array]:
+    """Return the last blocks, which with a constant make up so many features."""
     while features is not None and sum(map(len, blocks)) >= features:
         blocks = blocks[1:]
     return blocks
 
 
 def features_of(
-    hidden: Hidden, x: jax.Array, activation: Activation, count: int | None = None
-) -> jax.Array:
-    return _with_ones(*_read(_activities(hidden, x, activation), count))
+    hidden: Hidden, x: Float[Array, "inputs n"], activation: Activation, count: int | None = None
+) -> Float[Array, "features n"]:
+    """Return the last `count` rows of the inputs, the hidden values and a constant, stacked."""
+    return _with_ones(*_last_blocks(_activities(hidden, x, activation), count))
 
 
-def _qr_factor(features: jax.Array, ridge: jax.Array | float) -> jax.Array:
-    """As `_gram_factor`, with half the digits lost."""
+def _qr_factor(
+    features: Float[Array, "features n"], ridge: jax.Array | float
+) -> Float[Array, "features features"]:
+    """Return a triangular factor of the Gram matrix with the ridge, accurately, by QR."""
     least = (4 * jnp.finfo(features.dtype).eps) ** 2 * jnp.sum(features**2)
     shift = jnp.sqrt(ridge + least) * jnp.eye(len(features), dtype=features.dtype)
     return jnp.linalg.qr(jnp.hstack([features, shift]).T, mode="r").T
 
 
-def _gram_factor(features: jax.Array, ridge: jax.Array | float) -> jax.Array:
-    """The lower Cholesky factor of the features' Gram matrix with the ridge."""
+def _gram_factor(
+    features: Float[Array, "features n"], ridge: jax.Array | float
+) -> Float[Array, "features features"]:
+    """Return the lower Cholesky factor of the features' Gram matrix with the ridge."""
     gram = features @ features.T
     size = jnp.trace(gram)
 
     # Round-off can make the Gram matrix indefinite, and adds up where samples repeat.
     def factorise(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         shifted = gram + state[1] * jnp.eye(len(gram), dtype=gram.dtype)
-        return jnp.linalg.cholesky(shifted), _BACKOFF * state[1]
+        return jnp.linalg.cholesky(shifted), _RIDGE_GROWTH * state[1]
 
     least = jnp.maximum(ridge, 8 * jnp.finfo(gram.dtype).eps * size)
     factor, _ = jax.lax.while_loop(
@@ -336,16 +395,19 @@ def _gram_factor(features: jax.Array, ridge: jax.Array | float) -> jax.Array:
 
 
 def _sensitivities(
-    hidden: Hidden, reads: jax.Array, x: jax.Array, activation: Activation
+    hidden: Hidden,
+    outgoing: Float[Array, " features"],
+    x: Float[Array, "inputs n"],
+    activation: Activation,
 ) -> list[tuple[jax.Array, jax.Array]]:
-    """For each layer, its inputs and the derivatives of `reads @ features` in its units' sums."""
-    blocks, end = _activities(hidden, x, activation), len(reads) - 1
+    """Return each layer's inputs, and the slopes of `outgoing @ features` in its units' sums."""
+    blocks, end = _activities(hidden, x, activation), len(outgoing) - 1
     pairs: list[tuple[jax.Array, jax.Array]] = []
     above: jax.Array | float = 0.0
     for weights, inputs in reversed(list(zip(hidden, blocks, strict=False))):
         sums = weights[:, :-1] @ inputs + weights[:, -1:]
         slopes = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))[1]
-        effect = slopes * (above + (reads[end - len(weights) : end, None] if end else 0))
+        effect = slopes * (above + (outgoing[end - len(weights) : end, None] if end else 0))
         pairs.insert(0, (_with_ones(inputs), effect))
         above, end = weights[:, :-1].T @ effect, max(end - len(weights), 0)
     return pairs
@@ -353,30 +415,30 @@ def _sensitivities(
 
 def _normal_matrix(
     layers: Layers,
-    x: jax.Array,
-    shares: jax.Array,
+    x: Float[Array, "inputs n"],
+    shares: Float[Array, " n"],
     ridge: jax.Array,
     count: int,
     phase: jax.Array,
     activation: Activation,
-    regression: Callable[[Hidden, jax.Array, jax.Array], _Regression],
-) -> jax.Array:
-    """J^T J, for the part J of the Jacobian that the output weights cannot absorb."""
+    regression: Callable[[Hidden, jax.Array, jax.Array], _RidgeRegression],
+) -> Float[Array, "p p"]:
+    """Return J^T J, for the part J of the Jacobian that the output weights cannot absorb."""
     hidden = layers.hidden
 
-    def telling_samples(reads: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """And their shares. A few samples beside a cliff may hold most of the curvature."""
+    def importance_sample(outgoing: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return an importance sample and its weights. Few samples may hold most curvature."""
         if 2 * count > len(shares):
             return x, shares
-        pairs = _sensitivities(hidden, reads, x, activation)
+        pairs = _sensitivities(hidden, outgoing, x, activation)
         steepness = shares * sum(jnp.sum(a**2, axis=0) * jnp.sum(b**2, axis=0) for a, b in pairs)
         odds = shares + steepness / nonzero(steepness.sum())
         rows = draw_evenly(odds, count, phase)
         return x[:, rows], shares[rows] / nonzero(odds[rows]) * odds.sum() / count
 
-    def along(reads: jax.Array) -> jax.Array:
-        x, shares = telling_samples(reads)
-        pairs = _sensitivities(hidden, reads, x, activation)
+    def along(outgoing: jax.Array) -> jax.Array:
+        x, shares = importance_sample(outgoing)
+        pairs = _sensitivities(hidden, outgoing, x, activation)
         rows = [(effect[:, None] * inputs).reshape(-1, len(shares)) for inputs, effect in pairs]
         jacobian = jnp.concatenate(rows) * jnp.sqrt(shares)
         fitted = regression(hidden, x, jnp.sqrt(shares))

@@ -7,24 +7,25 @@ is exact for the pool if each class holds equal draws, and otherwise it is a str
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Int, Real
 
 from jaxrl_recover.numerics.arrays import hash_rows
 
 
-def merge_equal(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def merge_equal(arrays: Sequence[np.ndarray]) -> Int[np.ndarray, " n"]:
     """Number the rows from 0 up, so that two share a number if they are equal in every array."""
     return np.unique(hash_rows(arrays), return_inverse=True)[1]
 
 
 def stratify(
     arrays: Sequence[np.ndarray], count: int, weights: np.ndarray | None = None
-) -> np.ndarray:
+) -> Int[np.ndarray, " n"]:
     """Number the weighted rows by at most `count` strata of similar rows.
 
     The strata that add most to the variance of a stratified mean are split first, at the mean of
     their widest column. So rare outliers get strata of their own, and equal rows stay together.
     """
-    columns = np.concatenate([it.reshape(len(it), -1).T for it in arrays], dtype=np.float64)
+    columns = np.concatenate([part.reshape(len(part), -1).T for part in arrays], dtype=np.float64)
     columns = np.nan_to_num(columns, posinf=1e100, neginf=-1e100)
     rows, labels = np.arange(columns.shape[1]), np.zeros(columns.shape[1], int)
     mass, used, units = np.ones(len(rows)) if weights is None else weights, 1, None
@@ -33,8 +34,8 @@ def stratify(
         members[labels] = rows
         # Measured from one member, equal rows have a variance of exactly 0.
         offsets = columns - columns[:, members].take(labels, axis=1)
-        means = np.array([np.bincount(labels, it * mass) for it in offsets]) / totals
-        squares = np.array([np.bincount(labels, it * it * mass) for it in offsets]) / totals
+        means = np.array([np.bincount(labels, part * mass) for part in offsets]) / totals
+        squares = np.array([np.bincount(labels, part * part * mass) for part in offsets]) / totals
         variances = np.maximum(squares - means**2, 0)
         units = np.where(variances > 0, variances, 1) if units is None else units
         shares, widest = totals**2 * (variances / units).sum(0), (variances / units).argmax(0)
@@ -53,23 +54,29 @@ def stratify(
 
 
 def stratify_apart(
-    arrays: Sequence[np.ndarray], count: int, weights: np.ndarray, importance: np.ndarray
-) -> np.ndarray:
-    """As `stratify`, but a quarter of the strata are kept for the rows of some importance."""
+    arrays: Sequence[np.ndarray],
+    count: int,
+    weights: Real[np.ndarray, " n"],
+    importance: np.ndarray,
+) -> Int[np.ndarray, " n"]:
+    """Number the rows by strata, of which a quarter are kept for rows of positive importance."""
     rare, labels = importance > 0, np.zeros(len(weights), int)
     if count < 2 or rare.all() or not rare.any():
         return stratify(arrays, count, weights)
-    columns = [it[rare] for it in (np.log(importance + ~rare), *arrays)]
+    columns = [part[rare] for part in (np.log(importance + ~rare), *arrays)]
     labels[rare] = stratify(columns, max(count // 4, 1), weights[rare])
     used = labels.max() + 1
-    labels[~rare] = used + stratify([it[~rare] for it in arrays], count - used, weights[~rare])
+    labels[~rare] = used + stratify([part[~rare] for part in arrays], count - used, weights[~rare])
     return labels
 
 
 def pick_members(
-    rng: np.random.Generator, labels: np.ndarray, count: int = 1, weights: np.ndarray | None = None
-) -> np.ndarray:
-    """Return (count, classes) rows: independent members of each class, drawn by their weights."""
+    rng: np.random.Generator,
+    labels: Int[np.ndarray, " n"],
+    count: int = 1,
+    weights: np.ndarray | None = None,
+) -> Int[np.ndarray, "count classes"]:
+    """Return `count` independent members of each class, drawn by their weights."""
     order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
     firsts = np.cumsum(sizes) - sizes
     if weights is None:
@@ -79,7 +86,7 @@ def pick_members(
     return order[np.clip(places, firsts, firsts + sizes - 1)]
 
 
-def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> Int[np.ndarray, " count"]:
     """Return `count` rows by systematic resampling. It is unbiased for a uniform `offset`."""
     totals = np.cumsum(weights)
     return np.searchsorted(totals[:-1], totals[-1] * (1 + np.arange(count) - offset) / count)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Real
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import (
@@ -24,19 +25,16 @@ from jaxrl_recover.numerics.arrays import (
 )
 from jaxrl_recover.numerics.rank_ones import find_rank_ones, most_rank_ones, symmetric_matrices
 
-_MAX_SWEEPS = 100
 _MAX_UPDATE = 0.9  # Below 1, so that I + update stays invertible.
 
 # Alexander and Hirschowitz: above degree 2, only these (d, degree, terms) fall short, by one.
 _DEFECTIVE = {(3, 4, 5), (4, 4, 9), (5, 4, 14), (5, 3, 7)}
 
-_STARTS = 4
-
 
 def joint_diagonalize(
-    matrices: jax.Array, start: jax.Array, max_sweeps: int = _MAX_SWEEPS
-) -> jax.Array:
-    """B with unit rows such that every B M B^T is nearly diagonal, for `matrices` (L, k, k).
+    matrices: Float[Array, "count k k"], start: Float[Array, "k k"], max_sweeps: int = 100
+) -> Float[Array, "k k"]:
+    """Return B with unit rows such that B M B^T is nearly diagonal for each of the matrices M.
 
     Each sweep writes B M B^T = (I + E) D (I + E)^T to first order in E. That leaves a 2 x 2
     least-squares problem for each pair (E_ij, E_ji), and convergence is quadratic when an
@@ -72,6 +70,7 @@ def joint_diagonalize(
 
 
 def power_sum_dimension(d: int, degree: int, terms: int) -> int:
+    """Return the dimension of the set of sums of so many powers of linear forms in d variables."""
     if degree == 2:
         rank = min(terms, d)
         return rank * d - math.comb(rank, 2)
@@ -79,7 +78,7 @@ def power_sum_dimension(d: int, degree: int, terms: int) -> int:
 
 
 class Components(NamedTuple):
-    """T is about sum_i weights[i] factors[i]^(x order). `residual` is relative to |T|.
+    """The terms of T = sum_i weights[i] factors[i]^(x order), and the residual relative to |T|.
 
     Examples:
         >>> tensor = jnp.zeros((3, 3, 3)).at[0, 0, 0].set(2).at[1, 1, 1].set(-1)
@@ -87,14 +86,14 @@ class Components(NamedTuple):
         [(2,), (2, 3), ()]
     """
 
-    weights: jax.Array
-    factors: jax.Array
-    residual: jax.Array
+    weights: Float[Array, " rank"]
+    factors: Float[Array, "rank d"]
+    residual: Float[Array, ""]
 
 
 @compiled("rank")
-def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Components:
-    """Signed `weights` (rank,) and unit `factors` (rank, d) of a tensor of order 3 or 4.
+def decompose_symmetric(key: jax.Array, tensor: Real[Array, "d d d *d4"], rank: int) -> Components:
+    """Return the signed weights and the unit factors of a symmetric tensor of order 3 or 4.
 
     With `rank` at most d, the factors must be linearly independent. At order 4 it may be up to
     d (d - 1) / 2, for generic factors. They come by falling magnitude of their weights.
@@ -116,20 +115,23 @@ def decompose_symmetric(key: jax.Array, tensor: jax.Array, rank: int) -> Compone
     return Components(scale * weights[order], factors[order], residual)
 
 
-def _independent_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.Array:
+def _independent_factors(
+    key: jax.Array, tensor: jax.Array, rank: int, starts: int = 4
+) -> Float[Array, "rank d"]:
+    """Return at most d factors, by joint diagonalisation within the tensor's leading subspace."""
     unfolded = tensor.reshape(len(tensor), -1)
     subspace = jnp.linalg.eigh(unfolded @ unfolded.T)[1][:, -rank:]
     core = tensor
     for _ in range(tensor.ndim):
         core = jnp.tensordot(core, subspace, axes=(0, 0))
 
-    attempts = jax.vmap(_factorize, (0, None))(jax.random.split(key, _STARTS), core)
+    attempts = jax.vmap(_factorize, (0, None))(jax.random.split(key, starts), core)
     best = take(attempts, jnp.argmin(jnp.nan_to_num(attempts.residual, nan=jnp.inf)))
     return best.factors @ subspace.T
 
 
-def _overcomplete_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.Array:
-    """As a square matrix, the tensor's range is spanned by the factors' outer squares."""
+def _overcomplete_factors(key: jax.Array, tensor: jax.Array, rank: int) -> Float[Array, "rank d"]:
+    """Return more than d factors, whose outer squares span the range of the tensor as a matrix."""
     dim = len(tensor)
     rows, columns = np.triu_indices(dim)
     sizes = jnp.asarray(np.where(rows == columns, 1, 2**0.5), tensor.dtype)
@@ -141,7 +143,7 @@ def _overcomplete_factors(key: jax.Array, tensor: jax.Array, rank: int) -> jax.A
     return find_rank_ones(key, symmetric_matrices(masked(vectors.T[kept], real[:, None]), dim))
 
 
-def check_tensor(tensor: jax.Array, rank: int) -> None:
+def check_tensor(tensor: jax.Array | np.ndarray, rank: int) -> None:
     if tensor.ndim not in (3, 4) or len(set(tensor.shape)) != 1:
         raise ValueError(f"tensor must be (d, d, d) or (d, d, d, d), got shape {tensor.shape}")
     if not 1 <= rank <= most_terms(tensor):
@@ -152,33 +154,36 @@ def check_tensor(tensor: jax.Array, rank: int) -> None:
         )
 
 
-def most_terms(tensor: jax.Array) -> int:
+def most_terms(tensor: jax.Array | np.ndarray) -> int:
+    """Return the highest rank at which a tensor of this shape can be decomposed."""
     return len(tensor) if tensor.ndim == 3 else most_rank_ones(len(tensor))
 
 
-def row_powers(rows: jax.Array, power: int) -> jax.Array:
-    """Each row's outer power, flattened: (m, d) -> (m, d**power)."""
+def row_powers(rows: Float[Array, "m d"], power: int) -> Float[Array, "m entries"]:
+    """Return each row's outer power, flattened to d**power entries."""
     result = rows
     for _ in range(power - 1):
         result = (result[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
     return result
 
 
-def compose(weights: jax.Array, factors: jax.Array, order: int) -> jax.Array:
-    """The tensor sum_i weights[i] factors[i]^(x order)."""
+def compose(
+    weights: Float[Array, " rank"], factors: Float[Array, "rank d"], order: int
+) -> Float[Array, "d d ..."]:
+    """Return the tensor sum_i weights[i] factors[i]^(x order)."""
     flat = (weights[:, None] * row_powers(factors, order - 2)).T @ row_powers(factors, 2)
     return flat.reshape(factors.shape[1:] * order)
 
 
-def project(tensor: jax.Array, directions: jax.Array) -> jax.Array:
-    """The matrices T(I, I, u, ..., u), one for each row u of `directions`."""
+def project(tensor: jax.Array, directions: Float[Array, "m d"]) -> Float[Array, "m d d"]:
+    """Return the matrices T(I, I, u, ..., u), one for each row u of `directions`."""
     dim = len(tensor)
     flat = row_powers(directions, tensor.ndim - 2) @ tensor.reshape(-1, dim * dim)
     return flat.reshape(-1, dim, dim)
 
 
-def fit_weights(tensor: jax.Array, factors: jax.Array) -> Components:
-    """The least-squares weights of given unit factors."""
+def fit_weights(tensor: jax.Array, factors: Float[Array, "rank d"]) -> Components:
+    """Return the terms with these unit factors and with least-squares weights."""
     inverse = gram_inverse((factors @ factors.T) ** tensor.ndim)
     weights, remainder = jnp.zeros(len(factors), tensor.dtype), tensor
     for _ in range(2):  # The second pass removes the ridge's bias.
@@ -189,6 +194,7 @@ def fit_weights(tensor: jax.Array, factors: jax.Array) -> Components:
 
 
 def _factorize(key: jax.Array, core: jax.Array) -> Components:
+    """Decompose a tensor of full rank from one set of random projections."""
     rank = len(core)
     projections = project(core, unit_rows(jax.random.normal(key, (4 * rank + 8, rank), core.dtype)))
     duals = joint_diagonalize(projections, jnp.linalg.eigh(projections[0])[1].T)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import branch, compiled, is_eager, pytree, replace
 from jaxrl_recover.numerics.arrays import fixed_probes, nonzero, unit_rows
@@ -31,26 +32,30 @@ class Whitening:
     With a `mean`, the whitened input ends in a constant 1, and rows have d + 1 entries.
     """
 
-    mean: jax.Array | None
-    scale: jax.Array
-    factor: jax.Array | None  # Cholesky factor of the correlations.
-    inverse_factor: jax.Array | None
+    mean: Float[Array, " d"] | None
+    scale: Float[Array, " d"]
+    factor: Float[Array, "d d"] | None  # Cholesky factor of the correlations.
+    inverse_factor: Float[Array, "d d"] | None
     moments: Moments | None = None  # The inputs' own, for whoever else needs them.
 
     @property
     def size(self) -> int:
         return len(self.scale) + (self.mean is not None)
 
-    def to_raw(self, rows: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """Weights (m, d) and biases (m,) from whitened rows (m, size)."""
+    def to_raw(
+        self, rows: Float[Array, "m size"]
+    ) -> tuple[Float[Array, "m d"], Float[Array, " m"] | None]:
+        """Return the weights and biases on the raw inputs that these whitened rows stand for."""
         weights = rows[:, : len(self.scale)]
         if self.inverse_factor is not None:
             weights = weights @ self.inverse_factor
         weights = weights / self.scale
         return weights, None if self.mean is None else rows[:, -1] - weights @ self.mean
 
-    def from_raw(self, weights: jax.Array, biases: jax.Array | None) -> jax.Array:
-        """The inverse of `to_raw`."""
+    def from_raw(
+        self, weights: Float[Array, "m d"], biases: Float[Array, " m"] | None
+    ) -> Float[Array, "m size"]:
+        """Return the whitened rows that stand for these weights and biases on the raw inputs."""
         rows = weights * self.scale
         if self.factor is not None:
             rows = rows @ self.factor
@@ -58,33 +63,41 @@ class Whitening:
             return rows
         return jnp.column_stack([rows, biases + weights @ self.mean])
 
-    def apply(self, x: jax.Array) -> jax.Array:
-        """The whitened inputs themselves, (n, d), with no constant."""
+    def apply(self, x: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+        """Return the whitened inputs themselves, with no constant."""
         standard = (x if self.mean is None else x - self.mean) / self.scale
         return standard if self.inverse_factor is None else standard @ self.inverse_factor.T
 
-    def pull_back(self, weights: jax.Array, biases: jax.Array | None) -> jax.Array:
-        """The transpose of `to_raw`: a raw gradient as a gradient in the whitened rows."""
+    def pull_back(
+        self, weights: Float[Array, "m d"], biases: Float[Array, " m"] | None
+    ) -> Float[Array, "m size"]:
+        """Map a gradient in the raw weights and biases to one in the whitened rows."""
         like = jnp.zeros((len(weights), self.size), weights.dtype)
         return jax.linear_transpose(self.to_raw, like)((weights, biases))[0]
 
-    def project(self, x: jax.Array, rows: jax.Array) -> jax.Array:
-        """The whitened inputs times the rows, (n, m)."""
+    def project(self, x: Float[Array, "n d"], rows: Float[Array, "m size"]) -> Float[Array, "n m"]:
+        """Return the products of the whitened inputs with the rows."""
         weights, biases = self.to_raw(rows)
         products = by_rows(lambda x: x @ weights.T, x)
         return products if biases is None else products + biases
 
-    def correlate(self, x: jax.Array, values: jax.Array) -> jax.Array:
-        """The mean of each column of `values` (n, m) times the whitened input, (m, size)."""
+    def correlate(
+        self, x: Float[Array, "n d"], values: Float[Array, "n m"]
+    ) -> Float[Array, "m size"]:
+        """Return the mean of each column of `values` times the whitened input."""
         biases = None if self.mean is None else values.sum(axis=0)
         return self.pull_back(over_rows(lambda x, values: values.T @ x, x, values), biases) / len(x)
 
-    def second_moment(self, x: jax.Array, signal: jax.Array, block: jax.Array) -> jax.Array:
-        """mean(signal x x^T) @ block in whitened coordinates, for a block (size, m)."""
+    def second_moment(
+        self, x: Float[Array, "n d"], signal: Float[Array, " n"], block: Float[Array, "size m"]
+    ) -> Float[Array, "size m"]:
+        """Return mean(signal x x^T) @ block in whitened coordinates, with no square matrix."""
         return self.correlate(x, signal[:, None] * self.project(x, block.T)).T
 
-    def whole_second_moment(self, x: jax.Array, signal: jax.Array) -> jax.Array:
-        """That matrix itself, (size, size), from one product of the inputs with themselves."""
+    def whole_second_moment(
+        self, x: Float[Array, "n d"], signal: Float[Array, " n"]
+    ) -> Float[Array, "size size"]:
+        """Return the matrix mean(signal x x^T) in whitened coordinates, from one pass over `x`."""
 
         def sums(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
             standard = (x if self.mean is None else x - self.mean) / self.scale
@@ -103,7 +116,7 @@ def already_white(dim: int, dtype: DTypeLike, *, affine: bool = False) -> Whiten
     return Whitening(jnp.zeros(dim, dtype) if affine else None, jnp.ones(dim, dtype), None, None)
 
 
-def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
+def whiten(x: Float[Array, "n d"], *, affine: bool, rough: bool = False) -> Whitening:
     """Whiten the rows of `x`: about their mean if `affine`, else about the origin.
 
     `rough` leaves correlations alone wherever removing them would take noticeable time.
@@ -120,7 +133,8 @@ def whiten(x: jax.Array, *, affine: bool, rough: bool = False) -> Whitening:
 
 
 @compiled("affine", "decorrelated")
-def _equalize(x: jax.Array, affine: bool, decorrelated: bool) -> Whitening:
+def _equalize(x: Float[Array, "n d"], affine: bool, decorrelated: bool) -> Whitening:
+    """Return the whitening that equalises the columns' scales, and if asked decorrelates them."""
     mean, spread = column_moments(x)
     scale = jnp.where(spread > 0, spread, jnp.abs(mean)) if affine else jnp.hypot(mean, spread)
     scaled = Whitening(mean if affine else None, nonzero(scale), None, None, (mean, spread))
@@ -128,7 +142,9 @@ def _equalize(x: jax.Array, affine: bool, decorrelated: bool) -> Whitening:
 
 
 @compiled(level=1)
-def _decorrelate(scaled: Whitening, x: jax.Array) -> Whitening:
+def _decorrelate(scaled: Whitening, x: Float[Array, "n d"]) -> Whitening:
+    """Add the Cholesky factor of the correlations to a whitening that only scales the columns."""
+
     def gram(x: jax.Array, counted: jax.Array) -> jax.Array:
         standard = (x if scaled.mean is None else x - scaled.mean) / scaled.scale * counted
         return standard.T @ standard
@@ -142,12 +158,12 @@ def _decorrelate(scaled: Whitening, x: jax.Array) -> Whitening:
     return replace(scaled, factor=factor, inverse_factor=inverse)
 
 
-def column_moments(x: jax.Array) -> Moments:
-    """Each column's mean and deviation. A column that is constant to round-off has deviation 0."""
+def column_moments(x: Float[Array, "n d"]) -> Moments:
+    """Return each column's mean and deviation. A column constant to round-off has deviation 0."""
     if isinstance(x, Chunks):
         mean, spread = _chunked_moments(x)
     else:
-        mean, spread = (it.ravel()[: x.shape[1]] for it in by_bands(_band_moments, x))
+        mean, spread = (part.ravel()[: x.shape[1]] for part in by_bands(_band_moments, x))
     return mean, jnp.where(spread > 8 * jnp.finfo(x.dtype).eps * jnp.abs(mean), spread, 0)
 
 
@@ -167,8 +183,8 @@ def _chunked_moments(x: Chunks) -> tuple[jax.Array, jax.Array]:
 
 
 @compiled(level=0)
-def _looks_white(scaled: Whitening, x: jax.Array) -> tuple[jax.Array, Whitening]:
-    """Whether the correlations C are no larger than chance, and the whitening if so.
+def _looks_white(scaled: Whitening, x: Float[Array, "n d"]) -> tuple[jax.Array, Whitening]:
+    """Return whether the correlations C are no larger than chance, and the whitening if so.
 
     Chance makes |(C - I) p|^2 = d / n.
     """

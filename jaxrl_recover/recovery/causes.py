@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover.inputs import Columns
 from jaxrl_recover.numerics.arrays import hash_rows
@@ -29,7 +30,7 @@ def too_few_samples(
 
 
 def why_underdetermined(
-    family: Family, x: jax.Array, columns: Columns | None, *, noisy: bool
+    family: Family, x: Float[Array, "n d"], columns: Columns | None, *, noisy: bool
 ) -> str | None:
     """Return a message if the inputs are too few, or have columns that are constant or equal."""
     count, dim = x.shape
@@ -45,7 +46,7 @@ def why_underdetermined(
     repeated[np.unique(rows, axis=1, return_index=True)[1]] = False
     if not (at_fault := np.flatnonzero(idle | repeated).tolist()):
         return None
-    names = [columns[it] for it in at_fault] if columns else at_fault
+    names = [columns[column] for column in at_fault] if columns else at_fault
     return (
         f"UNDERDETERMINED: the columns {names!s:.200} are constant or repeat others, so the "
         "samples cannot show their effect. Drop them, or give samples in which they vary."

@@ -2,15 +2,17 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._jax import compiled, is_traced, pytree
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import (
     as_count,
     as_key,
@@ -54,8 +56,8 @@ from jaxrl_recover.storage.files import register
 
 # In units of the residual's spectral norm: what a term that only fits noise can explain, and
 # how far a term must stand clear of the others to be trusted.
-_NOISE_TERM, _CLEAR_TERM = 2.0, 3.0
-_SUSPECT_CLARITY = 5.0
+_NOISE_TERM, _SIGNIFICANT_TERM = 2.0, 3.0
+_SUSPECT_SIGNIFICANCE = 5.0
 _MAX_ASYMMETRY = 0.7
 _COPIES = 4  # Of the tensor, held at once.
 
@@ -72,7 +74,7 @@ _REMEDIES = {
 
 @pytree
 class Decomposition:
-    """The tensor is about sum_i weights[i] factors[i]^(x order).
+    """A tensor as sum_i weights[i] factors[i]^(x order), and the verdict on that sum.
 
     Attributes:
         weights: (rank,), signed, by falling magnitude. Surplus terms have weight 0.
@@ -86,10 +88,10 @@ class Decomposition:
         (2, 3)
     """
 
-    weights: jax.Array
-    factors: jax.Array
-    status: jax.Array
-    residual: jax.Array
+    weights: Float[Array, " rank"]
+    factors: Float[Array, "rank d"]
+    status: Int[Array, ""]
+    residual: Float[Array, ""]
 
     @property
     def ok(self) -> jax.Array:
@@ -104,7 +106,9 @@ class Decomposition:
         return summarize(self, "residual", "weights")
 
 
-def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
+def decompose(
+    key: jax.Array, tensor: Shaped[ArrayLike, "d d d *d4"] | Any, rank: int
+) -> Decomposition:
     """Decompose a symmetric tensor of order 3 or 4 into at most `rank` terms.
 
     The factors need not be orthogonal, only linearly independent. At order 4, `rank` may be above
@@ -143,7 +147,7 @@ def decompose(key: jax.Array, tensor: Any, rank: int) -> Decomposition:
             "If that is noise, average it over the permutations of its axes first."
         )
     if not parts.ok:
-        warnings.warn(_describe_failure(parts), RecoveryWarning, stacklevel=2)
+        warn(_describe_failure(parts), RecoveryWarning)
     return parts
 
 
@@ -155,15 +159,16 @@ def _describe_failure(parts: Decomposition) -> str:
 
 
 class _Terms(NamedTuple):
-    weights: jax.Array
-    factors: jax.Array
-    spectral: jax.Array  # The norm of the residual, unfolded to a matrix.
-    frobenius: jax.Array
-    converged: jax.Array
+    weights: Float[Array, " rank"]
+    factors: Float[Array, "rank d"]
+    spectral: Float[Array, ""]  # The norm of the residual, unfolded to a matrix.
+    frobenius: Float[Array, ""]
+    converged: Bool[Array, ""]
 
 
 @compiled("rank")
 def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decomposition, jax.Array]:
+    """Return the judged decomposition, and the share of the tensor's norm that is asymmetric."""
     scale = nonzero(rms(given)) * given.size**0.5
     given = given / scale
     orders = list(itertools.permutations(range(given.ndim)))
@@ -181,7 +186,7 @@ def _decompose(key: jax.Array, given: jax.Array, rank: int) -> tuple[Decompositi
         (~all_finite((given, terms)), Status.NON_FINITE),
         (asymmetry > _MAX_ASYMMETRY, Status.MISFIT),
         (~exact & lopsided & (jnp.count_nonzero(terms.weights) < most), Status.MISFIT),
-        (jnp.any(_clarity(terms) < 1), Status.UNDERDETERMINED),
+        (jnp.any(_significance(terms) < 1), Status.UNDERDETERMINED),
         (residual <= tolerance, Status.EXACT),
         (terms.converged, Status.NOISY),
         otherwise=Status.NOT_CONVERGED,
@@ -207,17 +212,19 @@ def _follow(parts: Decomposition, given: jax.Array) -> Decomposition:
     return Decomposition(weights, unit_rows(rows), parts.status, residual)
 
 
-def _clarity(terms: _Terms) -> jax.Array:
-    """At least 1 for a term that stands clear of the residual and the others, or is unused."""
+def _significance(terms: _Terms) -> Float[Array, " rank"]:
+    """Return how well each term stands out from the residual and the others. From 1 up, it does."""
     used, dtype = terms.weights != 0, terms.weights.dtype
-    clearance = _clearance(masked(terms.factors, used[:, None]), used)
-    clarity = jnp.abs(terms.weights) * clearance / (_CLEAR_TERM * _noise_level(terms))
-    independence = clearance / default_tolerance(dtype) ** 0.5
-    return jnp.where(used, jnp.minimum(clarity, independence), jnp.inf)
+    separation = _separation(masked(terms.factors, used[:, None]), used)
+    significance = jnp.abs(terms.weights) * separation / (_SIGNIFICANT_TERM * _noise_level(terms))
+    independence = separation / default_tolerance(dtype) ** 0.5
+    return jnp.where(used, jnp.minimum(significance, independence), jnp.inf)
 
 
-def _clearance(factors: jax.Array, used: jax.Array) -> jax.Array:
-    """Each factor's distance from the span of the others. With more than d, that of its square."""
+def _separation(
+    factors: Float[Array, "rank d"], used: Bool[Array, " rank"]
+) -> Float[Array, " rank"]:
+    """Return each factor's distance from the span of the others, or above rank d, its square's."""
     rank, dim = factors.shape
     overlaps = (factors @ factors.T) ** (1 if rank <= dim else 2)
     overlaps += jnp.diag(~used).astype(overlaps.dtype)
@@ -245,11 +252,12 @@ def _drop_surplus(tensor: jax.Array, start: Components) -> _Terms:
         new = _refine(tensor, weights, old.factors)
         no_worse = ~(new.frobenius > jnp.hypot(old.frobenius, _NOISE_TERM * _noise_level(old)))
         kept = choose(no_worse, new, old)
-        clarity = _clarity(kept)
+        significance = _significance(kept)
         # Where no term stands out, they are all kept as the best that was found.
-        stands_out = jnp.abs(kept.weights).max() > 2 * _CLEAR_TERM * _noise_level(kept)
-        go_on = no_worse & stands_out & ((clarity.min() < _SUSPECT_CLARITY) | ~kept.converged)
-        return kept, kept.weights.at[jnp.argmin(clarity)].set(0), go_on
+        stands_out = jnp.abs(kept.weights).max() > 2 * _SIGNIFICANT_TERM * _noise_level(kept)
+        doubtful = (significance.min() < _SUSPECT_SIGNIFICANCE) | ~kept.converged
+        go_on = no_worse & stands_out & doubtful
+        return kept, kept.weights.at[jnp.argmin(significance)].set(0), go_on
 
     unknown = jnp.array(jnp.inf, tensor.dtype)
     first = _Terms(start.weights, start.factors, unknown, unknown, jnp.bool_(False))
@@ -258,8 +266,10 @@ def _drop_surplus(tensor: jax.Array, start: Components) -> _Terms:
     )[0]
 
 
-def _refine(tensor: jax.Array, weights: jax.Array, factors: jax.Array) -> _Terms:
-    """The nearest least-squares fit. Terms of weight 0 stay so."""
+def _refine(
+    tensor: jax.Array, weights: Float[Array, " rank"], factors: Float[Array, "rank d"]
+) -> _Terms:
+    """Return the nearest least-squares fit. Terms of weight 0 stay at 0."""
     order, signs = tensor.ndim, sign(weights)
     solution = least_squares(
         Partial(_errors, tensor, signs),
@@ -280,9 +290,12 @@ def _errors(tensor: jax.Array, signs: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _precondition(
-    tensor: jax.Array, signs: jax.Array, rows: jax.Array
+    tensor: jax.Array, signs: Float[Array, " rank"], rows: Float[Array, "rank d"]
 ) -> Callable[[jax.Array], jax.Array]:
-    """The normal matrix of alternating least squares, which is J^T J off the factors' span."""
+    """Return the inverse normal matrix of alternating least squares, as a map on gradients.
+
+    That matrix is J^T J off the factors' span.
+    """
     order = tensor.ndim
     mixing = gram_inverse(order * jnp.outer(signs, signs) * (rows @ rows.T) ** (order - 1), 1e-6)
     return lambda gradient: mixing @ gradient

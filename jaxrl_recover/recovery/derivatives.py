@@ -7,6 +7,7 @@ the noise's estimated variances, and through the robust loss. All of that is dif
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import pytree, replace, static
 from jaxrl_recover.numerics.arrays import Gauged, flatten_floats, nonzero, rms
@@ -23,7 +24,7 @@ from jaxrl_recover.recovery.weights import kept_first
 
 
 @pytree
-class _Rows:
+class _WeightedRows:
     """The samples, with those of positive weight first.
 
     Attributes:
@@ -33,16 +34,16 @@ class _Rows:
         exact: The residual that counts as round-off.
     """
 
-    x: jax.Array
-    y: jax.Array
-    precisions: jax.Array
-    sources: jax.Array
-    unit: jax.Array
-    exact: jax.Array
+    x: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    precisions: Float[Array, " n"]
+    sources: Int[Array, " n"]
+    unit: Float[Array, ""]
+    exact: Float[Array, ""]
     strata: Strata | None
     robust: bool = static()
 
-    def weights(self, predictions: jax.Array) -> jax.Array:
+    def weights(self, predictions: Float[Array, " n"]) -> Float[Array, " n"]:
         """Return each row's weight in the fit. They add up to 1."""
         weights, residuals = self.precisions, (self.y - predictions) / self.unit
         if self.strata is not None:
@@ -55,9 +56,9 @@ class _Rows:
 def follow_fit(
     family: Family,
     fit: Fit,
-    x: jax.Array,
-    y: jax.Array,
-    weights: jax.Array | None = None,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n *outputs"],
+    weights: Float[Array, " n"] | None = None,
     *,
     robust: bool = False,
 ) -> Fit:
@@ -74,7 +75,7 @@ def follow_fit(
     unit = nonzero(rms(fixed_y))
     exact = default_tolerance(y.dtype) * jnp.std(fixed_y / unit) + 2 * round_off(y.dtype)
     strata = fit.uncertainty.strata if isinstance(fit.uncertainty, Sketch) else None
-    rows = _Rows(x, y, precisions, sources, unit, exact, strata, robust)
+    rows = _WeightedRows(x, y, precisions, sources, unit, exact, strata, robust)
 
     vector, rebuild = flatten_floats(fit.model)
     scaled = Partial(_scaled_predictions, x, jnp.sqrt(rows.weights(fit.model(x))))
@@ -85,7 +86,7 @@ def follow_fit(
     if isinstance(fit.model, Gauged):
         model = model.in_gauge_of(fit.model)
 
-    errors, labels = (precisions @ (it / unit) ** 2 / len(y) for it in (model(x) - y, y))
+    errors, labels = (precisions @ (values / unit) ** 2 / len(y) for values in (model(x) - y, y))
     residual = jnp.sqrt(jnp.where(errors > exact**2, errors / nonzero(labels), 1))
     uncertainty, history = undefined((fit.uncertainty, fit.history), vector)
     moved = replace(fit, model=model, residual=residual, uncertainty=uncertainty, history=history)
@@ -108,7 +109,10 @@ def _scaled_predictions(x: jax.Array, roots: jax.Array, model: Model) -> jax.Arr
     return roots * model(x)
 
 
-def _normal_equations(rows: _Rows, like: Model, vector: jax.Array) -> jax.Array:
+def _normal_equations(
+    rows: _WeightedRows, like: Model, vector: Float[Array, " D"]
+) -> Float[Array, " D"]:
+    """Return J^T W r at these flattened parameters, which is zero at a fit."""
     rebuild = flatten_floats(like)[1]
-    predictions, pull_back = jax.vjp(lambda it: rebuild(it)(rows.x), vector)
+    predictions, pull_back = jax.vjp(lambda point: rebuild(point)(rows.x), vector)
     return pull_back(rows.weights(predictions) * (predictions - rows.y))[0]

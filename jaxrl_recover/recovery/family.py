@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar,
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.actions import ActionSet
@@ -16,7 +17,12 @@ from jaxrl_recover.numerics.arrays import flatten_floats, nonzero
 from jaxrl_recover.numerics.linearization import Preconditioner
 from jaxrl_recover.recovery.columns import by_position, columns_of
 from jaxrl_recover.recovery.history import History
-from jaxrl_recover.recovery.modules import Held, Holding, held, released
+from jaxrl_recover.recovery.modules import (
+    PartitionedFamily,
+    PartitionedModel,
+    combined,
+    partitioned,
+)
 
 Model: TypeAlias = PyTree
 """A pytree that maps inputs (..., d) to predictions (...). Its float leaves are its parameters."""
@@ -42,11 +48,11 @@ class Family(Hashable, Protocol):
     """
 
     def dimension(self, d: int) -> int:
-        """The number of independent parameters, D, on inputs of length d."""
+        """Return the number of independent parameters, D, on inputs of length d."""
         ...
 
-    def init(self, key: jax.Array, x: jax.Array, y: jax.Array) -> Model:
-        """A model from which local refinement can start."""
+    def init(self, key: jax.Array, x: Float[Array, "n d"], y: Float[Array, " n *outputs"]) -> Model:
+        """Return a model from which local refinement can start."""
         ...
 
 
@@ -59,7 +65,7 @@ class Estimate(NamedTuple):
     """
 
     model: Model
-    converged: jax.Array | None
+    converged: Bool[Array, ""] | None
     history: History | None = None
 
 
@@ -71,9 +77,9 @@ class Maximum(NamedTuple):
         (2,)
     """
 
-    action: jax.Array
-    exact: jax.Array
-    bounded: jax.Array
+    action: Float[Array, " m"]
+    exact: Bool[Array, ""]
+    bounded: Bool[Array, ""]
 
 
 class Hooks:
@@ -108,10 +114,10 @@ class Hooks:
     def stress_points(self, model: Model, x: jax.Array) -> jax.Array:
         return x[:0]
 
-    def has_slack(self, model: Model, x: jax.Array) -> jax.Array:
+    def has_redundancy(self, model: Model, x: jax.Array) -> jax.Array:
         return jnp.bool_(False)
 
-    def has_room(
+    def is_ambiguous(
         self, key: jax.Array, model: Model, x: jax.Array, fresh: jax.Array, needed: jax.Array
     ) -> jax.Array:
         return needed
@@ -133,10 +139,12 @@ class Hooks:
     def parameter_error(self, model: Model, reference: Model) -> jax.Array:
         if hasattr(model, "parameter_error"):
             return model.parameter_error(reference)
-        pair = held(model), held(reference)
-        if not all(flatten_floats(it)[0].size for it in pair):  # Then integers are no structure.
+        pair = partitioned(model), partitioned(reference)
+        if not all(
+            flatten_floats(tree)[0].size for tree in pair
+        ):  # Then integers are no structure.
             pair = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), pair)
-        ours, theirs = (flatten_floats(it)[0] for it in pair)
+        ours, theirs = (flatten_floats(tree)[0] for tree in pair)
         if ours.shape != theirs.shape:
             raise ValueError(f"model has {ours.size} parameters, but reference has {theirs.size}")
         return jnp.linalg.norm(ours - theirs) / nonzero(jnp.linalg.norm(theirs))
@@ -158,8 +166,10 @@ def in_stages(*static_names: str) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def parameter_error(model: Model, reference: Model, *, family: Family | None = None) -> jax.Array:
-    """The distance between two models' parameters, relative to the norm of the reference's.
+def parameter_error(
+    model: Model, reference: Model, *, family: Family | None = None
+) -> Float[Array, ""]:
+    """Return the distance between two models' parameters, relative to the reference's norm.
 
     The built-in models know their symmetries, such as the order of a network's units. For
     other models, `family.parameter_error` is used if given, and else the leaves are compared.
@@ -170,7 +180,7 @@ def parameter_error(model: Model, reference: Model, *, family: Family | None = N
         0.0
     """
     model, reference = by_position(model, None), by_position(reference, columns_of(model))
-    model, reference = released(model), released(reference)
+    model, reference = combined(model), combined(reference)
     if type(model) is not type(reference):
         raise TypeError(
             "model and reference must be models of one type, got "
@@ -180,6 +190,7 @@ def parameter_error(model: Model, reference: Model, *, family: Family | None = N
 
 
 def check_family(family: object) -> None:
+    """Raise `TypeError` unless this is a hashable instance with the methods of a `Family`."""
     if isinstance(family, type):
         raise TypeError(f"family must be an instance, such as {family.__name__}(...), not a class")
     for method in ("dimension", "init"):
@@ -200,7 +211,7 @@ def snapshot_family(family: Family, shape: tuple[int, ...], dtype: DTypeLike) ->
 
     Programs are kept by the family or by the model's type alone, here and in any helper that the
     user has jitted. So if either trace has changed, no compiled program can be trusted.
-    Return the family, with its models `held` if they need to be.
+    Return the family, with its models `partitioned` if they need to be.
     """
     if functions := getattr(family, "_functions", None):  # A network reads its activation again.
         family = dataclasses.replace(cast(Any, family), **functions)
@@ -208,15 +219,15 @@ def snapshot_family(family: Family, shape: tuple[int, ...], dtype: DTypeLike) ->
         return family
     outputs = Hooks(family).outputs
     shapes = shape, (shape[0], outputs) if outputs else shape[:1], (2, shape[1])
-    x, y, rows = (jax.ShapeDtypeStruct(it, dtype) for it in shapes)
+    x, y, rows = (jax.ShapeDtypeStruct(size, dtype) for size in shapes)
     key = jax.eval_shape(jax.random.key, 0)
     try:
-        model = jax.eval_shape(lambda *it: held(family.init(*it)), key, x, y)
+        model = jax.eval_shape(lambda *it: partitioned(family.init(*it)), key, x, y)
         jax.eval_shape(lambda model, rows: model(rows), model, rows)
     except Exception:  # The fit says what is wrong, unless a hook spares it these calls.
         return family
-    if isinstance(model, Held):
-        family = cast(Family, Holding(family))
+    if isinstance(model, PartitionedModel):
+        family = cast(Family, PartitionedFamily(family))
     leaves, structure = jax.tree.flatten(model)
     codes = {
         (type(family), family, x): traced("family.init", family.init, key, x, y),

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.inputs import as_real, match_columns
@@ -12,7 +13,7 @@ from jaxrl_recover.numerics.implicit import refuse_derivative
 from jaxrl_recover.recovery.columns import columns_of
 from jaxrl_recover.recovery.family import Model
 from jaxrl_recover.recovery.history import History
-from jaxrl_recover.recovery.modules import held
+from jaxrl_recover.recovery.modules import partitioned
 from jaxrl_recover.recovery.noise import Uncertainty, standard_error, without_strata
 from jaxrl_recover.status import RecoveryError, Status, can_be_shown, is_ok, summarize
 from jaxrl_recover.storage.files import register
@@ -47,9 +48,9 @@ class Fit:
     """
 
     model: Model
-    status: jax.Array
-    residual: jax.Array
-    queries: jax.Array
+    status: Int[Array, "*batch"]
+    residual: Float[Array, "*batch"]
+    queries: Int[Array, "*batch"]
     uncertainty: Uncertainty | None = None
     history: History | None = None
 
@@ -58,8 +59,8 @@ class Fit:
         """Whether the model can be trusted: the status is `EXACT` or `NOISY`."""
         return is_ok(self.status)
 
-    def stderr(self, x: Any) -> jax.Array:
-        """The standard error of `model(x)` as an estimate of the noise-free function, (...,).
+    def stderr(self, x: Any) -> Float[Array, "..."]:
+        """Return the standard error of `model(x)` as an estimate of the noise-free function.
 
         Without `noisy=True` it is 0 for an `EXACT` fit, and NaN for any other. It has a derivative
         with respect to `x`, and none with respect to the samples.
@@ -70,7 +71,7 @@ class Fit:
         if self.uncertainty is None:
             return jnp.zeros_like(self.model(x)) + jnp.where(self.ok, 0, jnp.nan)
         uncertainty = refuse_derivative(self.uncertainty, _SKETCHED)
-        return standard_error(held(self.model), uncertainty, x)
+        return standard_error(partitioned(self.model), uncertainty, x)
 
     def check(self) -> None:
         """Raise `RecoveryError`, with the cause and the remedy, unless every fit is `ok`."""
@@ -94,11 +95,12 @@ def published(fit: Fit) -> Fit:
 
 
 def explain(status: Status, *, noisy: bool) -> str:
+    """Return the cause of a status and its remedy."""
     return _MISFIT_UNDER_NOISE if noisy and status == Status.MISFIT else status.message
 
 
 def describe_failure(fit: Fit) -> str:
-    """Why a fit, or the first failed fit of a batch, is not `ok`."""
+    """Return why a fit, or the first failed fit of a batch, is not `ok`."""
     failed = np.argwhere(~np.asarray(fit.ok))
     index = tuple(failed[0].tolist())
     prefix = f"{len(failed)} of {fit.status.size} fits failed, first at {index}. " if index else ""

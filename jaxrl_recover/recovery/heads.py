@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import as_pytree, compiled, pytree, replace
 from jaxrl_recover.numerics.linearization import Preconditioner
@@ -21,7 +22,7 @@ from jaxrl_recover.storage.files import register
 
 @pytree
 class Headed:
-    """(..., d + 1) -> (...): the output of `whole` that the last input names."""
+    """A model of d + 1 inputs, which gives the output of `whole` that the last input names."""
 
     whole: Model
 
@@ -34,8 +35,10 @@ class Headed:
 
 
 @compiled(level=0)
-def stack(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """(n, d) and (n, m) -> (n m, d + 1) and (n m,)."""
+def stack(
+    x: Float[Array, "n d"], y: Float[Array, "n m"]
+) -> tuple[Float[Array, "n*m d+1"], Float[Array, " n*m"]]:
+    """Return one row for each label, with the number of its output as a last input."""
     numbers = jnp.tile(jnp.arange(y.shape[1], dtype=x.dtype), len(x))
     return jnp.column_stack([jnp.repeat(x, y.shape[1], axis=0), numbers]), y.ravel()
 
@@ -95,18 +98,21 @@ class Heads:
         points = Hooks(self.family).stress_points(model.whole, x[:, :-1])
         return stack(points, jnp.zeros((len(points), self.count), x.dtype))[0]
 
-    def has_slack(self, model: Headed, x: jax.Array) -> jax.Array:
-        return Hooks(self.family).has_slack(model.whole, x[:: self.count, :-1])
+    def has_redundancy(self, model: Headed, x: jax.Array) -> jax.Array:
+        return Hooks(self.family).has_redundancy(model.whole, x[:: self.count, :-1])
 
-    def has_room(
+    def is_ambiguous(
         self, key: jax.Array, model: Headed, x: jax.Array, fresh: jax.Array, needed: jax.Array
     ) -> jax.Array:
         inputs = x[:: self.count, :-1]
-        return Hooks(self.family).has_room(key, model.whole, inputs, fresh[:, :-1], needed)
+        return Hooks(self.family).is_ambiguous(key, model.whole, inputs, fresh[:, :-1], needed)
 
 
 @compiled("count", level=0)
-def _unstack(x: jax.Array, y: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _unstack(
+    x: Float[Array, "rows inputs"], y: Float[Array, " rows"], count: int
+) -> tuple[Float[Array, "n inputs-1"], Float[Array, "n count"]]:
+    """Return the inputs and the table of labels from which `stack` made these rows."""
     whole = len(y) // count * count
     return x[:whole:count, :-1], y[:whole].reshape(-1, count)
 
@@ -117,7 +123,7 @@ def _inputs(x: jax.Array) -> jax.Array:
 
 
 def unheaded(fit: Fit) -> Fit:
-    """With the model as users know it."""
+    """Return the fit with its model of several outputs, as users know it."""
     return replace(fit, model=fit.model.whole) if isinstance(fit.model, Headed) else fit
 
 

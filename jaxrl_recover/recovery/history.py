@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.numerics.curve import STEPS, blank_curve, extend_curve
@@ -45,7 +46,7 @@ class History:
         (['refinement'], True)
     """
 
-    residuals: jax.Array
+    residuals: Float[Array, "*batch stages slots"]
     stages: tuple[str, ...] = static(default=STAGES)
 
     @classmethod
@@ -54,7 +55,7 @@ class History:
         return cls(cast(jax.Array, np.stack([blank_curve(dtype)] * len(STAGES))))
 
     @compiled("stage", level=0)
-    def with_stage(self, stage: str, curve: jax.Array | None) -> "History":
+    def with_stage(self, stage: str, curve: Float[Array, " slots"] | None) -> "History":
         """Return a copy with the `curve` of one more stage, if it has one."""
         if curve is None:
             return self
@@ -69,7 +70,7 @@ class History:
         steps = jnp.sum(~jnp.isnan(curve), dtype=jnp.int32)
         return self.with_stage(stage, extend_curve(curve, steps, residual))
 
-    def curve(self, stage: str) -> jax.Array:
+    def curve(self, stage: str) -> Float[Array, " slots"]:
         """Return the slots of one stage."""
         return self.residuals[self.stages.index(stage)]
 

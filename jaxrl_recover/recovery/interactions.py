@@ -1,4 +1,4 @@
-"""Looking in the residuals for an interaction, such as x1 x2 x3, which no single view shows.
+"""Looking in the residuals for an interaction, such as x1 x2 x3, which no one projection shows.
 
 The residuals are larger where its factors are, and that singles out a few columns or directions.
 The samples are sorted into cells by those jointly, and each cell's mean is tested.
@@ -10,10 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover.numerics.arrays import masked, nonzero, rms
 from jaxrl_recover.numerics.chunks import Chunks, by_rows, over_rows
-from jaxrl_recover.recovery.residual_tests import Views, bin_scores, curved_directions, standardized
+from jaxrl_recover.recovery.residual_tests import (
+    InputProjections,
+    bin_scores,
+    curved_directions,
+    standardized,
+)
 
 # The bins along each of the leading coordinates. Every grid has 64 cells.
 _GRIDS = np.array(
@@ -26,14 +32,18 @@ _SCANNED_COLUMNS, _SCANNED_ROWS, _SCANNED_BINS = 32, 1024, 24
 
 
 def has_interaction(
-    key: jax.Array, views: Views, residuals: jax.Array, sizes: jax.Array, copies: ArrayLike
-) -> jax.Array:
-    """Whether the residuals' mean depends on a few coordinates jointly, by more than chance.
+    key: jax.Array,
+    projections: InputProjections,
+    residuals: Float[Array, " n"],
+    sizes: Float[Array, " n"],
+    copies: ArrayLike,
+) -> Bool[Array, ""]:
+    """Return whether the residuals' mean depends on a few coordinates jointly, beyond chance.
 
     The `residuals` are in units of their local deviation, and their `sizes` are not.
     Up to `copies` samples may share their noise, as the outputs at one input can.
     """
-    x, whitening, _ = views
+    x, whitening, _ = projections
     residuals, dim = residuals / nonzero(rms(residuals)), x.shape[1]
     count = min(dim, _GRIDS.shape[1])
     sizes = sizes / nonzero(sizes + sizes.mean() / 2)
@@ -43,53 +53,63 @@ def has_interaction(
         best = jax.lax.top_k(scores, count)[1]
         return by_rows(lambda x: standardized(x, whitening)[:, best], x)
 
-    directions = curved_directions(key, views, sizes, count)
-    coordinates = [leading_columns(_size_scores(views, sizes)), whitening.project(x, directions)]
+    directions = curved_directions(key, projections, sizes, count)
+    coordinates = [
+        leading_columns(_size_scores(projections, sizes)),
+        whitening.project(x, directions),
+    ]
     # A choice by the residuals' size suits their sign too, as far as the noise is skewed.
     skew = jnp.mean(sizes * residuals) ** 2
     choices = [skew * 6 * math.log(dim), skew * 3 * (2.5 * dim + 4 * dim**0.5)]
     if 1 < dim <= _SCANNED_COLUMNS and not isinstance(x, Chunks):
-        coordinates.append(leading_columns(_scanned_scores(views, residuals)))
+        coordinates.append(leading_columns(_scanned_scores(projections, residuals)))
         choices.append(12 * math.log(dim))
     cells = jax.vmap(_cells)(jnp.stack(coordinates))
     scores = bin_scores(cells.reshape(-1, len(x)), residuals, _CELLS).reshape(len(choices), -1)
     return jnp.any(scores.max(axis=1) > copies * (_CHANCE + jnp.array(choices, scores.dtype)))
 
 
-def _size_scores(views: Views, sizes: jax.Array) -> jax.Array:
+def _size_scores(projections: InputProjections, sizes: Float[Array, " n"]) -> Float[Array, " d"]:
     """Return how strongly the residuals' size follows each column, or that column's own size."""
 
     def trends(x: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
-        standard = standardized(x, views.whitening)
+        standard = standardized(x, projections.whitening)
         return sizes @ standard, sizes @ jnp.abs(standard)
 
-    linear, folded = over_rows(trends, views.x, sizes)
+    linear, folded = over_rows(trends, projections.x, sizes)
     return linear**2 + 3 * folded**2  # The size of a normal draw has a third of its variance.
 
 
-def _scanned_scores(views: Views, residuals: jax.Array) -> jax.Array:
+def _scanned_scores(
+    projections: InputProjections, residuals: Float[Array, " n"]
+) -> Float[Array, " d"]:
     """Return each column's best score, by its own bins or in a product of signs with two others.
 
     This finds a ripple or a parity, which leave the residuals' size even.
     """
     step = -(-len(residuals) // _SCANNED_ROWS)
-    z, signs = standardized(views.x[::step], views.whitening), jnp.sign(residuals[::step])
-    sides, signs = jnp.sign(z) - jnp.sign(z).mean(axis=0), signs - signs.mean()
-    moments = jax.lax.map(lambda column: (sides.T * (signs * column)) @ sides, sides.T)
+    z, signs = (
+        standardized(projections.x[::step], projections.whitening),
+        jnp.sign(residuals[::step]),
+    )
+    input_signs, signs = jnp.sign(z) - jnp.sign(z).mean(axis=0), signs - signs.mean()
+    moments = jax.lax.map(
+        lambda column: (input_signs.T * (signs * column)) @ input_signs, input_signs.T
+    )
     i, j, k = np.indices(moments.shape, sparse=True)
     triples = jnp.max(masked(moments**2, (i != j) & (j != k) & (i != k)), axis=(1, 2)) / len(z)
-    alone = bin_scores(_places(z, np.int32(_SCANNED_BINS)).T, signs, _SCANNED_BINS)
+    alone = bin_scores(_bin_indices(z, np.int32(_SCANNED_BINS)).T, signs, _SCANNED_BINS)
     return jnp.maximum(triples, alone - 1.5 * _SCANNED_BINS)
 
 
-def _cells(z: jax.Array) -> jax.Array:
-    """Return each sample's cell in each grid, (grids, n), from its coordinates (n, at most 6)."""
+def _cells(z: Float[Array, "n coordinates"]) -> Int[Array, "grids n"]:
+    """Return each sample's cell in each grid, from at most 6 coordinates."""
     bins = _GRIDS[:, None, : z.shape[1]].astype(np.int32)
     strides = np.cumprod(bins, axis=-1, dtype=np.int32) // bins
-    return jnp.sum(_places(z, bins) * strides, axis=-1, dtype=jnp.int32)
+    return jnp.sum(_bin_indices(z, bins) * strides, axis=-1, dtype=jnp.int32)
 
 
-def _places(z: jax.Array, bins: np.ndarray | np.int32) -> jax.Array:
+def _bin_indices(z: Float[Array, "n coordinates"], bins: np.ndarray | np.int32) -> jax.Array:
     """Return each entry's bin along its column. Normal draws fill the bins about evenly."""
     z = z - z.mean(axis=0)
     ranks = jax.nn.sigmoid(1.7 * z / nonzero(rms(z, axis=0)))

@@ -1,6 +1,6 @@
 """Models with leaves that are no arrays, such as the activation in an Equinox module.
 
-No compiled program can take those, so they are held as part of the model's structure.
+No compiled program can take those leaves, so they are made part of the model's structure.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
 
 @pytree
-class Held:
+class PartitionedModel:
     """A model whose only leaves are its arrays. It has the attributes of its `module`."""
 
     arrays: tuple[Any, ...]  # None in the place of each of the others.
@@ -39,25 +39,27 @@ class Held:
         return getattr(self.module, name)
 
 
-def held(model: PyTree) -> PyTree:
-    """Return the model itself, unless some leaf is a function, a string or a flag."""
+def partitioned(model: PyTree) -> PyTree:
+    """Return the model with only arrays as leaves. Any other leaves become structure."""
     leaves, structure = jax.tree.flatten(model)
-    if all(isinstance(it, _ARRAYS) or type(it) in (int, float) for it in leaves):
+    if all(isinstance(leaf, _ARRAYS) or type(leaf) in (int, float) for leaf in leaves):
         return model
     if jax.tree_util.all_leaves([model]):  # It is no pytree at all, which the fit will say.
         return model
-    arrays = tuple(it if isinstance(it, _ARRAYS) else None for it in leaves)
-    return Held(arrays, tuple(None if isinstance(it, _ARRAYS) else it for it in leaves), structure)
+    arrays = tuple(leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves)
+    return PartitionedModel(
+        arrays, tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves), structure
+    )
 
 
-def released(model: PyTree) -> PyTree:
-    """The inverse of `held`."""
-    return model.module if isinstance(model, Held) else model
+def combined(model: PyTree) -> PyTree:
+    """Return the user's own model, if `partitioned` has wrapped it."""
+    return model.module if isinstance(model, PartitionedModel) else model
 
 
 @dataclasses.dataclass(frozen=True)
-class Holding:
-    """A family whose models are `held` here, and `released` for its own methods."""
+class PartitionedFamily:
+    """A family whose models are `partitioned` for the library, and `combined` for itself."""
 
     family: Any
 
@@ -72,21 +74,25 @@ class Holding:
 
         @functools.wraps(member)
         def call(*args: Any, **kwargs: Any) -> Any:
-            found = member(*map(released, args), **{k: released(v) for k, v in kwargs.items()})
+            found = member(*map(combined, args), **{k: combined(v) for k, v in kwargs.items()})
             return found if found is None or name not in _RESULTS else _RESULTS[name](found)
 
         return call
 
 
-def _preconditioned(preconditioner: Callable[..., Any], model: Held) -> Callable[[Held], Held]:
+def _preconditioned(
+    preconditioner: Callable[..., Any], model: PartitionedModel
+) -> Callable[[PartitionedModel], PartitionedModel]:
     apply = preconditioner(model.module)
-    return lambda gradient: replace(gradient, arrays=held(apply(gradient.module)).arrays)
+    return lambda gradient: replace(gradient, arrays=partitioned(apply(gradient.module)).arrays)
 
 
 # For each method that returns a model, how to hold it.
 _RESULTS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("init", "adopt", "add_constant"), held),
-    **dict.fromkeys(("fit", "extract"), lambda found: found._replace(model=held(found.model))),
-    "core": lambda found: (found[0], held(found[1])),
+    **dict.fromkeys(("init", "adopt", "add_constant"), partitioned),
+    **dict.fromkeys(
+        ("fit", "extract"), lambda found: found._replace(model=partitioned(found.model))
+    ),
+    "core": lambda found: (found[0], partitioned(found[1])),
     "preconditioner": lambda found: Partial(_preconditioned, as_pytree(found)),
 }

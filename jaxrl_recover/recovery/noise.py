@@ -4,10 +4,12 @@ Refinement is weighted by the inverse variance, and is robust to outliers if ask
 come from a matrix-free sketch of the parameters' covariance.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, pytree
@@ -17,25 +19,51 @@ from jaxrl_recover.numerics.curve import blank_curve, extend_curve
 from jaxrl_recover.numerics.linearization import Linearization, linearize, solve_linear
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.refine import Samples, model_jacobian, refine, round_off
-from jaxrl_recover.recovery.residual_tests import Strata, Views, make_views, noise_variances
+from jaxrl_recover.recovery.residual_tests import (
+    InputProjections,
+    Strata,
+    noise_variances,
+    project_inputs,
+)
 from jaxrl_recover.recovery.weights import Multiplicities
 from jaxrl_recover.storage.files import register
 
 # Tukey's biweight ignores residuals beyond this many deviations, and is 95% efficient.
-_BIWEIGHT_REACH = 4.685
+_BIWEIGHT_CUTOFF = 4.685
 MAD_TO_DEVIATION = 1.4826
-_PASSES, _ROBUST_PASSES = 3, 20
-# The change at which passes end, in standard errors. Robust passes close in slowly, and a fit that
-# stops short of their fixed point does not move with its data as its derivative says.
-_REST, _ROBUST_REST = 0.1, 1e-3
 
-_DRAWS, _DRAWS_AT_ONCE = 64, 8
-# From twice as many samples, the draws are made on so many.
-_ROWS_A_PARAMETER, _LEAST_ROWS = 20, 2048
+_DRAWS_AT_ONCE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class NoiseSettings:
+    """The tuning of iteratively reweighted least squares, and of the bootstrap that follows it.
+
+    Attributes:
+        passes: The most passes of reweighting.
+        tolerance: Passes end once one moves the predictions by this share of a standard error.
+        robust_passes: The most passes under the robust loss.
+        robust_tolerance: The tolerance under that loss. Its passes close in slowly, and a fit that
+            stops short of their fixed point does not move with its data as its derivative says.
+        draws: The draws of the bootstrap.
+        rows_per_parameter: Given twice as many rows, the bootstrap uses so many for each parameter.
+        min_rows: The fewest rows that it uses then.
+    """
+
+    passes: int = 3
+    tolerance: float = 0.1
+    robust_passes: int = 20
+    robust_tolerance: float = 1e-3
+    draws: int = 64
+    rows_per_parameter: int = 20
+    min_rows: int = 2048
+
+
+NOISE_DEFAULTS = NoiseSettings()
 
 
 class Noise(NamedTuple):
-    """For each sample, in units of the labels' RMS.
+    """The estimated noise at each sample, in units of the labels' RMS.
 
     Attributes:
         variances: Of the noise.
@@ -45,21 +73,21 @@ class Noise(NamedTuple):
         strata: The choices behind `variances`, which a derivative needs.
     """
 
-    variances: jax.Array
-    trust: jax.Array
-    stiffness: jax.Array
-    original: jax.Array | None = None
+    variances: Float[Array, " n"]
+    trust: Float[Array, " n"]
+    stiffness: Float[Array, ""]
+    original: Bool[Array, " n"] | None = None
     strata: Strata | None = None
 
     @property
-    def weights(self) -> jax.Array:
-        """Of mean 1."""
+    def weights(self) -> Float[Array, " n"]:
+        """The samples' weights in the fit, of mean 1."""
         weights = self.trust * (self.variances.min() / self.variances)
         weights = weights if self.original is None else masked(weights, self.original)
         return weights / nonzero(weights.mean())
 
 
-class _Pass(NamedTuple):
+class _ReweightingState(NamedTuple):
     estimate: Estimate
     noise: Noise
     change: jax.Array  # How far the last pass moved the predictions, in noise deviations.
@@ -67,46 +95,58 @@ class _Pass(NamedTuple):
     curve: jax.Array
 
 
-def scaled_residuals(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+def scaled_residuals(
+    model: Model, x: Float[Array, "n d"], y: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """Return the labels less the predictions, in units of the labels' RMS."""
     return (y - model(x)) / nonzero(rms(y))
 
 
-def robust_deviation(values: jax.Array) -> jax.Array:
+def robust_deviation(values: Float[Array, " n"]) -> Float[Array, ""]:
+    """Return the deviation about zero that the median magnitude implies for normal values."""
     return MAD_TO_DEVIATION * jnp.median(jnp.abs(values))
 
 
-def tame_outliers(y: jax.Array, guess: jax.Array) -> jax.Array:
-    """The labels, with those far from a `guess` drawn in to it, so that a plain fit can start."""
+def shrink_outliers(y: Float[Array, " n"], guess: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Return the labels with those far from a `guess` drawn in to it, so that a fit can start."""
     offsets = y - guess
     # A ReLU network can be exactly zero on most inputs, and its median deviation with it.
-    reach = nonzero(jnp.maximum(4 * robust_deviation(offsets), jnp.quantile(jnp.abs(offsets), 0.8)))
-    return guess + offsets / jnp.maximum(1, jnp.abs(offsets) / reach) ** 2
+    cutoff = nonzero(
+        jnp.maximum(4 * robust_deviation(offsets), jnp.quantile(jnp.abs(offsets), 0.8))
+    )
+    return guess + offsets / jnp.maximum(1, jnp.abs(offsets) / cutoff) ** 2
 
 
-@compiled("family", "robust", level=1)
+@compiled("family", "robust", "settings", level=1)
 def reweight(
-    key: jax.Array, family: Family, estimate: Estimate, samples: Samples, robust: bool
+    key: jax.Array,
+    family: Family,
+    estimate: Estimate,
+    samples: Samples,
+    robust: bool,
+    settings: NoiseSettings,
 ) -> tuple[Estimate, Noise]:
     """Alternate between estimating the noise and weighted least squares."""
     (x, y, _, given), (model, _, history) = samples, estimate
     count = len(y)
-    views = make_views(x, model(x))
+    projections = project_inputs(x, model(x))
     # Stop once a step gains a small fraction of one sample's squared error.
     stall = max(0.05 / count, round_off(y.dtype))
 
-    def one_pass(state: _Pass) -> _Pass:
+    def one_pass(state: _ReweightingState) -> _ReweightingState:
         before = scaled_residuals(state.estimate.model, x, y)
-        noise = _estimate_noise(key, views, before, state.noise, robust, given)
+        noise = _estimate_noise(key, projections, before, state.noise, robust, given)
         solution = refine(state.estimate.model, samples, noise.weights, stall=stall, max_steps=50)
         moved = scaled_residuals(solution.params, x, y) - before
         change = jnp.sqrt(jnp.mean(noise.trust * moved**2 / noise.variances))
         curve = extend_curve(state.curve, state.passes, rms(before + moved))
         found = Estimate(solution.params, solution.converged)
-        return _Pass(found, noise, change, state.passes + 1, curve)
+        return _ReweightingState(found, noise, change, state.passes + 1, curve)
 
-    def unfinished(state: _Pass) -> jax.Array:
+    def unfinished(state: _ReweightingState) -> jax.Array:
         standard_error = (family.dimension(x.shape[1]) / count) ** 0.5
-        passes, rest = (_ROBUST_PASSES, _ROBUST_REST) if robust else (_PASSES, _REST)
+        passes = settings.robust_passes if robust else settings.passes
+        rest = settings.robust_tolerance if robust else settings.tolerance
         return (state.change > rest * standard_error) & (state.passes < passes)
 
     one, ones = jnp.ones((), y.dtype), jnp.ones_like(y)
@@ -114,7 +154,7 @@ def reweight(
     if given is not None:
         noise = noise._replace(variances=1 / given.precisions, original=given.original)
     unfitted = Estimate(model, jnp.bool_(False))
-    first = _Pass(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_curve(y.dtype))
+    first = _ReweightingState(unfitted, noise, jnp.inf * one, jnp.int32(0), blank_curve(y.dtype))
     final = jax.lax.while_loop(unfinished, one_pass, first)
     history = None if history is None else history.with_stage("reweighting", final.curve)
     return final.estimate._replace(history=history), final.noise
@@ -122,32 +162,33 @@ def reweight(
 
 def _estimate_noise(
     key: jax.Array,
-    views: Views,
-    residuals: jax.Array,
+    projections: InputProjections,
+    residuals: Float[Array, " n"],
     previous: Noise,
     robust: bool,
     given: Multiplicities | None,
 ) -> Noise:
+    """Return the variances and the robust weights that these residuals imply."""
     # Labels can be exact in places, which must not get infinite weight.
     floor = round_off(residuals.dtype) ** 2
     trust, stiffness = previous.trust, previous.stiffness
     if robust:
         standard = residuals / jnp.sqrt(previous.variances)
-        reach = _reach(standard, floor / previous.variances)
-        inside = jnp.maximum(1 - (standard / reach) ** 2, 0)
+        cutoff = _cutoff(standard, floor / previous.variances)
+        inside = jnp.maximum(1 - (standard / cutoff) ** 2, 0)
         trust = inside**2
         stiffness = jnp.sum(inside * (5 * inside - 4)) / trust.sum()
     precisions, original = (1, True) if given is None else given[:2]
     kept = ((trust > 0) & original).astype(trust.dtype)
-    variances, strata = noise_variances(key, views, precisions * residuals**2, kept)
+    variances, strata = noise_variances(key, projections, precisions * residuals**2, kept)
     return Noise(
         _floored(variances, floor) / precisions, trust, stiffness, previous.original, strata
     )
 
 
-def _reach(standard: jax.Array, floor: jax.Array) -> jax.Array:
-    """The standardised residual beyond which a label is ignored. `floor` is a variance."""
-    return _BIWEIGHT_REACH * jnp.maximum(robust_deviation(standard), jnp.sqrt(floor))
+def _cutoff(standard: Float[Array, " n"], floor: jax.Array) -> jax.Array:
+    """Return the standardised residual beyond which a label is ignored. `floor` is a variance."""
+    return _BIWEIGHT_CUTOFF * jnp.maximum(robust_deviation(standard), jnp.sqrt(floor))
 
 
 def _floored(variances: jax.Array, floor: jax.Array | float) -> jax.Array:
@@ -156,12 +197,12 @@ def _floored(variances: jax.Array, floor: jax.Array | float) -> jax.Array:
 
 def settled_weights(
     strata: Strata,
-    residuals: jax.Array,
-    precisions: jax.Array,
-    sources: jax.Array,
+    residuals: Float[Array, " n"],
+    precisions: Float[Array, " n"],
+    sources: Int[Array, " n"],
     floor: jax.Array,
     robust: bool,
-) -> jax.Array:
+) -> Float[Array, " n"]:
     """Return the weights at which `reweight` comes to rest, as a smooth function of its data.
 
     `reweight` saw the rows `sources`. The others have precision 0, and get the mean variance.
@@ -172,8 +213,8 @@ def settled_weights(
     weights = precisions / jnp.where(precisions > 0, variances, variances.mean())
     if not robust:
         return weights
-    reach = _reach(seen * jnp.sqrt(known / variances), floor * known / variances)
-    return weights * jnp.maximum(1 - weights * (residuals / reach) ** 2, 0) ** 2
+    cutoff = _cutoff(seen * jnp.sqrt(known / variances), floor * known / variances)
+    return weights * jnp.maximum(1 - weights * (residuals / cutoff) ** 2, 0) ** 2
 
 
 @pytree
@@ -182,11 +223,11 @@ class Uncertainty:
 
     Attributes:
         draws: Changes of the model's flattened float leaves, one a row.
-        floor: The error that parameters at rest, such as zeroed units, could hide.
+        floor: The error that inactive parameters, such as zeroed units, could hide.
     """
 
-    draws: jax.Array
-    floor: jax.Array
+    draws: Float[Array, "draws D"]
+    floor: Float[Array, ""]
 
 
 @pytree
@@ -201,9 +242,14 @@ def without_strata(uncertainty: Uncertainty | None) -> Uncertainty | None:
 
 
 def sketch_uncertainty(
-    key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
+    key: jax.Array,
+    family: Family,
+    model: Model,
+    samples: Samples,
+    noise: Noise,
+    settings: NoiseSettings = NOISE_DEFAULTS,
 ) -> Uncertainty:
-    """A linearised wild bootstrap: refit the residuals under random signs.
+    """Estimate the uncertainty by a linearised wild bootstrap of the residuals' signs.
 
     It stays valid where the estimated variances are wrong, since the residuals carry the truth.
     """
@@ -211,18 +257,21 @@ def sketch_uncertainty(
     count, parameters = len(y), family.dimension(x.shape[1])
     labels = count if given is None else given.original.sum(dtype=y.dtype)
     roots = jnp.sqrt(noise.weights / count)
-    jacobian = linearize(lambda it: roots * it(x), model, preconditioner)
+    jacobian = linearize(lambda params: roots * params(x), model, preconditioner)
     # The fit has absorbed some of the noise, and all of it at a sample that decides a parameter
     # alone. The estimated variance speaks for such samples.
     squares = 0.75 * scaled_residuals(model, x, y) ** 2 + 0.25 * noise.variances
     sizes = (
         roots * jnp.sqrt(squares * labels / jnp.maximum(labels - parameters, 1)) / noise.stiffness
     )
-    length, kept = nonzero(jnp.linalg.norm(sizes)), max(_ROWS_A_PARAMETER * parameters, _LEAST_ROWS)
+    length, kept = (
+        nonzero(jnp.linalg.norm(sizes)),
+        max(settings.rows_per_parameter * parameters, settings.min_rows),
+    )
     if count >= 2 * kept and not isinstance(x, Chunks) and given is None:
-        rows, stands_for = _telling_rows(key, jacobian, sizes / length, kept)
+        rows, stands_for = _importance_sample(key, jacobian, sizes / length, kept)
         some, scales = x[rows], roots[rows] * jnp.sqrt(stands_for)
-        jacobian = linearize(lambda it: scales * it(some), model, preconditioner)
+        jacobian = linearize(lambda params: scales * params(some), model, preconditioner)
         # The inverse of a matrix from fewer rows is larger, on average by this much.
         sizes = sizes[rows] * ((1 - parameters / kept) / (1 - parameters / count)) ** 0.5
 
@@ -232,36 +281,43 @@ def sketch_uncertainty(
         return fit.solution, jnp.sum((target - fit.remainder) ** 2)
 
     draws, absorbed = jax.lax.map(
-        draw, jax.random.split(key, _DRAWS), batch_size=at_once(_DRAWS_AT_ONCE)
+        draw, jax.random.split(key, settings.draws), batch_size=at_once(_DRAWS_AT_ONCE)
     )
-    at_rest = jnp.maximum(0.7 * parameters / labels - absorbed.mean(), 0)
+    hidden = jnp.maximum(0.7 * parameters / labels - absorbed.mean(), 0)
     scale = length * nonzero(rms(y))
-    parts = scale * draws, scale * jnp.sqrt(at_rest)
+    parts = scale * draws, scale * jnp.sqrt(hidden)
     return Uncertainty(*parts) if noise.strata is None else Sketch(*parts, noise.strata)
 
 
-def _telling_rows(
-    key: jax.Array, jacobian: Linearization, sizes: jax.Array, count: int
-) -> tuple[jax.Array, jax.Array]:
-    """Some samples, and how many each stands for. Rare inputs and large errors are not missed."""
+def _importance_sample(
+    key: jax.Array, jacobian: Linearization, sizes: Float[Array, " n"], count: int
+) -> tuple[Int[Array, " count"], Float[Array, " count"]]:
+    """Return an importance sample of the rows, and how many rows each one stands for.
+
+    It favours rare inputs and large errors, so that they are not missed.
+    """
     signs = 2 * bits(jax.random.bits(key, sizes.shape, jnp.uint8), 8).astype(sizes.dtype) - 1
-    echoes = jax.vmap(lambda it: jacobian.forward(jacobian.precondition(jacobian.backward(it))), 1)
-    leverage = jnp.nan_to_num(rms(echoes(signs), axis=0) ** 2)
+    hat_matrix = jax.vmap(
+        lambda cotangent: jacobian.forward(jacobian.precondition(jacobian.backward(cotangent))), 1
+    )
+    leverage = jnp.nan_to_num(rms(hat_matrix(signs), axis=0) ** 2)
     influence = leverage * sizes**2 * len(sizes)
     odds = 1 + (leverage / nonzero(leverage.mean()) + influence / nonzero(influence.mean()))
     rows = draw_evenly(odds, count, jnp.full((), 0.5))
     return rows, odds.sum() / count / odds[rows]
 
 
-def draw_effects(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
-    """How each draw moves the predictions, (draws, ...)."""
+def draw_effects(model: Model, uncertainty: Uncertainty, x: jax.Array) -> Float[Array, "draws ..."]:
+    """Return how each draw of the uncertainty moves the predictions at `x`."""
     vector, rebuild = flatten_floats(model)
     _, effect = jax.linearize(lambda values: rebuild(values)(x), vector)
     return jax.lax.map(effect, uncertainty.draws, batch_size=at_once(_DRAWS_AT_ONCE))
 
 
-def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Array) -> jax.Array:
-    """How the flattened parameters would move, for each row of label errors (draws, n)."""
+def label_responses(
+    family: Family, model: Model, x: Float[Array, "n d"], errors: Float[Array, "draws n"]
+) -> Float[Array, "draws D"]:
+    """Return how the flattened parameters would move, for each row of errors in the labels."""
     jacobian = model_jacobian(model, x, Hooks(family).preconditioner(x))
 
     def response(error: jax.Array) -> jax.Array:
@@ -273,7 +329,8 @@ def label_responses(family: Family, model: Model, x: jax.Array, errors: jax.Arra
 
 
 @compiled()
-def standard_error(model: Model, uncertainty: Uncertainty, x: jax.Array) -> jax.Array:
+def standard_error(model: Model, uncertainty: Uncertainty, x: jax.Array) -> Float[Array, "..."]:
+    """Return the standard error of the predictions at `x`."""
     return jnp.hypot(rms(draw_effects(model, uncertainty, x), axis=0), uncertainty.floor)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import masked, nonzero, rms
@@ -26,29 +27,31 @@ class Origin(NamedTuple):
     """What was subtracted from the labels, and their scales in units of the RMS of what is left.
 
     Attributes:
-        offsets: The value subtracted from each output's labels, or 0, (outputs,).
+        offsets: The value subtracted from each output's labels, or 0.
         deviation: The labels' standard deviation, or 1 if they are constant.
         round_off: The error that their distance from zero makes unavoidable.
         size: The RMS of the labels as they were given.
     """
 
-    offsets: jax.Array
-    deviation: jax.Array
-    round_off: jax.Array
-    size: jax.Array
+    offsets: Float[Array, " outputs"]
+    deviation: Float[Array, ""]
+    round_off: Float[Array, ""]
+    size: Float[Array, ""]
 
     def allowance(self, share: jax.Array) -> jax.Array:
         """Return the relative residual that is this share of the deviation, plus round-off."""
         return share * self.deviation + self.round_off
 
 
-def far_mean(values: jax.Array) -> jax.Array:
+def far_mean(values: Float[Array, "n m"]) -> Float[Array, " m"]:
     """Return each column's mean where that is far from zero, and 0 elsewhere."""
     mean, spread = column_moments(values)
     return jnp.where(jnp.abs(mean) > _FAR * spread, mean, 0)
 
 
-def centre_labels(family: Family, y: jax.Array, summed: ArrayLike) -> tuple[jax.Array, Origin]:
+def centre_labels(
+    family: Family, y: Float[Array, " n"], summed: ArrayLike
+) -> tuple[Float[Array, " n"], Origin]:
     """Return the labels to fit, and their origin. Each label is a sum of `summed` rewards, or 0."""
     outputs = family.count if isinstance(family, Heads) else 1
     return _centre(y, summed, min(outputs, len(y)), Hooks(family).add_constant is not None)

@@ -6,6 +6,7 @@ hold nearly all of their variance.
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import compiled
 from jaxrl_recover.numerics.arrays import (
@@ -33,8 +34,8 @@ _BLURRED = 0.1
 
 
 @compiled("parameters", level=1)
-def has_outliers(model: Model, samples: Samples, noise: Noise, parameters: int) -> jax.Array:
-    """Whether some labels are gross outliers, and the model might be another without them."""
+def has_outliers(model: Model, samples: Samples, noise: Noise, parameters: int) -> Bool[Array, ""]:
+    """Return whether some labels are gross outliers, without which the model might differ."""
     y, deviations = samples.y, noise.variances**0.5
     # Outliers drag the fit, which blurs the gap between them and the other residuals.
     residuals = scaled_residuals(model, samples.x, y)
@@ -58,36 +59,42 @@ def has_outliers(model: Model, samples: Samples, noise: Noise, parameters: int) 
     blur = jnp.sqrt(energy * parameters) / len(y) * rms(y)
     can_tell = (count >= _SKEWED_SHARE * len(y)) & (blur < _BLURRED * y.std(where=~gross))
     left = roots * refitted / nonzero(jnp.linalg.norm(roots * residuals))
-    return suspect & ~(heavy & can_tell & _lie_to_one_side(left, roots, samples.copies))
+    return suspect & ~(heavy & can_tell & _is_skewed(left, roots, samples.copies))
 
 
-def _distances(standard: jax.Array) -> jax.Array:
-    """From the median, in robust deviations."""
+def _distances(standard: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Return each value's distance from the median, in robust deviations."""
     distances = jnp.abs(standard - _median(standard))
     return distances / jnp.maximum(MAD_TO_DEVIATION * _median(distances), _LEAST_DEVIATION)
 
 
 def _after_refit(
-    model: Model, samples: Samples, residuals: jax.Array, roots: jax.Array, wanted: jax.Array
-) -> jax.Array:
-    """All the residuals, after a linearised fit with the weights `roots**2`, if that is wanted."""
+    model: Model,
+    samples: Samples,
+    residuals: Float[Array, " n"],
+    roots: Float[Array, " n"],
+    wanted: Bool[Array, ""],
+) -> Float[Array, " n"]:
+    """Return all the residuals after a linearised fit with the weights `roots**2`, if `wanted`."""
     size = nonzero(jnp.linalg.norm(roots * residuals))
-    weighted = linearize(lambda it: roots * it(samples.x), model, samples.preconditioner)
+    weighted = linearize(lambda params: roots * params(samples.x), model, samples.preconditioner)
     max_steps = jnp.where(wanted, 100, 0)
     step = solve_linear(weighted, roots * residuals / size, tolerance=1e-4, max_steps=max_steps)
     vector, rebuild = flatten_floats(model)
-    _, change = jax.jvp(lambda it: rebuild(it)(samples.x), (vector,), (step.solution,))
+    _, change = jax.jvp(lambda params: rebuild(params)(samples.x), (vector,), (step.solution,))
     return residuals - size * change
 
 
-def _lie_to_one_side(left: jax.Array, roots: jax.Array, copies: jax.Array | int) -> jax.Array:
-    """Whether the usual labels, refitted alone, do. The rare ones then balance them.
+def _is_skewed(
+    remainder: Float[Array, " n"], roots: Float[Array, " n"], copies: jax.Array | int
+) -> Bool[Array, ""]:
+    """Return whether the usual labels' residuals have one sign, so that the rare ones balance them.
 
     That shows skewed noise, of an even size or of one that varies as the weights do. A family with
     a constant takes up the first kind, and so cannot tell it from outliers.
     """
-    sides = unit_rows(jnp.stack([roots, jnp.sign(roots)])) @ left
-    return jnp.abs(sides).max() > jnp.maximum(5 * rms(left) * copies**0.5, 0.01)
+    means = unit_rows(jnp.stack([roots, jnp.sign(roots)])) @ remainder
+    return jnp.abs(means).max() > jnp.maximum(5 * rms(remainder) * copies**0.5, 0.01)
 
 
 def _median(values: jax.Array) -> jax.Array:

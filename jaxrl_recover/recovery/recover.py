@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled, is_eager, is_traced, one_blas_thread, replace
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import (
     as_count,
     as_flag,
@@ -34,7 +37,7 @@ from jaxrl_recover.recovery.columns import by_position, with_columns
 from jaxrl_recover.recovery.derivatives import follow_fit
 from jaxrl_recover.recovery.family import Family, Hooks, Model, check_family, snapshot_family
 from jaxrl_recover.recovery.fit import Fit, describe_failure, published, with_cause
-from jaxrl_recover.recovery.modules import held, released
+from jaxrl_recover.recovery.modules import combined, partitioned
 from jaxrl_recover.recovery.search import Options, fit_outputs
 from jaxrl_recover.recovery.verdict import check_tolerance, default_tolerance
 from jaxrl_recover.recovery.weights import Multiplicities, as_weights, refill
@@ -49,8 +52,8 @@ _SELECTED = "select has no derivative. Differentiate recover, with the family th
 def recover(
     key: jax.Array,
     family: Family,
-    x: Any,
-    y: Any,
+    x: Shaped[ArrayLike, "n d"] | Any,
+    y: Shaped[ArrayLike, "n ..."] | Any,
     *,
     noisy: bool = False,
     method: str = "auto",
@@ -59,7 +62,7 @@ def recover(
     heavy_tails: bool = False,
     start: Model = None,
     search_rounds: int | None = None,
-    weights: Any = None,
+    weights: Shaped[ArrayLike, "n ..."] | Any = None,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Fit:
     """Find the member of `family` that maps the inputs `x` (n, d) to the labels `y`.
@@ -125,13 +128,15 @@ def recover(
     columns, (x, y, weights) = column_names(x), as_samples(x, y, Hooks(family).outputs, weights)
     family = snapshot_family(family, x.shape, y.dtype)
     if start is not None:
-        start = _as_start(key, family, held(by_position(start, columns)), x, y)
+        start = _as_start(key, family, partitioned(by_position(start, columns)), x, y)
     if tolerance is None:
         tolerance = default_tolerance(y.dtype)
     check_tolerance(tolerance)
     rounds = None if search_rounds is None else as_count("search_rounds", search_rounds)
-    told = robust or bool(heavy_tails)
-    options = Options(method, noisy or told, robust, rounds, noisy and not told, optimizer)
+    tails_chosen = robust or bool(heavy_tails)
+    options = Options(
+        method, noisy or tails_chosen, robust, rounds, noisy and not tails_chosen, optimizer
+    )
     # With NumPy, since each loose JAX operation would be compiled.
     limit: Any = (jnp if is_traced(tolerance) else np).asarray(tolerance, y.dtype)
     with _blas_threads_for(family.dimension(x.shape[1])):
@@ -141,24 +146,24 @@ def recover(
         if status == Status.UNDERDETERMINED:
             rows = x if weights is None else refill(x, y, weights)[0][: int(fit.queries)]
             fit = with_cause(fit, why_underdetermined(family, rows, columns, noisy=options.noisy))
-        warnings.warn(describe_failure(fit), RecoveryWarning, stacklevel=2)
-    model = fit.model if is_traced(fit) else released(fit.model)
+        warn(describe_failure(fit), RecoveryWarning)
+    model = fit.model if is_traced(fit) else combined(fit.model)
     return replace(fit, model=with_columns(model, columns))
 
 
 def select(
     key: jax.Array,
     families: Iterable[Family],
-    x: Any,
-    y: Any,
+    x: Shaped[ArrayLike, "n d"] | Any,
+    y: Shaped[ArrayLike, "n ..."] | Any,
     *,
     noisy: bool = False,
     robust: bool = False,
     heavy_tails: bool = False,
     tolerance: float | None = None,
-    weights: Any = None,
+    weights: Shaped[ArrayLike, "n ..."] | Any = None,
 ) -> tuple[Family, Fit]:
-    """The family of lowest dimension whose fit is `ok`, and that fit.
+    """Return the family of lowest dimension whose fit is `ok`, and that fit.
 
     Families are tried from the smallest up, and each compiles once. If none is `ok`, the one
     with the lowest residual is returned, with a `RecoveryWarning`. The rest is as in `recover`.
@@ -192,7 +197,7 @@ def select(
         failures.append((family, fit))
     family, fit = min(failures, key=lambda pair: float(pair[1].residual))
     message = f"No family explains the data. The closest is {family}: {describe_failure(fit)}"
-    warnings.warn(message, RecoveryWarning, stacklevel=2)
+    warn(message, RecoveryWarning)
     return family, fit
 
 
@@ -221,8 +226,8 @@ def _check_optimizer(optimizer: object, method: str, noisy: bool) -> None:
 
 def as_samples(
     x: Any, y: Any, outputs: int | None = None, weights: Any = None
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Inputs (n, d), labels (n,) or (n, outputs) and any weights, in one float type."""
+) -> tuple[Float[Array, "n d"], Float[Array, " n *outputs"], Float[Array, " n"] | None]:
+    """Check the inputs, the labels and any weights, and return them in one float type."""
     check_aligned(x=x, y=y)
     check_aligned(x=x, weights=weights)
     x, y = x if isinstance(x, Chunks) else as_numbers("x", x), as_numbers("y", y)
@@ -257,14 +262,14 @@ def _weighted_samples(
 
 
 def _on_device(array: np.ndarray | jax.Array, dtype: np.dtype) -> jax.Array:
-    """`jnp.asarray`, with nothing compiled or dispatched in the usual cases."""
+    """Return the array as `jnp.asarray` would, with nothing compiled in the usual cases."""
     if isinstance(array, np.ndarray):
         return (jax.device_put if is_eager() else jnp.asarray)(np.asarray(array, dtype))
     return array if array.dtype == dtype and not array.weak_type else jnp.asarray(array, dtype)
 
 
 def _as_start(key: jax.Array, family: Family, start: Model, x: jax.Array, y: jax.Array) -> Model:
-    """A given model, in the shape and the float type of the family's own."""
+    """Check a given model, and return it in the shape and the float type of the family's own."""
     start = Hooks(family).adopt(start)
     expected = jax.eval_shape(partial(_with_auto_axes, family.init), key, x, y)
     if not same_shapes(start, expected):
@@ -288,7 +293,7 @@ def _differentiable_fit(
     start: Model,
     weights: jax.Array | None,
 ) -> Fit:
-    """`_fit_on_any_mesh`, with derivatives in the samples and their weights."""
+    """Fit and judge the samples, with a rule for derivatives in them and in their weights."""
 
     def solve(samples: PyTree, key: jax.Array, tolerance: jax.Array, start: Model) -> Fit:
         x, y, weights = samples if samples[2] is None else refill(*samples)
@@ -321,13 +326,13 @@ def _fit_on_any_mesh(
     start: Model,
     weights: Multiplicities | None,
 ) -> Fit:
-    """`fit_outputs`, whether or not the samples lie on a mesh with explicit axes."""
+    """Fit and judge the samples, whether or not they lie on a mesh with explicit axes."""
     fit = fit_outputs if _explicit_mesh((x, y, start)) is None else _fit_on_explicit_mesh
     return fit(key, family, x, y, tolerance, options, start, weights)
 
 
 def _with_auto_axes(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """`function(*arguments)` in traced code, with every device holding the whole result.
+    """Call the function in traced code, with every device holding the whole result.
 
     On explicit axes, each sum over rows would have to say where its result goes, even in a user's
     family.
@@ -356,6 +361,7 @@ def _fit_on_explicit_mesh(
 
 
 def _explicit_mesh(tree: PyTree) -> jax.sharding.AbstractMesh | None:
+    """Return the mesh with explicit axes on which the arrays lie, or None."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     # The mesh that `jax.set_mesh` chose comes first, since arrays in it may still bear another.
     if not (chosen := jax.sharding.get_abstract_mesh()).empty:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import as_pytree, compiled
 from jaxrl_recover.numerics.arrays import flatten_floats, nonzero, rms
@@ -19,72 +20,75 @@ from jaxrl_recover.recovery.weights import Multiplicities
 
 
 class Samples(NamedTuple):
-    """Inputs (n, d) and labels (n,), with the family's preconditioner, which is built once."""
+    """Inputs and labels, with the family's preconditioner for them, which is built once."""
 
-    x: jax.Array
-    y: jax.Array
+    x: Float[Array, "n d"]
+    y: Float[Array, " n"]
     preconditioner: Preconditioner | None
     weights: Multiplicities | None = None
 
     def column_moments(self) -> Moments:
-        """Those of `x`, which a preconditioner that whitens has found already."""
+        """Return each input's mean and deviation, from the preconditioner if it has found them."""
         whitening = getattr(self.preconditioner, "whitening", None)
         known = whitening.moments if isinstance(whitening, Whitening) else None
         return known or column_moments(self.x)
 
     @property
     def copies(self) -> jax.Array | int:
-        """How many rows share a label, and so its noise."""
+        """The mean number of rows that share a label, and so its noise."""
         return 1 if self.weights is None else self.weights.copies
 
 
-def prepare(family: Family, x: jax.Array, y: jax.Array) -> Samples:
+def prepare(family: Family, x: Float[Array, "n d"], y: Float[Array, " n"]) -> Samples:
+    """Return the samples with the family's preconditioner."""
     preconditioner = Hooks(family).preconditioner(x)
     return Samples(x, y, None if preconditioner is None else as_pytree(preconditioner))
 
 
-def relative_residual(x: jax.Array, y: jax.Array, model: Model) -> jax.Array:
-    """The errors on the labels, scaled so that their norm is the relative RMS error."""
+def relative_residual(
+    x: Float[Array, "n d"], y: Float[Array, " n *outputs"], model: Model
+) -> Float[Array, " n *outputs"]:
+    """Return the errors on the labels, scaled so that their norm is the relative RMS error."""
     return (model(x) - y) / nonzero(rms(y)) / y.size**0.5
 
 
 def round_off(dtype: DTypeLike) -> float:
-    """A relative residual that further steps cannot be expected to lower."""
+    """Return the relative residual that further steps cannot be expected to lower."""
     return 4 * float(jnp.finfo(dtype).eps)
 
 
 @compiled(level=1)
 def attainable(
-    tolerance: jax.Array | float, x: jax.Array, moments: Moments | None = None
-) -> jax.Array:
-    """`tolerance`, or the round-off of inputs that spend their digits on being far from zero."""
+    tolerance: jax.Array | float, x: Float[Array, "n d"], moments: Moments | None = None
+) -> Float[Array, ""]:
+    """Return the tolerance, or if that is larger, the round-off of inputs far from zero."""
     mean, spread = moments or column_moments(x)
     distances = jnp.where(spread > 0, mean / nonzero(spread), 0)
     return jnp.maximum(tolerance, round_off(x.dtype) * rms(distances))
 
 
 def has_raw_offsets(family: Family) -> bool:
-    """Whether its models may cancel the inputs' mean with an offset, and so lose digits."""
+    """Return whether a family's models may lose digits by cancelling the inputs' mean."""
     return Hooks(family).homogeneity is None and not Hooks(family).linear
 
 
 def model_jacobian(
-    model: Model, x: jax.Array, preconditioner: Preconditioner | None
+    model: Model, x: Float[Array, "n d"], preconditioner: Preconditioner | None
 ) -> Linearization:
-    """The model's predictions on `x` over sqrt(n), so that norms are RMS values."""
-    return linearize(lambda it: it(x) / len(x) ** 0.5, model, preconditioner)
+    """Linearise the model's predictions on `x` over sqrt(n), so that norms are RMS values."""
+    return linearize(lambda params: params(x) / len(x) ** 0.5, model, preconditioner)
 
 
 @compiled(level=1)
 def refine(
     model: Model,
     samples: Samples,
-    weights: jax.Array | None = None,
+    weights: Float[Array, " n"] | None = None,
     *,
     stall: float = 1e-6,
     max_steps: int = 100,
 ) -> Solution:
-    """The nearest least-squares fit. Its `norm` is the relative residual, under any `weights`."""
+    """Return the nearest least-squares fit. Its `norm` is the weighted relative residual."""
     x, y, preconditioner, _ = samples
     if preconditioner is not None:
         preconditioner = Partial(_rescaled, preconditioner, nonzero(rms(y)))
@@ -113,6 +117,8 @@ def _weighted_residual(x: jax.Array, y: jax.Array, roots: jax.Array, model: Mode
 def _rescaled(
     preconditioner: Preconditioner, scale: jax.Array, model: Model
 ) -> Callable[[Model], Model]:
+    """Return the preconditioner of a residual that has been divided by `scale`."""
+
     def stretch(tree: Model) -> Model:
         vector, rebuild = flatten_floats(tree)
         return rebuild(scale * vector)

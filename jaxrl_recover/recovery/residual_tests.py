@@ -1,10 +1,11 @@
 """Looking in the residuals for what the model lacks: a trend, a rare unit, a higher degree.
 
 A missing unit, a wrong activation or an offset leaves a trend in the residuals' mean, and noise
-that varies with x leaves one in their size. Both are sought by binning the samples along each view.
+that varies with x leaves one in their size. Both are sought by binning the samples along a few
+projections, each of which gives one number for each sample.
 
-A unit that is rarely on leaves a small patch of large residuals, which binned trends take for
-noise of high variance. The difference is that one hinge, relu(u.x + b), can explain it.
+A unit that is rarely on leaves a small patch of large residuals, which binned trends take for noise
+of high variance. The difference is that one hinge, relu(u.x + b), can explain it.
 
 Terms above a polynomial's degree misfit most on a few outlying samples, so binned trends take them
 for uneven noise. They are tested as further features.
@@ -21,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover.numerics.arrays import (
     draw_evenly,
@@ -38,7 +40,7 @@ from jaxrl_recover.numerics.whitening import Whitening, column_moments, whiten
 from jaxrl_recover.recovery.family import Family, Hooks, Model
 from jaxrl_recover.recovery.refine import model_jacobian
 
-# In deviations from a view's mean.
+# In deviations from a projection's mean.
 _EDGES = (-2.2, -1.6, -1.1, -0.7, -0.35, -0.12, 0.12, 0.35, 0.7, 1.1, 1.6, 2.2)
 _BINS = len(_EDGES) + 1
 _POWER_STEPS = 10
@@ -55,36 +57,41 @@ _MAX_SAMPLES = 20_000  # With more than this, the binned trends see such terms.
 _CHANCE = 4.5
 
 
-class Views(NamedTuple):
-    """The inputs, with the views of them that do not depend on the residuals, (2, n)."""
+class InputProjections(NamedTuple):
+    """The inputs, with the two projections of them that do not depend on the residuals."""
 
-    x: jax.Array
+    x: Float[Array, "n d"]
     whitening: Whitening
-    fixed: jax.Array
+    fixed: Float[Array, "2 n"]
 
 
-def make_views(x: jax.Array, predictions: jax.Array) -> Views:
+def project_inputs(x: Float[Array, "n d"], predictions: Float[Array, " n"]) -> InputProjections:
+    """Return the whitened inputs, with their predictions and their distances from the mean."""
     whitening = whiten(x, affine=True)
     distances = by_rows(lambda x: jnp.linalg.norm(standardized(x, whitening), axis=1), x)
-    return Views(x, whitening, jnp.stack([predictions, distances]))
+    return InputProjections(x, whitening, jnp.stack([predictions, distances]))
 
 
-def standardized(x: jax.Array, whitening: Whitening) -> jax.Array:
+def standardized(x: Float[Array, "n d"], whitening: Whitening) -> Float[Array, "n d"]:
     assert whitening.mean is not None
     return (x - whitening.mean) / whitening.scale
 
 
-def has_trend(key: jax.Array, views: Views, residuals: jax.Array, copies: ArrayLike) -> jax.Array:
-    """Whether the residuals' mean depends on x by more than chance. Each occurs `copies` times."""
+def has_trend(
+    key: jax.Array, projections: InputProjections, residuals: Float[Array, " n"], copies: ArrayLike
+) -> Bool[Array, ""]:
+    """Return whether the residuals' mean depends on x beyond chance. Each occurs `copies` times."""
     residuals = residuals / nonzero(rms(residuals))
     # An odd function of a direction has no second moment there, but its size does.
     signals = jnp.stack([residuals, jnp.abs(residuals)])
-    bins, chance = _binned_views(key, views, signals)
+    bins, chance = _binned_projections(key, projections, signals)
     return jnp.any(bin_scores(bins, residuals, _BINS) > copies * chance)
 
 
-def bin_scores(bins: jax.Array, residuals: jax.Array, count: int) -> jax.Array:
-    """Return the chi-square score of residuals of unit RMS, for each row of bins (views, n)."""
+def bin_scores(
+    bins: Int[Array, "projections n"], residuals: Float[Array, " n"], count: int
+) -> Float[Array, " projections"]:
+    """Return the chi-square score of residuals of unit RMS, for each row of bins."""
     columns = jnp.column_stack([residuals, residuals**2, jnp.ones_like(residuals)])
     sums, squares, counts = jnp.moveaxis(_bin_sums(bins, columns, count), -1, 0)
     # Each bin is measured against its own scatter, so that uneven noise is no trend. It is
@@ -92,7 +99,7 @@ def bin_scores(bins: jax.Array, residuals: jax.Array, count: int) -> jax.Array:
     return jnp.sum(sums**2 / nonzero(jnp.maximum(squares, counts)), axis=1)
 
 
-class _Factors(NamedTuple):
+class _VarianceState(NamedTuple):
     variances: jax.Array
     bins: jax.Array
     passes: jax.Array
@@ -103,19 +110,19 @@ class Strata(NamedTuple):
     """The choices behind an estimate of the noise, which a small change of the data leaves alone.
 
     Attributes:
-        bins: Each sample's bin for each factor of the variance, (factors, n). -1 is no factor.
-        kept: The samples that count, (n,).
+        bins: Each sample's bin for each factor of the variance. -1 is no factor.
+        kept: The samples that count.
     """
 
-    bins: jax.Array
-    kept: jax.Array
+    bins: Int[Array, "factors n"]
+    kept: Bool[Array, " n"]
 
     @classmethod
     def even(cls, kept: jax.Array) -> "Strata":
-        """Return those of noise of one size."""
+        """Return the strata of noise that has one size everywhere."""
         return cls(jnp.full((_VARIANCE_PASSES, len(kept)), -1, jnp.int8), kept > 0)
 
-    def variances(self, squares: jax.Array) -> jax.Array:
+    def variances(self, squares: Float[Array, " n"]) -> Float[Array, " n"]:
         """Return what `noise_variances` makes of these squared residuals, under these choices."""
         kept = self.kept.astype(squares.dtype)
 
@@ -129,31 +136,34 @@ class Strata(NamedTuple):
 
 
 def noise_variances(
-    key: jax.Array, views: Views, squares: jax.Array, kept: jax.Array
-) -> tuple[jax.Array, Strata]:
-    """The noise variance at each sample, from the squared residuals of the `kept` ones.
+    key: jax.Array,
+    projections: InputProjections,
+    squares: Float[Array, " n"],
+    kept: Float[Array, " n"],
+) -> tuple[Float[Array, " n"], Strata]:
+    """Estimate the noise variance at each sample, from the squared residuals of the `kept` ones.
 
-    It is constant but for a factor from each view that shows more than chance.
+    It is constant but for a factor from each projection that shows more than chance.
     """
 
-    def add_factor(state: _Factors) -> _Factors:
+    def add_factor(state: _VarianceState) -> _VarianceState:
         variances, chosen, index, _ = state
         ratios = kept * squares / variances
         # Sizes, as their tails are lighter than those of squares.
         sizes = jnp.sqrt(ratios)
         sizes = kept * (sizes - sizes.sum() / kept.sum())
         sizes = sizes / nonzero(rms(sizes)) * kept.mean() ** 0.5
-        bins, chance = _binned_views(jax.random.fold_in(key, index), views, sizes[None])
+        bins, chance = _binned_projections(jax.random.fold_in(key, index), projections, sizes[None])
         counts = _bin_sums(bins, kept)
         excess = jnp.sum(_bin_sums(bins, sizes) ** 2 / nonzero(counts), axis=1) / chance
         best = jnp.argmax(excess)
         found = excess[best] > 1
         variances *= jnp.where(found, _bin_factors(bins[best], ratios, kept, counts[best]), 1)
         chosen = chosen.at[index].set(jnp.where(found, bins[best], -1).astype(chosen.dtype))
-        return _Factors(variances, chosen, index + 1, found)
+        return _VarianceState(variances, chosen, index + 1, found)
 
     level, strata = nonzero(kept @ squares / kept.sum()), Strata.even(kept)
-    even = _Factors(jnp.full_like(squares, level), strata.bins, jnp.int32(0), jnp.bool_(True))
+    even = _VarianceState(jnp.full_like(squares, level), strata.bins, jnp.int32(0), jnp.bool_(True))
     final = jax.lax.while_loop(
         lambda state: state.found & (state.passes < _VARIANCE_PASSES), add_factor, even
     )
@@ -161,8 +171,8 @@ def noise_variances(
 
 
 def _bin_factors(
-    bins: jax.Array, ratios: jax.Array, kept: jax.Array, counts: jax.Array
-) -> jax.Array:
+    bins: Int[Array, " n"], ratios: Float[Array, " n"], kept: Float[Array, " n"], counts: jax.Array
+) -> Float[Array, " n"]:
     """Return for each sample the mean of `ratios` in its bin, shrunk towards 1."""
     sums = _bin_sums(bins[None], ratios)[0]
     # Imaginary samples at the present level steady the thin bins. Heavy-tailed noise needs
@@ -172,17 +182,19 @@ def _bin_factors(
     return ((sums + imagined) / (counts + imagined))[bins]
 
 
-def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each sample's bin in each view, and the chi-square score that chance reaches in each.
+def _binned_projections(
+    key: jax.Array, projections: InputProjections, signals: Float[Array, "signals n"]
+) -> tuple[Int[Array, "projections n"], Float[Array, " projections"]]:
+    """Return each sample's bin along each projection, and the chi-square score that chance reaches.
 
-    The views are the fixed ones, and the directions and the columns along which the signals
+    The projections are the fixed ones, and the directions and the columns along which the signals
     have the strongest linear and quadratic trends.
     """
-    x, whitening, fixed = views
+    x, whitening, fixed = projections
     dim = x.shape[1]
     signals = jnp.tanh((signals - signals.mean(axis=1, keepdims=True)) / 2)
     signals = signals - signals.mean(axis=1, keepdims=True)
-    curved = jax.lax.map(partial(curved_directions, key, views, count=2), signals)
+    curved = jax.lax.map(partial(curved_directions, key, projections, count=2), signals)
     curved = curved.reshape(-1, whitening.size)
     directions = jnp.vstack([whitening.correlate(x, signals.T), curved])
     values = jnp.vstack(
@@ -200,9 +212,11 @@ def _binned_views(key: jax.Array, views: Views, signals: jax.Array) -> tuple[jax
     return bins, 2.8 * _BINS + jnp.array(choice, x.dtype)
 
 
-def curved_directions(key: jax.Array, views: Views, signal: jax.Array, count: int) -> jax.Array:
+def curved_directions(
+    key: jax.Array, projections: InputProjections, signal: Float[Array, " n"], count: int
+) -> Float[Array, "count size"]:
     """Return the whitened rows along which a signal of mean 0 has the strongest quadratic trend."""
-    x, whitening, _ = views
+    x, whitening, _ = projections
     operator, size = Partial(Whitening.second_moment, whitening, x, signal), whitening.size
     if size <= _FEW_INPUTS:
         operator = Partial(jnp.matmul, whitening.whole_second_moment(x, signal))
@@ -210,7 +224,11 @@ def curved_directions(key: jax.Array, views: Views, signal: jax.Array, count: in
     return pairs.vectors.T
 
 
-def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> jax.Array:
+def _strongest_column(
+    x: Float[Array, "n d"], whitening: Whitening, signal: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """Return the column along which the signal has the strongest linear or quadratic trend."""
+
     def trends(x: jax.Array, signal: jax.Array) -> tuple[jax.Array, jax.Array]:
         standard = standardized(x, whitening)
         return signal @ standard, jnp.sum(signal[:, None] * standard**2, axis=0)
@@ -220,24 +238,28 @@ def _strongest_column(x: jax.Array, whitening: Whitening, signal: jax.Array) -> 
     return by_rows(lambda x: x[:, best], x) / whitening.scale[best]
 
 
-def _bin_sums(bins: jax.Array, values: jax.Array, count: int = _BINS) -> jax.Array:
+def _bin_sums(
+    bins: Int[Array, "projections n"], values: Float[Array, " n *columns"], count: int = _BINS
+) -> Float[Array, "projections count *columns"]:
+    """Return the sum of the values in each bin."""
     # A product, since a scatter adds in a different order on each GPU run.
     numbers = jnp.arange(count, dtype=bins.dtype)[:, None]
     return jax.lax.map(lambda row: (row == numbers).astype(values.dtype) @ values, bins)
 
 
 def has_hinge(
-    x: jax.Array, whitening: Whitening, residuals: jax.Array, copies: ArrayLike
-) -> jax.Array:
-    """Whether a hinge, up or down, explains more of the residuals than chance could."""
+    x: Float[Array, "n d"], whitening: Whitening, residuals: Float[Array, " n"], copies: ArrayLike
+) -> Bool[Array, ""]:
+    """Return whether a hinge, up or down, explains more of the residuals than chance could."""
     residuals = residuals / nonzero(rms(residuals))
     both_ways = jnp.stack([residuals, -residuals])
     return jax.lax.map(partial(_rises_along_hinge, x, whitening, copies), both_ways).any()
 
 
 def _rises_along_hinge(
-    x: jax.Array, whitening: Whitening, copies: ArrayLike, residuals: jax.Array
-) -> jax.Array:
+    x: Float[Array, "n d"], whitening: Whitening, copies: ArrayLike, residuals: Float[Array, " n"]
+) -> Bool[Array, ""]:
+    """Fit one rising hinge to the residuals, and return whether it explains more than chance."""
     size = whitening.size
     # The start points at the largest residuals, and is on for a few times as many samples.
     peaks = jnp.clip(jnp.int32(max(size, 10) * copies), 1, max(len(x) // 10, 1))
@@ -263,18 +285,18 @@ def _rises_along_hinge(
         max_steps=20,
         max_linear_steps=20,
     ).params
-    on, left = whitening.project(x, row)[:, 0] > 0, _errors(x, whitening, residuals, row)
+    on, remainder = whitening.project(x, row)[:, 0] > 0, _errors(x, whitening, residuals, row)
     # Any `size` samples can be matched, so only those beyond that number are evidence.
-    spare = on.sum(dtype=left.dtype) / copies - size
+    spare = on.sum(dtype=remainder.dtype) / copies - size
     scatter = jnp.maximum(
-        jnp.sum(masked(left**2, on)) / copies / jnp.maximum(spare, 1), jnp.mean(left**2)
+        jnp.sum(masked(remainder**2, on)) / copies / jnp.maximum(spare, 1), jnp.mean(remainder**2)
     )
-    explained = (residuals @ residuals - left @ left) / copies
+    explained = (residuals @ residuals - remainder @ remainder) / copies
     return (spare >= max(5, size / 2)) & (explained > (6 * size + 40) * scatter)
 
 
 def _scaling(active: jax.Array, row: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """On whitened inputs, J^T J is about the number of active samples times the identity."""
+    """Return a hinge's preconditioner: on whitened inputs, J^T J is about `active` times I."""
     return lambda gradient: gradient / active
 
 
@@ -286,11 +308,11 @@ def has_higher_terms(
     key: jax.Array,
     family: Family,
     model: Model,
-    x: jax.Array,
-    residuals: jax.Array,
+    x: Float[Array, "n d"],
+    residuals: Float[Array, " n"],
     copies: ArrayLike,
-) -> jax.Array:
-    """Whether the next two degrees explain the residuals, along a few directions.
+) -> Bool[Array, ""]:
+    """Return whether terms of the next two degrees explain the residuals, along a few directions.
 
     Those are where the model varies most, or where the residuals are largest.
     """
@@ -313,18 +335,18 @@ def has_higher_terms(
     terms = jax.vmap(terms_along)(jnp.stack([gradients, residuals[:, None] * standard]))
     if len(x) < parameters + 2 * terms.shape[-1]:
         return jnp.bool_(False)
-    scores = jax.lax.map(partial(_explain, probe_key, family, model, x, residuals), terms)
+    scores = jax.lax.map(partial(_wald_statistic, probe_key, family, model, x, residuals), terms)
     return jnp.any(scores > _CHANCE * terms.shape[-1] * copies)
 
 
-def _explain(
+def _wald_statistic(
     key: jax.Array,
     family: Family,
     model: Model,
-    x: jax.Array,
-    residuals: jax.Array,
-    terms: jax.Array,
-) -> jax.Array:
+    x: Float[Array, "n d"],
+    residuals: Float[Array, " n"],
+    terms: Float[Array, "n size"],
+) -> Float[Array, ""]:
     """Return the Wald statistic of `terms`, as further features beside the model's Jacobian."""
     count, size = terms.shape
     jacobian = model_jacobian(model, x, Hooks(family).preconditioner(x))
@@ -337,16 +359,16 @@ def _explain(
     columns = jax.vmap(beyond_the_model, 1, 1)(jnp.column_stack([terms, residuals, probes]))
     basis = jnp.linalg.qr(columns[:, :size])[0]
     coefficients = basis.T @ columns[:, size:]
-    left = columns[:, size:] - basis @ coefficients
+    remainder = columns[:, size:] - basis @ coefficients
     # Each sample's noise is what a fit without it would leave there, which allows for uneven
     # noise. What is left of the probes measures one minus its leverage.
-    variances = (left[:, 0] / nonzero(count * jnp.mean(left[:, 1:] ** 2, axis=1))) ** 2
+    variances = (remainder[:, 0] / nonzero(count * jnp.mean(remainder[:, 1:] ** 2, axis=1))) ** 2
     effect = coefficients[:, 0]
     return effect @ gram_inverse(basis.T * variances @ basis) @ effect
 
 
-def _main_directions(key: jax.Array, rows: jax.Array) -> jax.Array:
-    """The leading right singular vectors, roughly."""
+def _main_directions(key: jax.Array, rows: Float[Array, "n d"]) -> Float[Array, "d directions"]:
+    """Return roughly the leading right singular vectors, as columns."""
     rows /= nonzero(rms(rows))
     start = jax.random.normal(key, (rows.shape[1], min(_DIRECTIONS, rows.shape[1])), rows.dtype)
     return jax.lax.fori_loop(
@@ -354,6 +376,7 @@ def _main_directions(key: jax.Array, rows: jax.Array) -> jax.Array:
     )
 
 
-def _products(z: jax.Array, degree: int) -> jax.Array:
+def _products(z: Float[Array, "n directions"], degree: int) -> Float[Array, "n terms"]:
+    """Return every product of `degree` columns."""
     factors = itertools.combinations_with_replacement(range(z.shape[1]), degree)
     return z[:, np.array(list(factors))].prod(axis=-1)

@@ -1,5 +1,6 @@
 """The core of `recover`: get an estimate, judge it, and try again where that can help."""
 
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import PyTree, branch, compiled, is_eager, meanwhile, replace
 from jaxrl_recover.inputs import check_memory
@@ -27,7 +29,13 @@ from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_sta
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Headed, Heads, stack, unheaded
 from jaxrl_recover.recovery.history import History
-from jaxrl_recover.recovery.noise import Noise, reweight, robust_deviation, tame_outliers
+from jaxrl_recover.recovery.noise import (
+    NOISE_DEFAULTS,
+    Noise,
+    reweight,
+    robust_deviation,
+    shrink_outliers,
+)
 from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
 from jaxrl_recover.recovery.refine import (
     Samples,
@@ -43,11 +51,23 @@ from jaxrl_recover.recovery.weights import Multiplicities
 from jaxrl_recover.status import Status
 
 MAX_UNITS = 4096
-_MAX_STARTS = 20
-# Each search after the first sees labels cleaned with the best model so far.
-_ROBUST_SEARCHES = 3
-# Likewise, but weighted by the noise: a faint part of the model may show only where that is low.
-_WEIGHTED_SEARCHES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class RestartSettings:
+    """How often a fit is tried again after a bad verdict.
+
+    Attributes:
+        max_starts: The most starts for a family that has no `fit` of its own.
+        robust_searches: The most searches under the robust loss. Each after the first sees labels
+            that were cleaned with the best model so far.
+        weighted_searches: The most searches on noisy labels. Each after the first is weighted by
+            the noise, since a faint part of the model may show only where that is low.
+    """
+
+    max_starts: int = 20
+    robust_searches: int = 3
+    weighted_searches: int = 3
 
 
 def check_search_size(what: str, units: int, x: jax.Array | None = None) -> None:
@@ -60,17 +80,20 @@ def check_search_size(what: str, units: int, x: jax.Array | None = None) -> None
         )
     if x is not None:
         needed = 2 * slots * (sum(x.shape) + slots) * x.dtype.itemsize
-        task = f"a fit of {units:,} {what} to {len(x):,} samples"
-        check_memory(task, needed, "Use fewer of either.", devices=jax.device_count())
+        work = f"a fit of {units:,} {what} to {len(x):,} samples"
+        check_memory(work, needed, "Use fewer of either.", devices=jax.device_count())
 
 
 class Options(NamedTuple):
+    """The choices that are fixed when a fit is compiled."""
+
     method: str = "auto"
     noisy: bool = False
     robust: bool = False
     search_rounds: int | None = None
-    screened: bool = False  # Gross outliers are reported. A planner wants the mean regardless.
+    reports_outliers: bool = False  # A planner wants the mean, outliers or not.
     optimizer: optax.GradientTransformation | None = None
+    restarts: RestartSettings = RestartSettings()
 
     @property
     def tuned(self) -> bool:
@@ -82,44 +105,55 @@ class Options(NamedTuple):
 def fit_and_judge(
     key: jax.Array,
     family: Family,
-    x: jax.Array,
-    y: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
     tolerance: jax.Array,
     options: Options,
     start: Model | None = None,
     domain: Domain | None = None,
-    hint: Model | None = None,
+    warm_start: Model | None = None,
     summed: ArrayLike = NOT_SUMMED,
     weights: Multiplicities | None = None,
 ) -> Fit:
-    """`recover`, on checked arguments. In a plan, each label is a sum of `summed` rewards."""
+    """Fit a family to checked samples, and judge the fit. This is the core of `recover`.
+
+    `warm_start` is a model of similar labels, whose rows the family's `fit` may reuse. In a plan,
+    each label is a sum of `summed` rewards, and the model must be right only on its `domain`.
+    """
     y, origin = centre_labels(family, y, summed)
     start = None if start is None else shift_model(family, start, origin, -1)
     hooks, samples = Hooks(family), _prepare(family, x, y, options)._replace(weights=weights)
     # The paper's methods take the start themselves, unless only the verdict can tell if it fails.
     judged = options.method == "auto" or (options.tuned and options.noisy)
-    start, seed = (start, None) if judged else (None, start)
+    start, method_start = (start, None) if judged else (None, start)
     weighted = options.noisy and options.tuned and hooks.homogeneity is not None
     weighted &= not hooks.linear
-    searches = _ROBUST_SEARCHES if options.robust else _WEIGHTED_SEARCHES if weighted else 1
+    searches = options.restarts.weighted_searches if weighted else 1
+    if options.robust:
+        searches = options.restarts.robust_searches
     first_search = int(start is not None)
-    hurried = options.noisy and options.method == "auto" and "hurry" in _fit_parameters(family)
-    searches += hurried and searches == 1
+    takes_quick = "quick" in _fit_parameters(family)
+    may_skip_search = options.noisy and options.method == "auto" and takes_quick
+    searches += may_skip_search and searches == 1
 
-    def warmed() -> Estimate:
+    def refine_start() -> Estimate:
         if options.noisy:  # Reweighting refines it.
             return Estimate(start, jnp.bool_(False), History.blank(y.dtype))
         return refined(refine(start, samples))
 
-    def searched(key: jax.Array, informed: jax.Array, best: Round) -> Estimate:
+    def search_once(key: jax.Array, has_earlier_fit: jax.Array, best: Round) -> Estimate:
         seen = samples
         if options.robust:
             model = None if best.found is None else best.found.model
-            seen = samples._replace(y=_cleaned(model, informed, x, y))
+            seen = samples._replace(y=_cleaned(model, has_earlier_fit, x, y))
         elif weighted and best.found is not None:
-            seen = Samples(*_weighted(best.carried, informed, x, y, hooks.homogeneity), None)
-        leads = {"hint": hint, "hurry": ~informed if hurried else None, "start": seed}
-        estimate = _search(key, family, seen, tolerance, origin, options, **leads)
+            seen = Samples(*_weighted(best.carried, has_earlier_fit, x, y, hooks.homogeneity), None)
+        offered = {
+            "warm_start": warm_start,
+            "quick": ~has_earlier_fit if may_skip_search else None,
+            "start": method_start,
+        }
+        estimate = _search(key, family, seen, tolerance, origin, options, **offered)
         if start is not None and estimate.converged is None:
             raise ValueError(f"start needs a family that refines its models, unlike {family}")
         blank = History.blank(y.dtype)
@@ -127,11 +161,11 @@ def fit_and_judge(
 
     def attempt(number: jax.Array, best: Round) -> tuple[Fit, Noise | None]:
         fit_key, noise_key, judge_key = _keys(key, number)
-        search = partial(searched, fit_key, number > first_search, best)
+        search = partial(search_once, fit_key, number > first_search, best)
         with _compiling_verdict(judge_key, family, samples, tolerance, origin, options, domain):
-            estimate = search() if start is None else branch(number == 0, warmed, search)
-        estimate, noise = _weigh(noise_key, family, estimate, samples, options)
-        case = estimate, samples, tolerance, origin, noise, domain, options.screened
+            estimate = search() if start is None else branch(number == 0, refine_start, search)
+        estimate, noise = _refine_weighted(noise_key, family, estimate, samples, options)
+        case = estimate, samples, tolerance, origin, noise, domain, options.reports_outliers
         return judge_samples(judge_key, family, *case), noise
 
     def one_round(number: jax.Array, best: Round) -> Round:
@@ -148,12 +182,12 @@ def fit_and_judge(
             nothing = zeros_like_result(lambda: one_round(zero, nothing))
         fit = run_rounds(one_round, nothing, first_search + searches)
     if weights is not None:
-        fit = _of_originals(fit, samples, origin)
+        fit = _without_copies(fit, samples, origin)
     return replace(fit, model=shift_model(family, fit.model, origin, 1))
 
 
 @compiled(level=1)
-def _of_originals(fit: Fit, samples: Samples, origin: Origin) -> Fit:
+def _without_copies(fit: Fit, samples: Samples, origin: Origin) -> Fit:
     """Return the fit with its weighted residual, and with no copy among its queries."""
     x, y, _, weights = samples
     assert weights is not None
@@ -166,14 +200,14 @@ def _of_originals(fit: Fit, samples: Samples, origin: Origin) -> Fit:
 def fit_outputs(
     key: jax.Array,
     family: Family,
-    x: jax.Array,
-    y: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n *outputs"],
     tolerance: jax.Array,
     options: Options,
     start: Model | None = None,
     weights: Multiplicities | None = None,
 ) -> Fit:
-    """`fit_and_judge`, for a family with one output or several."""
+    """Fit and judge a family with one output or with several."""
     if (outputs := Hooks(family).outputs) is None:
         # To share a program with the planners, the call must have the same form as theirs.
         named: PyTree = {} if weights is None else {"weights": weights}
@@ -191,17 +225,17 @@ def fit_outputs(
 def fit_unjudged(
     key: jax.Array,
     family: Family,
-    x: jax.Array,
-    y: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
     tolerance: jax.Array,
     options: Options,
     summed: ArrayLike = NOT_SUMMED,
 ) -> tuple[Estimate, Noise | None]:
-    """One attempt, for a caller that learns only later where the model will be used."""
-    (fit_key, noise_key), (y, origin) = _halves(key), centre_labels(family, y, summed)
+    """Make one attempt at a fit, for a caller that learns only later where it will be used."""
+    (fit_key, noise_key), (y, origin) = _split_key(key), centre_labels(family, y, summed)
     samples = _prepare(family, x, y, options) if options.noisy else Samples(x, y, None)
     estimate = _search(fit_key, family, samples, tolerance, origin, options)
-    estimate, noise = _weigh(noise_key, family, estimate, samples, options)
+    estimate, noise = _refine_weighted(noise_key, family, estimate, samples, options)
     return Estimate(shift_model(family, estimate.model, origin, 1), estimate.converged), noise
 
 
@@ -214,10 +248,13 @@ def _compiling_verdict(
     options: Options,
     domain: Domain | None,
 ) -> AbstractContextManager[None]:
-    """Tracing a first search leaves the other cores idle, so they judge a model of zeros."""
+    """Return a context beside which another thread compiles the verdict, on a shape's first fit.
+
+    Tracing the search leaves the other cores idle, and the verdict is a third of the compiling.
+    """
     x, y, *_ = samples
     plain = is_eager() and isinstance(x, jax.Array) and len(x.devices()) == 1
-    if not plain or not options.tuned or next(_fits(family, x.shape, x.dtype)):
+    if not plain or not options.tuned or next(_fit_counter(family, x.shape, x.dtype)):
         return nullcontext()
 
     def judge_zeros() -> Fit:
@@ -229,42 +266,57 @@ def _compiling_verdict(
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _fits(family: Family, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[int]:
-    """Counts those that were begun."""
+def _fit_counter(family: Family, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[int]:
+    """Return a counter of the fits that were begun with this family on this shape."""
     return itertools.count()
 
 
 def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Samples:
-    """The moment methods' estimates are not refined or tested, and need no preconditioner."""
+    """Return the samples, with a preconditioner unless the method neither refines nor tests."""
     judged = options.tuned or (options.method == "paper" and not options.noisy)
     return prepare(family, x, y) if judged or not Hooks(family).staged else Samples(x, y, None)
 
 
 @compiled(level=0)
 def _keys(key: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Every verdict has the same key, so that trying again is no further chance to pass."""
-    split = jax.vmap(lambda it: jax.random.split(jax.random.fold_in(key, it), 3))
+    """Return the keys of a round's fit, noise estimate and verdict.
+
+    Every round's verdict has the same key, so that trying again is no further chance to pass.
+    """
+    split = jax.vmap(lambda index: jax.random.split(jax.random.fold_in(key, index), 3))
     own, first = split(jnp.stack([number, 0 * number]))
     return own[0], own[1], first[2]
 
 
 @compiled(level=0)
-def _halves(key: jax.Array) -> tuple[jax.Array, ...]:
+def _split_key(key: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(jax.random.split(key))
 
 
 @compiled(level=1)
-def _cleaned(model: Model | None, informed: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+def _cleaned(
+    model: Model | None,
+    has_earlier_fit: Bool[Array, ""],
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
+) -> Float[Array, " n"]:
+    """Return the labels with outliers drawn in to an earlier model, or else to their median."""
     guess = jnp.full_like(y, jnp.median(y))
-    return tame_outliers(y, guess if model is None else jnp.where(informed, model(x), guess))
+    return shrink_outliers(
+        y, guess if model is None else jnp.where(has_earlier_fit, model(x), guess)
+    )
 
 
 @compiled("degree", level=1)
 def _weighted(
-    weights: jax.Array, informed: jax.Array, x: jax.Array, y: jax.Array, degree: PyTree
-) -> tuple[jax.Array, jax.Array]:
-    """For a homogeneous family, scaling a sample is the same as weighting it."""
-    roots = jnp.sqrt(jnp.where(informed, weights, 1))
+    weights: Float[Array, " n"],
+    has_earlier_fit: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
+    degree: PyTree,
+) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
+    """Return the samples scaled by their weights, which for a homogeneous family weights them."""
+    roots = jnp.sqrt(jnp.where(has_earlier_fit, weights, 1))
     return scale_rows(x, roots ** (1 / degree)), y * roots
 
 
@@ -272,24 +324,26 @@ def _weighted(
 def _assess(
     fit: Fit, noise: Noise | None, number: jax.Array, x: jax.Array, y: jax.Array, robust: bool
 ) -> Round:
+    """Return a judged fit as a round, which ends the attempts if the fit is `ok`."""
     error = robust_deviation(y - fit.model(x)) if robust else fit.residual
     return Round(
         fit,
         error,
         score=jnp.nan_to_num(error, nan=jnp.inf),
-        prevails=fit.ok | (number == 0),
+        overrides=fit.ok | (number == 0),
         finished=fit.ok | (fit.status == int(Status.UNREFINED)),
         carried=jnp.ones_like(y) if noise is None else noise.weights,
     )
 
 
-def _weigh(
+def _refine_weighted(
     key: jax.Array, family: Family, estimate: Estimate, samples: Samples, options: Options
 ) -> tuple[Estimate, Noise | None]:
+    """Refine an estimate under the estimated noise or the given weights, if there are any."""
     if estimate.converged is None:
         return estimate, None
     if options.noisy:
-        return reweight(key, family, estimate, samples, options.robust)
+        return reweight(key, family, estimate, samples, options.robust, NOISE_DEFAULTS)
     if samples.weights is None:
         return estimate, None
     # Weights matter to exact labels only if these cannot be matched.
@@ -304,8 +358,13 @@ def _search(
     tolerance: jax.Array,
     origin: Origin,
     options: Options,
-    **leads: PyTree,
+    **offered: PyTree,
 ) -> Estimate:
+    """Return an estimate from the family's own `fit`, or else from many refined starts.
+
+    `offered` holds optional arguments of `fit`, of which it is given those that it names.
+    """
+    restarts = options.restarts
     # What a search cut short leaves unexplained could pass for noise.
     rounds = None if options.noisy else options.search_rounds
     x, y, preconditioner, _ = samples
@@ -313,12 +372,14 @@ def _search(
         tolerance = attainable(tolerance, x)
     tolerance = _allowance(origin, tolerance)
     if (fit := Hooks(family).fit) is not None:
-        offered = {"search_rounds": rounds, "preconditioner": preconditioner, **leads}
+        offered |= {"search_rounds": rounds, "preconditioner": preconditioner}
         offered["optimizer"], taken = options.optimizer, _fit_parameters(family)
         for name in {"start", "optimizer"} - taken:
             if offered.get(name) is not None:
                 raise ValueError(f"{family} takes no {name} with method={options.method!r}")
-        extras = {name: it for name, it in offered.items() if it is not None and name in taken}
+        extras = {
+            name: value for name, value in offered.items() if value is not None and name in taken
+        }
         return fit(
             key, x, y, noisy=options.noisy, method=options.method, tolerance=tolerance, **extras
         )
@@ -328,7 +389,7 @@ def _search(
         )
     samples = prepare(family, x, y) if preconditioner is None else samples
     return _fit_from_starts(
-        key, family, samples, tolerance, min(_MAX_STARTS, rounds or _MAX_STARTS)
+        key, family, samples, tolerance, min(restarts.max_starts, rounds or restarts.max_starts)
     )
 
 
@@ -336,11 +397,13 @@ _allowance = compiled(level=0)(Origin.allowance)
 
 
 def takes_hint(family: Family) -> bool:
-    return "hint" in _fit_parameters(family)
+    """Return whether the family's `fit` can use a `warm_start`."""
+    return "warm_start" in _fit_parameters(family)
 
 
 @lru_cache(maxsize=64, typed=True)
 def _fit_parameters(family: Family) -> frozenset[str]:
+    """Return the names of the parameters of the family's `fit`."""
     fit = Hooks(family).fit
     return frozenset(() if fit is None else inspect.signature(fit).parameters)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import branch, compiled, is_traced, replace
 from jaxrl_recover.inputs import check_positive
@@ -28,7 +29,12 @@ from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, s
 from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
 from jaxrl_recover.recovery.outliers import has_outliers
 from jaxrl_recover.recovery.refine import Samples, attainable, prepare, relative_residual, round_off
-from jaxrl_recover.recovery.residual_tests import has_higher_terms, has_hinge, has_trend, make_views
+from jaxrl_recover.recovery.residual_tests import (
+    has_higher_terms,
+    has_hinge,
+    has_trend,
+    project_inputs,
+)
 from jaxrl_recover.status import Status, first_status
 
 # By the float type's size: the residual that counts as round-off, and the error on fresh
@@ -50,21 +56,23 @@ class Domain(NamedTuple):
     """The inputs on which a model has to be right, in place of all of them.
 
     Attributes:
-        inputs: A spread of them, (m, d).
+        inputs: A spread of them.
         sampled: There are no others, and each is among the samples.
         generic: The samples are such that, if they fix the model locally, they fix it outright.
     """
 
-    inputs: jax.Array
-    sampled: jax.Array
-    generic: jax.Array
+    inputs: Float[Array, "m d"]
+    sampled: Bool[Array, ""]
+    generic: Bool[Array, ""]
 
 
 def default_tolerance(dtype: DTypeLike) -> float:
+    """Return the relative residual that counts as exact in this float type."""
     return _TOLERANCE[jnp.dtype(dtype).itemsize]
 
 
 def promised_error(dtype: DTypeLike) -> float:
+    """Return the relative error on fresh inputs that an `EXACT` model is promised to be within."""
     return _PROMISED_ERROR[jnp.dtype(dtype).itemsize]
 
 
@@ -96,14 +104,17 @@ def judge(
     key: jax.Array,
     family: Family,
     estimate: Estimate,
-    x: jax.Array,
-    y: jax.Array,
+    x: Float[Array, "n d"],
+    y: Float[Array, " n"],
     tolerance: jax.Array,
     noise: Noise | None = None,
     domain: Domain | None = None,
     summed: ArrayLike = NOT_SUMMED,
 ) -> Fit:
-    """`noise` is given if the labels may be noisy, and `domain` if only some inputs matter."""
+    """Return the estimate with its verdict.
+
+    `noise` is given if the labels may be noisy, and `domain` if only some inputs matter.
+    """
     (y, origin), given = centre_labels(family, y, summed), estimate.model
     estimate = estimate._replace(model=shift_model(family, given, origin, -1))
     samples = Samples(x, y, None) if estimate.converged is None else prepare(family, x, y)
@@ -111,20 +122,20 @@ def judge(
     return replace(fit, model=given)
 
 
-class _Findings(NamedTuple):
-    residual: jax.Array
-    broken: jax.Array
-    matched: jax.Array
-    credible: jax.Array  # It is matched, or need not be.
-    slack: jax.Array  # It is credible, but some part of it does nothing on the samples.
+class _MatchFindings(NamedTuple):
+    residual: Float[Array, ""]
+    non_finite: Bool[Array, ""]
+    matched: Bool[Array, ""]
+    credible: Bool[Array, ""]  # It is matched, or need not be.
+    redundant: Bool[Array, ""]  # It is credible, but some part of it does nothing on the samples.
 
 
-class _UnderNoise(NamedTuple):
+class _NoiseFindings(NamedTuple):
     noise: Noise
     uncertainty: Uncertainty
-    trend: jax.Array  # The residuals' mean depends on x. Outliers on one side can do that.
-    missing_part: jax.Array  # A further unit or term explains them.
-    thin: jax.Array  # The samples are too thin in some direction for this family.
+    trend: Bool[Array, ""]  # The residuals' mean depends on x. Outliers on one side can do that.
+    missing_part: Bool[Array, ""]  # A further unit or term explains them.
+    thin: Bool[Array, ""]  # The samples are too thin in some direction for this family.
 
 
 def judge_samples(
@@ -136,9 +147,9 @@ def judge_samples(
     origin: Origin,
     noise: Noise | None,
     domain: Domain | None,
-    screened: bool = False,
+    reports_outliers: bool = False,
 ) -> Fit:
-    """`judge`, on centred and prepared samples. If `screened`, gross outliers are reported."""
+    """Judge an estimate on samples that are already centred and prepared."""
     model, converged, history = estimate
     if converged is None:
         return _unrefined(model, history, samples.x, samples.y, origin)
@@ -148,24 +159,24 @@ def judge_samples(
     )
     evidence = gather_evidence(family, model, samples, coverage, findings.credible)
 
-    def has_room() -> jax.Array:
-        return Hooks(family).has_room(key, model, samples.x, coverage.fresh, findings.slack)
+    def is_ambiguous() -> jax.Array:
+        return Hooks(family).is_ambiguous(key, model, samples.x, coverage.fresh, findings.redundant)
 
-    room = branch(findings.slack, has_room, lambda: findings.slack)
+    ambiguous = branch(findings.redundant, is_ambiguous, lambda: findings.redundant)
     noisy = None if noise is None else _examine_noise(key, family, model, samples, noise, coverage)
     sizes = family.dimension(samples.x.shape[1]), len(samples.y)
     outliers = None
-    if screened and noise is not None:
+    if reports_outliers and noise is not None:
         outliers = has_outliers(model, samples, noise, sizes[0])
     return _decide(
-        estimate, findings, evidence, room, noisy, outliers, domain, tolerance, origin, *sizes
+        estimate, findings, evidence, ambiguous, noisy, outliers, domain, tolerance, origin, *sizes
     )
 
 
 def _residual(
-    model: Model, x: jax.Array, y: jax.Array, moments: Moments | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """And whether anything is NaN or infinite."""
+    model: Model, x: Float[Array, "n d"], y: Float[Array, " n"], moments: Moments | None = None
+) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    """Return the relative residual, and whether anything is NaN or infinite."""
     residual = jnp.linalg.norm(relative_residual(x, y, model))
     # A NaN in x reaches its column's mean, which is needed anyway. In chunks, the residual tells.
     means = None if isinstance(x, Chunks) else (moments or column_moments(x))[0]
@@ -176,8 +187,9 @@ def _residual(
 def _unrefined(
     model: Model, history: History | None, x: jax.Array, y: jax.Array, origin: Origin
 ) -> Fit:
-    residual, broken = _residual(model, x, y)
-    status = first_status((broken, Status.NON_FINITE), otherwise=Status.UNREFINED)
+    """Return the fit of an estimate that was never refined, and so cannot be `ok`."""
+    residual, non_finite = _residual(model, x, y)
+    status = first_status((non_finite, Status.NON_FINITE), otherwise=Status.UNREFINED)
     return Fit(model, status, residual / origin.size, jnp.int32(len(y)), history=history)
 
 
@@ -191,21 +203,23 @@ def _examine(
     origin: Origin,
     noisy: bool,
     inputs: jax.Array | None,
-) -> tuple[_Findings, Coverage]:
+) -> tuple[_MatchFindings, Coverage]:
+    """Return how well the model matches its labels, and the fresh inputs for the linear tests."""
     moments = samples.column_moments()
-    residual, broken = _residual(model, samples.x, samples.y, moments)
+    residual, non_finite = _residual(model, samples.x, samples.y, moments)
     share = jnp.where(noisy, tolerance, attainable(tolerance, samples.x, moments))
     matched = residual <= origin.allowance(share)
     credible = matched | noisy
-    slack = credible & Hooks(family).has_slack(model, samples.x)
+    redundant = credible & Hooks(family).has_redundancy(model, samples.x)
     coverage = find_coverage(key, family, model, samples.x, moments, inputs)
-    return _Findings(residual, broken, matched, credible, slack), coverage
+    return _MatchFindings(residual, non_finite, matched, credible, redundant), coverage
 
 
 @compiled("family", level=1)
 def _examine_noise(
     key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise, coverage: Coverage
-) -> _UnderNoise:
+) -> _NoiseFindings:
+    """Test the residuals for structure, and estimate the model's uncertainty."""
     _, trend_key, sketch_key = jax.random.split(key, 3)
     trend, missing_part = _find_structure(trend_key, family, model, samples, noise)
     thin = jnp.bool_(False)
@@ -213,16 +227,16 @@ def _examine_noise(
         # Noise can leave a unit saturated off the samples, where no linearisation sees it.
         thin = largest_stretch(samples.x, coverage.fresh) > _NOISE_AMPLIFICATION_LIMITS[0]
     uncertainty = sketch_uncertainty(sketch_key, family, model, samples, noise)
-    return _UnderNoise(noise, uncertainty, trend, missing_part, thin)
+    return _NoiseFindings(noise, uncertainty, trend, missing_part, thin)
 
 
 @compiled(level=0)
 def _decide(
     estimate: Estimate,
-    findings: _Findings,
+    findings: _MatchFindings,
     evidence: Evidence,
-    room: jax.Array,
-    noisy: _UnderNoise | None,
+    ambiguous: jax.Array,
+    noisy: _NoiseFindings | None,
     outliers: jax.Array | None,
     domain: Domain | None,
     tolerance: jax.Array,
@@ -230,12 +244,13 @@ def _decide(
     parameters: int,
     count: int,
 ) -> Fit:
-    (model, converged, history), (residual, broken, matched) = estimate, findings[:3]
+    """Return the fit with the first status that the tests' results call for."""
+    (model, converged, history), (residual, non_finite, matched) = estimate, findings[:3]
     assert converged is not None
     dtype = residual.dtype
-    pinned = evidence.determined & evidence.checked & ~room
+    identified = evidence.determined & evidence.checked & ~ambiguous
     if domain is not None:
-        pinned = domain.sampled | pinned & domain.generic
+        identified = domain.sampled | identified & domain.generic
         evidence = evidence._replace(
             distinct=jnp.where(domain.sampled, 2 * parameters, evidence.distinct)
         )
@@ -247,9 +262,9 @@ def _decide(
         jnp.maximum(promised_error(dtype) / 100, tolerance)
     )
     cases: list[tuple[jax.Array | bool, Status]] = [
-        (broken, Status.NON_FINITE),
+        (non_finite, Status.NON_FINITE),
         (evidence.distinct <= parameters, Status.UNDERDETERMINED),
-        (matched & pinned & stable, Status.EXACT),
+        (matched & identified & stable, Status.EXACT),
         (matched, Status.UNDERDETERMINED),
     ]
     uncertainty = None
@@ -267,7 +282,7 @@ def _decide(
             (missing_part, Status.MISFIT),
             (False if outliers is None else outliers, Status.OUTLIERS),
             (trend, Status.MISFIT),
-            (~pinned | ~linear_regime | thin, Status.UNDERDETERMINED),
+            (~identified | ~linear_regime | thin, Status.UNDERDETERMINED),
             (converged, Status.NOISY),
         ]
     status = first_status(*cases, otherwise=Status.NOT_CONVERGED)
@@ -276,17 +291,17 @@ def _decide(
 
 def _find_structure(
     key: jax.Array, family: Family, model: Model, samples: Samples, noise: Noise
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
     """Return whether the residuals have a trend, and whether a unit or a term explains them."""
     x, y, copies = samples.x, samples.y, samples.copies
-    views, residuals = make_views(x, model(x)), scaled_residuals(model, x, y)
+    projections, residuals = project_inputs(x, model(x)), scaled_residuals(model, x, y)
     # An outlier counts with its sign: a model that disowns a whole region is a misfit.
     # The signs are centred, since outliers may all lie on one side.
     trusted, signs = noise.trust >= 0.5, masked(jnp.sign(residuals), noise.trust < 0.5)
     standard = jnp.where(trusted, residuals / noise.variances**0.5, 0) + signs - signs.mean()
     outputs = family.count if isinstance(family, Heads) else 1
-    trend = has_trend(key, views, standard, copies)
-    trend |= has_interaction(key, views, standard, jnp.abs(residuals), outputs * copies)
+    trend = has_trend(key, projections, standard, copies)
+    trend |= has_interaction(key, projections, standard, jnp.abs(residuals), outputs * copies)
     term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0), copies)
     centred = residuals - jnp.mean(masked(residuals, ~trusted))
-    return trend, has_hinge(x, views.whitening, centred, copies) | term
+    return trend, has_hinge(x, projections.whitening, centred, copies) | term

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from jaxrl_recover._jax import compiled, is_traced
 from jaxrl_recover.inputs import as_numbers, check_finite
@@ -16,7 +17,7 @@ from jaxrl_recover.numerics.arrays import masked, nonzero
 
 
 class Multiplicities(NamedTuple):
-    """Of rows among which some are copies.
+    """The weights of rows among which some are copies of others.
 
     Attributes:
         precisions: Each row's weight, which is positive, and of mean 1.
@@ -24,19 +25,19 @@ class Multiplicities(NamedTuple):
         copies: How many rows share a row's label, on average over the rows.
     """
 
-    precisions: jax.Array
-    original: jax.Array
-    copies: jax.Array
+    precisions: Float[Array, " n"]
+    original: Bool[Array, " n"]
+    copies: Float[Array, ""]
 
     @property
-    def of_originals(self) -> jax.Array:
+    def of_originals(self) -> Float[Array, " n"]:
         """The weights with 0 for each copy, of mean 1."""
         weights = masked(self.precisions, self.original)
         return weights / nonzero(weights.mean())
 
     def repeated(self, times: int) -> "Multiplicities":
-        """Return those of samples in which each row has this many labels in turn."""
-        precisions, original = (jnp.repeat(it, times) for it in self[:2])
+        """Return the weights of samples in which each row has this many labels in turn."""
+        precisions, original = (jnp.repeat(part, times) for part in self[:2])
         return Multiplicities(precisions, original, self.copies)
 
 
@@ -57,15 +58,15 @@ def as_weights(weights: Any, count: int) -> np.ndarray | jax.Array:
     return weights / weights.max()  # In range for either float type.
 
 
-def kept_first(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def kept_first(weights: Real[Array, " n"]) -> tuple[Int[Array, " n"], Int[Array, ""]]:
     """Return the row numbers with those of positive weight first, and how many those are."""
     return jnp.argsort(weights <= 0, stable=True), jnp.maximum(jnp.sum(weights > 0), 1)
 
 
 @compiled(level=1)
 def refill(
-    x: jax.Array, y: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, jax.Array, Multiplicities]:
+    x: Float[Array, "n d"], y: Float[Array, " n *outputs"], weights: Real[Array, " n"]
+) -> tuple[Float[Array, "n d"], Float[Array, " n *outputs"], Multiplicities]:
     """Return the rows of positive weight, over and over. Unusable weights give NaN labels."""
     weights = weights.astype(y.dtype)
     places, (order, kept) = jnp.arange(len(weights)), kept_first(weights)

@@ -11,21 +11,35 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import scale
 
 import jaxrl_recover as rr
-from jaxrl_recover.networks.sides import best_subset
-from tests.support import KEY, fresh_error, gaussian, predict, random_network, relative_error
+from jaxrl_recover.networks.signs import best_subset
+from tests.recovery.shared import as_floats
+from tests.support import (
+    KEY,
+    by_precision,
+    fresh_error,
+    gaussian,
+    predict,
+    random_network,
+    relative_error,
+)
 
 TANH, X = rr.TwoLayer(6, "tanh", bias=True), gaussian(0, 1000, 4)
 
 
 def assert_recovers(family, truth, x=X, seed=0):
-    fit = rr.recover(jax.random.key(seed), family, x, predict(truth, x))
+    fit = rr.recover(jax.random.key(seed), family, *as_floats(x, predict(truth, x)))
     assert fit.status == rr.Status.EXACT
-    assert fresh_error(fit.model, truth) < 1e-9
+    assert fresh_error(fit.model, truth) < by_precision(1e-9, 1e-4)
     return fit
 
 
-@given(seed=st.integers(0, 10_000), width=st.integers(1, 6))
 @pytest.mark.key
+def test_a_tanh_network_is_recovered():
+    assert_recovers(TANH, random_network(0, 4, 6, "tanh"))
+
+
+@pytest.mark.slow
+@given(seed=st.integers(0, 10_000), width=st.integers(1, 6))
 def test_tanh_is_exact_with_spare_units_zeroed(seed, width):
     truth = random_network(seed, 4, width, "tanh")
     fit = assert_recovers(TANH, truth, seed=seed)
@@ -33,6 +47,7 @@ def test_tanh_is_exact_with_spare_units_zeroed(seed, width):
     assert rr.parameter_error(fit.model, truth) < 1e-6
 
 
+@pytest.mark.slow
 def test_relu_with_more_units_than_inputs():
     family, x = rr.TwoLayer(12, bias=True), gaussian(0, 1500, 3)
     for seed in range(5):
@@ -44,12 +59,13 @@ def test_relu_with_more_units_than_inputs():
         assert_recovers(family, rr.Network(truth.v, truth.w, truth.b.at[0].set(bias), truth.c), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "bias", "outputs"),
     [
         ("sigmoid", False, None),
         ("gelu", True, 3),
-        pytest.param("relu", False, 2, marks=pytest.mark.slow),
+        ("relu", False, 2),
     ],
 )
 def test_other_activations_and_several_outputs(activation, bias, outputs):
@@ -60,19 +76,21 @@ def test_other_activations_and_several_outputs(activation, bias, outputs):
     assert rr.parameter_error(fit.model, truth) < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.key
 def test_two_hidden_layers_are_exact_and_save(tmp_path):
     family = rr.Deep([4, 3])
     for seed in range(3):
         truth = random_network(seed, 4, (4, 3), "tanh")
         fit = assert_recovers(family, truth)
-        assert rr.parameter_error(fit.model, truth) < 1e-6
+        assert rr.parameter_error(fit.model, truth) < by_precision(1e-6, 1e-2)
     rr.save(tmp_path / "deep", (family, fit))
     loaded_family, loaded = rr.load(tmp_path / "deep")
     assert loaded_family == family
     np.testing.assert_array_equal(loaded.model(X), fit.model(X))
 
 
+@pytest.mark.slow
 def test_a_trained_network_comes_back():
     table, labels = load_iris(return_X_y=True)
     trained = MLPRegressor(
@@ -84,6 +102,7 @@ def test_a_trained_network_comes_back():
     assert relative_error(fit.model(scale(table)), trained.predict(scale(table))) < 1e-9
 
 
+@pytest.mark.slow
 def test_labels_outside_the_family_or_too_few_inputs_are_not_ok():
     truth = random_network(0, 4, 6, "tanh")
     flat, few = X * [1, 1, 1, 0], X[np.arange(len(X)) % 30]
@@ -97,6 +116,7 @@ def test_labels_outside_the_family_or_too_few_inputs_are_not_ok():
             assert not rr.recover(KEY, TANH, x, y).ok
 
 
+@pytest.mark.slow
 def test_a_start_of_another_width_is_refined():
     truth = random_network(0, 4, 5, "tanh")
     start = rr.Network(truth.v, truth.w + 0.01, truth.b, truth.c, "tanh")
@@ -143,7 +163,7 @@ def test_extraction_by_a_core_by_sampling_and_by_hessians(dim, width, outputs, m
 
 
 @given(seed=st.integers(0, 10_000), equations=st.sampled_from([2, 30]))
-def test_the_subset_of_sides_is_found(seed, equations):
+def test_the_subset_of_signs_is_found(seed, equations):
     rng = np.random.default_rng(seed)
     columns, subset = rng.normal(size=(equations, 22)), rng.random(22) < 0.5
     np.testing.assert_array_equal(jax.jit(best_subset)(columns, columns @ subset), subset)

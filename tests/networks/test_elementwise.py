@@ -33,6 +33,7 @@ def test_a_function_that_differs_only_far_out_stays_itself():
     assert rr.Network([1], [[1]], activation=lambda z: jnp.clip(z, 0, 50))([70]) == 50
 
 
+@pytest.mark.slow
 def test_a_network_is_recovered_with_the_constant_that_its_activation_reads_now():
     alpha = 1.0
     family = rr.TwoLayer(2, lambda z: jax.nn.elu(z, alpha))
@@ -87,6 +88,7 @@ def test_what_cannot_be_an_activation_is_refused(function, message):
         rr.TwoLayer(2, function)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "kinks"),
     [

@@ -85,6 +85,7 @@ def scipy_on_ball(network, radius):
     return max(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "dim"), [(8, 2), (8, 5), (3, 12)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_box_agrees_with_scipy(kind, width, dim):
@@ -95,6 +96,7 @@ def test_box_agrees_with_scipy(kind, width, dim):
         assert value == pytest.approx(scipy_on_box(network, low, high), abs=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "dim"), [(8, 2), (8, 5), (3, 12)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_ball_agrees_with_scipy(kind, width, dim):
@@ -105,10 +107,11 @@ def test_ball_agrees_with_scipy(kind, width, dim):
         assert -1e-12 <= value - scipy_on_ball(network, 1.5) <= 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["relu", "abs", rr.leaky_relu(0.25)], ids=repr)
-@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-12), ("float32", 2e-5)])
+@pytest.mark.parametrize(("dtype", "margin"), [("float64", 1e-12), ("float32", 2e-5)])
 @given(seed=st.integers(0, 10_000), kind=st.sampled_from(KINDS))
-def test_no_grid_point_is_better(activation, dtype, slack, seed, kind):
+def test_no_grid_point_is_better(activation, dtype, margin, seed, kind):
     network = jax.tree.map(lambda leaf: leaf.astype(dtype), instance(seed, kind, 6, 2, activation))
     grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 201)] * 2), axis=-1).reshape(-1, 2)
     disc = grid / np.maximum(1, np.linalg.norm(grid, axis=1, keepdims=True))
@@ -116,10 +119,11 @@ def test_no_grid_point_is_better(activation, dtype, slack, seed, kind):
     for actions, points in ((box, grid), (rr.Ball(2), disc)):
         assert (
             predict(network, best_action(network, actions))
-            >= predict(network, points).max() - slack
+            >= predict(network, points).max() - margin
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", [rr.Ball(2), rr.Box(-1, [1, 1])])
 def test_peak_at_an_interior_kink(actions):
     peak, w = np.array([0.3, -0.2]), np.array([[1, 0], [0, 1], [-1, -1], [0.1, 0.1]])

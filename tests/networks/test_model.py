@@ -40,6 +40,7 @@ def test_wrong_input_length_is_named():
         teacher(0, 4, 3)(np.ones(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 @given(order=st.permutations(range(3)), flips=st.tuples(*[st.sampled_from([-1, 1])] * 3))
 def test_parameter_error_is_zero_exactly_when_the_function_is_the_same(activation, order, flips):
@@ -66,6 +67,7 @@ def test_quadratic_is_compared_up_to_rotation():
     assert rr.parameter_error(first, second) < 1e-14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 @pytest.mark.parametrize(("dim", "width"), [(5, 3), (3, 3)])

@@ -37,6 +37,7 @@ def population_moments(network):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "dim", "width"),
     [*((name, 10, 3) for name in CLOSED_FORMS), ("relu", 5, 5)],
@@ -64,8 +65,10 @@ def test_algorithm_7_on_samples():
     assert np.median(errors) <= 0.15
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-8), ("float32", 1e-4)])
-@pytest.mark.key
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float64", 1e-8), pytest.param("float32", 1e-4, marks=pytest.mark.key)]
+)
 def test_algorithm_8_is_exact(dtype, error):
     truth, x, y = samples(0, 4, 2, 50_000, activation="squared_relu")
     family = rr.TwoLayer(2, "squared_relu")

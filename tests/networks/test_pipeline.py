@@ -10,6 +10,8 @@ import pytest
 import jaxrl_recover as rr
 from tests.support import KEY, gaussian, predict, samples, teacher
 
+pytestmark = pytest.mark.slow
+
 FAMILY = rr.TwoLayer(5)
 TRUTH, X, Y = samples(0, 20, 5, 600)
 NEAR = rr.Network(TRUTH.v, TRUTH.w + 0.02 * gaussian(1, 5, 20))

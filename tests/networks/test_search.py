@@ -3,11 +3,18 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from scripts.bench.accuracy import digits_gap
-from scripts.bench.coverage import INPUTS, trial
-from tests.support import KEY, fresh_error, gaussian, predict, samples
+from scripts.bench.accuracy import INPUTS, digits_gap, trial
+from tests.recovery.shared import FAMILY, TRUTH, X, Y, as_floats
+from tests.support import KEY, by_precision, fresh_error, gaussian, predict, samples
 
 EXACT = {"float64": 1e-8, "float32": 1e-4}
+
+
+@pytest.mark.key
+def test_a_relu_network_is_recovered():
+    fit = rr.recover(KEY, FAMILY, *as_floats(X, Y))
+    assert fit.status == rr.Status.EXACT
+    assert rr.parameter_error(fit.model, TRUTH) < by_precision(1e-10, 1e-4)
 
 
 @pytest.mark.slow
@@ -23,7 +30,6 @@ EXACT = {"float64": 1e-8, "float32": 1e-4}
         (20, 5, 6, "float64", "squared_relu", True),
     ],
 )
-@pytest.mark.key
 def test_exact_from_few_samples(dim, width, multiple, dtype, activation, bias):
     successes = 0
     for seed in range(20):
@@ -52,6 +58,7 @@ def recover_width_5(truth):
     return rr.recover(KEY, rr.TwoLayer(5), x, predict(truth, x))
 
 
+@pytest.mark.slow
 def test_surplus_units_come_back_as_zero_rows():
     truth, _, _ = samples(0, 20, 3, 1)
     fit = recover_width_5(truth)
@@ -60,6 +67,7 @@ def test_surplus_units_come_back_as_zero_rows():
     assert rr.parameter_error(fit.model, truth) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("v", "mixing"),
     [
@@ -84,6 +92,7 @@ def test_even_quadratic_and_odd_activations(activation):
     assert sum(trial(seed, 6, activation=activation)[0] for seed in range(10)) >= 9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.parametrize("kind", INPUTS)
 def test_inputs_that_are_not_standard_gaussian(kind):

@@ -40,6 +40,7 @@ def test_the_printed_signs_and_norms_turn_rows_round():
     assert rr.parameter_error(found, TRUTH) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.adam(0.01), optax.lbfgs()], ids=["adam", "lbfgs"])
 def test_the_local_step_takes_an_optimizer(optimizer):
     start = rr.Network(TRUTH.v, TRUTH.w + 0.1 * gaussian(1, 2, 4))

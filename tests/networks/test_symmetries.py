@@ -25,6 +25,7 @@ def rewritten(v, w, b, c, name):
     return v, w, b, c
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "softplus", "relu"])
 def test_parameter_error_is_zero_only_for_the_same_function(name):
     deep = random_network(0, 3, (3, 3), name, outputs=2)

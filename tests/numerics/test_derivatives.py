@@ -16,6 +16,7 @@ def bent(level, p):
     return jnp.concatenate([p**2 - level, p])
 
 
+@pytest.mark.slow
 def test_a_minimum_moves_by_the_true_hessian_and_so_does_its_derivative():
     def found(level):
         solution = least_squares(Partial(bent, level), ONE, stall=0.0)
@@ -29,6 +30,7 @@ def test_a_minimum_moves_by_the_true_hessian_and_so_does_its_derivative():
     np.testing.assert_allclose(second, jax.hessian(exact)(1.0), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_closures_are_differentiated_and_a_failure_under_jit_is_nan():
     def found(level, steps):
         return least_squares(
@@ -42,6 +44,7 @@ def test_closures_are_differentiated_and_a_failure_under_jit_is_nan():
     np.testing.assert_allclose(slopes, [0.25, 0.5, np.nan])  # The second takes no step.
 
 
+@pytest.mark.slow
 def test_open_parameters_keep_their_start():
     def found(given):
         return gradient_descent(lambda p: p.sum() - given[0], given[1:], target=1e-14).params
@@ -86,6 +89,7 @@ def differences(matrix):
     return [(high - low) / 2e-6 for high, low in pairs]
 
 
+@pytest.mark.slow
 def test_eigenpairs_move_as_finite_differences_do():
     apart = matrix(3, -2, 1, -1, 0)
     found = jax.jvp(leading, (apart,), (CHANGE,))[1]

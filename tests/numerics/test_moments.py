@@ -30,6 +30,7 @@ def test_open_moment_is_the_hermite_tensor(order):
     np.testing.assert_allclose(found, explicit_moment(x, y, order), atol=1e-12)
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([None, (3,), (3, 2)]), min_size=1, max_size=4), st.integers(0, 99))
 def test_implicit_contraction_equals_explicit(shapes, seed):
     x, y = gaussian(seed, 50, 3), gaussian(seed + 1, 50) + 1

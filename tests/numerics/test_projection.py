@@ -36,6 +36,7 @@ def fit(start, x, y, weights=None, ridge=0.0, steps=40, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("widths", "outputs", "count"), [((4,), 3, 2501), ((3, 2), 2, 400)])
 def test_recovers_a_teacher_from_nearby(widths, outputs, count):
     start, x, teacher = problem(widths, outputs, count)
@@ -45,6 +46,7 @@ def test_recovers_a_teacher_from_nearby(widths, outputs, count):
     assert found.residual < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("widths", "outputs"), [((4,), 3), ((3, 2), 1)])
 def test_sampled_curvature_fits_noisy_labels_down_to_the_noise(widths, outputs):
     start, x, teacher = problem(widths, outputs, 2000)
@@ -63,6 +65,7 @@ def test_with_no_steps_it_is_weighted_ridge_regression():
     np.testing.assert_allclose(found.layers.output, np.linalg.solve(normal, basis * shares @ y.T))
 
 
+@pytest.mark.slow
 def test_float32_under_vmap_with_saturated_and_repeated_units():
     start, x, teacher = problem((4,), 1, 400, "float32")
     spoiled = (jnp.vstack([start[0], start[0], 1e4 * start[0]]),)
@@ -79,6 +82,7 @@ def test_even_draws_are_within_one_of_their_shares(phase):
     assert np.all(np.abs(counts - 200 * odds / odds.sum()) < 1)
 
 
+@pytest.mark.slow
 def test_a_few_inputs_that_repeat_are_fitted_in_float32():
     for seed in range(20):
         x = np.resize(gaussian(seed, 3), (1, 4096)).astype("float32")

@@ -9,6 +9,7 @@ from scripts.bench.tensors import factor_error, random_tensor
 from tests.support import KEY, gaussian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "rank", "order"), [(6, 4, 3), (5, 5, 3), (5, 5, 4), (3, 1, 4)])
 @given(seed=st.integers(0, 10_000))
 def test_exact_on_signed_non_orthogonal_factors(dim, rank, order, seed):
@@ -18,6 +19,7 @@ def test_exact_on_signed_non_orthogonal_factors(dim, rank, order, seed):
     np.testing.assert_allclose(np.abs(parts.weights), np.sort(np.abs(weights))[::-1], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_error_is_of_the_order_of_the_noise():
     errors = []
     for seed in range(10):
@@ -26,6 +28,7 @@ def test_error_is_of_the_order_of_the_noise():
     assert np.median(errors) < 1e-2
 
 
+@pytest.mark.slow
 def test_vmaps_in_float32():
     tensors, _, factors = zip(*(random_tensor(seed, 6, 3, 3) for seed in range(3)), strict=True)
     parts = jax.vmap(lambda tensor: decompose_symmetric(KEY, tensor, 3))(np.float32(tensors))

@@ -10,6 +10,7 @@ from jaxrl_recover.recovery.evidence import _phases
 from tests.support import KEY, gaussian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("dim", [4, 150])
 def test_whitened_inputs_have_unit_second_moment(dim, affine):
@@ -24,6 +25,7 @@ def test_whitened_inputs_have_unit_second_moment(dim, affine):
     np.testing.assert_allclose(whitening.from_raw(*whitening.to_raw(identity)), identity, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [1, 16, 37])
 def test_a_large_array_is_read_in_bands_to_the_same_effect(dim, monkeypatch):
     x = jnp.asarray(100 + gaussian(0, 50, dim))
@@ -33,6 +35,7 @@ def test_a_large_array_is_read_in_bands_to_the_same_effect(dim, monkeypatch):
     np.testing.assert_allclose(_phases(x, column_moments(x)), whole, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_large_recovery_makes_no_copy_of_its_inputs():
     x = jax.ShapeDtypeStruct((65_536, 2048), "float32")
     recover = jax.jit(lambda x, y: rr.recover(KEY, rr.TwoLayer(8), x, y))

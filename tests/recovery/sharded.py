@@ -40,7 +40,7 @@ def shard(array, axis_type):
 
 def in_two_processes(key):
     found = {}
-    for name, axis_type in ("exact", AxisType.Explicit), ("noisy", AxisType.Auto):
+    for name, axis_type in ("exact", AxisType.Auto), ("noisy", AxisType.Explicit):
         recover, x, y = problems()[name]
         fit = recover(key, x=shard(x, axis_type), y=shard(y, axis_type))
         found[name] = summary(jax.device_get(fit), x)
@@ -54,7 +54,7 @@ def in_two_processes(key):
 
 def in_one_process(key):
     found = {}
-    for name, axis_type in ("exact", AxisType.Auto), ("noisy", AxisType.Explicit):
+    for name, axis_type in ("exact", AxisType.Explicit), ("noisy", AxisType.Auto):
         recover, x, y = problems()[name]
         rows = {"x": shard(x, axis_type), "y": shard(y, axis_type)}
         program = jax.jit(recover).lower(key, **rows).compile()

@@ -2,19 +2,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover.numerics.whitening import whiten
 from jaxrl_recover.polynomials.wide import thin_direction
-from tests.support import KEY, Linear, compilations, gaussian, largest_array, predict, samples
+from tests.recovery.shared import CLEAN_Y as Y
+from tests.recovery.shared import FAMILY, TRUTH
+from tests.recovery.shared import NOISY_COUNT as COUNT
+from tests.recovery.shared import NOISY_X as X
+from tests.support import (
+    KEY,
+    Linear,
+    by_precision,
+    compilations,
+    gaussian,
+    largest_array,
+    predict,
+    samples,
+)
 
-pytestmark = pytest.mark.optimized
-
-DIM, WIDTH, COUNT, ROWS = 10, 3, 4000, 1500
-FAMILY = rr.TwoLayer(WIDTH)
-TRUTH, X, Y = samples(0, DIM, WIDTH, COUNT)
+ROWS = 250
 
 
 def chunks(x):
@@ -24,22 +31,26 @@ def chunks(x):
 @pytest.mark.slow
 @pytest.mark.key
 def test_a_mapped_file_gives_the_teacher_and_another_needs_no_compilation(tmp_path):
-    np.save(tmp_path / "x.npy", X)
-    fit = rr.recover(KEY, FAMILY, chunks(np.load(tmp_path / "x.npy", mmap_mode="r")), Y, noisy=True)
+    x, y = (array.astype(by_precision("float64", "float32")) for array in (X, Y))
+    np.save(tmp_path / "x.npy", x)
+    fit = rr.recover(KEY, FAMILY, chunks(np.load(tmp_path / "x.npy", mmap_mode="r")), y, noisy=True)
     assert fit.status == rr.Status.EXACT
-    assert rr.parameter_error(fit.model, TRUTH) < 1e-10
+    assert rr.parameter_error(fit.model, TRUTH) < by_precision(1e-10, 1e-4)
     with compilations() as names:
-        assert rr.recover(KEY, FAMILY, chunks(X[::-1]), Y[::-1], noisy=True).ok
+        assert rr.recover(KEY, FAMILY, chunks(x[::-1]), y[::-1], noisy=True).ok
     assert not {"descend", "reweight", "_examine"} & set(names)
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_noisy_fit_is_that_of_the_whole_array():
-    y = Y + 0.1 * np.exp(X[:, 0]) * gaussian(1, COUNT)
-    whole, pieces = (rr.recover(KEY, FAMILY, x, y, noisy=True) for x in (X, chunks(X)))
+    _, x, y = samples(0, 10, 3, 4000)  # As in test_noise.py.
+    y = y + 0.1 * np.exp(x[:, 0]) * gaussian(1, len(y))
+    forms = x, rr.Chunks.from_array(x, rows=1500)
+    whole, pieces = (rr.recover(KEY, FAMILY, form, y, noisy=True) for form in forms)
     assert pieces.status == rr.Status.NOISY
     assert rr.parameter_error(pieces.model, whole.model) < 1e-6
-    np.testing.assert_allclose(pieces.stderr(X[:20]), whole.stderr(X[:20]), rtol=1e-2)
+    np.testing.assert_allclose(pieces.stderr(x[:20]), whole.stderr(x[:20]), rtol=1e-2)
 
 
 @pytest.mark.slow
@@ -57,8 +68,8 @@ def test_the_verdict_reads_every_chunk(column, status):
     assert fit.status == status
 
 
-@settings(max_examples=5)
-@given(st.integers(1, 30))
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 5, 30])
 def test_rows_and_their_statistics_do_not_depend_on_the_chunk_size(rows):
     def draw(key):
         return 100 + jax.random.uniform(key, (3,))
@@ -74,12 +85,13 @@ def test_rows_and_their_statistics_do_not_depend_on_the_chunk_size(rows):
     )
 
 
+@pytest.mark.slow
 def test_nothing_is_as_large_as_the_data():
     count, dim = 100_000, 4096
 
     def fit(key):
         x = rr.Chunks.from_key(key, count, dim, rows=100)
-        return rr.recover(key, rr.TwoLayer(WIDTH, bias=True), x, jnp.ones(count), noisy=True)
+        return rr.recover(key, rr.TwoLayer(3, bias=True), x, jnp.ones(count), noisy=True)
 
     assert largest_array(fit, KEY) < min(count * dim / 30, dim**2)
 

@@ -47,6 +47,7 @@ def test_names_that_do_not_match_are_refused(given, message):
         match_columns("x", given, NAMES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS, ids=lambda it: type(it).__name__)
 def test_each_model_keeps_its_names_in_a_file_and_can_be_reordered(model, tmp_path):
     rr.save(tmp_path / "model", with_columns(model, NAMES))
@@ -55,6 +56,7 @@ def test_each_model_keeps_its_names_in_a_file_and_can_be_reordered(model, tmp_pa
     np.testing.assert_allclose(by_position(loaded, tuple(OTHER))(X[:, [1, 2, 0]]), model(X))
 
 
+@pytest.mark.slow
 def test_fits_read_by_name():
     fit = rr.recover(KEY, rr.Polynomial(1), TABLE, Y)
     _, other = rr.select(KEY, [rr.Polynomial(1)], TABLE[OTHER], Y)
@@ -65,6 +67,7 @@ def test_fits_read_by_name():
     assert fit.stderr(row) == 0
 
 
+@pytest.mark.slow
 def test_a_model_of_your_own_reads_by_name_and_shows_its_fields():
     model = rr.recover(KEY, Linear(), TABLE, Y).model
     np.testing.assert_allclose(model(TABLE[OTHER]), Y)

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from scripts.bench.tensors import compose, factor_error, ours, peer, random_tensor
-from tests.support import KEY, gaussian
+from tests.recovery.shared import as_floats
+from tests.support import KEY, by_precision, gaussian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [3, 4])
 @given(seed=st.integers(0, 10_000), rank=st.integers(1, 6), scale=st.sampled_from([1e-9, 1, 1e9]))
 def test_exact_up_to_full_rank_with_surplus_terms_zeroed(order, seed, rank, scale):
@@ -23,8 +25,8 @@ def test_exact_up_to_full_rank_with_surplus_terms_zeroed(order, seed, rank, scal
     )
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 10_000), rank=st.integers(1, 18))
-@pytest.mark.key
 def test_order_4_is_exact_with_more_terms_than_dimensions(seed, rank):
     tensor, _, factors = random_tensor(seed, 8, rank, 4)
     parts = rr.decompose(jax.random.key(seed), tensor, 18)
@@ -33,6 +35,15 @@ def test_order_4_is_exact_with_more_terms_than_dimensions(seed, rank):
     assert factor_error(parts.factors[:rank], factors) < 1e-9
 
 
+@pytest.mark.key
+def test_a_tensor_is_decomposed():
+    tensor, _, factors = random_tensor(0, 6, 4, 3)
+    parts = rr.decompose(KEY, *as_floats(tensor), 6)
+    assert parts.status == rr.Status.EXACT
+    assert factor_error(parts.factors[:4], factors) < by_precision(1e-9, 1e-4)
+
+
+@pytest.mark.slow
 def test_more_terms_than_dimensions_are_ok_only_if_they_are_the_answer():
     tensor, weights, factors = random_tensor(0, 8, 18, 4, noise=1e-4)
     noisy = rr.decompose(KEY, tensor, 18)
@@ -44,6 +55,7 @@ def test_more_terms_than_dimensions_are_ok_only_if_they_are_the_answer():
             assert not rr.decompose(KEY, awkward, 18).ok
 
 
+@pytest.mark.slow
 def test_with_noise_it_is_as_accurate_as_parafac():
     cases = [random_tensor(seed, 10, 5, 3, noise=1e-3) for seed in range(10)]
     errors, _, ok = np.transpose([ours(*case) for case in cases])
@@ -51,6 +63,7 @@ def test_with_noise_it_is_as_accurate_as_parafac():
     assert np.median(errors) <= 1.01 * np.median([peer(*case, tol=1e-10)[0] for case in cases])
 
 
+@pytest.mark.slow
 def test_with_noise_surplus_terms_are_zeroed():
     tensor, _, factors = random_tensor(0, 10, 3, 3)
     parts = rr.decompose(KEY, tensor + 1e-3 * gaussian(0, 10, 10, 10), 5)
@@ -59,6 +72,7 @@ def test_with_noise_surplus_terms_are_zeroed():
     assert factor_error(parts.factors[:3], factors) < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("true_rank", [6, 7, 10, 30])
 def test_a_rank_too_low_is_not_ok(true_rank):
     with pytest.warns(rr.RecoveryWarning, match="rank"):
@@ -67,6 +81,7 @@ def test_a_rank_too_low_is_not_ok(true_rank):
         parts.check()
 
 
+@pytest.mark.slow
 def test_under_vmap_in_float32_failure_is_data():
     tensor, _, factors = random_tensor(0, 4, 2, 3)
     batch = np.float32([tensor, 0 * tensor, np.nan * tensor])
@@ -92,6 +107,7 @@ def test_bad_input_is_named(tensor, rank, message):
         rr.decompose(KEY, tensor, rank)
 
 
+@pytest.mark.slow
 def test_an_asymmetric_remainder_is_not_exact():
     twist = 1e-2 * gaussian(0, 10, 10, 10)
     tensor = random_tensor(0, 10, 5, 3)[0] + twist - twist.transpose(1, 0, 2)

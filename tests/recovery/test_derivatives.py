@@ -15,6 +15,7 @@ LINE, X = rr.Polynomial(1), gaussian(0, 600, 3)
 DESIGN, AT = np.column_stack([np.ones(600), X]), np.array([0.5, -1.0, 2.0])
 
 
+@pytest.mark.slow
 def test_an_exact_fit_moves_by_the_hat_matrix_even_from_a_perfect_start():
     start = rr.recover(KEY, LINE, X, X[:, 0]).model
 
@@ -28,6 +29,7 @@ def test_an_exact_fit_moves_by_the_hat_matrix_even_from_a_perfect_start():
         jax.grad(predict)(X[:, 0] ** 2)
 
 
+@pytest.mark.slow
 def test_a_noisy_fit_moves_with_its_weights_through_the_noise_that_it_estimates():
     y, weights = X[:, 0] + 0.1 * np.exp(X[:, 1]) * gaussian(1, 600), np.ones(600)
 
@@ -55,6 +57,7 @@ def biweight(x, y, weights, kept):
     return coefficients, trust
 
 
+@pytest.mark.slow
 def test_a_robust_fit_moves_with_its_inputs_its_labels_and_even_its_weights_of_zero():
     kept = np.arange(600) % 2 == 0
     y = X[:, 0] + 0.1 * gaussian(1, 600) + 9 * (np.arange(600) % 30 == 0)
@@ -71,6 +74,7 @@ def test_a_robust_fit_moves_with_its_inputs_its_labels_and_even_its_weights_of_z
     np.testing.assert_allclose(derivative, (moved - coefficients) / 1e-8, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_robust_recovery_moves_as_finite_differences_do():
     y, change = X[:, 0] + 0.1 * gaussian(1, 600) + 9 * (np.arange(600) % 30 == 0), gaussian(2, 600)
 
@@ -82,6 +86,7 @@ def test_a_robust_recovery_moves_as_finite_differences_do():
     assert np.linalg.norm(derivative - differences) < 0.005 * np.linalg.norm(differences)
 
 
+@pytest.mark.slow
 def test_a_network_follows_its_teacher_with_its_signs_and_its_spare_unit_at_rest():
     (truth, x, _), change, family = samples(0, 3, 2, 60), gaussian(1, 2, 3), rr.TwoLayer(3)
     fit = rr.Fit(family.adopt(truth), *np.zeros(2, int), 60)
@@ -96,6 +101,7 @@ def test_a_network_follows_its_teacher_with_its_signs_and_its_spare_unit_at_rest
     assert not moved.v.any()
 
 
+@pytest.mark.slow
 def test_a_noisy_decomposition_moves_as_finite_differences_do():
     tensor, change = random_tensor(0, 6, 3, 3, noise=1e-3)[0], gaussian(1, 6, 6, 6)
 

@@ -29,6 +29,7 @@ class Waves:
         return Wave(jnp.std(y), 0.1 * jax.random.normal(key, x.shape[1:]))
 
 
+@pytest.mark.slow
 def test_two_methods_are_enough():
     x, direction = gaussian(0, 40, 4), gaussian(1, 4)
     fit = rr.recover(KEY, Waves(), x, 2 * np.tanh(x @ direction))
@@ -45,6 +46,7 @@ def test_a_model_that_is_no_pytree_is_refused():
         rr.recover(KEY, Closures(), gaussian(0, 40, 4), gaussian(1, 40))
 
 
+@pytest.mark.slow
 def test_a_model_may_be_a_partial_with_integer_leaves_and_a_preconditioner():
     class Powers(Linear):
         def init(self, key, x, y):
@@ -58,6 +60,7 @@ def test_a_model_may_be_a_partial_with_integer_leaves_and_a_preconditioner():
     np.testing.assert_allclose(fit.model.args[0], np.arange(4), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_start_of_integers_is_refined():
     x = gaussian(0, 40, 4)
     fit = rr.recover(KEY, Linear(), x, x[:, 0] / 2, start=Line(np.array([1, 0, 0, 0])))
@@ -76,6 +79,7 @@ def shifted_lines(shift):
     return Lines()
 
 
+@pytest.mark.slow
 def test_a_model_is_compiled_again_when_what_it_reads_has_changed():
     now, x = {"shift": 1.0}, gaussian(0, 30, 2)
     family, y = shifted_lines(lambda: now["shift"]), x[:, 0] + 1

@@ -38,6 +38,7 @@ def test_a_history_runs_from_the_start_to_the_fit_and_is_drawn_and_saved(tmp_pat
         fit.history["polish"]
 
 
+@pytest.mark.slow
 def test_a_noisy_fit_ends_with_its_reweighting():
     x = gaussian(0, 600, 3)
     fit = rr.recover(KEY, rr.Polynomial(1), x, x[:, 0] + gaussian(1, 600, 1)[:, 0], noisy=True)

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import jaxrl_recover as rr
@@ -54,23 +55,27 @@ class Layers:
 X, TRUTH = gaussian(0, 60, 2), Unit(np.array([1.0, -2.0]), jax.nn.elu)
 
 
+@pytest.mark.slow
 def test_an_equinox_module_comes_back_as_one():
     fit = rr.recover(KEY, Units(), X, TRUTH(X), start=Unit(jnp.ones(2), jax.nn.elu))
     assert fit.ok and type(fit.model) is Unit and fit.model.activation is jax.nn.elu
     assert rr.parameter_error(fit.model, TRUTH) < 1e-10 and not fit.stderr(X).any()
 
 
+@pytest.mark.slow
 def test_equinox_modules_are_batched():
     fits = jax.vmap(lambda y: rr.recover(KEY, Units(), X, y))(jnp.stack([TRUTH(X)] * 2))
     np.testing.assert_allclose(fits.model.weights, [[1, -2]] * 2)
 
 
+@pytest.mark.slow
 def test_a_planner_takes_an_equinox_module():
     sim = drift.drift()
     plan = rr.plan(KEY, sim, Units(lambda z: z))
     assert plan.ok and np.allclose(plan.fits[0].model.weights[0], sim.horizon)
 
 
+@pytest.mark.slow
 def test_a_flax_module_is_fitted():
     fit = rr.recover(KEY, Layers(), X, np.tanh(X[:, 0] - 0.5))
     assert fit.ok and np.allclose(fit.model.linear.bias[...], -0.5)

@@ -6,12 +6,12 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.recovery.interactions import has_interaction
-from jaxrl_recover.recovery.residual_tests import make_views
+from jaxrl_recover.recovery.residual_tests import project_inputs
 from scripts.bench.noise import UNEVEN, constant, trial
 from tests.polynomials.teachers import quiet_recover, random_ridge
 from tests.support import KEY, Linear, gaussian, predict, samples, teacher
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 DIM, WIDTH, COUNT = 10, 3, 4000
 TRUTH, X, Y = samples(0, DIM, WIDTH, COUNT)
@@ -23,7 +23,6 @@ def trials(deviation, **options):
     return np.transpose(rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "deviation",
     [constant(0.1), constant(0.5), UNEVEN["0.1 exp(x_1)"]],
@@ -36,7 +35,6 @@ def test_error_is_at_the_cramer_rao_bound_and_intervals_cover(deviation):
     assert ok.sum() >= 19
 
 
-@pytest.mark.slow
 def test_robust_loss_ignores_gross_outliers():
     errors, bounds, covered, ok = trials(constant(0.1), robust=True, outliers=0.05)
     assert np.median(errors / bounds) <= 1.3
@@ -44,7 +42,7 @@ def test_robust_loss_ignores_gross_outliers():
     assert ok.sum() >= 19
 
 
-@pytest.mark.parametrize("robust", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("robust", [False, True])
 @pytest.mark.parametrize(
     "y",
     [predict(teacher(0, DIM, 4), X), predict(teacher(0, DIM, 3, "squared_relu"), X), Y + 0.3],
@@ -75,7 +73,6 @@ def test_dependent_columns_are_underdetermined():
         assert not rr.recover(KEY, rr.TwoLayer(WIDTH), x, predict(TRUTH, x) + NOISE, noisy=True).ok
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_stderr_matches_linear_regression_under_vmap(dtype):
     x, fresh = (X[:, :4] * [1, 10, 0.1, 1]).astype(dtype), gaussian(2, 500, 4).astype(dtype)
@@ -133,7 +130,7 @@ def test_heavy_tails_are_averaged_when_asked():
 def test_interactions_are_told_from_noise_that_has_their_size():
     @jax.jit
     def seen(x, residuals):
-        return has_interaction(KEY, make_views(x, x[:, 0]), residuals, abs(residuals), 1)
+        return has_interaction(KEY, project_inputs(x, x[:, 0]), residuals, abs(residuals), 1)
 
     for seed in range(5):
         x, noise = gaussian(seed, COUNT, 30), gaussian(seed + 9, COUNT)
@@ -150,7 +147,6 @@ def test_many_repeats_of_barely_enough_inputs_are_underdetermined():
         assert not rr.recover(KEY, rr.TwoLayer(WIDTH), X[rows], Y[rows] + NOISE, noisy=True).ok
 
 
-@pytest.mark.slow
 def test_a_polynomial_of_too_high_a_degree_is_not_taken_for_noise():
     def fit(seed, degree, deviation):
         x, noise = gaussian(seed, 300, 8), gaussian(seed + 100, 300)

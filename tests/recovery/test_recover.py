@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxrl_recover as rr
 from tests.support import KEY, Linear
@@ -79,3 +80,20 @@ def test_float64_without_x64_warns_once_and_works_in_float32():
     assert caught[0].filename == __file__
     assert fit.model.weights.dtype == np.float32
     assert fit.ok
+
+
+def test_a_small_fit_keeps_blas_to_one_thread_and_then_restores_it():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen = []
+
+    class Watching(Linear):
+        def init(self, key, x, y):
+            seen.append(threads())
+            return super().init(key, x, y)
+
+    rr.recover(KEY, Linear(), X, Y)  # This loads every BLAS that a fit uses.
+    with threadpool_limits(2, user_api="blas"):
+        assert rr.recover(KEY, Watching(), X, Y).ok
+        assert 1 in seen[-1] and threads() == {2}

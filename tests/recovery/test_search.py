@@ -1,4 +1,4 @@
-"""The rounds of a search, and the stages of a fit, on the host and under `jit` and `vmap`."""
+"""The rounds of a search, and the stages that each call compiles."""
 
 import dataclasses
 
@@ -9,25 +9,21 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.recovery.rounds import Round, run_rounds
-from tests.support import KEY, compilations, gaussian, predict, samples, teacher
-
-FAMILY = rr.TwoLayer(3)
-TRUTH, X, Y = samples(0, 6, 3, 200)
-CUBIC = (X @ gaussian(1, 6)) ** 3 - (X @ gaussian(2, 6)) ** 3
-NOISE = 0.05 * np.exp(X[:, 0] / 2) * gaussian(3, 200)
+from tests.recovery.shared import FAMILY, X
+from tests.support import KEY, compilations, samples
 
 
 def best_round(errors):
-    """Rounds with these errors. One of 0 is a match, and a gain of under half is no news."""
+    """Rounds with these errors. One of 0 is a match, and a gain of under half is no progress."""
 
     def outcome(number, error):
         return Round(jnp.int32(number), error, error, error == 0, error == 0, jnp.int32(2))
 
     nothing = outcome(-1, jnp.full_like(errors[0], jnp.inf))
-    return run_rounds(lambda number, _: outcome(number, errors[number]), nothing, 5, news=2)
+    return run_rounds(lambda number, _: outcome(number, errors[number]), nothing, 5, min_gain=2)
 
 
-def test_rounds_end_at_a_match_at_the_limit_or_when_they_bring_no_news():
+def test_rounds_end_at_a_match_at_the_limit_or_when_they_make_no_progress():
     cases = [
         ([9, 0, 0, 0, 0, 0], 1),
         ([81, 27, 9, 3, 1, 0], 4),
@@ -40,35 +36,7 @@ def test_rounds_end_at_a_match_at_the_limit_or_when_they_bring_no_news():
     assert jax.vmap(best_round)(errors).tolist() == best
 
 
-def slow(*values, id):
-    return pytest.param(*values, id=id, marks=pytest.mark.slow)
-
-
-@pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
-@pytest.mark.parametrize(
-    ("family", "labels", "options"),
-    [
-        pytest.param(FAMILY, [Y, predict(teacher(0, 6, 2), X), Y + 1e-3], {}, id="network"),
-        pytest.param(rr.Polynomial(2), [X[:, 0] * X[:, 1], CUBIC], {}, id="dense"),
-        slow(rr.LowRank((3, 3)), [CUBIC, 0 * CUBIC], {}, id="low rank"),
-        slow(FAMILY, [Y, -Y], {"start": TRUTH}, id="start"),
-        slow(FAMILY, [Y + NOISE, Y + NOISE + X[:, 0] ** 2], {"noisy": True}, id="noisy"),
-    ],
-)
-def test_the_host_and_vmap_find_the_same_fits(family, labels, options):
-    def recover(y):
-        return rr.recover(KEY, family, X, y, **options)
-
-    batch = jax.vmap(recover)(np.stack(labels))
-    for index, y in enumerate(labels):
-        eager, traced = recover(y), jax.tree.map(lambda leaf, at=index: leaf[at], batch)
-        assert traced.status == eager.status
-        # Where no model fits, round-off may decide which of the poor ones a search ends at.
-        if eager.ok:
-            np.testing.assert_allclose(traced.model(X), eager.model(X), atol=1e-8 * np.std(y))
-            np.testing.assert_allclose(traced.stderr(X), eager.stderr(X), rtol=1e-2)
-
-
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 def test_a_fallback_compiles_when_it_is_first_reached_and_no_stage_compiles_twice():
     _, x, y = samples(0, 7, 3, 701)  # A shape that no other test has compiled.
@@ -84,6 +52,7 @@ def test_a_fallback_compiles_when_it_is_first_reached_and_no_stage_compiles_twic
     assert hard.count("_record") == 2
 
 
+@pytest.mark.slow
 def test_a_good_start_compiles_no_search():
     truth, x, y = samples(0, 3, 2, 53)
     with compilations() as names:
@@ -92,6 +61,7 @@ def test_a_good_start_compiles_no_search():
     assert "descend" not in names
 
 
+@pytest.mark.slow
 def test_a_subclass_with_a_fit_of_its_own_is_compiled_once():
     calls = []
 

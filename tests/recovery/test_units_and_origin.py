@@ -13,6 +13,8 @@ import jaxrl_recover as rr
 from tests.polynomials.teachers import WRONG, all_monomials, quiet_recover, random_ridge
 from tests.support import KEY, gaussian, predict, relative_error, teacher
 
+pytestmark = pytest.mark.slow
+
 YEARS, SECONDS = (2010, 9), (1.7e9, 5e4)
 CUBIC = gaussian(7, 20)
 

@@ -1,5 +1,6 @@
 """A fit that failed is never ok. One shape serves most tests, so that it compiles once."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +8,8 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.recovery.verdict import judge
-from tests.support import KEY, Linear, fresh_error, gaussian, predict, samples, teacher
-
-pytestmark = pytest.mark.optimized
-
-FAMILY = rr.TwoLayer(3)
-TRUTH, X, Y = samples(0, 6, 3, 200)
+from tests.recovery.shared import COUNT, FAMILY, TRUTH, X, Y
+from tests.support import KEY, Linear, fresh_error, gaussian, predict, teacher
 
 
 def failed_fit(x, y, status, family=FAMILY):
@@ -31,8 +28,8 @@ def failed_fit(x, y, status, family=FAMILY):
         predict(teacher(0, 6, 5), X),
         predict(teacher(0, 6, 3, "squared_relu"), X),
         Y + 1e-3,
-        Y + 1e-7 * gaussian(1, 200),
-        Y + (np.arange(200) == 0),
+        Y + 1e-7 * gaussian(1, COUNT),
+        Y + (np.arange(COUNT) == 0),
     ],
     ids=["too narrow", "wrong activation", "offset", "faint noise", "one outlier"],
 )
@@ -48,9 +45,9 @@ def test_labels_outside_the_family_are_a_misfit(y):
     "x",
     [
         np.column_stack([X[:, :5], X[:, 0] - X[:, 1]]),
-        np.column_stack([X[:, :5], np.zeros(200)]),
+        np.column_stack([X[:, :5], np.zeros(COUNT)]),
         np.column_stack([X[:, :5], X[:, 0] + 1e-13 * X[:, 5]]),
-        X[np.arange(200) % 12],
+        X[np.arange(COUNT) % 12],
     ],
     ids=["dependent", "zero column", "all but dependent", "12 distinct"],
 )
@@ -64,14 +61,14 @@ def test_a_zero_residual_is_not_enough(x):
 @pytest.mark.slow
 def test_as_many_distinct_inputs_as_parameters_are_not_enough():
     # From the truth, since here round-off decides whether a search matches the labels.
-    x = X[np.arange(200) % 18]
+    x = X[np.arange(COUNT) % 18]
     with pytest.warns(rr.RecoveryWarning):
         fit = rr.recover(KEY, FAMILY, x, predict(TRUTH, x), start=TRUTH)
     assert fit.residual < 1e-10
     assert fit.status == rr.Status.UNDERDETERMINED
 
 
-@pytest.mark.parametrize("dim", [4, 300])
+@pytest.mark.parametrize("dim", [4, pytest.param(300, marks=pytest.mark.slow)])
 def test_repeats_are_not_spare_equations(dim):
     x = np.linalg.qr(gaussian(0, dim, dim))[0][np.arange(3 * dim) % dim]
     fit = failed_fit(x, np.sin(9 * x[:, 0]), rr.Status.UNDERDETERMINED, Linear())
@@ -84,6 +81,7 @@ def test_a_parameter_that_rests_on_one_sample_is_unchecked():
     failed_fit(x, x @ np.ones(4), rr.Status.UNDERDETERMINED, Linear())
 
 
+@pytest.mark.slow
 def test_a_split_unit_that_no_sample_tells_apart_is_not_ok():
     nudge = 1e-5 * gaussian(3, 6)
     w = np.vstack([TRUTH.w[:2], TRUTH.w[2] / 2 + nudge, TRUTH.w[2] / 2 - nudge])
@@ -108,13 +106,16 @@ def test_zero_labels_give_the_zero_network():
 
 
 def test_zero_labels_at_few_inputs_prove_nothing():
-    failed_fit(X[np.arange(200) % 5], 0 * Y, rr.Status.UNDERDETERMINED)
+    failed_fit(X[np.arange(COUNT) % 5], 0 * Y, rr.Status.UNDERDETERMINED)
 
 
 @pytest.mark.parametrize(
     ("x", "cause"),
     [
-        (X[np.arange(200) % 12], "200 samples at 12 distinct inputs are too few for the 18 param"),
+        (
+            X[np.arange(COUNT) % 12],
+            "180 samples at 12 distinct inputs are too few for the 18 param",
+        ),
         (X * [1, 1, 0, 1, 1, 1], r"the columns \[2\] are constant or repeat others"),
     ],
 )
@@ -136,22 +137,10 @@ def test_results_print_their_status_by_name_in_a_few_lines():
 
 
 def test_tolerance_sets_what_counts_as_exact():
-    assert rr.recover(KEY, FAMILY, X, Y + 1e-7 * gaussian(1, 200), tolerance=1e-6).ok
+    assert rr.recover(KEY, FAMILY, X, Y + 1e-7 * gaussian(1, COUNT), tolerance=1e-6).ok
 
 
 def test_same_key_same_fit_and_inputs_untouched():
     x, y = X.copy(), Y.copy()
     first, second = (rr.recover(KEY, FAMILY, x, y) for _ in range(2))
-    # A history has NaN where no step was taken.
-    jax.tree.map(np.testing.assert_array_equal, (first, x, y), (second, X, Y))
-
-
-@pytest.mark.slow
-def test_under_jit_and_vmap_failure_is_data():
-    labels = np.stack([Y, Y + 1, np.where(np.arange(200) == 3, np.nan, Y), -Y])
-    fits = jax.jit(jax.vmap(lambda y: rr.recover(KEY, FAMILY, X, y)))(labels)
-    expected = [rr.Status.EXACT, rr.Status.MISFIT, rr.Status.NON_FINITE, rr.Status.EXACT]
-    assert fits.status.tolist() == expected
-    assert rr.parameter_error(jax.tree.map(lambda leaf: leaf[0], fits.model), TRUTH) < 1e-10
-    with pytest.raises(rr.RecoveryError, match=r"2 of 4 fits failed, first at \(1,\). MISFIT"):
-        fits.check()
+    chex.assert_trees_all_equal((first, x, y), (second, X, Y))

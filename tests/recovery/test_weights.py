@@ -1,5 +1,3 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +6,7 @@ from hypothesis import strategies as st
 
 import jaxrl_recover as rr
 from jaxrl_recover.recovery.weights import refill
-from tests.support import KEY, compilations, gaussian, predict, teacher
+from tests.support import KEY, gaussian
 
 LINE = rr.Polynomial(1)
 X = np.asarray(gaussian(0, 600, 3))
@@ -32,6 +30,7 @@ def test_each_row_of_positive_weight_is_kept_once_and_the_rest_are_its_copies(we
     assert found.copies == pytest.approx(np.sum(np.bincount(y.astype(int)) ** 2) / 7)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:MISFIT")
 def test_labels_that_cannot_be_matched_get_weighted_least_squares():
     y, weights = X[:, 0] ** 3, np.exp(X[:, 0]) * (X[:, 1] < 1)
@@ -42,6 +41,7 @@ def test_labels_that_cannot_be_matched_get_weighted_least_squares():
     assert fit.residual == pytest.approx((weights @ (expected - y) ** 2 / (weights @ y**2)) ** 0.5)
 
 
+@pytest.mark.slow
 def test_a_row_of_weight_zero_may_hold_anything_and_weights_come_in_any_form():
     x, y, kept = X.copy(), X[:, 0] + 2, np.arange(600) % 3 > 0
     x[0], y[3], y[6] = np.nan, np.inf, 99
@@ -52,6 +52,7 @@ def test_a_row_of_weight_zero_may_hold_anything_and_weights_come_in_any_form():
     assert rr.select(KEY, [LINE], x, y, weights=kept)[1].queries == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [150, 400])
 def test_noisy_fits_have_the_estimate_and_the_errors_of_weighted_least_squares(kept):
     rng = np.random.default_rng(kept)
@@ -67,27 +68,6 @@ def test_noisy_fits_have_the_estimate_and_the_errors_of_weighted_least_squares(k
     assert np.mean(ratios) == pytest.approx(1, abs=0.1)
     with pytest.warns(rr.RecoveryWarning, match="MISFIT"):
         rr.recover(KEY, LINE, X, y + 5 * X[:, 1] ** 2, noisy=True, weights=weights)
-
-
-def test_a_phase_diagram_is_one_program():
-    truth = teacher(0, 4, 2)
-    x = gaussian(1, 80, 4)
-    y = predict(truth, x)
-
-    @jax.jit
-    @jax.vmap
-    def fit(count):
-        return rr.recover(KEY, rr.TwoLayer(2), x, y, weights=jnp.arange(80) < count)
-
-    fits = fit(jnp.array([0, 8, 50, 80]))
-    names = [rr.Status(it).name for it in fits.status.tolist()]
-    assert names == ["NON_FINITE", "UNDERDETERMINED", "EXACT", "EXACT"]
-    assert fits.queries[1:].tolist() == [8, 50, 80]
-    assert rr.parameter_error(jax.tree.map(lambda it: it[2], fits.model), truth) < 1e-8
-    counts = jnp.array([5, 6, 7, 60])
-    with compilations() as compiled:
-        fits = fit(counts)
-    assert not compiled and fits.ok.tolist() == [False, False, False, True]
 
 
 @pytest.mark.parametrize(

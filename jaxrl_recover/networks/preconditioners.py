@@ -15,6 +15,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import pytree, replace
 from jaxrl_recover.networks.elementwise import slopes
@@ -24,31 +25,35 @@ from jaxrl_recover.numerics.chunks import Chunks
 from jaxrl_recover.numerics.whitening import Whitening
 
 _RIDGE = 1e-4
-_ROWS_A_PARAMETER, _LEAST_ROWS = 4, 2048
+_ROWS_PER_PARAMETER, _LEAST_ROWS = 4, 2048
 _MOST_IN_SPAN, _ROWS_IN_SPAN, _KRONECKER_SHARE = 16, 16, 0.05
-_WORTH_SPAN = 2**20  # Entries of x, from which the passes that it saves outweigh its compilation.
+# From so many entries of x, the passes that the span's block saves outweigh its compilation.
+_MIN_ENTRIES_FOR_SPAN = 2**20
 # Up to so many weights, and so many products to form it, the whole matrix is the quicker.
 _MOST_IN_WHOLE, _PRODUCTS_IN_WHOLE = 256, 2**26
-Mixing = Callable[[jax.Array], jax.Array]
+RowPreconditioner = Callable[[jax.Array], jax.Array]
 _Net = TypeVar("_Net", Network, DeepNetwork)
 
 
-def mean_gram_inverse(columns: jax.Array) -> jax.Array:
+def mean_gram_inverse(columns: Float[Array, "n k"]) -> Float[Array, "k k"]:
+    """Return the inverse of the columns' matrix of mean products."""
     return gram_inverse(columns.T @ columns / len(columns), _RIDGE)
 
 
-def unit_mixing(x: jax.Array, network: Network) -> jax.Array:
-    """The inverse of mean(g_i g_j), (k, k), where the mean is over the outputs too."""
+def slope_gram_inverse(x: Float[Array, "n d"], network: Network) -> Float[Array, "k k"]:
+    """Return the inverse of mean(g_i g_j) for the units' slopes g, over samples and outputs."""
     gains, v = slopes(network.act, network.preactivations(x)), network.v
     if v.ndim == 1:
         return mean_gram_inverse(v * gains)
     return gram_inverse((gains.T @ gains) * (v @ v.T) / (len(x) * v.shape[1]), _RIDGE)
 
 
-def span_mixing(gains: jax.Array, z: jax.Array, rows: jax.Array, has_bias: bool) -> Mixing:
-    """Return about the inverse of J^T J / n in a network's whitened rows, (k, size).
+def span_preconditioner(
+    gains: Float[Array, "n k"], z: Float[Array, "n k"], rows: Float[Array, "k size"], has_bias: bool
+) -> RowPreconditioner:
+    """Return about the inverse of J^T J / n, as a map on a network's whitened rows.
 
-    `gains` are the output's slopes in the preactivations `z`, both (n, k). They depend on the
+    `gains` are the output's slopes in the preactivations `z`. They depend on the
     inputs within the rows' span, so the Kronecker product is far off there, above all for a
     rotation of two rows. That block is small enough to be formed and inverted.
     """
@@ -74,15 +79,17 @@ def span_mixing(gains: jax.Array, z: jax.Array, rows: jax.Array, has_bias: bool)
     return apply
 
 
-def is_small(x: jax.Array, network: Network) -> bool:
+def is_small(x: Float[Array, "n d"], network: Network) -> bool:
     """Return whether the whole of J^T J is cheap to form and to invert."""
     size = network.w.size + len(network.w) * (network.b is not None)
     cheap = size <= _MOST_IN_WHOLE and len(x) * size**2 <= _PRODUCTS_IN_WHOLE
     return cheap and not isinstance(x, Chunks)
 
 
-def whole_mixing(gains: jax.Array, x: jax.Array, whitening: Whitening) -> Mixing:
-    """Return the inverse of J^T J / n in a network's whitened rows, given its slopes (n, k)."""
+def full_preconditioner(
+    gains: Float[Array, "n k"], x: Float[Array, "n d"], whitening: Whitening
+) -> RowPreconditioner:
+    """Return the inverse of J^T J / n as a map on a network's whitened rows, given its slopes."""
     white = whitening.project(x, jnp.eye(whitening.size, dtype=x.dtype))
     jacobian = (gains[:, :, None] * white[:, None]).reshape(len(x), -1)
     solve = gram_solver(jacobian.T @ jacobian / len(x), _RIDGE)
@@ -94,22 +101,24 @@ class Kronecker:
     """The preconditioner for two-layer networks on the inputs `x`."""
 
     whitening: Whitening
-    x: jax.Array
+    x: Float[Array, "n d"]
 
     def __call__(self, network: Network) -> Callable[[Network], Network]:
-        """Gradient to step. A v of signs takes no step, which keeps it so."""
+        """Return the map from a gradient to a step. A v of signs takes no step."""
         whitening = self.whitening
         if network.is_signed and is_small(self.x, network):
             gains = network.v * slopes(network.act, network.preactivations(self.x))
-            mixing = whole_mixing(gains, self.x, whitening)
-        elif network.is_signed and math.prod(self.x.shape) >= _WORTH_SPAN:
+            precondition = full_preconditioner(gains, self.x, whitening)
+        elif network.is_signed and math.prod(self.x.shape) >= _MIN_ENTRIES_FOR_SPAN:
             z, rows = network.preactivations(self.x), whitening.from_raw(network.w, network.b)
-            mixing = span_mixing(network.v * slopes(network.act, z), z, rows, network.b is not None)
+            precondition = span_preconditioner(
+                network.v * slopes(network.act, z), z, rows, network.b is not None
+            )
         else:
-            mixing = partial(jnp.matmul, unit_mixing(self.x, network))
+            precondition = partial(jnp.matmul, slope_gram_inverse(self.x, network))
 
         def inner(gradient: Network) -> Network:
-            w, b = whitening.to_raw(mixing(whitening.pull_back(gradient.w, gradient.b)))
+            w, b = whitening.to_raw(precondition(whitening.pull_back(gradient.w, gradient.b)))
             return replace(gradient, v=jnp.zeros_like(gradient.v), w=w, b=b)
 
         if network.is_signed:
@@ -125,21 +134,21 @@ class Kronecker:
 
 
 @pytree
-class Outright:
-    """The preconditioner for small networks of any kind, from some rows of the inputs `x`."""
+class GaussNewton:
+    """The whole inverse of J^T J / n for a small network of any kind, from some rows of `x`."""
 
     whitening: Whitening
-    x: jax.Array
+    x: Float[Array, "n d"]
 
     def __call__(self, network: _Net) -> Callable[[_Net], _Net]:
         vector, rebuild = flatten_floats(network)
         outputs, whitening = count_outputs(network), self.whitening
-        wanted = max(_ROWS_A_PARAMETER * len(vector), _LEAST_ROWS) // outputs
-        wanted = min(max(wanted, _ROWS_A_PARAMETER * network.w.size), len(self.x))
+        wanted = max(_ROWS_PER_PARAMETER * len(vector), _LEAST_ROWS) // outputs
+        wanted = min(max(wanted, _ROWS_PER_PARAMETER * network.w.size), len(self.x))
         x = self.x[np.linspace(0, len(self.x) - 1, wanted).round().astype(int)]
 
         def to_raw(change: jax.Array) -> jax.Array:
-            """The first layer is moved in whitened coordinates, in which it loses no digits."""
+            """Unwhiten a change of the first layer, which loses no digits while it is white."""
             tree = rebuild(change)
             w, b = whitening.to_raw(
                 tree.w if tree.b is None else jnp.column_stack([tree.w, tree.b])
@@ -159,4 +168,4 @@ class Outright:
         return lambda gradient: rebuild(to_raw(inverse @ pull(flatten_floats(gradient)[0])[0]))
 
 
-Curvature = Kronecker | Outright
+NetworkPreconditioner = Kronecker | GaussNewton

@@ -1,4 +1,4 @@
-"""Samples that leave room for a kink give no `ok` fit, and well-spread ones still do."""
+"""Samples among which a kink could hide give no `ok` fit, and well-spread ones still do."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import jaxrl_recover as rr
 from tests.polynomials.teachers import error_on_fresh_inputs, quiet_recover
 from tests.support import gaussian, predict, samples
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 FAMILY = rr.TwoLayer(3, bias=True)
 

@@ -1,14 +1,14 @@
-"""Many noisy labels, whose first round needs no search, and fits that begin from a neighbour."""
+"""Many noisy labels, whose first round needs no search."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.recovery.search import Options, fit_and_judge
-from tests.support import KEY, gaussian, predict, samples, teacher
+from tests.recovery.shared import as_floats
+from tests.support import KEY, gaussian, predict, teacher
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 DIM, COUNT = 6, 20_000
 FAMILY = rr.TwoLayer(3, bias=True)
@@ -36,7 +36,7 @@ def exact_stderr(model, x, fresh, sigma):
 
 @pytest.mark.key
 def test_many_noisy_labels_need_no_search():
-    fit = rr.recover(KEY, FAMILY, X, predict(TRUTH, X) + 0.1 * NOISE, noisy=True)
+    fit = rr.recover(KEY, FAMILY, *as_floats(X, predict(TRUTH, X) + 0.1 * NOISE), noisy=True)
     assert fit.status == rr.Status.NOISY
     assert "search" not in fit.history
     fresh = gaussian(2, 500, DIM)
@@ -58,17 +58,6 @@ def test_a_rare_unit_beyond_the_family_is_a_misfit():
     y = predict(TRUTH, X) + 3 * np.maximum(X[:, 0] - 2.88, 0) + 0.1 * NOISE
     with pytest.warns(rr.RecoveryWarning, match="more than noise explains"):
         assert rr.recover(KEY, FAMILY, X, y, noisy=True).status == rr.Status.MISFIT
-
-
-@pytest.mark.parametrize("scales", [[2, -1, 0.01, 1], [1, 0, 1, -3], None])
-def test_a_hint_spares_the_descent_only_if_it_has_the_rows(scales):
-    hint, x, _ = samples(0, 10, 4, 120)
-    truth = teacher(7, 10, 4) if scales is None else rr.Network(scales, hint.w)
-    arguments = jnp.asarray(x), truth(x), jnp.asarray(1e-10), Options()
-    fit = fit_and_judge(KEY, rr.TwoLayer(4), *arguments, hint=hint)
-    assert fit.ok
-    assert rr.parameter_error(fit.model, truth) < 1e-10
-    assert (fit.history["decomposition"][1][0] > 1e-10) == (scales is None)
 
 
 def test_the_pipeline_alone_is_as_accurate_as_noise_allows():
