@@ -225,10 +225,9 @@ class FiniteRelaxer:
             sizes[path[taken]] += np.abs(terms[taken])
             if sim.horizon is None and self.lasting and h < depth:
                 # A loss on a branch that the policy does not take cannot raise the gap.
-                magnitude = np.where(taken, np.abs(found.residuals), found.residuals)[
-                    found.allowed
-                ].max()
-                magnitude = max(float(magnitude), 0) + (h == 0) * float(np.abs(found.value).max())
+                counted = np.where(taken, np.abs(found.residuals), found.residuals)
+                magnitude = max(float(counted[found.allowed].max()), 0)
+                magnitude += (h == 0) * float(np.abs(found.value).max())
                 magnitudes.append(sim.discount**h * magnitude)
                 if h + 1 == depth and (found.allowed & found.running).any():
                     more = self._extra_depth(np.array(magnitudes))
@@ -249,11 +248,8 @@ class FiniteRelaxer:
             if (room := longest_length(sim, self.dtype) - depth) <= 0:
                 raise NoBoundError(STILL_GROWING)
             return min(depth // 4 + 1, room)
-        cheap = (
-            self.lasting == 1
-            and self.widest <= self.settings.narrow
-            and self.steps < self.allowance / 4
-        )
+        narrow = self.widest <= self.settings.narrow
+        cheap = self.lasting == 1 and narrow and self.steps < self.allowance / 4
         return int(cheap and depth < deep_length(sim))
 
     def _record_visits(
@@ -286,9 +282,8 @@ class FiniteRelaxer:
         far = (behind > near) & ~nodes.on_policy
         share = np.divide(near, behind, out=np.ones(len(behind)), where=far) ** 2
         unit = 1 if self.proposal is None else PERIOD
-        return unit * np.ceil(draws * np.maximum(share, self.settings.least_share) / unit).astype(
-            np.int32
-        )
+        share = np.maximum(share, self.settings.least_share)
+        return unit * np.ceil(draws * share / unit).astype(np.int32)
 
     def _expand(
         self,

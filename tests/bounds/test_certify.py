@@ -41,6 +41,7 @@ def certify(table, values, policy=FIRST_ALLOWED, key=KEY, **options):
 
 
 @pytest.mark.parametrize("endless", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("no_rare_search")
 def test_true_values_give_the_optimum_and_the_policys_own_return(endless):
     table = small_table(horizon=None, discount=0.6) if endless else small_table()
     values = table.values()
@@ -54,6 +55,7 @@ def test_true_values_give_the_optimum_and_the_policys_own_return(endless):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("spoil", ["zero", "negated", "noisy"])
+@pytest.mark.usefixtures("no_rare_search")
 def test_the_bound_holds_when_the_values_are_poor_on_purpose(seed, spoil):
     table = small_table(seed)
     true = table.values()
@@ -66,6 +68,7 @@ def test_the_bound_holds_when_the_values_are_poor_on_purpose(seed, spoil):
 @pytest.mark.parametrize(
     "seed", [pytest.param(it, marks=pytest.mark.slow if it else pytest.mark.key) for it in range(6)]
 )
+@pytest.mark.usefixtures("no_rare_search")
 def test_a_policy_is_certified_above_its_true_loss_and_not_below(seed):
     table, key = small_table(seed), jax.random.key(seed)
     true = table.values()
@@ -156,6 +159,7 @@ def test_solve_certifies_a_policy_that_keeps_to_the_mask(solved):
 
 @pytest.mark.parametrize("method", [rr.Tabular(draws=1024), rr.Backward()], ids=["table", "nets"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_rare_search")
 def test_a_gap_out_of_reach_spends_more_and_resumes_to_the_same_result(method, tmp_path):
     def step(key, h, state, action):  # Only a tie leaves a table's gap open.
         return 1.0 * (jax.random.randint(key, (), -1, 3) == action) - ((action == 0) != h), state
@@ -215,6 +219,7 @@ def test_pictures_show_the_policy_its_value_and_the_interim_tests(solved):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [None, rr.Backward()], ids=["table", "networks"])
+@pytest.mark.usefixtures("no_rare_search")
 def test_an_endless_problem_gets_a_stationary_policy(method):
     table = small_table(3, horizon=None, discount=0.7)
     result = rr.solve(KEY, table.simulator, epsilon=0.1, budget=10 * BUDGET, method=method)

@@ -141,6 +141,7 @@ def regulator(share):
         *(pytest.param(it, marks=pytest.mark.slow) for it in (1.0, 0.0)),
     ],
 )
+@pytest.mark.usefixtures("no_rare_search")
 def test_solve_certifies_above_the_loss_by_riccati_and_not_below(share):
     sim, rule, best, loss = regulator(share)
     options = {"method": Given(rule), "budget": BUDGET}

@@ -66,6 +66,7 @@ def waiting(discount, delay, oldest, noise=0.0):
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.01])
+@pytest.mark.usefixtures("no_rare_search")
 def test_an_endless_bound_meets_a_prize_that_few_episodes_would_live_to(noise):
     sim = waiting(0.7, 30, 10**6, noise)
     found = rr.certify(KEY, sim, always(0), values=ZERO, epsilon=0.1, budget=1_000_000)
