@@ -25,6 +25,7 @@ from jaxrl_recover._jax import concurrently
 from jaxrl_recover.actions import Box
 from jaxrl_recover.bounds.ascent import AscentSettings, Gains, bound_gains
 from jaxrl_recover.bounds.estimates import Episodic
+from jaxrl_recover.bounds.mixture import Mixture
 from jaxrl_recover.bounds.penalties import (
     Futures,
     PolicyPaths,
@@ -41,13 +42,12 @@ from jaxrl_recover.bounds.relaxation import (
     Relaxation,
 )
 from jaxrl_recover.bounds.supergradients import corrections, nudges_up
-from jaxrl_recover.mdp.rare_outcomes import Situations
+from jaxrl_recover.mdp.rare_outcomes import RareDraws, Situations
 from jaxrl_recover.mdp.simulator import State, count_threads
 from jaxrl_recover.numerics.arrays import as_plain_array, concatenate
 from jaxrl_recover.solving.concavity import NO_GRADIENT, REMEDY
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.doubts import scale_of
-from jaxrl_recover.solving.importance import Proposal
 
 # The futures of each path in one call, and those that a correction uses: few, or many if there are
 # twice as many. Only powers of two of stratified futures are exchangeable.
@@ -70,6 +70,7 @@ class ConcaveSettings:
         scales: The multiples of the penalty that are tried. Less than all of it leaves some of the
             return's own slope, which keeps foresight from following an error across a flat region.
         trials: For each number of futures, so many calls of paths try the variants.
+        rare_draws: The draws on a path that are chosen for being rare, if any outcome is.
         first_draws: The futures of each path in the first sample for an epsilon.
         default_paths: The most paths of a sample when no epsilon is given.
         default_draws: The most futures of each path in such a sample.
@@ -87,6 +88,7 @@ class ConcaveSettings:
     nudges: tuple[float, ...] = (0.0, 0.01, 0.12)
     scales: tuple[float, ...] = (1.0, 0.95, 0.85, 0.7)
     trials: int = 2
+    rare_draws: float = 0.25
     first_draws: int = _FUTURES
     default_paths: int = 4096
     default_draws: int = 256
@@ -134,7 +136,7 @@ class ConcaveRelaxer:
     deadline: float = math.inf  # On the monotonic clock.
     steps: int = 0
     round_off: float = 0.0  # A gap below this may have been lost beside the rewards.
-    proposal: Proposal | None = None
+    proposal: Mixture | None = None
     variant: Variant = dataclasses.field(default_factory=Variant)
     tried: list[int] = dataclasses.field(default_factory=list)  # The futures of each trial so far.
     threads: int = 1  # Until the programs are compiled, which two threads would both do.
@@ -179,6 +181,11 @@ class ConcaveRelaxer:
         visits = jax.device_get(jax.tree.map(as_plain_array, (own.states, own.actions)))
         visits = jax.tree.map(lambda it: it.reshape(horizon * self.rows, *it.shape[2:]), visits)
         return Situations(np.repeat(np.arange(horizon, dtype=np.int32), self.rows), *visits)
+
+    def favour(self, rng: np.random.Generator, rare: RareDraws) -> None:
+        """Make the paths and their futures meet these rare outcomes often."""
+        share = self.settings.rare_draws / self.problem.sim.horizon
+        self.proposal = Mixture.of(rng, rare, share, self.dtype)
 
     def default_sample(self) -> tuple[int, int]:
         """Return the paths and draws of a sample when no epsilon is given."""

@@ -38,7 +38,7 @@ from jaxrl_recover.mdp.evaluate import (
     not_allowed,
     not_an_action,
 )
-from jaxrl_recover.mdp.rare_outcomes import Situations
+from jaxrl_recover.mdp.rare_outcomes import RareDraws, Situations
 from jaxrl_recover.mdp.simulator import (
     Simulator,
     State,
@@ -158,6 +158,10 @@ class FiniteRelaxer:
         """Return states and actions that paths meet, if there are any."""
         self.paths(key, min(self.batch(0, 0), self.rows), 0)
         return concatenate(self.visited) if self.visited else None
+
+    def favour(self, rng: np.random.Generator, rare: RareDraws) -> None:
+        """Make the paths and their inner draws meet these rare outcomes often."""
+        self.proposal = Proposal.of(rng, rare, self.dtype)
 
     def default_sample(self) -> tuple[int, int]:
         """Return the paths and draws of a sample when no epsilon is given."""

@@ -23,6 +23,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.actions import Box
+from jaxrl_recover.bounds.mixture import Mixture
 from jaxrl_recover.bounds.quasi_random import QuasiRandom, Seed, masks
 from jaxrl_recover.bounds.relaxation import Relaxation
 from jaxrl_recover.mdp.limits import interval
@@ -30,9 +31,7 @@ from jaxrl_recover.mdp.noise import Noise, split_step
 from jaxrl_recover.mdp.rollouts import begin_at_reset, discount_over
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
 from jaxrl_recover.numerics.arrays import take
-from jaxrl_recover.solving.importance import Proposal
 
-RARE_DRAWS = 0.25  # On a path, under importance sampling.
 AT_LIMIT = 0.02  # An action within this share of its interval from a limit is taken to follow it.
 
 
@@ -72,7 +71,7 @@ class Gradients(NamedTuple):
 def draw_futures(
     key: jax.Array,
     sim: Simulator,
-    proposal: Proposal | None,
+    proposal: Mixture | None,
     numbers: Int[np.ndarray, " paths"],
     first: np.int32,
     futures: int,
@@ -80,30 +79,30 @@ def draw_futures(
 ) -> Futures:
     """Draw each path's futures from number `first` on. A path's number chooses its pool of keys.
 
-    With no proposal, one key's futures are stratified together where the noise allows it.
+    One key's futures are stratified together, unless some draw is out of reach.
     """
     draw = split_step(sim, find_signature(sim, dtype)).draw
-    shape = sim.horizon, len(numbers), futures
-    ratios = jnp.ones(shape, dtype)
-    if quasi := None if proposal else QuasiRandom.of(draw):
-        seeds = jax.vmap(jax.vmap(quasi.seed))(jax.random.split(key, shape[:2]))
-        wanted = first + jnp.arange(futures, dtype=jnp.int32)
-        table = jax.vmap(partial(masks, columns=sim.horizon * quasi.size))(wanted)
+    shape, wanted = (sim.horizon, len(numbers), futures), jnp.arange(futures, dtype=jnp.int32)
+    ratios, keys = jnp.ones(shape, dtype), jax.random.split(key, shape[:2])
 
+    def stratified(seed: Callable[[jax.Array], Seed], size: int) -> jax.Array:
         def masked(seeds: Seed, table: jax.Array) -> jax.Array:
             return (seeds.words ^ table[:, seeds.columns]).swapaxes(0, 1)
 
-        words = jax.vmap(masked, (0, 1))(seeds, table.reshape(futures, sim.horizon, -1))
-        noise = jax.vmap(quasi.noise)(words.reshape(-1, quasi.size))
+        table = jax.vmap(partial(masks, columns=sim.horizon * size))(first + wanted)
+        seeds = jax.vmap(jax.vmap(seed))(keys)
+        return jax.vmap(masked, (0, 1))(seeds, table.reshape(futures, -1, size)).reshape(-1, size)
+
+    if proposal is not None:
+        words = stratified(lambda key: Seed(jax.random.bits(key, (1,), jnp.uint32), wanted[:1]), 1)
+        picked, ratios = proposal.pick(
+            words[:, 0], jnp.broadcast_to(numbers[:, None], shape).ravel()
+        )
+        noise, ratios = jax.vmap(draw)(picked), ratios.reshape(shape)
+    elif quasi := QuasiRandom.of(draw):
+        noise = jax.vmap(quasi.noise)(stratified(quasi.seed, quasi.size))
     else:
-        keys = jax.random.split(jax.random.fold_in(key, first), math.prod(shape))
-        if proposal is not None:
-            chance, paths = RARE_DRAWS / sim.horizon, jnp.broadcast_to(numbers[:, None], shape)
-            coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys)
-            rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)
-            keys, shares = proposal.draw(picks, paths.ravel(), rare)
-            ratios = (shares / jnp.where(rare, chance, 1 - chance)).astype(dtype).reshape(shape)
-        noise = jax.vmap(draw)(keys)
+        noise = jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, first), math.prod(shape)))
     return Futures([it.reshape(*shape, *it.shape[1:]) for it in noise], ratios)
 
 

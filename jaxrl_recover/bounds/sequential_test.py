@@ -32,7 +32,7 @@ from jaxrl_recover.mdp.simulator import Signature
 from jaxrl_recover.numerics.arrays import concatenate, host_generator
 from jaxrl_recover.solving.concavity import why_no_concave_bound
 from jaxrl_recover.solving.diagnose import Facts
-from jaxrl_recover.solving.importance import REPLICATES, Proposal
+from jaxrl_recover.solving.importance import REPLICATES
 from jaxrl_recover.status import RecoveryWarning, Status
 
 _RISK = 0.05  # Of a wrong certificate. Each interim test takes half of what is left.
@@ -216,7 +216,8 @@ class _SequentialTest:
         rare = search_rare(rng, relaxer.problem.sim, signature, situations, work, self.left // 8)
         relaxer.steps += rare.steps
         if rare.importance.any():
-            relaxer.proposal, self.pooled = Proposal.of(rng, rare, signature.dtype), rare.pool.whole
+            relaxer.favour(rng, rare)
+            self.pooled = rare.pool.whole
 
     def sample(self, count: int, draws: int) -> PathSums:
         """Return at least `count` paths, or those that the allowance pays for."""
