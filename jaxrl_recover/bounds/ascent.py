@@ -95,7 +95,7 @@ def bound_gains(
     key: jax.Array,
     sim: Simulator,
     own: PolicyPaths,
-    prices: Float[Array, "horizon paths dim"],
+    prices: Float[np.ndarray, "horizon paths dim"],
     iterations: np.int32,
     settings: AscentSettings,
     dtype: np.dtype,

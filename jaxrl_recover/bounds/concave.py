@@ -138,7 +138,8 @@ class ConcaveRelaxer:
     round_off: float = 0.0  # A gap below this may have been lost beside the rewards.
     proposal: Mixture | None = None
     variant: Variant = dataclasses.field(default_factory=Variant)
-    tried: list[int] = dataclasses.field(default_factory=list)  # The futures of each trial so far.
+    # For each number of futures, the gains in each trial so far, by variant and path.
+    scores: dict[int, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     threads: int = 1  # Until the programs are compiled, which two threads would both do.
 
     @classmethod
@@ -218,13 +219,15 @@ class ConcaveRelaxer:
             while calls and self._should_try_variants(count, draws):
                 charged.append(self._try_variants(ascent_key, *calls.pop(0), draws))
             self.steps += len(calls) * self.rows * self._penalty_cost(draws)
-            charged += concurrently(lambda call: self.charged(*call, draws), calls, self.threads)
-            gains = self._ascend(ascent_key, charged)
+            charged += concurrently(
+                lambda it: self.charged(it[0], it[1], draws), calls, self.threads
+            )
+            gains = self._ascend(ascent_key, charged, self.iterations)
         except (ValueError, NotImplementedError) as error:
             raise NoBoundError(f"{NO_GRADIENT}, and a policy with no side effects") from error
         while self._should_ascend_longer(gains, draws):
             self.iterations *= 2
-            gains = self._ascend(ascent_key, charged)
+            gains = self._ascend(ascent_key, charged, self.iterations)
         if not np.isfinite(gains.most).all():
             raise NoBoundError(_NOT_FINITE)
         self.round_off = max(self.round_off, float(gains.round_off.mean()))
@@ -279,7 +282,8 @@ class ConcaveRelaxer:
         def prices(nudge: float) -> _Prices:
             added = np.zeros_like(charges)
             if nudge:
-                moves, widths = nudges_up(*jax.device_get((own.actions, own.limits)), mean, nudge)
+                actions, limits = jax.device_get((own.actions, own.limits))
+                moves, widths = nudges_up(actions, limits, mean, nudge)
                 there = [branch_gradients(problem, own, it, moves, dtype) for it in futures]
                 added += np.asarray(corrections(here, there, mean, widths))
             return np.asarray(action_prices(problem, own, charges + added, dtype))
@@ -287,16 +291,13 @@ class ConcaveRelaxer:
         return own, {nudge: prices(nudge) for nudge in nudges}
 
     def _variants(self, draws: int) -> list[Variant]:
-        """Return the variants that differ from the present one in at most one setting."""
+        """Return the variants that there are with so many futures."""
         nudges = self.settings.nudges if self._nudged(draws) else (0.0,)
-        present = self.variant._replace(nudge=self.variant.nudge if len(nudges) > 1 else nudges[0])
-        variants = [present, *(present._replace(nudge=it) for it in nudges)]
-        variants += [present._replace(scale=it) for it in self.settings.scales]
-        return list(dict.fromkeys(variants))
+        return [Variant(nudge, scale) for nudge in nudges for scale in self.settings.scales]
 
     def _should_try_variants(self, count: int, draws: int) -> bool:
         """Return whether the variants are due a trial, and the steps allow one beside the paths."""
-        due = self.noisy and self.tried.count(draws) < self.settings.trials
+        due = self.noisy and len(self.scores.get(draws, ())) < self.settings.trials
         steps = count * self.path_cost(draws, nudges=1) + 2 * self.rows * self._trial_cost(draws)
         return due and self.steps + steps <= self.allowance
 
@@ -313,24 +314,26 @@ class ConcaveRelaxer:
                 raise
             self.settings = dataclasses.replace(self.settings, nudges=(0.0,))
             return self._try_variants(ascent_key, key, first, draws)
-        self.steps += self.rows * self._penalty_cost(draws, np.count_nonzero(nudges))
+        self.steps += self.rows * self._penalty_cost(draws, sum(map(bool, nudges)))
         prices = np.stack([it.scale * by_nudge[it.nudge] for it in variants])
-        gains = self._ascend(ascent_key, [_Charged(own, it) for it in prices])
+        # What the ascent reaches settles long before its bound does.
+        gains = self._ascend(ascent_key, [_Charged(own, it) for it in prices], self.iterations // 2)
         weights = np.asarray(own.ratios, float).prod(axis=0)
-        scores = weights * (gains.most + gains.reached).reshape(len(variants), -1)
-        self.variant = variants[_lowest(scores, np.ones((1, self.rows), bool))[0]]
-        self.tried.append(draws)
-        chosen = _lowest(scores, ~np.eye(self.rows, dtype=bool))
+        self.scores.setdefault(draws, []).append(weights * gains.reached.reshape(len(variants), -1))
+        scores = np.hstack(self.scores[draws])
+        numbers = np.arange(scores.shape[1])
+        self.variant = variants[_lowest(scores, numbers[None] >= 0)[0]]
+        chosen = _lowest(scores, numbers[-self.rows :, None] != numbers)
         return _Charged(own, prices[chosen, :, np.arange(self.rows)].swapaxes(0, 1))
 
-    def _ascend(self, key: jax.Array, charged: list[_Charged]) -> Gains:
+    def _ascend(self, key: jax.Array, charged: list[_Charged], iterations: int) -> Gains:
         """Bound the gain of every path, or raise if one shows that the return is not concave."""
-        options = np.int32(self.iterations), self.settings.ascent, self.dtype
+        options = np.int32(iterations), self.settings.ascent, self.dtype
 
         def call(paths: _Charged) -> Gains:
             return bound_gains(key, self.problem.sim, *paths, *options)
 
-        self.steps += len(charged) * self.rows * self._ascent_cost(self.iterations)
+        self.steps += len(charged) * self.rows * self._ascent_cost(iterations)
         gains: Gains = concatenate(concurrently(call, charged, self.threads))
         if gains.contradicted.any():
             raise NoBoundError(_NOT_CONCAVE)
@@ -371,10 +374,9 @@ class ConcaveRelaxer:
 
     def _trial_cost(self, draws: int) -> int:
         """Return the steps that a trial of the variants adds to one path."""
-        corrected = self._penalty_cost(draws, len(self.settings.nudges)) - self._penalty_cost(
-            draws, 1
-        )
-        return corrected + len(self._variants(draws)) * self._ascent_cost(self.iterations)
+        plain, corrected = (self._penalty_cost(draws, it) for it in (1, len(self.settings.nudges)))
+        ascents = len(self._variants(draws)) * self._ascent_cost(self.iterations // 2)
+        return corrected - plain + ascents
 
     def _penalty_cost(self, draws: int, nudges: int | None = None) -> int:
         """Return the steps of one path's penalty, with so many nudges or the present variant's."""

@@ -128,7 +128,7 @@ def branch_gradients(
     problem: Relaxation,
     own: PolicyPaths,
     futures: Futures,
-    nudges: Float[Array, "horizon paths dim"] | None,
+    nudges: Float[np.ndarray, "horizon paths dim"] | None,
     dtype: np.dtype,
 ) -> Gradients:
     """Branch from every level's state, and let the policy go on in each future.
@@ -175,7 +175,7 @@ def branch_gradients(
 def action_prices(
     problem: Relaxation,
     own: PolicyPaths,
-    charges: Float[Array, "horizon paths entries"],
+    charges: Float[np.ndarray, "horizon paths entries"],
     dtype: np.dtype,
 ) -> Float[Array, "horizon paths dim"]:
     """Restate charges on departures from the policy and its states as charges on the actions."""

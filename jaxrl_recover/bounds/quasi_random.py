@@ -92,7 +92,8 @@ def masks(number: Int[Array, ""], columns: int) -> UInt32[Array, " columns"]:
     """Return the mask of a draw. That of draw 0 changes nothing, and that of draw 1 inverts."""
     basis = _basis(min(columns, _MOST_COLUMNS))
     digits = (number.astype(jnp.int32) >> np.arange(len(basis), dtype=np.int32)) & 1
-    return jnp.resize(jnp.bitwise_xor.reduce(jnp.where(digits[:, None] == 1, basis, 0)), columns)
+    mask = jnp.bitwise_xor.reduce(jnp.where(digits[:, None] == 1, basis, 0))
+    return jnp.resize(mask, (columns,))
 
 
 @functools.cache

@@ -41,8 +41,8 @@ def nudges_up(
 def corrections(
     here: Sequence[Gradients],
     nudged: Sequence[Gradients],
-    mean: Float[Array, "horizon paths dim"],
-    widths: Float[Array, "horizon paths dim"],
+    mean: _ByAction,
+    widths: _ByAction,
     iterations: int = 60,
     ridge: float = 1e-3,
 ) -> Float[Array, "horizon paths entries"]:
@@ -77,12 +77,12 @@ def _shares(
     # Futures with large changes get no larger shares, since heavy tails would then dominate.
     directions, weighted = changes / (norms + unit / 3), weights[:, None] * changes / unit
     curvature = directions.T @ weighted
-    ridge = ridge * nonzero(jnp.trace(curvature)) / len(mean)
-    inverse = jnp.linalg.inv(curvature + ridge * jnp.eye(len(mean), dtype=mean.dtype))
+    damping = ridge * nonzero(jnp.trace(curvature)) / len(mean)
+    inverse = jnp.linalg.inv(curvature + damping * jnp.eye(len(mean), dtype=mean.dtype))
 
     def iterate(carry: PyTree, momentum: jax.Array) -> PyTree:
         ahead = carry[0] + momentum * (carry[0] - carry[1])
-        left = jnp.clip(directions @ ahead, 0, 1) @ weighted + mean / unit + ridge * ahead
+        left = jnp.clip(directions @ ahead, 0, 1) @ weighted + mean / unit + damping * ahead
         return (ahead - inverse @ left, carry[0]), None
 
     numbers = jnp.arange(iterations, dtype=mean.dtype)

@@ -182,8 +182,8 @@ def _segments(
     pool = sample_many(pool_key, sim.actions, 2 * count, dtype)
     pool = jax.vmap(sim.actions.project)(1.5 * pool - pool.mean(axis=0) / 2)
     numbers = np.arange(count, dtype=np.int32)
-    spans, gaps = (horizon ** (it / 8) for it in (numbers % 8, numbers // 8 % 9))
-    spans, phases = (jnp.asarray(it, jnp.float32) for it in (spans, numbers / count))
+    lasting, gaps = (horizon ** (it / 8) for it in (numbers % 8, numbers // 8 % 9))
+    spans, phases = (jnp.asarray(it, jnp.float32) for it in (lasting, numbers / count))
     rest = 1 - jnp.asarray(length, pool.dtype)
     starts = begin_at_reset(start_key, sim, signature, count).states
     starts = jax.tree.map(lambda it: jnp.concatenate([it] * 3), starts)
