@@ -88,6 +88,7 @@ def test_the_second_moment_of_bytes():
     assert rr.numerics.hermite_moment(x, y, None, None)[0, 0] == (3 * 39_999 + 5 * 9_999) / 2
 
 
+@pytest.mark.slow
 def test_models_take_integers_beyond_32_bits_without_x64():
     milliseconds = np.array([[1_700_000_000_000]])
     with jax.enable_x64(False):
@@ -123,6 +124,7 @@ def test_indexes_in_different_orders_are_refused(call, index):
         call(x, y.sort_values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "x_index", [range(6), range(1, 7), [9, 4, 0, 7, 2, 8], list("abcdef"), NESTED]
 )
