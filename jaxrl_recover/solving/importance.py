@@ -5,27 +5,29 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from jaxrl_recover.mdp.rare_outcomes import RareDraws
 from jaxrl_recover.numerics.scenarios import resample
 
-REPLICATES = 16  # Independent parts of the pool. Their differences show its sampling error.
+REPLICATES = 16  # The pool has so many independent parts, whose differences show its error.
 PERIOD = 4  # One in so many draws of an expectation is a rare one.
 
 
 class Proposal(NamedTuple):
-    """For each replicate, keys of two kinds: the usual, and the rare.
+    """A proposal distribution that holds, for each replicate, usual keys and rare keys.
 
     The mean of `shares` times any function of `keys` is that kind's part of the function's mean.
     """
 
-    keys: jax.Array  # (replicates, 2, n, 2)
-    shares: jax.Array  # (replicates, 2, n)
+    keys: UInt32[Array, "replicates 2 count bits"]
+    shares: Float[Array, "replicates 2 count"]
 
     @classmethod
     def of(
         cls, rng: np.random.Generator, rare: RareDraws, dtype: np.dtype, count: int = 2**15
     ) -> "Proposal":
+        """Resample `count` keys of each kind for each replicate, the rare by their importance."""
         pool, weights = rare.pool, rare.pool.weights
         rows, shares = np.zeros((REPLICATES, 2, count), int), np.zeros((REPLICATES, 2, count))
         for number, part in enumerate(pool.parts(REPLICATES)):
@@ -37,17 +39,17 @@ class Proposal(NamedTuple):
         return cls(*jax.device_put((pool.keys[rows], shares.astype(dtype))))
 
     def draw(
-        self, keys: jax.Array, paths: jax.Array, rare: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """For each path and its own key, return a key of the wanted kind and its share."""
+        self, keys: Key[Array, " n"], paths: Int[Array, "..."], rare: Bool[Array, "..."]
+    ) -> tuple[Key[Array, " n"], Float[Array, " n"]]:
+        """Return a key of the wanted kind for each path, from its replicate, and its share."""
         picks = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(keys)
         picks %= self.shares.shape[-1]
         at = paths % REPLICATES, rare.astype(jnp.int32), picks.astype(jnp.int32)
         return jax.random.wrap_key_data(self.keys[at]), self.shares[at]
 
     def draw_mixed(
-        self, keys: jax.Array, paths: jax.Array, chance: jax.Array | float
-    ) -> tuple[jax.Array, jax.Array]:
+        self, keys: Key[Array, " n"], paths: Int[Array, " n"], chance: Float[Array, ""] | float
+    ) -> tuple[Key[Array, " n"], Float[Array, " n"]]:
         """Return a key for each path, which is rare with this chance, and its importance weight."""
         coins, picks = jax.vmap(jax.random.split, out_axes=1)(keys)
         rare = jax.vmap(lambda key: jax.random.bernoulli(key, chance))(coins)

@@ -1,6 +1,6 @@
 """Probes of the actor, which fit the critic and show how long an action's effects last.
 
-A probe's episodes come in threes that share their noise. The first follows the actor. The others
+A probe's episodes come in triples that share their noise. The first follows the actor. The others
 are shifted on one step, in opposite directions, so that their sum cancels most of that noise.
 """
 
@@ -9,197 +9,218 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.rollouts import returns_to_go
 from jaxrl_recover.numerics.arrays import choose, nonzero, take
-from jaxrl_recover.solving.pathwise.episodes import BLOCK, EpisodeDraws, TrainingProblem, Window
-from jaxrl_recover.solving.pathwise.networks import Actor, Scaling, Weights, clock_of
-from jaxrl_recover.solving.pathwise.policy import Critic, excess_of
-from jaxrl_recover.solving.pathwise.training import Schedule, Trainee, rate_share
+from jaxrl_recover.solving.pathwise.actor import ActorState
+from jaxrl_recover.solving.pathwise.cycles import CycleSchedule
+from jaxrl_recover.solving.pathwise.episodes import EpisodeDraws, Window
+from jaxrl_recover.solving.pathwise.networks import Actor, Scaling, Weights, level_features
+from jaxrl_recover.solving.pathwise.policy import Critic, clipped_distance
+from jaxrl_recover.solving.pathwise.problem import BLOCK, TrainingProblem
 
-TRIO = 3
+_TRIPLE = 3
 _OPTIMISER = optax.scale_by_adam(b2=0.99)
-_RATE, _FITS, _ROWS, _RANK = 0.03, 8, 128, 4
-_FORGOTTEN = 0.01  # Of a shift's largest effect on the state, at the end of the lookahead.
 
 
 class CriticState(NamedTuple):
+    """All that passes from one update of the critic to the next.
+
+    Attributes:
+        gain: The long-run reward of a step.
+        lasting_effect: The share of a shift's effect on the state that outlasts the lookahead.
+        steps: The simulator steps that the probes have taken.
+    """
+
     critic: Critic
-    moments: PyTree  # The optimiser's.
-    gain: jax.Array  # The long-run reward a step.
-    memory: jax.Array  # The share of a shift's effect that is left after the lookahead.
-    steps: jax.Array  # Of the simulator.
+    optimiser: optax.OptState
+    gain: Float[Array, ""]
+    lasting_effect: Float[Array, ""]
+    steps: Int[Array, ""]
 
 
-def first_student(key: jax.Array, task: TrainingProblem, actor: Actor) -> CriticState:
+def init_critic(key: jax.Array, problem: TrainingProblem, actor: Actor) -> CriticState:
+    """Return an untrained critic that is as wide as the actor."""
     weights_key, coupling_key = jax.random.split(key)
-    (dim, clock), width = actor.weights.gains.shape, len(actor.weights.first)
-    zero, entries = jnp.zeros((), task.dtype), 2 * len(actor.inputs.centre)
+    (dim, features), width = actor.weights.gains.shape, len(actor.weights.first)
+    dtype, rank = problem.dtype, min(problem.spec.critic.rank, dim)
+    zero, entries = jnp.zeros((), dtype), 2 * len(actor.inputs.centre)
     critic = Critic(
-        Weights.initial(weights_key, entries, clock, width, 2, task.dtype),
-        jnp.full((3, dim), -2, task.dtype),
-        jax.random.normal(coupling_key, (min(_RANK, dim), dim), task.dtype) / 10,
-        Scaling(zero, zero),
-        zero,
+        weights=Weights.initial(weights_key, entries, features, width, 2, dtype),
+        terms=jnp.full((3, dim), -2, dtype),
+        coupling=jax.random.normal(coupling_key, (rank, dim), dtype) / 10,
+        values=Scaling(zero, zero),
+        unit=zero,
     )
     # Optax raises a float to its count, which strict promotion refuses for an integer.
-    moments = _OPTIMISER.init(critic[:3])._replace(count=zero)
-    return CriticState(critic, moments, zero, zero, jnp.int32(0))
+    optimiser = _OPTIMISER.init(critic[:3])._replace(count=zero)
+    return CriticState(critic, optimiser, zero, zero, jnp.int32(0))
 
 
 @compiled(level=0)
-def probe_of(task: TrainingProblem, batch: EpisodeDraws) -> EpisodeDraws:
-    """Return a batch of trios. An endless problem's are shifted on their first step."""
-    key = jax.random.fold_in(jax.random.wrap_key_data(batch.key), 2**30)
-    numbers, (count, dim) = jnp.arange(task.batch, dtype=jnp.int32), batch.shifts.shape
-    twins, signs = numbers // TRIO * TRIO, (numbers + 1) % TRIO - 1
-    drawn = jax.random.uniform(key, (count, dim + 2), task.dtype)[twins]
+def draw_probe(problem: TrainingProblem, draws: EpisodeDraws) -> EpisodeDraws:
+    """Return a batch of triples. Those of an endless problem are shifted on their first step."""
+    key = jax.random.fold_in(jax.random.wrap_key_data(draws.key), 2**30)
+    numbers, (count, dim) = jnp.arange(problem.batch_size, dtype=jnp.int32), draws.shifts.shape
+    ids, signs = numbers // _TRIPLE * _TRIPLE, (numbers + 1) % _TRIPLE - 1
+    drawn = jax.random.uniform(key, (count, dim + 2), problem.dtype)[ids]
     sizes = 0.2 * 20 ** drawn[:, :1] / dim**0.5
-    levels = (drawn[:, 1] * (task.sim.horizon or 0)).astype(jnp.int32)
-    return batch._replace(
-        starts=task.rounded(take(batch.starts, twins), task.dtype),
-        key=batch.key ^ jnp.uint32(1),
-        twins=twins,
-        jitter=jnp.zeros_like(batch.jitter),
-        shifts=signs[:, None].astype(task.dtype) * sizes * (2 * drawn[:, 2:] - 1),
-        first=levels,
-        last=levels,
+    levels = (drawn[:, 1] * (problem.sim.horizon or 0)).astype(jnp.int32)
+    return draws._replace(
+        starts=problem.round_states(take(draws.starts, ids), problem.dtype),
+        key=draws.key ^ jnp.uint32(1),
+        noise_ids=ids,
+        exploration=jnp.zeros_like(draws.exploration),
+        shifts=signs[:, None].astype(problem.dtype) * sizes * (2 * drawn[:, 2:] - 1),
+        shift_start=levels,
+        shift_end=levels,
         rounded=jnp.bool_(True),
     )
 
 
 @compiled(level=1)
-def study(
-    task: TrainingProblem,
-    schedule: Schedule,
-    trainee: Trainee,
-    student: CriticState,
+def update_critic(
+    problem: TrainingProblem,
+    schedule: CycleSchedule,
+    actor_state: ActorState,
+    state: CriticState,
     probe: EpisodeDraws,
-    steps: Window,
-) -> tuple[CriticState, jax.Array]:
-    """Take a few steps of the critic on one probe. Also return the next lookahead.
+    window: Window,
+) -> tuple[CriticState, Int[Array, ""]]:
+    """Take a few steps of the critic on the window of one probe. Also return the next lookahead.
 
-    That grows while a shift's effects outlast it, and shrinks once they are long gone.
+    The lookahead grows while a shift's effects outlast it, and shrinks once they are long gone.
     """
-    actor, share = trainee.actor, rate_share(schedule, trainee.updates - 1)
-    returns, gain = _returns(task, probe, steps)
-    returns /= jnp.roll(steps.weights, 1, axis=0).at[0].set(1)
-    sound = steps.running & jnp.isfinite(returns)
-    returns = jnp.where(sound, returns, 0)
+    actor, settings, horizon = actor_state.actor, problem.spec.critic, problem.sim.horizon
+    rate_share = schedule.rate_share(actor_state.updates - 1, problem.spec.actor.warm_up)
+    returns, gain = _returns(problem, probe, window)
+    returns /= jnp.roll(window.weights, 1, axis=0).at[0].set(1)
+    valid = window.running & jnp.isfinite(returns)
+    returns = jnp.where(valid, returns, 0)
 
     def inputs(times: jax.Array, episodes: jax.Array) -> tuple[jax.Array, jax.Array]:
-        states = task.restored(take(steps.states, (times[:, None], episodes[:, None])))
-        x = actor.standardise(jax.vmap(task.observe)(states, times)[:, 0])
-        return jnp.clip(jnp.nan_to_num(x), -1e3, 1e3), clock_of(times, task.sim.horizon, task.dtype)
+        states = problem.restore_keys(take(window.states, (times[:, None], episodes[:, None])))
+        x = actor.standardise(jax.vmap(problem.observe)(states, times)[:, 0])
+        return jnp.clip(jnp.nan_to_num(x), -1e3, 1e3), level_features(times, horizon, problem.dtype)
 
-    # One row in eight is a start, whose value is the prediction that users see.
-    drawn = jax.random.uniform(jax.random.wrap_key_data(probe.key), (2, _FITS * _ROWS))
-    episodes = (drawn[0] * (task.batch // TRIO)).astype(jnp.int32) * TRIO
-    lasted = jnp.minimum(sound.sum(axis=0, dtype=jnp.int32), task.learned(probe.lookahead))[
-        episodes
+    # The value is fitted on unshifted episodes. One row in eight is a start, which users see.
+    key, rows = jax.random.wrap_key_data(probe.key), settings.rows
+    drawn = jax.random.uniform(key, (2, settings.steps * rows))
+    episodes = (drawn[0] * (problem.batch_size // _TRIPLE)).astype(jnp.int32) * _TRIPLE
+    lengths = valid.sum(axis=0, dtype=jnp.int32)
+    lengths = jnp.minimum(lengths, problem.learned_steps(probe.lookahead))[episodes]
+    times = (drawn[1] * lengths.astype(drawn.dtype)).astype(jnp.int32).at[::8].set(0)
+    targets, counted = returns[times, episodes], valid[times, episodes]
+
+    # The cost of leaving the actor's action is fitted on what each triple's shifts lost.
+    plain = jnp.arange(0, problem.batch_size, _TRIPLE)
+    levels, shifted = probe.shift_start[plain], plain + jnp.array([[1], [2]])
+    at_shifts, actions = inputs(levels, plain), jnp.nan_to_num(window.actions[levels, plain])
+    distances = jnp.nan_to_num(window.actions[levels, shifted] - actions) / actor.outputs.scale
+    clipped = clipped_distance(actor, actor.weights(*at_shifts), actions)
+    paired = valid[levels, plain] & valid[levels, shifted].all(axis=0)
+    costs = jnp.where(paired, jnp.sum(returns[levels, plain] - returns[levels, shifted], axis=0), 0)
+    critic = _rescale(state.critic, targets, counted, costs, rate_share)
+
+    def with_parameters(parameters: PyTree) -> Critic:
+        return Critic._make((*parameters, *critic[3:]))
+
+    def loss(parameters: PyTree, minibatch: PyTree) -> jax.Array:
+        trial, (x, features, wanted, kept) = with_parameters(parameters), minibatch
+        values, sizes = trial.outputs(*map(jnp.vstack, zip((x, features), at_shifts, strict=True)))
+        errors = values[:rows] - (wanted - critic.values.centre) / critic.values.scale
+        predicted = jnp.where(paired, sizes[rows:] * trial.cost(distances, clipped).sum(axis=0), 0)
+        cost_errors = optax.huber_loss(predicted, costs / critic.unit, delta=10)
+        return jnp.mean(jnp.where(kept, errors**2, 0)) + 0.01 * cost_errors.mean()
+
+    def descend(carry: PyTree, minibatch: PyTree) -> PyTree:
+        parameters, optimiser = carry
+        gradient = jax.tree.map(jnp.nan_to_num, jax.grad(loss)(parameters, minibatch))
+        direction, optimiser = _OPTIMISER.update(optax.tree.clip(gradient, -1e3, 1e3), optimiser)
+        parameters = optax.tree.add_scale(parameters, -settings.rate * rate_share, direction)
+        return (parameters, optimiser), None
+
+    minibatches = [
+        column.reshape(settings.steps, rows, *column.shape[1:])
+        for column in (*inputs(times, episodes), targets, counted)
     ]
-    times = (drawn[1] * lasted.astype(drawn.dtype)).astype(jnp.int32).at[::8].set(0)
-    targets, counted = returns[times, episodes], sound[times, episodes]
-
-    own = jnp.arange(0, task.batch, TRIO)
-    levels, others = probe.first[own], own + jnp.array([[1], [2]])
-    at, actions = inputs(levels, own), jnp.nan_to_num(steps.actions[levels, own])
-    distances = jnp.nan_to_num(steps.actions[levels, others] - actions) / actor.outputs.scale
-    excess = excess_of(actor, actor.weights(*at), actions)
-    paired = sound[levels, own] & sound[levels, others].all(axis=0)
-    costs = jnp.where(paired, jnp.sum(returns[levels, own] - returns[levels, others], axis=0), 0)
-    critic = _in_units(student.critic, targets, counted, costs, share)
-
-    def loss(trained: PyTree, rows: PyTree) -> jax.Array:
-        trial, (x, clock, wanted, kept) = Critic._make((*trained, *critic[3:])), rows
-        values, sizes = trial.outputs(*map(jnp.vstack, zip((x, clock), at, strict=True)))
-        errors = values[:_ROWS] - (wanted - critic.values.centre) / critic.values.scale
-        found = sizes[_ROWS:] * trial.cost(distances, excess).sum(axis=0)
-        misses = optax.huber_loss(jnp.where(paired, found, 0), costs / critic.unit, delta=10)
-        return jnp.mean(jnp.where(kept, errors**2, 0)) + 0.01 * misses.mean()
-
-    def fit(carry: PyTree, rows: PyTree) -> PyTree:
-        gradient = jax.tree.map(jnp.nan_to_num, jax.grad(loss)(carry[0], rows))
-        moves, moments = _OPTIMISER.update(optax.tree.clip(gradient, -1e3, 1e3), carry[1])
-        return (optax.tree.add_scale(carry[0], -_RATE * share, moves), moments), None
-
-    rows = *inputs(times, episodes), targets, counted
-    rows = jax.tree.map(lambda it: it.reshape(_FITS, _ROWS, *it.shape[1:]), rows)
-    trained, moments = jax.lax.scan(fit, (critic[:3], student.moments), rows)[0]
-    gain = jnp.where(
-        student.critic.unit > 0, student.gain + (gain - student.gain) * share**3 / 2, gain
-    )
-    memory = student.memory if task.sim.horizon else _memory(task, actor, probe, steps)
-    taken = student.steps + steps.running.sum(dtype=jnp.int32)
-    change = jnp.select([memory > _FORGOTTEN, memory < _FORGOTTEN / 3], [1, -1]).astype(jnp.int32)
-    lookahead = jnp.clip(probe.lookahead + change, min(2, task.blocks), schedule.longest)
-    return CriticState(
-        Critic._make((*trained, *critic[3:])), moments, gain, memory, taken
-    ), lookahead
+    parameters, optimiser = jax.lax.scan(descend, (critic[:3], state.optimiser), minibatches)[0]
+    smoothed = state.gain + (gain - state.gain) * rate_share**3 / 2
+    gain = jnp.where(state.critic.unit > 0, smoothed, gain)
+    effect = state.lasting_effect if horizon else _lasting_effect(problem, actor, probe, window)
+    too_short, too_long = effect > settings.effect_tolerance, effect < settings.effect_tolerance / 3
+    lookahead = probe.lookahead + too_short.astype(jnp.int32) - too_long.astype(jnp.int32)
+    lookahead = jnp.clip(lookahead, min(2, problem.spec.blocks), schedule.longest_lookahead)
+    steps = state.steps + window.count_steps()
+    return CriticState(with_parameters(parameters), optimiser, gain, effect, steps), lookahead
 
 
 def _returns(
-    task: TrainingProblem, probe: EpisodeDraws, steps: Window
-) -> tuple[jax.Array, jax.Array]:
-    """Return each step's return, (T, n), and the mean reward of a late step.
+    problem: TrainingProblem, probe: EpisodeDraws, window: Window
+) -> tuple[Float[Array, "T n"], Float[Array, ""]]:
+    """Return each step's return, and the gain, which is the mean reward of a late step.
 
-    After an endless problem's window, episodes are taken to earn that mean for as long as they
-    last. With `average` a return is relative to it.
+    After an endless problem's window, episodes are taken to earn the gain for as long as they
+    last. With `average`, a return is relative to the gain.
     """
-    sim, window, times = task.sim, task.window(probe.lookahead), task.times[:, None]
-    late = steps.running & (times >= window // 2) & (jnp.arange(task.batch) % TRIO == 0)
-    gain = jnp.nan_to_num(
-        jnp.sum(steps.rewards, where=late) / nonzero(steps.weights.sum(where=late))
-    )
+    sim, steps = problem.sim, problem.window_steps(probe.lookahead)
+    unshifted = jnp.arange(problem.batch_size) % _TRIPLE == 0
+    late = window.running & (problem.times[:, None] >= steps // 2) & unshifted
+    gain = jnp.nan_to_num(window.rewards.sum(where=late) / nonzero(window.weights.sum(where=late)))
     if sim.horizon is not None:
-        return returns_to_go(sim.discount, steps.rewards), gain
-    lasting = steps.running[window - 1]
+        return returns_to_go(sim.discount, window.rewards), gain
     if sim.average:
-        return returns_to_go(1.0, steps.rewards - gain * steps.weights), gain
-    ended = jnp.sum(steps.running[window // 2] & ~lasting, dtype=task.dtype)
-    ends = ended / nonzero(TRIO * late.sum(dtype=task.dtype))
-    kept = sim.discount * (1 - ends)
-    tail = jnp.where(lasting, steps.weights[window - 1] * gain * kept, 0)
-    tail /= 1 - sim.discount + sim.discount * ends
-    return returns_to_go(sim.discount, steps.rewards.at[window - 1].add(tail)), gain
+        return returns_to_go(1.0, window.rewards - gain * window.weights), gain
+    lasting = window.running[steps - 1]
+    ended = jnp.sum(window.running[steps // 2] & ~lasting, dtype=problem.dtype)
+    hazard = ended / nonzero(_TRIPLE * late.sum(dtype=problem.dtype))
+    tail = jnp.where(lasting, window.weights[steps - 1] * gain * (sim.discount * (1 - hazard)), 0)
+    tail /= 1 - sim.discount + sim.discount * hazard
+    return returns_to_go(sim.discount, window.rewards.at[steps - 1].add(tail)), gain
 
 
-def _in_units(
-    critic: Critic, targets: jax.Array, counted: jax.Array, costs: jax.Array, share: jax.Array
+def _rescale(
+    critic: Critic,
+    targets: Float[Array, " rows"],
+    counted: Bool[Array, " rows"],
+    costs: Float[Array, " triples"],
+    rate_share: Float[Array, ""],
 ) -> Critic:
     """Let the critic's units follow its targets, which change much as the actor learns."""
     old, count = critic.values, nonzero(counted.sum(dtype=targets.dtype))
     mean = jnp.sum(targets, where=counted) / count
     spread = jnp.sum(jnp.abs(targets - mean), where=counted) / count + 1e-3 * jnp.abs(mean)
-    found = Scaling(mean, nonzero(spread)), nonzero(jnp.abs(costs).mean() + 1e-4 * spread)
+    new, unit = Scaling(mean, nonzero(spread)), nonzero(jnp.abs(costs).mean() + 1e-4 * spread)
     # If the returns have changed tenfold, what was learned is of no use in its old units.
-    distance = jnp.abs(mean - old.centre) / found[0].scale
-    stale = (distance > 10) | ~(jnp.abs(jnp.log(found[0].scale / old.scale)) < 2.3)
-    pace = share / 4
-    values = Scaling(
-        old.centre + pace * (mean - old.centre), old.scale * (found[0].scale / old.scale) ** pace
-    )
-    values, unit = choose(stale, found, (values, critic.unit + pace * (found[1] - critic.unit)))
+    distance, ratio = jnp.abs(mean - old.centre) / new.scale, new.scale / old.scale
+    stale = (distance > 10) | ~(jnp.abs(jnp.log(ratio)) < 2.3)
+    rate = rate_share / 4
+    moved = Scaling(old.centre + rate * (mean - old.centre), old.scale * ratio**rate)
+    values, unit = choose(stale, (new, unit), (moved, critic.unit + rate * (unit - critic.unit)))
     return critic._replace(values=values, unit=unit)
 
 
-def _memory(task: TrainingProblem, actor: Actor, probe: EpisodeDraws, steps: Window) -> jax.Array:
-    times = jnp.maximum(jnp.arange(0, task.length, BLOCK), 1)
-    x = jax.vmap(task.observe)(task.restored(take(steps.states, times)))
-    apart = jnp.abs(x[:, 1::TRIO] - x[:, 2::TRIO]) / actor.inputs.scale
-    apart = jnp.where(steps.running[times, ::TRIO], apart.sum(axis=2), 0)
-    effects = jnp.nan_to_num(apart).mean(axis=1) * task.sim.discount ** times.astype(task.dtype)
+def _lasting_effect(
+    problem: TrainingProblem, actor: Actor, probe: EpisodeDraws, window: Window
+) -> Float[Array, ""]:
+    """Return the share of the shifts' largest effect on the state that outlasts the lookahead."""
+    times = jnp.maximum(jnp.arange(0, problem.length, BLOCK), 1)
+    x = jax.vmap(problem.observe)(problem.restore_keys(take(window.states, times)))
+    apart = jnp.abs(x[:, 1::_TRIPLE] - x[:, 2::_TRIPLE]) / actor.inputs.scale
+    apart = jnp.where(window.running[times, ::_TRIPLE], apart.sum(axis=2), 0)
+    effects = jnp.nan_to_num(apart).mean(axis=1) * problem.discounts(times)
     return effects[probe.lookahead] / nonzero(effects.max())
 
 
 @compiled(level=0)
-def finished_critic(task: TrainingProblem, actor: Actor, student: CriticState) -> Critic:
-    """With `average` values are relative, and the starts' is made the long-run reward a step."""
-    critic = student.critic
-    if not task.sim.average:
+def policy_critic(problem: TrainingProblem, actor: Actor, state: CriticState) -> Critic:
+    """Return the critic for a policy. With `average`, its mean at the starts is made the gain."""
+    critic = state.critic
+    if not problem.sim.average:
         return critic
-    x = actor.standardise(task.observe(task.restored(task.reset(jax.random.key(0)))))
-    start = critic.outputs(x, clock_of(jnp.int32(0), None, task.dtype))[0].mean()
+    x = actor.standardise(problem.observe(problem.restore_keys(problem.reset(jax.random.key(0)))))
+    start = critic.outputs(x, level_features(jnp.int32(0), None, problem.dtype))[0].mean()
     scale = critic.values.scale
-    return critic._replace(values=Scaling(student.gain - scale * start, scale))
+    return critic._replace(values=Scaling(state.gain - scale * start, scale))

@@ -1,10 +1,12 @@
-"""Where each proposal should move: by the simulator's gradient, by differences, or to a guide."""
+"""Gradients in each raw action: through the simulator, by differences, or towards an expert."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import PyTree, compiled
 from jaxrl_recover.mdp.rollouts import returns_to_go
@@ -12,104 +14,121 @@ from jaxrl_recover.mdp.simulator import Policy
 from jaxrl_recover.numerics.arrays import is_float, take
 from jaxrl_recover.solving.pathwise.episodes import (
     EpisodeDraws,
-    TrainingProblem,
     Window,
-    moves_at,
-    stepper,
+    make_step,
+    shared_lookahead,
 )
 from jaxrl_recover.solving.pathwise.networks import Actor
+from jaxrl_recover.solving.pathwise.problem import TrainingProblem
 
-GROUP = 4  # Episodes that share their noise, and differ by their jitter alone.
-_LARGEST = 1e30
+GROUP = 4  # For differences, so many episodes share their noise and differ by exploration alone.
+_LARGEST = 1e30  # A larger slope counts as one that is not finite.
 
 
-class Pulls(NamedTuple):
-    """The gradient of each step's own discounted return."""
+class ActionGradients(NamedTuple):
+    """The gradient of each step's own discounted return.
 
-    proposals: jax.Array  # (T, n, dim)
-    softness: jax.Array  # (dim, 1), summed over the steps that are learned from.
+    Attributes:
+        raw: The gradient in that step's raw action.
+        softness: The gradient in the actor's softness, summed over the steps that are learned from.
+    """
+
+    raw: Float[Array, "T n dim"]
+    softness: Float[Array, "dim 1"]
+
+
+GradientEstimator = Callable[[TrainingProblem, Actor, EpisodeDraws, Window], ActionGradients]
+"""Gives the gradients of a window that the actor played with these draws."""
 
 
 @compiled(level=1)
-def through_simulator(
-    task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
-) -> Pulls:
+def pathwise_gradients(
+    problem: TrainingProblem, actor: Actor, draws: EpisodeDraws, window: Window
+) -> ActionGradients:
     """Carry the return's gradient in the state, the costate, from the last step to the first.
 
     Each step is computed again from its stored state, which is faster than keeping all that
     `jax.grad` would, and lets the window's length be traced. A slope that is not finite counts as
     zero, so that one episode cannot spoil the others' gradient.
     """
-    step = stepper(task, batch)
-    structure, last = jax.tree.structure(task.signature.state), task.window(batch.lookahead) - 1
+    step, structure = make_step(problem, draws), jax.tree.structure(problem.signature.state)
+    last = problem.window_steps(shared_lookahead(draws.lookahead)) - 1
 
-    def floats(states: PyTree) -> list[jax.Array | None]:
-        return [it if is_float(it) else None for it in jax.tree.leaves(states)]
+    def float_leaves(states: PyTree) -> list[jax.Array | None]:
+        return [leaf if is_float(leaf) else None for leaf in jax.tree.leaves(states)]
 
-    def retreat(number: jax.Array, carry: PyTree) -> PyTree:
-        (costates, pulls), t = carry, jnp.int32(last - number)
-        now = take(steps, t)
-        fixed = jax.tree.leaves(task.restored(now.states))
+    def step_back(number: jax.Array, carry: PyTree) -> PyTree:
+        (costates, gradients), t = carry, jnp.int32(last - number)
+        now = take(window, t)
+        stored = jax.tree.leaves(problem.restore_keys(now.states))
 
-        def function(varied: PyTree, moves: jax.Array, softness: jax.Array) -> PyTree:
-            states = jax.tree.unflatten(
-                structure, [b if a is None else a for a, b in zip(varied, fixed, strict=True)]
+        def outcomes(floats: PyTree, offsets: jax.Array, softness: jax.Array) -> PyTree:
+            leaves = [old if new is None else new for new, old in zip(floats, stored, strict=True)]
+            states, varied = (
+                jax.tree.unflatten(structure, leaves),
+                actor._replace(softness=softness),
             )
-            own = actor._replace(softness=softness)
-            (rewards, following), _ = step(own, t, states, now.noise, moves)
-            return rewards, floats(following)
+            (rewards, next_states), _ = step(varied, t, states, now.noise, offsets)
+            return rewards, float_leaves(next_states)
 
-        # With a softness for each episode, one that is not finite can be left out.
-        softness = jnp.broadcast_to(actor.softness, (*actor.softness.shape[:1], task.batch))
-        at = floats(fixed), moves_at(batch, t, now.jitters), softness
-        earlier, moves, softness = jax.vjp(function, *at)[1]((now.weights, costates))
-        earlier, moves, softness = jax.tree.map(
-            lambda it: jnp.where(
-                now.running.reshape(-1, *[1] * (it.ndim - 1)) & (jnp.abs(it) < _LARGEST), it, 0
-            ),
-            (earlier, moves, softness.T),
-        )
-        softness = task.weights(batch.lookahead, t) * softness.sum(axis=0)[:, None]
-        pulls = Pulls(pulls.proposals.at[t].set(moves), pulls.softness + softness)
-        return jax.tree.map(lambda it: task.sim.discount * it, earlier), pulls
+        def masked(slopes: jax.Array) -> jax.Array:
+            running = now.running.reshape(-1, *[1] * (slopes.ndim - 1))
+            return jnp.where(running & (jnp.abs(slopes) < _LARGEST), slopes, 0)
 
-    first = jax.tree.map(
-        jnp.zeros_like, (floats(take(steps.states, 0)), Pulls(steps.jitters, actor.softness))
+        # With a softness for each episode, one whose slope is not finite can be left out.
+        softness = jnp.broadcast_to(actor.softness, (len(actor.softness), problem.batch_size))
+        point = float_leaves(stored), draws.offsets(t, now.perturbations), softness
+        costates, raw, softness = jax.vjp(outcomes, *point)[1]((now.weights, costates))
+        costates, raw, softness = jax.tree.map(masked, (costates, raw, softness.T))
+        softness = problem.step_weights(draws.lookahead, t) * softness.sum(axis=0)[:, None]
+        gradients = ActionGradients(gradients.raw.at[t].set(raw), gradients.softness + softness)
+        return jax.tree.map(lambda costate: problem.sim.discount * costate, costates), gradients
+
+    like = (
+        float_leaves(take(window.states, 0)),
+        ActionGradients(window.perturbations, actor.softness),
     )
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), retreat, first)[1]
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(last + 1), step_back, zeros)[1]
 
 
 @compiled(level=1)
-def by_differences(
-    task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
-) -> Pulls:
-    """Pull each proposal towards its jitter, as far as that did better than the rest of its group.
+def difference_gradients(
+    problem: TrainingProblem, actor: Actor, draws: EpisodeDraws, window: Window
+) -> ActionGradients:
+    """Return the score-function estimate, with the mean return of each group as its baseline.
 
-    It is unbiased for the return under jitter, whatever the simulator does with an action.
+    Up to a constant factor it is unbiased for the return under exploration, whatever the simulator
+    does with an action.
     """
-    returns = returns_to_go(task.sim.discount, steps.rewards).reshape(task.length, -1, GROUP)
+    returns = returns_to_go(problem.sim.discount, window.rewards).reshape(problem.length, -1, GROUP)
     finite = jnp.isfinite(returns)
     worst = jnp.min(returns, axis=2, keepdims=True, where=finite, initial=jnp.inf)
     returns = jnp.where(finite, returns, jnp.where(finite.any(2, keepdims=True), worst, 0))
-    leads = (returns - returns.mean(axis=2, keepdims=True)).reshape(task.length, -1)
-    pulls = jnp.where(steps.running, leads, 0)[..., None] * steps.jitters / batch.jitter
-    return Pulls(pulls, jnp.zeros_like(actor.softness))
+    advantages = (returns - returns.mean(axis=2, keepdims=True)).reshape(problem.length, -1)
+    advantages = jnp.where(window.running, advantages, 0)
+    raw = advantages[..., None] * window.perturbations / draws.exploration
+    return ActionGradients(raw, jnp.zeros_like(actor.softness))
 
 
 @compiled(level=1)
-def towards(
-    guide: Policy, task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window
-) -> Pulls:
-    """Pull each proposal towards the action of `guide`, which takes the problem's own states."""
+def imitation_gradients(
+    expert: Policy, problem: TrainingProblem, actor: Actor, draws: EpisodeDraws, window: Window
+) -> ActionGradients:
+    """Return gradients that lead to the actions of `expert`, which takes the unrelaxed states."""
 
     def act(t: jax.Array, states: PyTree) -> jax.Array:
-        return jax.vmap(partial(guide, task.level(t)))(task.restored(task.rounded(states, int)))
+        states = problem.restore_keys(problem.round_states(states, int))
+        return jax.vmap(partial(expert, problem.level(t)))(states)
 
-    wanted = jax.vmap(act)(task.times, steps.states).astype(task.dtype)
-    pulls = jnp.clip((wanted - steps.actions) / actor.outputs.scale, -3, 3)
-    return Pulls(jnp.nan_to_num(pulls), jnp.zeros_like(actor.softness))
+    targets = jax.vmap(act)(problem.times, window.states).astype(problem.dtype)
+    raw = jnp.clip((targets - window.actions) / actor.outputs.scale, -3, 3)
+    return ActionGradients(jnp.nan_to_num(raw), jnp.zeros_like(actor.softness))
 
 
 @compiled(level=0)
-def no_pulls(task: TrainingProblem, actor: Actor, batch: EpisodeDraws, steps: Window) -> Pulls:
-    return jax.tree.map(jnp.zeros_like, Pulls(steps.jitters, actor.softness))
+def zero_gradients(
+    problem: TrainingProblem, actor: Actor, draws: EpisodeDraws, window: Window
+) -> ActionGradients:
+    """Return zeros, for updates that only adapt the scales or a simulator with no gradient."""
+    return jax.tree.map(jnp.zeros_like, ActionGradients(window.perturbations, actor.softness))

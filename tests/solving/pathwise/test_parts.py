@@ -1,7 +1,9 @@
 """The parts of `Pathwise`, and the choice among methods, against answers found another way."""
 
 import dataclasses
+import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,15 +14,34 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
+from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.solving.choice import choose
 from jaxrl_recover.solving.diagnose import diagnose
-from jaxrl_recover.solving.pathwise.continuity import examine, jumps_at_whole_numbers
-from jaxrl_recover.solving.pathwise.episodes import Shapes, TrainingProblem, play
-from jaxrl_recover.solving.pathwise.gradients import by_differences, through_simulator, towards
+from jaxrl_recover.solving.pathwise.actor import (
+    init_actor,
+    next_cutoff,
+    update_actor,
+    watch_rewards,
+)
+from jaxrl_recover.solving.pathwise.cycles import pretraining_schedule
+from jaxrl_recover.solving.pathwise.episodes import Window, play
+from jaxrl_recover.solving.pathwise.gradient_check import check_gradient, jumps_at_whole_numbers
+from jaxrl_recover.solving.pathwise.gradients import (
+    difference_gradients,
+    imitation_gradients,
+    pathwise_gradients,
+)
 from jaxrl_recover.solving.pathwise.networks import HARD, Actor, Scaling
+from jaxrl_recover.solving.pathwise.problem import TrainingProblem, TrainingSpec
+from jaxrl_recover.solving.pathwise.settings import (
+    ActorUpdate,
+    CriticUpdate,
+    EpisodeSampling,
+    GradientTest,
+    Sizing,
+)
 from jaxrl_recover.solving.pathwise.soap import scale_by_soap
-from jaxrl_recover.solving.pathwise.training import first_trainee
-from tests.support import KEY
+from tests.support import KEY, gaussian
 
 FLOAT = np.dtype(float)
 COSTS = {
@@ -53,37 +74,47 @@ def start(key):
     return jax.random.normal(key, (2,))
 
 
-def untrained(sim, batch=48, seed=0):
-    task = TrainingProblem.of(
-        sim, dataclasses.replace(Shapes.of(sim, FLOAT), batch=batch, blocks=3)
-    )
-    trainee = jax.jit(first_trainee, static_argnums=2)(jax.random.key(seed), task, 4)
-    return task, trainee.actor, trainee.batch
+def training_problem(sim, **parts):
+    spec = dataclasses.replace(TrainingSpec.of(sim, FLOAT), batch_size=48, blocks=3, **parts)
+    return TrainingProblem.of(sim, spec)
+
+
+def first_state(problem, seed=0):
+    return jax.jit(init_actor, static_argnums=2)(jax.random.key(seed), problem, 4)
+
+
+def untrained(sim, seed=0):
+    state = first_state(problem := training_problem(sim), seed)
+    return problem, state.actor, state.draws
 
 
 @pytest.mark.parametrize("name", [it for it in COSTS if it not in ("bonus", "sixes")])
+@pytest.mark.slow
 def test_paired_differences_find_each_kind_of_false_gradient_and_no_other(name):
     smooth = name in ("kinked", "barrier", "stopped", "nan slope")
     for seed in range(5):
-        found = examine(*untrained(simulator(name), seed=seed), through_simulator)
+        found = check_gradient(*untrained(simulator(name), seed=seed), pathwise_gradients)
         assert bool(found.jumps) != smooth
         if name not in ("chance", "threshold"):  # So many jumps may discredit the slope too.
             assert bool(found.wrong) == (name in ("rounded", "stopped", "nan slope"))
 
 
+@pytest.mark.slow
 def test_a_threshold_is_found_near_a_bound_and_beside_a_pinned_entry():
-    task, actor, batch = untrained(simulator("bonus", actions=rr.Box([0, 1], [2, 1])))
+    problem, actor, draws = untrained(simulator("bonus", actions=rr.Box([0, 1], [2, 1])))
     actor = actor._replace(outputs=Scaling(jnp.ones(2), jnp.array([0.15, 1e-16])))
-    assert examine(task, actor, batch, through_simulator).jumps
+    assert check_gradient(problem, actor, draws, pathwise_gradients).jumps
 
 
 @pytest.mark.parametrize("name", ["kinked", "sixes"])
+@pytest.mark.slow
 def test_a_cost_that_only_whole_numbers_have_is_found(name):
-    task, actor, batch = untrained(simulator(name, actions=rr.Integers([0, 0], 20)))
-    assert jumps_at_whole_numbers(task, play(task, actor, batch)) == (name == "sixes")
+    problem, actor, draws = untrained(simulator(name, actions=rr.Integers([0, 0], 20)))
+    assert jumps_at_whole_numbers(problem, play(problem, actor, draws)) == (name == "sixes")
 
 
-def test_whole_states_may_be_indices_of_observe_and_of_a_guide():
+@pytest.mark.slow
+def test_whole_states_may_be_indices_of_observe_and_of_an_expert():
     sim = rr.Simulator(
         horizon=2,
         actions=rr.Integers([0] * 3, 9),
@@ -91,49 +122,79 @@ def test_whole_states_may_be_indices_of_observe_and_of_a_guide():
         reset=lambda key: 0,
     )
     seen = dataclasses.replace(sim, observe=lambda h, day: jnp.eye(7)[day])
-    assert [Shapes.of(it, FLOAT).relaxation for it in (sim, seen)] == [0, 1]
-    task, actor, batch = untrained(sim)
-    guide = Partial(lambda h, day: jnp.full((7, 3), 99)[day])
-    assert np.all(towards(guide, task, actor, batch, play(task, actor, batch))[0] > 0)
+    assert [TrainingSpec.of(it, FLOAT).relaxation for it in (sim, seen)] == [0, 1]
+    problem, actor, draws = untrained(sim)
+    expert = Partial(lambda h, day: jnp.full((7, 3), 99)[day])
+    assert np.all(
+        imitation_gradients(expert, problem, actor, draws, play(problem, actor, draws))[0] > 0
+    )
 
 
+@pytest.mark.slow
 def test_the_costate_gives_the_slope_of_an_endless_return():
-    task, actor, batch = untrained(simulator("barrier", horizon=None, discount=0.9))
+    problem, actor, draws = untrained(simulator("barrier", horizon=None, discount=0.9))
     output = jax.random.normal(KEY, actor.weights.output.shape) / 4
     actor = actor._replace(weights=actor.weights._replace(output=output))
-    pulls = through_simulator(task, actor, batch, play(task, actor, batch)).proposals
+    gradients = pathwise_gradients(problem, actor, draws, play(problem, actor, draws)).raw
 
     def returns(shift):
-        moved = batch._replace(shifts=batch.shifts.at[:, 1].set(shift), first=batch.first + 5)
-        rewards = play(task, actor, moved._replace(last=moved.first)).rewards
+        moved = draws._replace(
+            shifts=draws.shifts.at[:, 1].set(shift), shift_start=draws.shift_start + 5
+        )
+        rewards = play(problem, actor, moved._replace(shift_end=moved.shift_start)).rewards
         assert np.all(rewards[63] != 0) and np.all(rewards[64:] == 0)
         return 0.9 ** np.arange(len(rewards) - 5) @ rewards[5:]
 
-    np.testing.assert_allclose(pulls[5, :, 1], (returns(1e-5) - returns(-1e-5)) / 2e-5, rtol=1e-5)
+    np.testing.assert_allclose(
+        gradients[5, :, 1], (returns(1e-5) - returns(-1e-5)) / 2e-5, rtol=1e-5
+    )
 
 
+@pytest.mark.slow
+def test_under_vmap_each_endless_problem_keeps_its_own_lookahead():
+    problem = training_problem(simulator("barrier", horizon=None, discount=0.9))
+    state, schedule = first_state(problem), pretraining_schedule(problem, 8, 0.1, 1.0, 0.5)
+
+    def update(lookahead):
+        own = state._replace(draws=state.draws._replace(lookahead=lookahead))
+        window = play(problem, own.actor, own.draws)
+        gradients = pathwise_gradients(problem, own.actor, own.draws, window)
+        return (
+            window.rewards,
+            gradients,
+            update_actor(problem, schedule, own, window, gradients).actor,
+        )
+
+    together = jax.jit(jax.vmap(update))(jnp.array([1, 3], jnp.int32))
+    for index, lookahead in enumerate([1, 3]):
+        chex.assert_trees_all_close(take(together, index), update(jnp.int32(lookahead)), atol=1e-6)
+
+
+@pytest.mark.slow
 def test_differences_agree_with_the_gradient_in_the_mean():
-    task, actor, batch = untrained(simulator("kinked"))
-    twins, means = jnp.arange(48, dtype=jnp.int32) // 4 * 4, []
+    problem, actor, draws = untrained(simulator("kinked"))
+    noise_ids, means = jnp.arange(48, dtype=jnp.int32) // 4 * 4, []
     for seed in range(200):
         key = jax.random.key_data(jax.random.key(seed))
-        own = batch._replace(key=key, twins=twins, starts=batch.starts[twins])
-        steps = play(task, actor, own)
-        pulls = (it(task, actor, own, steps) for it in (by_differences, through_simulator))
-        means.append([it.proposals.mean(axis=1) for it in pulls])
+        own = draws._replace(key=key, noise_ids=noise_ids, starts=draws.starts[noise_ids])
+        window = play(problem, actor, own)
+        gradients = (
+            it(problem, actor, own, window) for it in (difference_gradients, pathwise_gradients)
+        )
+        means.append([it.raw.mean(axis=1) for it in gradients])
     differences, gradient = np.mean(means, axis=0)
     # An episode is a quarter of its own baseline.
     np.testing.assert_allclose(differences / 0.75, gradient, atol=0.03)
 
 
 @given(st.floats(-1e6, 1e6), st.floats(-5, 5), st.floats(0, 5), st.floats(-7, 1))
-def test_an_action_is_within_its_limits_and_a_hard_clip_is_exact(proposal, low, width, softness):
+def test_an_action_is_within_its_limits_and_a_hard_clip_is_exact(raw, low, width, softness):
     def action(softness):
         actor = Actor(None, jnp.full((1, 1), softness), None, Scaling(jnp.zeros(1), jnp.ones(1)))
-        return actor.between(jnp.full((1, 1), proposal), low, low + width).item()
+        return actor.clip_to_box(jnp.full((1, 1), raw), low, low + width).item()
 
     assert low <= action(softness) <= low + width
-    assert action(HARD) == pytest.approx(np.clip(proposal, low, low + width), abs=1e-300)
+    assert action(HARD) == pytest.approx(np.clip(raw, low, low + width), abs=1e-300)
 
 
 def test_soap_solves_a_badly_conditioned_regression_that_adam_does_not():
@@ -156,6 +217,72 @@ def test_soap_solves_a_badly_conditioned_regression_that_adam_does_not():
     assert error(scale_by_soap()) < 0.05 < 0.5 < error(optax.scale_by_adam())
 
 
+def test_soap_under_vmap_gives_a_cpu_no_batched_eigh_and_agrees_with_each_alone():
+    """XLA's CPU threads can deadlock on batched ones."""
+    soap, gradients = scale_by_soap(), gaussian(0, 2, 3, 3)
+    moments = soap.init(gradients[0])[1]
+
+    def bases(gradient, count):
+        return soap.update(gradient, (count, moments))[1][1].rows.basis
+
+    counts = jnp.array([9, 4], jnp.int32)  # The tenth update finds the bases.
+    lowered = jax.jit(jax.vmap(bases)).lower(gradients, counts)
+    assert set(re.findall(r"syevd_ffi.* : \(tensor<(\w+)>", lowered.as_text())) == {"3x3xf64"}
+    refreshed, kept = lowered.compile()(gradients, counts)
+    expected = np.linalg.eigh(gradients[0] @ gradients[0].T)[1]
+    np.testing.assert_allclose(np.abs(refreshed), np.abs(expected))
+    np.testing.assert_array_equal(kept, np.eye(3))
+
+
+def state_of(problem, **fields):
+    """Return an actor's state whose arrays are zeros, but for these fields."""
+    shapes = jax.eval_shape(lambda: init_actor(KEY, problem, 1))
+    return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)._replace(**fields)
+
+
+@pytest.mark.parametrize(("growth", "cutoff"), [(100, 4), (np.inf, 20)])
+def test_an_unstable_systems_episodes_are_truncated_unless_that_is_off(growth, cutoff):
+    sampling = EpisodeSampling(truncation_growth=growth)
+    problem = training_problem(simulator("kinked", horizon=20), episodes=sampling)
+    state, schedule = state_of(problem), pretraining_schedule(problem, 8, 0.1, 1.0, 0.5)
+    state = state._replace(draws=state.draws._replace(cutoff=np.int32(20)))
+    rewards = -(3.0 ** np.arange(20))[:, None]  # Step 9 is the first over 100 times step t // 2.
+    assert jax.jit(next_cutoff)(problem, schedule, state, rewards) == cutoff
+
+
+@pytest.mark.parametrize(("after", "rollbacks"), [(2, [2, 4]), (None, [])])
+def test_training_rolls_back_after_bad_batches_unless_that_is_off(after, rollbacks):
+    problem = training_problem(simulator("kinked"), actor=ActorUpdate(rollback_after=after))
+    schedule = pretraining_schedule(problem, 8, 0.1, 1.0, 0.5)._replace(may_roll_back=np.True_)
+    state, found = state_of(problem), []
+    state = state._replace(
+        draws=state.draws._replace(cutoff=np.int32(3)),
+        rollback=state.rollback._replace(rate_scale=np.float64(1)),
+    )
+    for number, reward in enumerate([1.0, -9.0, -9.0, -9.0, -9.0]):
+        window = Window(*[None] * 5, rewards=np.full((3, 1), reward), weights=None)
+        rollback, diverged = jax.jit(watch_rewards)(problem, schedule, state, window)
+        state = state._replace(rollback=rollback, updates=np.int32(99))
+        found += [number] * bool(diverged)
+    assert (found, rollback.rate_scale) == (rollbacks, 0.5 ** len(rollbacks))
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "error", "message"),
+    [
+        (Sizing, {"first_cycle": 16}, ValueError, "first_cycle must be at least 32"),
+        (EpisodeSampling, {"rare_share": 2}, ValueError, "rare_share must be a number from 0 to 1"),
+        (ActorUpdate, {"most_clip": 1}, ValueError, "most_clip must be a number from 3 to"),
+        (CriticUpdate, {"rate": np.nan}, ValueError, "rate must be a number"),
+        (GradientTest, {"halvings": 9.5}, TypeError, "halvings must be an integer"),
+        (rr.Pathwise, {"critic": {"rate": 1}}, TypeError, r"replace\(rr.Pathwise\(\).critic"),
+    ],
+)
+def test_a_bad_setting_is_explained(part, setting, error, message):
+    with pytest.raises(error, match=message):
+        part(**setting)
+
+
 @pytest.mark.parametrize(
     ("sim", "methods", "contestants"),
     [
@@ -167,6 +294,7 @@ def test_soap_solves_a_badly_conditioned_regression_that_adam_does_not():
         (simulator("kinked", actions=rr.Integers([0, 0], 99)), "Tabular Pathwise", 1),
     ],
 )
+@pytest.mark.slow
 def test_backward_gets_a_trial_unless_the_problem_is_concave(sim, methods, contestants):
     choice = choose(KEY, sim, diagnose(sim, FLOAT), None)
     assert [type(it).__name__ for it in choice.methods] == methods.split()

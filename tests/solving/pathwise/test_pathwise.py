@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +11,19 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxrl_recover as rr
+from jaxrl_recover.mdp.snapshot import snapshot
 from jaxrl_recover.solving.doubts import Doubt
-from tests.planning.stopping import assert_same
-from tests.support import KEY
+from jaxrl_recover.solving.pathwise.settings import Sizing
+from tests.support import KEY, compilations
 
-pytestmark = pytest.mark.optimized
 HORIZON, DIM, NOISE = 4, 4, 0.3
 QUICK = rr.Pathwise(width=8, batch=48, cycles=2)
 
 
-def steer(fee, key, h, state, push):
+def steer(fee, drift, key, h, state, push):
     x = state["x"]
     cost = x @ x + push @ push + fee * jnp.sum(push > 0, dtype=push.dtype)
-    later = x + push + NOISE * jax.random.normal(key, (DIM,))
+    later = drift * x + push + NOISE * jax.random.normal(key, (DIM,))
     return -cost, {"x": later, "count": state["count"] + 1}
 
 
@@ -30,10 +31,11 @@ def start(key):
     return {"x": jax.random.normal(key, (DIM,)), "count": 0}
 
 
-def regulator(fee=0.0):
+def regulator(fee=0.0, drift=1.0):
     """Its box is a hundred times too wide. With a fee, a push has a fixed cost."""
     actions = rr.Box(-300 * jnp.ones(DIM), 300)
-    return rr.Simulator(horizon=HORIZON, actions=actions, step=Partial(steer, fee), reset=start)
+    step = Partial(steer, jnp.asarray(fee, float), jnp.asarray(drift, float))
+    return rr.Simulator(horizon=HORIZON, actions=actions, step=step, reset=start)
 
 
 def riccati(h):
@@ -71,6 +73,7 @@ def test_a_regulator_matches_riccati_and_is_truly_reported(solved):
     assert result.predicted == pytest.approx(optimum, rel=0.05)
 
 
+@pytest.mark.slow
 def test_q_is_near_riccatis_and_peaks_at_the_policys_action(solved):
     result, (curvature, constant) = solved[0], riccati(2)
     x, pushes = jnp.array([1.0, -0.5, 0.3, 0.8]), 0.5 * jax.random.normal(KEY, (32, DIM))
@@ -81,6 +84,7 @@ def test_q_is_near_riccatis_and_peaks_at_the_policys_action(solved):
     assert result.q(1, state, result.policy(1, state)) > found.max()
 
 
+@pytest.mark.slow
 def test_it_saves_exports_and_plots(solved, tmp_path):
     result, state = solved[0], {"x": jnp.arange(4.0), "count": jnp.asarray(2)}
     rr.save(tmp_path / "result", result)
@@ -91,6 +95,7 @@ def test_it_saves_exports_and_plots(solved, tmp_path):
     assert rr.plot.policy(result, x=1, y=2).has_data() and rr.plot.value(result).has_data()
 
 
+@pytest.mark.slow
 def test_its_table_has_riccatis_pushes_also_after_loading(solved, tmp_path):
     rr.save(tmp_path / "result", solved[0])
     found, gain = rr.load(tmp_path / "result").table(1), 1 - 1 / (1 + riccati(2)[0])
@@ -100,43 +105,72 @@ def test_its_table_has_riccatis_pushes_also_after_loading(solved, tmp_path):
     np.testing.assert_allclose(solved[0].q(1, found, found), found.value)
 
 
+@pytest.mark.slow
 def test_a_run_that_ran_out_of_time_is_in_doubt_and_resumes_to_the_same_result(solved, tmp_path):
     options = {"method": QUICK, "checkpoint": tmp_path / "checkpoint"}
     with pytest.warns(rr.RecoveryWarning, match="still improving"):
         rr.solve(KEY, regulator(), seconds=1e-3, **options)
-    assert_same(rr.solve(KEY, regulator(), **options).policy.actor, solved[0].policy.actor)
+    resumed = rr.solve(KEY, regulator(), **options)
+    chex.assert_trees_all_equal(resumed.policy.actor, solved[0].policy.actor)
 
 
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
+@pytest.mark.slow
 def test_a_budget_is_kept_or_refused():
     assert rr.solve(KEY, regulator(), method=QUICK, budget=500_000).steps <= 500_000
     with pytest.raises(ValueError, match=r"budget must be at least about [\d,]+ steps"):
         rr.solve(KEY, regulator(), method=QUICK, budget=2000)
 
 
+@pytest.mark.slow
 def test_a_rule_or_a_result_given_as_start_is_where_training_begins(solved):
     sim, states = regulator(), jax.vmap(start)(jax.random.split(KEY, 64))
     narrow = dataclasses.replace(sim, actions=rr.Box(-3 * jnp.ones(DIM), 3))
-    imitated = QUICK.policies(narrow, QUICK.init(KEY, narrow, best_push))[0]
-    wanted = jax.vmap(best_push, (None, 0))(0, states)
-    assert jnp.abs(imitated.actions(jnp.int32(0), states) - wanted).mean() < 0.15
+    narrow, sim = (snapshot(it, float) for it in (narrow, sim))  # As `solve` does.
+
+    def distance(method):
+        policy = method.policies(narrow, method.init(KEY, narrow, best_push))[0]
+        return jnp.abs(policy(0, states) - best_push(0, states)).mean()
+
+    assert (
+        distance(QUICK)
+        < 0.15
+        < 0.4
+        < distance(dataclasses.replace(QUICK, sizing=Sizing(imitation=0)))
+    )
     resumed = QUICK.policies(sim, QUICK.init(KEY, sim, solved[0].policy))[0]
-    assert_same(resumed.actor, solved[0].policy.actor)
+    chex.assert_trees_all_equal(resumed.actor, solved[0].policy.actor)
 
 
 @pytest.mark.slow
 def test_step_is_pure_under_jit_and_vmap():
-    sim, keys = regulator(), jax.random.split(KEY, 2)
+    sim, keys = snapshot(regulator(), float), jax.random.split(KEY, 2)
     state = QUICK.init(KEY, sim, None)
     stacked = jax.jit(jax.vmap(lambda key: QUICK.step(key, sim, state)))(keys)
     alone = QUICK.step(keys[1], sim, state)
     assert stacked.steps.tolist() == [alone.steps] * 2
-    first, second = stacked.work.trainee.actor.outputs.scale
-    np.testing.assert_allclose(second, alone.work.trainee.actor.outputs.scale, rtol=0.3)
+    first, second = stacked.work.actor_state.actor.outputs.scale
+    np.testing.assert_allclose(second, alone.work.actor_state.actor.outputs.scale, rtol=0.3)
     assert np.all(first != second)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The result is in doubt")
+def test_a_sweep_trains_all_its_problems_in_one_program():
+    def solve(key, drift):
+        return rr.solve(key, regulator(drift=drift), method=dataclasses.replace(QUICK, cycles=1))
+
+    drifts, state = np.array([0.5, 1.0, -1.0]), {"x": jnp.ones(DIM), "count": HORIZON - 2}
+    with compilations() as names:
+        results = rr.sweep(KEY, solve, drifts, chunk=3)
+    assert names.count("_vmapped") == 1
+    # By Riccati's recursion, the last push that matters takes away half of the next state.
+    pushes = jax.vmap(lambda result: result.policy(HORIZON - 2, state).mean())(results)
+    np.testing.assert_allclose(pushes, -drifts / 2, atol=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_a_fixed_cost_is_noticed_and_differences_avoid_it():
     """The gradient knows nothing of the fee, which makes a push up hardly ever pay."""
     sim = dataclasses.replace(regulator(3.0), actions=rr.Box(-3 * jnp.ones(DIM), 3))
