@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl_recover._jax import PyTree, is_traced, replace
 from jaxrl_recover.inputs import Numbers
@@ -17,11 +18,11 @@ from jaxrl_recover.solving.policy import LearnedPolicy
 from jaxrl_recover.solving.result import Certificate, SolveResult
 from jaxrl_recover.storage.files import CODECS, Codec
 
-_HISTORY = 24  # The latest looks and passes that are kept.
+_HISTORY = 24  # A stacked result has so many entries in `looks` and `pass_values`.
 
 
 class _Members(tuple[LearnedPolicy, ...]):
-    """They are part of a pytree's structure, and are not compared array by array."""
+    """A tuple of policies that equals only itself, so it can be part of a pytree's structure."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -33,7 +34,7 @@ class StackedPolicy:
     A tree map that takes one number gives that policy itself. Under `vmap`, it acts as each.
     """
 
-    def __init__(self, number: jax.Array, policies: Sequence[LearnedPolicy]) -> None:
+    def __init__(self, number: Int[Array, "..."], policies: Sequence[LearnedPolicy]) -> None:
         self.number = number
         self.policies = policies if isinstance(policies, _Members) else _Members(policies)
 
@@ -48,13 +49,16 @@ class StackedPolicy:
         return policies[int(number)] if single and number < len(policies) else cls(number, policies)
 
     def __call__(self, h: int | jax.Array, state: State) -> jax.Array:
-        return self._ask(lambda policy: policy(h, state))
+        return self._dispatch(lambda policy: policy(h, state))
 
     def q(self, h: int | jax.Array, state: State, action: Numbers) -> jax.Array:
-        return self._ask(lambda policy: policy.q(h, state, action))
+        return self._dispatch(lambda policy: policy.q(h, state, action))
 
-    def _ask(self, question: Callable[[LearnedPolicy], jax.Array]) -> jax.Array:
-        """Policies of one structure share a branch, since `vmap` takes every branch."""
+    def _dispatch(self, method: Callable[[LearnedPolicy], jax.Array]) -> jax.Array:
+        """Call `method` on the numbered policy.
+
+        Policies of one structure share a branch, since `vmap` takes every branch.
+        """
         if jnp.ndim(self.number):
             raise TypeError(
                 "this is a stack of policies. Call it under jax.vmap, or take one result by "
@@ -68,20 +72,21 @@ class StackedPolicy:
             group.append(policy)
 
         def answer(group: list[LearnedPolicy], place: jax.Array) -> jax.Array:
-            return question(take(jax.tree.map(jnp.asarray, stack_trees(group)), place))
+            return method(take(jax.tree.map(jnp.asarray, stack_trees(group)), place))
 
         branch, place = jnp.asarray(places)[self.number]
-        return jax.lax.switch(branch, [partial(answer, it) for it in groups.values()], place)
+        return jax.lax.switch(branch, [partial(answer, group) for group in groups.values()], place)
 
 
 CODECS["rr.StackedPolicy"] = Codec(
     StackedPolicy,
-    lambda it: {"number": it.number, "policies": list(it.policies)},
+    lambda stack: {"number": stack.number, "policies": list(stack.policies)},
     lambda fields, _: StackedPolicy(**fields),
 )
 
 
 def is_policy(node: object) -> bool:
+    """Return whether a node is a policy, which a stack holds whole."""
     return isinstance(node, LearnedPolicy)
 
 
@@ -89,35 +94,34 @@ def _is_result(node: object) -> bool:
     return isinstance(node, Certificate) or is_policy(node)
 
 
-def of_one_shape(output: PyTree) -> PyTree:
-    """Return it with arrays for leaves, whose shapes do not depend on how any `solve` went."""
+def with_fixed_shapes(output: PyTree) -> PyTree:
+    """Return the output with arrays for leaves, whose shapes do not depend on how a solve went."""
 
     def filled(node: Any) -> Any:
         if not isinstance(node, Certificate):
             return node
         missing = jax.tree.map(lambda it: np.full_like(it, np.nan), node.value)
-        fields = {it: getattr(node, it) or missing for it in ("bound", "gap")}
-        fields |= {
-            it: _latest(vars(node)[it]) for it in ("looks", "pass_values") if it in vars(node)
-        }
+        fields = {name: getattr(node, name) or missing for name in ("bound", "gap")}
+        histories = [name for name in ("looks", "pass_values") if name in vars(node)]
+        fields |= {name: _latest(vars(node)[name]) for name in histories}
         fields |= {"visited": None} if isinstance(node, SolveResult) else {}
         return replace(node, **fields, steps=float(node.steps), no_bound=None)
 
     output = jax.tree.map(filled, output, is_leaf=_is_result)
     return jax.tree.map(
-        lambda it: it if is_policy(it) else jnp.asarray(it), output, is_leaf=is_policy
+        lambda leaf: leaf if is_policy(leaf) else jnp.asarray(leaf), output, is_leaf=is_policy
     )
 
 
-def _latest(history: jax.Array) -> np.ndarray:
-    """The last entry is repeated to fill up."""
+def _latest(history: Float[Array, "n ..."]) -> Float[np.ndarray, "fixed ..."]:
+    """Return a fixed number of the latest entries, with the last repeated to fill up."""
     if not len(history):
         return np.full((_HISTORY, *history.shape[1:]), np.nan, history.dtype)
     return np.asarray(history)[-_HISTORY:].take(np.arange(_HISTORY), axis=0, mode="clip")
 
 
 def stack_outputs(outputs: Sequence[PyTree]) -> PyTree:
-    """Stack outputs that are `of_one_shape`. A result's `method` then names all that were used."""
+    """Stack outputs of fixed shapes. A result's `method` then names all that were used."""
 
     def stack_leaves(*leaves: Any) -> Any:
         if is_policy(leaves[0]):
@@ -126,8 +130,8 @@ def stack_outputs(outputs: Sequence[PyTree]) -> PyTree:
 
     def stack(*nodes: Any) -> Any:
         if isinstance(nodes[0], SolveResult):
-            method = " or ".join(sorted({it.method for it in nodes}))
-            nodes = tuple(replace(it, method=method) for it in nodes)
+            method = " or ".join(sorted({node.method for node in nodes}))
+            nodes = tuple(replace(node, method=method) for node in nodes)
         return jax.tree.map(stack_leaves, *nodes, is_leaf=is_policy)
 
     return jax.tree.map(stack, *outputs, is_leaf=_is_result)

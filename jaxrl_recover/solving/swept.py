@@ -1,4 +1,4 @@
-"""What `solve` may ask of a `sweep` that called it: an earlier result, and company in a batch."""
+"""What `solve` may ask of a `sweep` that called it: a saved result, or a batched call."""
 
 import contextlib
 import dataclasses
@@ -13,13 +13,14 @@ from jaxrl_recover.storage.identity import Identity
 
 
 class Call(NamedTuple):
-    """A pure function, which can be vmapped over the arguments of calls with equal settings."""
+    """A call of a pure function. Calls with equal `settings` can be vmapped over `arguments`."""
 
     function: Callable[..., PyTree]
     settings: tuple[Any, ...]
     arguments: tuple[PyTree, ...]
 
     def run(self) -> PyTree:
+        """Make the call by itself."""
         return self.function(*self.settings, *self.arguments)
 
 
@@ -30,7 +31,7 @@ class Reached(BaseException):
         self.sim, self.dtype = sim, dtype
 
 
-class Changed(BaseException):
+class SolveChanged(BaseException):
     """A finished problem now asks for another solve. Its argument says what differs."""
 
 
@@ -39,10 +40,10 @@ class SweptProblem:
     """One problem of a sweep, while its function runs.
 
     Attributes:
-        solves: The `identity` and the `result` of each that has ended, or None to keep none.
+        solves: The `identity` and the `result` of each `solve` that has ended. None keeps none.
         finished: An earlier run finished the problem, so each of its solves must be among those.
         batch: Runs a call together with those of other problems.
-        trial: `solve` raises `Reached`.
+        trial: The run only asks whether the function calls `solve`, which then raises `Reached`.
     """
 
     solves: list[Fields] | None = None
@@ -51,16 +52,17 @@ class SweptProblem:
     trial: bool = False
 
     def recall(self, identity: Identity, sim: Simulator) -> Fields | None:
-        """Return what `remember` was given for this solve, if anything."""
+        """Return the saved result of the solve with this identity, if there is one."""
         difference = None
         for solve in self.solves or ():
             if not (difference := identity.difference(Identity(**solve["identity"]), None)):
                 return from_bytes(solve["result"], sim)
         if self.finished:
-            raise Changed(difference or "no solve")
+            raise SolveChanged(difference or "no solve")
         return None
 
     def remember(self, identity: Identity, result: Fields) -> None:
+        """Save the result of a solve under its identity."""
         assert self.solves is not None
         self.solves.append({"identity": identity._asdict(), "result": to_bytes(result)})
 
@@ -69,11 +71,13 @@ _PROBLEM: ContextVar[SweptProblem | None] = ContextVar("problem", default=None)
 
 
 def swept_problem() -> SweptProblem | None:
+    """Return the problem of a sweep that this thread is working on, if any."""
     return _PROBLEM.get()
 
 
 @contextlib.contextmanager
 def within(problem: SweptProblem | None) -> Iterator[None]:
+    """Make this the problem that `swept_problem` returns, within the block."""
     token = _PROBLEM.set(problem)
     try:
         yield

@@ -1,13 +1,13 @@
 """Whether a problem that is solved again comes out as a checkpoint has it."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Int
 
 from jaxrl_recover._jax import PyTree
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.planning.result import Plan
 from jaxrl_recover.recovery.decompose import Decomposition
 from jaxrl_recover.recovery.family import parameter_error
@@ -18,34 +18,32 @@ from jaxrl_recover.solving.stacked import is_policy
 from jaxrl_recover.status import Status
 from jaxrl_recover.viol.results import PolicyRun, Run
 
-_REPLAYS, _EARLY_EPISODES = 4, 3
+_RERUNS = 4  # So many finished problems are solved again.
+_EARLY_EPISODES = 3  # Round-off grows with each episode of a run, so only these are compared.
 # Solvers stop short of round-off on noisy labels: by up to this share of the residual.
 _SHARE_OF_RESIDUAL = 0.1
-_LOOSE = 1e-3  # Likewise, where no residual is at hand.
-_LEARNED = 0.02  # Two runs of `solve` may differ by this share of their value.
+_LOOSE_TOLERANCE = 1e-3  # The tolerance for results that have no residual.
+_SOLVE_TOLERANCE = 0.02  # Two runs of `solve` may differ by this share of their value.
 
 
-def spread(finished: np.ndarray) -> np.ndarray:
-    """Return the few problems to solve again."""
-    return finished[np.linspace(0, len(finished) - 1, min(_REPLAYS, len(finished))).astype(int)]
+def sample_to_rerun(finished: Int[np.ndarray, " finished"]) -> Int[np.ndarray, " few"]:
+    """Return a few of the finished problems, evenly spaced, to solve again."""
+    return finished[np.linspace(0, len(finished) - 1, min(_RERUNS, len(finished))).astype(int)]
 
 
-def trust(excuse: str | None, stacklevel: int) -> bool:
-    """Return whether results that were not repeated have an excuse, and warn if so."""
-    if excuse is not None:
-        warnings.warn(
-            f"the checkpoint's {excuse} cannot be repeated. They are kept, since its keys, its "
-            "arguments and the shapes of its results are this sweep's. If the function has "
-            "changed, give another path.",
-            stacklevel=stacklevel,
-        )
-    return excuse is not None
+def warn_unrepeatable(what: str) -> None:
+    """Warn that a checkpoint's results are kept, though for a known reason they did not recur."""
+    warn(
+        f"the checkpoint's {what} cannot be repeated. They are kept, since its keys, its "
+        "arguments and the shapes of its results are this sweep's. If the function has "
+        "changed, give another path."
+    )
 
 
 def agree(saved: PyTree, found: PyTree) -> bool:
-    """Whether two results say the same, though another search may have reached them."""
+    """Return whether two results say the same, though another search may have reached them."""
 
-    def is_whole(node: object) -> bool:
+    def compares_whole(node: object) -> bool:
         known = isinstance(node, Plan | Fit | Decomposition | Run | PolicyRun | Certificate)
         return known or is_policy(node) or hasattr(node, "parameter_error")
 
@@ -56,37 +54,42 @@ def agree(saved: PyTree, found: PyTree) -> bool:
             return _has_answer(old) == _has_answer(new)  # A failed search may end anywhere.
         if isinstance(new, Fit):
             error = parameter_error(new.model, old.model)
-            return bool((error <= _slack(old.residual)) & (old.queries == new.queries))
+            return bool((error <= _tolerance(old.residual)) & (old.queries == new.queries))
         if isinstance(new, Decomposition):  # It does not say which order its tensor had.
-            slack = _slack(old.residual)
-            return any(_close(_form(old, order), _form(new, order), slack) for order in (3, 4))
+            tolerance = _tolerance(old.residual)
+            return any(
+                _close(_tensor_values(old, order), _tensor_values(new, order), tolerance)
+                for order in (3, 4)
+            )
         if isinstance(new, Certificate):  # Another policy may be as good.
             chance = 4 * np.nan_to_num(np.hypot(old.value.stderr, new.value.stderr))
-            return bool(np.isclose(old.value.mean, new.value.mean, _LEARNED, chance))
+            return bool(np.isclose(old.value.mean, new.value.mean, _SOLVE_TOLERANCE, chance))
         if is_policy(new):
             return True
         if isinstance(new, Run):  # Round-off changes the way there.
-            return _close(old.reward, new.reward, _LOOSE)
-        if isinstance(new, PolicyRun):  # It grows from one episode to the next.
-            return _close(old.returns[:_EARLY_EPISODES], new.returns[:_EARLY_EPISODES], _LOOSE)
-        if is_whole(new):
-            return bool(parameter_error(new, old) <= _LOOSE)
+            return _close(old.reward, new.reward, _LOOSE_TOLERANCE)
+        if isinstance(new, PolicyRun):
+            return _close(
+                old.returns[:_EARLY_EPISODES], new.returns[:_EARLY_EPISODES], _LOOSE_TOLERANCE
+            )
+        if compares_whole(new):
+            return bool(parameter_error(new, old) <= _LOOSE_TOLERANCE)
         if not jnp.issubdtype(new.dtype, jnp.inexact):
             return bool(jnp.all(old == new))
-        return _close(old, new, promised_error(jnp.promote_types(new.real.dtype, jnp.float32)))
+        return _close(old, new, promised_error(np.promote_types(new.real.dtype, np.float32)))
 
-    return all(map(same, *(jax.tree.leaves(it, is_whole) for it in (saved, found))))
+    return all(map(same, *(jax.tree.leaves(tree, compares_whole) for tree in (saved, found))))
 
 
 def conflict(saved: PyTree, found: PyTree) -> bool:
-    """Whether two results of `solve` must be of different problems, however each was found."""
+    """Return whether two results of `solve` must be of different problems, by any method."""
 
     def exceeds(result: SolveResult, other: SolveResult) -> bool:
         if other.bound is None:
             return False
         chance = 4 * np.nan_to_num(np.hypot(result.value.stderr, other.bound.stderr))
-        slack = chance + _LEARNED * np.abs(result.value.mean) + _LOOSE
-        return bool(np.any(result.value.mean > other.bound.mean + slack))
+        tolerance = chance + _SOLVE_TOLERANCE * np.abs(result.value.mean) + _LOOSE_TOLERANCE
+        return bool(np.any(result.value.mean > other.bound.mean + tolerance))
 
     def differ(old: PyTree, new: PyTree) -> bool:
         if not isinstance(new, SolveResult):
@@ -95,29 +98,29 @@ def conflict(saved: PyTree, found: PyTree) -> bool:
         same_horizon = old.policy.horizon == new.policy.horizon
         return exceeds(old, new) or exceeds(new, old) or not (same_actions and same_horizon)
 
-    parts = (
-        jax.tree.leaves(it, lambda node: isinstance(node, SolveResult)) for it in (saved, found)
-    )
-    return any(map(differ, *parts))
+    def results_in(tree: PyTree) -> list[PyTree]:
+        return jax.tree.leaves(tree, lambda node: isinstance(node, SolveResult))
+
+    return any(map(differ, results_in(saved), results_in(found)))
 
 
 def _has_answer(result: Fit | Decomposition) -> bool:
     return bool(result.ok) or int(result.status) == Status.UNREFINED
 
 
-def _slack(residual: jax.Array) -> float:
+def _tolerance(residual: jax.Array) -> float:
     return promised_error(residual.dtype) + _SHARE_OF_RESIDUAL * float(residual)
 
 
-def _form(parts: Decomposition, order: int) -> np.ndarray:
-    """The tensor's values at fixed points, which do not depend on the order of the terms."""
+def _tensor_values(parts: Decomposition, order: int) -> np.ndarray:
+    """Return the tensor's values at fixed points, which do not depend on the order of the terms."""
     weights, factors = np.asarray(parts.weights), np.asarray(parts.factors)
     points = np.random.default_rng(0).normal(size=(factors.shape[1], 16))
     return weights @ (factors @ points) ** order
 
 
-def _close(old: ArrayLike, new: ArrayLike, slack: float) -> bool:
-    """Sizes below 1 count as 1, since an error near round-off has no digits in common."""
+def _close(old: ArrayLike, new: ArrayLike, tolerance: float) -> bool:
+    """Compare relative to the old size, or to 1 if larger, since round-off has no fixed digits."""
     old, new = np.asarray(old), np.asarray(new)
     size = np.max(np.abs(old), initial=1, where=np.isfinite(old))
-    return np.allclose(old, new, rtol=0, atol=slack * size, equal_nan=True)
+    return np.allclose(old, new, rtol=0, atol=tolerance * size, equal_nan=True)

@@ -20,9 +20,9 @@ from jaxrl_recover.solving.stacked import is_policy
 from jaxrl_recover.solving.swept import Reached
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.old_solve import swept_policy
-from jaxrl_recover.sweeping.agreement import agree, conflict, spread, trust
+from jaxrl_recover.sweeping.agreement import agree, conflict, sample_to_rerun, warn_unrepeatable
 
-_EXCUSE = "results come from an earlier solve, which found other policies, so they"
+_EARLIER_SOLVE = "results come from an earlier solve, which found other policies, so they"
 
 
 def old_outputs(
@@ -32,18 +32,17 @@ def old_outputs(
     reach: Callable[[int], Reached | None],
 ) -> dict[int, PyTree]:
     """Return the outputs of the finished problems, after a few of them have been solved again."""
-    replayed = {it: solve(it) for it in spread(np.array(finished)).tolist()}
-    paths, structure = jax.tree.flatten_with_path(replayed[finished[0]], is_policy)
-    likes = {jax.tree_util.keystr(at): it for at, it in paths}
-    arrays = {name: as_plain_array(it) for name, it in likes.items() if not is_policy(it)}
+    reruns = {index: solve(index) for index in sample_to_rerun(np.array(finished)).tolist()}
+    paths, structure = jax.tree.flatten_with_path(reruns[finished[0]], is_policy)
+    likes = {jax.tree_util.keystr(path): like for path, like in paths}
+    arrays = {name: as_plain_array(like) for name, like in likes.items() if not is_policy(like)}
     count = len(store.entry("stages"))
-    stacks = {name: np.zeros((count, *it.shape), it.dtype) for name, it in arrays.items()}
+    stacks = {name: np.zeros((count, *leaf.shape), leaf.dtype) for name, leaf in arrays.items()}
     saved = store.completed(stacks)
-    policies = tuple(f"{name}." for name in likes.keys() - arrays.keys())
-    found = {name: it for name, it in saved.items() if not name.startswith(policies)}
-    if jax.tree.map(jax.typeof, found) != jax.tree.map(jax.typeof, stacks) or not all(
-        f"{it}blend" in saved for it in policies
-    ):
+    prefixes = tuple(f"{name}." for name in likes.keys() - arrays.keys())
+    found = {name: stack for name, stack in saved.items() if not name.startswith(prefixes)}
+    has_policies = all(f"{prefix}blend" in saved for prefix in prefixes)
+    if not has_policies or jax.tree.map(jax.typeof, found) != jax.tree.map(jax.typeof, stacks):
         store.refuse("was made with another function or float type")
 
     def leaf(index: int, name: str, like: Any) -> Any:
@@ -52,19 +51,20 @@ def old_outputs(
         return _policy(lambda path: saved[f"{name}.{path}"][index], reach(index))
 
     outputs = {
-        it: jax.tree.unflatten(structure, [leaf(it, *pair) for pair in likes.items()])
-        for it in finished
+        index: jax.tree.unflatten(structure, [leaf(index, *pair) for pair in likes.items()])
+        for index in finished
     }
-    pairs = [(outputs[index], it) for index, it in replayed.items()]
+    pairs = [(outputs[index], rerun) for index, rerun in reruns.items()]
     repeated = all(agree(*pair) for pair in pairs)
-    if any(conflict(*pair) for pair in pairs) or not (
-        repeated or trust(_EXCUSE if store.first_version < 3 else None, stacklevel=7)
-    ):
+    if any(conflict(*pair) for pair in pairs) or not (repeated or store.first_version < 3):
         store.refuse("was made with another function")
+    if not repeated:
+        warn_unrepeatable(_EARLIER_SOLVE)
     return outputs
 
 
 def _policy(leaf: Callable[[str], np.ndarray], call: Reached | None) -> NetworkPolicy:
+    """Return the policy whose arrays `leaf` gives by path, for the simulator of a `solve`."""
     assert call is not None
     sim = snapshot(call.sim, as_dtype(call.dtype), swept=True)
     signature = find_signature(sim, as_dtype(call.dtype))

@@ -22,13 +22,14 @@ from jaxrl_recover.storage.identity import Identity, digest_arrays
 
 _SHARING = "Give what all problems share by functools.partial or a closure."
 
-Array = jax.Array | np.ndarray
+_AnyArray = jax.Array | np.ndarray
 
 
 class Problems:
-    """A sweep's problems.
+    """Holds a sweep's keys and arguments, and gives those of one problem.
 
     Attributes:
+        count: The number of problems.
         arrays: The keys' bits, and then each array among the arguments.
     """
 
@@ -52,6 +53,7 @@ class Problems:
             working_dtype(np.float64, stacklevel=5)  # It warns if they will lose digits.
 
     def shapes_of_one(self) -> list[jax.ShapeDtypeStruct]:
+        """Return the shape and type of one problem's entry in each of `arrays`."""
         return [
             jax.ShapeDtypeStruct(array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype))
             for array in self.arrays
@@ -59,24 +61,28 @@ class Problems:
 
     def arguments_of(self, index: int) -> list[PyTree]:
         """Return one problem's key and arguments, on the default device."""
-        key, arguments = self.assemble([jnp.asarray(it[index]) for it in self.arrays])
+        key, arguments = self.assemble([jnp.asarray(array[index]) for array in self.arrays])
         return [key, *arguments]
 
     def identity(
         self, operations: list[str] | None = None, software: str | None = None
     ) -> Identity:
+        """Return what a checkpoint knows these problems by."""
         keys, *arguments = self._defining
         settings = {"keys": digest_arrays([keys]), "arguments": digest_arrays(arguments)}
         return Identity({"count": self.count, **settings}, (), None, operations, software)
 
     def assemble(self, entries: Sequence[jax.Array]) -> tuple[jax.Array, list[PyTree]]:
-        """One problem's key and arguments, from its entry in each of `arrays`."""
+        """Return one problem's key and arguments, from its entry in each of `arrays`."""
         rest = iter(entries)
-        leaves = [restore_like(next(rest), it) if _is_array(it) else it for it in self._leaves]
+        leaves = [
+            restore_like(next(rest), leaf) if _is_array(leaf) else leaf for leaf in self._leaves
+        ]
         return jax.tree.unflatten(self._structure, leaves)
 
 
 def refuse_traced(tree: PyTree) -> None:
+    """Raise if any leaf belongs to an enclosing `jit`, `vmap` or `grad`."""
     if is_traced(tree):
         raise TypeError(
             "sweep is driven from the host, so it cannot run under jit or vmap, and has no "
@@ -85,18 +91,18 @@ def refuse_traced(tree: PyTree) -> None:
 
 
 def _repeated(tree: PyTree) -> list[object]:
-    """The leaves that only say again what others do: each polynomial's centred form."""
+    """Return the leaves that only say again what others do: each polynomial's centred form."""
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, DensePolynomial))
     models = [node for node in nodes if isinstance(node, DensePolynomial)]
     return [leaf for model in models for leaf in (model.origin, model.centred)]
 
 
-def _is_array(leaf: object) -> TypeGuard[Array]:
+def _is_array(leaf: object) -> TypeGuard[_AnyArray]:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def _stacked(name: str, argument: object) -> PyTree:
-    """A list of problems as one pytree of arrays, and a data frame as an array."""
+    """Return a list of problems as one pytree of arrays, and a data frame as an array."""
     if isinstance(argument, range):
         argument = list(argument)
     if not isinstance(argument, list):
@@ -133,8 +139,8 @@ def _is_family(entry: object) -> bool:
 
 
 def _differ_in_code(first: PyTree, second: PyTree) -> bool:
-    """Whether two pytrees have the same leaves in the same places, and differ all the same."""
-    paths = [[path for path, _ in jax.tree.leaves_with_path(it)] for it in (first, second)]
+    """Return whether two pytrees have their leaves at the same paths, and differ in structure."""
+    paths = [[path for path, _ in jax.tree.leaves_with_path(tree)] for tree in (first, second)]
     return paths[0] == paths[1] and len({*map(jax.tree.structure, (first, second))}) > 1
 
 
@@ -143,8 +149,8 @@ def _unwrapped(leaf: object) -> object:
     return np.asarray(leaf) if wraps_array and not _is_array(leaf) else leaf
 
 
-def _keys(key: Any, named: dict[str, Array]) -> jax.Array:
-    """One key a problem, once every array agrees on how many problems there are."""
+def _keys(key: Any, named: dict[str, _AnyArray]) -> jax.Array:
+    """Return one key a problem, once every array agrees on how many problems there are."""
     if isinstance(key, list | tuple) and key:
         key = jnp.stack([as_key(one) for one in key])
     if _is_array(key) and key.dtype == jnp.uint32 and key.shape[1:] == (2,):
@@ -171,8 +177,8 @@ def _keys(key: Any, named: dict[str, Array]) -> jax.Array:
     return key if several else jax.random.split(key, len(named[first]))
 
 
-def _sliceable(name: str, leaf: Array) -> Array:
-    """NumPy slices much faster than JAX, but what is on an accelerator is best left there."""
+def _sliceable(name: str, leaf: _AnyArray) -> _AnyArray:
+    """Return the leaf in NumPy, which slices much faster, unless it is on an accelerator."""
     if isinstance(leaf, np.ndarray):
         check_no_wrapping(name, leaf)
         return as_numbers(name, leaf)

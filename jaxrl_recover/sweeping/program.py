@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
+from jaxtyping import Array, Bool, Int
 
 from jaxrl_recover._device import Device, free_bytes, host_threads, is_cpu, power_of_two
 from jaxrl_recover._jax import PyTree, UserCode, compiled, one_blas_thread
@@ -24,14 +25,14 @@ from jaxrl_recover.sweeping.problems import Problems, refuse_traced
 from jaxrl_recover.sweeping.workers import in_chunks
 from jaxrl_recover.viol.results import Run
 
-_MAX_CHUNK = 1024
+_MAX_CHUNK = 1024  # The default chunk is never larger.
 # A chunk this small is not shrunk to fit a short sweep, which would cost a compilation.
 _SMALL_CHUNK = 64
-# A problem's working memory, in copies of its largest intermediate value.
+# A problem's working memory is taken to be so many copies of its largest intermediate value.
 _WORKING_COPIES = 8
-_SHARE_OF_MEMORY = 0.5
+_SHARE_OF_MEMORY = 0.5  # Chunks may fill this much of a device's free memory.
 
-Keep = Callable[[np.ndarray, list[np.ndarray]], None]
+ChunkHandler = Callable[[np.ndarray, list[np.ndarray]], None]
 """Takes some problems' numbers, and the program's outputs for them."""
 
 
@@ -44,15 +45,22 @@ class Operations(UserCode):
 
 
 class Program(NamedTuple):
-    """It maps one problem's arrays to whether it is solved, and then its result's leaves."""
+    """A traced function from one problem's arrays to whether it is solved and its result's leaves.
+
+    Attributes:
+        constants: The arrays that the function closes over.
+        outputs: The shapes and types of the outputs, with random keys as their bits.
+        result: The function's own result, with a shape and a type for each leaf.
+    """
 
     operations: Operations
-    constants: list[jax.Array]  # The arrays that the function closes over.
-    outputs: list[jax.ShapeDtypeStruct]  # Shapes and types, with random keys as their bits.
-    result: PyTree  # The function's own result, with a shape and a type for each leaf.
+    constants: list[jax.Array]
+    outputs: list[jax.ShapeDtypeStruct]
+    result: PyTree
 
 
 def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
+    """Trace the function on the shapes of one problem."""
     results = []
 
     def solve(*entries: jax.Array) -> list[jax.Array]:
@@ -70,7 +78,9 @@ def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
         return [is_solved(result), *map(as_plain_array, jax.tree.leaves(result))]
 
     def afresh() -> PyTree:  # JAX would remember the trace of `solve` itself.
-        return jax.make_jaxpr(lambda *it: solve(*it), return_shape=True)(*problems.shapes_of_one())
+        return jax.make_jaxpr(lambda *args: solve(*args), return_shape=True)(
+            *problems.shapes_of_one()
+        )
 
     # Labels that the function makes for itself must be exact on a GPU too.
     with jax.default_matmul_precision("highest"):
@@ -80,7 +90,8 @@ def trace(function: Callable[..., PyTree], problems: Problems) -> Program:
     return Program(operations, list(closed.consts), outputs, results[0])
 
 
-def is_solved(result: PyTree) -> jax.Array:
+def is_solved(result: PyTree) -> Bool[Array, ""]:
+    """Return whether a result needs no rerun and no warning. Raise if it has no `ok`."""
     ok = result.get("ok") if isinstance(result, Mapping) else getattr(result, "ok", None)
     if not isinstance(ok, jax.Array) or ok.shape != () or ok.dtype != bool:
         found = f"a {type(result).__name__} with none" if ok is None else f"ok = {ok!r}"
@@ -95,11 +106,13 @@ def is_solved(result: PyTree) -> jax.Array:
 
 
 def _bytes_each(program: Program, problems: Problems) -> int:
-    held = sum(it.size * it.dtype.itemsize for it in (*problems.shapes_of_one(), *program.outputs))
+    """Return an estimate of the device memory that one problem needs."""
+    arrays = *problems.shapes_of_one(), *program.outputs
+    held = sum(array.size * array.dtype.itemsize for array in arrays)
     return held + _WORKING_COPIES * program.operations.fingerprint.largest
 
 
-def _fitting(program: Program, problems: Problems, devices: list[Device]) -> float:
+def _capacity(program: Program, problems: Problems, devices: list[Device]) -> float:
     """Return how many problems a device has room for."""
     return _SHARE_OF_MEMORY * min(map(free_bytes, devices)) / _bytes_each(program, problems)
 
@@ -111,7 +124,7 @@ def chunk_size(
     devices: list[Device],
     processes: int = 1,
 ) -> int:
-    """Sizes that are not asked for are powers of two, so that few are ever compiled."""
+    """Return the problems in a chunk. A default is a power of two, so few sizes are compiled."""
     if program.operations.fingerprint.coupled:
         return 1
     share = 2 ** math.ceil(math.log2(max(1, problems.count / len(devices) / processes)))
@@ -120,7 +133,7 @@ def chunk_size(
     # A CPU gains little from vmap, which compiles for longer and waits for the slowest problem.
     if is_cpu(devices[0]):
         return 1
-    return min(share, _MAX_CHUNK, power_of_two(_fitting(program, problems, devices)))
+    return min(share, _MAX_CHUNK, power_of_two(_capacity(program, problems, devices)))
 
 
 def solve_in_chunks(
@@ -128,8 +141,8 @@ def solve_in_chunks(
     problems: Problems,
     size: int,
     devices: list[Device],
-    indices: np.ndarray,
-    keep: Keep,
+    indices: Int[np.ndarray, " n"],
+    keep: ChunkHandler,
     overlap: bool = True,
 ) -> None:
     """Call `keep(indices, outputs)` for each chunk as it ends, one call at a time.
@@ -137,27 +150,35 @@ def solve_in_chunks(
     With `overlap`, a device has several chunks under way if there is room, so it waits for no host.
     """
     devices = devices[: -(-len(indices) // size) or 1]
-    constants, lock = {it: jax.device_put(program.constants, it) for it in devices}, Lock()
+    constants = {device: jax.device_put(program.constants, device) for device in devices}
+    lock = Lock()
 
     def solve(chunk: np.ndarray, device: Device) -> None:
         # A short chunk is filled with repeats, which take no longer than the originals.
-        arrays = jax.device_put([it[np.resize(chunk, size)] for it in problems.arrays], device)
+        rows = np.resize(chunk, size)
+        arrays = jax.device_put([array[rows] for array in problems.arrays], device)
         outputs = jax.device_get(solve_chunk(program.operations, constants[device], arrays))
         with lock:
             keep(chunk, [output[: len(chunk)] for output in outputs])
 
     threads = host_threads(devices[0]) // (len(devices) if is_cpu(devices[0]) else 1)
-    threads = min(threads, int(_fitting(program, problems, devices) / size))
+    threads = min(threads, int(_capacity(program, problems, devices) / size))
     alone = program.operations.fingerprint.calls_host or not overlap
-    lanes = devices * (1 if alone else max(threads, 1))
-    with one_blas_thread(1 if len(lanes) > 1 else None):  # JAX's factorisations use that BLAS too.
-        in_chunks(solve, indices, size, lanes)
+    # A CPU's batched factorisation holds one of XLA's threads while it waits for the others. With
+    # a chunk on every core, they could all be held for ever.
+    alone |= size > 1 and is_cpu(devices[0])
+    devices = devices * (1 if alone else max(threads, 1))
+    # JAX's factorisations use NumPy's BLAS too.
+    with one_blas_thread(1 if len(devices) > 1 else None):
+        in_chunks(solve, indices, size, devices)
 
 
 @compiled("operations")
 def solve_chunk(
     operations: Operations, constants: list[jax.Array], arrays: list[jax.Array]
 ) -> list[jax.Array]:
+    """Run the operations on each problem of a chunk, and return their stacked outputs."""
+
     def solve(*entries: jax.Array) -> list[jax.Array]:
         return jax.core.eval_jaxpr(operations.jaxpr, constants, *entries)
 

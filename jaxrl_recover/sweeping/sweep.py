@@ -13,13 +13,14 @@ from tqdm import tqdm
 
 from jaxrl_recover._device import Device, default_device, is_cpu, is_out_of_memory
 from jaxrl_recover._jax import PyTree, one_blas_thread, raises_host_errors
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import as_count, as_flag
 from jaxrl_recover.solving.swept import Call
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.identity import Identity
-from jaxrl_recover.sweeping.journal import Journal, first_solve
-from jaxrl_recover.sweeping.ledger import Ledger, Stage
+from jaxrl_recover.sweeping.device_results import DeviceResults, Stage
+from jaxrl_recover.sweeping.host_results import HostResults, first_solve
 from jaxrl_recover.sweeping.lockstep import Lockstep
 from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import Program, chunk_size, solve_in_chunks, trace
@@ -27,7 +28,8 @@ from jaxrl_recover.sweeping.workers import Workers, in_chunks
 
 # Few problems are left for the second pass, and those of a chunk wait for its slowest.
 _RERUN_DIVISOR = 8
-_SOLVES_AT_ONCE = 32  # On an accelerator. The rest of their work is on the host, in turn.
+# The default chunks of `solve`. On a CPU, a larger one is no faster, and waits for more stragglers.
+_SOLVES_ON_CPU, _SOLVES_ON_ACCELERATOR = 8, 32
 
 _Work = Callable[[np.ndarray, Callable[[int], object]], None]
 """Solves the problems with these numbers, and counts them as they end."""
@@ -58,7 +60,8 @@ def sweep(
         chunk: The most problems that a device runs together, under `vmap`. None is 1 on a CPU,
             and elsewhere as many as fit. It is halved if the device runs out of memory.
             Problems run singly if they call the host or use "rbg" keys, since `vmap` would mix
-            their random draws. Of `solve`, only the training of `Pathwise` runs together.
+            their random draws. Of `solve`, only the training of `Pathwise` runs together, and
+            None is 32 on an accelerator, and 8 on a CPU that has more than 8 such problems.
         first_rounds: A chunk takes as long as its slowest problem. So if `function` has a
             parameter `search_rounds=None`, as `recover` and `plan` have, chunks first run with
             this in its place, and only what is not `ok` runs again in full. None is one pass.
@@ -88,36 +91,36 @@ def sweep(
                 f"every process must sweep the same problems, but one has {difference}"
             )
     program = _trace_unless_it_solves(function, problems)
-    book, work = (
+    results, work = (
         _on_host(function, problems, store, workers, chunk)
         if program is None
         else _on_device(function, program, problems, store, workers, chunk, first_rounds)
     )
 
-    def pool_findings() -> None:
-        for findings in workers.exchange(book.findings):
-            book.merge(findings)
+    def share_results() -> None:
+        for exported in workers.exchange(results.export):
+            results.merge(exported)
 
     try:
-        pool_findings()
-        own = workers.own_share(np.flatnonzero(book.stages < Stage.SOLVED))
+        share_results()
+        own = workers.own_share(np.flatnonzero(results.stages < Stage.SOLVED))
         done = problems.count - len(own)
         with tqdm(
             desc="Sweep", total=problems.count, initial=done, unit="problem", disable=not progress
         ) as bar:
             work(own, bar.update)
-        book.write()  # Before the wait for other processes, which may have failed.
-        pool_findings()
+        results.write()  # Before the wait for other processes, which may have failed.
+        share_results()
     finally:
-        book.write()
-    if len(failed := np.flatnonzero(book.stages == Stage.FAILED)):
+        results.write()
+    if len(failed := np.flatnonzero(results.stages == Stage.FAILED)):
         message = f"{len(failed)} of {problems.count} results are not ok, first at {failed[0]}"
-        warnings.warn(message, RecoveryWarning, stacklevel=3)
-    return book.results()
+        warn(message, RecoveryWarning)
+    return results.stacked()
 
 
 def _trace_unless_it_solves(function: Callable[..., PyTree], problems: Problems) -> Program | None:
-    """A function that calls `solve` cannot be traced, and may need its arguments' values."""
+    """Return the traced function, or None if it calls `solve` and so must run on the host."""
     try:
         return trace(function, problems)
     except Exception:
@@ -133,27 +136,37 @@ def _on_host(
     store: Checkpoint,
     workers: Workers,
     chunk: int | None,
-) -> tuple[Journal, _Work]:
-    journal = Journal(function, problems, store, shared=workers.processes > 1)
+) -> tuple[HostResults, _Work]:
+    """Prepare a sweep of a function that calls `solve`."""
+    results = HostResults(function, problems, store, shared=workers.processes > 1)
 
     def work(indices: np.ndarray, count: Callable[[int], object]) -> None:
-        share = -(-len(indices) // len(workers.devices)) or 1
-        size = min(chunk or (1 if is_cpu(workers.devices[0]) else _SOLVES_AT_ONCE), share)
-        lockstep = Lockstep(size)
+        devices = workers.devices
 
         def solve(index: int, batch: Callable[[Call], PyTree]) -> None:
-            journal.solve(index, batch)
+            results.solve(index, batch)
             count(1)
 
-        def solve_chunk(some: np.ndarray, device: Device) -> None:
-            usual = workers.devices == [default_device()]
-            with contextlib.nullcontext() if usual else jax.default_device(device):
-                lockstep.run([partial(solve, it) for it in some.tolist()])
+        def run(indices: np.ndarray, lockstep: Lockstep) -> None:
+            def solve_chunk(members: np.ndarray, device: Device) -> None:
+                usual = devices == [default_device()]
+                with contextlib.nullcontext() if usual else jax.default_device(device):
+                    lockstep.run([partial(solve, index) for index in members.tolist()])
 
-        with one_blas_thread(None):  # Solves that overlap would restore each other's limit.
-            in_chunks(solve_chunk, indices, size, workers.devices)
+            with one_blas_thread(None):  # Solves that overlap would restore each other's limit.
+                in_chunks(solve_chunk, indices, lockstep.size, devices)
 
-    return journal, work
+        share = -(-len(indices) // len(devices)) or 1
+        if chunk is not None or not is_cpu(devices[0]):
+            size = min(chunk or _SOLVES_ON_ACCELERATOR, share)
+        elif share <= _SOLVES_ON_CPU:  # A batch would not repay its compilation.
+            size = 1
+        else:  # The first problem shows whether there is any training to batch.
+            run(indices[:1], trial := Lockstep(1))
+            indices, size = indices[1:], _SOLVES_ON_CPU if trial.has_had_calls else 1
+        run(indices, Lockstep(size))
+
+    return results, work
 
 
 def _on_device(
@@ -164,10 +177,11 @@ def _on_device(
     workers: Workers,
     chunk: int | None,
     first_rounds: int | None,
-) -> tuple[Ledger, _Work]:
+) -> tuple[DeviceResults, _Work]:
+    """Prepare a sweep of a traced function, in two passes if its search can be capped."""
     devices = workers.devices
     largest = chunk_size(chunk, full, problems, devices, workers.processes)
-    ledger = Ledger(
+    results = DeviceResults(
         full, problems, store, partial(solve_in_chunks, full, problems, largest, devices)
     )
 
@@ -176,11 +190,11 @@ def _on_device(
             """Solve the problems that are short of that stage. Return the size that fitted."""
 
             def keep(indices: np.ndarray, outputs: list[np.ndarray]) -> None:
-                ledger.record(indices, outputs, otherwise)
-                count(int(np.sum(ledger.stages[indices] != Stage.UNFINISHED)))
+                results.record(indices, outputs, otherwise)
+                count(int(np.sum(results.stages[indices] != Stage.UNFINISHED)))
 
             overlap = True
-            while len(indices := own[ledger.stages[own] < min(otherwise, Stage.SOLVED)]):
+            while len(indices := own[results.stages[own] < min(otherwise, Stage.SOLVED)]):
                 try:
                     solve_in_chunks(program, problems, size, devices, indices, keep, overlap)
                 except jax.errors.JaxRuntimeError as error:
@@ -195,11 +209,11 @@ def _on_device(
             size = max(1, run(capped, size, Stage.UNFINISHED) // _RERUN_DIVISOR)
         run(full, size, Stage.FAILED)
 
-    return ledger, work
+    return results, work
 
 
 def _takes_search_rounds(function: Callable[..., PyTree]) -> bool:
-    """One that the caller has set already, by `partial`, is left alone."""
+    """Return whether the function has a parameter `search_rounds` that is still None."""
     try:
         parameter = inspect.signature(function).parameters.get("search_rounds")
     except ValueError:
@@ -210,6 +224,7 @@ def _takes_search_rounds(function: Callable[..., PyTree]) -> bool:
 def _trace_capped(
     function: Callable[..., PyTree], rounds: int, problems: Problems, full: Program
 ) -> Program:
+    """Trace the function with so many rounds of search, and check it against the `full` one."""
     capped = trace(partial(function, search_rounds=rounds), problems)
     if jax.tree.leaves_with_path(capped.result) != jax.tree.leaves_with_path(full.result):
         raise ValueError(

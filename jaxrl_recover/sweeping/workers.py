@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+from jaxtyping import Int
 
 from jaxrl_recover._device import Device
 from jaxrl_recover._jax import PyTree, for_thread
@@ -26,13 +27,14 @@ class Workers(NamedTuple):
 
     @classmethod
     def of(cls, devices: object) -> "Workers":
+        """Check the `devices` argument of `sweep`, and return this process's part of it."""
         if devices is None:
             return cls(jax.local_devices())
         listed: list[Any] = [*devices] if isinstance(devices, Sequence | np.ndarray) else [devices]
         if not listed or not all(isinstance(device, jax.Device) for device in listed):
             raise TypeError(f"devices must list some of jax.devices(), got {devices!r}")
-        rank, owners = jax.process_index(), {it.process_index for it in listed}
-        own = [it for it in dict.fromkeys(listed) if it.process_index == rank]
+        rank, owners = jax.process_index(), {device.process_index for device in listed}
+        own = [device for device in dict.fromkeys(listed) if device.process_index == rank]
         if owners == {rank}:
             return cls(own)
         if len(owners) < jax.process_count():
@@ -47,7 +49,8 @@ class Workers(NamedTuple):
         path = None if checkpoint is None else as_path("checkpoint", checkpoint)
         return path.with_name(f"{path.name}.{self.rank}") if path and self.rank else path
 
-    def own_share(self, indices: np.ndarray) -> np.ndarray:
+    def own_share(self, indices: Int[np.ndarray, " all"]) -> Int[np.ndarray, " own"]:
+        """Return those of the problems that this process solves."""
         return indices[self.rank :: self.processes]
 
     def exchange(self, make: Callable[[], PyTree]) -> list[PyTree]:
@@ -59,15 +62,19 @@ class Workers(NamedTuple):
         rows = process_allgather(np.pad(data, (0, int(sizes.max()) - len(data))))
         with jax.enable_x64(True):  # What is kept on the host keeps its digits.
             others = np.delete(np.arange(self.processes), self.rank)
-            return [on_host(from_bytes(rows[it, : sizes[it]])) for it in others]
+            return [on_host(from_bytes(rows[rank, : sizes[rank]])) for rank in others]
 
 
 def in_chunks(
-    task: Callable[[np.ndarray, Device], None], indices: np.ndarray, size: int, lanes: list[Device]
+    task: Callable[[np.ndarray, Device], None],
+    indices: Int[np.ndarray, " n"],
+    size: int,
+    devices: list[Device],
 ) -> None:
-    """Run `task` on each chunk. A lane is a thread on a device, and takes the next when it is free.
+    """Run `task` on each chunk, with one thread for each entry of `devices`, which may repeat.
 
-    After an error or an interrupt, the chunks that have begun still end.
+    A thread takes the next chunk when it is free. After an error or an interrupt, the chunks that
+    have begun still end.
     """
     waiting = deque(indices[start : start + size] for start in range(0, len(indices), size))
 
@@ -86,12 +93,12 @@ def in_chunks(
             waiting.clear()
             raise
 
-    if len(lanes) == 1:
-        return work(lanes[0], next_chunk())
-    if waiting and len(set(lanes)) < len(lanes):
-        task(waiting.popleft(), lanes[0])  # It compiles, which two lanes would both do.
-    with ThreadPoolExecutor(len(lanes)) as pool:
+    if len(devices) == 1:
+        return work(devices[0], next_chunk())
+    if waiting and len(set(devices)) < len(devices):
+        task(waiting.popleft(), devices[0])  # It compiles, which two threads would both do.
+    with ThreadPoolExecutor(len(devices)) as pool:
         try:
-            list(pool.map(for_thread(work), lanes, [next_chunk() for _ in lanes]))
+            list(pool.map(for_thread(work), devices, [next_chunk() for _ in devices]))
         finally:
             waiting.clear()

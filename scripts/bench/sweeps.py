@@ -1,18 +1,14 @@
-"""`solve` on many problems under `sweep`, beside its first call on one. Run a part in a process."""
+"""`solve` on many problems under `sweep`, beside its first call on one."""
 
-import time
-import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 
 import jaxrl_recover as rr
-from scripts.bench import common
+from scripts.bench.harness import FIRST_SEED, Cost, measured, print_header, print_row, run
 
 _PRICES, _DAYS, _HORIZON = np.arange(1.0, 9.0), 12, 10
 
@@ -62,7 +58,7 @@ def steering_loss(policy: Any, pull: float, effort: float) -> float:
         cost = 1 + pull * cost * (pull - gains[0])
     best = jax.tree_util.Partial(_linear, jnp.array(gains))
     sim, key = steering(jnp.asarray(pull), jnp.asarray(effort)), jax.random.key(0)
-    ours, theirs = (rr.evaluate(key, sim, it, 4096).mean for it in (policy, best))
+    ours, theirs = (rr.evaluate(key, sim, each, 4096).mean for each in (policy, best))
     return float(ours / theirs - 1)
 
 
@@ -70,12 +66,9 @@ def _linear(gains: jax.Array, h: jax.Array, x: jax.Array) -> jax.Array:
     return -gains[h] * x
 
 
-def clocked(call: Callable[[], Any]) -> tuple[Any, list[str]]:
-    """Return its result, and its seconds, core seconds and compilations."""
-    core = time.process_time()
-    with common.compilations() as names:
-        result, seconds = common.timed(call)
-    return result, [f"{seconds:.1f}", f"{time.process_time() - core:.1f}", str(len(names))]
+def _cells(cost: Cost, problems: int = 1) -> list[str | int]:
+    times = cost.seconds, cost.core_seconds, cost.core_seconds / problems
+    return [*(f"{time:.1f}" for time in times), len(cost.programs)]
 
 
 def main(
@@ -87,27 +80,27 @@ def main(
 
     The sweep finds the programs of the first call, so add that for a sweep in a fresh process.
     """
-    warnings.simplefilter("ignore", rr.RecoveryWarning)
-    common.print_setting()
-    rng, tables = np.random.default_rng(common.FIRST_SEED), part == "tables"
+    rng, tables = np.random.default_rng(FIRST_SEED), part == "tables"
     count = count or (20 if tables else 32)
     make, loss = (pricing, pricing_loss) if tables else (steering, steering_loss)
     first = rng.integers(5, 30, count) if tables else rng.uniform(0.8, 1.2, count)
     parameters = first, rng.uniform(2, 6, count) if tables else rng.uniform(0.3, 3, count)
     arrays = list(map(jnp.asarray, parameters))
-    keys = jax.random.split(jax.random.key(common.FIRST_SEED), count)
+    keys = jax.random.split(jax.random.key(FIRST_SEED), count)
 
     def solve(key: jax.Array, *entries: jax.Array) -> rr.SolveResult:
         return rr.solve(key, make(*entries))
 
-    common.print_header("Call", "Seconds", "Core seconds", "Programs compiled", "Worst loss")
+    print_header("Call", "Seconds", "Core seconds", "Each", "Programs compiled", "Worst loss")
     for name in ("The first problem alone", "The same, warm"):
-        result, costs = clocked(partial(solve, keys[0], *(it[0] for it in arrays)))
-        common.print_row(name, *costs, f"{loss(result.policy, *(it[0] for it in parameters)):.3%}")
-    results, costs = clocked(partial(rr.sweep, keys, solve, *arrays, chunk=chunk))
+        result, cost = measured(solve, keys[0], *(array[0] for array in arrays))
+        own_loss = loss(result.policy, *(values[0] for values in parameters))
+        print_row(name, *_cells(cost), f"{own_loss:.3%}")
+    results, cost = measured(rr.sweep, keys, solve, *arrays, chunk=chunk)
     worst = max(map(loss, results.policy.policies, *parameters))
-    common.print_row(f"`sweep` of {count}, by {results.method}", *costs, f"{worst:.3%}")
+    print_row(f"`sweep` of {count}, by {results.method}", *_cells(cost, count), f"{worst:.3%}")
+    print(f"\nThe sweep compiled: {', '.join(cost.programs) or 'nothing'}.")
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run(main)

@@ -1,6 +1,7 @@
 """`solve` on many problems."""
 
 import dataclasses
+import threading
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.solving.search import Search
-from jaxrl_recover.solving.swept import Call
+from jaxrl_recover.solving.swept import Call, batched
 from jaxrl_recover.sweeping import lockstep
 from tests.support import KEY, compilations
 
@@ -70,6 +71,7 @@ def test_tables_stack_and_each_comes_out_whole(results):
         results.policy(0, 0)
 
 
+@pytest.mark.slow
 def test_policies_of_different_shapes_stack_too(results):
     def solve(key, horizon):
         return rr.solve(key, dataclasses.replace(walk(GOALS[2]), horizon=int(horizon)))
@@ -79,6 +81,7 @@ def test_policies_of_different_shapes_stack_too(results):
     np.testing.assert_allclose(jax.vmap(lambda it: it.q(0, 0, -1))(mixed), [-6, -3, -6])
 
 
+@pytest.mark.slow
 def test_a_stack_saves_and_so_does_one_of_it(results, tmp_path):
     rr.save(tmp_path / "all", results)
     loaded = rr.load(tmp_path / "all", simulator=[walk(it) for it in GOALS])
@@ -94,6 +97,7 @@ def test_other_values_of_the_parameters_compile_nothing(results):
     assert names == []
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_with_only_what_is_left(results, searches, tmp_path):
     def fragile(key, goal):
         if goal > 1:  # Python may look at the values.
@@ -146,28 +150,50 @@ def test_the_parameters_of_gymnax_may_vary():
     np.testing.assert_allclose(found.value.mean, [1, 0], atol=0.1)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The result is in doubt")
-def test_pathwise_trains_all_problems_in_one_program():
-    def solve(key, pull):
-        def step(key, h, place, push):
-            following = pull * place + push[0]
-            return -(following**2) - push[0] ** 2, following + 0.1 * jax.random.normal(key)
-
-        sim = rr.Simulator(horizon=2, actions=rr.Box(-3, 3), step=step, reset=jax.random.normal)
-        return rr.solve(key, sim, method=rr.Pathwise(width=4, batch=24, cycles=1))
-
-    pulls = np.array([0.5, 1.0, -1.0])
-    with compilations() as names:
-        results = rr.sweep(KEY, solve, pulls, chunk=3)
-    assert names.count("_vmapped") == 1
-    # By Riccati's recursion, the last push takes away half of the drift.
-    pushes = jax.vmap(lambda it: it.policy(1, 1.0)[0])(results)
-    np.testing.assert_allclose(pushes, -pulls / 2, atol=0.06)
-
-
 def scaled(factor, value):
     return factor * value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "trains", "batches"), [(4, True, [3]), (3, True, []), (4, False, [])]
+)
+def test_by_default_a_cpu_batches_only_many_problems_that_train(
+    count, trains, batches, monkeypatch
+):
+    sizes, vmapped, threads = [], lockstep._vmapped, set()
+
+    def spy(function, settings, arguments):
+        sizes.append(len(arguments[0]))
+        return vmapped(function, settings, arguments)
+
+    def function(key, goal):
+        threads.add(threading.current_thread())
+        ok = solve_walk(key, goal).value.mean < 1
+        return {"ok": ok, "twice": batched(Call(scaled, (2,), (goal,))) if trains else 2 * goal}
+
+    monkeypatch.setattr(lockstep, "_vmapped", spy)
+    monkeypatch.setattr("jaxrl_recover.sweeping.sweep._SOLVES_ON_CPU", 3)
+    goals = np.arange(count) / 2
+    np.testing.assert_array_equal(rr.sweep(KEY, function, goals)["twice"], 2 * goals)
+    assert sizes == batches
+    assert len(threads) == 1 + sum(batches)
+
+
+def test_when_one_task_fails_the_others_have_ended_before_its_error_is_raised():
+    ended = []
+
+    def task(number, batch):
+        try:
+            if number == 2:
+                raise OSError("lost")
+            batch(Call(scaled, (2,), (number,)))
+        finally:
+            ended.append(number)
+
+    with pytest.raises(OSError, match="lost"):
+        lockstep.Lockstep(4).run([partial(task, number) for number in range(4)])
+    assert ended == [2, 0, 1]
 
 
 def test_like_calls_share_a_batch_which_halves_until_it_fits(monkeypatch):

@@ -206,6 +206,7 @@ def released_file(name, folder):
     return Path(shutil.copy(DATA / f"sweep_{name}_1.safetensors", folder))
 
 
+@pytest.mark.slow
 def test_a_version_1_sweep_of_plans_resumes_and_keeps_its_plans(interrupt, tmp_path):
     path = released_file("plans", tmp_path)
     for chunks in (2 + 1, 0):  # Two to recognise the function, and then the one that is left.
@@ -224,14 +225,8 @@ def test_a_version_1_sweep_of_simulators_resumes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "tensors",
-        "bandits",
-        *(pytest.param(it, marks=pytest.mark.slow) for it in ("policies", "noisy")),
-    ],
-)
+@pytest.mark.parametrize("name", ["tensors", "bandits", "policies", "noisy"])
+@pytest.mark.slow
 def test_a_version_1_sweep_of_each_algorithm_resumes_and_keeps_its_results(name, tmp_path):
     path = released_file(name, tmp_path)
     before = rr.load(path)
@@ -243,6 +238,7 @@ def test_a_version_1_sweep_of_each_algorithm_resumes_and_keeps_its_results(name,
 
 
 @pytest.mark.usefixtures("unchecked")
+@pytest.mark.slow
 def test_a_version_1_sweep_whose_problems_shared_their_draws_resumes(tmp_path):
     path = released_file("host", tmp_path)
     before = rr.load(path)["results"]["['return']"]
@@ -253,6 +249,7 @@ def test_a_version_1_sweep_whose_problems_shared_their_draws_resumes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:float64 was asked")
+@pytest.mark.slow
 def test_a_version_1_sweep_is_not_rounded_to_float32(tmp_path):
     path = released_file("tensors", tmp_path)
     before = path.read_bytes()

@@ -47,13 +47,16 @@ def calls(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("chunk", [None, pytest.param(4, marks=pytest.mark.key)])
+@pytest.mark.parametrize(
+    "chunk", [pytest.param(None, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.key)]
+)
 def test_recovers_every_problem_in_order(chunk):
     fits = rr.sweep(KEY, rr.recover, Linear(), jnp.asarray(X), jnp.asarray(Y), chunk=chunk)
     assert fits.status.tolist() == [rr.Status.EXACT] * 11
     np.testing.assert_allclose(fits.model.weights, WEIGHTS, atol=by_precision(1e-12, 1e-5))
 
 
+@pytest.mark.slow
 def test_plans_come_back_as_a_batch_of_plans(tmp_path):
     solve = partial(rr.sweep, jax.random.split(KEY, 3), partial(rr.plan, family=Linear()))
     sims = [drift.drift()] * 3
@@ -186,6 +189,18 @@ def test_new_data_compile_nothing_and_changed_code_is_noticed():
     np.testing.assert_allclose(found, np.maximum(WEIGHTS + offsets, 0) ** 3)
 
 
+@pytest.mark.parametrize(("chunk", "threads"), [(1, 2), (2, 1)])
+def test_a_cpu_overlaps_only_single_problems(chunk, threads, monkeypatch):
+    """XLA's CPU threads can deadlock on batched factorisations that overlap."""
+    seen, in_chunks = [], program.in_chunks
+    monkeypatch.setattr(program, "host_threads", lambda device: 2)
+    monkeypatch.setattr(
+        program, "in_chunks", lambda *args: seen.append(args[3]) or in_chunks(*args)
+    )
+    assert rr.sweep(KEY, echo, range(7), chunk=chunk)["value"].tolist() == list(range(7))
+    assert list(map(len, seen)) == [threads]
+
+
 def test_chunks_are_halved_until_they_fit(monkeypatch):
     def cramped(operations, constants, arrays):
         if len(arrays[0]) > room:
@@ -217,6 +232,7 @@ def test_the_default_chunk_on_an_accelerator_fits_its_memory():
     assert 10**6 < size(3 * 10**7) * matrices < 3 * 10**7
 
 
+@pytest.mark.slow
 def test_four_devices_share_the_work_and_agree_with_one(tmp_path):
     command = sys.executable, "-m", "tests.sweeping.spread", tmp_path
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)
@@ -279,6 +295,7 @@ def test_a_list_of_named_tuple_families_is_shared():
     assert rr.sweep(jax.random.split(KEY), count, [Sized(1), Sized(3)])["zeros"].shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_a_baseline_run_is_no_failure():
     ascend = partial(rr.baselines.zero_order_ascent, reward=jnp.sum, actions=rr.Ball(2), rounds=2)
     assert np.all(rr.sweep(jax.random.split(KEY), ascend).status == rr.Status.UNREFINED)

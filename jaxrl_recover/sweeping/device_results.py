@@ -1,4 +1,8 @@
-"""A sweep's results so far, and how a checkpoint's results vouch for its function."""
+"""The progress of a sweep whose function is traced, and so runs as one program on a device.
+
+A checkpoint knows the function by its operations. If a new release has changed those, a few
+finished problems are solved again, and must agree with their saved results.
+"""
 
 import enum
 import functools
@@ -7,19 +11,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import restore_like
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.files import Fields
 from jaxrl_recover.storage.identity import Identity, digest_arrays, software
-from jaxrl_recover.sweeping.agreement import agree, spread, trust
+from jaxrl_recover.sweeping.agreement import agree, sample_to_rerun, warn_unrepeatable
 from jaxrl_recover.sweeping.problems import Problems
-from jaxrl_recover.sweeping.program import Keep, Program
+from jaxrl_recover.sweeping.program import ChunkHandler, Program
 
 _COUPLED = "random draws depended on its chunks, so its results"
 
-Replay = Callable[[np.ndarray, Keep], None]
+Rerun = Callable[[np.ndarray, ChunkHandler], None]
 """Solves the problems with these numbers again."""
 
 
@@ -32,11 +37,11 @@ class Stage(enum.IntEnum):
     FAILED = 3
 
 
-class Ledger:
-    """Each problem's stage, and each leaf of the results with one entry a problem."""
+class DeviceResults:
+    """Holds each problem's stage, and each leaf of the results with one entry a problem."""
 
     def __init__(
-        self, program: Program, problems: Problems, store: Checkpoint, replay: Replay
+        self, program: Program, problems: Problems, store: Checkpoint, rerun: Rerun
     ) -> None:
         self.stages = store.position(np.full(problems.count, Stage.NEW, np.int32))
         self._result, self._store = program.result, store
@@ -45,22 +50,21 @@ class Ledger:
             name: np.zeros((problems.count, *like.shape), like.dtype)
             for name, like in zip(names, program.outputs[1:], strict=True)
         }
-        fitting, self._unsaved = self._adopt(store.completed(self._leaves)), not store.work
+        same_shapes, self._unsaved = self._adopt(store.completed(self._leaves)), not store.work
         if store.path is not None:
             identity = _identify(program, problems, names)
-            mixed = store.first_version == 1 and program.operations.fingerprint.coupled
-            excuse = _COUPLED if mixed else None
-            repeats = functools.cache(lambda: fitting and self._is_recognised(replay, excuse))
+            coupled = store.first_version == 1 and program.operations.fingerprint.coupled
+            repeats = functools.cache(lambda: same_shapes and self._is_recognised(rerun, coupled))
             store.claim(identity, repeats)
             # The operations leave out the code behind a callback.
             if store.work and program.operations.fingerprint.calls_host and not repeats():
                 store.refuse("was made with another function: its code on the host has changed")
         self.write()  # A path that cannot be written fails before the work.
 
-    def at(self, *stages: Stage) -> np.ndarray:
-        return np.flatnonzero(np.isin(self.stages, stages))
-
-    def record(self, indices: np.ndarray, outputs: list[np.ndarray], otherwise: Stage) -> None:
+    def record(
+        self, indices: Int[np.ndarray, " n"], outputs: list[np.ndarray], otherwise: Stage
+    ) -> None:
+        """Keep a chunk's outputs. Its problems that are not solved reach the stage `otherwise`."""
         solved, *leaves = outputs
         for stack, leaf in zip(self._leaves.values(), leaves, strict=True):
             stack[indices] = leaf
@@ -70,23 +74,26 @@ class Ledger:
         self.write(if_due=True)
 
     def write(self, if_due: bool = False) -> None:
+        """Write the checkpoint if it lacks any result, or with `if_due` only now and then."""
         if self._unsaved:
             stacks = jax.tree.unflatten(jax.tree.structure(self._result), self._leaves.values())
             self._store.write(self.stages, stacks, if_due=if_due)
             self._unsaved = if_due
 
-    def results(self) -> PyTree:
+    def stacked(self) -> PyTree:
+        """Return the function's results, with one entry a problem in each leaf."""
         return self._assemble(list(self._leaves.values()))
 
-    def findings(self) -> Fields:
+    def export(self) -> Fields:
         """Return what another process needs, to `merge` this one's work."""
         begun = self.stages != Stage.NEW
-        return {"stages": self.stages, "leaves": [it[begun] for it in self._leaves.values()]}
+        return {"stages": self.stages, "leaves": [stack[begun] for stack in self._leaves.values()]}
 
-    def merge(self, findings: Fields) -> None:
-        stages = findings["stages"]
+    def merge(self, exported: Fields) -> None:
+        """Take in the problems on which another process has come further."""
+        stages = exported["stages"]
         further = (stages > self.stages) & (self.stages < Stage.SOLVED)
-        for stack, theirs in zip(self._leaves.values(), findings["leaves"], strict=True):
+        for stack, theirs in zip(self._leaves.values(), exported["leaves"], strict=True):
             stack[further] = theirs[further[stages != Stage.NEW]]
         self.stages[further], self._unsaved = stages[further], True
 
@@ -97,8 +104,8 @@ class Ledger:
     def _adopt(self, saved: dict[str, np.ndarray]) -> bool:
         """Take the saved leaves, if they have the names, shapes and types of this function's."""
         # Format 2 kept no history of a fit.
-        histories = (it for it in self._leaves.items() if it[0].endswith(".history.residuals"))
-        saved = {name: np.full_like(leaf, np.nan) for name, leaf in histories} | saved
+        histories = [name for name in self._leaves if name.endswith(".history.residuals")]
+        saved = {name: np.full_like(self._leaves[name], np.nan) for name in histories} | saved
         ours, theirs = (
             {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
             for leaves in (self._leaves, saved)
@@ -107,11 +114,14 @@ class Ledger:
             self._leaves |= saved
         return ours == theirs
 
-    def _is_recognised(self, replay: Replay, excuse: str | None) -> bool:
-        """Whether a few finished problems come out as they were saved, or have an excuse not to."""
+    def _is_recognised(self, rerun: Rerun, coupled: bool) -> bool:
+        """Return whether a few finished problems come out as they were saved.
+
+        If their draws were `coupled` to their chunks they cannot, and pass with a warning.
+        """
         # A search that failed is the more likely to end elsewhere under other round-off.
-        stage = Stage.SOLVED if len(self.at(Stage.SOLVED)) else Stage.FAILED
-        finished, agreed, flipped = self.at(stage), [], []
+        stage = Stage.SOLVED if np.any(self.stages == Stage.SOLVED) else Stage.FAILED
+        finished, agreed, flipped = np.flatnonzero(self.stages == stage), [], []
 
         def compare(indices: np.ndarray, outputs: list[np.ndarray]) -> None:
             for index, solved, *leaves in zip(indices, *outputs, strict=True):
@@ -120,11 +130,13 @@ class Ledger:
                 agreed.append(agree(saved, found))
                 flipped.append(not agreed[-1] and solved != (stage == Stage.SOLVED))
 
-        replay(spread(finished), compare)
+        rerun(sample_to_rerun(finished), compare)
         self._unsaved = True  # Written anew, the file will be recognised at once.
         # A close search may now go the other way, but most may not.
         repeated = sum(agreed) + sum(flipped) == len(agreed) and sum(agreed) >= sum(flipped)
-        return repeated or trust(excuse, stacklevel=10)
+        if coupled and not repeated:
+            warn_unrepeatable(_COUPLED)
+        return repeated or coupled
 
 
 def _identify(program: Program, problems: Problems, names: list[str]) -> Identity:
