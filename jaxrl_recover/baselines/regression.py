@@ -14,6 +14,7 @@ from jaxrl_recover.actions import ActionSet
 from jaxrl_recover.inputs import as_count, as_flag, check_choice, check_memory, check_positive
 from jaxrl_recover.networks.maximize import maximize_network
 from jaxrl_recover.networks.model import Network, add_offset, scale_output
+from jaxrl_recover.numerics.adam import adam
 from jaxrl_recover.numerics.arrays import nonzero, rms, unit_rows, zeros_like_result
 from jaxrl_recover.numerics.whitening import Whitening, whiten
 from jaxrl_recover.polynomials.dense import Polynomial
@@ -231,7 +232,7 @@ class AdamNetwork(_ReluBaseline):
         schedule = optax.cosine_decay_schedule(self.rate, self.steps)
         optimizer = optax.chain(
             optax.add_decayed_weights(self.decay),
-            optax.adam(lambda count: schedule(jnp.asarray(count, float))),
+            adam(schedule),
         )
 
         def loss(params: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:

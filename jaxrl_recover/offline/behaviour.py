@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import compiled
+from jaxrl_recover.numerics.adam import adam
 from jaxrl_recover.numerics.arrays import take
 from jaxrl_recover.numerics.projection import Layers
 from jaxrl_recover.solving.backward.values import Regressor, blank_regressor
@@ -260,18 +261,17 @@ def _descend(
     rate: float,
 ) -> Regressor:
     """Take one step of Adam on the cross-entropy of each batch, at a rate that falls to 0."""
-    schedule = optax.linear_schedule(2 * jnp.float32(rate), 0, len(action_index))
-    adam = optax.adam(lambda count: schedule(jnp.float32(count)))
+    optimizer = adam(optax.linear_schedule(2 * jnp.float32(rate), 0, len(action_index)))
 
     def loss(layers: Layers, x: jax.Array, action_index: jax.Array) -> jax.Array:
         logits = network._replace(layers=layers)(x.T).T
         return optax.softmax_cross_entropy_with_integer_labels(logits, action_index).mean()
 
     def step(carry: tuple[Any, optax.OptState], batch: Any) -> tuple[Any, None]:
-        updates, state = adam.update(jax.grad(loss)(carry[0], *batch), carry[1])
+        updates, state = optimizer.update(jax.grad(loss)(carry[0], *batch), carry[1])
         return (optax.apply_updates(carry[0], updates), state), None
 
-    start = network.layers, adam.init(network.layers)
+    start = network.layers, optimizer.init(network.layers)
     return network._replace(layers=jax.lax.scan(step, start, (x, action_index))[0][0])
 
 

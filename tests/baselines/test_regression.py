@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,7 +89,7 @@ def test_a_plan_with_each_on_one_level_beats_the_myopic_policy_unjudged_and_save
     assert list(rr.load(tmp_path / "plan", simulator=sim).policy.families) == FAMILIES
     for family in FAMILIES:
         with pytest.raises(ValueError, match="epsilon needs standard errors"):
-            rr.plan(KEY, sim, family, epsilon=0.1)
+            rr.plan(KEY, dataclasses.replace(sim, stochastic=True), family, epsilon=0.1)
 
 
 @pytest.mark.slow

@@ -51,12 +51,6 @@ def test_early_gains_are_the_stationary_ones():
     np.testing.assert_allclose(gains[0], np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), atol=1e-10)
 
 
-def with_two_inputs(A, B, Q, R):
-    """Add an input that costs and does nothing, so that all the plans share their programs."""
-    spare = 2 - len(R)
-    return A, np.pad(B, ((0, 0), (0, spare))), Q, scipy.linalg.block_diag(R, np.eye(spare))
-
-
 # From the DAREX collection (Benner, Laub and Mehrmann, 1995): R is zero, singular, or large.
 DAREX = [
     ([[2, -1], [1, 0]], [[1], [0]], [[0, 0], [0, 1]], [[0]]),
@@ -69,7 +63,7 @@ DAREX = [
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DAREX)
 def test_the_hard_regulators_have_scipys_value_and_are_planned(case):
-    problem, start = rr.envs.lqr(*with_two_inputs(*case), horizon=60, start=[1, 1]), np.ones(2)
+    problem, start = rr.envs.lqr(*case, horizon=60, start=[1, 1]), np.ones(2)
     best = -start @ scipy.linalg.solve_discrete_are(*map(np.array, case)) @ start
     plan = rr.plan(KEY, problem.simulator, problem.family, labels="backup")
     assert plan.ok and np.isfinite(problem.gains_of(plan.policy)).all()
@@ -81,8 +75,7 @@ def test_the_hard_regulators_have_scipys_value_and_are_planned(case):
 @pytest.mark.filterwarnings("ignore::jaxrl_recover.RecoveryWarning")
 @pytest.mark.parametrize("scale", [1e2, 1e5, 3e5, 1e6, 1e8, 1e100])
 def test_a_badly_scaled_regulator_is_right_or_not_ok(scale):
-    system = with_two_inputs([[0, scale], [0, 0]], [[0], [1]], np.eye(2), [[1]])
-    problem = rr.envs.lqr(*system, horizon=60, start=[1, 0])
+    problem = rr.envs.lqr([[0, scale], [0, 0]], [0, 1], np.eye(2), 1, horizon=60, start=[1, 0])
     for key in jax.random.split(KEY, 4):
         plan = rr.plan(key, problem.simulator, problem.family, labels="backup")
         assert plan.ok or scale > 1e5

@@ -21,7 +21,7 @@ def solve(reward, actions=BALL, key=KEY, **options):
 @pytest.mark.key
 def test_finds_and_confirms_a_sparse_maximum():
     run = solve(lambda a: THETA @ a)
-    assert run.ok and run.queries_to_reach(0.9) < run.queries == 2 * ROUNDS + 8
+    assert run.ok and float(run.queries_to_reach(0.9)) < int(run.queries) == 2 * ROUNDS + 8
     np.testing.assert_allclose(run.action, THETA, atol=by_precision(1e-6, 1e-3))
 
 

@@ -12,12 +12,13 @@ from jaxtyping import Array, Bool, Float
 from jaxrl_recover._jax import pytree, static
 from jaxrl_recover.inputs import as_count, as_dtype, as_function
 from jaxrl_recover.mdp.simulator import Simulator, State, find_signature
+from jaxrl_recover.numerics.adam import adam
 from jaxrl_recover.numerics.arrays import is_float
 from jaxrl_recover.viol.feedback import Feedback, ReplayBuffer
 from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 from jaxrl_recover.viol.region import as_region
 
-_ADAM = optax.adam(0.01)
+_ADAM = adam(0.01)
 
 
 class _EnsembleState(NamedTuple):
