@@ -22,7 +22,7 @@ Y = X @ WEIGHTS
         (pd.DataFrame(X), pd.Series(Y), "float64"),
         (pd.DataFrame(X).astype("Int64"), pd.DataFrame(Y), "float64"),
         (np.asfortranarray(X, "float32"), Y, "float32"),
-        (jnp.asarray(X, "float64"), Y.astype("float32"), "float32"),
+        (jnp.asarray(X, float), Y.astype("float32"), "float32"),
         (X.astype("float16"), Y.astype("float16"), "float32"),
     ],
 )
