@@ -209,7 +209,7 @@ def zero_order_ascent(
     return warn_unless_ok(run_queries(ascent, ascent.init(inputs.as_key(key), start), reward).run)
 
 
-class _AscentState(NamedTuple):
+class _ZeroOrderState(NamedTuple):
     points: Float[Array, "2 d"]  # The action and its probe.
     active: Bool[Array, ""]
     run: Run
@@ -226,11 +226,11 @@ class _ZeroOrderAscent:
     dtype: DTypeLike = static()
 
     @compiled()
-    def init(self, key: jax.Array, start: Float[Array, " d"] | None) -> _AscentState:
+    def init(self, key: jax.Array, start: Float[Array, " d"] | None) -> _ZeroOrderState:
         action = region.nearest_member(region.tighten(self.actions, self.dtype), start, self.dtype)
         return self._ask(key, blank_run(action, self.rounds, 2, Status.UNREFINED), action)
 
-    def update(self, state: _AscentState, rewards: Float[Array, "2"]) -> _AscentState:
+    def update(self, state: _ZeroOrderState, rewards: Float[Array, "2"]) -> _ZeroOrderState:
         action, move = state.points[0], state.points[1] - state.points[0]
         run = record(state.run, action, rewards)
         first_rate, patience, step = jnp.array([self.rate, self.patience, self.step], self.dtype)
@@ -243,11 +243,11 @@ class _ZeroOrderAscent:
         run = replace(run, status=jnp.where(diverged, jnp.int32(Status.UNBOUNDED), run.status))
         return self._ask(state.key, run, jnp.where(is_running(run), next_action, action))
 
-    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _AscentState:
+    def _ask(self, key: jax.Array, run: Run, action: jax.Array) -> _ZeroOrderState:
         key, probe_key = jax.random.split(key)
         alpha = jnp.asarray(self.step / len(action) ** 0.5, self.dtype)
         probe = region.probe(probe_key, region.tighten(self.actions, self.dtype), action, alpha)
-        return _AscentState(jnp.stack([action, probe]), has_rounds_left(run), run, key)
+        return _ZeroOrderState(jnp.stack([action, probe]), has_rounds_left(run), run, key)
 
 
 @pytree

@@ -192,7 +192,7 @@ def learn_from_log(
     high = duration * float(log.rewards.max(initial=0))
     blank = LoggedPolicy(
         reader=Reader(None, None, None, None, seen.shape[1], dtype),
-        view=features,
+        features=features,
         actions=Finite(cast(jax.Array, listed)),
         codes=codes,
         network=blank_regressor(key, *sizes, dtype, np.dtype(np.float32)),

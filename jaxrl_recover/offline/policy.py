@@ -54,7 +54,7 @@ class LoggedPolicy:
     """
 
     reader: Reader
-    view: Features
+    features: Features
     actions: Finite
     codes: Float[Array, "K c"]  # What the network sees of each action.
     network: Regressor
@@ -114,7 +114,7 @@ class LoggedPolicy:
         """Return the features of one observation, and what is wrong with it."""
         batch = self.reader.one(observation)
         seen = self.reader.observations(h, batch)
-        return self.view(seen), Faults(state=is_broken(batch, seen))
+        return self.features(seen), Faults(state=is_broken(batch, seen))
 
 
 def _by_name(name: str, value: Any, columns: Columns | None, count: int) -> Batch:
@@ -169,7 +169,7 @@ def _to_fields(policy: LoggedPolicy) -> Fields:
     behaviour, pessimism = policy.behaviour, policy.pessimism
     return {
         "reader": policy.reader,
-        "features": schema.features_to_fields(policy.view),
+        "features": schema.features_to_fields(policy.features),
         "actions": policy.actions,
         "codes": policy.codes,
         "network": schema.network_to_fields(policy.network),
@@ -186,7 +186,7 @@ def _from_fields(fields: Fields, _: object) -> LoggedPolicy:
     behaviour, pessimism = fields.get("behaviour"), fields.get("pessimism")
     return LoggedPolicy(
         reader=fields["reader"],
-        view=schema.features_from_fields(fields["features"]),
+        features=schema.features_from_fields(fields["features"]),
         actions=fields["actions"],
         codes=fields["codes"],
         network=schema.network_from_fields(fields["network"]),

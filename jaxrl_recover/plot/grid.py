@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Real, Shaped
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import Numbers, as_floats
@@ -29,7 +29,7 @@ _POINTS, _WHOLE_NUMBERS = 160, 64
 _MARGIN = 0.12  # A policy that stops goes no further than its boundary, which should show.
 
 
-def _ticks(low: float, middle: float, high: float, ends: Limits) -> Float[np.ndarray, " ticks"]:
+def _ticks(low: float, middle: float, high: float, ends: Limits) -> Real[np.ndarray, " ticks"]:
     """Return the points along one axis: whole numbers if the entry takes few of those."""
     first, last = (low, high) if ends is None else ends
     if not np.any(np.array([low, middle, high]) % 1) and last - first <= _WHOLE_NUMBERS:
