@@ -20,7 +20,7 @@ INDISTINGUISHABLE = PLAIN, "nearly parallel", "discrete"
     [
         (PLAIN, 0.3),
         (FitSetting(rr.TwoLayer(3, bias=True), 2, 150, "float32"), 0.3),
-        (FitSetting(rr.TwoLayer(3), 6, 1200, "float64", noisy=True), 0.3),
+        (FitSetting(rr.TwoLayer(3), 10, 4000, "float64", noisy=True), 0.3),
         (FitSetting(rr.TwoLayer(3, "tanh", bias=True), 6, 200, "float32"), 0.3),
         (FitSetting(rr.Polynomial(3), 3, 60, "float32"), 0.3),
         (PlanSetting(rr.Polynomial(1), "float64"), 0.15),
