@@ -80,7 +80,8 @@ def _violations_at_query(
     not_inverse = is_random = jnp.bool_(False)
     if wanted is not None:
         round_off = jnp.finfo(wanted.dtype).eps ** 0.5 * jnp.linalg.norm(wanted)
-        not_inverse = ~(jnp.linalg.norm(sim.features(h, state, action) - wanted) <= round_off)
+        reached = sim.features(h, state, action).astype(wanted.dtype)
+        not_inverse = ~(jnp.linalg.norm(reached - wanted) <= round_off)
     if not sim.stochastic:
         # A loop compiles the step once.
         trials = keys[np.array([2, 3, 2, 3])], jnp.stack([action, action, other, other])

@@ -208,9 +208,8 @@ class AffineFeatures(NamedTuple):
     def matches(self, action: Float[Array, " m"], features: Real[Array, " d"]) -> Bool[Array, ""]:
         """Return whether the action's true `features` are as predicted, up to round-off."""
         size = jnp.abs(self.offset) + jnp.abs(self.slope) @ jnp.abs(action)
-        largest = jnp.max(size)
+        largest, features = jnp.max(size), features.astype(size.dtype)
         if self.matrix is not None:  # Its sums may cancel.
-            features = features.astype(size.dtype)
             largest += jnp.abs(self.matrix) @ jnp.abs(features)
             features = self.matrix @ features
         round_off = jnp.finfo(self.slope.dtype).eps * (1000 * size + 32 * largest)

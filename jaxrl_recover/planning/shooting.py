@@ -129,8 +129,9 @@ def _extreme_actions(actions: Box | Ball | Unbounded, most: int) -> Real[Array, 
     signs = np.vstack([ones, -ones, 0 * ones, 2 * axes - 1, axes, -axes, 1 - 2 * axes, corners])
     signs = signs[np.sort(np.unique(signs, axis=0, return_index=True)[1])][:most]
     if isinstance(actions, Box):
-        middle = actions.low / 2 + actions.high / 2
-        return jnp.where(signs > 0, actions.high, jnp.where(signs < 0, actions.low, middle))
+        low, high = (jnp.asarray(end, float) for end in (actions.low, actions.high))
+        middle = low / 2 + high / 2
+        return jnp.where(signs > 0, high, jnp.where(signs < 0, low, middle))
     points = jnp.asarray(signs)
     if isinstance(actions, Ball):
         return jnp.asarray(actions.radius, points.dtype) * unit_rows(points)
