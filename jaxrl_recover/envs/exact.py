@@ -93,7 +93,7 @@ def grid(*sizes: int) -> Int[np.ndarray, "count entries"]:
     return np.indices(sizes, np.int32).reshape(len(sizes), -1).T
 
 
-def only(row: int | np.integer, count: int) -> Float[np.ndarray, " count"]:
+def point_mass_law(row: int | np.integer, count: int) -> Float[np.ndarray, " count"]:
     """Return the law that is sure of one state."""
     return (np.arange(count) == row).astype(float)
 

@@ -11,7 +11,14 @@ from jaxtyping import Array, Bool, Float, Real
 from scipy import special
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import (
+    ExactModel,
+    TableProblem,
+    check_table,
+    grid,
+    point_mass_law,
+    sparse_law,
+)
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -115,4 +122,6 @@ def _tabulate(
     shifted = left[..., 1:] @ places[: life - 1] + (states[:, life:] @ places[life - 1 :])[:, None]
     orders = np.arange(choices)
     law = sparse_law(shifted[:, None] + orders[:, None], chances)
-    return ExactModel(states, only(0, len(states)), -cost[:, None] - costs[0] * orders, law)
+    return ExactModel(
+        states, point_mass_law(0, len(states)), -cost[:, None] - costs[0] * orders, law
+    )

@@ -9,7 +9,14 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import (
+    ExactModel,
+    TableProblem,
+    check_table,
+    grid,
+    point_mass_law,
+    sparse_law,
+)
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -80,4 +87,6 @@ def _tabulate(cap: int, chances: Float[np.ndarray, "4"]) -> ExactModel:
     shifts = _CHANGES @ (cap + 1) ** np.arange(2, -1, -1)
     following = np.arange(len(states))[:, None, None] + possible * shifts
     rewards = np.tile(-states.sum(axis=1, dtype=float)[:, None], 3)
-    return ExactModel(states, only(0, len(states)), rewards, sparse_law(following, chances))
+    return ExactModel(
+        states, point_mass_law(0, len(states)), rewards, sparse_law(following, chances)
+    )

@@ -9,7 +9,13 @@ from jaxtyping import Float
 
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.envs.adapters.python_functions import from_python
-from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, only, sparse_law
+from jaxrl_recover.envs.exact import (
+    ExactModel,
+    TableProblem,
+    check_table,
+    point_mass_law,
+    sparse_law,
+)
 from jaxrl_recover.envs.problem import as_constant
 from jaxrl_recover.inputs import FloatType, Numbers, as_count, as_numbers
 
@@ -81,4 +87,6 @@ def _tabulate(
     states = np.arange(last + 1, dtype=np.int32)
     costs = np.column_stack([upkeep * states, np.full(len(states), replacement)])
     following = np.minimum(np.outer(states, [1, 0])[..., None] + np.arange(len(chances)), last)
-    return ExactModel(states, only(0, len(states)), -costs, sparse_law(following, chances))
+    return ExactModel(
+        states, point_mass_law(0, len(states)), -costs, sparse_law(following, chances)
+    )

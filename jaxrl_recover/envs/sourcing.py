@@ -9,7 +9,14 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, Real
 
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.envs.exact import ExactModel, TableProblem, check_table, grid, only, sparse_law
+from jaxrl_recover.envs.exact import (
+    ExactModel,
+    TableProblem,
+    check_table,
+    grid,
+    point_mass_law,
+    sparse_law,
+)
 from jaxrl_recover.envs.problem import as_constant, start_at
 from jaxrl_recover.inputs import FloatType, as_count, as_dtype
 from jaxrl_recover.mdp.simulator import Simulator
@@ -93,4 +100,4 @@ def _tabulate(
     due, later = np.divmod((np.arange(len(states)) % queues)[:, None] * choices + regular, queues)
     following = (np.clip(stock + due[..., None], low, high) - low) * queues + later[..., None]
     law = sparse_law(following, np.full(choices, 1 / choices))
-    return ExactModel(states, only(-low * queues, len(states)), -cost, law)
+    return ExactModel(states, point_mass_law(-low * queues, len(states)), -cost, law)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled, is_eager, is_traced
 from jaxrl_recover._warnings import warn
-from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, rows_of, shortened
+from jaxrl_recover.extraction.oracle import Oracle, OracleStopped, clip_lengths, rows_of
 from jaxrl_recover.extraction.subspace import extract_by_sampling, split_for_host
 from jaxrl_recover.inputs import (
     FloatType,
@@ -62,7 +62,7 @@ def ask_fresh(rng: np.random.Generator, family: Family, model: Model, oracle: Or
     count, widths = _fresh_count(family, oracle.dim), (1, max(oracle.widest, _LEAST_WIDTH))
     usual, wide = (oracle.draw(rng, count, oracle.dim, width) for width in widths)
     stressed = np.asarray(_stress_points(family, model, jnp.asarray(wide, oracle.dtype)), float)
-    stressed = shortened(np.nan_to_num(stressed, posinf=0, neginf=0), oracle.longest)
+    stressed = clip_lengths(np.nan_to_num(stressed, posinf=0, neginf=0), oracle.longest)
     for x in (usual, np.vstack([wide, stressed])):
         oracle.ask(len(x), rows_of(x), keep=True)
 

@@ -170,7 +170,7 @@ def rows_of(x: Float[np.ndarray, "m d"]) -> Rows:
     return lambda start, stop: x[start:stop].copy()
 
 
-def shortened(points: Float[np.ndarray, "m d"], limit: float) -> Float[np.ndarray, "m d"]:
+def clip_lengths(points: Float[np.ndarray, "m d"], limit: float) -> Float[np.ndarray, "m d"]:
     """Return the rows, with any that is longer than `limit` scaled down to it."""
     lengths = np.linalg.norm(points, axis=1, keepdims=True)
     return points * np.divide(limit, lengths, out=np.ones_like(lengths), where=lengths > limit)

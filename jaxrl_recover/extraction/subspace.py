@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.extraction.oracle import ExtractionSettings, Oracle, OracleStopped, shortened
+from jaxrl_recover.extraction.oracle import ExtractionSettings, Oracle, OracleStopped, clip_lengths
 from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model
 from jaxrl_recover.recovery.search import Options, fit_outputs
 
@@ -293,7 +293,7 @@ def _place_probes(
         oracle.typical_length(structure.width), oracle.settings.probe_share * oracle.longest
     )
     points = oracle.draw(rng, oracle.settings.candidates + 8 * size, size, structure.width)
-    points, clearance = shortened(points, limit), np.ones(len(points))
+    points, clearance = clip_lengths(points, limit), np.ones(len(points))
     if structure.place is not None:
         points, clearance = structure.place(model, points, limit)
     return make_stencil(model, jnp.asarray(points, oracle.dtype), clearance, oracle.tolerance)

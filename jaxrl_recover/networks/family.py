@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.actions import ActionSet
-from jaxrl_recover.extraction.oracle import Oracle, shortened
+from jaxrl_recover.extraction.oracle import Oracle, clip_lengths
 from jaxrl_recover.extraction.subspace import Structure, extract_by_core, extract_by_sampling
 from jaxrl_recover.inputs import as_count, as_flag
 from jaxrl_recover.networks.activations import (
@@ -108,7 +108,7 @@ def _apart_from_kinks(
     rows, identity = normals[near], np.eye(near.sum())
     signs = np.vstack([2 * identity - 1, np.sign(points @ rows.T + offsets[near])])
     inverse = np.linalg.solve(rows @ rows.T + _RIDGE * identity, rows)
-    centres = shortened((deviation * signs - offsets[near]) @ inverse, limit)
+    centres = clip_lengths((deviation * signs - offsets[near]) @ inverse, limit)
     candidates = np.vstack([centres, points])
     return candidates, np.min(np.abs(candidates @ normals.T + offsets) / deviation, 1, initial=1)
 

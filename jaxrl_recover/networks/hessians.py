@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_recover._jax import compiled
-from jaxrl_recover.extraction.oracle import Oracle, shortened
+from jaxrl_recover.extraction.oracle import Oracle, clip_lengths
 from jaxrl_recover.extraction.subspace import split_for_host
 from jaxrl_recover.networks.dense import polish_rows
 from jaxrl_recover.networks.elementwise import slopes
@@ -39,7 +39,7 @@ def extract_by_hessians(
     # These come first, since the answers show which float type the step must suit.
     y = oracle.ask(rows, lambda start, stop: x[start:stop].copy(), keep=True)
     step = 3 * float(np.finfo(oracle.dtype).eps) ** 0.25 * oracle.typical_length()
-    points = shortened(oracle.draw(rng, count, dim, 1), oracle.longest - 2 * step)
+    points = clip_lengths(oracle.draw(rng, count, dim, 1), oracle.longest - 2 * step)
     hessians = np.array([_differences(oracle, point, step) for point in points])
     arrays = (
         jnp.asarray(array, oracle.dtype) for array in (points, hessians / (abs(y).max() or 1))

@@ -29,7 +29,12 @@ from jaxrl_recover.offline.transitions import (
     read_log,
 )
 from jaxrl_recover.offline.value import estimate_value, solve_chain
-from jaxrl_recover.solving.backward.features import MAX_INPUTS, Features, list_few, unscaled_view
+from jaxrl_recover.solving.backward.features import (
+    MAX_INPUTS,
+    Features,
+    list_few,
+    unscaled_features,
+)
 from jaxrl_recover.solving.backward.sizes import MAX_WIDTH
 from jaxrl_recover.solving.backward.values import Regressor, blank_regressor, fit_regressor
 from jaxrl_recover.solving.listing import Visited
@@ -262,7 +267,7 @@ def _features_for(seen: Float[np.ndarray, "n m"]) -> Features:
             f"observations may have up to {MAX_INPUTS} columns that vary, got {len(varying):,}"
         )
     table = list_few(seen[:, varying])
-    return unscaled_view(varying, seen, listed=varying, table=table).scaled_for(seen)
+    return unscaled_features(varying, seen, listed=varying, table=table).scaled_for(seen)
 
 
 def _inputs(features: Features, seen: Float[np.ndarray, "n m"]) -> Float[np.ndarray, "inputs n"]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_recover._jax import compiled, pytree, static
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.inputs import Columns, Numbers, column_names, match_columns
+from jaxrl_recover.inputs import Columns, Numbers, check_aligned, column_names, match_columns
 from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside
 from jaxrl_recover.mdp.layout import action_layout
@@ -71,6 +71,7 @@ class LoggedPolicy:
 
     def q(self, h: int | jax.Array, observation: State, action: Numbers) -> jax.Array:
         """Return the Q that the log supports, which is lowest for an action not tried nearby."""
+        check_aligned(observation=observation, action=action)
         layout = action_layout(self.actions, self.reader.dtype)
         if self.action_columns is not None or column_names(action) is None:
             if not (self.action_columns and labels_of(action)):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover._jax import PyTree, bounded_loop, compiled, counted_loop
 from jaxrl_recover.actions import Finite
-from jaxrl_recover.extraction.oracle import Oracle, shortened
+from jaxrl_recover.extraction.oracle import Oracle, clip_lengths
 from jaxrl_recover.mdp.rollouts import (
     Episodes,
     advance,
@@ -312,7 +312,7 @@ class ChosenQueries:
     def witness(self) -> Witness:
         """Return a query of typical length, in a fixed direction."""
         direction = np.sin(np.arange(1.0, self.policy.sim.dim + 1))[None]
-        x = shortened(direction, self.oracle.typical_length()).astype(self.policy.dtype)
+        x = clip_lengths(direction, self.oracle.typical_length()).astype(self.policy.dtype)
         return _witness_at(self.policy, self._h, x)
 
     def _answer(self, x: Float[np.ndarray, "n d"]) -> Float[np.ndarray, " n"]:

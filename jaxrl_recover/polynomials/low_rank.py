@@ -33,9 +33,9 @@ from jaxrl_recover.polynomials.models import (
 from jaxrl_recover.polynomials.wide import (
     ScaledData,
     centre_columns,
+    null_direction,
     scale_data,
     search,
-    thin_direction,
 )
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import refined
@@ -127,7 +127,7 @@ class WidePowers:
         weights, directions = gather_terms(wide, chosen)
         has_constant = len(self.coefficients) > 0
         inputs = centre_columns(data.x)[0] if has_constant else data.x
-        thin = unit_rows(thin_direction(inputs, ~self.active.any()))
+        thin = unit_rows(null_direction(inputs, ~self.active.any()))
         directions = directions.at[0].add(jnp.where(self.active.any(), 0, thin))
         constant = data.centre + data.scale * self.coefficients[0] if has_constant else None
         return PowerSum(weights, directions, self.wanted, constant)

@@ -31,9 +31,9 @@ from jaxrl_recover.polynomials.models import RidgePolynomial, enlarged, precondi
 from jaxrl_recover.polynomials.wide import (
     ScaledData,
     centre_columns,
+    null_direction,
     scale_data,
     search,
-    thin_direction,
 )
 from jaxrl_recover.recovery.family import Estimate, Maximum
 from jaxrl_recover.recovery.refine import refined
@@ -102,7 +102,7 @@ class WideRidge:
         powers = powers[powers[:, rank:].sum(axis=1) == 0]
         coefficients = data.scale * self.coefficients[positions(powers, self.degree)]
         directions, _ = data.whitening.to_raw(self.rows[:rank])
-        thin = thin_direction(data.x, ~self.active[0])
+        thin = null_direction(data.x, ~self.active[0])
         directions = directions.at[0].set(jnp.where(self.active[0], directions[0], thin))
         model = RidgePolynomial(
             coefficients.at[0].add(data.centre), directions, self.degree, -directions @ mean

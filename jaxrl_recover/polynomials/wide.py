@@ -137,7 +137,7 @@ def centre_columns(x: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Float[A
     return jnp.where(spread > 0, x - mean, 0), mean
 
 
-def thin_direction(x: Float[Array, "n d"], needed: Bool[Array, ""]) -> Float[Array, " d"]:
+def null_direction(x: Float[Array, "n d"], needed: Bool[Array, ""]) -> Float[Array, " d"]:
     """Return a linear form that all but vanishes on the rows of `x`, or zeros if there is none.
 
     A constant model is given this direction, with no weight. With no direction at all, its

@@ -22,12 +22,12 @@ class Choice(NamedTuple):
     """The methods to try, in order. A later one runs if an earlier one is unsuitable or in doubt.
 
     Attributes:
-        contestants: This many of the first methods all run, however well one of them ends.
+        always_tried: This many of the first methods all run, however well one of them ends.
         steps: The simulator steps that the choice took.
     """
 
     methods: Sequence[Method]
-    contestants: int = 1
+    always_tried: int = 1
     steps: int = 0
 
 

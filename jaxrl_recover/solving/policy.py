@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Integer, Shaped
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Integers
-from jaxrl_recover.inputs import Numbers, as_function, column_names
+from jaxrl_recover.inputs import Numbers, as_function, check_aligned, column_names
 from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside, is_past
 from jaxrl_recover.mdp.layout import Layout, Outline, action_layout
@@ -243,6 +243,7 @@ class LearnedPolicy(BatchPolicy):
 
         It is -inf for an action that is not allowed.
         """
+        check_aligned(state=state, action=action)
         (policy, states), level = self.read(state), as_level(h, self.horizon)
         actions = read(action_layout(self.action_set, self.reader.dtype), action)
         return answer(_q, policy, level, states, actions, holder=self.reader)

@@ -41,7 +41,7 @@ from jaxrl_recover.solving.selection import (
     split_key,
 )
 from jaxrl_recover.solving.settings import DriverSettings, EvaluatorSettings
-from jaxrl_recover.solving.swept import Reached, SweptProblem, swept_problem, within
+from jaxrl_recover.solving.swept import SolveReached, SweptProblem, swept_problem, working_on
 from jaxrl_recover.status import RecoveryWarning
 from jaxrl_recover.storage.checkpoint import Checkpoint
 
@@ -111,7 +111,7 @@ def solve(
     requested = with_settings(_requested_method(method, width, samples), dtype=dtype)
     check_solvable(sim, "solve")
     if swept and swept.trial:
-        raise Reached(sim, dtype)
+        raise SolveReached(sim, dtype)
 
     # Examine the simulator, and choose the methods.
     sim = snapshot(sim, as_dtype(dtype), swept=swept is not None)
@@ -155,12 +155,12 @@ def solve(
     batching = SweptProblem(batch=swept.batch) if swept and not (seconds or facts.on_host) else None
     threads = contextlib.nullcontext() if facts.on_host else one_blas_thread()
     bar = tqdm(total=1, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}")
-    with threads, bar, within(batching):
+    with threads, bar, working_on(batching):
         search = Search(
             key=search_key,
             sim=sim,
             methods=methods,
-            always_tried=choice.contestants,
+            always_tried=choice.always_tried,
             evaluator=evaluator,
             store=store,
             position=position,

@@ -24,7 +24,7 @@ class Call(NamedTuple):
         return self.function(*self.settings, *self.arguments)
 
 
-class Reached(BaseException):
+class SolveReached(BaseException):
     """A trial call of a sweep's function has come to `solve`. No `except Exception` may hide it."""
 
     def __init__(self, sim: Simulator, dtype: Any) -> None:
@@ -43,7 +43,7 @@ class SweptProblem:
         solves: The `identity` and the `result` of each `solve` that has ended. None keeps none.
         finished: An earlier run finished the problem, so each of its solves must be among those.
         batch: Runs a call together with those of other problems.
-        trial: The run only asks whether the function calls `solve`, which then raises `Reached`.
+        trial: The run only asks if the function calls `solve`, which then raises `SolveReached`.
     """
 
     solves: list[Fields] | None = None
@@ -76,7 +76,7 @@ def swept_problem() -> SweptProblem | None:
 
 
 @contextlib.contextmanager
-def within(problem: SweptProblem | None) -> Iterator[None]:
+def working_on(problem: SweptProblem | None) -> Iterator[None]:
     """Make this the problem that `swept_problem` returns, within the block."""
     token = _PROBLEM.set(problem)
     try:

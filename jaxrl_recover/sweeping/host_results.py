@@ -16,7 +16,7 @@ from jax.tree_util import keystr
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.numerics.arrays import as_plain_array
 from jaxrl_recover.solving.stacked import is_policy, stack_outputs, with_fixed_shapes
-from jaxrl_recover.solving.swept import Call, Reached, SolveChanged, SweptProblem, within
+from jaxrl_recover.solving.swept import Call, SolveChanged, SolveReached, SweptProblem, working_on
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.files import Fields
 from jaxrl_recover.storage.identity import software
@@ -26,12 +26,14 @@ from jaxrl_recover.sweeping.problems import Problems
 from jaxrl_recover.sweeping.program import is_solved
 
 
-def first_solve(function: Callable[..., PyTree], problems: Problems, index: int) -> Reached | None:
+def first_solve(
+    function: Callable[..., PyTree], problems: Problems, index: int
+) -> SolveReached | None:
     """Run one problem as far as its first `solve`, if it has one."""
     try:
-        with within(SweptProblem(trial=True)):
+        with working_on(SweptProblem(trial=True)):
             function(*problems.arguments_of(index))
-    except Reached as reached:
+    except SolveReached as reached:
         return reached
     return None
 
@@ -106,7 +108,7 @@ class HostResults:
 
     def _call(self, index: int, problem: SweptProblem) -> PyTree:
         try:
-            with within(problem):
+            with working_on(problem):
                 return with_fixed_shapes(self._function(*self._problems.arguments_of(index)))
         except Exception as error:
             error.add_note(f"Raised by problem {index} of the sweep.")

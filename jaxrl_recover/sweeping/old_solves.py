@@ -17,7 +17,7 @@ from jaxrl_recover.solving.backward.policy import NetworkPolicy
 from jaxrl_recover.solving.backward.schema import policy_arguments
 from jaxrl_recover.solving.policy import Reader
 from jaxrl_recover.solving.stacked import is_policy
-from jaxrl_recover.solving.swept import Reached
+from jaxrl_recover.solving.swept import SolveReached
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.storage.old_solve import swept_policy
 from jaxrl_recover.sweeping.agreement import agree, conflict, sample_to_rerun, warn_unrepeatable
@@ -29,7 +29,7 @@ def old_outputs(
     store: Checkpoint,
     finished: list[int],
     solve: Callable[[int], PyTree],
-    reach: Callable[[int], Reached | None],
+    reach: Callable[[int], SolveReached | None],
 ) -> dict[int, PyTree]:
     """Return the outputs of the finished problems, after a few of them have been solved again."""
     reruns = {index: solve(index) for index in sample_to_rerun(np.array(finished)).tolist()}
@@ -63,7 +63,7 @@ def old_outputs(
     return outputs
 
 
-def _policy(leaf: Callable[[str], np.ndarray], call: Reached | None) -> NetworkPolicy:
+def _policy(leaf: Callable[[str], np.ndarray], call: SolveReached | None) -> NetworkPolicy:
     """Return the policy whose arrays `leaf` gives by path, for the simulator of a `solve`."""
     assert call is not None
     sim = snapshot(call.sim, as_dtype(call.dtype), swept=True)

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import sparse
 
 import jaxrl_recover as rr
-from jaxrl_recover.envs.exact import ExactModel, TableProblem, only
+from jaxrl_recover.envs.exact import ExactModel, TableProblem, point_mass_law
 from jaxrl_recover.envs.options import Option
 from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, as_policy, is_terminal
@@ -148,7 +148,7 @@ def shop() -> TableProblem:
         # What passes the last row is dropped, since ten days cannot reach it.
         law = np.stack([left @ np.eye(len(stock), k=order) for order in orders], axis=1)
         law = sparse.csr_array(law.reshape(-1, len(stock)))
-        return ExactModel(stock, only(2, len(stock)), rewards, law)
+        return ExactModel(stock, point_mass_law(2, len(stock)), rewards, law)
 
     sim = rr.Simulator(horizon=10, actions=rr.Finite(range(7)), step=step, reset=lambda key: 2)
     return TableProblem(sim, tabulate)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_recover as rr
 from jaxrl_recover.numerics.whitening import whiten
-from jaxrl_recover.polynomials.wide import thin_direction
+from jaxrl_recover.polynomials.wide import null_direction
 from tests.recovery.shared import CLEAN_Y as Y
 from tests.recovery.shared import FAMILY, TRUTH
 from tests.recovery.shared import NOISY_COUNT as COUNT
@@ -105,9 +105,9 @@ def test_changes_that_are_only_in_memory_are_not_lost(tmp_path):
 
 def test_a_wide_polynomial_task_finds_a_missing_direction_without_a_square_array():
     x = gaussian(0, 1500, 600)
-    assert not jax.jit(thin_direction)(x, True).any()
+    assert not jax.jit(null_direction)(x, True).any()
     x[:, 0] = x[:, 1] + x[:, 2]
-    direction = jax.jit(thin_direction)(x, True)
+    direction = jax.jit(null_direction)(x, True)
     np.testing.assert_allclose(direction[:3] / direction[0], [1, -1, -1], atol=0.01)
 
 

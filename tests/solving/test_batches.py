@@ -73,6 +73,12 @@ def result():
 STATES = pd.DataFrame({"busy": [True, False, True], "stock": [0, 0, 2]}, index=list("xyz"))
 
 
+def test_q_refuses_states_and_actions_whose_rows_are_in_different_orders(result):
+    actions = pd.Series([0, 1, 0], index=list("zyx"))
+    with pytest.raises(ValueError, match="index in different orders"):
+        result.q(0, STATES, actions)
+
+
 @pytest.mark.key
 def test_the_table_is_that_of_a_plain_recursion(result):
     for h in range(HORIZON):

@@ -39,7 +39,7 @@ def test_the_best_policy_acts_as_it_did(name):
         sim = make()
         saved = rr.load(DATA / f"solve_{name}.safetensors", simulator=sim)
         policy, steps = best_policy(name, sim)
-        assert {it: getattr(policy.view, it) for it in saved["view"]} == saved["view"]
+        assert {it: getattr(policy.features, it) for it in saved["view"]} == saved["view"]
         assert_acts_alike(calls.record(policy, sim, states), saved["checkpoint's behaviour"])
         before = rr.load(path_of(name))["position"]["steps"]
     assert before < steps < 1.3 * before
@@ -52,7 +52,7 @@ def test_there_is_no_policy_until_a_pass_has_ended():
 @pytest.mark.slow
 def test_other_draws_than_the_saved_ones_still_recognise_the_simulator(monkeypatch):
     monkeypatch.setattr(OldSolve, "episode_keys", lambda old, key: [jax.random.split(key)])
-    assert best_policy("table", calls.shelf())[0].view.listed == (1,)
+    assert best_policy("table", calls.shelf())[0].features.listed == (1,)
     with pytest.raises(ValueError, match="another simulator"):
         best_policy("table", calls.shelf(price=4.0))
 

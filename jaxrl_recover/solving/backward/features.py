@@ -171,7 +171,7 @@ class FeatureSearch:
         # An entry that random episodes never changed may change under a better policy.
         idle = idle[:_IDLE_ENTRIES]
         if self.indicators and (table := list_few(visited[:, entries])) is not None:
-            return unscaled_view(entries + idle, visited, listed=entries, table=table)
+            return unscaled_features(entries + idle, visited, listed=entries, table=table)
         final, turns = final.astype(float), np.ptp(visited, axis=0) / (2 * np.pi)
         # A few actions are each explained on their own. Many must differ little from one another.
         kinds, kind = np.unique(actions, axis=0, return_inverse=True)
@@ -204,10 +204,12 @@ class FeatureSearch:
                 f"{len(plain):,}. Give the simulator an observe function that summarises them."
             )
         ranked = entries if ranks else ()
-        return unscaled_view(plain + idle, visited, angles, ranked, ranks, bool(ranks and plain))
+        return unscaled_features(
+            plain + idle, visited, angles, ranked, ranks, bool(ranks and plain)
+        )
 
 
-def unscaled_view(
+def unscaled_features(
     plain: tuple[int, ...],
     visited: np.ndarray,
     angles: tuple[int, ...] = (),

@@ -26,7 +26,7 @@ class NetworkPolicy(LearnedPolicy):
     """It takes the allowed action of the highest estimated advantage. `h` may be traced."""
 
     reader: Reader
-    view: Features
+    features: Features
     choices: Choices
     levels: Level  # Each array's first axis is the level.
     blend: Float[Array, " repeats"]  # The share of each action repeat in a score.
@@ -48,7 +48,7 @@ class NetworkPolicy(LearnedPolicy):
 
     def inputs(self, h: jax.Array, states: State) -> Float[Array, "inputs n"]:
         """Return what the networks see of the states."""
-        return self.view(self.reader.observations(h, states))
+        return self.features(self.reader.observations(h, states))
 
     def scores(self, h: jax.Array, x: Float[Array, "inputs n"]) -> Float[Array, "K n"]:
         """Return the compressed advantages, blended over the action repeats."""

@@ -52,7 +52,7 @@ def network_from_fields(fields: Fields) -> Regressor:
 def policy_to_fields(policy: "NetworkPolicy") -> Fields:
     return {
         **_attributes(policy, _OWN),
-        "features": features_to_fields(policy.view),
+        "features": features_to_fields(policy.features),
         **_attributes(policy.choices, _CHOICES),
         **{name: network_to_fields(getattr(policy.levels, name)) for name in _NETWORKS},
         **_attributes(policy.levels, _RANGES),
@@ -64,7 +64,7 @@ def policy_arguments(fields: Fields) -> Fields:
     networks: Fields = {name: network_from_fields(fields[name]) for name in _NETWORKS}
     return {
         **_entries(fields, _OWN),
-        "view": features_from_fields(fields["features"]),
+        "features": features_from_fields(fields["features"]),
         "choices": Choices(**_entries(fields, _CHOICES)),
         "levels": Level(**networks, **_entries(fields, _RANGES)),
     }

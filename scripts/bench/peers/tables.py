@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from jaxrl_recover.envs.exact import ExactModel, grid, only
+from jaxrl_recover.envs.exact import ExactModel, grid, point_mass_law
 from jaxrl_recover.envs.inventory import LostSales
 from jaxrl_recover.envs.problem import poisson_sales
 from jaxrl_recover.mdp.simulator import Policy, State
@@ -52,7 +52,7 @@ def _lost_sales_table(problem: LostSales) -> ExactModel:
     law = sparse.kron(sparse.csr_array(shelf), sparse.eye_array(queues), format="csr")
     sizes = len(stock), *[choices] * (len(start) - 1)
     rewards = np.repeat(-costs, queues * choices).reshape(-1, choices)
-    first = only(np.ravel_multi_index(tuple(start), sizes), len(rewards))
+    first = point_mass_law(np.ravel_multi_index(tuple(start), sizes), len(rewards))
     return ExactModel(grid(*sizes), first, rewards, law)
 
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from jaxrl_recover.solving.backward.backup import Backup
-from jaxrl_recover.solving.backward.features import unscaled_view
+from jaxrl_recover.solving.backward.features import unscaled_features
 from jaxrl_recover.solving.backward.regression import FittedLevel
 from jaxrl_recover.solving.backward.sizes import ProblemSize, Sizes
 from jaxrl_recover.solving.backward.values import blank_level
 from tests.solving.backward.support import FLOAT, model_of, rng, simulator
 
 STATES, MOVES = np.linspace(-1, 1, 64), np.array([[-1.0], [0.0], [1.0]])
-RAW = unscaled_view((0,), STATES[:, None])
+RAW = unscaled_features((0,), STATES[:, None])
 SIZES = Sizes(samples=16, own=0, pool=64, draws=(1,), repeats=2, shared=True, batches=1)
 
 

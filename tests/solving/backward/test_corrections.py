@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_recover.solving.backward.corrections import extrapolate, remove_drift
-from jaxrl_recover.solving.backward.features import unscaled_view
+from jaxrl_recover.solving.backward.features import unscaled_features
 from jaxrl_recover.solving.backward.model import join
 from jaxrl_recover.solving.backward.states import Trajectories
 from jaxrl_recover.solving.backward.values import blank_level
@@ -27,6 +27,6 @@ def test_drift_is_removed_and_a_few_failed_episodes_do_not_count(endless, termin
     seen, running, rewards = np.zeros((8, 10, 1)), np.ones((8, 10), bool), np.ones((8, 10))
     rewards[-2, :3] = -1000
     played = Trajectories(None, seen, running, None, rewards, running)
-    found = remove_drift(levels, unscaled_view((0,), seen[0]), played, 0.5, endless, terminates)
+    found = remove_drift(levels, unscaled_features((0,), seen[0]), played, 0.5, endless, terminates)
     kept = slice(1 if endless else None)
     np.testing.assert_allclose(np.c_[found.middle, found.bounds][kept].T, [true[kept]] * 3)

@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl_recover.mdp.rare_outcomes import Situations
 from jaxrl_recover.solving.backward.backup import Backup
-from jaxrl_recover.solving.backward.features import unscaled_view
+from jaxrl_recover.solving.backward.features import unscaled_features
 from jaxrl_recover.solving.backward.regression import FittedLevel
 from jaxrl_recover.solving.backward.values import blank_level
 from tests.solving.backward.support import FLOAT, model_of, rng, simulator
@@ -65,6 +65,6 @@ def test_a_loss_whose_chance_depends_on_the_action_is_in_every_states_label(late
     assert model.noise.seek_rare_outcomes(rng(), at, 2**20) <= 2**20
     states = np.zeros(64)
     later = FittedLevel(*[blank_level(rng(), 1, 2, 2, FLOAT, FLOAT)] * 2)
-    features = unscaled_view((0,), states[:, None])
+    features = unscaled_features((0,), states[:, None])
     labels = Backup().by_scenarios(rng(), model, features, 0, states, 4, later)[0]
     np.testing.assert_allclose(labels.returns[:, 0, 1], -5, rtol=0.3)

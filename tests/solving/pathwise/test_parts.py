@@ -284,7 +284,7 @@ def test_a_bad_setting_is_explained(part, setting, error, message):
 
 
 @pytest.mark.parametrize(
-    ("sim", "methods", "contestants"),
+    ("sim", "methods", "always_tried"),
     [
         (simulator("kinked"), "Pathwise Backward", 1),
         (simulator("threshold"), "Pathwise Backward", 2),
@@ -295,7 +295,7 @@ def test_a_bad_setting_is_explained(part, setting, error, message):
     ],
 )
 @pytest.mark.slow
-def test_backward_gets_a_trial_unless_the_problem_is_concave(sim, methods, contestants):
+def test_backward_gets_a_trial_unless_the_problem_is_concave(sim, methods, always_tried):
     choice = choose(KEY, sim, diagnose(sim, FLOAT), None)
     assert [type(it).__name__ for it in choice.methods] == methods.split()
-    assert choice.contestants == contestants
+    assert choice.always_tried == always_tried
