@@ -454,7 +454,7 @@ def _network(
         raise ValueError(f"layers of (inputs, outputs) {shapes} do not fit together")
     if activation is None:
         raise TypeError('weights do not show the activation: give one, such as activation="relu"')
-    dtype = working_dtype(*(layer.kernel.dtype for layer in layers), stacklevel=4)
+    dtype = working_dtype(*(layer.kernel.dtype for layer in layers))
 
     # JAX may share a NumPy array's memory, which further training would change. `astype` copies.
     def copied(part: Any) -> Any:

@@ -4,7 +4,6 @@ import functools
 import numbers
 import operator
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
@@ -16,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_recover._device import memory_limit
 from jaxrl_recover._jax import PyTree, as_pytree, is_traced
+from jaxrl_recover._warnings import warn
 
 Scalar: TypeAlias = float | jax.Array
 """One number, which may be traced."""
@@ -282,7 +282,7 @@ def _sum_of_zeros(array: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(jnp.isfinite(array), 0, jnp.nan))
 
 
-def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """Return the float type to compute in: the coarsest given, since it limits every digit."""
     floats = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     default = jnp.result_type(float)
@@ -291,10 +291,9 @@ def working_dtype(*dtypes: DTypeLike, stacklevel: int = 3) -> np.dtype:
     if min(dtype.itemsize for dtype in floats) < 8:
         return np.dtype(np.float32)
     if default != np.float64:
-        warnings.warn(
+        warn(
             "float64 was asked for, but the work is in float32. For float64, call "
-            'jax.config.update("jax_enable_x64", True) first.',
-            stacklevel=stacklevel,
+            'jax.config.update("jax_enable_x64", True) first.'
         )
     return default
 
@@ -305,7 +304,7 @@ def as_dtype(dtype: FloatType, *seen: np.dtype) -> np.dtype:
         return working_dtype(*(kind for kind in seen if kind != np.float64))
     if not any(dtype == allowed for allowed in (np.dtype("float32"), np.dtype("float64"))):
         raise ValueError(f"dtype must be float32, float64 or None, got {dtype!r}")
-    return working_dtype(np.dtype(dtype), stacklevel=4)
+    return working_dtype(np.dtype(dtype))
 
 
 def common_dtype(*values: Any) -> np.dtype:

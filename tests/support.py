@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 
 import jaxrl_recover as rr
-from scripts.bench.common import compilations as compilations
+from scripts.bench.harness import compilations as compilations
 
 KEY = jax.random.key(0)
 ACTIVATIONS = {

@@ -11,10 +11,9 @@ import numpy as np
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, is_eager
 from jaxrl_recover.mdp.faults import Faults
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.reading import Batch, common_shape, repeat_over
 from jaxrl_recover.mdp.rollouts import CHUNK_STATES
-from jaxrl_recover.numerics.arrays import concatenate, take
+from jaxrl_recover.numerics.arrays import concatenate, is_key, take
 
 Answer = Callable[..., tuple[jax.Array, Faults]]
 """(policy, h, one state, and for `q` one action) -> the answer, and what is wrong with the call"""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxrl_recover._jax import is_traced, pytree, raises_host_errors, static
 from jaxrl_recover.actions import ActionSet, Finite, Integers
 from jaxrl_recover.inputs import as_count, as_key, common_dtype
-from jaxrl_recover.mdp.evaluate import Value, check_and_play, shown, value_of, whole_returns
+from jaxrl_recover.mdp.evaluate import Value, check_and_play, format_value, value_of, whole_returns
 from jaxrl_recover.mdp.frames import data_frame
 from jaxrl_recover.mdp.simulator import Policy, Simulator, check_simulator
 from jaxrl_recover.storage.files import register
@@ -82,14 +82,16 @@ class Comparison:
         rows = [[f"{self.returns.shape[1]:,} episodes", "value", *map("{:.0%}".format, _QUANTILES)]]
         for name, own in returns.items():
             quantiles = (f"{value:.5g}" for value in np.quantile(own, _QUANTILES))
-            rows.append([name, shown(values[name]), *quantiles])
+            rows.append([name, format_value(values[name]), *quantiles])
         ranked = sorted(self.names, key=lambda name: -np.nan_to_num(values[name].mean, nan=-np.inf))
         most = None if len(ranked) <= _ALL_PAIRS else len(ranked) - 1
         pairs = [["paired", "difference", "better", "worse"]]
         for first, second in itertools.islice(itertools.combinations(ranked, 2), most):
             wins = returns[first] > returns[second], returns[first] < returns[second]
             shares = (f"{won.mean():.0%}" for won in wins)
-            pairs.append([f"{first} - {second}", shown(self.difference(first, second), 4), *shares])
+            pairs.append(
+                [f"{first} - {second}", format_value(self.difference(first, second), 4), *shares]
+            )
         return "\n\n".join(_aligned(table) for table in (rows, pairs) if len(table) > 1)
 
 

@@ -140,7 +140,7 @@ def value_of(returns: Real[Array, "*batch episodes"]) -> Value:
     return Value.of(returns) if returns.ndim == 1 else jax.vmap(value_of)(returns)
 
 
-def shown(value: Value, digits: int = 6) -> str:
+def format_value(value: Value, digits: int = 6) -> str:
     """Return the value as text, with its standard error."""
     return f"{float(value.mean):.{digits}g} ± {float(value.stderr):.2g}"
 

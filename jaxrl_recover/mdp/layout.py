@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import ActionSet, Finite, Integers
 from jaxrl_recover.inputs import Columns
+from jaxrl_recover.numerics.arrays import is_key
 
 Outline: TypeAlias = tuple[Any, ...] | None
 """A layout as plain data: ("array", shape, dtype), or a kind of container, labels and outlines."""
@@ -142,11 +143,6 @@ def action_layout(actions: ActionSet, dtype: DTypeLike) -> Layout:
         return Layout.of(actions.array, "action", batch_axes=1)
     kind = actions.low.dtype if isinstance(actions, Integers) else dtype
     return Layout.of(jax.ShapeDtypeStruct((actions.dim,), kind), "action")
-
-
-def is_key(leaf: Any) -> bool:
-    """Return whether an array or a shape struct holds typed random keys."""
-    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def numbers_in(tree: PyTree) -> list[Any]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.inputs import as_numbers, check_aligned, column_names, match_columns
-from jaxrl_recover.mdp.layout import Layout, is_key, numbers_in
-from jaxrl_recover.numerics.arrays import is_float, leaf_shapes
+from jaxrl_recover.mdp.layout import Layout, numbers_in
+from jaxrl_recover.numerics.arrays import is_float, is_key, leaf_shapes
 
 
 class Batch(NamedTuple):

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree
 from jaxrl_recover.actions import Box, Finite, Integers
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.limits import clip, is_empty
 from jaxrl_recover.mdp.simulator import (
     Signature,
@@ -26,6 +25,7 @@ from jaxrl_recover.numerics.arrays import (
     Tree,
     as_plain_array,
     choose,
+    is_key,
     sort_floats,
     take,
     zero_stacks,

@@ -11,7 +11,6 @@ from jaxrl_recover.mdp.evaluate import (
     Value,
     check_and_play,
     episode_length,
-    shown,
     value_of,
     whole_returns,
 )
@@ -85,8 +84,8 @@ class Paths:
     def __repr__(self) -> str:
         if is_traced(self) or getattr(self.running, "ndim", 0) != 2:
             return "Paths"
-        count, length = self.running.shape
-        return f"Paths({count:,} episodes of up to {length:,} steps, return {shown(self.value)})"
+        (count, length), value = self.running.shape, format_value(self.value)
+        return f"Paths({count:,} episodes of up to {length:,} steps, return {value})"
 
 
 @raises_host_errors

@@ -1,6 +1,7 @@
 """The description of a problem, and the shapes and types that it works in."""
 
 import abc
+import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
@@ -26,10 +27,9 @@ from jaxrl_recover.inputs import (
     common_dtype,
     working_dtype,
 )
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.limits import Limits, Within
 from jaxrl_recover.mdp.trace_errors import explained
-from jaxrl_recover.numerics.arrays import is_float, leaf_shapes, same_shapes
+from jaxrl_recover.numerics.arrays import is_float, is_key, leaf_shapes, same_shapes
 
 _OPTIONAL_FUNCTIONS = ("features", "locate", "probe", "terminal", "observe", "allowed", "limits")
 
@@ -60,8 +60,6 @@ Allowed = Callable[[Level, State], Bool[Array, " actions"]]
 Policy = Callable[[Level, State], Action]
 """(h, state) -> action"""
 
-_ABSENT: Any = None
-
 
 @pytree
 class Simulator:
@@ -71,8 +69,8 @@ class Simulator:
     functions read at that time. A function may be a `jax.tree_util.Partial`: its arrays are then
     leaves, and other values of them need no recompilation.
 
-    `solve` and `evaluate` need only `horizon`, `actions`, `step` and `reset`. `plan` and
-    `plan_online` need `features` too.
+    Fields are given by keyword. `solve` and `evaluate` need only `horizon`, `actions`, `step` and
+    `reset`. `plan` and `plan_online` need `features` too.
 
     Attributes:
         horizon: H, the number of steps in an episode. None, with a `discount` below 1 or
@@ -116,13 +114,14 @@ class Simulator:
         -3.0
     """
 
-    horizon: int = static(default=_ABSENT)
-    # The required ones have defaults only because they stand after optional ones.
-    dim: int = static(default=_ABSENT)
-    actions: ActionSet = _ABSENT
-    features: Features = _ABSENT
-    step: Step = _ABSENT
-    reset: Reset = _ABSENT
+    _: dataclasses.KW_ONLY
+    # Code that reads these first checks that they were given, so their types leave out None.
+    horizon: int = static(default=None)
+    dim: int = static(default=None)
+    actions: ActionSet
+    features: Features = None  # type: ignore[assignment]
+    step: Step
+    reset: Reset
     locate: Locate | None = None
     radius: jax.Array | float = math.inf
     probe: Probe | None = None
@@ -292,7 +291,7 @@ def as_policy(policy: object) -> Policy:
     return as_pytree(policy)
 
 
-def outline(sim: Simulator) -> Simulator:
+def without_functions(sim: Simulator) -> Simulator:
     """Return the simulator without its functions, so that one program serves all like it."""
     return replace(sim, **dict.fromkeys(("step", "reset", *_OPTIONAL_FUNCTIONS)))
 

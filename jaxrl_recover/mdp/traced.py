@@ -20,11 +20,10 @@ from jax.tree_util import Partial, PyTreeDef
 
 from jaxrl_recover._jax import Anew, PyTree, UserCode, is_traced
 from jaxrl_recover.inputs import common_dtype
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.outside_randomness import Generators, outside_randomness, takes_entropy
 from jaxrl_recover.mdp.reads import reads_have_changed
 from jaxrl_recover.mdp.trace_errors import explained
-from jaxrl_recover.numerics.arrays import is_float
+from jaxrl_recover.numerics.arrays import is_float, is_key
 from jaxrl_recover.storage.identity import digest_arrays, fingerprint
 
 Function = Callable[..., PyTree]

@@ -36,9 +36,9 @@ from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import relative_residual, round_off
 from jaxrl_recover.recovery.rounds import (
-    Base,
     Round,
-    Rules,
+    RoundRules,
+    WideModel,
     after_round,
     before_rounds,
     required_gain,
@@ -274,8 +274,10 @@ def _assess(
     error = jnp.nan_to_num(jnp.linalg.norm(relative_residual(x, y, model)), nan=jnp.inf)
     found = Estimate(model, jnp.bool_(True), best.found.history.with_step("search", error))
     patience = settings.noisy_patience if data.noisy else settings.patience
-    rules = Rules(
+    rules = RoundRules(
         tolerance, data.chance_gain, required_gain(data.chance_gain, data.noisy), patience
     )
     units = jnp.concatenate(student.alive).sum()
-    return after_round(rules, best, found, error, units, Base(student, error), empty_student(data))
+    return after_round(
+        rules, best, found, error, units, WideModel(student, error), empty_student(data)
+    )

@@ -38,9 +38,9 @@ from jaxrl_recover.recovery.family import Estimate
 from jaxrl_recover.recovery.history import History
 from jaxrl_recover.recovery.refine import Samples, refine, refined
 from jaxrl_recover.recovery.rounds import (
-    Base,
     Round,
-    Rules,
+    RoundRules,
+    WideModel,
     after_round,
     before_rounds,
     required_gain,
@@ -119,10 +119,10 @@ def _assess(
     width, chance = len(used), data.chance_gain(len(used))
     ample = used.all() & (noisy and count >= settings.ample_per_parameter * width * dim)
     patience = jnp.where(ample, 1, settings.noisy_patience if noisy else settings.max_rounds)
-    rules = Rules(tolerance, chance if noisy else 1, required_gain(chance, noisy), patience)
+    rules = RoundRules(tolerance, chance if noisy else 1, required_gain(chance, noisy), patience)
     found = refined(solution, best.found.history.with_step("search", solution.norm))
     # A relaxed fit that matches the labels leaves nothing to aim new units at.
-    base = Base(relaxed.params, jnp.where(relaxed.norm > tolerance, relaxed.norm, jnp.inf))
+    base = WideModel(relaxed.params, jnp.where(relaxed.norm > tolerance, relaxed.norm, jnp.inf))
     empty = empty_relaxed(data, width)
     outcome = after_round(rules, best, found, solution.norm, used.sum(), base, empty)
     # After a quick round, a unit that looked needed may have faded or joined another.

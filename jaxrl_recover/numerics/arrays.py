@@ -164,14 +164,19 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
 
 
+def is_key(leaf: Any) -> bool:
+    """Return whether an array or a shape struct holds typed random keys."""
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
 def as_plain_array(leaf: jax.Array) -> jax.Array:
     """Return random keys as their bits, and any other array as it is."""
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def restore_like(leaf: jax.Array, like: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> jax.Array:
     """Undo `as_plain_array`, given the shape and the type of the original array."""
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+    if is_key(like):
         return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
     return leaf
 

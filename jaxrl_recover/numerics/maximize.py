@@ -22,7 +22,7 @@ Projection = Callable[[jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class AscentSettings:
+class MaximizeSettings:
     """The tuning of projected gradient ascent.
 
     Attributes:
@@ -38,7 +38,7 @@ class AscentSettings:
     box_starts: int = 32
 
 
-_DEFAULTS = AscentSettings()
+_DEFAULTS = MaximizeSettings()
 
 
 class _AscentPoint(NamedTuple):
@@ -55,7 +55,7 @@ def climb_from(
     flat: jax.Array | float = 0.0,
     limit: float = jnp.inf,
     wanted: jax.Array | bool = True,
-    settings: AscentSettings = _DEFAULTS,
+    settings: MaximizeSettings = _DEFAULTS,
 ) -> tuple[Float[Array, " m"], Bool[Array, ""]]:
     """Ascend from each start, and return the highest point and whether it ran away.
 
@@ -110,7 +110,7 @@ def _newton_finish(
     project: Projection,
     extent: jax.Array,
     wanted: jax.Array,
-    settings: AscentSettings,
+    settings: MaximizeSettings,
 ) -> Float[Array, " m"]:
     """Solve a = project(a + t grad(a)) by Newton's method, as values give only half the digits."""
     resolution = jnp.finfo(start.dtype).eps

@@ -285,7 +285,7 @@ def _codes(listed: Shaped[np.ndarray, "K ..."]) -> Float[np.ndarray, "K c"]:
     return np.hstack([numbers, np.eye(len(listed))]) if named else numbers
 
 
-class _Batch(NamedTuple):
+class _Minibatch(NamedTuple):
     """Transitions, with what the log's behaviour says of them."""
 
     log: Transitions
@@ -318,7 +318,9 @@ def _fitted_q_iteration(
     """Return the fitted policy, and the weight of each cell's transitions."""
     count = int(np.clip(math.ceil(5 / max(1 - discount, 1e-9)), *settings.iterations))
     blank, errors = policy.network, jnp.zeros_like(policy.support.reach)
-    every = _Batch(log, *jax.device_get(_behaviour_weights(policy, log, settings.most_importance)))
+    every = _Minibatch(
+        log, *jax.device_get(_behaviour_weights(policy, log, settings.most_importance))
+    )
     for done in trange(count + settings.late_iterations, desc="Fitting Q", disable=not progress):
         size = settings.batch_size if done < count else settings.late_batch_size
         size = min(size, len(log.rewards))
@@ -348,7 +350,7 @@ def _cell_weights(
 def _backup(
     policy: LoggedPolicy,
     blank: Regressor,
-    batch: _Batch,
+    batch: _Minibatch,
     errors: Float[Array, " cells"],
     settings: FittedQSettings,
 ) -> tuple[Regressor, Float[Array, " cells"], Float[Array, " cells"], Float[Array, ""]]:

@@ -88,7 +88,7 @@ def make_target(
     check_finite(name, value)
     if is_traced(value):
         raise TypeError(f"{name} is driven from the host, so it cannot run under jit or vmap")
-    if not Options(method).tuned:
+    if not Options(method).refines:
         raise ValueError(
             f'{name} needs standard errors, so method must be "auto" or "tensor", got {method!r}'
         )

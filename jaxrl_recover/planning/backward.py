@@ -41,7 +41,7 @@ from jaxrl_recover.recovery.family import Estimate, Model
 from jaxrl_recover.recovery.fit import Fit, published
 from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.noise import Noise, draw_effects, label_responses
-from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged, takes_hint
+from jaxrl_recover.recovery.search import Options, fit_and_judge, fit_unjudged, takes_warm_start
 from jaxrl_recover.recovery.verdict import NOT_SUMMED, Domain, default_tolerance
 from jaxrl_recover.status import Status
 
@@ -140,7 +140,7 @@ def random_stages(
 
     def fit(state: PlannedLevels, h: Array, data: _LabelledLevel) -> _LevelFit:
         (x, labels, _), stack = data.samples, state.fits[index]
-        start = _warm_start(stack, h) if takes_hint(family) and not sampling.prefix else None
+        start = _warm_start(stack, h) if takes_warm_start(family) and not sampling.prefix else None
         fitting, summed = _fitting(sim, settings, index), np.int32(sim.horizon) - h
         fit_on = partial(_fit, fitting, data.fit_key, x, labels.values, start, summed=summed)
         if data.domain is None:
@@ -152,7 +152,9 @@ def random_stages(
     ) -> PlannedLevels:
         (x, labels, witness), (fit, steps), key = data.samples, fitted, data.check_key
         if labels.successors is not None and fit.uncertainty is not None:
-            fit = _inherit_errors(blank.outline(), state.fits, h, index, fit, data.samples)
+            fit = _inherit_errors(
+                blank.without_functions(), state.fits, h, index, fit, data.samples
+            )
         state = state._replace(record=labels.record, visited=data.visited)
         if isinstance(sim.actions, Unbounded):
             changes = _bootstrap(

@@ -15,7 +15,7 @@ from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import PyTree, compiled, replace
 from jaxrl_recover.mdp.rollouts import Episodes, advance, begin, begin_at_reset, random_actions
 from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature
-from jaxrl_recover.numerics.arrays import choose, flatten_floats, nonzero, take
+from jaxrl_recover.numerics.arrays import choose, flatten_floats, is_key, nonzero, take
 from jaxrl_recover.planning.samplers import draw_query
 
 
@@ -116,7 +116,5 @@ def _outcomes(
     if sim.stochastic:  # Without noise, Q itself jumps, and has its derivative everywhere else.
         start = begin(sim, signature, h, states, 1)
         seen.append(jax.lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, start))
-    leaves = [
-        it for it in jax.tree.leaves(seen) if not jnp.issubdtype(it.dtype, jax.dtypes.prng_key)
-    ]
+    leaves = [it for it in jax.tree.leaves(seen) if not is_key(it)]
     return jnp.concatenate([it.ravel().astype(signature.dtype) for it in leaves])

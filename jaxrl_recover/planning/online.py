@@ -66,7 +66,9 @@ def judge_online(
             assert state.visited is not None
             reached = _reached_features(key, policy, h, state.visited, tuning)
             stack = state.fits[index]
-            return _verdict_inputs(key, policy.outline(), h, index, stack, reached, tuning)
+            return _verdict_inputs(
+                key, policy.without_functions(), h, index, stack, reached, tuning
+            )
 
         store = partial(_store_verdict, index=index, tuning=tuning)
         return Stages(gather, lambda _, h, inputs: _judge(family, inputs), store)

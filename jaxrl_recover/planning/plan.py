@@ -460,7 +460,9 @@ def _judge_plan(
         stacks, contradicted = judge_online(keys.verdicts, policy, state, settings.tuning.checks)
         online_labels = tuple(stack.y for stack in state.fits)
     validation = validate(keys.validation, policy, stacks, state.record, settings, online_labels)
-    status, objections, queries = _summarise(policy.outline(), stacks, validation, contradicted)
+    status, objections, queries = _summarise(
+        policy.without_functions(), stacks, validation, contradicted
+    )
     return Plan(
         policy=policy,
         fits=tuple(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Real, Shaped, UInt32
 
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
 from jaxrl_recover.actions import ActionSet, Box, Finite, Unbounded
+from jaxrl_recover.inputs import check_aligned
 from jaxrl_recover.mdp.answers import answer
 from jaxrl_recover.mdp.backward import for_level
 from jaxrl_recover.mdp.faults import Faults, is_broken, is_outside, is_past
@@ -27,7 +28,7 @@ from jaxrl_recover.mdp.simulator import (
     conform,
     find_signature,
     is_terminal,
-    outline,
+    without_functions,
 )
 from jaxrl_recover.numerics.arrays import Tree, take
 from jaxrl_recover.numerics.implicit import differentiable
@@ -98,6 +99,7 @@ class GreedyPolicy:
     @raises_host_errors
     def q(self, h: Int[ArrayLike, ""], state: State, action: ArrayLike) -> Float[Array, "*batch"]:
         """Return the estimated Q of a state and an action, or of batches."""
+        check_aligned(state=state, action=action)
         level, given = self._level(h), map(read, _layouts(self.sim, self.dtype), (state, action))
         return answer(_q, self, level, *given)
 
@@ -105,9 +107,9 @@ class GreedyPolicy:
     def action_set(self) -> ActionSet:
         return self.sim.actions
 
-    def outline(self) -> "GreedyPolicy":
+    def without_functions(self) -> "GreedyPolicy":
         """Return the policy without its simulator's code, for programs that simulators share."""
-        return replace(self, sim=outline(self.sim))
+        return replace(self, sim=without_functions(self.sim))
 
     def model(self, index: int, h: Int[Array, ""]) -> Model:
         """Return level h's model from the stack of the family at `index`."""

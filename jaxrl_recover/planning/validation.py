@@ -25,7 +25,13 @@ from jaxrl_recover.mdp.rollouts import (
     random_actions,
     returns_to_go,
 )
-from jaxrl_recover.mdp.simulator import Signature, Simulator, State, find_signature, outline
+from jaxrl_recover.mdp.simulator import (
+    Signature,
+    Simulator,
+    State,
+    find_signature,
+    without_functions,
+)
 from jaxrl_recover.numerics.arrays import choose, nonzero, rms, take
 from jaxrl_recover.numerics.implicit import kinked_norm
 from jaxrl_recover.planning.checks import claim_steps
@@ -116,7 +122,7 @@ def validate(
     )
     play = compiled_for_size(small, _play_validation, "tuning")
     rollouts = play(key, policy, fits, record, online_labels, tuning)
-    return _conclude(outline(sim), rollouts, settings.labels, tuning.validation)
+    return _conclude(without_functions(sim), rollouts, settings.labels, tuning.validation)
 
 
 def replay_value(

@@ -9,8 +9,8 @@ from jaxtyping import Real, Shaped
 
 from jaxrl_recover._jax import replace
 from jaxrl_recover.inputs import Numbers, as_floats
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.simulator import State, as_level
+from jaxrl_recover.numerics.arrays import is_key
 from jaxrl_recover.plot.axes import axes_or_new, entry_number, whole_ticks
 from jaxrl_recover.solving.listing import observed_names
 from jaxrl_recover.solving.policy import RulePolicy

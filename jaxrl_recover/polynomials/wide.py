@@ -25,10 +25,10 @@ from jaxrl_recover.numerics.whitening import MAX_DENSE_DIM, Whitening, column_mo
 from jaxrl_recover.polynomials.models import gram_solver
 from jaxrl_recover.recovery.refine import round_off
 from jaxrl_recover.recovery.rounds import (
-    WORTHWHILE,
-    Base,
+    MIN_GAIN,
     Round,
-    Rules,
+    RoundRules,
+    WideModel,
     after_round,
     before_rounds,
     chance_gain,
@@ -277,7 +277,7 @@ def search(
     patience = settings.noisy_patience if noisy else max_rounds
     targets, constant_round = _begin(data, empty, tolerance, chance, noisy, patience)
     one_round = partial(_one_round, key, data, targets, constant_round, settings=settings)
-    return run_rounds(one_round, constant_round, max_rounds, min(chance, WORTHWHILE))
+    return run_rounds(one_round, constant_round, max_rounds, min(chance, MIN_GAIN))
 
 
 @compiled(level=0)
@@ -312,10 +312,12 @@ def _one_round(
     assert constant_round.patience is not None
     charge = jnp.where(targets.noisy, targets.chance, 1)
     rules, empty = (
-        Rules(targets.goal, charge, WORTHWHILE, constant_round.patience),
+        RoundRules(targets.goal, charge, MIN_GAIN, constant_round.patience),
         constant_round.carried.model,
     )
-    return after_round(rules, best, solution, error, model.active.sum(), Base(model, error), empty)
+    return after_round(
+        rules, best, solution, error, model.active.sum(), WideModel(model, error), empty
+    )
 
 
 def _anneal(

@@ -117,7 +117,7 @@ def recover(
         raise ValueError("robust ignores outliers and heavy_tails counts them: give only one")
     check_family(family)
     check_choice("method", method, METHODS)
-    if robust and not Options(method).tuned:
+    if robust and not Options(method).refines:
         raise ValueError(f'robust needs method="auto" or "tensor", got method={method!r}')
     _check_optimizer(optimizer, method, noisy or robust or heavy_tails)
     if isinstance(x, Chunks) and not (Hooks(family).reads_chunks and method == "auto"):
@@ -239,7 +239,7 @@ def as_samples(
         several = y.ndim == 2 and len(y) == len(x)
         remedy = f". For that, give TwoLayer or Deep outputs={y.shape[-1]}" if several else ""
         raise ValueError(f"y must have shape {shape}, {what} a row of x, got {y.shape}{remedy}")
-    dtype = working_dtype(x.dtype, y.dtype, stacklevel=4)
+    dtype = working_dtype(x.dtype, y.dtype)
     if isinstance(x, np.ndarray):  # A view or a mapped file may be larger than memory.
         remedy = "Use fewer samples, or give them as rr.Chunks."
         check_memory(f"x of shape {x.shape}", x.size * (outputs or 1) * dtype.itemsize, remedy)

@@ -18,7 +18,7 @@ from jaxrl_recover._flags import read_flags
 from jaxrl_recover._jax import PyTree, compiled, is_eager, loop
 from jaxrl_recover.numerics.arrays import choose
 
-WORTHWHILE = 1.25  # As a factor on the RMS error.
+MIN_GAIN = 1.25  # As a factor on the RMS error.
 
 
 class Round(NamedTuple):
@@ -96,14 +96,14 @@ def _record(
     return kept._replace(finished=finished, carried=latest.carried), idle
 
 
-class Base(NamedTuple):
+class WideModel(NamedTuple):
     """The wide model that a round builds on. With an infinite error, it starts afresh."""
 
     model: PyTree
     error: Float[Array, ""]
 
 
-class Rules(NamedTuple):
+class RoundRules(NamedTuple):
     """How a widen-and-prune search weighs its rounds.
 
     Attributes:
@@ -129,24 +129,24 @@ def chance_gain(size: int, spare: int) -> float:
 
 def required_gain(chance: float, noisy: bool) -> float:
     """Return the factor by which the error must fall, for a round to have found something."""
-    return min(chance, WORTHWHILE) if noisy else WORTHWHILE
+    return min(chance, MIN_GAIN) if noisy else MIN_GAIN
 
 
 def before_rounds(
     found: PyTree, error: jax.Array, empty: PyTree, finished: jax.Array, patience: ArrayLike
 ) -> Round:
     """Return the round whose answer has no units, which stands until another round beats it."""
-    afresh = Base(empty, jnp.full_like(error, jnp.inf))
+    afresh = WideModel(empty, jnp.full_like(error, jnp.inf))
     return Round(found, error, error, jnp.bool_(False), finished, jnp.int32(patience), afresh)
 
 
 def after_round(
-    rules: Rules,
+    rules: RoundRules,
     best: Round,
     found: PyTree,
     error: jax.Array,
     units: jax.Array,
-    base: Base,
+    base: WideModel,
     empty: PyTree,
 ) -> Round:
     """Return a round's outcome. The next builds on `base` if that improved, else on `empty`."""
@@ -158,5 +158,5 @@ def after_round(
         overrides=matched,
         finished=matched,
         patience=jnp.int32(rules.patience),
-        carried=choose(improved, base, Base(empty, jnp.full_like(error, jnp.inf))),
+        carried=choose(improved, base, WideModel(empty, jnp.full_like(error, jnp.inf))),
     )

@@ -96,7 +96,7 @@ class Options(NamedTuple):
     restarts: RestartSettings = RestartSettings()
 
     @property
-    def tuned(self) -> bool:
+    def refines(self) -> bool:
         """Whether the fit is refined under noise too, and so has standard errors."""
         return self.method in ("auto", "tensor")
 
@@ -124,9 +124,9 @@ def fit_and_judge(
     start = None if start is None else shift_model(family, start, origin, -1)
     hooks, samples = Hooks(family), _prepare(family, x, y, options)._replace(weights=weights)
     # The paper's methods take the start themselves, unless only the verdict can tell if it fails.
-    judged = options.method == "auto" or (options.tuned and options.noisy)
+    judged = options.method == "auto" or (options.refines and options.noisy)
     start, method_start = (start, None) if judged else (None, start)
-    weighted = options.noisy and options.tuned and hooks.homogeneity is not None
+    weighted = options.noisy and options.refines and hooks.homogeneity is not None
     weighted &= not hooks.linear
     searches = options.restarts.weighted_searches if weighted else 1
     if options.robust:
@@ -254,7 +254,7 @@ def _compiling_verdict(
     """
     x, y, *_ = samples
     plain = is_eager() and isinstance(x, jax.Array) and len(x.devices()) == 1
-    if not plain or not options.tuned or next(_fit_counter(family, x.shape, x.dtype)):
+    if not plain or not options.refines or next(_fit_counter(family, x.shape, x.dtype)):
         return nullcontext()
 
     def judge_zeros() -> Fit:
@@ -273,7 +273,7 @@ def _fit_counter(family: Family, shape: tuple[int, ...], dtype: np.dtype) -> Ite
 
 def _prepare(family: Family, x: jax.Array, y: jax.Array, options: Options) -> Samples:
     """Return the samples, with a preconditioner unless the method neither refines nor tests."""
-    judged = options.tuned or (options.method == "paper" and not options.noisy)
+    judged = options.refines or (options.method == "paper" and not options.noisy)
     return prepare(family, x, y) if judged or not Hooks(family).staged else Samples(x, y, None)
 
 
@@ -396,7 +396,7 @@ def _search(
 _allowance = compiled(level=0)(Origin.allowance)
 
 
-def takes_hint(family: Family) -> bool:
+def takes_warm_start(family: Family) -> bool:
     """Return whether the family's `fit` can use a `warm_start`."""
     return "warm_start" in _fit_parameters(family)
 

@@ -34,7 +34,7 @@ from jaxrl_recover.mdp.simulator import (
     find_signature,
     result_of,
 )
-from jaxrl_recover.numerics.arrays import take
+from jaxrl_recover.numerics.arrays import is_key, take
 from jaxrl_recover.solving.formula import Formula
 from jaxrl_recover.storage.files import CODECS, Codec, Fields
 
@@ -45,7 +45,7 @@ def observation(
     """Return what a policy sees of one state, as a vector. Random keys are left out."""
     seen = state if observe is None else observe(h, state)
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(seen)]
-    numbers = [leaf for leaf in leaves if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+    numbers = [leaf for leaf in leaves if not is_key(leaf)]
     parts = [leaf.ravel().astype(dtype) for leaf in numbers]
     return jnp.concatenate(parts or [jnp.zeros(1, dtype)])
 
@@ -377,7 +377,7 @@ def _to_fields(reader: Reader) -> Fields:
         "observes": reader.observe is not None,
         "integers": integers,
         "terminal": _saved_terminal(reader),
-        "layout": reader.layout and reader.layout.outline(),
+        "layout": reader.layout and reader.layout.without_functions(),
     }
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Integer
 
 from jaxrl_recover._jax import is_traced, pytree, static
 from jaxrl_recover.inputs import Numbers
-from jaxrl_recover.mdp.evaluate import Value, shown
+from jaxrl_recover.mdp.evaluate import Value, format_value
 from jaxrl_recover.mdp.simulator import State
 from jaxrl_recover.solving.doubts import Doubt
 from jaxrl_recover.solving.listing import Visited, list_states
@@ -71,11 +71,11 @@ class Certificate:
 
     def _rows(self) -> dict[str, str]:
         """Return the lines that printing shows, each under its label."""
-        rows = {"value": shown(self.value), "bound": f"none: {self.no_bound}"}
+        rows = {"value": format_value(self.value), "bound": f"none: {self.no_bound}"}
         if self.bound is not None and self.gap is not None:
             size = abs(float(self.value.mean))
             share = f" ({float(self.gap.mean) / size:.2%} of the value)" if size else ""
-            rows |= {"bound": shown(self.bound), "gap": shown(self.gap, 3) + share}
+            rows |= {"bound": format_value(self.bound), "gap": format_value(self.gap, 3) + share}
         if self.smallest_chance > 0:
             rows["sees"] = f"chances down to about {float(self.smallest_chance):.1g}"
         return rows | ({"steps": f"{int(self.steps):,}"} if self.steps else {})

@@ -21,6 +21,7 @@ from jaxtyping import UInt8
 
 from jaxrl_recover._warnings import warn
 from jaxrl_recover.inputs import as_path, would_wrap
+from jaxrl_recover.numerics.arrays import is_key
 from jaxrl_recover.storage.migrations import Arrays, Json, migrate
 
 FORMAT_VERSION = 3
@@ -263,7 +264,7 @@ def _encode(value: Any, arrays: Arrays, where: str, depth: int = 0) -> Json:
         raise ValueError(f"cannot save {where}: it has masked entries. Fill them first")
     if isinstance(value, np.generic) and _is_savable(value.dtype):  # Hashable, unlike an array.
         return {"scalar": value.item(), "dtype": value.dtype.name}
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and is_key(value):
         bits = _encode(jax.random.key_data(value), arrays, where)
         return {"key": bits, "impl": str(jax.random.key_impl(value))}
     if isinstance(value, jax.Array | np.ndarray) and _is_savable(value.dtype):

@@ -12,6 +12,7 @@ from jaxrl_recover._jax import PyTree, is_traced
 from jaxrl_recover.inputs import as_key, as_numbers, check_no_wrapping, working_dtype
 from jaxrl_recover.numerics.arrays import (
     as_plain_array,
+    is_key,
     leaf_shapes,
     restore_like,
     same_shapes,
@@ -50,7 +51,7 @@ class Problems:
         pairs = zip(self.arrays, [keys, *named.values()], strict=True)
         self._defining = [array for array, leaf in pairs if id(leaf) not in repeated]
         if any(array.dtype == np.float64 for array in self.arrays):
-            working_dtype(np.float64, stacklevel=5)  # It warns if they will lose digits.
+            working_dtype(np.float64)  # It warns if they will lose digits.
 
     def shapes_of_one(self) -> list[jax.ShapeDtypeStruct]:
         """Return the shape and type of one problem's entry in each of `arrays`."""
@@ -155,7 +156,7 @@ def _keys(key: Any, named: dict[str, _AnyArray]) -> jax.Array:
         key = jnp.stack([as_key(one) for one in key])
     if _is_array(key) and key.dtype == jnp.uint32 and key.shape[1:] == (2,):
         key = jax.random.wrap_key_data(jnp.asarray(key))
-    several = _is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 1
+    several = _is_array(key) and is_key(key) and key.ndim == 1
     if several:
         named = {"key": key, **named}
     else:

@@ -44,7 +44,9 @@ class Risk(NamedTuple):
     @property
     def simulator(self) -> rr.Simulator:
         step = Partial(_step, *map(jnp.asarray, map(float, self)))
-        return rr.Simulator(HORIZON, actions=rr.Finite([0, 1]), step=step, reset=Partial(_start))
+        return rr.Simulator(
+            horizon=HORIZON, actions=rr.Finite([0, 1]), step=step, reset=Partial(_start)
+        )
 
     def value(self, actions: np.ndarray | None = None) -> float:
         """Return that of the actions (H, 2) by level and state, or else the optimum."""

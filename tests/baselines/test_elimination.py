@@ -12,7 +12,14 @@ from tests.support import KEY
 
 
 def bandit(step):
-    return rr.Simulator(2, 1, rr.Finite(range(20)), lambda *_: jnp.ones(1), step, lambda key: 0)
+    return rr.Simulator(
+        horizon=2,
+        dim=1,
+        actions=rr.Finite(range(20)),
+        features=lambda *_: jnp.ones(1),
+        step=step,
+        reset=lambda key: 0,
+    )
 
 
 @pytest.mark.slow

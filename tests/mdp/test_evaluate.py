@@ -71,3 +71,8 @@ def test_floats_pass_down_a_pipeline_that_starts_as_integers(kind):
     }[kind]
     sim = make(horizon=31, actions=rr.Finite([0.25, 0.5]), step=step, reset=reset)
     assert rr.evaluate(KEY, sim, lambda h, state: 0.5, 2).mean == 1.5
+
+
+def test_a_simulator_names_the_field_that_it_lacks():
+    with pytest.raises(TypeError, match=r"Simulator.* missing 1 required keyword-only .*'reset'"):
+        rr.Simulator(horizon=1, actions=rr.Finite([0]), step=step)

@@ -42,6 +42,6 @@ def probe(key, h):
 
 def drift(**changes):
     """Its functions are `Partial`s, so that equal simulators share their compiled programs."""
-    parts = map(Partial, (features, step, reset))
-    sim = rr.Simulator(4, 3, rr.Box(-1, 1), *parts, probe=Partial(probe), affine=True)
+    parts = {part.__name__: Partial(part) for part in (features, step, reset, probe)}
+    sim = rr.Simulator(horizon=4, dim=3, actions=rr.Box(-1, 1), affine=True, **parts)
     return dataclasses.replace(sim, **changes)

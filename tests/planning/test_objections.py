@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl_recover as rr
-from jaxrl_recover.mdp.simulator import find_signature, outline
+from jaxrl_recover.mdp.simulator import find_signature, without_functions
 from jaxrl_recover.planning.objections import (
     ON_POLICY,
     REPEATS,
@@ -37,7 +37,9 @@ def true_steps(noise=0.0):
 
 def objections(steps, noise=0.0, gain=0.0, labels="backup", tuning=TUNING):
     scales = LabelScales(np.zeros(4), np.ones(4), np.full(4, noise), np.array(1.0))
-    return judge(outline(drift(stochastic=noise > 0)), steps, scales, gain, labels, tuning).tolist()
+    return judge(
+        without_functions(drift(stochastic=noise > 0)), steps, scales, gain, labels, tuning
+    ).tolist()
 
 
 def test_an_error_of_the_policy_is_laid_on_its_level():

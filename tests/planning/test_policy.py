@@ -65,7 +65,15 @@ def test_features_that_clip_the_action_to_its_ball_are_affine():
     def clipped(h, state, action):
         return jnp.append(state, action / jnp.maximum(1, jnp.linalg.norm(action)))
 
-    sim = rr.Simulator(1, 3, rr.Ball(2), clipped, lambda *_: (0.0, 1.0), lambda _: 1.0, affine=True)
+    sim = rr.Simulator(
+        horizon=1,
+        dim=3,
+        actions=rr.Ball(2),
+        features=clipped,
+        step=lambda *_: (0.0, 1.0),
+        reset=lambda _: 1.0,
+        affine=True,
+    )
 
     @jax.jit
     def run(key):

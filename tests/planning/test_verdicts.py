@@ -99,7 +99,15 @@ def test_an_online_level_that_its_own_episodes_refute_is_a_misfit():
     def step(key, h, state, action):  # Level 1 depends on a state that the features leave out.
         return jnp.where(h == 0, action[0], -((action[0] - state) ** 2)), action[0]
 
-    sim = rr.Simulator(2, 1, rr.Box(-1, 1), lambda h, s, a: a, step, lambda key: 0.0, affine=True)
+    sim = rr.Simulator(
+        horizon=2,
+        dim=1,
+        actions=rr.Box(-1, 1),
+        features=lambda h, s, a: a,
+        step=step,
+        reset=lambda key: 0.0,
+        affine=True,
+    )
     with pytest.warns(rr.RecoveryWarning, match="Level 1 is MISFIT"):
         plan = rr.plan_online(KEY, sim, rr.Polynomial(2))
     assert plan.fits[1].residual < 1e-12

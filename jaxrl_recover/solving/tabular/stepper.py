@@ -25,7 +25,7 @@ from jaxrl_recover.mdp.simulator import (
     is_terminal,
     not_finite,
 )
-from jaxrl_recover.numerics.arrays import as_plain_array, restore_like, take
+from jaxrl_recover.numerics.arrays import as_plain_array, is_key, restore_like, take
 from jaxrl_recover.solving.diagnose import Facts
 from jaxrl_recover.solving.method import Unsuitable
 from jaxrl_recover.solving.policy import observation
@@ -101,7 +101,7 @@ class Stepper:
     def entries(self, states: Leaves) -> Float[np.ndarray, "n m"]:
         """Return all the numbers in each state, but for its random keys."""
         likes, dtype = jax.tree.leaves(self.facts.signature.state), self.facts.signature.dtype
-        plain = [leaf for leaf, like in zip(states, likes, strict=True) if _is_number(like)]
+        plain = [leaf for leaf, like in zip(states, likes, strict=True) if not is_key(like)]
         flat = [leaf.reshape(len(leaf), -1) for leaf in plain] or [np.zeros((len(states[0]), 1))]
         return np.concatenate(flat, axis=1, dtype=dtype)
 
@@ -187,10 +187,6 @@ def _joined(pieces: list[PyTree], axis: int, count: int) -> PyTree:
         return whole[(slice(None),) * axis + (slice(count),)]
 
     return jax.tree.map(join, *pieces)
-
-
-def _is_number(like: jax.ShapeDtypeStruct) -> bool:
-    return not jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
 
 
 def _as_codes(halves: UInt32[np.ndarray, "*batch 2"]) -> UInt64[np.ndarray, " *batch"]:

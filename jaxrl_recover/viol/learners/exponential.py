@@ -14,7 +14,7 @@ from jaxrl_recover.viol.feedback import Feedback
 from jaxrl_recover.viol.learners import Eta, Theta, as_parameters
 
 
-class _Weights(NamedTuple):
+class _Posterior(NamedTuple):
     weights: Float[Array, " models"]
     losses: Float[Array, " models"]  # Each model's total, above the lowest.
     predictions: Float[Array, "models terms"]  # Each model's terms on random inputs.
@@ -51,7 +51,7 @@ class ExponentialWeights:
         check_positive("rate", self.rate, finite=True)
         vars(self).update(eta=as_function("eta", self.eta), thetas=as_class(self.thetas))
 
-    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Weights:
+    def init(self, key: jax.Array, example: Feedback, rounds: int) -> _Posterior:
         predictions = jnp.nan_to_num(self._residuals(example))
         # Medians and a cap, so that one wild model cannot set the scale for good.
         precision = jnp.finfo(predictions.dtype)
@@ -59,9 +59,9 @@ class ExponentialWeights:
         predictions = jnp.clip(predictions - jnp.median(predictions, axis=0), -cap, cap)
         floor = precision.eps * jnp.median(jnp.sum(predictions**2, axis=1))
         losses = jnp.zeros(len(predictions), predictions.dtype)
-        return _Weights(losses + 1 / len(losses), losses, predictions, floor)
+        return _Posterior(losses + 1 / len(losses), losses, predictions, floor)
 
-    def update(self, key: jax.Array, state: _Weights, feedback: Feedback) -> _Weights:
+    def update(self, key: jax.Array, state: _Posterior, feedback: Feedback) -> _Posterior:
         losses = state.losses + jnp.sum(self._residuals(feedback) ** 2, axis=1)
         losses = jnp.where(jnp.isnan(losses), jnp.inf, losses)
         losses -= losses.min()
@@ -70,7 +70,7 @@ class ExponentialWeights:
         logits = jnp.where(losses == 0, 0, -self.rate * (losses / spread))
         return state._replace(weights=jax.nn.softmax(logits).astype(losses.dtype), losses=losses)
 
-    def mixture(self, state: _Weights) -> tuple[Float[Array, " models"], Theta]:
+    def mixture(self, state: _Posterior) -> tuple[Float[Array, " models"], Theta]:
         # A model that gives NaN would spoil the mean even at weight 0, so the likeliest stands in.
         rows = jnp.arange(len(state.weights))
         rows = jnp.where(state.weights == 0, jnp.argmax(state.weights), rows)
