@@ -11,6 +11,7 @@ from jaxrl_recover.mdp.evaluate import (
     Value,
     check_and_play,
     episode_length,
+    format_value,
     value_of,
     whole_returns,
 )

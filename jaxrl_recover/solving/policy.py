@@ -377,7 +377,7 @@ def _to_fields(reader: Reader) -> Fields:
         "observes": reader.observe is not None,
         "integers": integers,
         "terminal": _saved_terminal(reader),
-        "layout": reader.layout and reader.layout.without_functions(),
+        "layout": reader.layout and reader.layout.outline(),
     }
 
 

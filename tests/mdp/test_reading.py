@@ -139,7 +139,7 @@ def test_any_state_survives_a_shuffled_frame_and_a_file(state, count, random):
     columns = layout.by_column(states)
     frame = pd.DataFrame(columns)[random.sample(list(columns), len(columns))]
     assert frame.shape == (count, sum(it.size for it in jax.tree.leaves(state)))
-    for known in (layout, Layout.from_outline(layout.without_functions())):
+    for known in (layout, Layout.from_outline(layout.outline())):
         for value in (frame, frame.astype(float), states):
             found = jax.tree.leaves(read(known, value).tree)
             for new, old in zip(found, jax.tree.leaves(states), strict=True):
