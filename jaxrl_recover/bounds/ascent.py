@@ -102,7 +102,7 @@ def bound_gains(
 ) -> Gains:
     """Bound each path's gain, when a departure from the policy's actions is charged `prices`."""
 
-    def one(key: jax.Array, own: PolicyPaths, prices: jax.Array) -> Gains:
+    def one(key: jax.Array, own: PolicyPaths, prices: PyTree) -> Gains:
         return _ascend(key, _InnerProblem(sim, own, prices, dtype), iterations, settings)
 
     return jax.vmap(one, (0, 1, 1))(jax.random.split(key, prices.shape[1]), own, prices)

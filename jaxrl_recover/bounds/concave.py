@@ -331,7 +331,7 @@ class ConcaveRelaxer:
         options = np.int32(iterations), self.settings.ascent, self.dtype
 
         def call(paths: _Charged) -> Gains:
-            return bound_gains(key, self.problem.sim, *paths, *options)
+            return bound_gains(key, self.problem.sim, paths.own, paths.prices, *options)
 
         self.steps += len(charged) * self.rows * self._ascent_cost(iterations)
         gains: Gains = concatenate(concurrently(call, charged, self.threads))

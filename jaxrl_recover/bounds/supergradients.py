@@ -53,7 +53,7 @@ def corrections(
     # A nudge may lead a future out of the domain of its rewards.
     changes = jnp.where(jnp.isfinite(after - before).all(3, keepdims=True), after - before, 0)
 
-    def one(changes: jax.Array, weights: jax.Array, mean: jax.Array, widths: jax.Array) -> PyTree:
+    def one(changes: jax.Array, weights: jax.Array, mean: PyTree, widths: PyTree) -> PyTree:
         effects = widths * changes[:, : len(mean)]
         taken = _shares(effects, weights, widths * mean, iterations, ridge)[:, None] * changes
         return taken[0] - weights @ taken
