@@ -53,6 +53,7 @@ def test_a_draw_of_transitions_keeps_each_state_with_its_outcomes(transitions):
     np.testing.assert_allclose(once.x[:, 0], x + MOVES, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_once", [1, 64], ids=["on a CPU", "on an accelerator"])
 def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold(at_once, monkeypatch):
     monkeypatch.setattr("jaxrl_recover.solving.backward.sizes.at_once", lambda size: at_once)
@@ -74,6 +75,7 @@ def test_labels_with_few_outcomes_are_exact_and_masks_and_terminals_hold(at_once
     assert count.calls == (2 if at_once == 1 else 1)
 
 
+@pytest.mark.slow
 def test_all_actions_meet_the_same_noise():
     model = model_of(simulator(lambda key, h, x, a: (a + jax.random.normal(key), x)))
     returns = Backup().by_scenarios(rng(), model, RAW, 7, STATES, 4, LATER[0])[0].returns[:, 0]

@@ -45,6 +45,7 @@ def homing():
     return line(lambda h, x, move: -jnp.abs(x), horizon=16)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_identical_and_policies_come_at_any_time(homing):
     method = dataclasses.replace(SMALL, passes=2, budget=50_000)
     first = method.init(KEY, homing, lambda h, x: 0.0)
@@ -69,6 +70,7 @@ def test_the_host_reads_once_for_all_the_levels_of_a_step(homing):
     assert later.fitted - present.fitted > 8 and len(reads) <= 2, reads
 
 
+@pytest.mark.slow
 def test_a_label_that_is_not_finite_names_its_level_and_action():
     # No random episode goes right on all of the first 15 levels, and a policy that is given does.
     sim = simulator(
@@ -79,6 +81,7 @@ def test_a_label_that_is_not_finite_names_its_level_and_action():
         list(finish(method, sim, method.init(KEY, sim, lambda h, x: 1.0)))
 
 
+@pytest.mark.slow
 def test_a_cautious_pass_reports_what_its_policy_earns(homing):
     method = rr.Backward(width=32, samples=1024, passes=2)
     policy = next(
@@ -88,18 +91,21 @@ def test_a_cautious_pass_reports_what_its_policy_earns(homing):
     assert policy.values(0, jnp.linspace(-2, 2, 99)).mean() == pytest.approx(earned, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_reward_on_one_level_is_not_lost_under_a_budget():
     sim = line(lambda h, x, move: 9.0 * (h == 9) * (x > 1.9) * move - 0.1 * move**2, horizon=16)
     policy = policy_of(dataclasses.replace(SMALL, budget=20_000), sim)
     assert policy(9, 2.0) == policy(8, 1.7) == 1 and policy(13, 2.0) == 0
 
 
+@pytest.mark.slow
 def test_a_reward_on_one_of_many_levels_is_not_averaged_away():
     sim = line(lambda h, x, move: 0.3 * (h == 40) * move - 0.1 * move**2, horizon=100)
     policy = policy_of(dataclasses.replace(SMALL, budget=100_000), sim)
     assert [policy(h, 0.0) for h in (39, 40, 41)] == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("delay", "levels"), [(3, 16), (25, 41)])
 def test_an_endless_problem_is_planned_past_a_late_prize(delay, levels):
     def step(prize, delay, key, h, age, wait):
@@ -109,6 +115,7 @@ def test_an_endless_problem_is_planned_past_a_late_prize(delay, levels):
     assert SMALL.init(KEY, sim, None).work.passes.horizon == levels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noisy", [False, True])
 def test_every_step_of_a_host_is_counted_at_the_least_budget(noisy):
     taken = []

@@ -30,6 +30,7 @@ def test_few_outcomes_are_listed_with_their_chances_however_rare():
     assert np.ptp(mean) == 0 and mean[0] == pytest.approx(1e-3, rel=0.1)
 
 
+@pytest.mark.slow
 def test_strata_are_unbiased_independent_and_sharper_than_plain_draws():
     sharp, plain = (
         means(source(lambda key, x: jax.random.normal(key), it), 16, lambda z: np.maximum(z, 0))
@@ -52,6 +53,7 @@ def test_a_draw_that_never_varies_is_no_noise():
     assert source(lambda key, x: jnp.ones(())).outcomes == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [False, True], ids=["from the key alone", "after the action"])
 def test_a_loss_whose_chance_depends_on_the_action_is_in_every_states_label(late):
     def step(key, h, x, action):

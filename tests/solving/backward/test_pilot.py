@@ -49,6 +49,7 @@ def test_an_angle_is_tested_by_whole_turns(slope, periodic):
     assert is_periodic(rng(), model, trajectories, (0,)) == periodic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scales", "served", "symmetric"),
     [([1, 1, 1], 0, True), ([1, 1, 1.2], 0, False), ([1, 1, 1], 1, False)],

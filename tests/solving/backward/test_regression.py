@@ -56,6 +56,7 @@ def test_a_certain_ruin_is_capped_and_stays_the_worst(replicates):
     assert softened.min() > -11 and np.array_equal(softened[:, :, :2], returns[:, :, :2])
 
 
+@pytest.mark.slow
 def test_only_the_planning_value_allows_for_slips():
     returns = np.vstack([np.sin(X), np.sin(X) - 1])
     level, planning = fitted(

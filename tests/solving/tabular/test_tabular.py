@@ -84,6 +84,7 @@ def test_a_state_that_is_not_listed_acts_as_a_near_one_wherever_the_policy_goes(
     assert repr(loaded) == repr(result) and loaded.q(2, 3, 1) == result.q(2, 3, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("horizon", [4, None])
 def test_random_tables_with_masks_are_solved(seed, horizon):
@@ -96,6 +97,7 @@ def test_random_tables_with_masks_are_solved(seed, horizon):
     assert_bounds(result, best)
 
 
+@pytest.mark.slow
 def test_a_pytree_state_a_terminal_and_a_reward_on_one_level_in_float32():
     """Walking to 3 takes three steps. Stopping there pays 1, or 10 on level 5 alone."""
 
@@ -121,6 +123,7 @@ def test_a_pytree_state_a_terminal_and_a_reward_on_one_level_in_float32():
     assert result.value.mean.dtype == np.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [0.999, 1 - 1e-9])
 def test_no_discount_loses_the_tail(discount):
     lasting = 1 / (1 - discount)
@@ -155,6 +158,7 @@ def queue_step(cap, key, h, waiting, admit):
     return 10.0 * joins - waiting, jnp.clip(waiting + joins - ~arrives, 0, cap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [50, 10**9])
 def test_a_queue_gets_naors_threshold_even_with_no_cap(cap):
     def gain(threshold):
@@ -193,6 +197,7 @@ def test_what_is_no_table_is_refused(changes, message):
         solve(rr.Simulator(**fields | changes), dataclasses.replace(QUICK, states=5000))
 
 
+@pytest.mark.slow
 def test_a_rare_outcome_that_one_distant_state_has_is_found():
     """At place 40 alone, a shortcut that gains 1 loses 5,000 with a chance of 1 in 1,000."""
     chances = jnp.zeros(50).at[40].set(1e-3)
@@ -216,6 +221,7 @@ def test_many_classes_of_outcomes_are_stratified_and_problems_share_their_progra
     assert "_step" not in names
 
 
+@pytest.mark.slow
 def test_a_demand_whose_law_depends_on_the_action_and_a_noisy_reward():
     rates, prices = np.array([1.5, 0.7]), np.array([1.0, 1.6])
 
@@ -249,6 +255,7 @@ def wear_values(policy=None, start=0):
     return value[start]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["python", "numpy"])
 def test_host_simulators_are_solved_and_every_step_is_counted(adapter):
     taken = []
@@ -269,6 +276,7 @@ def test_host_simulators_are_solved_and_every_step_is_counted(adapter):
     assert wear_values(everywhere(result.policy, 6, 6)) > 0.99 * wear_values()
 
 
+@pytest.mark.slow
 def test_an_observation_that_merges_states_is_set_aside(tmp_path):
     def observe(h, state):
         return state[:1]
@@ -285,6 +293,7 @@ def test_an_observation_that_merges_states_is_set_aside(tmp_path):
     assert result.value.mean == 1 and [loaded.policy(0, [0, it]) for it in (0, 1)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_large_policy_holds_its_model_in_place_of_q(monkeypatch):
     known = rr.envs.lost_sales(demand=1, horizon=30, largest_order=2, start=1, capacity=9)
     small = solve(known.simulator)
@@ -298,6 +307,7 @@ def test_a_large_policy_holds_its_model_in_place_of_q(monkeypatch):
     assert known.value(large.policy) == pytest.approx(known.optimal_return, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_rare_loss_beside_continuous_noise_is_not_gambled_on_or_wrongly_certified():
     """Gambling gains 0.1, and loses 200 with a chance of 0.1% to 0.2%."""
 
@@ -316,6 +326,7 @@ def test_a_rare_loss_beside_continuous_noise_is_not_gambled_on_or_wrongly_certif
     assert earned > 99.99 and abs(result.value.mean - earned) < 4 * result.value.stderr + 1e-3
 
 
+@pytest.mark.slow
 def test_q_holds_on_levels_where_a_state_cannot_occur():
     def step(key, h, wear, repair):
         worn = jnp.minimum(wear + jax.random.bernoulli(key, 0.6), 5)
@@ -336,6 +347,7 @@ def test_a_long_run_average_of_zero_is_certified():
     assert result.ok and result.value.mean == result.bound.mean == 0 and not result.doubts
 
 
+@pytest.mark.slow
 def test_a_huge_penalty_that_can_be_avoided_costs_no_precision():
     """The far end of a corridor pays 10 a step, its near end 0.1, and a pit -1e20."""
 
