@@ -112,7 +112,7 @@ def certify(
     problem = Relaxation(sim, cast(Policy, value_function), Partial(_each, policy))
     found = measure_gap(gap_key, problem, facts, plain, goal, Findings(steps))
     result = Certificate(**certificate_fields(plain, found, signature.dtype))
-    warn_if_uncertified(result, epsilon, found, stacklevel=4)
+    warn_if_uncertified(result, epsilon, found)
     return result
 
 

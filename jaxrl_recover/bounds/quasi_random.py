@@ -18,8 +18,8 @@ import numpy as np
 from jax.extend.core import Var
 from jaxtyping import Array, Int, UInt32
 
-from jaxrl_recover.mdp.layout import is_key
 from jaxrl_recover.mdp.noise import Noise
+from jaxrl_recover.numerics.arrays import is_key
 
 MOST_DRAWS = 2**16
 _MOST_COLUMNS = 2**12  # Further words use the columns of the Sobol' points again.

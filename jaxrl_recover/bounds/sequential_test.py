@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from jaxtyping import Float
 from scipy.special import stdtrit
 
 from jaxrl_recover._jax import PyTree
+from jaxrl_recover._warnings import warn
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.bounds.concave import ConcaveRelaxer, ConcaveSettings
 from jaxrl_recover.bounds.estimates import Episodic, estimates, smallest_chance
@@ -345,10 +345,8 @@ def certificate_fields(plain: Episodic, found: Findings, dtype: np.dtype) -> PyT
     return fields | {"steps": found.steps, "status": status_code, "no_bound": found.no_bound}
 
 
-def warn_if_uncertified(
-    result: object, epsilon: float | None, found: Findings, stacklevel: int
-) -> None:
+def warn_if_uncertified(result: object, epsilon: float | None, found: Findings) -> None:
     """Warn, with the result, if an epsilon was given and no test passed."""
     if epsilon is not None and not found.certified:
         message = f"The policy could not be certified to within {epsilon:g}.\n{result}"
-        warnings.warn(message, RecoveryWarning, stacklevel=stacklevel)
+        warn(message, RecoveryWarning)

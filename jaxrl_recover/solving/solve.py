@@ -178,7 +178,7 @@ def solve(
         bar.update(1 - bar.n)
     if swept and swept.solves is not None:
         swept.remember(identity, pack_result(result))
-    warn_if_uncertified(result, epsilon, findings, stacklevel=4)
+    warn_if_uncertified(result, epsilon, findings)
     if result.doubts and (epsilon is None or findings.certified):
         warn(f"The result is in doubt.\n{result}", RecoveryWarning)
     return result
