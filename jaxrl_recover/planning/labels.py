@@ -84,8 +84,18 @@ def label_by_rollout(
     start: Episodes,
     actions: Shaped[Array, " n *action"],
     record: LevelFlags,
+    rows: Int[Array, " n"] | None = None,
 ) -> Labels:
-    """Take the actions, and then follow the policy to the end (Algorithms 1, 2, 5 and 6)."""
+    """Take the actions, and then follow the policy to the end (Algorithms 1, 2, 5 and 6).
+
+    If the episodes are a block of a larger batch, `rows` are their numbers in it. Each episode
+    then gets the random key that it would have had in the whole batch.
+    """
+
+    def keys_at(level: Array) -> Array:
+        if rows is None:
+            return key
+        return jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(key, level)))(rows)
 
     def follow(level: Array, carry: tuple[Episodes, LevelFlags, LabelTrajectories]) -> PyTree:
         episodes, record, paths = carry
@@ -97,7 +107,7 @@ def label_by_rollout(
         # The first step is in the loop too, so that the simulator's is compiled once.
         taken, updated = jax.lax.cond(level == h, lambda: (actions, record), greedy)
         zeroed = episodes._replace(returns=0 * episodes.returns)  # The product keeps a NaN.
-        after, updated = take_step(key, policy, signature, level, zeroed, taken, updated)
+        after, updated = take_step(keys_at(level), policy, signature, level, zeroed, taken, updated)
         here = _first_episodes(episodes._replace(returns=after.returns))
         paths = jax.tree.map(lambda stack, leaf: stack.at[level].set(leaf), paths, here)
         earned = discount_over(policy.sim, level - h, signature.dtype) * after.returns

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxrl_recover._device import is_cpu
 from jaxrl_recover._jax import PyTree, bounded_loop, compiled, counted_loop
 from jaxrl_recover.actions import Finite
 from jaxrl_recover.extraction.oracle import Oracle, clip_lengths
@@ -19,6 +20,7 @@ from jaxrl_recover.mdp.rollouts import (
     begin,
     begin_at_reset,
     in_batches,
+    largest_chunk,
     live_rows,
     random_actions,
     spread_actions,
@@ -116,8 +118,33 @@ def _label_queries(
     sim, count = policy.sim, len(actions)
     start = begin(sim, signature, h, states, count)
     record = record._replace(sampled=record.sampled.at[h].set(start.running.any()))
-    label = label_by_backup if sampling.labels == "backup" else label_by_rollout
-    return label(key, policy, signature, h, start, actions, record)
+    if sampling.labels == "backup":
+        return label_by_backup(key, policy, signature, h, start, actions, record)
+    # Wide states go through all the levels a block at a time, and so stay in the cache. Narrow
+    # ones, and those of finite actions, gain more from sharing the argmax of equal states.
+    most = largest_chunk(sim)
+    wide = most * signature.bytes >= sampling.tuning.block_bytes
+    if count <= most or not wide or isinstance(sim.actions, Finite) or not is_cpu():
+        return label_by_rollout(key, policy, signature, h, start, actions, record)
+
+    def label_block(rows: Array) -> Labels:
+        kept = jnp.minimum(rows, count - 1)
+        states, returns, running, taken = take(
+            (start.states, start.returns, start.running, actions), kept
+        )
+        block = Episodes(states, returns, running & (rows < count), start.steps)
+        labels = label_by_rollout(key, policy, signature, h, block, taken, record, rows)
+        return labels._replace(trajectories=None)
+
+    blocks = jax.lax.map(label_block, _block_rows(count, most))
+    steps = blocks.steps.sum(dtype=jnp.int32)
+    return Labels(blocks.values.ravel()[:count], steps, merge_records(blocks.record))
+
+
+def _block_rows(count: int, most: int) -> Int[Array, "blocks size"]:
+    """Return row numbers in equal blocks of at most `most`. The last few may pass `count`."""
+    blocks = math.ceil(count / most)
+    return jnp.arange(blocks * math.ceil(count / blocks), dtype=jnp.int32).reshape(blocks, -1)
 
 
 def join_batches(batches: Shaped[Array, "batches size *rest"]) -> Shaped[Array, " n *rest"]:
@@ -140,9 +167,16 @@ def live_queries(
 ) -> Query:
     """Draw queries, and redraw those that are terminal, since the family need not hold zeros."""
     draw_each = jax.vmap(lambda key: draw_query(key, sim, signature, h, homogeneous))
+    # Random bits take several passes, which are four times quicker within the cache.
+    most = max(tuning.block_bytes // signature.bytes, 1) if is_cpu() else count
 
     def draw(key: Array) -> tuple[Query, Array]:
-        queries = draw_each(jax.random.split(key, count))
+        keys = jax.random.split(key, count)
+        if count <= most:
+            queries = draw_each(keys)
+        else:
+            blocks = jax.lax.map(draw_each, keys[_block_rows(count, most) % count])
+            queries = jax.tree.map(lambda leaf: join_batches(leaf)[:count], blocks)
         return queries, begin(sim, signature, h, queries.state, count).running
 
     if sim.terminal is None:

@@ -30,6 +30,8 @@ class SamplerTuning:
         support_probes_per_feature: The fewest such probes for each feature.
         chosen_batches: Any number of chosen queries is split into batches of these sizes, so that
             none is padding and few programs are compiled. The last must be 1.
+        block_bytes: A CPU draws and rolls out queries in blocks of about this size, which stay
+            in its cache.
     """
 
     max_draws: int = 100
@@ -38,6 +40,7 @@ class SamplerTuning:
     support_probes: int = 2048
     support_probes_per_feature: int = 8
     chosen_batches: tuple[int, ...] = (256, 16, 1)
+    block_bytes: int = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
