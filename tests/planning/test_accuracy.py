@@ -60,7 +60,6 @@ def test_gap_bounds_the_error_over_all_actions():
 
 
 @pytest.mark.slow
-@pytest.mark.key
 def test_a_spent_budget_is_reported_with_the_best_plan():
     with pytest.warns(rr.RecoveryWarning, match="BUDGET_SPENT.*error estimate stands at"):
         plan = rr.plan(KEY, COMPASS, FAMILY, epsilon=1e-4, budget=128 + 1024)
