@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Real, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.inputs import Numbers, Scalar, as_count, as_flag, as_key, as_real, check_aligned
@@ -58,7 +58,7 @@ _constants = compiled("activation")(activations.hermite_constants)
 
 
 def remove_orders(
-    x: Real[ArrayLike, "n d"] | Numbers, y: Shaped[ArrayLike, " n"] | Numbers, highest: int
+    x: Shaped[ArrayLike, "n d"] | Numbers, y: Shaped[ArrayLike, " n"] | Numbers, highest: int
 ) -> Float[Array, " n"]:
     """Return the labels less their Hermite orders up to `highest`, which is 1 or 2.
 
@@ -84,12 +84,12 @@ def _remove_orders(data: NetworkData, highest: int) -> jax.Array:
 
 def find_span(
     key: jax.Array,
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
     width: int,
     activation: ActivationLike = "relu",
     *,
-    start: Real[ArrayLike, "k d"] | Numbers | None = None,
+    start: Shaped[ArrayLike, "k d"] | Numbers | None = None,
 ) -> Float[Array, "d k"]:
     """Return an orthonormal basis of the rows' span, as columns, by power iteration.
 
@@ -115,9 +115,9 @@ def _find_span(key: jax.Array, data: NetworkData, width: int, start: jax.Array |
 
 
 def find_directions(
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
-    span: Real[ArrayLike, "d k"] | Numbers,
+    span: Shaped[ArrayLike, "d k"] | Numbers,
     activation: ActivationLike = "relu",
 ) -> Float[Array, "k d"]:
     """Return the rows' directions, up to sign, within the span of orthonormal columns.
@@ -142,9 +142,9 @@ def _find_directions(data: NetworkData, span: jax.Array) -> jax.Array:
 
 
 def signs_and_norms(
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
-    directions: Real[ArrayLike, "k d"] | Numbers,
+    directions: Shaped[ArrayLike, "k d"] | Numbers,
     activation: ActivationLike = "relu",
 ) -> Network:
     """Return the network whose rows lie along the `directions`, each with either sign.
@@ -170,7 +170,7 @@ def _signs_and_norms(data: NetworkData, directions: jax.Array, scale: jax.Array)
 
 def local_step(
     network: Network,
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
     optimizer: optax.GradientTransformation | None = None,
     *,
@@ -204,7 +204,7 @@ def local_step(
 
 def algorithm_7(
     key: jax.Array,
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
     width: int,
     activation: ActivationLike = "relu",
@@ -226,11 +226,11 @@ def algorithm_7(
 
 
 def signs_and_norms_by_moments(
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
-    span: Real[ArrayLike, "d k"] | Numbers,
-    factors: Real[ArrayLike, "k k"] | Numbers,
-    alpha: Real[ArrayLike, " d"] | Numbers,
+    span: Shaped[ArrayLike, "d k"] | Numbers,
+    factors: Shaped[ArrayLike, "k k"] | Numbers,
+    alpha: Shaped[ArrayLike, " d"] | Numbers,
     activation: ActivationLike = "relu",
 ) -> Network:
     """Return the network of lines 21 to 34 of Algorithm 7, for a homogeneous activation.
@@ -269,7 +269,7 @@ def _by_moments(
 
 def algorithm_8(
     network: Network,
-    x: Real[ArrayLike, "n d"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
     y: Shaped[ArrayLike, " n"] | Numbers,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Solution:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Int, Real, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, pytree, raises_host_errors, replace, static
@@ -166,7 +166,7 @@ def zero_order_ascent(
     rounds: int,
     rate: Scalar = 0.5,
     patience: Scalar = jnp.inf,
-    start: Real[ArrayLike, " d"] | Real[ArrayLike, ""] | Numbers | None = None,
+    start: Shaped[ArrayLike, " d"] | Shaped[ArrayLike, ""] | Numbers | None = None,
     step: Scalar = 0.01,
     dtype: FloatType = None,
 ) -> Run:

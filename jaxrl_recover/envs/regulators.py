@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Real, Shaped
 
 from jaxrl_recover._jax import PyTree, compiled, is_traced, pytree
 from jaxrl_recover.actions import ActionSet, Box, Unbounded, cast_inwards
@@ -45,7 +45,7 @@ class Regulator(Problem):
     gains: Float[Array, "H m n"]
     system: System
 
-    def value(self, policy: Policy | Real[ArrayLike, "*H m n"] | Numbers) -> Float[Array, ""]:
+    def value(self, policy: Policy | Shaped[ArrayLike, "*H m n"] | Numbers) -> Float[Array, ""]:
         """Return the exact expected return of gains, (H, m, n) or (m, n), or of a policy.
 
         Without noise, a policy `(h, state) -> action` is simply played. Under noise it is read at

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float, Real
+from jaxtyping import Float, Shaped
 
 from jaxrl_recover.inputs import as_numbers
 from jaxrl_recover.recovery.verdict import default_tolerance
@@ -94,7 +94,7 @@ class Oracle:
     kept: list[KeptQueries] = dataclasses.field(default_factory=list)
     settings: ExtractionSettings = dataclasses.field(default_factory=ExtractionSettings)
 
-    def __call__(self, x: Real[ArrayLike, "m d"] | Any) -> Float[np.ndarray, "m ..."]:
+    def __call__(self, x: Shaped[ArrayLike, "m d"] | Any) -> Float[np.ndarray, "m ..."]:
         x = np.asarray(x, float)
         if x.ndim != 2 or x.shape[1] != self.dim:
             raise ValueError(f"queries must have shape (m, {self.dim}), got {x.shape}")

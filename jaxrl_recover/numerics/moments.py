@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Shaped
 
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled
@@ -26,8 +26,8 @@ _BLOCK_ENTRIES = 2**22
 
 
 def hermite_moment(
-    x: Real[ArrayLike, "n d"] | Numbers,
-    y: Real[ArrayLike, " n"] | Numbers,
+    x: Shaped[ArrayLike, "n d"] | Numbers,
+    y: Shaped[ArrayLike, " n"] | Numbers,
     *factors: Numbers | None,
 ) -> Float[Array, "..."]:
     """Return the sample moment M_j(A_1, ..., A_j) of order j = len(factors), from 1 to 4.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, Real, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl_recover._jax import compiled, replace
 from jaxrl_recover.actions import ActionSet, Ball, Box, Unbounded
@@ -23,7 +23,7 @@ from jaxrl_recover.numerics.maximize import (
 )
 from jaxrl_recover.recovery.family import Maximum, Model
 
-Inputs: TypeAlias = Real[ArrayLike, "*batch d"] | Shaped[np.ndarray, "..."] | Any
+Inputs: TypeAlias = Shaped[ArrayLike, "*batch d"] | Shaped[np.ndarray, "..."] | Any
 """What a model is called on: numbers, or else a record array, a data frame or a dict."""
 
 # By the float type's size: the share of a recovered model's size that may be round-off.

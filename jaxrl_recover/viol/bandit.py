@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Real
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxrl_recover import inputs
 from jaxrl_recover._jax import compiled, is_traced, pytree, replace, static
@@ -41,7 +41,7 @@ def bandit(
     *,
     rounds: int,
     curvature: bool = False,
-    start: Real[ArrayLike, " d"] | Real[ArrayLike, ""] | Numbers | None = None,
+    start: Shaped[ArrayLike, " d"] | Shaped[ArrayLike, ""] | Numbers | None = None,
     step: Scalar = 0.05,
     clip: Numbers | None = None,
     tolerance: Scalar = 0.01,

@@ -7,9 +7,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jaxrl_recover.solving.contest import Contest
 
 import jaxrl_recover as rr
+from jaxrl_recover.solving.contest import Contest
 from jaxrl_recover.storage.checkpoint import Checkpoint
 from jaxrl_recover.sweeping.ledger import Ledger
 from tests.data.released.write import interrupted
