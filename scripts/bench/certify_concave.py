@@ -67,7 +67,7 @@ def main(
     seeds: int = 3,
     trees: int = 200,
     budget: int = 4 * 10**8,
-    tree_budget: int = 10**7,
+    tree_budget: int = 3 * 10**7,
     first_seed: int = FIRST_SEED,
 ) -> None:
     """Measure and report.
