@@ -1,7 +1,8 @@
 """Looking in the residuals for an interaction, such as x1 x2 x3, which no one projection shows.
 
 The residuals are larger where its factors are, and that singles out a few columns or directions.
-The samples are sorted into cells by those jointly, and each cell's mean is tested.
+The samples are sorted into cells by those jointly, and each cell's mean is tested. So are the means
+of cells around a few of the samples.
 """
 
 import math
@@ -67,6 +68,23 @@ def has_interaction(
     cells = jax.vmap(_cells)(jnp.stack(coordinates))
     scores = bin_scores(cells.reshape(-1, len(x)), residuals, _CELLS).reshape(len(choices), -1)
     return jnp.any(scores.max(axis=1) > copies * (_CHANCE + jnp.array(choices, scores.dtype)))
+
+
+def has_local_trend(
+    projections: InputProjections, residuals: Float[Array, " n"], copies: ArrayLike
+) -> Bool[Array, ""]:
+    """Return whether the residuals' mean differs among neighbourhoods of x, beyond chance.
+
+    These follow the inputs' clusters, within which no projection resolves much.
+    """
+    x, whitening, _ = projections
+    if isinstance(x, Chunks):
+        return jnp.bool_(False)
+    standard = standardized(x, whitening)
+    centres = standard[np.linspace(0, len(x) - 1, _CELLS, dtype=np.int32)]
+    cells = jnp.argmax(standard @ centres.T - jnp.sum(centres**2, axis=1) / 2, axis=1)
+    scores = bin_scores(cells[None], residuals / nonzero(rms(residuals)), _CELLS)
+    return scores[0] > copies * _CHANCE
 
 
 def _size_scores(projections: InputProjections, sizes: Float[Array, " n"]) -> Float[Array, " d"]:

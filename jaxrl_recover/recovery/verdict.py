@@ -24,7 +24,7 @@ from jaxrl_recover.recovery.family import Estimate, Family, Hooks, Model, in_sta
 from jaxrl_recover.recovery.fit import Fit
 from jaxrl_recover.recovery.heads import Heads
 from jaxrl_recover.recovery.history import History
-from jaxrl_recover.recovery.interactions import has_interaction
+from jaxrl_recover.recovery.interactions import has_interaction, has_local_trend
 from jaxrl_recover.recovery.noise import Noise, Uncertainty, scaled_residuals, sketch_uncertainty
 from jaxrl_recover.recovery.origin import Origin, centre_labels, shift_model
 from jaxrl_recover.recovery.outliers import has_outliers
@@ -302,6 +302,7 @@ def _find_structure(
     outputs = family.count if isinstance(family, Heads) else 1
     trend = has_trend(key, projections, standard, copies)
     trend |= has_interaction(key, projections, standard, jnp.abs(residuals), outputs * copies)
+    trend |= has_local_trend(projections, standard, outputs * copies)
     term = has_higher_terms(key, family, model, x, jnp.where(trusted, residuals, 0), copies)
     centred = residuals - jnp.mean(masked(residuals, ~trusted))
     return trend, has_hinge(x, projections.whitening, centred, copies) | term

@@ -141,6 +141,16 @@ def test_interactions_are_told_from_noise_that_has_their_size():
             assert not seen(x, term * noise) and not seen(x, abs(term) * (noise**2 - 1))
 
 
+def test_a_slope_within_each_cluster_is_not_taken_for_noise():
+    for seed in range(5):
+        offsets, noise = gaussian(seed, COUNT, 4), gaussian(seed + 9, COUNT)
+        centres, slopes = (np.resize(gaussian(seed + it, 8, 4), (COUNT, 4)) for it in (19, 29))
+        slopes -= slopes.mean(axis=0)
+        x, term = centres + 0.02 * offsets, 0.2 * np.sum(slopes * offsets, axis=1)
+        for error, status in ((term + noise, rr.Status.MISFIT), (noise, rr.Status.NOISY)):
+            assert quiet_recover(Linear(), x, x[:, 0] + error, noisy=True).status == status
+
+
 def test_many_repeats_of_barely_enough_inputs_are_underdetermined():
     rows = np.arange(COUNT) % (DIM * WIDTH + 3)
     with pytest.warns(rr.RecoveryWarning, match="UNDERDETERMINED"):
