@@ -42,8 +42,8 @@ class MethodState(NamedTuple):
         done: The method has nothing more to try.
         bounds: Independent samples, one a row. The first column's mean is an upper bound on the
             optimum, and the second's is the value of the policy that is `ready`. A third may count
-            each sample's random keys. With None `solve` looks for a bound itself, and a string
-            says why there can be none.
+            each sample's random keys. A retry then gets the same keys, and is dropped if it counts
+            fewer. With None `solve` looks for a bound itself, and a string says why there is none.
         doubt_flags: The method's own doubts, as in a result. With any, `solve` tries the next too.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: A `Score` for each time that the method was `ready`. `solve` sets them.

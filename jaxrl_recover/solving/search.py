@@ -99,6 +99,14 @@ class Search:
         return self.position.steps + self.evaluator.steps + self._method_steps
 
     @property
+    def may_retry(self) -> bool:
+        """Return whether another round may help. It cannot if this one's sample was no larger."""
+        position, best, before = self.position, self.best, self.warm_start
+        if position.effort and best and before and best.draws <= before.draws:
+            return False
+        return position.effort < self.settings.retries and position.ended and self.state is not None
+
+    @property
     def _method_steps(self) -> int:
         return self.state.steps if self.state else 0
 
@@ -158,7 +166,9 @@ class Search:
     def _run_method(self, method: Method) -> None:
         """Step the method until it should stop or time runs out, and compare its policies."""
         method, key = self._configure(method), self.key
-        for number in (self.position.round, self.position.method_index):
+        # A method's own sample is extended. A new one might miss what made the last test fail.
+        extends = self.warm_start and self.warm_start.draws > 0
+        for number in (0 if extends else self.position.round, self.position.method_index):
             key = jax.random.fold_in(key, number)
         self.bar.set_description(f"Solving by {_name(method)}", refresh=False)
         state = self.state = self._initial_state(jax.random.fold_in(key, 0), method)
@@ -273,6 +283,8 @@ class Search:
         self, challenger: PolicyCandidate, best: PolicyCandidate, paired: Score, preferred: bool
     ) -> bool:
         """Return whether the challenger, whose score against the best is `paired`, replaces it."""
+        if self.position.round and challenger.draws < best.draws:  # It may miss a rare outcome.
+            return False
         if isinstance(challenger.bounds, np.ndarray):  # It is nearer optimal than episodes resolve.
             return paired.gain >= -3 * paired.stderr
         if self.start is not None:

@@ -224,29 +224,29 @@ def _run_rounds(
     key: jax.Array, search: Search, facts: Facts, goal: Goal
 ) -> tuple[SolveResult, Findings]:
     """Search and evaluate, and search again if the budget has grown or the gap is too wide."""
-    search.run()
+    best = search.run()
     has_grown = (goal.budget or math.inf) > (search.position.budget or math.inf)
     if has_grown and goal.epsilon is None and search.position.ended:
         search.begin_round(goal.budget, goal.budget and goal.budget - search.steps)
-        search.run()
+        best = search.run()
     while True:
         position = search.position
         search.bar.set_description("Measuring")
-        may_retry = position.effort < search.settings.retries
-        goal = goal._replace(improvable=may_retry and position.ended and search.state is not None)
+        goal = goal._replace(improvable=search.may_retry)
         round_key = split_key(key, position.round + 1)[-1]
         result, findings = evaluate_best(round_key, search, facts, goal)
         if not findings.wants_better or time.monotonic() > search.deadline:
             return result, findings
         search.evaluator.steps += findings.steps - search.steps  # It counts the bound's steps too.
+        left = goal.allowance(findings.steps, facts.signature)
         search.begin_round(
             goal.budget,
-            goal.allowance(findings.steps, facts.signature) // 2,
+            left if best.draws > 0 else left // 2,  # A method's own bound needs no steps kept.
             effort=position.effort + 1,
             gap_tests=findings.tests,
             interim_tests=findings.looks,
         )
-        search.run()
+        best = search.run()
 
 
 def check_solvable(sim: Simulator, caller: str) -> None:

@@ -34,6 +34,18 @@ def test_solve_certifies_the_action_with_the_best_mean(risk):
     assert loss < EPSILON and (ok or risk.chance < 1e-3)
 
 
+def test_a_retry_does_not_forget_the_outcome_that_failed_the_first_test():
+    """With a new sample of the same size, a retry would miss each of these, and pass."""
+    for seed in (34, 53, 126):
+        _, loss = Risk.random(seed).attempt("solve", seed, budget=8_000_000)
+        assert loss < EPSILON
+
+
+def test_a_small_table_spends_its_budget_on_rare_outcomes():
+    result = rr.solve(KEY, RISKS[0].simulator, epsilon=EPSILON, budget=8_000_000)
+    assert result.ok and result.smallest_chance < 2e-4 and result.steps <= 8_000_000
+
+
 @pytest.mark.parametrize("caller", ["solve", "backward", "certify"])
 def test_a_slice_of_the_coverage_benchmark(caller):
     risks = list(map(Risk.random, range(4)))

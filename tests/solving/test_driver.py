@@ -291,3 +291,31 @@ def test_a_bad_option_names_its_cause(options, error, message):
 def test_an_average_takes_no_horizon_or_discount():
     with pytest.raises(ValueError, match="takes no horizon or discount"):
         dataclasses.replace(SIM, average=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled(Scripted):
+    """At each effort it has one gain, with a bound of these gaps from so many draws."""
+
+    gaps: tuple[float, ...] = ()
+    draws: tuple[int, ...] = ()
+    effort: int = 0
+
+    def step(self, key, sim, state):
+        CALLS.append(jax.random.key_data(key).tolist())
+        own = 20 - 2 * (1 - self.gains[self.effort]) ** 2
+        row = [own + self.gaps[self.effort], own, self.draws[self.effort]]
+        bounds = np.tile(row, (8, 1))
+        return state._replace(work=1 + self.effort, ready=True, done=True, bounds=bounds)
+
+
+@pytest.mark.filterwarnings("ignore:The policy could not")
+@pytest.mark.parametrize(
+    ("draws", "gain", "rounds"),
+    [((100, 400, 1600), 1.0, 3), ((100, 400, 300), 0.9, 3), ((100, 100, 400), 0.9, 2)],
+)
+def test_a_retry_extends_a_methods_own_sample_or_is_the_last(draws, gain, rounds):
+    method = Sampled((0.8, 0.9, 1.0), gaps=(1, 1, 0), draws=draws)
+    result = rr.solve(KEY, SIM, method=method, epsilon=0.1)
+    assert result.policy(0, 1.0) == gain and result.ok == (gain == 1)
+    assert [CALLS[0]] * rounds == CALLS

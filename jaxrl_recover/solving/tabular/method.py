@@ -239,7 +239,7 @@ class _TabularRun:
         stepper, (start_key, pool_key) = self.stepper, jax.random.split(key)
         if (limit := self._limit(1)) < 1:
             raise too_many(1, limit, stepper)
-        starts = self.starts = draw_starts(start_key, stepper, limit)
+        starts = self.starts = draw_starts(start_key, stepper, limit, self.method.effort)
         pairs, draws = self._first_pairs(starts), self.method.draws * 4**self.method.effort
         first = self._pool(pool_key, min(draws, DRAWS_A_CALL))
         self._refuse_continuous_noise(pairs, first.noise, starts)
@@ -278,7 +278,9 @@ class _TabularRun:
         count = int(min(max(wanted, self.method.classes), 0.8 * left / size))
         if count < 2 * self.method.pilot:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
-        scenarios = classes.sampled(count, probes, work // 4)
+        # What a small table leaves of the budget goes to the search for rare outcomes.
+        spare = min(self._work(self.cost) // 4, (left - count * size / 0.8) / 3)
+        scenarios = classes.sampled(count, probes, int(max(work // 4, spare)))
         table = yield from self._expand(scenarios)
         tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
         codes = stepper.step(tested, take(pool.noise, slice(_TEST_DRAWS))).codes
