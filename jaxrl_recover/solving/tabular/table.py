@@ -62,17 +62,18 @@ def not_discrete(what: str, count: int, stepper: Stepper) -> Unsuitable:
     )
 
 
-def draw_starts(key: jax.Array, stepper: Stepper, limit: int, effort: int = 0) -> Starts:
+def draw_starts(key: jax.Array, stepper: Stepper, limit: int, effort: int) -> Starts:
     """Draw until nearly every start has been seen, or their repeats show that they are too many."""
     size = 1 if not stepper.facts.random_start else 2**10 if stepper.facts.on_host else 2**15
     index, codes, states, draws = StateIndex(), [], [], []
+    least = min(4 ** (1 + effort), _MOST_BATCHES // 8)
     for number in range(_MOST_BATCHES):
         drawn, leaves = stepper.reset(key, number, size)
         numbers, new = index.add(drawn)
         codes.append(drawn[new])
         states.append(take(leaves, new))
         draws.append(numbers)
-        if size == 1 or (number + 1 >= 4 ** (1 + effort) and len(new) <= _RARE * size):
+        if size == 1 or (number + 1 >= least and len(new) <= _RARE * size):
             return Starts(np.concatenate(codes), concatenate(states), np.concatenate(draws))
         repeats = (total := size * (number + 1)) - index.count
         if index.count > limit or (2 * repeats < total and total**2 > 4 * (repeats + 1) * limit):

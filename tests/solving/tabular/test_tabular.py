@@ -366,3 +366,13 @@ def test_a_state_is_right_on_a_level_before_it_can_occur():
     sim = rr.Simulator(horizon=2, actions=rr.Finite([0, 1]), step=step, reset=lambda key: 0)
     # Only the move from place 1 pays, and it cannot be made twice.
     assert rr.solve(KEY, sim).q(0, 1, 1) == 1
+
+
+def test_effort_draws_more_starts_up_to_a_limit():
+    def reset(key):
+        return jax.random.randint(key, (), 0, 2)
+
+    sim = rr.Simulator(horizon=1, actions=TWO, step=lambda k, h, s, a: (s * a, s), reset=reset)
+    results = [solve(sim, rr.Tabular(effort=effort)) for effort in (0, 1, 5)]
+    np.testing.assert_allclose([it.value.mean for it in results], 0.5, atol=0.01)
+    assert results[0].smallest_chance > results[1].smallest_chance > results[2].smallest_chance
