@@ -48,7 +48,7 @@ def evaluate_best(
     deadline = goal.deadline + settings.grace_seconds
     measured = evaluator.measure(value_key, best.policy, batches, deadline)
     estimate = Episodic.of(measured.returns, facts)
-    samples = PathSums(*best.bounds.T) if isinstance(best.bounds, np.ndarray) else None
+    samples = PathSums(*best.bounds.T[:3]) if isinstance(best.bounds, np.ndarray) else None
     estimate = estimate.allowing_for(samples, steps_per_episode(sim)) if samples else estimate
     predicted = math.nan if isinstance(best.policy, RulePolicy) else measured.predicted
     value, stderr = float(estimate.value.mean), float(estimate.value.stderr)

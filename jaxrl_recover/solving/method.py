@@ -42,8 +42,9 @@ class MethodState(NamedTuple):
         done: The method has nothing more to try.
         bounds: Independent samples, one a row. The first column's mean is an upper bound on the
             optimum, and the second's is the value of the policy that is `ready`. A third may count
-            each sample's random keys. A retry then gets the same keys, and is dropped if it counts
-            fewer. With None `solve` looks for a bound itself, and a string says why there is none.
+            each sample's random keys, and a fourth give the largest size of a reward. A retry then
+            gets the same keys, and is dropped if it has seen less. With None `solve` looks for a
+            bound itself, and a string says why there can be none.
         doubt_flags: The method's own doubts, as in a result. With any, `solve` tries the next too.
         best: The best policy so far, from any method, or None. `solve` sets it.
         scores: A `Score` for each time that the method was `ready`. `solve` sets them.
@@ -63,6 +64,27 @@ class MethodState(NamedTuple):
     best: Policy | None = None
     scores: tuple[Score, ...] = ()
     doubt_flags: int = 0
+
+
+class Coverage(NamedTuple):
+    """What the samples of a method's own bound have seen. Zeros say that it is not known."""
+
+    draws: float = 0.0
+    largest_reward: float = 0.0
+
+    @classmethod
+    def of(cls, bounds: Float[np.ndarray, "samples columns"] | str | None) -> "Coverage":
+        """Read the optional columns of `MethodState.bounds`."""
+        if not isinstance(bounds, np.ndarray):
+            return cls()
+        return cls(float(bounds[:, 2:3].sum()), float(bounds[:, 3:4].max(initial=0)))
+
+    def includes(self, earlier: "Coverage") -> bool:
+        """Return whether there is no sign that an outcome of the earlier samples was missed.
+
+        On the host the same keys may give other outcomes, so a larger sample can lack one.
+        """
+        return self.draws >= earlier.draws and 2 * self.largest_reward >= earlier.largest_reward
 
 
 @runtime_checkable

@@ -15,7 +15,14 @@ from jaxrl_recover.bounds.sequential_test import InterimTest
 from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.solving.checkpointing import pack_candidate, unpack_candidate
 from jaxrl_recover.solving.doubts import Doubt, is_improving, scale_of
-from jaxrl_recover.solving.method import Method, MethodState, Score, Unsuitable, with_settings
+from jaxrl_recover.solving.method import (
+    Coverage,
+    Method,
+    MethodState,
+    Score,
+    Unsuitable,
+    with_settings,
+)
 from jaxrl_recover.solving.policy import RulePolicy
 from jaxrl_recover.solving.selection import PolicyCandidate, PolicyEvaluator, Returns, score
 from jaxrl_recover.solving.settings import DriverSettings
@@ -99,12 +106,9 @@ class Search:
         return self.position.steps + self.evaluator.steps + self._method_steps
 
     @property
-    def may_retry(self) -> bool:
-        """Return whether another round may help. It cannot if this one's sample was no larger."""
-        position, best, before = self.position, self.best, self.warm_start
-        if position.effort and best and before and best.draws <= before.draws:
-            return False
-        return position.effort < self.settings.retries and position.ended and self.state is not None
+    def has_own_bound(self) -> bool:
+        """Return whether the best policy's method bounded its gap, from a counted sample."""
+        return Coverage.of(self.best and self.best.bounds).draws > 0
 
     @property
     def _method_steps(self) -> int:
@@ -133,6 +137,20 @@ class Search:
         if self.best is None:
             raise ValueError(f"{_name(method)} finished with no policy")
         return self.best
+
+    def has_grown(self, budget: int | None) -> bool:
+        """Return whether the budget is larger than when the round began."""
+        return (budget or math.inf) > (self.position.budget or math.inf)
+
+    def may_retry(self, budget: int | None) -> bool:
+        """Return whether another round may help. None does once the samples have ceased to grow."""
+        if not self.position.ended or self.state is None:
+            return False
+        before = Coverage.of(self.warm_start and self.warm_start.bounds).draws
+        stalled = self.position.round and Coverage.of(self.state.bounds).draws <= before > 0
+        return self.has_grown(budget) or (
+            self.position.effort < self.settings.retries and not stalled
+        )
 
     def begin_round(self, budget: int | None, round_budget: int | None, **changes: Any) -> None:
         """Begin another round from the best policy, with any further changes to the position."""
@@ -167,7 +185,7 @@ class Search:
         """Step the method until it should stop or time runs out, and compare its policies."""
         method, key = self._configure(method), self.key
         # A method's own sample is extended. A new one might miss what made the last test fail.
-        extends = self.warm_start and self.warm_start.draws > 0
+        extends = Coverage.of(self.warm_start and self.warm_start.bounds).draws > 0
         for number in (0 if extends else self.position.round, self.position.method_index):
             key = jax.random.fold_in(key, number)
         self.bar.set_description(f"Solving by {_name(method)}", refresh=False)
@@ -283,8 +301,8 @@ class Search:
         self, challenger: PolicyCandidate, best: PolicyCandidate, paired: Score, preferred: bool
     ) -> bool:
         """Return whether the challenger, whose score against the best is `paired`, replaces it."""
-        if self.position.round and challenger.draws < best.draws:  # It may miss a rare outcome.
-            return False
+        if self.position.round and self.has_own_bound:  # Episodes miss what such samples show.
+            return Coverage.of(challenger.bounds).includes(Coverage.of(best.bounds))
         if isinstance(challenger.bounds, np.ndarray):  # It is nearer optimal than episodes resolve.
             return paired.gain >= -3 * paired.stderr
         if self.start is not None:

@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxrl_recover._device import at_once
 from jaxrl_recover._jax import compiled, concurrently, pytree, replace
 from jaxrl_recover.actions import Finite, sample_many
-from jaxrl_recover.bounds.relaxation import PathSums
 from jaxrl_recover.inputs import promoted
 from jaxrl_recover.mdp.evaluate import WEIGHT_LEFT, Played, deep_length, episode_length, play
 from jaxrl_recover.mdp.limits import Within
@@ -102,13 +101,6 @@ class PolicyCandidate(NamedTuple):
     returns: Returns | None = None
     bounds: Float[np.ndarray, "samples columns"] | str | None = None
     doubt_flags: int = 0
-
-    @property
-    def draws(self) -> float:
-        """The random keys behind its method's own bound, or NaN if there is no such count."""
-        if not isinstance(self.bounds, np.ndarray):
-            return math.nan
-        return float(np.sum(PathSums(*self.bounds.T).draws))
 
 
 class Measurement(NamedTuple):

@@ -224,15 +224,14 @@ def _run_rounds(
     key: jax.Array, search: Search, facts: Facts, goal: Goal
 ) -> tuple[SolveResult, Findings]:
     """Search and evaluate, and search again if the budget has grown or the gap is too wide."""
-    best = search.run()
-    has_grown = (goal.budget or math.inf) > (search.position.budget or math.inf)
-    if has_grown and goal.epsilon is None and search.position.ended:
+    search.run()
+    if search.has_grown(goal.budget) and goal.epsilon is None and search.position.ended:
         search.begin_round(goal.budget, goal.budget and goal.budget - search.steps)
-        best = search.run()
+        search.run()
     while True:
         position = search.position
         search.bar.set_description("Measuring")
-        goal = goal._replace(improvable=search.may_retry)
+        goal = goal._replace(improvable=search.may_retry(goal.budget))
         round_key = split_key(key, position.round + 1)[-1]
         result, findings = evaluate_best(round_key, search, facts, goal)
         if not findings.wants_better or time.monotonic() > search.deadline:
@@ -241,12 +240,12 @@ def _run_rounds(
         left = goal.allowance(findings.steps, facts.signature)
         search.begin_round(
             goal.budget,
-            left if best.draws > 0 else left // 2,  # A method's own bound needs no steps kept.
-            effort=position.effort + 1,
+            left if search.has_own_bound else left // 2,  # Half is kept for any other bound.
+            effort=min(position.effort + 1, search.settings.retries),
             gap_tests=findings.tests,
             interim_tests=findings.looks,
         )
-        best = search.run()
+        search.run()
 
 
 def check_solvable(sim: Simulator, caller: str) -> None:

@@ -41,6 +41,19 @@ def test_a_retry_does_not_forget_the_outcome_that_failed_the_first_test():
         assert loss < EPSILON
 
 
+@pytest.mark.parametrize(("chance", "seed"), [(1e-4, 3), (1e-4, 7), (1e-2, 0)])
+def test_a_retry_on_the_host_does_not_forget_it_either(chance, seed):
+    def step(rng, h, states, safe):
+        return np.where(safe, -1, -3 / chance * (rng.random(len(states)) < chance)), states
+
+    def reset(rng, count):
+        return rng.integers(0, 2, count)
+
+    sim = rr.envs.from_numpy(horizon=3, actions=rr.Finite([0, 1]), step=step, reset=reset)
+    result = rr.solve(jax.random.key(seed), sim, epsilon=EPSILON, budget=2_000_000)
+    assert np.isclose(result.value.mean, -3) if result.ok else chance < 1e-3
+
+
 def test_a_small_table_spends_its_budget_on_rare_outcomes():
     result = rr.solve(KEY, RISKS[0].simulator, epsilon=EPSILON, budget=8_000_000)
     assert result.ok and result.smallest_chance < 2e-4 and result.steps <= 8_000_000

@@ -299,23 +299,45 @@ class Sampled(Scripted):
 
     gaps: tuple[float, ...] = ()
     draws: tuple[int, ...] = ()
+    rewards: tuple[int, ...] = (10, 10, 10)
     effort: int = 0
 
     def step(self, key, sim, state):
         CALLS.append(jax.random.key_data(key).tolist())
         own = 20 - 2 * (1 - self.gains[self.effort]) ** 2
-        row = [own + self.gaps[self.effort], own, self.draws[self.effort]]
-        bounds = np.tile(row, (8, 1))
+        row = [
+            own + self.gaps[self.effort],
+            own,
+            self.draws[self.effort],
+            self.rewards[self.effort],
+        ]
+        bounds = np.tile(row, (8, 1)) if row[2] else None
         return state._replace(work=1 + self.effort, ready=True, done=True, bounds=bounds)
 
 
 @pytest.mark.filterwarnings("ignore:The policy could not")
 @pytest.mark.parametrize(
     ("draws", "gain", "rounds"),
-    [((100, 400, 1600), 1.0, 3), ((100, 400, 300), 0.9, 3), ((100, 100, 400), 0.9, 2)],
+    [((1, 4, 16), 1.0, 3), ((1, 4, 3), 0.9, 3), ((1, 4, 0), 0.9, 3), ((1, 1, 4), 0.9, 2)],
 )
 def test_a_retry_extends_a_methods_own_sample_or_is_the_last(draws, gain, rounds):
     method = Sampled((0.8, 0.9, 1.0), gaps=(1, 1, 0), draws=draws)
     result = rr.solve(KEY, SIM, method=method, epsilon=0.1)
     assert result.policy(0, 1.0) == gain and result.ok == (gain == 1)
     assert [CALLS[0]] * rounds == CALLS
+
+
+@pytest.mark.parametrize(("rewards", "gain"), [((900, 900, 900), 0.8), ((900, 10, 900), 1.0)])
+def test_a_larger_sample_beats_the_episodes_unless_it_lacks_a_large_reward(rewards, gain):
+    method = Sampled((0.9, 0.8, 1.0), gaps=(1, 0, 0), draws=(1, 4, 16), rewards=rewards)
+    result = rr.solve(KEY, SIM, method=method, epsilon=0.1)
+    assert result.policy(0, 1.0) == gain and result.ok
+
+
+def test_a_larger_budget_retries_after_the_samples_had_ceased_to_grow(tmp_path):
+    method = Sampled((0.8, 0.9, 1.0), gaps=(1, 1, 0), draws=(4, 3, 16))
+    run = partial(rr.solve, KEY, SIM, method=method, epsilon=0.1, checkpoint=tmp_path / "run")
+    for _ in range(2):
+        with pytest.warns(rr.RecoveryWarning, match="could not be certified"):
+            assert run(budget=100_000).policy(0, 1.0) == 0.8
+    assert run(budget=200_000).ok and len(CALLS) == 3

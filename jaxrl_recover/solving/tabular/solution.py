@@ -141,7 +141,7 @@ def _shareable(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def replicate(
     table: Table, first: TableModel, solution: OptimalValues, count: int
 ) -> Generator[None, None, np.ndarray]:
-    """Return a row for each fresh model: its optimum, the policy's value there, and its keys.
+    """Return a row for each fresh model: its optimum, the policy's value, and its coverage.
 
     A model's optimum gains from its own sampling error, so its mean bounds the true optimum (Mak,
     Morton and Wood 1999). The policy shares that error, so their gap varies little.
@@ -164,7 +164,8 @@ def replicate(
     facts = table.stepper.facts
     draws = table.scenarios.draws / 2 if facts.noisy else np.inf
     draws = min(draws, len(table.start_draws) if facts.random_start else np.inf) / REPLICATES
-    return np.column_stack([np.where(np.abs(found) < trace, 0, found), np.full(count, draws)])
+    coverage = np.tile([draws, table.largest_reward], (count, 1))
+    return np.hstack([np.where(np.abs(found) < trace, 0, found), coverage])
 
 
 def _list_states(table: Table, size: int) -> tuple[Reader, np.ndarray, np.ndarray]:

@@ -98,6 +98,7 @@ class Table:
         successors: The number of the next state.
         rewards: The mean under each row of the scenarios' weights, or -inf
             if the action is not allowed.
+        largest_reward: The largest size of any one step's reward.
         cut: There are states beyond the deepest that are listed.
     """
 
@@ -123,7 +124,7 @@ class Table:
         self.states, self.start_draws = take(starts.states, rows), numbers[starts.draws]
         self.successors = np.zeros((0, actions, count), np.int32)
         self.rewards = np.zeros((0, actions, samples), stepper.facts.signature.dtype)
-        self.terminal, self.cut = np.zeros(0, bool), False
+        self.terminal, self.cut, self.largest_reward = np.zeros(0, bool), False, 0.0
         self.observations: list[np.ndarray] = []
 
     @property
@@ -223,6 +224,7 @@ class Table:
             self._pairs(rows, actions), noise, stepper.shares_draws
         )
         shape = codes.shape
+        self.largest_reward = max(self.largest_reward, float(rewards.max()), -float(rewards.min()))
         if level + 1 < self._depth():
             numbers = self._add(codes, states, level + 1)
         else:
