@@ -37,7 +37,8 @@ def test_solve_certifies_the_action_with_the_best_mean(risk):
 def test_a_retry_does_not_forget_the_outcome_that_failed_the_first_test():
     """With a new sample of the same size, a retry would miss each of these, and pass."""
     for seed in (34, 53, 126):
-        _, loss = Risk.random(seed).attempt("solve", seed, budget=8_000_000)
+        with jax.enable_x64(False):
+            _, loss = Risk.random(seed).attempt("solve", seed, budget=8_000_000)
         assert loss < EPSILON
 
 
