@@ -5,7 +5,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxrl_recover._jax import keep_programs_on_disk
+from jaxrl_recover import _jax
 from scripts.compilation import compile_quickly, release_programs_if_many
 from tests import shapes
 
@@ -16,7 +16,7 @@ AS_USERS = bool(os.environ.get("AS_USERS"))
 
 if not AS_USERS:
     compile_quickly(optimize=False)
-keep_programs_on_disk(PROGRAMS)
+_jax.keep_programs_on_disk(PROGRAMS)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", PROGRAMS)  # For child processes.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 jax.config.update("jax_enable_x64", not AS_USERS)
@@ -28,6 +28,8 @@ shapes.install("jaxrl_recover")
 
 @pytest.fixture(autouse=True, scope="module")
 def release_compiled_programs():
+    # Or earlier files would decide when programs are dropped, amid a test that counts them.
+    _jax._PROGRAMS.releases.clear()
     yield
     release_programs_if_many()
 
