@@ -111,6 +111,11 @@ class Search:
         return Coverage.of(self.best and self.best.bounds).draws > 0
 
     @property
+    def _earlier_draws(self) -> float:
+        """Return the draws behind the warm start's own bound, or 0 if it has none."""
+        return Coverage.of(self.warm_start and self.warm_start.bounds).draws
+
+    @property
     def _method_steps(self) -> int:
         return self.state.steps if self.state else 0
 
@@ -146,11 +151,12 @@ class Search:
         """Return whether another round may help. None does once the samples have ceased to grow."""
         if not self.position.ended or self.state is None:
             return False
-        before = Coverage.of(self.warm_start and self.warm_start.bounds).draws
-        stalled = self.position.round and Coverage.of(self.state.bounds).draws <= before > 0
-        return self.has_grown(budget) or (
-            self.position.effort < self.settings.retries and not stalled
-        )
+        if self.has_grown(budget):
+            return True
+        extended = self.position.round and self._earlier_draws
+        if extended and Coverage.of(self.state.bounds).draws <= self._earlier_draws:
+            return False
+        return self.position.effort < self.settings.retries
 
     def begin_round(self, budget: int | None, round_budget: int | None, **changes: Any) -> None:
         """Begin another round from the best policy, with any further changes to the position."""
@@ -185,8 +191,8 @@ class Search:
         """Step the method until it should stop or time runs out, and compare its policies."""
         method, key = self._configure(method), self.key
         # A method's own sample is extended. A new one might miss what made the last test fail.
-        extends = Coverage.of(self.warm_start and self.warm_start.bounds).draws > 0
-        for number in (0 if extends else self.position.round, self.position.method_index):
+        key_round = 0 if self._earlier_draws else self.position.round
+        for number in (key_round, self.position.method_index):
             key = jax.random.fold_in(key, number)
         self.bar.set_description(f"Solving by {_name(method)}", refresh=False)
         state = self.state = self._initial_state(jax.random.fold_in(key, 0), method)

@@ -48,6 +48,7 @@ _LONGEST, _LEVEL_READS = 100_000, 100_000  # Levels, and what each costs however
 _DEEP, _DEEPEST = 2048, 32_768
 _TRUSTED_SAMPLE, _PROBES = 4096, 512
 _TEST_DRAWS = 1024
+_TABLE_SHARE = 0.8  # Of the steps that are left. More scenarios may find more states.
 # The cost of a step that draws after it sees the state, and of one on the host, beside others.
 _LATE_DRAW, _HOST_STEP = 32, 128
 
@@ -275,11 +276,11 @@ class _TabularRun:
         wanted = np.clip(
             2 * self._work(cost) / size, self.method.classes, min(len(classes.labels) / 8, 2**14)
         )
-        count = int(min(max(wanted, self.method.classes), 0.8 * left / size))
+        count = int(min(max(wanted, self.method.classes), _TABLE_SHARE * left / size))
         if count < 2 * self.method.pilot:
             raise Unsuitable("the budget leaves too few draws for each state", stepper.steps)
         # What a small table leaves of the budget goes to the search for rare outcomes.
-        spare = min(self._work(self.cost) // 4, (left - count * size / 0.8) / 3)
+        spare = min(self._work(self.cost) // 4, (left - count * size / _TABLE_SHARE) / 3)
         scenarios = classes.sampled(count, probes, int(max(work // 4, spare)))
         table = yield from self._expand(scenarios)
         tested = table.pairs(self.rng, int(np.clip(work / 16 / _TEST_DRAWS, 1, 64)))
