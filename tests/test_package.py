@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -78,6 +79,12 @@ def test_import_changes_no_setting(tmp_path):
     code = "import jax; old = dict(jax.config.values); import jaxrl_recover; "
     code += "assert all(jax.config.values[name] == value for name, value in old.items())"
     assert run_python("-c", code, folder=tmp_path).returncode == 0
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text() for path in ROOT.glob("jaxrl_recover/**/*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"(?m)^class _?(\w+)", text))
+    assert "Simulator" in names and [name for name, count in names.items() if count > 1] == []
 
 
 def test_status_numbers_are_fixed():

@@ -66,20 +66,20 @@ class MethodState(NamedTuple):
     doubt_flags: int = 0
 
 
-class Coverage(NamedTuple):
+class SampleCoverage(NamedTuple):
     """What the samples of a method's own bound have seen. Zeros say that it is not known."""
 
     draws: float = 0.0
     largest_reward: float = 0.0
 
     @classmethod
-    def of(cls, bounds: Float[np.ndarray, "samples columns"] | str | None) -> "Coverage":
+    def of(cls, bounds: Float[np.ndarray, "samples columns"] | str | None) -> "SampleCoverage":
         """Read the optional columns of `MethodState.bounds`."""
         if not isinstance(bounds, np.ndarray):
             return cls()
         return cls(float(bounds[:, 2:3].sum()), float(bounds[:, 3:4].max(initial=0)))
 
-    def includes(self, earlier: "Coverage") -> bool:
+    def includes(self, earlier: "SampleCoverage") -> bool:
         """Return whether there is no sign that an outcome of the earlier samples was missed.
 
         On the host the same keys may give other outcomes, so a larger sample can lack one.

@@ -16,9 +16,9 @@ from jaxrl_recover.mdp.simulator import Policy, Simulator
 from jaxrl_recover.solving.checkpointing import pack_candidate, unpack_candidate
 from jaxrl_recover.solving.doubts import Doubt, is_improving, scale_of
 from jaxrl_recover.solving.method import (
-    Coverage,
     Method,
     MethodState,
+    SampleCoverage,
     Score,
     Unsuitable,
     with_settings,
@@ -108,12 +108,12 @@ class Search:
     @property
     def has_own_bound(self) -> bool:
         """Return whether the best policy's method bounded its gap, from a counted sample."""
-        return Coverage.of(self.best and self.best.bounds).draws > 0
+        return SampleCoverage.of(self.best and self.best.bounds).draws > 0
 
     @property
     def _earlier_draws(self) -> float:
         """Return the draws behind the warm start's own bound, or 0 if it has none."""
-        return Coverage.of(self.warm_start and self.warm_start.bounds).draws
+        return SampleCoverage.of(self.warm_start and self.warm_start.bounds).draws
 
     @property
     def _method_steps(self) -> int:
@@ -154,7 +154,7 @@ class Search:
         if self.has_grown(budget):
             return True
         extended = self.position.round and self._earlier_draws
-        if extended and Coverage.of(self.state.bounds).draws <= self._earlier_draws:
+        if extended and SampleCoverage.of(self.state.bounds).draws <= self._earlier_draws:
             return False
         return self.position.effort < self.settings.retries
 
@@ -308,7 +308,7 @@ class Search:
     ) -> bool:
         """Return whether the challenger, whose score against the best is `paired`, replaces it."""
         if self.position.round and self.has_own_bound:  # Episodes miss what such samples show.
-            return Coverage.of(challenger.bounds).includes(Coverage.of(best.bounds))
+            return SampleCoverage.of(challenger.bounds).includes(SampleCoverage.of(best.bounds))
         if isinstance(challenger.bounds, np.ndarray):  # It is nearer optimal than episodes resolve.
             return paired.gain >= -3 * paired.stderr
         if self.start is not None:
